@@ -1,0 +1,18 @@
+"""What a test does when the outside program that it needs is not installed."""
+
+import importlib.util
+import os
+
+import pytest
+
+
+def missing(reason):
+    """Skip on a user's machine. Fail in CI, where a skip would hide a broken set-up."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def need_module(name):
+    if importlib.util.find_spec(name) is None:
+        missing(f"the Python package {name} is not installed")
