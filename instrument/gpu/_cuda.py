@@ -1,0 +1,60 @@
+"""Asks the CUDA driver about this process, if the program has loaded and started it.
+
+The driver's answer needs no pid, so it holds in a container, and for every framework. Nothing here loads
+the library, calls `cuInit` or creates a context: each would break a later fork of the program.
+"""
+
+import ctypes
+import os
+import sys
+import uuid
+
+_library: ctypes.CDLL | None = None
+
+
+def _loaded() -> ctypes.CDLL | None:
+    global _library
+    if _library is None and sys.platform == "linux":
+        try:
+            _library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+        except OSError:
+            return None
+    return _library
+
+
+def _handles(cuda: ctypes.CDLL) -> list[int] | None:
+    count, handle = ctypes.c_int(), ctypes.c_int()
+    # This fails before the program's cuInit, and in a fork of a process that had called it.
+    if cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return None
+    return [handle.value for i in range(count.value) if not cuda.cuDeviceGet(ctypes.byref(handle), i)]
+
+
+def _uuids(cuda: ctypes.CDLL, handles: list[int]) -> tuple[str, ...]:
+    # Only version 2 names a MIG instance rather than its GPU.
+    get = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    raw = ctypes.create_string_buffer(16)
+    return tuple(str(uuid.UUID(bytes=raw.raw)) for handle in handles if not get(raw, handle))
+
+
+def visible() -> tuple[str, ...] | None:
+    """The UUIDs, without `GPU-` or `MIG-`, in CUDA's order. `None` until the program starts CUDA."""
+    cuda = _loaded()
+    handles = None if cuda is None else _handles(cuda)
+    return None if cuda is None or handles is None else _uuids(cuda, handles)
+
+
+def held() -> tuple[str, ...]:
+    """The UUIDs of the devices with an active primary context, or with this thread's current one."""
+    cuda = _loaded()
+    handles = None if cuda is None else _handles(cuda)
+    if cuda is None or not handles:
+        return ()
+    current, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    own = None if cuda.cuCtxGetDevice(ctypes.byref(current)) else current.value
+
+    def has_primary(handle: int) -> bool:
+        failed = cuda.cuDevicePrimaryCtxGetState(handle, ctypes.byref(flags), ctypes.byref(active))
+        return not failed and bool(active.value)
+
+    return _uuids(cuda, [handle for handle in handles if handle == own or has_primary(handle)])

@@ -1,0 +1,91 @@
+"""A task's GPU figures, from the snapshots taken while it runs.
+
+Every device is followed from the task's start, since which ones the task uses shows only later.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from instrument.gpu._attribution import UNUSED, Attribution
+from instrument.gpu._devices import Reading
+from instrument.gpu._energy import Energy
+from instrument.gpu._probe import Probe, Snapshot
+
+__all__ = ["GpuUsage", "Meter", "Probe", "Snapshot"]
+
+NO_UTILIZATION = "the device does not report utilization (a MIG instance never does)"
+NO_ENERGY = "the device did not report energy or power for long enough (a MIG instance never does)"
+
+
+@dataclass(frozen=True)
+class GpuUsage:
+    peak_gpu_memory: int | None = None
+    gpu_utilization: float | None = None
+    gpu_energy: float | None = None
+    devices: tuple[str, ...] = ()
+    """The UUIDs of the devices that the task used."""
+    reason: str | None = UNUSED
+    """Why the first of the figures that is `None` is so."""
+
+
+class _Track:
+    """One device over the task's time."""
+
+    def __init__(self) -> None:
+        self.energy = Energy()
+        self._time: int | None = None
+        self._latest: float | None = None
+        self._busy = self._watched = 0.0
+
+    def add(self, time_ns: int, reading: Reading) -> None:
+        self.energy.add(time_ns, reading.power, reading.energy)
+        if reading.utilization is not None:
+            self._latest = reading.utilization
+            # Utilization looks back, so a reading stands for the time since the one before.
+            elapsed = 0 if self._time is None else time_ns - self._time
+            self._busy += reading.utilization * elapsed
+            self._watched += elapsed
+        self._time = time_ns
+
+    def utilization(self) -> float | None:
+        return self._busy / self._watched if self._watched else self._latest
+
+
+class Meter:
+    """Takes the two variables as the task's process had them when the task started; `None` is unset."""
+
+    def __init__(self, cuda_visible_devices: str | None, cuda_device_order: str | None) -> None:
+        self._attribution = Attribution(cuda_visible_devices, cuda_device_order)
+        self._tracks: defaultdict[str, _Track] = defaultdict(_Track)
+        self._used: set[str] = set()
+        self._peak: int | None = None
+        self._no_memory = UNUSED
+        self.memory: int | None = None
+        """The task's GPU memory in the last snapshot."""
+
+    def add(self, monotonic_ns: int, snapshot: Snapshot, pids: Collection[int]) -> None:
+        """Take in a snapshot just read, with the pids of the task's process and its descendants."""
+        for device, reading in snapshot.readings:
+            self._tracks[device.uuid].add(monotonic_ns, reading)
+        share = self._attribution.share(snapshot, pids)
+        self._used |= share.uuids
+        self._no_memory = share.reason or self._no_memory
+        self.memory = share.memory
+        if share.memory is not None:
+            self._peak = max(self._peak or 0, share.memory)
+
+    def usage(self) -> GpuUsage:
+        used = sorted(self._used)
+        busy = total([self._tracks[uuid].utilization() for uuid in used])
+        utilization = None if busy is None else busy / len(used)
+        energy = total([self._tracks[uuid].energy.joules() for uuid in used])
+        figures = ((self._peak, self._no_memory), (utilization, NO_UTILIZATION), (energy, NO_ENERGY))
+        reason = next((why for figure, why in figures if figure is None), None)
+        return GpuUsage(self._peak, utilization, energy, tuple(used), reason)
+
+
+def total(parts: list[float | None]) -> float | None:
+    """A sum that lacks one of its parts is unknown, not smaller."""
+    known = [part for part in parts if part is not None]
+    return sum(known) if known and len(known) == len(parts) else None
