@@ -7,18 +7,23 @@ the library, calls `cuInit` or creates a context: each would break a later fork 
 import ctypes
 import os
 import sys
+import time
 import uuid
 
 _library: ctypes.CDLL | None = None
+_next_search = 0.0
 
 
 def _loaded() -> ctypes.CDLL | None:
-    global _library
-    if _library is None and sys.platform == "linux":
+    global _library, _next_search
+    if _library is None and sys.platform == "linux" and time.monotonic() >= _next_search:
         try:
             _library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
-        except OSError:
-            return None
+        except OSError as error:
+            # A miss searches the whole library path. Where the driver is not even installed, spare most
+            # tasks that cost; the program could still load a copy from elsewhere.
+            if "No such file" in str(error):
+                _next_search = time.monotonic() + 1
     return _library
 
 
