@@ -88,9 +88,7 @@ def _port(text: str) -> int:
 
 
 def _field_ids(text: str) -> list[int]:
-    ids = list(
-        dict.fromkeys(_whole(each, 1, 0xFFFF, "field ids such as 150,155") for each in text.split(","))
-    )
+    ids = list(dict.fromkeys(_whole(each, 1, 0xFFFF, "field ids such as 150,155") for each in text.split(",")))
     if len(ids) > _MAX_FIELDS:
         raise argparse.ArgumentTypeError(f"expected at most {_MAX_FIELDS} field ids, not {len(ids)}")
     return ids

@@ -85,9 +85,7 @@ def _raw_metric(field: dcgm.Field) -> Metric:
 
 
 class _Reader:
-    def __init__(
-        self, engine: dcgm.Engine, fields: Sequence[dcgm.Field], interval: float, origin: Attributes
-    ) -> None:
+    def __init__(self, engine: dcgm.Engine, fields: Sequence[dcgm.Field], interval: float, origin: Attributes) -> None:
         self._engine = engine
         self._origin = origin
         self._raw = {field.id: _raw_metric(field) for field in fields if field.id not in _CONVERTED}
@@ -102,17 +100,13 @@ class _Reader:
             self._engine.update()
             values = self._watch.latest()
         except dcgm.DcgmError as error:
-            _log.log(
-                logging.DEBUG if self._failing else logging.WARNING, "no GPU readings for now: %s", error
-            )
+            _log.log(logging.DEBUG if self._failing else logging.WARNING, "no GPU readings for now: %s", error)
             self._failing = True
             return []
         if self._failing:
             _log.info("DCGM answers again")
             self._failing = False
-        texts = {
-            (each.entity.id, each.field_id): each.value for each in values if isinstance(each.value, str)
-        }
+        texts = {(each.entity.id, each.field_id): each.value for each in values if isinstance(each.value, str)}
         found = []
         for value in values:
             gpu_id = value.entity.id

@@ -13,9 +13,7 @@ def read() -> list[Point]:
     for device in gpu.devices():
         found += _points(device, points.gpu_attributes(device.uuid, device.index, device.name))
         for instance in device.instances:
-            named = points.gpu_attributes(
-                instance.uuid, f"{device.index}/mig{instance.mig_index}", instance.name
-            )
+            named = points.gpu_attributes(instance.uuid, f"{device.index}/mig{instance.mig_index}", instance.name)
             found += _points(instance, {**named, "hw.parent": device.uuid})
     return found
 

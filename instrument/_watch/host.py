@@ -65,9 +65,7 @@ class Host:
 
 def _memory() -> Iterator[Point]:
     memory = psutil.virtual_memory()
-    states = {
-        state: getattr(memory, state) for state in ("free", "cached", "buffers") if hasattr(memory, state)
-    }
+    states = {state: getattr(memory, state) for state in ("free", "cached", "buffers") if hasattr(memory, state)}
     # The states must add up to the total, which psutil's own `used` does not promise.
     rest = memory.total - sum(states.values())
     states["used"] = rest if "cached" in states and rest >= 0 else memory.used
@@ -109,9 +107,7 @@ def _network() -> Iterator[Point]:
         # Each container brings a new one of these, and the SDK remembers every series for ever.
         if not name.startswith(("veth", "cali", "lxc")):
             for direction, size in (("receive", counters.bytes_recv), ("transmit", counters.bytes_sent)):
-                yield Point(
-                    NETWORK_IO, size, {"network.interface.name": name, "network.io.direction": direction}
-                )
+                yield Point(NETWORK_IO, size, {"network.interface.name": name, "network.io.direction": direction})
 
 
 def _uptime() -> Iterator[Point]:

@@ -40,9 +40,7 @@ def _start_logging(path: str | None, level: int) -> None:
             filename=path, level=max(level, logging.WARNING), format="%(asctime)s %(levelname)s %(message)s"
         )
     except OSError as error:
-        raise InstrumentError(
-            f"cannot write to {path}: {error.strerror}. Choose another --log-file."
-        ) from None
+        raise InstrumentError(f"cannot write to {path}: {error.strerror}. Choose another --log-file.") from None
     logging.getLogger(__package__).setLevel(level)
 
 
@@ -86,17 +84,13 @@ def _sink(name: str, args: argparse.Namespace, interval: float) -> AbstractConte
 def _gpu_source(args: argparse.Namespace, interval: float) -> AbstractContextManager[Source]:
     dcgm_flags = args.embedded or args.hostname or args.field_ids
     if args.source == "nvml" and dcgm_flags:
-        raise InstrumentError(
-            "--hostname, --embedded and --field-ids are for DCGM. Drop them or --source nvml."
-        )
+        raise InstrumentError("--hostname, --embedded and --field-ids are for DCGM. Drop them or --source nvml.")
     if args.source == "dcgm" or dcgm_flags or (args.source is None and variable("DCGM_HOSTNAME")):
         address = None if args.embedded else args.hostname or variable("DCGM_HOSTNAME") or "localhost"
         return from_dcgm.source(address, args.field_ids, interval)
     status = gpu.status()
     if not status.available:
         if args.source == "nvml":
-            raise InstrumentError(
-                f"cannot read GPUs: {status.reason}. Drop --source to watch the host alone."
-            )
+            raise InstrumentError(f"cannot read GPUs: {status.reason}. Drop --source to watch the host alone.")
         _log.debug("no GPU readings: %s", status.reason)
     return nullcontext(from_nvml.read)

@@ -19,9 +19,7 @@ def sink(hostname: str, port: int, interval: float) -> Iterator[Sink]:
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
         from prometheus_client import REGISTRY, CollectorRegistry, start_http_server
     except ImportError:
-        raise InstrumentError(
-            "the Prometheus exporter is not installed. Install instrument-sdk[prometheus]."
-        ) from None
+        raise InstrumentError("the Prometheus exporter is not installed. Install instrument-sdk[prometheus].") from None
 
     instruments = Instruments(PrometheusMetricReader(), interval)
     registry = CollectorRegistry()
@@ -30,8 +28,7 @@ def sink(hostname: str, port: int, interval: float) -> Iterator[Sink]:
         server, _ = start_http_server(port, hostname.strip("[]"), registry)
     except (OSError, UnicodeError) as error:
         raise InstrumentError(
-            f"cannot listen on {hostname}:{port}: {error}. "
-            "Choose another --publish-port or --publish-hostname."
+            f"cannot listen on {hostname}:{port}: {error}. Choose another --publish-port or --publish-hostname."
         ) from None
     bound = str(server.server_address[0])
     _log.info("serving http://%s:%d/metrics", f"[{bound}]" if ":" in bound else bound, server.server_port)

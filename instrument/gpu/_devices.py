@@ -272,9 +272,7 @@ def power_and_energy(device: Device) -> tuple[float | None, float | None]:
     )
 
 
-def processes(
-    device: Device, kinds: Sequence[str] = (*CUDA_CLIENTS, "Graphics")
-) -> tuple[Process, ...] | None:
+def processes(device: Device, kinds: Sequence[str] = (*CUDA_CLIENTS, "Graphics")) -> tuple[Process, ...] | None:
     handle = _handle(device)
     if handle is None:
         return None

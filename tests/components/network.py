@@ -84,9 +84,7 @@ class Network:
 
     def start(self, argv, *, env=None, **options):
         """`subprocess.Popen` inside. Its process group is killed when the namespace closes."""
-        process = subprocess.Popen(
-            [*self.prefix, *argv], env=_without_proxy(env), start_new_session=True, **options
-        )
+        process = subprocess.Popen([*self.prefix, *argv], env=_without_proxy(env), start_new_session=True, **options)
         self._cleanup.enter_context(process)
         self._cleanup.callback(_kill, process)
         return process
@@ -137,9 +135,7 @@ def loopback_only():
         ours, theirs = socket.socketpair()
         cleanup.enter_context(ours)
         with theirs:
-            holder = subprocess.Popen(
-                argv, stdin=theirs, stderr=subprocess.PIPE, text=True, start_new_session=True
-            )
+            holder = subprocess.Popen(argv, stdin=theirs, stderr=subprocess.PIPE, text=True, start_new_session=True)
         cleanup.enter_context(holder)
         cleanup.callback(holder.kill)
         if not ours.recv(1):

@@ -40,9 +40,7 @@ def record(argv, tmp_path, env=None):
 
         def run(command, env):
             done = network.run(command, env=env, cwd=tmp_path, timeout=120)
-            assert done.returncode == 0, (
-                f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
-            )
+            assert done.returncode == 0, f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
 
         run([nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-o", report, *argv], env)
         run([importer, "-f", "-i", f"{report}.qdstrm"], tool_env)
@@ -67,7 +65,5 @@ def _events(database):
         if code == _DOMAIN_CREATED:
             domains[process, domain] = name
         elif code in _KINDS:
-            events.append(
-                Event(name, domains.get((process, domain)), _KINDS[code], start, end, process, thread, color)
-            )
+            events.append(Event(name, domains.get((process, domain)), _KINDS[code], start, end, process, thread, color))
     return events

@@ -42,9 +42,7 @@ def known(value, what):
 @pytest.fixture(scope="module")
 def device():
     # Asked of nvidia-smi and not of us, so that our failing to find a GPU is a failure.
-    listing = (
-        subprocess.run(["nvidia-smi", "-L"], capture_output=True) if shutil.which("nvidia-smi") else None
-    )
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True) if shutil.which("nvidia-smi") else None
     if listing is None or not listing.stdout.startswith(b"GPU "):
         pytest.skip("no physical GPU")
     assert gpu.visible_devices(), gpu.status()

@@ -38,9 +38,7 @@ def test_json_has_facts_readings_and_instances(machine):
     mixed(machine)
     document = json.loads(gpus(machine, "--json", CUDA_VISIBLE_DEVICES=machine.uuid((2, 1))))
     first, split = document["devices"]
-    assert (
-        first.items() >= {"name": "Tesla T4", "utilization": 0.87, "energy": None, "cuda_index": None}.items()
-    )
+    assert first.items() >= {"name": "Tesla T4", "utilization": 0.87, "energy": None, "cuda_index": None}.items()
     assert first["processes"] == [{"pid": 11, "memory": GiB}]
     assert split["instances"][0].items() >= {"mig_index": 1, "cuda_index": 0, "utilization": None}.items()
     assert document["unreachable"] == [{"index": 1, "reason": "GPU is lost"}]

@@ -4,9 +4,7 @@ import textwrap
 
 
 def run(machine, code, **options):
-    imports = (
-        "from instrument.gpu._edge import finish, read_edge; from instrument.gpu._meter import GpuUsage\n"
-    )
+    imports = "from instrument.gpu._edge import finish, read_edge; from instrument.gpu._meter import GpuUsage\n"
     machine.run(imports + textwrap.dedent(code), **options)
 
 

@@ -75,9 +75,7 @@ def test_a_mig_instance_gives_memory_and_nothing_of_the_whole_gpu(machine):
     run(machine, code, CUDA_VISIBLE_DEVICES=machine.uuid((0, 1)))
 
 
-@pytest.mark.parametrize(
-    ("energy", "power", "expected"), [(None, 200, 400), (NOT_READY, 200, 400), (None, None, None)]
-)
+@pytest.mark.parametrize(("energy", "power", "expected"), [(None, 200, 400), (NOT_READY, 200, 400), (None, None, None)])
 def test_without_a_counter_power_is_integrated(machine, energy, power, expected):
     machine.add_gpu(energy=energy, power=power)
     run(machine, f"machine.use(0, GiB); assert task.tick(3).gpu_energy == {expected}")

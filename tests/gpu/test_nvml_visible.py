@@ -45,9 +45,7 @@ def test_every_form_of_the_variable(machine):
     assert selected(machine, list(expected)) == {k: [uuid(d) for d in v] for k, v in expected.items()}
 
 
-@pytest.mark.parametrize(
-    ("fault", "expected"), [(LOST, {"0": [], "1": [1]}), (NO_PERMISSION, {"0": [1], "1": []})]
-)
+@pytest.mark.parametrize(("fault", "expected"), [(LOST, {"0": [], "1": [1]}), (NO_PERMISSION, {"0": [1], "1": []})])
 def test_a_lost_gpu_keeps_its_number_and_a_forbidden_one_has_none(machine, fault, expected):
     machine.add_gpu(fault=fault)
     machine.add_gpu()

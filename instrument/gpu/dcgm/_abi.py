@@ -108,9 +108,7 @@ DeviceAttributes = _versioned(
 
 def _topology(name: str, mask: Any) -> Any:
     path = _struct("Path", gpuId=c_uint, path=mask, localNvLinkIds=mask)
-    return _versioned(
-        name, cpuAffinityMask=c_ulong * 8, numGpus=c_uint, gpuPaths=path * (MAX_NUM_DEVICES - 1)
-    )
+    return _versioned(name, cpuAffinityMask=c_ulong * 8, numGpus=c_uint, gpuPaths=path * (MAX_NUM_DEVICES - 1))
 
 
 TopologyV1 = _topology("dcgmDeviceTopology_v1", c_uint)

@@ -75,8 +75,7 @@ def attributes(raw: Any) -> Attributes:
         slowdown_temperature=_int32(raw.thermalSettings.slowdownTemp),
         shutdown_temperature=_int32(raw.thermalSettings.shutdownTemp),
         clocks=tuple(
-            (pair.memClock * _MHZ, pair.smClock * _MHZ)
-            for pair in clocks.clockSet[: _int32(clocks.count) or 0]
+            (pair.memClock * _MHZ, pair.smClock * _MHZ) for pair in clocks.clockSet[: _int32(clocks.count) or 0]
         ),
         virtualization_mode=_int32(ids.virtualizationMode),
         persistence_mode=_flag(raw.settings.persistenceModeEnabled),

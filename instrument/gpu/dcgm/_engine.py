@@ -88,9 +88,7 @@ class Engine:
 
     def attributes(self, gpu_id: int) -> Attributes:
         gpu_id = _encode.number("a GPU id", gpu_id)
-        return _decode.attributes(
-            self._connection.read("dcgmGetDeviceAttributes", [_abi.DeviceAttributes], gpu_id)
-        )
+        return _decode.attributes(self._connection.read("dcgmGetDeviceAttributes", [_abi.DeviceAttributes], gpu_id))
 
     def gpu_status(self, gpu_id: int) -> str:
         """ok, unknown, unsupported, inaccessible, lost, fake, disabled or detached."""
@@ -114,9 +112,7 @@ class Engine:
         """For each pair of GPU ids, "ok" or why they have no peer access over NVLink. Needs DCGM 4.3."""
         return _decode.peer_statuses(self._connection.read("dcgmGetNvLinkP2PStatus", [_abi.PeerStatus]))
 
-    def select_gpus(
-        self, count: int, *, among: Iterable[int] | None = None, ignore_health: bool = False
-    ) -> list[int]:
+    def select_gpus(self, count: int, *, among: Iterable[int] | None = None, ignore_health: bool = False) -> list[int]:
         """The `count` GPUs that are closest to each other, or fewer if too few are healthy."""
         count = _encode.number("count", count, 1)
         mask = 0
@@ -186,9 +182,7 @@ class Engine:
 
         return self._connection.run(look_up)
 
-    def watch(
-        self, fields: FieldGroup | Iterable[int], group: Group | None = None, *, interval: float = 1.0
-    ) -> Watch:
+    def watch(self, fields: FieldGroup | Iterable[int], group: Group | None = None, *, interval: float = 1.0) -> Watch:
         """Has DCGM read `fields` of `group` (by default, all supported GPUs) every `interval` seconds."""
         return Watch(self._connection, fields, group or self.default_group(), interval)
 
@@ -196,9 +190,7 @@ class Engine:
         """Has DCGM read, now, the watched fields that are new or due."""
         self._connection.call("dcgmUpdateAllFields", int(wait))
 
-    def latest(
-        self, members: Iterable[int | Entity], field_ids: Iterable[int], *, live: bool = False
-    ) -> list[Value]:
+    def latest(self, members: Iterable[int | Entity], field_ids: Iterable[int], *, live: bool = False) -> list[Value]:
         """Values that some client watches. If `live`, DCGM asks the driver instead, which is slower."""
         return _groups.latest(self._connection, members, _encode.field_ids(field_ids), live=live)
 

@@ -87,9 +87,7 @@ class Group(_Resource):
 
     def members(self) -> list[Entity]:
         self._check(self._connection)
-        raw = self._connection.run(
-            lambda: self._connection.read("dcgmGroupGetInfo", _abi.GROUP_INFO, self._id)
-        )
+        raw = self._connection.run(lambda: self._connection.read("dcgmGroupGetInfo", _abi.GROUP_INFO, self._id))
         return [_decode.entity(pair) for pair in raw.entityList[: raw.count]]
 
     def add(self, member: int | Entity) -> None:
@@ -138,9 +136,7 @@ class Group(_Resource):
 class FieldGroup(_Resource):
     """Fields that are watched together. Made by `Engine.field_group`, or listed by `Engine.field_groups`."""
 
-    def __init__(
-        self, connection: Connection, name: str, field_ids: Iterable[int], group_id: int = 0
-    ) -> None:
+    def __init__(self, connection: Connection, name: str, field_ids: Iterable[int], group_id: int = 0) -> None:
         super().__init__(connection)
         self._name = name
         self._field_ids = tuple(field_ids)

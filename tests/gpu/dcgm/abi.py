@@ -21,9 +21,7 @@ from pathlib import Path
 from instrument.gpu.dcgm import _abi
 
 TABLE = Path(__file__).with_name("abi.json")
-HEADERS = (
-    '#include <stdbool.h>\n#include "dcgm_agent.h"\n#include "dcgm_fields.h"\n#include "dcgm_test_apis.h"\n'
-)
+HEADERS = '#include <stdbool.h>\n#include "dcgm_agent.h"\n#include "dcgm_fields.h"\n#include "dcgm_test_apis.h"\n'
 
 STRUCTS = {
     struct.__name__: struct

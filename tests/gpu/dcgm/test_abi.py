@@ -26,9 +26,7 @@ def test_the_stand_in_has_dcgms_signatures(tmp_path):
     assert abi.measure(source, tmp_path, functions) == functions
 
 
-@pytest.mark.skipif(
-    not os.environ.get("DCGM_HEADERS"), reason="DCGM_HEADERS names no folder of DCGM's headers"
-)
+@pytest.mark.skipif(not os.environ.get("DCGM_HEADERS"), reason="DCGM_HEADERS names no folder of DCGM's headers")
 def test_the_table_is_what_the_headers_say():
     recorded, releases = abi.table()
     measured = abi.measure(abi.HEADERS, os.path.abspath(os.environ["DCGM_HEADERS"]), recorded)

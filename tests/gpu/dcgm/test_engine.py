@@ -39,9 +39,7 @@ def test_an_address_is_a_host_or_a_socket(libdcgm, address, passed):
 
 def test_an_unreachable_engine_is_an_error_that_names_it(libdcgm):
     libdcgm.set({"down": 1})
-    with pytest.raises(
-        DcgmError, match=r"cannot reach DCGM at node: .*No connection.*nv-hostengine"
-    ) as caught:
+    with pytest.raises(DcgmError, match=r"cannot reach DCGM at node: .*No connection.*nv-hostengine") as caught:
         dcgm.connect("node")
     assert caught.value.code == -21
     assert libdcgm.calls()[-1] == "dcgmShutdown"

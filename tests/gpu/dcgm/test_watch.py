@@ -42,9 +42,7 @@ def of_gpu(found, uuid):
 def test_without_a_gpu_the_terminal_shows_the_host_and_nothing_else():
     done = run("--count", "2", "-i", "100ms", env={"INSTRUMENT_GPU": "0"})
     assert (done.returncode, done.stderr) == (0, "")
-    assert re.fullmatch(
-        r"(\d\d:\d\d:\d\d  host  cpu \d+%  memory [\d.]+ GiB  total [\d.]+ GiB\n){2}", done.stdout
-    )
+    assert re.fullmatch(r"(\d\d:\d\d:\d\d  host  cpu \d+%  memory [\d.]+ GiB  total [\d.]+ GiB\n){2}", done.stdout)
 
 
 def test_the_terminal_shows_the_chosen_fields_and_the_log_goes_to_its_file(libdcgm, tmp_path):
@@ -70,9 +68,7 @@ def test_the_terminal_shows_the_chosen_fields_and_the_log_goes_to_its_file(libdc
     ],
 )
 def test_the_host_engine_is_the_flag_else_the_variable_else_localhost(libdcgm, flags, variable, address):
-    done = run(
-        *flags, "--count", "1", "-i", "0.01", "--log-level", "WaRnInG", env={"DCGM_HOSTNAME": variable}
-    )
+    done = run(*flags, "--count", "1", "-i", "0.01", "--log-level", "WaRnInG", env={"DCGM_HOSTNAME": variable})
     assert "gpu0  busy 87%" in done.stdout
     assert [line.split()[1] for line in libdcgm.calls("connect")] == [address]
 
@@ -150,9 +146,7 @@ def test_a_collector_that_never_answers_stops_neither_the_terminal_nor_the_exit(
 
 def test_nothing_is_published_for_a_value_that_is_missing_blank_or_out_of_range(libdcgm, serve):
     with serve("-e", "-f", "155,156,203,1002,150") as watcher:
-        assert (
-            len([key for key in watcher.scrape_until(lambda found: POWER in found) if "GPU-000" in key]) == 5
-        )
+        assert len([key for key in watcher.scrape_until(lambda found: POWER in found) if "GPU-000" in key]) == 5
         libdcgm.set(
             {
                 "value 1 0 155": FP64_BLANK,

@@ -41,9 +41,7 @@ class Watcher:
         """Each sample's value by its name and, for a GPU's, its id."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            self.url(), timeout=30
-        ) as reply:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url(), timeout=30) as reply:
             families = text_string_to_metric_families(reply.read().decode())
         return {(s.name, s.labels.get("hw_id")): s.value for family in families for s in family.samples}
 
@@ -122,9 +120,7 @@ def metrics(request):
     """By name: the kind, the unit, and each point's attributes and value."""
     found = {}
     for metric in request.resource_metrics[0].scope_metrics[0].metrics:
-        kind = (
-            "gauge" if metric.HasField("gauge") else "counter" if metric.sum.is_monotonic else "updowncounter"
-        )
+        kind = "gauge" if metric.HasField("gauge") else "counter" if metric.sum.is_monotonic else "updowncounter"
         points = getattr(metric, metric.WhichOneof("data")).data_points
         found[metric.name] = (
             kind,

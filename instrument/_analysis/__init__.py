@@ -1,0 +1,1 @@
+"""From records to summaries. Every view reads these, so they all agree."""

@@ -1,0 +1,120 @@
+"""The small public functions, and the exact types of those that the hot path leaves untyped."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
+
+from opentelemetry import trace
+
+from instrument import _settings
+from instrument._capture import flush, hot, recorder, spans, values
+from instrument._settings import SamplerMode
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from instrument._journal.recording import Recording
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+class Profiled(Protocol):
+    """What `profile(...)` returns: a context manager that is also a decorator."""
+
+    def __enter__(self) -> trace.Span: ...
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+    def __call__(self, function: F, /) -> F: ...
+
+
+class Profile(Protocol):
+    def __call__(self, event_type: str, extra_data: Mapping[Any, Any] | None = None) -> Profiled: ...
+
+
+profile: Profile = hot.profile
+
+
+def library(name: str) -> Profile:
+    """A `profile` for a published library: under its own scope, and inert until the application records."""
+    spans.check_arguments("library", name, None)
+    return functools.partial(spans.scoped_profile, values.text(name))
+
+
+@overload
+def iterate(name: str, iterable: Iterable[T]) -> Iterator[T]: ...
+
+
+@overload
+def iterate(name: str, iterable: AsyncIterable[T]) -> AsyncIterator[T]: ...
+
+
+def iterate(name: str, iterable: Any) -> Any:
+    """The same items, with a span around each wait for one: `for batch in iterate("load", loader):`."""
+    profile(name)
+    if isinstance(iterable, AsyncIterable) and not isinstance(iterable, Iterable):
+        return _iterate_async(name, aiter(iterable))
+    return _iterate(name, iter(iterable))
+
+
+_DONE = object()
+
+
+def _iterate(name: str, items: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        # In a list, so that this frame does not keep one batch alive while it loads the next.
+        with profile(name):
+            item = [next(items, _DONE)]
+        if item[0] is _DONE:
+            return
+        yield item.pop()
+
+
+async def _iterate_async(name: str, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    while True:
+        with profile(name):
+            item = [await anext(items, _DONE)]
+        if item[0] is _DONE:
+            return
+        yield item.pop()
+
+
+class _Settings(TypedDict, total=False):
+    enabled: bool | str | None
+    dir: str | os.PathLike[str] | None
+    run_id: str | None
+    interval: float | str | None
+    sampler: SamplerMode | None
+    max_size: int | str | None
+    exit_timeout: float | str | None
+    exact_peak: bool | str | None
+    gpu: bool | str | None
+    gpu_sync: bool | str | None
+
+
+def configure(**settings: Unpack[_Settings]) -> None:
+    """Set any `INSTRUMENT_*` setting from code, by its lower-case name. `None` hands it back to the environment."""
+    _settings.update(settings)
+    recorder.reconsider()
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Recording:
+    """A recording, by its run's id or folder. By default this process's, or else the latest."""
+    from instrument._journal import layout
+    from instrument._journal.recording import Recording
+
+    if path is None and recorder.recorders:
+        flush.copy_spool(own := recorder.recorders[-1])
+        return Recording(own.place.folder)
+    return Recording(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))

@@ -1,0 +1,45 @@
+"""The current OpenTelemetry context, reached by the shortest way that is known to work."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context, trace
+from opentelemetry.context import Context
+
+SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
+TASK_KEY = context.create_key("instrument-task")
+# With a provider, other libraries' spans come between ours. This finds the nearest of ours above them.
+OWN_SPAN_KEY = context.create_key("instrument-span")
+
+
+def _context_variable() -> contextvars.ContextVar[Context] | None:
+    """The API's private variable, if setting it is seen to do what `attach` does."""
+    variable = getattr(getattr(context, "_RUNTIME_CONTEXT", None), "_current_context", None)
+    if not isinstance(variable, contextvars.ContextVar):
+        return None
+    probe = Context()
+
+    def works() -> bool:
+        variable.set(probe)
+        return context.get_current() is probe
+
+    return variable if contextvars.Context().run(works) else None
+
+
+VARIABLE = _context_variable()
+get: Callable[[], Context] = context.get_current if VARIABLE is None else VARIABLE.get
+# Contexts are put back by value and not by token: a token is no good in the thread that closes a generator.
+put: Callable[[Context], Any] = context.attach if VARIABLE is None else VARIABLE.set
+
+# `PROVIDER_SLOT.get(PROVIDER_NAME, True)` is None while the program has set no provider.
+PROVIDER_SLOT: dict[str, Any] = vars(trace)
+PROVIDER_NAME = "_TRACER_PROVIDER"
+
+
+def provider() -> trace.TracerProvider | None:
+    """The program's own provider, if it has set one that makes spans."""
+    found = trace.get_tracer_provider()
+    return None if isinstance(found, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else found

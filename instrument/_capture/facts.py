@@ -1,0 +1,102 @@
+"""The static facts of this process, which open every segment of its journal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any
+
+from instrument import _settings
+from instrument._kernel import cgroup, process
+from instrument._kernel.files import kibibytes, read
+from instrument._settings import variable
+
+_MAX_TEXT = 1024
+# Tells a process from its own earlier self before an `exec`.
+_IMAGE = time.monotonic_ns()
+
+
+def identity() -> dict[str, Any]:
+    """What a reader needs in order to tell whether a journal's process is alive."""
+    state = process.stat(os.getpid()) if process.proc_is_ours() else None
+    return {
+        "host": process.host_name(),
+        "pid": os.getpid(),
+        "pid_space": process.pid_space(),
+        "start": state and state.start,
+        "start_time": state and int(process.created(state) * 1e9),
+        "nice": state and state.nice,
+    }
+
+
+def of_this_process() -> dict[str, Any]:
+    facts = identity() | _program() | _limits() | _job()
+    facts |= {
+        "image": _IMAGE,
+        "service": variable("OTEL_SERVICE_NAME"),
+        "resource": variable("OTEL_RESOURCE_ATTRIBUTES"),
+        "exports": _settings.exporting(),
+    }
+    # Bounded, because readers look for these facts in the first 16 KiB of a segment.
+    return {
+        name: value[: 4 * _MAX_TEXT if name == "resource" else _MAX_TEXT] if isinstance(value, str) else value
+        for name, value in facts.items()
+        if value is not None and value != ""
+    }
+
+
+def _program() -> dict[str, Any]:
+    # Never the arguments: they may hold secrets.
+    script = sys.argv[0] if getattr(sys, "argv", None) else ""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    program = spec.name.removesuffix(".__main__") if spec else os.path.basename(script)
+    facts: dict[str, Any] = {
+        "parent_pid": os.getppid(),
+        "name": program if program and not program.startswith("-") else "python",
+        "executable": sys.executable,
+        "python": sys.version.split()[0],
+    }
+    with contextlib.suppress(OSError):
+        facts["working_directory"] = os.getcwd()
+    if sys.platform == "win32":
+        return facts | {"user": variable("USERNAME")}
+    import pwd
+
+    try:
+        return facts | {"user": pwd.getpwuid(os.getuid()).pw_name}
+    except KeyError:
+        return facts | {"user": str(os.getuid())}
+
+
+def _limits() -> dict[str, Any]:
+    group = cgroup.of_this_process()
+    quota, quota_folder = group.cpu_quota() or (None, None)
+    memory_folder = group.memory[0] if group.memory else None
+    total = kibibytes(read("/proc/meminfo"), b"MemTotal:")
+    if total is None:
+        import psutil
+
+        total = psutil.virtual_memory().total
+    return {
+        "cpu_count": os.cpu_count(),
+        "cpu_affinity": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "cpu_quota": quota,
+        "cpu_cgroup": quota_folder,
+        "memory_total": total,
+        "memory_limit": group.memory_limit(),
+        "memory_cgroup": memory_folder,
+        "oom_kills": cgroup.oom_kills(memory_folder),
+    }
+
+
+def _job() -> dict[str, Any]:
+    rank = variable("RANK") or variable("SLURM_PROCID") or variable("OMPI_COMM_WORLD_RANK")
+    facts = {"block_id": variable("PARSL_WORKER_BLOCK_ID"), "rank": int(rank) if rank.isdecimal() else None}
+    if job := variable("SLURM_JOB_ID"):
+        return facts | {"scheduler": "slurm", "job_id": job}
+    if variable("KUBERNETES_SERVICE_HOST"):
+        # A pod's host name is its name, unless the downward API says otherwise.
+        return facts | {"scheduler": "kubernetes", "job_id": variable("POD_NAME") or variable("HOSTNAME")}
+    return facts

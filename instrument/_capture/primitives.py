@@ -1,0 +1,95 @@
+"""What the hot path asks of the machine: the clock, ids and the bytes of its records.
+
+The compiled hot path takes the same names from `primitives.h`, and a test holds the two to the same bytes.
+"""
+
+from __future__ import annotations
+
+import struct
+from _random import Random as _Generator
+from _thread import get_ident as thread_id
+from time import monotonic_ns as clock
+from typing import Any
+from zlib import crc32
+
+from instrument._journal import format
+
+__all__ = [
+    "begin_record",
+    "clock",
+    "context_with",
+    "end_record",
+    "new_object",
+    "random_bits",
+    "reseed",
+    "simple_attributes",
+    "thread_id",
+]
+
+_begin = format.BEGIN_HEAD.pack
+_end = format.HEAD.pack
+_checksum = format.CHECKSUM.pack
+_key = struct.Struct("<H").pack
+_sized = struct.Struct("<cI").pack
+_integer = struct.Struct("<cq").pack
+_float = struct.Struct("<cd").pack
+_BEGIN, _END = format.BEGIN, format.END
+_BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.SMALLEST
+
+# Private, because `random.seed(0)` in the program must not make ids repeat.
+_generator = _Generator()
+random_bits = _generator.getrandbits
+new_object = object.__new__
+
+
+def reseed(seed: bytes) -> None:
+    _generator.seed(int.from_bytes(seed, "little"))
+
+
+def context_with(outer: Any, key: str, value: object, kind: Any) -> Any:
+    return kind({**outer, key: value})
+
+
+def begin_record(
+    flags: int,
+    time: int,
+    span: int,
+    parent: int,
+    high: int,
+    low: int,
+    thread: int,
+    name: str,
+    attributes: bytes,
+) -> bytes:
+    text = name.encode()
+    size = len(text)
+    body = _begin(_BEGIN, flags, _BEGIN_SIZE + size + len(attributes), time, span, parent, high, low, thread, size)
+    body += text + attributes
+    return body + _checksum(crc32(body))
+
+
+def end_record(time: int, span: int) -> bytes:
+    body = _end(_END, 0, _END_SIZE, time, span)
+    return body + _checksum(crc32(body))
+
+
+def simple_attributes(data: Any) -> bytes | None:
+    """Encoded attributes if they are few, short and of plain types, so that nothing needs cleaning."""
+    if type(data) is not dict or len(data) > 64:
+        return None
+    encoded = b""
+    for key, value in tuple(data.items()):
+        if type(key) is not str or not 0 < len(key) < 256 or not key.isascii() or key == "name":
+            return None
+        kind = type(value)
+        if kind is int and -0x8000000000000000 <= value <= 0x7FFFFFFFFFFFFFFF:
+            encoded += _key(len(key)) + key.encode() + _integer(b"i", value)
+        elif kind is str and len(value) < 256 and value.isascii():
+            encoded += _key(len(key)) + key.encode() + _sized(b"s", len(value)) + value.encode()
+        elif kind is float:
+            encoded += _key(len(key)) + key.encode() + _float(b"d", value)
+        elif kind is bool:
+            encoded += _key(len(key)) + key.encode() + (b"T" if value else b"F")
+        else:
+            return None
+    return encoded

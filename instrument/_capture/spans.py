@@ -1,0 +1,240 @@
+"""Every case of a span that the hot path leaves out: providers, profilers, foreign parents, errors, reuse."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from instrument import _settings
+from instrument._capture import context, recorder, values, wrap
+from instrument._capture.details import Details
+from instrument._capture.hot import Span, profile, state
+from instrument._capture.primitives import begin_record, clock, end_record, random_bits, thread_id
+from instrument._capture.recorder import Recorder
+from instrument._guard import failed, guarded
+from instrument._journal import attributes as codec
+from instrument._journal import format
+
+SCOPE = "instrument"
+_LOW = (1 << 64) - 1
+
+
+class NullSpan(trace.NonRecordingSpan):
+    def set_extra_data(self, extra_data: object) -> None:
+        """As on Ray's profile events."""
+
+
+def details_of(span: Span) -> Details:
+    if span.details is None:
+        span.details = Details()
+    found: Details = span.details
+    return found
+
+
+def is_open(span: Span) -> bool:
+    """False also for a span inherited through a fork: that one is the parent's to record and to end."""
+    sink = span.sink
+    return sink is not None and bool(sink.unforked[0]) and span in sink.open
+
+
+def check_arguments(caller: str, name: object, attributes: object) -> None:
+    if not isinstance(name, str):
+        hint = f'. Write @{caller}("a name")' if callable(name) else ""
+        raise TypeError(f"{caller}() takes a string as its name, not {type(name).__name__}{hint}")
+    if attributes is not None and not isinstance(attributes, Mapping):
+        raise TypeError(f"{caller}() takes a mapping as its attributes, not {type(attributes).__name__}")
+
+
+def profile_unusual(event_type: object, extra_data: object) -> Any:
+    """`profile()` for arguments that are not exactly a `str` and a `dict`."""
+    if _settings.current().enabled:
+        check_arguments("profile", event_type, extra_data)
+    elif callable(event_type):
+        return event_type
+    span = profile(values.text(event_type if isinstance(event_type, str) else type(event_type).__name__))
+    span.data = extra_data if isinstance(extra_data, Mapping) else None
+    return span
+
+
+def scoped_profile(scope: str, event_type: str, extra_data: object = None) -> Any:
+    span = profile(event_type, extra_data)
+    if type(span) is Span:
+        details_of(span).scope = scope
+    return span
+
+
+def _factory(span: Span) -> functools.partial[Any]:
+    if span.details is not None and span.details.scope is not None:
+        return functools.partial(scoped_profile, span.details.scope, span.label, span.data)
+    return functools.partial(profile, span.label, span.data)
+
+
+def decorate(span: Span, function: Any) -> Any:
+    return wrap.wrap(function, _factory(span), stepped=False)
+
+
+def enter_afresh(span: Span) -> Any:
+    """Enter a span when no recorder is running yet, or when this `profile()` object has been used before."""
+    if span.details is not None and span.details.scope is not None and not recorder.application_records():
+        return state.null
+    if recorder.current() is None:
+        return state.null
+    if span.sink is not None:
+        # Others may still hold the first use as their parent, so each later use is a span of its own.
+        details_of(span)
+        origin, span = span, _factory(span)()
+        details_of(span).origin = origin
+    return span.__enter__()
+
+
+def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
+    details = details_of(span)
+    name, attributes = values.text(span.label), values.clean(span.data)
+    if span.data is not None and span.data.get("name") is not None and "name" in attributes:
+        attributes["instrument.event_type"], name = name, values.text(values.describe(attributes["name"]))
+    if len(span.label) > format.MAX_NAME:
+        attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
+    sink.attend()
+    sink.wait_for_gpu()
+
+    inside = outer if context.SPAN_KEY in outer else Context({**sink.inherited, **outer})
+    above = trace.get_current_span(inside)
+    parent = found if (found := above.get_span_context()).is_valid else None
+    ours: Any = above
+    # Decided at the root only, so that a provider set in mid-trace does not split the trace.
+    if type(ours) is not Span or ours.flags & format.DELEGATED:
+        with guarded("starting a span through the program's TracerProvider"):
+            _delegate(details, name, attributes, inside)
+    if details.delegate is not None:
+        own = details.delegate.get_span_context()
+        trace_id, sampled, trace_state = own.trace_id, own.trace_flags.sampled, own.trace_state
+        # The SDK draws from `random`, so after `random.seed()` it can repeat the id of an open span.
+        span.id = random_bits(64) if own.span_id in sink.delegated else own.span_id
+        sink.delegated.add(span.id)
+        flags |= format.DELEGATED
+    else:
+        trace_id = parent.trace_id if parent else random_bits(128) or 1
+        sampled = bool(ours.flags & format.SAMPLED) if type(ours) is Span else sink.sampler.keeps(trace_id, parent)
+        trace_state = parent.trace_state if parent else None
+        span.id = random_bits(64) or 1
+
+    parent_id = ours.id if type(ours) is Span else parent.span_id if parent else 0
+    lineage: dict[str, codec.Value] = {}
+    nearest: Any = outer.get(context.OWN_SPAN_KEY)
+    if nearest is not None and nearest is not ours and nearest.high << 64 | nearest.low == trace_id:
+        lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
+    if trace_state:
+        details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
+        flags |= format.HAS_TRACE_STATE
+    if details.scope is not None:
+        attributes[format.SCOPE] = details.scope
+    flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
+
+    span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
+    start, encoded = sink.monotonic(details.start_time), codec.encode(attributes)
+    span.record = begin_record(flags, start, span.id, parent_id, span.high, span.low, thread_id(), name, encoded)
+    sink.store(span.record)
+    sink.open.add(span)
+    own_span = {context.OWN_SPAN_KEY: span} if details.delegate is not None else {}
+    span.outer, span.inner = outer, Context({**inside, context.SPAN_KEY: span, **own_span})
+    span.sink = sink
+    if lineage:
+        details.keep(span, format.LINEAGE, format.note(format.LINEAGE, start, span.id, "", codec.encode(lineage)))
+    for link in details.links:
+        details.write_link(span, link, b"")
+    if sink.nvtx is not None and details.start_time is None and not flags & format.MARK:
+        details.range = sink.nvtx.open(name, attributes.get("cname"))
+    context.put(span.inner)
+    return span
+
+
+def _delegate(details: Details, name: str, attributes: dict[str, codec.Value], inside: Context) -> None:
+    if (provider := context.provider()) is None:
+        return
+    links = [trace.Link(target) for target in details.links]
+    tracer = state.recorder.tracer(provider, details.scope or SCOPE)
+    twin = tracer.start_span(name, inside, attributes=attributes, links=links, start_time=details.start_time)
+    own = twin.get_span_context()
+    if own.is_valid and own != trace.get_current_span(inside).get_span_context():
+        details.delegate = twin
+
+
+def annotate(span: Span, method: str, *arguments: Any) -> None:
+    try:
+        if is_open(span):
+            getattr(details_of(span), method)(span, *arguments)
+    except Exception as error:
+        failed(f"{method}()", error)
+
+
+def end(span: Span, end_time: int | None = None) -> None:
+    if not is_open(span):
+        return
+    sink, details = span.sink, details_of(span)
+    sink.wait_for_gpu()
+    record = end_record(clock() if end_time is None else sink.monotonic(end_time), span.id)
+    sink.open.discard(span)
+    try:
+        sink.write(record)
+    except ValueError:
+        sink.append(span.record + details.restate(span) + record, 1)
+    sink.ended += 1
+    if details.range is not None:
+        sink.nvtx.close(details.range)
+    if details.delegate is not None:
+        sink.delegated.discard(span.id)
+        with guarded("ending a span through the program's TracerProvider"):
+            details.delegate.end(end_time)
+
+
+def leave(span: Span, error: BaseException | None, end_time: int | None = None) -> None:
+    """End a span and put back the context from before it, if it is current here.
+
+    It is not when a generator is closed from somewhere else, and then that place's context must stay as it is.
+    """
+    current: Any = context.get().get(context.SPAN_KEY)
+    while type(current) is Span and current is not span:
+        if current.details is not None and current.details.origin is span:
+            span = current
+            break
+        current = current.outer and current.outer.get(context.SPAN_KEY)
+    # Another library's span that was left current inside ours hides the chain.
+    if span.outer is not None and (current is span or context.get().get(context.OWN_SPAN_KEY) is span):
+        context.put(span.outer)
+    span.inner = span.outer = None
+    try:
+        if error is not None and is_open(span):
+            details_of(span).fail(span, error)
+    finally:
+        end(span, end_time)
+
+
+def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
+    """Record an instant: an event on the current span, or a span of no length where there is none."""
+    if state.off:
+        return
+    if _settings.current().enabled:
+        check_arguments("mark", name, attributes)
+    with guarded("recording a mark"):
+        if (sink := recorder.current()) is None:
+            return
+        outer = context.get()
+        current: Any = outer.get(context.SPAN_KEY)
+        if type(current) is Span and is_open(current):
+            details_of(current).add_event(current, name, attributes, None, format.MARK)
+        else:
+            span = profile(name, attributes)
+            details_of(span).start_time = now = clock() + sink.writer.wall_offset
+            leave(enter(span, sink, outer, format.MARK), None, now)
+        if sink.nvtx is not None:
+            sink.nvtx.mark(values.text(name), attributes and attributes.get("cname"))
+
+
+trace.Span.register(Span)
+state.rare = sys.modules[__name__]
+state.null = NullSpan(trace.INVALID_SPAN_CONTEXT)

@@ -1,0 +1,32 @@
+"""Arguments that several commands take."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+from instrument import _settings
+from instrument._journal import layout
+
+T = TypeVar("T")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's id or folder (default: the latest)")
+
+
+def run_folder(run: str | None) -> str:
+    return layout.find_run(_settings.current().root, run)
+
+
+def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """For `type=`: keeps the parser's own message, which argparse would replace."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+    return convert

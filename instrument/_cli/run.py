@@ -1,0 +1,93 @@
+"""`instrument run`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+
+from instrument import _settings
+from instrument._capture import flush, job, recorder
+from instrument._cli import _arguments, _init
+from instrument._errors import InstrumentError
+from instrument._guard import guarded
+
+_TAKES_A_VALUE = ("--interval",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT.py | -m MODULE | -- COMMAND) [ARGUMENT ...]"
+    parser.allow_abbrev = False
+    parser.add_argument(
+        "--interval",
+        type=_arguments.checked(_settings.parse_interval),
+        help="sampling interval (default: 100ms)",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
+
+
+def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Everything from the program on is the program's, even what looks like our own options."""
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-") and arguments[at] not in ("-m", "--"):
+        at += 2 if arguments[at] in _TAKES_A_VALUE else 1
+    args, rest = parser.parse_args(arguments[:at]), arguments[at:]
+    if not rest or rest in (["-m"], ["--"]):
+        parser.error("name a script, -m and a module, or -- and a command")
+    if rest[0] == "-m":
+        args.name, args.command = rest[1], [sys.executable, *rest]
+    elif rest[0] != "--" and (rest[0].endswith((".py", ".pyz")) or not shutil.which(rest[0])):
+        if not os.path.exists(rest[0]):
+            raise InstrumentError(f"there is no script or command {rest[0]!r}. Check its name and path")
+        args.name, args.command = os.path.basename(os.path.abspath(rest[0])), [sys.executable, *rest]
+    else:
+        args.command = rest[1:] if rest[0] == "--" else rest
+        args.name = _name_of(args.command)
+    return args
+
+
+def _name_of(command: list[str]) -> str:
+    """Never an argument, which may be a secret; only the script that an interpreter is given."""
+    name = os.path.basename(command[0])
+    return (
+        os.path.basename(command[1])
+        if name.startswith("python") and command[1:] and command[1].endswith(".py")
+        else name
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.interval is not None:
+        _settings.update({"interval": args.interval})
+    with _init.Supervisor() as supervisor:
+        with job.Job(args.name) as task:
+            try:
+                ending = supervisor.run(args.command, os.environ | task.environ())
+            except OSError as error:
+                raise InstrumentError(
+                    f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path"
+                ) from None
+            task.ended(ending)
+        flush.finish()
+    if recorder.recorders and not args.quiet:
+        # The command's exit status matters more than our report.
+        with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
+            _report(recorder.recorders[-1].place.folder)
+    if os.getpid() == 1:
+        _init.wait_for_our_children(recorder.recorders)
+    return _init.exit_like(ending.status)
+
+
+def _report(folder: str) -> None:
+    from instrument._analysis.summary import summarize
+    from instrument._journal.run import Run
+    from instrument._views import report
+    from instrument._views.screen import Screen, progress_bar
+
+    with progress_bar("Reading") as progress:
+        summary = summarize(Run(folder), progress)
+    if sys.stderr is not None:
+        print(file=sys.stderr)
+        report.show(summary, Screen(sys.stderr))

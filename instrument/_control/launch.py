@@ -1,0 +1,104 @@
+"""Starts the sampler: a fresh, small interpreter, detached from the program.
+
+A fork of the program would cost time and memory in proportion to its size, and is unsafe with threads and CUDA.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from instrument._control.rendezvous import Control
+from instrument._guard import warn_once
+from instrument._journal import layout
+from instrument._kernel.locks import locked
+from instrument._kernel.tree import SAMPLER_MODULE
+
+# A profiler attaches through these, and has no business in our children.
+_PROFILER_VARIABLES = ("NVTX_INJECTION", "CUDA_INJECTION", "NSYS_", "QUADD_")
+_BOOT_TIME = 10.0
+
+
+def interpreter() -> str | None:
+    """In a frozen or embedded program `sys.executable` is the program itself, and must not be run."""
+    if getattr(sys, "frozen", False) or sys.platform == "win32":
+        return None
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    for path in (sys.executable or "", os.path.join(sys.base_prefix, "bin", version)):
+        if os.path.basename(path).lower().startswith(("python", "pypy")) and os.access(path, os.X_OK):
+            return path
+    return None
+
+
+def _environment() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_PROFILER_VARIABLES)}
+    if "NVTX_INJECTION64_PATH" in os.environ:
+        variables.pop("LD_PRELOAD", None)
+    for name, value in variables.items():
+        if name.startswith("OTEL_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")) and value.strip():
+            variables[name] = os.path.abspath(value.strip())  # The children do not share our working directory.
+    # The program's own folder comes last, where its modules cannot shadow ours or the standard library's.
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str) and path]
+    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*paths[1:], ours, *paths[:1]]))
+    for name in ("PYTHONINSPECT", "PYTHONTRACEMALLOC", "PYTHONWARNINGS"):
+        variables.pop(name, None)
+    return variables
+
+
+def ensure_sampler(control: Control) -> bool:
+    """Wake the sampler, or start one. False if none is running or on its way."""
+    if control.wake():
+        return True
+    python = interpreter()
+    if python is None:
+        warn_once(
+            "interpreter",
+            "cannot start a sampler from this program, so tasks are measured at their edges only and nothing is "
+            "exported. Send the recording afterwards with: instrument export",
+        )
+        return False
+    path = control.file("launch.json")
+    with locked(control.file("launch.lock"), wait=False) as elected:
+        if not elected:
+            return True
+        last = layout.read_json(path)
+        since = time.monotonic() - last.get("time", -1e9)
+        failures = last.get("failures", -1) + 1 if since < 60 else 0
+        booting = not last.get("ready", True)
+        if booting and since < _BOOT_TIME:
+            return True
+        if booting:
+            warn_once("sampler", "the sampler did not start. See why with: instrument doctor")
+        # The first few replacements come at once. A sampler that keeps dying is restarted less and less often.
+        if failures > 3 and since < min(2.0 ** (failures - 4), 30):
+            return False
+        layout.write_json(path, {"time": time.monotonic(), "failures": failures, "ready": False})
+        _spawn(python, control)
+    return True
+
+
+def report_ready(control: Control) -> None:
+    path = control.file("launch.json")
+    layout.write_json(path, layout.read_json(path) | {"ready": True})
+
+
+def _spawn(python: str, control: Control) -> None:
+    import subprocess
+
+    # -S: no `sitecustomize` or `.pth` file gets to start threads or instrument our child.
+    command = [python, "-S", "-m", SAMPLER_MODULE, control.path]
+    # The sampler is the child of a go-between that exits at once, so `os.wait()` never sees it.
+    if os.access("/bin/sh", os.X_OK):
+        command = ["/bin/sh", "-c", '"$@" &', "sh", *command]
+    else:
+        command = [
+            python,
+            "-S",
+            "-c",
+            "import os,sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])",
+            *command,
+        ]
+    null = subprocess.DEVNULL
+    subprocess.call(command, stdin=null, stdout=null, stderr=null, cwd="/", env=_environment(), start_new_session=True)

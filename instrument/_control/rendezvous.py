@@ -1,0 +1,138 @@
+"""The control folder of one run on one host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from instrument._journal import layout
+from instrument._kernel import mounts
+from instrument._kernel import process as kernel
+
+
+class Member(NamedTuple):
+    """What a recording process tells the sampler, and its own descendants, about itself."""
+
+    pid: int
+    start: int
+    journal: str
+    folder: str
+    """The run's folder."""
+    local: str
+    """Where the journal is written: `folder`, or a node-local folder that the sampler copies from."""
+    settings: dict[str, Any]
+    facts: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.pid}.{self.start}.{self.journal}"
+
+
+def private_folders(*, memory_first: bool) -> Iterator[str]:
+    """Node-local folders that only this user can enter, made on demand, best first."""
+    temporary = [os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp", "/tmp", "/var/tmp"]
+    user = os.geteuid() if sys.platform != "win32" else 0
+    for base in dict.fromkeys(["/dev/shm", *temporary] if memory_first else [*temporary, "/dev/shm"]):
+        folder = os.path.join(os.path.abspath(base), f"instrument-{user}")
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+            info = os.lstat(folder)
+        except OSError:
+            continue
+        # Anyone can make this name first, so it must be a real folder, ours, and closed to others.
+        closed = sys.platform == "win32" or (info.st_uid == user and not info.st_mode & 0o077)
+        if stat.S_ISDIR(info.st_mode) and closed and os.access(folder, os.W_OK) and mounts.safe_to_map(folder):
+            yield folder
+
+
+def digest(text: str) -> str:
+    data = os.fsencode(text)
+    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
+
+
+class Control:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.wake_path = self.file("wake")
+
+    @classmethod
+    def of_run(cls, base: str, folder: str) -> Control:
+        return cls(os.path.join(base, f"{kernel.pid_space()}-{digest(os.path.realpath(folder))}"))
+
+    @classmethod
+    def all_under(cls, base: str) -> list[Control]:
+        prefix = kernel.pid_space() + "-"
+        return [cls(os.path.join(base, name)) for name in layout.names_in(base) if name.startswith(prefix)]
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def board_path(self, member: Member) -> str:
+        return self.file(f"{member.name}.board")
+
+    def register(self, member: Member) -> None:
+        layout.write_json(self.file(f"{member.name}.member"), member._asdict())
+
+    def forget(self, member: Member) -> None:
+        layout.remove(self.file(f"{member.name}.member"))
+        layout.remove(self.board_path(member))
+
+    def member_names(self) -> list[str]:
+        return [name[:-7] for name in layout.names_in(self.path) if name.endswith(".member")]
+
+    def member(self, name: str) -> Member | None:
+        try:
+            return Member(**layout.read_json(self.file(f"{name}.member")))
+        except TypeError:
+            return None
+
+    def has_live_member(self) -> bool:
+        return any(kernel.is_alive(*identity(name)) for name in self.member_names())
+
+    def wake(self) -> bool:
+        """Make the sampler look up now. False if there is none: a pipe with no reader refuses to open."""
+        if sys.platform == "win32":
+            return False
+        try:
+            probe = os.open(self.wake_path, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        os.close(probe)
+        with contextlib.suppress(OSError):
+            # Being a reader too rules out SIGPIPE, should the sampler die just now.
+            descriptor = os.open(self.wake_path, os.O_RDWR | os.O_NONBLOCK)
+            try:
+                os.write(descriptor, b"!")
+            finally:
+                os.close(descriptor)
+        return True
+
+    def leave_warning(self, topic: str, message: str) -> None:
+        """Our children have no terminal. The program prints this at `flush()` or at exit."""
+        with contextlib.suppress(OSError):
+            layout.write_json(self.file(f"{digest(topic)}.warning"), {"topic": topic, "message": message})
+
+    def take_warnings(self) -> Iterator[tuple[str, str]]:
+        for name in layout.names_in(self.path):
+            if name.endswith(".warning") and (warning := layout.read_json(self.file(name))):
+                layout.remove(self.file(name))
+                yield warning["topic"], warning["message"]
+
+    def remove(self) -> None:
+        """Remove the folder, unless a process is just joining."""
+        for name in layout.names_in(self.path):
+            if not any(part in name for part in (".member", ".board")):
+                layout.remove(self.file(name))
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)
+
+
+def identity(member_name: str) -> tuple[int, int]:
+    pid, start, _ = member_name.split(".")
+    return int(pid), int(start)

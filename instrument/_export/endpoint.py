@@ -1,0 +1,100 @@
+"""The standard `OTEL_EXPORTER_OTLP_*` variables, read as the official exporters read them."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from instrument._errors import InstrumentError
+from instrument._settings import variable
+
+Signal = Literal["TRACES", "METRICS"]
+
+
+class Endpoint(NamedTuple):
+    signal: Signal
+    protocol: Literal["http", "grpc"]
+    url: str
+    headers: dict[str, str]
+    compression: Literal["none", "gzip", "deflate"]
+    timeout: float
+    insecure: bool
+    certificate: str | None
+    client_key: str | None
+    client_certificate: str | None
+
+    @property
+    def shown(self) -> str:
+        """Host and port only: the rest of a URL may hold a token."""
+        return self.url.rpartition("://")[2].split("/")[0].split("?")[0].rpartition("@")[2]
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self.shown}>"
+
+    def scrub(self, text: str) -> str:
+        """A backend's message, fit to print. Some quote the credentials that they did not like."""
+        for value in self.headers.values():
+            for secret in filter(None, [value, *(word for word in value.split() if len(word) > 6)]):
+                text = text.replace(secret, "…")
+        return "".join(c if c.isprintable() else " " for c in text[:200]).strip()
+
+
+def setting(signal: Signal, name: str) -> str:
+    return variable(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or variable(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def from_environment(signal: Signal, exporter: str = "otlp") -> Endpoint:
+    protocol = {"otlp_proto_grpc": "grpc", "otlp_proto_http": "http/protobuf"}.get(exporter)
+    protocol = protocol or setting(signal, "PROTOCOL").lower() or "http/protobuf"
+    if protocol not in ("grpc", "http/protobuf"):
+        raise InstrumentError(f"OTEL_EXPORTER_OTLP_PROTOCOL={protocol!r} is not supported. Use http/protobuf or grpc")
+    grpc = protocol == "grpc"
+    url = variable(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
+    if not url:
+        url = variable("OTEL_EXPORTER_OTLP_ENDPOINT") or f"http://localhost:{4317 if grpc else 4318}"
+        url = url if grpc else f"{url.removesuffix('/')}/v1/{signal.lower()}"
+    try:
+        scheme = urlsplit(url).scheme
+    except ValueError:
+        scheme = ""
+    if not grpc and scheme not in ("http", "https"):
+        raise InstrumentError("the OTLP endpoint is not a URL. Write it like http://localhost:4318")
+    insecure = setting(signal, "INSECURE").lower()
+    compression = setting(signal, "COMPRESSION").lower()
+    return Endpoint(
+        signal,
+        "grpc" if grpc else "http",
+        url,
+        _headers(setting(signal, "HEADERS")),
+        "gzip" if compression == "gzip" else "deflate" if compression == "deflate" else "none",
+        _timeout(setting(signal, "TIMEOUT")),
+        scheme != "https" and (insecure == "true" if insecure else scheme == "http"),
+        setting(signal, "CERTIFICATE") or None,
+        setting(signal, "CLIENT_KEY") or None,
+        setting(signal, "CLIENT_CERTIFICATE") or None,
+    )
+
+
+def pairs(text: str) -> dict[str, str]:
+    """`key=value,key=value` with percent-encoding, as in headers and resource attributes."""
+    split = (item.partition("=") for item in text.split(","))
+    return {unquote(key).strip(): unquote(value).strip() for key, equals, value in split if equals and key.strip()}
+
+
+def _headers(text: str) -> dict[str, str]:
+    # Not the SDK's parser, which logs a malformed header with its value.
+    headers = {key.lower(): value for key, value in pairs(text).items()}
+    well_formed = all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", k, re.A) and v.isprintable() for k, v in headers.items())
+    if not well_formed or any(item.strip() and "=" not in item for item in text.split(",")):
+        raise InstrumentError("OTEL_EXPORTER_OTLP_HEADERS is malformed. Write it like name=value,other=value")
+    return headers
+
+
+def _timeout(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        return 10.0
+    # The specification says milliseconds and Python's exporters read seconds. Nobody means 1000 seconds.
+    return 10.0 if not 0 < value < 1e9 else value / 1000 if value >= 1000 else value

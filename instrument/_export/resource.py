@@ -1,0 +1,70 @@
+"""A recorded process as an OpenTelemetry resource."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import uuid
+
+from opentelemetry.version import __version__ as api_version
+
+from instrument._export.endpoint import pairs
+from instrument._journal.attributes import Scalar
+from instrument._journal.model import Process
+from instrument._settings import variable
+
+
+def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
+    """The variables that the process ran under come before those of whoever exports it later."""
+    created = None
+    if process.start_time is not None and 0 < process.start_time < 1 << 62:
+        moment = datetime.datetime.fromtimestamp(process.start_time / 1e9, datetime.timezone.utc)
+        created = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    executable = os.path.basename(process.executable or "python")
+    found: dict[str, Scalar | None] = {
+        "service.name": f"unknown_service:{executable}",
+        "service.instance.id": str(uuid.uuid5(uuid.NAMESPACE_OID, process.id)),
+        "telemetry.sdk.name": "instrument",
+        "telemetry.sdk.language": "python",
+        "telemetry.sdk.version": api_version,
+        "host.name": process.host,
+        "process.pid": process.pid,
+        "process.parent_pid": process.parent_pid,
+        "process.creation.time": created,
+        "process.title": process.name,
+        "process.executable.name": executable,
+        "process.executable.path": process.executable,
+        "process.working_directory": process.working_directory,
+        "process.owner": process.user,
+        "process.runtime.version": process._fact("python", "str"),
+        "instrument.run.id": run_id,
+        "instrument.scheduler": process.scheduler,
+        "instrument.job.id": process.job_id,
+        "instrument.block.id": process.block_id,
+        "instrument.rank": process.rank,
+        "instrument.worker": process.worker,
+        "instrument.cpu.count": process.cpu_count,
+        "instrument.cpu.affinity": process.cpu_affinity,
+        "instrument.cpu.quota": process.cpu_quota,
+        "instrument.memory.limit": process.memory_limit,
+    }
+    for listed, service in (
+        (variable("OTEL_RESOURCE_ATTRIBUTES"), variable("OTEL_SERVICE_NAME")),
+        (process._fact("resource", "str"), process._fact("service", "str")),
+    ):
+        found |= pairs(listed or "") | ({"service.name": service} if service else {})
+    provided = process._facts.get("provider_resource")
+    for key, value in provided.items() if isinstance(provided, dict) else ():
+        if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63):
+            found[key] = value
+    return {_carriable(k): _carriable(v) if isinstance(v, str) else v for k, v in found.items() if v is not None}
+
+
+def _carriable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def service(process: Process) -> tuple[object, ...]:
+    """What makes two runs the same service: its name, or failing that the program's."""
+    named = process._facts.get("service") or pairs(process._fact("resource", "str") or "").get("service.name")
+    return (named,) if named else (process.name, process.working_directory)

@@ -1,0 +1,97 @@
+"""A recorded span in OpenTelemetry's terms, within the standard limits. Both encoders start from this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from instrument._journal import format
+from instrument._journal.attributes import Value
+from instrument._journal.model import Event, Link, Span
+from instrument._settings import variable
+
+SCOPE = "instrument"
+T = TypeVar("T")
+
+
+def _limit(default: int | None, *names: str) -> int | None:
+    return next((int(text) for name in names if (text := variable(f"OTEL_{name}_LIMIT")).isdecimal()), default)
+
+
+class Limits(NamedTuple):
+    attributes: int | None
+    events: int | None
+    links: int | None
+    event_attributes: int | None
+    link_attributes: int | None
+    length: int | None
+
+    @classmethod
+    def from_environment(cls) -> Limits:
+        return cls(
+            _limit(128, "SPAN_ATTRIBUTE_COUNT", "ATTRIBUTE_COUNT"),
+            _limit(128, "SPAN_EVENT_COUNT"),
+            _limit(128, "SPAN_LINK_COUNT"),
+            _limit(128, "EVENT_ATTRIBUTE_COUNT", "ATTRIBUTE_COUNT"),
+            _limit(128, "LINK_ATTRIBUTE_COUNT", "ATTRIBUTE_COUNT"),
+            _limit(None, "SPAN_ATTRIBUTE_VALUE_LENGTH", "ATTRIBUTE_VALUE_LENGTH"),
+        )
+
+
+class Shape(NamedTuple):
+    scope: str
+    parent_id: int
+    trace_state: str
+    attributes: dict[str, Value]
+    events: list[Event]
+    links: list[Link]
+    dropped_attributes: int
+    dropped_events: int
+    dropped_links: int
+
+
+def _newest(items: Sequence[T], limit: int | None) -> Sequence[T]:
+    return items if limit is None or len(items) <= limit else items[len(items) - limit :]
+
+
+def _within(attributes: dict[str, Value], count: int | None, length: int | None) -> dict[str, Value]:
+    if count is not None and len(attributes) > count:
+        attributes = dict(_newest(list(attributes.items()), count))
+    if length is None:
+        return attributes
+    return {key: _shorten(value, length) for key, value in attributes.items()}
+
+
+def _shorten(value: Value, length: int) -> Value:
+    if isinstance(value, tuple):
+        return tuple(item[:length] if isinstance(item, str) else item for item in value)
+    return value[:length] if isinstance(value, str) else value
+
+
+def shape(span: Span, limits: Limits) -> Shape:
+    notes, attributes = span._notes, span.attributes
+    scope = str(attributes.pop(format.SCOPE, SCOPE))
+    kept = _within(attributes, limits.attributes, limits.length)
+    events = [
+        event._replace(attributes=_within(event.attributes, limits.event_attributes, limits.length))
+        for event in _newest(notes.events, limits.events)
+    ]
+    links = [
+        link._replace(attributes=_within(link.attributes, limits.link_attributes, limits.length))
+        for link in _newest(notes.links, limits.links)
+    ]
+    try:
+        parent = int(str(notes.lineage["parent"]), 16) % (1 << 64) if "parent" in notes.lineage else span._parent
+    except ValueError:
+        parent = span._parent
+    return Shape(
+        scope,
+        parent,
+        str(notes.lineage.get("trace_state", "")),
+        kept,
+        events,
+        links,
+        len(attributes) - len(kept),
+        notes.dropped_events + len(notes.events) - len(events),
+        notes.dropped_links + len(notes.links) - len(links),
+    )

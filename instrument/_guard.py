@@ -1,0 +1,46 @@
+"""The one place where a failure of ours becomes a warning, so that the program goes on."""
+
+from __future__ import annotations
+
+import logging
+import os
+from types import TracebackType
+
+_warned: set[str] = set()
+# The test suite sets this, so that a bug of ours cannot hide behind the guard.
+_STRICT = bool(os.environ.get("_INSTRUMENT_STRICT"))
+
+
+def warn_once(topic: str, message: str) -> None:
+    """Log one line for each topic. `warnings.warn` would raise under `-W error`."""
+    if topic not in _warned:
+        _warned.add(topic)
+        logging.getLogger("instrument").warning("instrument: %s", message)
+
+
+def failed(doing: str, error: Exception) -> None:
+    """Report an error that was caught while `doing` something. For hot paths, which use a bare `try`."""
+    # At the recursion limit even a warning would fail, and the program is about to hear of it anyway.
+    if isinstance(error, RecursionError):
+        return
+    if _STRICT and not isinstance(error, OSError):
+        raise error
+    warn_once(doing, f"{doing} failed ({type(error).__name__}: {error}). The program is not affected.")
+
+
+class guarded:
+    """`with guarded("starting the sampler"):` turns an error in the block into one warning."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        failed(self._doing, error)
+        return True

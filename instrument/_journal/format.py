@@ -1,0 +1,100 @@
+"""The bytes of a segment, format version 1."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+from zlib import crc32
+
+VERSION = 1
+MAGIC = b"INSTJRNL"
+
+# magic, version, file size, wall clock minus monotonic clock, spans ended before this segment
+HEADER = struct.Struct("<8sIQqQ")
+CHECKSUM = struct.Struct("<I")
+# The only bytes that change in place: records that were lost because no next segment could be made.
+LOST = struct.Struct("<QQ")  # records, and the spans among them
+LOST_AT = HEADER.size + CHECKSUM.size
+RECORDS_AT = LOST_AT + LOST.size
+
+# Every record starts with kind, flags, whole size, time and subject, and ends with a checksum.
+HEAD = struct.Struct("<BBIQQ")
+# then parent, trace id (high and low half), thread and the name's length; then name and attributes
+BEGIN_HEAD = struct.Struct("<BBIQQQQQQH")
+# then the text's length; then text and attributes
+NOTE_HEAD = struct.Struct("<BBIQQI")
+SMALLEST = HEAD.size + CHECKSUM.size
+# The CRC-32 of any bytes followed by their own CRC-32.
+WHOLE = 0x2144DF1C
+
+BEGIN, END = 0xE1, 0xE2
+ATTRIBUTES, EVENT, LINK, STATUS, RENAME, LINEAGE = range(0xE3, 0xE9)  # notes
+FIRST, FINAL, USAGE, SAMPLE = range(0xE9, 0xED)  # numbers
+PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
+
+# Flags of BEGIN. MARK also applies to EVENT.
+SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
+
+MAX_NAME = 4096  # characters
+MAX_VALUE = 64 << 10  # characters or bytes in one value
+MAX_ITEMS = 4096  # in one list
+MAX_DEPTH = 16  # of nested lists and mappings in one value
+MAX_ATTRIBUTES = 1024  # on one span, event or link
+MAX_ATTRIBUTE_BYTES = 1 << 20  # all of them together
+MAX_EVENTS = 1024  # and links, on one span
+MAX_RECORD = 4 << 20
+MAX_SEGMENT = 1 << 30
+
+# Attributes with a meaning of their own.
+TRUNCATED = "instrument.truncated"
+SCOPE = "otel.scope.name"
+USAGE_PREFIX = "instrument.task."
+
+NAN = float("nan")
+
+
+def seal(body: bytes) -> bytes:
+    return body + CHECKSUM.pack(crc32(body))
+
+
+def header(size: int, wall_offset: int, spans_before: int) -> bytes:
+    return seal(HEADER.pack(MAGIC, VERSION, size, wall_offset, spans_before)) + bytes(LOST.size)
+
+
+def record(kind: int, time: int, subject: int, payload: bytes = b"") -> bytes:
+    return seal(HEAD.pack(kind, 0, SMALLEST + len(payload), time, subject) + payload)
+
+
+def note(kind: int, time: int, span: int, text: str = "", attributes: bytes = b"", flags: int = 0) -> bytes:
+    encoded = text.encode()
+    size = NOTE_HEAD.size + len(encoded) + len(attributes) + CHECKSUM.size
+    return seal(NOTE_HEAD.pack(kind, flags, size, time, span, len(encoded)) + encoded + attributes)
+
+
+def numbers(kind: int, time: int, subject: int, values: Sequence[float | None]) -> bytes:
+    """Doubles hold every count of bytes exactly, and NaN stands for unknown."""
+    payload = struct.pack(f"<{len(values)}d", *[NAN if value is None else value for value in values])
+    return record(kind, time, subject, payload)
+
+
+def parse_numbers(payload: bytes, count: int) -> list[float | None]:
+    """Exactly `count` values: later versions may append more, and earlier ones wrote fewer."""
+    present = min(count, len(payload) // 8)
+    values = struct.unpack_from(f"<{present}d", payload)
+    return [value if abs(value) < 1e30 else None for value in values] + [None] * (count - present)
+
+
+def facts(kind: int, time: int, subject: int, values: dict[str, Any]) -> bytes:
+    import json
+
+    return record(kind, time, subject, json.dumps(values, separators=(",", ":")).encode())
+
+
+def whole_size(data: bytes, at: int) -> int:
+    """The size of the record at `at`, or 0 if no whole record is there."""
+    if at + SMALLEST > len(data):
+        return 0
+    size: int = HEAD.unpack_from(data, at)[2]
+    fits = SMALLEST <= size <= min(MAX_RECORD, len(data) - at)
+    return size if fits and crc32(data[at : at + size]) == WHOLE else 0

@@ -1,0 +1,148 @@
+"""The names of things in the folder of runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from typing import Any
+
+from instrument._errors import InstrumentError
+from instrument._journal.format import VERSION
+
+PROGRAM, SAMPLER = "p", "s"
+MARKER = "run.json"
+DROPPED = "dropped.json"
+_SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.(\d{6,12})\.seg")
+
+
+def new_journal(role: str) -> str:
+    return f"{role}-{os.urandom(8).hex()}"
+
+
+def journal_number(journal: str) -> int:
+    return int(journal[2:], 16)
+
+
+def segment_path(folder: str, journal: str, number: int) -> str:
+    return os.path.join(folder, f"{journal}.{number:06d}.seg")
+
+
+def death_path(folder: str, journal: str) -> str:
+    return os.path.join(folder, f"{journal}.end")
+
+
+def cursor_path(folder: str, journal: str) -> str:
+    return os.path.join(folder, f"{journal}.sent")
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def journals(folder: str) -> dict[str, list[int]]:
+    """Each journal in a run's folder, with the numbers of its segments in order."""
+    found: dict[str, list[int]] = {}
+    for name in names_in(folder):
+        if match := _SEGMENT.fullmatch(name):
+            found.setdefault(match[1], []).append(int(match[2]))
+    return {journal: sorted(numbers) for journal, numbers in sorted(found.items())}
+
+
+def write_file(path: str, data: bytes, size: int = 0) -> None:
+    """Replace `path` at one stroke, readable by its owner only, and padded with zeros to `size`."""
+    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            if size > len(data):
+                file.truncate(size)
+        os.replace(temporary, path)
+    except BaseException:
+        remove(temporary)
+        raise
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+def write_json(path: str, values: dict[str, Any]) -> None:
+    write_file(path, json.dumps(values).encode())
+
+
+def read_file(path: str, limit: int, at: int = 0) -> bytes:
+    """Up to `limit` bytes of a plain file. A pipe or a device in a foreign folder must not hang a reader."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file:
+        size = min(limit, os.fstat(file.fileno()).st_size - at)
+        if size <= 0:
+            return b""
+        file.seek(at)
+        return file.read(size)
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    return values if isinstance(values, dict) else {}
+
+
+def read_json(path: str) -> dict[str, Any]:
+    """The object in a small file, or an empty one if it is missing or damaged."""
+    try:
+        return parse_json(read_file(path, 1 << 20))
+    except OSError:
+        return {}
+
+
+def make_run(folder: str) -> None:
+    """Make a run's folder, and the folder of runs around it."""
+    root = os.path.dirname(folder)
+    os.makedirs(root, 0o700, exist_ok=True)
+    # A folder with other things in it is the user's own, and git must go on seeing those.
+    if not os.listdir(root):
+        write_file(os.path.join(root, ".gitignore"), b"*\n")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    if not os.path.exists(marker := os.path.join(folder, MARKER)):
+        if not os.path.exists(os.path.join(root, ".gitignore")):
+            write_file(os.path.join(folder, ".gitignore"), b"*\n")
+        write_json(marker, {"instrument": VERSION, "id": os.path.basename(folder)})
+
+
+def is_run(folder: str) -> bool:
+    return "instrument" in read_json(os.path.join(folder, MARKER))
+
+
+def _started(folder: str) -> int:
+    try:
+        return os.stat(os.path.join(folder, MARKER)).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def runs(root: str) -> list[str]:
+    """The folders of the runs under `root`, oldest first."""
+    folders = (os.path.join(root, name) for name in sorted(names_in(root)))
+    return sorted((folder for folder in folders if is_run(folder)), key=_started)
+
+
+def find_run(root: str, run: str | None) -> str:
+    """The folder that `run` means: an id under `root`, a run's folder, or a folder of runs (its latest)."""
+    for place in [root] if run is None else [os.path.join(root, run), os.path.expanduser(run)]:
+        if is_run(place) or journals(place):
+            return os.path.abspath(place)
+        if found := runs(place):
+            return os.path.abspath(found[-1])
+    shown = os.path.join(".", os.path.basename(root)) if os.path.dirname(root) == os.getcwd() else root
+    if run is None:
+        raise InstrumentError(f"no recording in {shown}. Make one with: instrument run your_script.py")
+    raise InstrumentError(
+        f"{run!r} is not a run in {shown} or a recording's folder. List the runs with: instrument runs"
+    )

@@ -1,0 +1,269 @@
+"""What a recording holds, as Python objects. Times are nanoseconds since the epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from instrument._journal import attributes as codec
+from instrument._journal import format, usage
+from instrument._journal.attributes import Value
+from instrument._journal.usage import Usage
+
+State = Literal["running", "exited", "dead", "unknown"]
+_KINDS: dict[str, tuple[type, ...]] = {"str": (str,), "int": (int,), "float": (int, float), "bool": (bool,)}
+
+
+@dataclass(eq=False)
+class Process:
+    """A process that recorded spans, and its limits."""
+
+    id: str
+    state: State = "unknown"
+    host: str | None = None
+    pid: int | None = None
+    parent_pid: int | None = None
+    name: str | None = None
+    executable: str | None = None
+    working_directory: str | None = None
+    user: str | None = None
+    start_time: int | None = None
+    nice: int | None = None
+    cpu_count: int | None = None
+    cpu_affinity: int | None = None
+    cpu_quota: float | None = None
+    memory_total: int | None = None
+    memory_limit: int | None = None
+    peak_memory: int | None = None
+    scheduler: str | None = None
+    job_id: str | None = None
+    block_id: str | None = None
+    rank: int | None = None
+    worker: str | None = None
+    threads: dict[int, str] = field(default_factory=dict, repr=False)
+    _facts: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def _learn(self, facts: Mapping[str, Any]) -> None:
+        self._facts.update(facts)
+        for name, kind in _FACT_KINDS.items():
+            if name in facts:
+                setattr(self, name, self._fact(name, kind))
+
+    def _fact(self, name: str, kind: str) -> Any:
+        """A recorded fact, if it has the type that it should: a recording may come from anywhere."""
+        value: Any = self._facts.get(name)
+        if type(value) not in _KINDS[kind]:
+            return None
+        if kind == "str":
+            return value.encode(errors="backslashreplace").decode()
+        return value if abs(value) < 1 << 63 else None
+
+
+_FACT_KINDS = {f.name: str(f.type).split()[0] for f in dataclasses.fields(Process) if f.default is None}
+
+
+class Event(NamedTuple):
+    name: str
+    time: int
+    attributes: dict[str, Value]
+
+
+class Link(NamedTuple):
+    trace_id: int
+    span_id: int
+    attributes: dict[str, Value]
+
+
+class Mark(NamedTuple):
+    name: str
+    time: int
+    attributes: dict[str, Value]
+    span_id: int | None
+    process: Process
+    thread: int
+
+
+class Sample(NamedTuple):
+    """A process with its descendants at one moment. CPU, I/O, switches and throttling are running totals."""
+
+    process_id: str
+    time: int
+    # From here on, the order of the numbers in a SAMPLE, FIRST or FINAL record: append only.
+    cpu_user: float | None = None
+    cpu_system: float | None = None
+    memory: int | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    disk_read_bytes: int | None = None
+    disk_write_bytes: int | None = None
+    children: int | None = None
+    threads: int | None = None
+    resident_memory: int | None = None
+    voluntary_switches: int | None = None
+    involuntary_switches: int | None = None
+    virtual_memory: int | None = None
+    peak_memory: int | None = None
+    memory_percent: float | None = None
+    status: str | None = None
+    nice: int | None = None
+    current_cpu: int | None = None
+    throttled_time: float | None = None
+    interval: float | None = None
+    slowed: bool = False
+
+
+STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
+SAMPLE_NUMBERS = Sample._fields[2:]
+_FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval"}
+
+
+def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:
+    typed: dict[str, Any] = {
+        name: value if name in _FRACTIONAL else int(value)
+        for name, value in zip(SAMPLE_NUMBERS, values, strict=False)
+        if value is not None
+    }
+    typed["status"] = dict(enumerate(STATUSES)).get(typed.get("status", -1))
+    typed["slowed"] = bool(typed.get("slowed"))
+    return Sample(process_id, time, **typed)
+
+
+def sample_numbers(sample: Sample) -> list[Any]:
+    status = STATUSES.index(sample.status) if sample.status in STATUSES else None
+    return list(sample._replace(status=status)[2:])  # type: ignore[arg-type]
+
+
+class Reading(NamedTuple):
+    """A whole host, or one GPU, at one moment."""
+
+    kind: Literal["host", "gpu"]
+    host: str | None
+    time: int
+    values: dict[str, Any]
+
+
+class Notes:
+    """What only some spans have."""
+
+    def __init__(self) -> None:
+        self.attributes: dict[str, Value] = {}
+        self.events: list[Event] = []
+        self.links: list[Link] = []
+        self.dropped_events = self.dropped_links = 0
+        self.status = 0
+        self.description = ""
+        self.lineage: dict[str, Value] = {}
+        self.first: tuple[int, bytes] | None = None
+        self.final: tuple[int, bytes] | None = None
+        self.used: bytes | None = None
+        self.usage: Usage | None = None
+        self.fate: Literal["ended", "killed", "unfinished", "open"] = "ended"
+
+
+NO_NOTES = Notes()
+
+
+class Span:
+    """A recorded span. A task is a span with a `usage`."""
+
+    __slots__ = (
+        "_encoded",
+        "_flags",
+        "_high",
+        "_low",
+        "_notes",
+        "_offset",
+        "_parent",
+        "end_time",
+        "name",
+        "process",
+        "span_id",
+        "start_time",
+        "thread",
+    )
+    name: str
+    span_id: int
+    start_time: int
+    end_time: int
+    """For a span that did not end, the last moment at which its process was known to be alive."""
+    process: Process
+    thread: int
+    _parent: int
+    _high: int
+    _low: int
+    _flags: int
+    _offset: int
+    _encoded: bytes
+    _notes: Notes
+
+    def _annotate(self) -> Notes:
+        if self._notes is NO_NOTES:
+            self._notes = Notes()
+        return self._notes
+
+    @property
+    def trace_id(self) -> int:
+        return self._high << 64 | self._low
+
+    @property
+    def parent_id(self) -> int | None:
+        return self._parent or None
+
+    @property
+    def duration(self) -> float:
+        """In seconds."""
+        return (self.end_time - self.start_time) / 1e9
+
+    @property
+    def attributes(self) -> dict[str, Value]:
+        found = codec.decode(self._encoded) | self._notes.attributes
+        if used := self.usage:
+            found.update(usage.as_attributes(used))
+        return found
+
+    @property
+    def events(self) -> Sequence[Event]:
+        return tuple(self._notes.events)
+
+    @property
+    def links(self) -> Sequence[Link]:
+        return tuple(self._notes.links)
+
+    @property
+    def status(self) -> Literal["unset", "ok", "error"]:
+        return "error" if self._notes.status == 2 else "ok" if self._notes.status == 1 else "unset"
+
+    @property
+    def error_type(self) -> str | None:
+        found = self._notes.attributes.get("error.type")
+        return None if found is None else str(found)
+
+    @property
+    def killed(self) -> bool:
+        """Its process died with it open. For the task of `instrument run`, a signal ended the command."""
+        return self._notes.status == 2 and self.error_type in ("killed", "oom_killed")
+
+    @property
+    def ended(self) -> bool:
+        """False for a span that is still open, or was open when its process died or exited."""
+        return self._notes.fate == "ended"
+
+    @property
+    def usage(self) -> Usage | None:
+        notes = self._notes
+        if notes.usage is None and notes.used is not None:
+            notes.usage = usage.from_numbers(format.parse_numbers(notes.used, len(usage.FIELDS)))
+        return notes.usage
+
+    def _edge(self, edge: tuple[int, bytes] | None) -> Sample | None:
+        """The counters that a task read as it began or ended."""
+        if edge is None:
+            return None
+        values = format.parse_numbers(edge[1], len(SAMPLE_NUMBERS))
+        return sample_from_numbers(self.process.id, edge[0], values)
+
+    def __repr__(self) -> str:
+        fate = " (killed)" if self.killed else "" if self.ended else f" ({self._notes.fate})"
+        return f"<Span {self.name!r}{fate} {self.duration:.6f} s>"

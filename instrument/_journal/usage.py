@@ -1,0 +1,49 @@
+"""What a task used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from instrument._journal.format import USAGE_PREFIX
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a task used, subprocesses included, in seconds, bytes and joules. `None` means unknown."""
+
+    # The order of the fields is the order of the numbers in a USAGE record: append only.
+    wall_time: float | None = None
+    cpu_user: float | None = None
+    cpu_system: float | None = None
+    cpu_time: float | None = None
+    start_memory: int | None = None
+    peak_memory: int | None = None
+    memory_growth: int | None = None
+    peak_exact: bool = False
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    disk_read_bytes: int | None = None
+    disk_write_bytes: int | None = None
+    max_children: int | None = None
+    max_threads: int | None = None
+    peak_gpu_memory: int | None = None
+    gpu_utilization: float | None = None
+    gpu_energy: float | None = None
+    overlapped: bool = False
+
+
+FIELDS = tuple(field.name for field in fields(Usage))
+_TYPES = [{"f": float, "i": int, "b": bool}[str(field.type)[0]] for field in fields(Usage)]
+
+
+def from_numbers(values: Sequence[float | None]) -> Usage:
+    typed: dict[str, Any] = {
+        name: kind(value) for name, kind, value in zip(FIELDS, _TYPES, values, strict=False) if value is not None
+    }
+    return Usage(**typed)
+
+
+def as_attributes(usage: Usage) -> dict[str, bool | int | float]:
+    return {USAGE_PREFIX + name: value for name, value in vars(usage).items() if value is not None}

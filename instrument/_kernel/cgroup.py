@@ -1,0 +1,73 @@
+"""The limits of a process's control group, v1 or v2, and the kernel's counts of hitting them."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from instrument._kernel import mounts
+from instrument._kernel.files import field, number, read
+
+# cgroup v1 writes "no limit" as a number near 2**63.
+_NO_LIMIT = 1 << 60
+
+
+class Cgroup(NamedTuple):
+    """For each controller, the group's folder and then its ancestors: the tightest limit may be on any."""
+
+    memory: tuple[str, ...] = ()
+    cpu: tuple[str, ...] = ()
+
+    def memory_limit(self) -> int | None:
+        limits = [number(f"{f}/{name}") for f in self.memory for name in ("memory.max", "memory.limit_in_bytes")]
+        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+
+    def cpu_quota(self) -> tuple[float, str] | None:
+        """The tightest quota in cores, and the folder that sets it."""
+        quotas = []
+        for folder in self.cpu:
+            words = (read(f"{folder}/cpu.max") or b"").split()
+            quota = int(words[0]) if words and words[0].isdigit() else number(f"{folder}/cpu.cfs_quota_us")
+            period = int(words[1]) if len(words) > 1 else number(f"{folder}/cpu.cfs_period_us")
+            if quota and period and quota > 0:
+                quotas.append((quota / period, folder))
+        return min(quotas, default=None)
+
+
+def of_this_process() -> Cgroup:
+    paths = {}
+    for line in os.fsdecode(read("/proc/self/cgroup") or b"").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    table = mounts.table()
+    return Cgroup(_folders("memory", paths, table), _folders("cpu", paths, table))
+
+
+def _folders(controller: str, paths: dict[str, str], table: list[mounts.Mount]) -> tuple[str, ...]:
+    if controller in paths:
+        path, found = paths[controller], [m for m in table if m.kind == "cgroup" and controller in m.options]
+    else:
+        path, found = paths.get("", "/"), [m for m in table if m.kind == "cgroup2"]
+    if not found:
+        return ()
+    mount = found[-1]
+    # A container sees its own group mounted as the root, whatever the path says.
+    below = os.path.relpath(path, mount.root)
+    parts = [] if below == "." or below.startswith("..") else below.split("/")
+    return tuple(os.path.join(mount.point, *parts[:depth]) for depth in range(len(parts), -1, -1))
+
+
+def oom_kills(folder: str | None) -> int | None:
+    """How many processes of this memory group the OOM killer has ended."""
+    if not folder:
+        return None
+    return field(read(f"{folder}/memory.events") or read(f"{folder}/memory.oom_control"), b"oom_kill ")
+
+
+def throttled_time(folder: str | None) -> float | None:
+    """Seconds for which the quota has held this CPU group back."""
+    text = read(f"{folder}/cpu.stat") if folder else None
+    if (microseconds := field(text, b"throttled_usec ")) is not None:
+        return microseconds / 1e6
+    nanoseconds = field(text, b"throttled_time ")
+    return None if nanoseconds is None else nanoseconds / 1e9

@@ -1,0 +1,52 @@
+"""Small reads of the kernel's text files."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
+
+
+def read(path: str) -> bytes | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        data = chunk = os.read(descriptor, 4096)
+        # Lists come a page at a time, less one entry; a much shorter read is the last.
+        while len(chunk) > 2048:
+            chunk = os.read(descriptor, 4096)
+            data += chunk
+        return data
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def number(path: str) -> int | None:
+    """The integer that a file holds."""
+    try:
+        return int(read(path) or b"")
+    except ValueError:
+        return None
+
+
+def field(text: bytes | None, label: bytes) -> int | None:
+    """The integer after `label`, on the line that starts with it."""
+    if not text:
+        return None
+    start = (b"\n" + text).find(b"\n" + label)
+    if start < 0:
+        return None
+    try:
+        return int(text[start + len(label) : start + len(label) + 40].split(None, 1)[0])
+    except (ValueError, IndexError):
+        return None
+
+
+def kibibytes(text: bytes | None, label: bytes) -> int | None:
+    value = field(text, label)
+    return None if value is None else value * 1024

@@ -1,0 +1,54 @@
+"""Which file system a folder is on."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from instrument._kernel.files import read
+
+# Local, and written in place. A network mount can stall a store into a mapping, and a copy-on-write file
+# system (btrfs, ZFS) needs new blocks for it even after preallocation: on a full disk that is SIGBUS.
+_SAFE_TO_MAP = frozenset({"ext2", "ext3", "ext4", "xfs", "tmpfs", "ramfs", "rootfs", "overlay"})
+_IN_MEMORY = frozenset({"tmpfs", "ramfs", "rootfs"})
+
+
+class Mount(NamedTuple):
+    root: str
+    point: str
+    kind: str
+    options: tuple[str, ...]
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text) if "\\" in text else text
+
+
+def table() -> list[Mount]:
+    found = []
+    for line in os.fsdecode(read("/proc/self/mountinfo") or b"").split("\n"):
+        left, _, right = (part.split(" ") for part in line.partition(" - "))
+        if len(left) > 4 and len(right) > 2:
+            found.append(Mount(_unescape(left[3]), _unescape(left[4]), right[0], tuple(right[2].split(","))))
+    return found
+
+
+def file_system(path: str) -> str | None:
+    """The type of the file system that holds `path`, which need not exist yet."""
+    inside = os.path.realpath(path) + "/"
+    kind, longest = None, 0
+    for mount in table():
+        prefix = mount.point.rstrip("/") + "/"
+        if inside.startswith(prefix) and len(prefix) >= longest:
+            kind, longest = mount.kind, len(prefix)
+    return kind
+
+
+def safe_to_map(path: str) -> bool:
+    kind = file_system(path)
+    return kind is None or kind in _SAFE_TO_MAP
+
+
+def in_memory(path: str) -> bool:
+    return file_system(path) in _IN_MEMORY

@@ -1,0 +1,52 @@
+"""The same readings through psutil, for systems without `/proc`."""
+
+from __future__ import annotations
+
+import psutil
+
+from instrument._kernel.process import Stat, Status
+
+
+def stat(pid: int) -> Stat | None:
+    try:
+        process = psutil.Process(pid)
+        with process.oneshot():
+            times, memory = process.cpu_times(), process.memory_info()
+            return Stat(
+                pid=pid,
+                start=round(process.create_time() * 100),
+                parent=process.ppid(),
+                status=process.status(),
+                user=times.user,
+                system=times.system,
+                reaped_user=times.children_user,
+                reaped_system=times.children_system,
+                threads=process.num_threads(),
+                resident=memory.rss,
+                virtual=memory.vms,
+                faults=0,
+                nice=int(process.nice()),
+            )
+    except psutil.Error:
+        return None
+
+
+def status(pid: int) -> Status:
+    try:
+        return Status(None, *psutil.Process(pid).num_ctx_switches())
+    except psutil.Error:
+        return Status()
+
+
+def children(pid: int) -> list[int]:
+    try:
+        return [child.pid for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return []
+
+
+def arguments(pid: int) -> list[str]:
+    try:
+        return psutil.Process(pid).cmdline()
+    except psutil.Error:
+        return []

@@ -1,0 +1,157 @@
+"""One process, seen from outside."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import zlib
+from typing import NamedTuple
+
+from instrument._kernel.files import HAS_PROC, field, kibibytes, read
+
+PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
+_TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01
+_STATES = {
+    b"R": "running",
+    b"S": "sleeping",
+    b"D": "disk-sleep",
+    b"T": "stopped",
+    b"t": "stopped",
+    b"I": "idle",
+}
+
+Io = tuple[int, int, int, int]
+"""Bytes through read calls, through write calls, from storage and to storage."""
+
+
+class Stat(NamedTuple):
+    pid: int
+    start: int
+    """In clock ticks after boot. Pids are reused, so a process is its pid and its start."""
+    parent: int
+    status: str
+    user: float
+    system: float
+    reaped_user: float
+    reaped_system: float
+    threads: int
+    resident: int
+    virtual: int
+    faults: int
+    nice: int
+    current_cpu: int | None = None
+    reaped_faults: int = 0
+
+
+class Status(NamedTuple):
+    peak: int | None = None
+    voluntary_switches: int | None = None
+    involuntary_switches: int | None = None
+
+
+def stat(pid: int) -> Stat | None:
+    """The process's state, or None when it is gone."""
+    if not HAS_PROC:
+        from instrument._kernel import portable
+
+        return portable.stat(pid)
+    text = read(f"/proc/{pid}/stat")
+    if not text:
+        return None
+    # The name may hold spaces and brackets, so count from its end.
+    at = text[text.rfind(b")") + 2 :].split(None, 37)
+    threads = int(at[17])
+    # A leader that has exited shows as a zombie while its other threads run on.
+    status = _STATES.get(at[0]) or ("zombie" if threads <= 1 and at[0] in b"ZX" else "sleeping")
+    return Stat(
+        pid,
+        int(at[19]),
+        int(at[1]),
+        status,
+        int(at[11]) * _TICK,
+        int(at[12]) * _TICK,
+        int(at[13]) * _TICK,
+        int(at[14]) * _TICK,
+        threads,
+        int(at[21]) * PAGE,
+        int(at[20]),
+        int(at[7]) + int(at[9]),
+        int(at[16]),
+        int(at[36]) if len(at) > 36 else None,
+        int(at[8]),
+    )
+
+
+def cpu(state: Stat) -> tuple[float, float]:
+    """User and system seconds of the process and the children that it reaped."""
+    user, system = state.user, state.system
+    if sys.platform == "linux":
+        try:
+            # `stat` counts in steps of 10 ms; the process's CPU clock is exact.
+            exact = time.clock_gettime(~state.pid << 3 | 2)
+            system = exact * system / (user + system) if system else 0.0
+            user = exact - system
+        except OSError:
+            pass
+    return user + state.reaped_user, system + state.reaped_system
+
+
+def status(pid: int) -> Status:
+    if not HAS_PROC:
+        from instrument._kernel import portable
+
+        return portable.status(pid)
+    text = read(f"/proc/{pid}/status")
+    return Status(
+        kibibytes(text, b"VmHWM:"),
+        field(text, b"voluntary_ctxt_switches:"),
+        field(text, b"nonvoluntary_ctxt_switches:"),
+    )
+
+
+def parse_io(text: bytes | None) -> Io | None:
+    words = text.split() if text else []
+    if len(words) < 12 or words[0] != b"rchar:":
+        return None
+    return int(words[1]), int(words[3]), int(words[9]), int(words[11])
+
+
+def io(pid: int) -> Io | None:
+    """I/O of the process and the children that it reaped."""
+    return parse_io(read(f"/proc/{pid}/io"))
+
+
+def is_alive(pid: int, start: int) -> bool:
+    state = stat(pid)
+    return state is not None and state.start == start and state.status != "zombie"
+
+
+def created(state: Stat) -> float:
+    """When the process started, in seconds since the epoch."""
+    boot = field(read("/proc/stat"), b"btime ") if HAS_PROC else 0
+    return (boot or 0) + state.start * _TICK
+
+
+def host_name() -> str:
+    if sys.platform == "win32":
+        return os.environ.get("COMPUTERNAME", "localhost")
+    return os.uname().nodename
+
+
+def pid_space() -> str:
+    """Names this boot and pid namespace. A pid means something only where this is the same."""
+    boot = read("/proc/sys/kernel/random/boot_id") or host_name().encode()
+    try:
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        namespace = 0
+    return f"{zlib.crc32(boot):08x}{namespace:08x}"
+
+
+def proc_is_ours() -> bool:
+    """False in a pid namespace that kept its parent's `/proc`, where our pids name other processes."""
+    try:
+        return not HAS_PROC or os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False

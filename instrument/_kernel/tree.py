@@ -1,0 +1,166 @@
+"""A process's descendants, and the memory that they hold together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from instrument._kernel import process
+from instrument._kernel.files import HAS_PROC, kibibytes, read
+from instrument._kernel.process import PAGE, Io, Stat
+
+SAMPLER_MODULE = "instrument._sampler"
+EXPORTER_MODULE = "instrument._export"
+WITNESS = "instrument-signal-witness"
+_HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
+# A proportional reading stays good until a process has changed by about this much.
+_STALE_BYTES = 256 << 10
+
+
+class Descendants(NamedTuple):
+    alive: tuple[Stat, ...] = ()
+    user: float = 0.0
+    system: float = 0.0
+    io: Io = (0, 0, 0, 0)
+
+
+class _Share(NamedTuple):
+    state: Stat
+    proportional: int
+    proportional_file: int
+    resident_file: int
+
+
+def _children(state: Stat) -> list[int]:
+    if not _HAS_CHILD_LISTS:
+        from instrument._kernel import portable
+
+        return portable.children(state.pid)
+    tasks = f"/proc/{state.pid}/task"
+    try:
+        threads = os.listdir(tasks) if state.threads > 1 else [str(state.pid)]
+    except OSError:
+        return []
+    return [int(pid) for thread in threads for pid in (read(f"{tasks}/{thread}/children") or b"").split()]
+
+
+def is_ours(pid: int) -> bool:
+    """Our sampler and exporter are adopted by the program where it is PID 1 or a subreaper."""
+    if HAS_PROC:
+        arguments = os.fsdecode(read(f"/proc/{pid}/cmdline") or b"").split("\0")
+    else:
+        from instrument._kernel import portable
+
+        arguments = portable.arguments(pid)
+    return WITNESS in arguments or ("-S" in arguments and not {SAMPLER_MODULE, EXPORTER_MODULE}.isdisjoint(arguments))
+
+
+class Tree:
+    """Reads the descendants of one process again and again, and skips what cannot have changed."""
+
+    def __init__(self) -> None:
+        self._ours: dict[tuple[int, int], bool] = {}
+        self._members: list[int] = []
+        self._newest_pid = self._walked_at = b""
+        self._shares: dict[int, _Share] = {}
+        self._io: dict[int, tuple[tuple[float, float], Io]] = {}
+
+    def descendants(self, root: Stat) -> Descendants:
+        """CPU and I/O here include zombies and what each descendant has reaped, but not `root` itself."""
+        states = self._walk(root)
+        user = system = 0.0
+        known, self._io = self._io, {}
+        for state in states:
+            times = process.cpu(state)
+            user += times[0]
+            system += times[1]
+            # A process that used no CPU did no I/O.
+            before = known.get(state.pid)
+            io = before[1] if before and before[0] == times else process.io(state.pid)
+            if io := io or (before and before[1]):
+                self._io[state.pid] = times, io
+        a, b, c, d = (sum(io[index] for _, io in self._io.values()) for index in range(4))
+        return Descendants(tuple(s for s in states if s.status != "zombie"), user, system, (a, b, c, d))
+
+    def _walk(self, root: Stat) -> list[Stat]:
+        # While the system has handed out no new pid, the tree has no new member. gVisor always says 0.
+        newest = (read("/proc/loadavg") or b"0").split()[-1]
+        if newest == self._newest_pid and newest != b"0":
+            known = [state for pid in self._members if (state := process.stat(pid))]
+            if len(known) == len(self._members):
+                return known
+        # One that is reaped in mid-walk is in neither its own figures nor its parent's: go again.
+        for _ in range(3):
+            states, whole = self._search(root)
+            if whole:
+                break
+        # A pid is handed out before its process is listed, so trust a walk only once it has repeated.
+        members = [state.pid for state in states]
+        self._newest_pid = newest if members == self._members and newest == self._walked_at else b""
+        self._members, self._walked_at = members, newest
+        return states
+
+    def _search(self, root: Stat) -> tuple[list[Stat], bool]:
+        found, whole = [root], True
+        known, self._ours = self._ours, {}
+        for parent in found:
+            for pid in _children(parent):
+                state = process.stat(pid)
+                if state is None:
+                    whole = False
+                elif (key := (pid, state.start)) not in self._ours:
+                    self._ours[key] = known[key] if key in known else is_ours(pid)
+                    if not self._ours[key]:
+                        found.append(state)
+        return found[1:], whole
+
+    def memory(self, members: Sequence[Stat]) -> int:
+        """Resident bytes of these processes, with pages that they share counted once.
+
+        Where the kernel cannot tell what is shared, this is the largest of them: a lower bound.
+        """
+        largest = max((state.resident for state in members), default=0)
+        if len(members) < 2:
+            return largest
+        # Sharing is mutual: when one process changes, the shares of its relatives change too.
+        if len(members) != len(self._shares) or sum(map(self._drift, members)) > _STALE_BYTES:
+            shares = [share for state in members if (share := _read_share(state))]
+            self._shares = {share.state.pid: share for share in shares}
+            # If one left in mid-reading, those read after it were given its part of the shared pages again.
+            if not all(_still_holds(share.state) for share in shares):
+                self._shares = {}
+                return largest
+        shares = list(self._shares.values())
+        files = sum(share.proportional_file for share in shares)
+        # Libraries are also shared with strangers, whose part of them this tree would need on its own.
+        all_files = max([files, *(share.resident_file for share in shares)])
+        return max(largest, sum(share.proportional for share in shares) - files + all_files)
+
+    def _drift(self, state: Stat) -> int:
+        share = self._shares.get(state.pid)
+        if share is None or share.state.start != state.start:
+            return _STALE_BYTES + 1
+        return max(abs(state.resident - share.state.resident), (state.faults - share.state.faults) * PAGE)
+
+
+def _still_holds(before: Stat) -> bool:
+    now = process.stat(before.pid)
+    return now is not None and now.resident >= before.resident // 2
+
+
+def _read_share(state: Stat) -> _Share | None:
+    rollup = read(f"/proc/{state.pid}/smaps_rollup")
+    proportional = kibibytes(rollup, b"Pss:")
+    if proportional is None or _borrows_memory(state):
+        return None
+    files = kibibytes(rollup, b"Pss_File:")
+    if files is None:
+        return _Share(state, proportional, 0, 0)
+    return _Share(state, proportional, files, kibibytes(read(f"/proc/{state.pid}/status"), b"RssFile:") or 0)
+
+
+def _borrows_memory(state: Stat) -> bool:
+    """Between `vfork` and `exec` a child shows its parent's whole memory as its own."""
+    mine = read(f"/proc/{state.pid}/statm")
+    return mine is not None and mine == read(f"/proc/{state.parent}/statm")

@@ -1,0 +1,5 @@
+"""The sampler: one small child for each run and host, which does the slow work.
+
+It has its own interpreter and so its own GIL: it goes on sampling while native code holds the program's, and it
+is still there when the program is killed. It has one thread, so that it can fork a child for a single task.
+"""

@@ -1,0 +1,46 @@
+"""A sampler's own journal."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from instrument._capture import facts
+from instrument._control.rendezvous import Member
+from instrument._journal import format, layout
+from instrument._journal.retention import Retention
+from instrument._journal.writer import Writer
+
+
+class Log:
+    ended = 0
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._facts = facts.identity()
+        self._retention = Retention(os.path.dirname(member.local), member.settings["max_size"])
+        self._writer = Writer(member.local, layout.new_journal(layout.SAMPLER), self, self._retention.cap)
+
+    @property
+    def journal(self) -> str:
+        return self._writer.journal
+
+    @property
+    def wall_offset(self) -> int:
+        return self._writer.wall_offset
+
+    def write(self, record: bytes) -> None:
+        # A deleted run is for the program to start again, if it is still there to care.
+        if os.path.isdir(self._member.local):
+            self._writer.append(record)
+
+    def check(self) -> None:
+        if self._writer.mapped and os.path.isdir(self._member.local):
+            self._writer.check()
+
+    def restate(self) -> bytes:
+        return format.facts(format.PROCESS, time.monotonic_ns(), 0, self._facts)
+
+    def make_room(self, size: int) -> None:
+        if self._member.local == self._member.folder:
+            self._retention.make_room(size, self._member.folder)

@@ -1,0 +1,188 @@
+"""Settings: `configure()` beats the environment, which beats the default."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from instrument._guard import warn_once
+
+SamplerMode = Literal["shared", "per-task", "off"]
+
+
+class Settings(NamedTuple):
+    enabled: bool = True
+    dir: str | None = None
+    run_id: str | None = None
+    interval: float = 0.1
+    sampler: SamplerMode = "shared"
+    max_size: int = 1 << 30
+    exit_timeout: float = 10.0
+    exact_peak: bool = True
+    gpu: bool = True
+    gpu_sync: bool = False
+
+    @property
+    def root(self) -> str:
+        """The folder that holds the runs."""
+        return os.path.abspath(self.dir or ".instrument")
+
+
+_QUANTITY = r"\+?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµμ]*)"
+_SECONDS = {
+    "": 1,
+    "s": 1,
+    "sec": 1,
+    "ms": 1e-3,
+    "us": 1e-6,
+    "µs": 1e-6,
+    "μs": 1e-6,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+}
+# A bare K, M or G is binary, as in Slurm and Docker. KB, MB and GB are decimal.
+_BYTES: dict[str, float] = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_MIN_SIZE = 64 << 10
+
+
+def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
+    match = re.fullmatch(_QUANTITY, str(value).strip().lower())
+    if match and match[2] in units and math.isfinite(number := float(match[1]) * units[match[2]]):
+        return number
+    raise ValueError(f"expected {expected}")
+
+
+def parse_bool(value: object) -> bool:
+    try:
+        return _BOOLEANS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("expected 1/0, true/false, yes/no or on/off") from None
+
+
+def parse_duration(value: object) -> float:
+    if hasattr(value, "total_seconds"):
+        value = value.total_seconds()
+    return _quantity(value, _SECONDS, "a duration such as 0.1, 100ms or 2s")
+
+
+def parse_interval(value: object) -> float:
+    if (seconds := parse_duration(value)) <= 0:
+        raise ValueError("expected a duration above 0")
+    return seconds
+
+
+def parse_size(value: object) -> int:
+    return int(_quantity(value, _BYTES, "a size such as 512M or 1GiB"))
+
+
+def _parse_max_size(value: object) -> int:
+    if (size := parse_size(value)) < _MIN_SIZE:
+        raise ValueError("expected at least 64KiB")
+    return size
+
+
+def parse_sampler(value: object) -> SamplerMode:
+    modes: tuple[SamplerMode, ...] = ("shared", "per-task", "off")
+    for mode in modes:
+        if mode == str(value).strip().lower().replace("_", "-"):
+            return mode
+    raise ValueError("expected shared, per-task or off")
+
+
+def _parse_dir(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in (path := os.fsdecode(value)) or not path:
+        raise ValueError("expected a folder")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _parse_run_id(value: object) -> str:
+    text = str(value).strip()
+    if not re.fullmatch(r"\w[\w.:+@=, -]*", text) or len(text.encode()) > 200:
+        raise ValueError("expected a folder name of letters, digits, '.', '_' or '-', up to 200 bytes")
+    return text
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "enabled": parse_bool,
+    "dir": _parse_dir,
+    "run_id": _parse_run_id,
+    "interval": parse_interval,
+    "sampler": parse_sampler,
+    "max_size": _parse_max_size,
+    "exit_timeout": parse_duration,
+    "exact_peak": parse_bool,
+    "gpu": parse_bool,
+    "gpu_sync": parse_bool,
+}
+
+configured: dict[str, Any] = {}
+_current: Settings | None = None
+
+
+def variable(name: str) -> str:
+    """An environment variable without the spaces around it. Empty means unset."""
+    return os.environ.get(name, "").strip()
+
+
+def parse(name: str, value: object) -> Any:
+    """A setting's value as given in code, or an error that names it."""
+    if name not in _PARSERS:
+        raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_PARSERS)}")
+    try:
+        return _PARSERS[name](value)
+    except ValueError as error:
+        raise ValueError(f"{name}={value!r}: {error}") from None
+
+
+def _from_environment() -> dict[str, Any]:
+    found = {}
+    for name, parser in _PARSERS.items():
+        key = f"INSTRUMENT_{name.upper()}"
+        if text := variable(key):
+            try:
+                found[name] = parser(text)
+            except ValueError as error:
+                warn_once(key, f"ignoring {key}={text!r}: {error}")
+    if _BOOLEANS.get(variable("OTEL_SDK_DISABLED").lower()):
+        found["enabled"] = False
+    return found
+
+
+def current() -> Settings:
+    """The settings in force. The environment is read at first use, and again after `update`."""
+    global _current
+    if _current is None:
+        _current = Settings(**_from_environment() | configured)
+    return _current
+
+
+def update(changes: Mapping[str, object]) -> None:
+    """Apply all of `changes` or none. `None` hands a setting back to the environment."""
+    global _current
+    parsed = {name: parse(name, value) for name, value in changes.items() if value is not None or name not in _PARSERS}
+    for name in changes:
+        configured.pop(name, None)
+    configured.update(parsed)
+    _current = None
+
+
+def exporters(signal: Literal["TRACES", "METRICS"]) -> list[str]:
+    """The exporters that the standard variables ask for. None unless the user names one or an endpoint."""
+    if named := variable(f"OTEL_{signal}_EXPORTER").lower():
+        names = dict.fromkeys(name.strip() for name in named.split(","))
+        return [name for name in names if name not in ("", "none")]
+    endpoint = variable(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+    return ["otlp"] if endpoint else []
+
+
+def exporting() -> bool:
+    return bool(exporters("TRACES") or exporters("METRICS"))

@@ -1,0 +1,1 @@
+"""Summaries as people and other programs read them."""

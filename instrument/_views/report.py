@@ -1,0 +1,210 @@
+"""The report in a terminal: what died, where the time went, and what the tasks used."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from instrument._analysis.summary import Node, Summary
+from instrument._journal.model import Span
+from instrument._journal.usage import Usage
+from instrument._views import units
+from instrument._views.screen import Cell, Screen, shorten
+from instrument._views.units import plural, printable
+
+_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
+_DEEPEST_INDENT = 8
+_BAR = 10
+
+
+def show(summary: Summary, screen: Screen, *, full: bool = False) -> None:
+    _deaths(summary, screen)
+    _heading(summary, screen)
+    if summary.root.children:
+        screen.line()
+        _tree(summary, screen, full)
+        _tasks(summary, screen, full)
+    _caveats(summary, screen)
+
+
+def _deaths(summary: Summary, screen: Screen) -> None:
+    killed = {row: span for row, span in summary.table.unended.items() if span.killed}
+    above = {span.parent_id for span in killed.values()}
+    innermost = [(row, span) for row, span in killed.items() if span.span_id not in above]
+    innermost.sort(key=lambda item: (item[1].error_type != "oom_killed", item[1].end_time))
+    by_id = {span.span_id: span for span in killed.values()}
+    for row, span in innermost[:_MOST_DEATHS]:
+        cause = "Out of memory" if span.error_type == "oom_killed" else "Killed"
+        path = " › ".join(shorten(printable(name), 40) for name in summary.nodes[row].path[-6:])
+        screen.paragraph(f"{cause} in {path}", "bold red", indent="  ")
+        screen.paragraph(f"  {_last_known(span, by_id)}", indent="  ")
+    if len(innermost) > _MOST_DEATHS:
+        screen.line(f"… and {plural(len(innermost) - _MOST_DEATHS, 'more killed span')}", "red")
+    if innermost:
+        screen.line()
+
+
+def _last_known(span: Span, killed: dict[int, Span]) -> str:
+    process, task, seen = span.process, span, set()
+    while task.usage is None and task.parent_id in killed and task.span_id not in seen:
+        seen.add(task.span_id)
+        task = killed[task.parent_id]
+    memory = units.peak(task.usage.peak_memory, task.usage.peak_exact) if task.usage else None
+    if memory is None or memory == units.UNKNOWN:
+        memory = units.peak(process.peak_memory, False) if process.peak_memory else "not known"
+    limit = f"limit {units.size(process.memory_limit)}" if process.memory_limit else "no limit"
+    if not process.memory_limit and process.memory_total:
+        limit += f" (the host has {units.size(process.memory_total)})"
+    signal = next(
+        (s.attributes["instrument.signal"] for s in killed.values() if s.ended and "instrument.signal" in s.attributes),
+        None,
+    )
+    how = f"{printable(str(signal))} after" if signal else "after"
+    where = "" if span.ended else f" · pid {process.pid} on {printable(process.host or '?')}"
+    return f"{how} {units.duration(span.duration)} · peak memory {memory} · {limit}{where}"
+
+
+def _heading(summary: Summary, screen: Screen) -> None:
+    parts = [f"Run {printable(summary.id)}"]
+    if (start := summary.start_time) is not None:
+        parts += [
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)),
+            units.duration(summary.duration),
+        ]
+    parts.append(plural(len(summary.table), "span"))
+    if len(summary.processes) > 1:
+        parts.append(plural(len(summary.processes), "process"))
+    if len(hosts := {process.host for process in summary.processes}) > 1:
+        parts.append(plural(len(hosts), "host"))
+    if any(process.state == "running" for process in summary.processes) and summary.table.unended:
+        parts.append("still running")
+    screen.paragraph(" · ".join(parts), "bold")
+
+
+def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
+    """Each row's branches and its node, or the siblings that one row stands for."""
+    ranked = sorted(root.walk(), key=lambda node: (not (node.errors or node.open), -node.total_time, node.depth))
+    shown = set(ranked) if full else set()
+    counts: Counter[Node | None] = Counter()
+    for node in ranked if not full else ():
+        if len(shown) < _MOST_ROWS and counts[node.parent] < _MOST_CHILDREN:
+            link: Node | None = node
+            while link is not None and link not in shown:
+                shown.add(link)
+                counts[link.parent] += 1
+                link = link.parent
+    stack: list[tuple[str, str, Node | list[Node]]] = [("", "", root)]
+    while stack:
+        own, below, entry = stack.pop()
+        if entry is not root:
+            yield own, entry
+        if isinstance(entry, Node):
+            rest = [child for child in entry.children.values() if child not in shown]
+            entries: list[Node | list[Node]] = [child for child in entry.children.values() if child in shown]
+            entries += [rest] if rest else []
+            for index, child in reversed(list(enumerate(entries))):
+                last = index == len(entries) - 1
+                if entry is root:
+                    stack.append(("", "", child))
+                elif entry.depth > _DEEPEST_INDENT:
+                    stack.append((f"{below}+{entry.depth - _DEEPEST_INDENT} ", below, child))
+                else:
+                    stack.append((below + ("└ " if last else "├ "), below + ("  " if last else "│ "), child))
+
+
+def _tree(summary: Summary, screen: Screen, full: bool) -> None:
+    most = max(node.self_time for node in summary.root.walk()) or 1.0
+    rows: list[list[Cell]] = []
+    for branches, entry in _visible(summary.root, full):
+        if isinstance(entry, list):
+            count, total = sum(node.count for node in entry), sum(node.total_time for node in entry)
+            rows.append([Text(f"{branches}… {len(entry):,} more", "dim"), f"{count:,}", units.duration(total), "", ""])
+            continue
+        note = _note(entry)
+        name = shorten(printable(entry.name) or '""', max(8, screen.width - 42 - len(branches) - len(note)))
+        label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
+        halves = round(2 * _BAR * entry.self_time / most)
+        bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
+        rows.append(
+            [
+                label,
+                f"{entry.count:,}",
+                units.duration(entry.total_time),
+                units.duration(entry.self_time),
+                bar,
+            ]
+        )
+    screen.table(["span", "count", "total", "self", ""], rows)
+
+
+def _note(node: Node) -> str:
+    counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
+    words = [word if count == node.count else f"{count:,} {word}" for word, count in counts.items() if count]
+    return f" ({', '.join(words)})" if words else ""
+
+
+def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
+    everything = [(node, node.usage) for node in summary.root.walk() if node.usage is not None]
+    longest = {node for node, _ in sorted(everything, key=lambda item: -item[0].total_time)[:_MOST_TASKS]}
+    tasks = [(node, usage) for node, usage in everything if full or node in longest or node.killed]
+    if not tasks:
+        return
+    repeated = Counter(node.name for node, _ in tasks)
+
+    def label(node: Node, usage: Usage) -> str:
+        names = node.path[-2:] if repeated[node.name] > 1 else [node.name]
+        return shorten(" › ".join(map(printable, names)), screen.width - 52) + " *" * usage.overlapped
+
+    screen.line()
+    screen.table(
+        ["task", "CPU", "cores", "peak memory", "read", "written"],
+        [
+            [
+                label(node, usage),
+                units.duration(usage.cpu_time),
+                f"{usage.cpu_time / usage.wall_time:.1f}" if usage.cpu_time is not None and usage.wall_time else "-",
+                units.peak(usage.peak_memory, usage.peak_exact),
+                units.size(usage.read_bytes),
+                units.size(usage.write_bytes),
+            ]
+            for node, usage in tasks
+        ],
+    )
+    if len(tasks) < len(everything):
+        screen.line(f"… {len(everything) - len(tasks):,} more; --full shows them", "dim")
+    if any(usage.peak_memory is not None and not usage.peak_exact for _, usage in tasks):
+        screen.line("≥ sampled: the true peak may be higher", "dim")
+    if any(usage.overlapped for _, usage in tasks):
+        screen.line("* ran beside other tasks: the peak is the whole process's", "dim")
+    gpu = [
+        [
+            label(node, u),
+            units.size(u.peak_gpu_memory),
+            units.percent(u.gpu_utilization),
+            units.energy(u.gpu_energy),
+        ]
+        for node, u in tasks
+        if (u.peak_gpu_memory, u.gpu_utilization, u.gpu_energy) != (None, None, None)
+    ]
+    if gpu:
+        screen.line()
+        screen.table(["task", "GPU memory", "GPU busy", "GPU energy"], gpu)
+
+
+def _caveats(summary: Summary, screen: Screen) -> None:
+    notes = [f"Not read: {printable(problem)}" for problem in summary.problems[:5]]
+    if len(summary.problems) > 5:
+        notes.append(f"… and {plural(len(summary.problems) - 5, 'more problem')}; --json lists them")
+    if summary.dropped:
+        notes.insert(
+            0,
+            f"These totals are partial: {plural(summary.dropped, 'span')} dropped, by INSTRUMENT_MAX_SIZE, "
+            "a full disk or damage.",
+        )
+    if notes:
+        screen.line()
+    for note in notes:
+        screen.paragraph(note, "yellow", indent="  ")

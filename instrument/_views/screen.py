@@ -1,0 +1,101 @@
+"""Lines and tables for a terminal: styled there, and plain when piped or under `NO_COLOR`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TextIO
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+_ASCII = str.maketrans(
+    {
+        "≥": ">",
+        "µ": "u",
+        "…": "~",
+        "·": "|",
+        "█": "#",
+        "▌": "-",
+        "├": "|",
+        "└": "`",
+        "│": "|",
+        "─": "-",
+        "›": ">",
+    }
+)
+_WIDEST = 120
+
+Cell = str | Text
+
+
+class Screen:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._styled = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        self._console = Console(file=stream, force_terminal=self._styled, force_jupyter=False, highlight=False)
+        self.width = 80
+        with contextlib.suppress(OSError, ValueError):
+            self.width = min(
+                _WIDEST, int(os.environ.get("COLUMNS") or os.get_terminal_size(stream.fileno()).columns) or 80
+            )
+
+    def line(self, text: Cell = "", style: str = "") -> None:
+        text = Text(text, style) if isinstance(text, str) else text
+        encoding = self._stream.encoding or "utf-8"
+        if not encoding.lower().startswith("utf"):
+            text.plain = text.plain.translate(_ASCII).encode(encoding, "replace").decode(encoding)
+        text.rstrip()
+        if self._styled:
+            self._console.print(text, soft_wrap=True)
+        else:
+            self._stream.write(text.plain + "\n")
+
+    def paragraph(self, text: str, style: str = "", indent: str = "") -> None:
+        """Wrapped to the screen. `indent` goes before every line but the first."""
+        first, *rest = Text(text).wrap(self._console, max(20, self.width - len(indent)))
+        self.line(first.plain, style)
+        for line in rest:
+            self.line(indent + line.plain, style)
+
+    def table(self, headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, left: int = 1) -> None:
+        """The first `left` columns are text, and the first gives way on a narrow screen. The rest are numbers."""
+        cells = [[Text(h, "bold") for h in headings], *([_text(cell) for cell in row] for row in rows)]
+        widths = [max(row[index].cell_len for row in cells) for index in range(len(headings))]
+        widths[0] = min(widths[0], max(12, self.width - sum(widths[1:]) - 2 * (len(widths) - 1)))
+        for row in cells:
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+                cell.truncate(width, overflow="ellipsis")
+                cell.align("left" if index < left or not headings[index] else "right", width)
+            self.line(Text("  ").join(row))
+
+
+def _text(cell: Cell) -> Text:
+    return Text(cell) if isinstance(cell, str) else cell.copy()
+
+
+def shorten(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, max(1, width - 1)).rstrip() + "…"
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, *, after: float = 0.5) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, total, note="")`. The bar shows on a terminal's stderr once the work has taken a while."""
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        shown: list[tuple[Any, Any]] = []
+
+        def update(done: int, total: int, note: str = "") -> None:
+            if not shown and time.monotonic() - began >= after and sys.stderr.isatty():
+                from rich.progress import Progress
+
+                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
+                shown.append((bar, bar.add_task(label)))
+            for bar, task in shown:
+                bar.update(task, completed=done, total=total, description=f"{label} {note}".strip())
+
+        yield update

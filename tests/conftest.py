@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from tests.jobs import Job
+from tests.receiver import Receiver
+
+# A developer's own settings must not reach the tests, and the tests must not reach a developer's backend.
+for name in list(os.environ):
+    if name.startswith(("OTEL_", "INSTRUMENT_", "SLURM_", "TRACEPARENT")) and name != "INSTRUMENT_TEST_COMPONENTS":
+        del os.environ[name]
+os.environ["_INSTRUMENT_STRICT"] = "1"
+os.environ["NO_PROXY"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs programs in a folder of their own, and fails the test if a process of ours outlives them."""
+    with Job(tmp_path) as runner:
+        yield runner
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
