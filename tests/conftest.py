@@ -10,6 +10,7 @@ for name in list(os.environ):
     if name.startswith(("OTEL_", "INSTRUMENT_", "SLURM_", "TRACEPARENT")) and name != "INSTRUMENT_TEST_COMPONENTS":
         del os.environ[name]
 os.environ["_INSTRUMENT_STRICT"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of interpreters start here.
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 
 

@@ -114,7 +114,9 @@ class Account:
             *self._io(last, journal_bytes),
             children,
             threads,
-            *(seen[3:] if seen is not None else (None, None, None)),
+            None,
+            None,
+            None,
             self.overlapped,
         ]
 

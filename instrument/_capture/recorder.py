@@ -12,7 +12,7 @@ from typing import Any
 from opentelemetry import trace
 
 from instrument import _settings
-from instrument._capture import context, facts, hot, lineage, nvtx, place, primitives
+from instrument._capture import context, facts, gpu, hot, lineage, nvtx, place, primitives
 from instrument._capture.hot import Sink, state
 from instrument._capture.ledger import Ledger
 from instrument._control import board, launch, rendezvous
@@ -116,6 +116,7 @@ class Recorder(Sink):
             self._retention = Retention(os.path.dirname(self.place.local), settings.max_size)
         self.settings = settings
         self.plain = self.nvtx is None and not settings.gpu_sync
+        self.gpu = gpu.wanted(settings)
         self.ledger.resets = settings.exact_peak
         self._publish()
 
@@ -207,7 +208,9 @@ class Recorder(Sink):
             time.sleep(0.005)
 
     def wait_for_gpu(self) -> None:
-        pass
+        if self.settings.gpu_sync:
+            with guarded("waiting for the GPU"), self.ledger.aside():
+                gpu.synchronize()
 
     def task_began(self, mode: SamplerMode, interval: float) -> None:
         ledger = self.ledger

@@ -10,17 +10,18 @@ from types import TracebackType
 from typing import Any, TypeVar, overload
 
 from instrument import _settings
-from instrument._capture import context, nvtx, recorder, spans, values, wrap
+from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
 from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account
 from instrument._capture.hot import Span, profile, state
 from instrument._capture.recorder import Recorder
-from instrument._guard import failed, warn_once
+from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
 from instrument._journal.usage import Usage
 from instrument._settings import SamplerMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
+_GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
 
@@ -32,6 +33,7 @@ class Task:
     _span: Any = None
     _account: Account | None = None
     _slot = 0
+    _gpu: gpu.TaskGpu | None = None
     _mode: SamplerMode = "shared"
     _loop_turned: Any = None
     _numbers: list[Any] | None = None
@@ -95,12 +97,15 @@ class Task:
         interval = self._interval or sink.settings.interval
         if mode == "per-task" and board is not None:
             sink.wait_for_sampler(_BOOT_WAIT)
+        if sink.gpu:
+            with guarded("reading the GPU"), ledger.aside():
+                self._gpu = gpu.TaskGpu()
         with ledger.lock:
             ledger.open(account, parent)
             self._account = account
             # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
             if mode != "off" and board is not None:
-                self._slot = board.post(span.id, interval, mode == "per-task", b"")
+                self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
         first = account.first
         numbers = self._first_numbers(first.numbers())
         spans.details_of(span).keep(span, format.FIRST, format.numbers(format.FIRST, first.time, span.id, numbers))
@@ -146,6 +151,9 @@ class Task:
         if self._loop_turned is not None:
             self._loop_turned.cancel()
         self._numbers = numbers = self._adjust(account.usage(last, seen, sink.writer.mapped), seen)
+        if self._gpu is not None:
+            with guarded("reading the GPU"), ledger.aside():
+                numbers[_GPU_FIELDS] = self._gpu.finish(span, seen)
         records = format.numbers(format.FINAL, last.time, span.id, last.numbers())
         records += format.numbers(format.USAGE, last.time, span.id, numbers)
         span.details.keep(span, format.USAGE, records)

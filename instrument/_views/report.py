@@ -79,7 +79,7 @@ def _heading(summary: Summary, screen: Screen) -> None:
         parts.append(plural(len(summary.processes), "process"))
     if len(hosts := {process.host for process in summary.processes}) > 1:
         parts.append(plural(len(hosts), "host"))
-    if any(process.state == "running" for process in summary.processes) and summary.table.unended:
+    if any(not span.killed and span.process.state == "running" for span in summary.table.unended.values()):
         parts.append("still running")
     screen.paragraph(" · ".join(parts), "bold")
 

@@ -1,0 +1,53 @@
+"""What the integrations need beyond the public API: a given parent, links, times and a worker's name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.trace import SpanContext
+
+from instrument._capture import context, recorder, spans
+from instrument._capture.carry import Carrier, Under, carrier
+from instrument._capture.hot import Span, profile
+from instrument._capture.task import Task
+from instrument._guard import guarded
+
+__all__ = ["Carrier", "EngineTask", "Under", "carrier", "name_worker", "record", "under"]
+
+
+class EngineTask(Task):
+    """A monitored task whose span has links."""
+
+    def __init__(self, name: str, attributes: Mapping[str, Any], links: Sequence[SpanContext] = ()) -> None:
+        super().__init__(name, attributes)
+        self._links = tuple(links)
+
+    def _make_span(self, name: str) -> Span:
+        span = super()._make_span(name)
+        spans.details_of(span).links = self._links
+        return span
+
+
+@contextlib.contextmanager
+def under(parent: Carrier | None) -> Iterator[None]:
+    """Join the carrier's run, with its span as the current one."""
+    with contextlib.nullcontext() if parent is None else Under(parent):
+        yield
+
+
+def record(name: str, start: int, end: int, attributes: Mapping[str, Any] | None = None) -> None:
+    """Record a span that is already over, under the current one. Times are nanoseconds since the epoch."""
+    with guarded("recording a span"):
+        if (sink := recorder.current()) is not None:
+            span = profile(name, attributes)
+            spans.details_of(span).start_time = start
+            spans.leave(spans.enter(span, sink, context.get()), None, end)
+
+
+def name_worker(name: str) -> None:
+    """Say which of the engine's workers this process is."""
+    with guarded("recording a worker's name"):
+        if (sink := recorder.current()) is not None and sink.facts.get("worker") != name:
+            sink.learn(worker=name)
