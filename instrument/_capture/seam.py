@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opentelemetry.trace import SpanContext
 
+from instrument import _settings
 from instrument._capture import context, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
 from instrument._capture.task import Task
 from instrument._guard import guarded
 
-__all__ = ["Carrier", "EngineTask", "Under", "carrier", "name_worker", "record", "under"]
+__all__ = ["Carrier", "EngineTask", "ExportVariables", "Under", "carrier", "name_worker", "record", "under"]
+
+
+class ExportVariables:
+    """This process's standard `OTEL_*` variables, to be pickled for workers. They may hold tokens: never store one."""
+
+    def __init__(self) -> None:
+        self._values = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+
+    def __repr__(self) -> str:
+        return f"<ExportVariables {', '.join(sorted(self._values))}>"
+
+    def adopt(self) -> None:
+        """Set those that this process lacks. Call it before the first span: the exporter inherits them."""
+        # A worker with a destination of its own must not send it the tokens that are meant for another.
+        own_destination = _settings.exporting()
+        for name, value in self._values.items():
+            if not _settings.variable(name) and not (own_destination and "_EXPORTER" in name):
+                os.environ[name] = value
 
 
 class EngineTask(Task):

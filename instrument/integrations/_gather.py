@@ -1,0 +1,219 @@
+"""Brings a run's journals together over an engine's own connection, where hosts share no folder.
+
+A worker runs `serve`, which keeps no state, so any worker of a host can answer for it. The caller runs `gather`.
+A segment only grows, so the length of its records says whether a copy is up to date.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from instrument._capture import flush, recorder, seam
+from instrument._control import rendezvous
+from instrument._guard import warn_once
+from instrument._journal import fate, format, layout, reader
+from instrument._kernel import process
+
+CHUNK = 4 << 20
+"""The most bytes of segments in one reply."""
+_AT_ONCE = 8
+_JOURNAL = re.compile(r"[ps]-[0-9a-f]{16}")
+
+
+class Segment(NamedTuple):
+    journal: str
+    number: int
+    used: int
+    size: int
+
+
+class Listing(NamedTuple):
+    segments: list[Segment]
+    deaths: dict[str, dict[str, Any]]
+    cursors: dict[str, dict[str, Any]]
+    dropped: int
+
+
+class Request(NamedTuple):
+    carrier: seam.Carrier
+    probe: str
+    """A file in the caller's folder. A worker that sees it shares that folder."""
+    listed: frozenset[str]
+    wanted: list[tuple[Segment, int]]
+    """Each with the offset to go on from."""
+
+
+class Reply(NamedTuple):
+    source: str
+    """Names the folder and the pid namespace that it is seen from."""
+    listing: Listing | None
+    pieces: list[tuple[Segment, bytes | None]]
+    """None for a segment that the size cap has taken since it was listed."""
+
+
+Ask = Callable[[Request], Reply]
+"""Runs `serve(request)` on a worker, and returns its result."""
+
+
+def serve(request: Request) -> Reply:
+    """List this host's part of the run, or read from it."""
+    with seam.under(request.carrier):
+        own = recorder.current(sampled=False)
+    if own is None:
+        return Reply("", None, [])
+    folder = own.place.folder
+    source = rendezvous.digest(f"{process.pid_space()} {folder}")
+    if source not in request.listed:
+        return Reply(source, _list(own, shared=os.path.exists(os.path.join(folder, request.probe))), [])
+    pieces: list[tuple[Segment, bytes | None]] = []
+    room, journals = CHUNK, layout.journals(folder)
+    for segment, at in request.wanted:
+        # With one source, a journal that is not here is gone. With more, it may be another host's.
+        if room > 0 and (segment.journal in journals or len(request.listed) == 1):
+            data = _read(folder, segment.journal, segment.number, min(room, segment.used - at), at)
+            pieces.append((segment, data or None))
+            room -= len(data)
+    return Reply(source, None, pieces)
+
+
+def _read(folder: str, journal: str, number: int, limit: int = format.MAX_SEGMENT, at: int = 0) -> bytes:
+    try:
+        return layout.read_file(layout.segment_path(folder, journal, number), limit, at)
+    except FileNotFoundError:
+        return b""
+
+
+def _list(own: recorder.Recorder, *, shared: bool) -> Listing:
+    folder = own.place.folder
+    flush.copy_spool(own)
+    # Only its own host can tell that a process is dead. Judged first, so that its journal is whole when listed.
+    deaths = {}
+    for journal, numbers in layout.journals(folder).items():
+        verdict = fate.judge(folder, reader.first_facts(folder, journal, numbers[-1]))
+        if verdict.state == "dead":
+            witnessed = layout.read_json(layout.death_path(folder, journal))
+            deaths[journal] = witnessed or {"cause": verdict.cause}
+    flush.copy_spool(own)
+    if shared:
+        return Listing([], deaths, {}, 0)
+    segments, cursors = [], {}
+    for journal, numbers in layout.journals(folder).items():
+        if cursor := layout.read_json(layout.cursor_path(folder, journal)):
+            cursors[journal] = cursor
+        for number in numbers:
+            if data := _read(folder, journal, number):
+                live = number == numbers[-1] and journal not in deaths
+                segments.append(Segment(journal, number, _used(_whole_records(data) if live else data), len(data)))
+    dropped = layout.read_json(os.path.join(folder, layout.DROPPED)).get("spans")
+    return Listing(segments, deaths, cursors, dropped if type(dropped) is int else 0)
+
+
+def _whole_records(data: bytes) -> bytes:
+    """The writer may be in mid-store."""
+    end = format.RECORDS_AT
+    while size := format.whole_size(data, end):
+        end += size
+    return data[:end]
+
+
+def _used(data: bytes) -> int:
+    return len(data.rstrip(b"\0"))
+
+
+def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
+    """Copy what the workers' hosts have recorded into this process's run. True if all of it came.
+
+    An engine that cannot choose the worker gives `patience`: how many replies in a row may bring nothing new.
+    """
+    own = recorder.current(sampled=False)
+    if own is None or not workers:
+        return True
+    folder, carrier = own.place.folder, seam.carrier()
+    layout.make_run(folder)
+    probe = f"gather.{os.urandom(8).hex()}.tmp"
+    layout.write_file(os.path.join(folder, probe), b"")
+    claims: dict[str, _Pull] = {}
+    try:
+        with ThreadPoolExecutor(_AT_ONCE, "instrument-gather") as pool:
+            pulls = {name: _Pull(folder, Request(carrier, probe, frozenset(), []), claims) for name in workers}
+            results = {name: pool.submit(pulls[name].run, ask, patience) for name, ask in workers.items()}
+    finally:
+        layout.remove(os.path.join(folder, probe))
+    errors = {name: error for name, result in results.items() if (error := result.exception())}
+    for name, error in errors.items():
+        warn_once("gather", f"gathering from {name} failed ({type(error).__name__}: {error}). Call gather() again.")
+    return not errors
+
+
+class _Pull:
+    """The conversation with one worker."""
+
+    def __init__(self, folder: str, request: Request, claims: dict[str, _Pull]) -> None:
+        self._folder = folder
+        self._request = request
+        self._claims = claims
+        self._listed: set[str] = set()
+        self._pending: dict[Segment, bytearray] = {}
+        self._deaths: dict[str, dict[str, Any]] = {}
+
+    def run(self, ask: Ask, patience: int) -> None:
+        idle = 0
+        while idle < patience:
+            wanted = [(segment, len(data)) for segment, data in self._pending.items()]
+            reply = ask(self._request._replace(listed=frozenset(self._listed), wanted=wanted))
+            idle = 0 if reply.pieces or (reply.listing and reply.source not in self._listed) else idle + 1
+            if reply.listing is not None:
+                self._listed.add(reply.source)
+                # The workers of one host all list the same files.
+                if self._claims.setdefault(reply.source, self) is self:
+                    self._plan(reply.source, reply.listing)
+            for segment, data in reply.pieces:
+                self._take(segment, data)
+            if patience == 1 and not self._pending:
+                break
+        # Last, or a span whose end has not come yet would show as killed.
+        unfinished = {segment.journal for segment in self._pending}
+        for journal, death in self._deaths.items():
+            path = layout.death_path(self._folder, journal)
+            if journal not in unfinished and not layout.read_json(path).get("time"):
+                layout.write_json(path, death)
+        if unfinished:
+            raise OSError(f"{len(self._pending)} segments did not come")
+
+    def _plan(self, source: str, listing: Listing) -> None:
+        names = [source, *(segment.journal for segment in listing.segments), *listing.deaths, *listing.cursors]
+        sane = all(0 < s.number < 10**12 and 0 <= s.used <= s.size <= format.MAX_SEGMENT for s in listing.segments)
+        if not (sane and names[0].isalnum() and all(map(_JOURNAL.fullmatch, names[1:]))):
+            raise ValueError("it listed a file that is no part of a recording")
+        self._deaths |= listing.deaths
+        self._pending |= {segment: bytearray() for segment in listing.segments if self._lacks(segment)}
+        # What the worker's host has exported must not be sent again from here.
+        for journal, cursor in listing.cursors.items():
+            path = layout.cursor_path(self._folder, journal)
+            if _progress(cursor) > _progress(layout.read_json(path)):
+                layout.write_json(path, cursor)
+        if listing.dropped:
+            layout.write_json(os.path.join(self._folder, f"{layout.DROPPED}.{source}"), {"spans": listing.dropped})
+
+    def _lacks(self, segment: Segment) -> bool:
+        return _used(_read(self._folder, segment.journal, segment.number)) < segment.used
+
+    def _take(self, segment: Segment, data: bytes | None) -> None:
+        held = self._pending[segment]
+        held += data or b""
+        if data is None or len(held) >= segment.used:
+            if data is not None and self._lacks(segment):
+                path = layout.segment_path(self._folder, segment.journal, segment.number)
+                layout.write_file(path, bytes(held), segment.size)
+            del self._pending[segment]
+
+
+def _progress(cursor: Mapping[str, Any]) -> tuple[int, ...]:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return int(cursor["complete"]), int(cursor["segment"]), int(cursor["offset"])
+    return ()
