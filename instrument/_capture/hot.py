@@ -16,6 +16,7 @@ from instrument._journal import format
 # ruff: noqa: F405
 _get_context = context.get
 _put_context = context.put
+_Context = Context
 _SPAN_KEY = context.SPAN_KEY
 _PROVIDER_SLOT = context.PROVIDER_SLOT
 _PROVIDER_NAME = context.PROVIDER_NAME
@@ -97,11 +98,11 @@ class Span:
 
     def __enter__(self) -> Any:
         sink = _state.recorder
-        if sink is None or not sink.unforked[0] or self.sink is not None:
+        if sink is None or not byte_at(sink.unforked, 0) or self.sink is not None:
             return _state.null if _state.off else _state.rare.enter_afresh(self)
         try:
             outer = _get_context()
-            parent = outer.get(_SPAN_KEY)
+            parent = lookup(outer, _SPAN_KEY, None)
             name = self.label
             attributes = b"" if self.data is None else simple_attributes(self.data)
             if attributes is None or self.details is not None or not sink.plain:
@@ -113,7 +114,7 @@ class Span:
                 if above.flags & _RARE:
                     return _state.rare.enter(self, sink, outer)
                 high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _SAMPLED
-            elif parent is None and sink.plain_roots and _PROVIDER_SLOT.get(_PROVIDER_NAME, True) is None:
+            elif parent is None and sink.plain_roots and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None:
                 parent_id, flags = sink.root_parent, sink.root_flags
                 if parent_id:
                     high, low = sink.root_high, sink.root_low
@@ -126,16 +127,17 @@ class Span:
             if now > sink.due or thread != sink.thread:
                 sink.attend()
                 now = clock()
-            self.id = span_id = random_bits(64) or 1
+            self.id = random_bits(64) or 1
             self.high, self.low, self.flags = high, low, flags
-            self.record = record = begin_record(flags, now, span_id, parent_id, high, low, thread, name, attributes)
+            self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread, name, attributes)
             try:
-                sink.write(record)
+                store(sink.write, record)
             except ValueError:
                 sink.append(record, 0)
             sink.open.add(self)
             self.outer = outer
-            self.inner = inner = context_with(outer, _SPAN_KEY, self, Context)
+            self.inner = inner = copy_as(_Context, outer)
+            set_item(inner, _SPAN_KEY, self)
             self.sink = sink
             _put_context(inner)
             return self
@@ -148,7 +150,12 @@ class Span:
         if sink is None:
             return
         try:
-            if kind is not None or self.details is not None or not sink.unforked[0] or _get_context() is not self.inner:
+            if (
+                kind is not None
+                or self.details is not None
+                or not byte_at(sink.unforked, 0)
+                or _get_context() is not self.inner
+            ):
                 _state.rare.leave(self, error)
                 return
             record = end_record(clock(), self.id)
@@ -157,7 +164,7 @@ class Span:
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
             sink.open.discard(self)
             try:
-                sink.write(record)
+                store(sink.write, record)
             except ValueError:
                 sink.append(self.record + record, 1)
             sink.ended += 1

@@ -5,6 +5,7 @@ The compiled hot path takes the same names from `primitives.h`, and a test holds
 
 from __future__ import annotations
 
+import operator
 import struct
 from _random import Random as _Generator
 from _thread import get_ident as thread_id
@@ -16,13 +17,17 @@ from instrument._journal import format
 
 __all__ = [
     "begin_record",
+    "byte_at",
     "clock",
-    "context_with",
+    "copy_as",
     "end_record",
+    "lookup",
     "new_object",
     "random_bits",
     "reseed",
+    "set_item",
     "simple_attributes",
+    "store",
     "thread_id",
 ]
 
@@ -40,14 +45,16 @@ _BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.S
 _generator = _Generator()
 random_bits = _generator.getrandbits
 new_object = object.__new__
+lookup: Any = dict.get
+byte_at = operator.getitem
+# A Context is a dict that refuses changes.
+set_item = dict.__setitem__
+store: Any = getattr(operator, "call", lambda function, argument: function(argument))
+copy_as = store
 
 
 def reseed(seed: bytes) -> None:
     _generator.seed(int.from_bytes(seed, "little"))
-
-
-def context_with(outer: Any, key: str, value: object, kind: Any) -> Any:
-    return kind({**outer, key: value})
 
 
 def begin_record(

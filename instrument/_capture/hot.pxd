@@ -1,0 +1,63 @@
+# The C types of hot.py.
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+cdef extern from "primitives.h":
+    uint64_t clock "in_clock"()
+    uint64_t thread_id "in_thread_id"()
+    uint64_t random_bits "in_random_bits"(int bits)
+    void reseed "in_reseed"(object seed)
+    bytes begin_record "in_begin_record"(
+        int flags, uint64_t time, uint64_t span, uint64_t parent, uint64_t high, uint64_t low, uint64_t thread,
+        str name, bytes attributes,
+    )
+    bytes end_record "in_end_record"(uint64_t time, uint64_t span)
+    bytes simple_attributes "in_simple_attributes"(object data)
+    object new_object "in_new_object"(object kind)
+    object copy_as "in_copy_as"(object kind, object outer)
+    int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1
+    int byte_at "in_byte_at"(object buffer, Py_ssize_t index) except -1
+    int store "in_store"(object write, bytes record) except -1
+    object lookup "in_lookup"(object mapping, object key, object missing)
+
+cdef object _get_context, _put_context, _Context, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
+cdef Py_ssize_t _MAX_NAME
+cdef int _SAMPLED, _RARE
+
+cdef class Sink:
+    cdef public object unforked, write
+    cdef public set open
+    cdef public uint64_t ended, due, thread, root_high, root_low, root_parent
+    cdef public bint plain, plain_roots
+    cdef public int root_flags
+
+@cython.final
+cdef class State:
+    cdef public Sink recorder
+    cdef public bint off
+    cdef public object rare, null
+
+cdef State _state
+
+@cython.final
+@cython.freelist(16)
+@cython.no_gc
+cdef class Span:
+    cdef public object label, data, details, outer, inner
+    cdef public Sink sink
+    cdef public bytes record
+    cdef public uint64_t id, high, low
+    cdef public int flags
+
+    @cython.locals(
+        sink=Sink, above=Span, name=str, attributes=bytes, record=bytes, flags=int,
+        high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t, thread=uint64_t,
+    )
+    cpdef object __enter__(self)
+
+    @cython.locals(sink=Sink, record=bytes)
+    cpdef object __exit__(self, kind, error, traceback)
+
+@cython.locals(span=Span)
+cpdef object profile(event_type, extra_data=*)

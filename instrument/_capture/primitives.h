@@ -1,0 +1,206 @@
+/* primitives.py for the compiled hot path. Every function here runs with the GIL, on a little-endian machine. */
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_BEGIN_HEAD = 56, IN_CHECKSUM = 4 };
+
+static uint64_t in_state[2] = {1, 2};
+static uint32_t in_crc_table[8][256];
+
+static inline uint64_t in_clock(void) {
+#if PY_VERSION_HEX >= 0x030D0000
+    PyTime_t now = 0;
+    (void)PyTime_MonotonicRaw(&now);
+    return (uint64_t)now;
+#else
+    return (uint64_t)_PyTime_GetMonotonicClock();
+#endif
+}
+
+static inline uint64_t in_thread_id(void) { return PyThread_get_thread_ident(); }
+
+/* xoroshiro128++. The hot path only ever asks for 64 bits. */
+static inline uint64_t in_random_bits(int bits) {
+    uint64_t a = in_state[0], b = in_state[1], sum = a + b;
+    (void)bits;
+    b ^= a;
+    in_state[0] = (a << 49 | a >> 15) ^ b ^ b << 21;
+    in_state[1] = b << 28 | b >> 36;
+    return (sum << 17 | sum >> 47) + a;
+}
+
+static void in_make_crc_table(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int slice = 0; slice < 8; slice++) {
+            for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
+            in_crc_table[slice][byte] = crc;
+        }
+    }
+}
+
+static inline char *in_put(char *at, const void *data, size_t size) { return (char *)memcpy(at, data, size) + size; }
+
+/* Stores zlib's CRC-32 of the bytes from `start` to `end` at `end`, taking eight bytes a step. */
+static inline void in_seal(const char *start, char *end) {
+    uint32_t crc = 0xFFFFFFFFu;
+    if (!in_crc_table[0][1]) in_make_crc_table();
+    for (; end - start >= 8; start += 8) {
+        uint64_t word;
+        memcpy(&word, start, 8);
+        word ^= crc;
+        crc = in_crc_table[7][word & 255] ^ in_crc_table[6][word >> 8 & 255] ^ in_crc_table[5][word >> 16 & 255] ^
+              in_crc_table[4][word >> 24 & 255] ^ in_crc_table[3][word >> 32 & 255] ^
+              in_crc_table[2][word >> 40 & 255] ^ in_crc_table[1][word >> 48 & 255] ^ in_crc_table[0][word >> 56];
+    }
+    for (; start < end; start++) crc = crc >> 8 ^ in_crc_table[0][(crc ^ (unsigned char)*start) & 255];
+    crc = ~crc;
+    in_put(end, &crc, 4);
+}
+
+static inline char *in_put_head(char *at, int kind, int flags, uint32_t size, uint64_t time, uint64_t span) {
+    *at++ = (char)kind;
+    *at++ = (char)flags;
+    return in_put(in_put(in_put(at, &size, 4), &time, 8), &span, 8);
+}
+
+static inline PyObject *in_begin_record(int flags, uint64_t time, uint64_t span, uint64_t parent, uint64_t high,
+                                        uint64_t low, uint64_t thread, PyObject *name, PyObject *attributes) {
+    Py_ssize_t length;
+    const char *text = PyUnicode_AsUTF8AndSize(name, &length);
+    if (!text) return NULL;
+    Py_ssize_t size = IN_BEGIN_HEAD + length + PyBytes_GET_SIZE(attributes) + IN_CHECKSUM;
+    PyObject *record = PyBytes_FromStringAndSize(NULL, size);
+    if (!record) return NULL;
+    uint64_t ids[4] = {parent, high, low, thread};
+    uint16_t name_size = (uint16_t)length;
+    char *at = in_put_head(PyBytes_AS_STRING(record), IN_BEGIN, flags, (uint32_t)size, time, span);
+    at = in_put(in_put(in_put(at, ids, sizeof ids), &name_size, 2), text, (size_t)length);
+    at = in_put(at, PyBytes_AS_STRING(attributes), (size_t)PyBytes_GET_SIZE(attributes));
+    in_seal(PyBytes_AS_STRING(record), at);
+    return record;
+}
+
+static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
+    PyObject *record = PyBytes_FromStringAndSize(NULL, IN_HEAD + IN_CHECKSUM);
+    if (!record) return NULL;
+    char *start = PyBytes_AS_STRING(record);
+    in_seal(start, in_put_head(start, IN_END, 0, IN_HEAD + IN_CHECKSUM, time, span));
+    return record;
+}
+
+static inline int in_is_short_ascii(PyObject *text) {
+    return PyUnicode_CheckExact(text) && PyUnicode_IS_ASCII(text) && PyUnicode_GET_LENGTH(text) < 256;
+}
+
+static PyObject *in_simple_attributes(PyObject *data) {
+    char buffer[64 * (2 + 255 + 5 + 255)], *at = buffer;
+    PyObject *key, *value;
+    Py_ssize_t position = 0;
+    if (!PyDict_CheckExact(data) || PyDict_GET_SIZE(data) > 64) Py_RETURN_NONE;
+    while (PyDict_Next(data, &position, &key, &value)) {
+        if (!in_is_short_ascii(key)) Py_RETURN_NONE;
+        uint16_t key_size = (uint16_t)PyUnicode_GET_LENGTH(key);
+        if (!key_size || (key_size == 4 && !memcmp(PyUnicode_DATA(key), "name", 4))) Py_RETURN_NONE;
+        at = in_put(in_put(at, &key_size, 2), PyUnicode_DATA(key), key_size);
+        if (PyLong_CheckExact(value)) {
+            int overflow;
+            long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+            if (overflow) Py_RETURN_NONE;
+            at = in_put(in_put(at, "i", 1), &number, 8);
+        } else if (in_is_short_ascii(value)) {
+            uint32_t size = (uint32_t)PyUnicode_GET_LENGTH(value);
+            at = in_put(in_put(in_put(at, "s", 1), &size, 4), PyUnicode_DATA(value), size);
+        } else if (PyFloat_CheckExact(value)) {
+            double number = PyFloat_AS_DOUBLE(value);
+            at = in_put(in_put(at, "d", 1), &number, 8);
+        } else if (PyBool_Check(value)) {
+            *at++ = value == Py_True ? 'T' : 'F';
+        } else {
+            Py_RETURN_NONE;
+        }
+    }
+    return PyBytes_FromStringAndSize(buffer, at - buffer);
+}
+
+static inline PyObject *in_new_object(PyObject *kind) {
+    static PyObject *no_arguments;
+    if (!no_arguments && !(no_arguments = PyTuple_New(0))) return NULL;
+    return ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, no_arguments, NULL);
+}
+
+static inline PyObject *in_copy_as(PyObject *kind, PyObject *outer) {
+    PyObject *inner = in_new_object(kind);
+    if (inner && PyDict_Update(inner, outer) < 0) Py_CLEAR(inner);
+    return inner;
+}
+
+static inline PyObject *in_lookup(PyObject *mapping, PyObject *key, PyObject *missing) {
+    if (!PyDict_Check(mapping)) return PyObject_CallMethod(mapping, "get", "OO", key, missing);
+    PyObject *found = PyDict_GetItemWithError(mapping, key);
+    return !found && PyErr_Occurred() ? NULL : Py_NewRef(found ? found : missing);
+}
+
+/* The start of CPython's `mmap` object. It is private, so it is used only once it is seen to be laid out so. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    Py_ssize_t size, position;
+} in_mmap;
+
+static PyTypeObject *in_mmap_type;
+static PyCFunction in_mmap_write;
+
+static void in_check_mmap(void) {
+    PyObject *module = PyImport_ImportModule("mmap");
+    PyObject *area = module ? PyObject_CallMethod(module, "mmap", "ii", -1, 77) : NULL;
+    PyObject *write = area ? PyObject_GetAttrString(area, "write") : NULL;
+    PyObject *written = write ? PyObject_CallFunction(write, "y", "probe") : NULL;
+    Py_buffer view;
+    if (written && PyCFunction_Check(write) && PyObject_GetBuffer(area, &view, PyBUF_SIMPLE) == 0) {
+        in_mmap *inside = (in_mmap *)area;
+        if (inside->data == view.buf && inside->size == 77 && inside->position == 5) {
+            in_mmap_type = (PyTypeObject *)Py_NewRef((PyObject *)Py_TYPE(area));
+            in_mmap_write = PyCFunction_GET_FUNCTION(write);
+        }
+        PyBuffer_Release(&view);
+    }
+    PyErr_Clear();
+    Py_XDECREF(written);
+    Py_XDECREF(write);
+    Py_XDECREF(area);
+    Py_XDECREF(module);
+}
+
+static void in_reseed(PyObject *seed) {
+    if (PyBytes_Check(seed) && PyBytes_GET_SIZE(seed) >= (Py_ssize_t)sizeof in_state)
+        memcpy(in_state, PyBytes_AS_STRING(seed), sizeof in_state);
+    in_state[0] |= 1; /* All zeros would stay all zeros. */
+    if (!in_mmap_type) in_check_mmap();
+}
+
+/* `write(record)`, without the call where that is `mmap.write` and the record fits. */
+static inline int in_store(PyObject *write, PyObject *record) {
+    if (PyCFunction_CheckExact(write) && PyCFunction_GET_FUNCTION(write) == in_mmap_write) {
+        in_mmap *area = (in_mmap *)PyCFunction_GET_SELF(write);
+        Py_ssize_t size = PyBytes_GET_SIZE(record);
+        if (area->data && size <= area->size - area->position) {
+            memcpy(area->data + area->position, PyBytes_AS_STRING(record), (size_t)size);
+            area->position += size;
+            return 0;
+        }
+    }
+    PyObject *result = PyObject_CallOneArg(write, record);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static inline int in_byte_at(PyObject *page, Py_ssize_t index) {
+    if (Py_TYPE(page) == in_mmap_type && ((in_mmap *)page)->data) return (unsigned char)((in_mmap *)page)->data[index];
+    PyObject *item = PySequence_GetItem(page, index);
+    if (!item) return -1;
+    int found = PyBytes_Check(item) ? (unsigned char)PyBytes_AS_STRING(item)[0] : (int)PyLong_AsLong(item);
+    Py_DECREF(item);
+    return found;
+}

@@ -1,0 +1,41 @@
+"""Compiles the hot path where it can. The same files run as plain Python where it cannot."""
+
+import os
+import sys
+import sysconfig
+
+from setuptools import Extension, setup
+
+COMPILED = ["instrument._capture.hot"]
+
+
+def extensions():
+    # The compiled code counts on the GIL and on the byte order.
+    suitable = sys.implementation.name == "cpython" and sys.byteorder == "little"
+    if not suitable or sysconfig.get_config_var("Py_GIL_DISABLED") or os.environ.get("INSTRUMENT_PURE_PYTHON"):
+        return []
+    from Cython.Build import cythonize
+
+    modules = [
+        Extension(
+            name,
+            [name.replace(".", "/") + ".py"],
+            include_dirs=["instrument/_capture"],
+            extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
+        )
+        for name in COMPILED
+    ]
+    # Annotations are for mypy. The C types are in the .pxd files.
+    directives = {
+        "annotation_typing": False,
+        "binding": False,
+        "embedsignature": True,
+        "embedsignature.format": "clinic",
+    }
+    built = cythonize(modules, build_dir="build", compiler_directives=directives, quiet=True)
+    for module in built:
+        module.optional = True  # With no compiler the install goes on.
+    return built
+
+
+setup(ext_modules=extensions())
