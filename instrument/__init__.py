@@ -3,11 +3,13 @@
 from instrument._capture.api import configure, iterate, library, load, profile
 from instrument._capture.carry import bind, environ
 from instrument._capture.flush import flush
+from instrument._capture.monitor import ResourceMonitor
 from instrument._capture.spans import mark
 from instrument._capture.task import monitored
 from instrument._journal.usage import Usage
 
 __all__ = [
+    "ResourceMonitor",
     "Usage",
     "bind",
     "configure",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from zlib import crc32
 
@@ -20,17 +20,25 @@ EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run
 WRAPPER = 2  # it is `instrument run`, whose own memory is not the job's
 RESETS = 3  # its peak mark is reset when a task begins, and so is true of every open task
+GPU = 4  # it wants GPU readings, and NVML is installed
 # Numbers
 MAPPED = 8  # resident bytes that are our journal's
 SLOTS = 16
 HOST_INTERVAL = 24  # 0 unless a ResourceMonitor is running
 IDLE_INTERVAL = 32  # how often to sample while no task asks; 0 for never
+HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on the monotonic clock
+HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
 _NUMBER = struct.Struct("<d")
 
 _SLOT = 1024
 _REQUEST = struct.Struct("<Qd?H")  # task, interval, per-task, size of the GPU request that follows
-_ANSWER_AT = _SLOT - 96
+# Each answer has its own writer. It is the task's id, a size, that many bytes and a checksum.
+_GPU_ANSWER_AT = 400
+_ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
+_ANSWER = struct.Struct("<QH")
+_GPU_NUMBERS = 4
+_GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
 _ID = struct.Struct("<Q")
 _FREE = bytes(_ID.size)
 _FIRST_SIZE = 8 * _SLOT
@@ -44,18 +52,35 @@ class Request(NamedTuple):
     gpu: bytes
 
 
+class GpuSeen(NamedTuple):
+    """A task's GPU figures so far."""
+
+    peak_gpu_memory: float | None = None
+    gpu_utilization: float | None = None
+    gpu_energy: float | None = None
+    good_until: float | None = None
+    """On the monotonic clock. If no newer answer has come by then, the readings have stopped."""
+    reason: str | None = None
+    devices: tuple[str, ...] = ()
+
+    def at(self, now: float) -> GpuSeen:
+        """A peak stays true as a lower bound. A mean or a sum over part of the task would pass for the whole."""
+        if self.good_until is not None and now <= self.good_until:
+            return self
+        return self._replace(gpu_utilization=None, gpu_energy=None, reason="the GPU readings were interrupted")
+
+
 class Seen(NamedTuple):
     """What the sampler has seen of a task so far."""
 
     peak_memory: float | None = None
     max_children: float | None = None
     max_threads: float | None = None
-    peak_gpu_memory: float | None = None
-    gpu_utilization: float | None = None
-    gpu_energy: float | None = None
+    gpu: GpuSeen | None = None
 
 
-_ANSWER_SIZE = _ID.size + 8 * len(Seen._fields) + format.CHECKSUM.size
+def _pack(values: Sequence[float | None]) -> bytes:
+    return struct.pack(f"<{len(values)}d", *[format.NAN if value is None else value for value in values])
 
 
 class Board:
@@ -84,7 +109,7 @@ class Board:
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()
         request = _REQUEST.pack(task, interval, per_task, len(gpu)) + gpu
-        if len(request) > _ANSWER_AT:
+        if len(request) > _GPU_ANSWER_AT:
             request = _REQUEST.pack(task, interval, per_task, 0)
         # The id last: it is what says that the slot is in use.
         self._area[slot + 8 : slot + len(request)] = request[8:]
@@ -105,15 +130,29 @@ class Board:
         return self.answered(slot, task)
 
     def answered(self, slot: int, task: int) -> Seen | None:
-        area, at = self._area, slot + _ANSWER_AT
-        if _ID.unpack_from(area, at)[0] == task:
-            for _ in range(100):
-                answer = area[at : at + _ANSWER_SIZE]
-                if crc32(answer) == format.WHOLE:
-                    return Seen(*format.parse_numbers(answer[_ID.size : -4], len(Seen._fields)))
-        return None
+        numbers, on_gpu = self._read(slot + _ANSWER_AT, task), self._read(slot + _GPU_ANSWER_AT, task)
+        if not (numbers or on_gpu):
+            return None
+        gpu = None
+        if on_gpu:
+            reason, *devices = on_gpu[8 * _GPU_NUMBERS :].decode().split("\n")
+            memory, utilization, energy, good_until = format.parse_numbers(on_gpu, _GPU_NUMBERS)
+            gpu = GpuSeen(memory, utilization, energy, good_until, reason or None, tuple(devices))
+        peak, children, threads = format.parse_numbers(numbers, 3)
+        return Seen(peak, children, threads, gpu)
+
+    def _read(self, at: int, task: int) -> bytes:
+        for _ in range(100):
+            found, size = _ANSWER.unpack_from(self._area, at)
+            if found != task:
+                break
+            answer = self._area[at : at + _ANSWER.size + size + format.CHECKSUM.size]
+            if crc32(answer) == format.WHOLE:
+                return answer[_ANSWER.size : -format.CHECKSUM.size]
+        return b""
 
     def is_forked(self, slot: int, task: int) -> bool:
+        """Whether the task has a sampler of its own. This stays true after `withdraw`, until that one is gone."""
         return bool(_ID.unpack_from(self._area, slot + _FORKED_AT)[0] == task)
 
     # The sampler's side.
@@ -132,10 +171,19 @@ class Board:
         return bool(_ID.unpack_from(self._area, request.slot)[0] == request.task)
 
     def answer(self, request: Request, seen: Seen) -> None:
-        values = [format.NAN if value is None else value for value in seen]
-        at = request.slot + _ANSWER_AT
-        if self.is_open(request):
-            self._area[at : at + _ANSWER_SIZE] = format.seal(struct.pack(f"<Q{len(seen)}d", request.task, *values))
+        self._write(request, _ANSWER_AT, _pack(seen[:3]))
 
-    def set_forked(self, request: Request) -> None:
-        self._area[request.slot + _FORKED_AT : request.slot + _SLOT] = _ID.pack(request.task)
+    def answer_gpu(self, request: Request, seen: GpuSeen) -> None:
+        # A list that is cut short ends in a name that no device has, so it is not taken for the whole.
+        text = "\n".join([seen.reason or "", *seen.devices]).encode(errors="replace")
+        text = text if len(text) <= _GPU_TEXT else text[: text.rfind(b"\n", 0, _GPU_TEXT - 1) + 1] + b"?"
+        self._write(request, _GPU_ANSWER_AT, _pack(seen[:4]) + text)
+
+    def _write(self, request: Request, offset: int, body: bytes) -> None:
+        answer, at = format.seal(_ANSWER.pack(request.task, len(body)) + body), request.slot + offset
+        if self.is_open(request):
+            self._area[at : at + len(answer)] = answer
+
+    def set_forked(self, request: Request, forked: bool = True) -> None:
+        if forked or self.is_forked(request.slot, request.task):
+            self._area[request.slot + _FORKED_AT : request.slot + _SLOT] = _ID.pack(request.task * forked)

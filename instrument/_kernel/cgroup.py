@@ -20,6 +20,8 @@ class Cgroup(NamedTuple):
 
     def memory_limit(self) -> int | None:
         limits = [number(f"{f}/{name}") for f in self.memory for name in ("memory.max", "memory.limit_in_bytes")]
+        # Under v1 a container cannot see its ancestors, but is told the tightest of their limits.
+        limits += [field(read(f"{f}/memory.stat"), b"hierarchical_memory_limit ") for f in self.memory[:1]]
         return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
 
     def cpu_quota(self) -> tuple[float, str] | None:
@@ -50,7 +52,9 @@ def _folders(controller: str, paths: dict[str, str], table: list[mounts.Mount]) 
         path, found = paths.get("", "/"), [m for m in table if m.kind == "cgroup2"]
     if not found:
         return ()
-    mount = found[-1]
+    # Part of the hierarchy may be mounted a second time. Take the latest mount that holds our group.
+    holding = [m for m in reversed(found) if f"{path}/".startswith(m.root.rstrip("/") + "/")]
+    mount = holding[0] if holding else found[-1]
     # A container sees its own group mounted as the root, whatever the path says.
     below = os.path.relpath(path, mount.root)
     parts = [] if below == "." or below.startswith("..") else below.split("/")

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import select
 import signal
 import time
+from typing import TYPE_CHECKING
 
 from instrument._control import board, launch
-from instrument._control.board import Board, Request
+from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._journal.spool import Spool
-from instrument._sampler import single
-from instrument._sampler.budget import Budget
+from instrument._sampler import child, election
+from instrument._sampler.budget import Budget, Pace
+from instrument._sampler.contained import contained
 from instrument._sampler.exporter import Exporter
+from instrument._sampler.gpu import GpuChild
 from instrument._sampler.log import Log
+from instrument._sampler.single import Singles
 from instrument._sampler.watched import Watched
 
-_LONGEST_NAP = 0.1
+if TYPE_CHECKING:
+    from instrument._sampler.host import Host
+
+_LONGEST_NAP, _SHORTEST_IDLE_NAP = 0.1, 0.005
+# A program may wake us for each of ten thousand tasks a second.
+_REST_AFTER_WAKING = 0.001
+# The more processes there are, the less often each is checked for its death.
+_LOOK_NS_EACH, _LOOK_NS_MOST = 5_000_000, 300_000_000
 _CHORES_EVERY = 1.0
 _COPY_EVERY = 2.0
+
+_Series = tuple[Pace, float, bool]
+"""Its pace, its interval (0 while nobody asks), and whether it was just sampled."""
 
 
 def serve(control: Control) -> None:
@@ -29,11 +42,12 @@ def serve(control: Control) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if (lock := _get_elected(control)) is None:
+    if (lock := election.get_elected(control)) is None:
         return
     sampler = Sampler(control, lock)
     launch.report_ready(control)
-    _sweep(control)
+    with contained(control, "clearing up after earlier runs"):
+        election.sweep(control)
     while True:
         sampler.run()
         # Deaf first, then a last look: whoever joins after it finds no sampler and starts one.
@@ -44,49 +58,21 @@ def serve(control: Control) -> None:
     sampler.finish()
 
 
-def _get_elected(control: Control) -> int | None:
-    """Waits for a sampler that is leaving, but not for one that is serving."""
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline and not control.wake():
-        try:
-            lock = os.open(control.path, os.O_RDONLY)
-        except FileNotFoundError:
-            return None
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(lock), os.stat(control.path)):
-                return lock
-        os.close(lock)
-        time.sleep(0.02)
-    with contextlib.suppress(OSError):
-        launch.report_ready(control)
-    return None
-
-
-def _sweep(own: Control) -> None:
-    """Clear up after runs whose sampler was killed along with them."""
-    for control in Control.all_under(os.path.dirname(own.path)):
-        with contextlib.suppress(OSError):
-            if time.time() - os.stat(control.path).st_mtime > 60 and not (control.has_live_member() or control.wake()):
-                for member in filter(None, map(control.member, control.member_names())):
-                    if member.local != member.folder:
-                        Spool(member.local, member.folder, member.settings["max_size"]).forget(member.journal)
-                    control.forget(member)
-                control.remove()
-
-
 class Sampler:
     def __init__(self, control: Control, lock: int) -> None:
         self._control = control
         self._lock = lock
         self._watched: dict[str, Watched] = {}
-        self._singles: dict[int, tuple[int, Watched, Request]] = {}
+        self._singles = Singles(self._fork)
+        self._gpu = GpuChild(control, self._fork)
+        self._host: Host | None = None
+        self._host_pace = Pace()
         self._log: Log | None = None
         self._spool: Spool | None = None
         self._exporter: Exporter | None = None
         self._exit_timeout = 0.0
         self._budget = Budget()
-        self._chores_at = self._copied_at = self._resume_at = 0.0
+        self._chores_at = self._copied_at = 0.0
         self.listen()
 
     def listen(self) -> None:
@@ -97,16 +83,20 @@ class Sampler:
     def stop_listening(self) -> None:
         os.close(self._pipe)
 
+    def _fork(self, work: child.Work) -> int:
+        return child.fork(self._control, (self._lock, self._pipe), work)
+
     def admit(self) -> bool:
         """Take on the processes that have joined. True if there is any to watch."""
         for name in self._control.member_names():
             if name not in self._watched and (member := self._control.member(name)):
                 try:
                     self._watched[name] = Watched(member, Board(self._control.board_path(member), create=False))
-                except (OSError, ValueError):
+                except (OSError, ValueError, LookupError, TypeError):
                     self._control.forget(member)
                     continue
-                self._prepare_for(member)
+                with contained(self._control, "taking on a process"):
+                    self._prepare_for(member)
         return bool(self._watched)
 
     def _prepare_for(self, member: Member) -> None:
@@ -126,70 +116,83 @@ class Sampler:
     def run(self) -> None:
         """Until every process has ended and export is drained."""
         self.admit()
+        woken = False
         while True:
             if self._exporter is not None:
-                self._exporter.keep_running()
-            nap = self._tick()
+                with contained(self._control, "starting the exporter"):
+                    self._exporter.keep_running()
             self._do_chores()
+            nap = self._tick()
             if self._exporter is not None and self._watched:
                 self._exporter.carry_on()
             elif not self._watched:
                 if self._exporter is None or self._exporter.is_drained(self._exit_timeout):
                     return
                 nap = 0.02
-            if select.select([self._pipe], [], [], nap)[0]:
-                os.read(self._pipe, 4096)
+            rest = min(nap, _REST_AFTER_WAKING) if woken else 0.0
+            if rest:
+                time.sleep(rest)
+            if woken := bool(select.select([self._pipe], [], [], nap - rest)[0]):
+                os.read(self._pipe, 1 << 16)
                 self.admit()
 
     def _tick(self) -> float:
         """Sample what is due, and return how long to sleep."""
-        nap, shortest, sampled = _LONGEST_NAP, float("inf"), False
+        self._bury_the_dead()
+        cpu, series = time.process_time(), []
+        if (log := self._log) is not None:
+            for watched in self._watched.values():
+                with contained(self._control, "sampling a process"):
+                    series.append(self._sample(watched, log))
+            with contained(self._control, "sampling the host"):
+                series.append(self._sample_host(log))
+        if taken := [interval for _, interval, sampled in series if sampled]:
+            self._budget.settle(min(taken), cpu)
+        self._singles.reap(self._watched.values())
+        if any(watched.wants_gpu() for watched in self._watched.values()):
+            with contained(self._control, "starting to read the GPUs"):
+                self._gpu.keep_running()
+        # A task at its process's own interval does not wake us, so we must come by that often.
+        idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
+        now = time.monotonic()
+        waits = [pace.due(interval, self._budget) - now for pace, interval, _ in series if interval]
+        return max(0.0, min(_LONGEST_NAP, idle, *waits))
+
+    def _sample(self, watched: Watched, log: Log) -> _Series:
+        requests = list(watched.board.requests())
+        shared = [request for request in requests if not (request.per_task and self._singles.serve(watched, request))]
+        idle = 0 if requests else watched.board.number(board.IDLE_INTERVAL)
+        interval = min((request.interval for request in shared), default=idle)
+        if sampled := interval > 0 and watched.pace.take(interval, self._budget):
+            watched.sample(shared, log, interval, watched.pace.slowed)
+        return watched.pace, interval, sampled
+
+    def _sample_host(self, log: Log) -> _Series:
+        """One series, at the shortest interval that any monitor of any process asks for."""
+        boards = [each.board for each in self._watched.values() if each.board.number(board.HOST_INTERVAL) > 0]
+        interval = min((each.number(board.HOST_INTERVAL) for each in boards), default=0)
+        asked = [(each, each.number(board.HOST_ASKED)) for each in boards]
+        at_once = any(when > each.number(board.HOST_READ) for each, when in asked)
+        if not interval:
+            self._host, self._host_pace = None, Pace()  # A restart does not look back over the gap.
+        if sampled := interval > 0 and self._host_pace.take(interval, self._budget, anyway=at_once):
+            from instrument._sampler.host import Host  # psutil, which most runs do without
+
+            self._host = self._host or Host()
+            self._host.sample(log, interval, self._host_pace.slowed)
+            for each, when in asked:
+                each.set_number(board.HOST_READ, when)
+        return self._host_pace, interval, sampled
+
+    def _bury_the_dead(self) -> None:
+        lately = time.monotonic_ns() - min(_LOOK_NS_MOST, _LOOK_NS_EACH * len(self._watched))
         for name, watched in list(self._watched.items()):
-            if watched.board.flag(board.CLOSED) or watched.state() is None:
+            if watched.board.flag(board.CLOSED) or (watched.alive_at < lately and watched.state() is None):
                 self._bury(name)
-                continue
-            requests = list(watched.board.requests())
-            shared = [request for request in requests if not (request.per_task and self._fork_for(watched, request))]
-            interval = min(
-                (r.interval for r in shared),
-                default=0 if requests else watched.board.number(board.IDLE_INTERVAL),
-            )
-            nap = min(nap, watched.member.settings["interval"])
-            if not interval or self._log is None:
-                continue
-            shortest, now = min(shortest, interval), time.monotonic()
-            due = watched.sampled_at + interval
-            # A little early is better than a wake-up of its own for each process.
-            if now >= max(due - interval / 10, self._resume_at):
-                watched.sample(shared, self._log, interval, slowed=self._resume_at > due)
-                watched.sampled_at, due, sampled = now, now + interval, True
-            nap = min(nap, max(due, self._resume_at) - time.monotonic())
-        if sampled:
-            self._resume_at = time.monotonic() + self._budget.pause(shortest)
-        self._reap_singles()
-        return max(0.0, nap)
-
-    def _fork_for(self, watched: Watched, request: Request) -> bool:
-        if request.task not in self._singles:
-            try:
-                pid = single.fork(watched, request, [self._lock, self._pipe])
-            except OSError:
-                return False  # No more processes: this one samples the task itself.
-            self._singles[request.task] = pid, watched, request
-            watched.board.set_forked(request)
-        return True
-
-    def _reap_singles(self) -> None:
-        for task, (pid, watched, request) in list(self._singles.items()):
-            over = not watched.board.is_open(request) or watched.member.name not in self._watched
-            if over:
-                os.kill(pid, signal.SIGKILL)
-            if os.waitpid(pid, 0 if over else os.WNOHANG)[0]:
-                del self._singles[task]
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
-        with contextlib.suppress(OSError):
+        with contained(self._control, "recording a process's end"), contextlib.suppress(OSError):
             # Drained first: whoever sees the death must also see every span that ended before it.
             if self._spool is not None:
                 self._spool.copy()
@@ -204,9 +207,11 @@ class Sampler:
         self._chores_at = now + _CHORES_EVERY
         self.admit()
         for watched in self._watched.values():
-            watched.note_oom_kills()
+            with contained(self._control, "sampling a process"):
+                watched.note_oom_kills()
         if self._log is not None:
-            self._log.check()
+            with contained(self._control, "checking the sampler's journal"):
+                self._log.check()
         if self._spool is not None and now > self._copied_at + _COPY_EVERY - 0.5:
             self._copied_at = now
             try:
@@ -215,6 +220,7 @@ class Sampler:
                 self._control.leave_warning("disk", f"cannot copy the recording to INSTRUMENT_DIR ({error}).")
 
     def finish(self) -> None:
+        self._gpu.stop()
         if self._exporter is not None:
             self._exporter.stop()
         if self._spool is not None:

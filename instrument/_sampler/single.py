@@ -1,40 +1,57 @@
-"""`sampler="per-task"`: a fork of the sampler that serves one task, at that task's interval."""
+"""`sampler="per-task"`: forks of the sampler that each serve one task, at that task's interval."""
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import time
+from collections.abc import Collection
 
 from instrument._control.board import Request
-from instrument._sampler.budget import Budget
+from instrument._sampler.budget import Budget, Pace
+from instrument._sampler.child import Fork, Wanted
 from instrument._sampler.log import Log
 from instrument._sampler.watched import Watched
 
-_LONGEST_NAP = 0.05
+_LONGEST_NAP = 0.1
 
 
-def fork(watched: Watched, request: Request, descriptors: list[int]) -> int:
-    """Returns the child's pid. `descriptors` are the sampler's lock and pipe, which must die with the sampler."""
-    if pid := os.fork():
-        return pid
-    try:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        _serve(watched, request)
-    finally:
-        os._exit(0)
+class Singles:
+    def __init__(self, fork: Fork) -> None:
+        self._fork = fork
+        # The pid is 0 for a task whose child could not be made or has died: the sampler serves that one itself.
+        self._children: dict[tuple[Watched, Request], int] = {}
+
+    def serve(self, watched: Watched, request: Request) -> bool:
+        """Whether the task has a child of its own, which is forked if need be."""
+        if (watched, request) not in self._children:
+            try:
+                self._children[watched, request] = self._fork(functools.partial(_serve, watched, request))
+            except OSError:
+                self._children[watched, request] = 0
+            watched.board.set_forked(request)
+        return self._children[watched, request] != 0
+
+    def reap(self, alive: Collection[Watched]) -> None:
+        for (watched, request), pid in list(self._children.items()):
+            if watched.board.is_open(request) and watched in alive:
+                if pid and os.waitpid(pid, os.WNOHANG)[0]:
+                    self._children[watched, request] = 0
+                continue
+            if pid:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            del self._children[watched, request]
+            watched.board.set_forked(request, False)
 
 
-def _serve(watched: Watched, request: Request) -> None:
-    log, budget, sampler = Log(watched.member), Budget(), os.getppid()
-    due, slowed = 0.0, False
+def _serve(watched: Watched, request: Request, wanted: Wanted) -> None:
+    log, budget, pace = Log(watched.member), Budget(), Pace()
     # A replacement for a sampler that was killed forks its own child for the task.
-    while watched.board.is_open(request) and os.getppid() == sampler and watched.state():
-        if (now := time.monotonic()) >= due:
-            watched.sample([request], log, request.interval, slowed)
-            pause = budget.pause(request.interval)
-            due, slowed = now + max(request.interval, pause), pause > request.interval
-        time.sleep(min(_LONGEST_NAP, max(0.0, due - time.monotonic())))
+    while watched.board.is_open(request) and wanted():
+        if pace.take(request.interval, budget):
+            cpu = time.process_time()
+            watched.sample([request], log, request.interval, pace.slowed)
+            budget.settle(request.interval, cpu)
+        time.sleep(min(_LONGEST_NAP, max(0.0, pace.due(request.interval, budget) - time.monotonic())))

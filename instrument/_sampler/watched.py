@@ -12,26 +12,39 @@ from instrument._journal.model import Sample
 from instrument._kernel import cgroup, process
 from instrument._kernel.process import Stat
 from instrument._kernel.tree import Tree
+from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
+
+
+def state_of(member: Member) -> Stat | None:
+    """None once the process has died."""
+    state = process.stat(member.pid)
+    return None if state is None or state.start != member.start or state.status == "zombie" else state
 
 
 class Watched:
     def __init__(self, member: Member, shared: Board) -> None:
         self.member = member
         self.board = shared
-        self.sampled_at = 0.0
+        self.interval = float(member.settings["interval"])
+        self.pace = Pace()
         self.alive_at = 0
         self._tree = Tree()
+        self._cpu = 0.0, 0.0
         self._seen: dict[int, Seen] = {}
         self._oom_kills = self._outlived = member.facts.get("oom_kills")
 
     def state(self) -> Stat | None:
-        """None once the process has died."""
-        now, state = time.monotonic_ns(), process.stat(self.member.pid)
-        if state is None or state.start != self.member.start or state.status == "zombie":
-            return None
-        self.alive_at = now
+        now, state = time.monotonic_ns(), state_of(self.member)
+        if state is not None:
+            self.alive_at = now
         return state
+
+    def wants_gpu(self) -> bool:
+        """With `sampler="off"` nothing asks for samples, and so NVML is not started."""
+        if not self.board.flag(board.GPU):
+            return False
+        return any(map(self.board.number, (board.IDLE_INTERVAL, board.HOST_INTERVAL, board.SLOTS)))
 
     def sample(self, requests: list[Request], log: Log, interval: float, slowed: bool) -> None:
         """Record the process and its descendants, and tell the tasks in `requests`, which were read before."""
@@ -61,8 +74,7 @@ class Watched:
         sample = Sample(
             "",
             now,
-            user + tree.user,
-            system + tree.system,
+            *self._steady(user + tree.user, system + tree.system),
             memory,
             *([mine + theirs for mine, theirs in zip(io, tree.io, strict=True)] if io else [None] * 4),
         )._replace(
@@ -85,13 +97,25 @@ class Watched:
         log.write(format.numbers(format.SAMPLE, now, number, model.sample_numbers(sample)))
         self._answer(requests, Seen(max(memory, peak or 0), children, threads))
 
+    def _steady(self, user: float, system: float) -> tuple[float, float]:
+        """The sum is exact, but its split is an estimate that wavers. A total that falls looks like a restart."""
+        total, (last_user, last_system) = user + system, self._cpu
+        if total >= last_user + last_system - 1e-6:
+            system = max(last_system, min(system, total - last_user))
+            user = max(last_user, total - system)
+        self._cpu = user, system
+        return self._cpu
+
     def _answer(self, requests: list[Request], now: Seen) -> None:
         known, self._seen = self._seen, {}
+        raised: dict[Seen, Seen] = {}  # A thousand tasks have seen much the same.
         for request in requests:
             before = known.get(request.task)
             # After a restart, go on from what the previous sampler had seen.
-            before = before or self.board.answered(request.slot, request.task) or Seen()
-            seen = Seen(*(max(old or 0, new or 0) for old, new in zip(before[:3], now[:3], strict=True)))
+            before = before or Seen(*(self.board.answered(request.slot, request.task) or Seen())[:3])
+            if (seen := raised.get(before)) is None:
+                peak, children, threads = (max(a or 0, b or 0) for a, b in zip(before[:3], now[:3], strict=True))
+                seen = raised[before] = Seen(peak, children, threads)
             self._seen[request.task] = seen
             if seen != before:
                 self.board.answer(request, seen)
@@ -111,5 +135,11 @@ class Watched:
         death = {
             "time": self.alive_at and self.alive_at + wall_offset,
             "cause": "oom_killed" if oom else "killed",
+            "gpu": self._last_gpu_figures(),
         }
         layout.write_json(layout.death_path(self.member.folder, self.member.journal), death)
+
+    def _last_gpu_figures(self) -> dict[str, tuple[float | None, ...]]:
+        """Peak memory, utilization and energy, by the span id of each task that was open on a GPU."""
+        answers = {r.task: self.board.answered(r.slot, r.task) for r in self.board.requests() if r.gpu}
+        return {f"{task:016x}": s.gpu.at(self.alive_at / 1e9)[:3] for task, s in answers.items() if s and s.gpu}

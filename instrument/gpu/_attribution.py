@@ -1,14 +1,13 @@
-"""Decides which of the processes that NVML lists are a task's.
+"""Decides which of the processes that NVML lists are in a task's process tree.
 
 On the host, pids say. In a container, some drivers list the host's pids, which match none of ours or the
 wrong one, and others translate them. There a pid proves nothing alone, and /proc supplies the proof: it shows
 which of our processes hold a context, and each of those must be somewhere in NVML's lists.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from instrument.gpu import _visible
 from instrument.gpu._devices import Device, Reading
 from instrument.gpu._probe import Snapshot
 
@@ -25,19 +24,19 @@ _Readings = list[tuple[Device, Reading]]
 
 @dataclass(frozen=True)
 class Share:
-    """The task's part of one snapshot."""
+    """A process tree's part of one snapshot."""
 
-    uuids: frozenset[str] = frozenset()
-    memory: int | None = None
-    reason: str | None = None
-    """Why `memory` is unknown, if the task is on a GPU."""
+    memory: Mapping[str, int | None] = field(default_factory=dict)
+    """By the UUID of each device that lists the tree. `None` where the driver gives no size."""
+    possible: Sequence[tuple[Device, Reading]] = ()
+    """Where its contexts can be, if it has some and no device can be seen to list it."""
 
 
 class Attribution:
-    def __init__(self, cuda_visible_devices: str | None, cuda_device_order: str | None) -> None:
-        self._value, self._order = cuda_visible_devices, cuda_device_order
-        self._visible: frozenset[str] | None = None
-        self._strangers: set[int] | None = None
+    """Follows one process tree for as long as it lives: what one task proved holds for the next."""
+
+    def __init__(self) -> None:
+        self._strangers: set[int] = set()
         self._holders: set[int] = set()
         self._aliases: set[int] = set()  # NVML's pids for `_holders`, once they are proved
 
@@ -50,13 +49,11 @@ class Attribution:
             if ours := listed.intersection(pids):
                 return _share_of(readings, ours)
             holders = {pid for pid in pids if snapshot.client(pid).has_context} if unlisted else set()
-            return self._by_elimination(snapshot, _within_reach(snapshot, unlisted, holders))
+            return Share(possible=_within_reach(snapshot, unlisted, holders))
 
-        if self._strangers is None:
-            # Whoever was there before the task touched the driver is someone else.
-            untouched = listed and not any(snapshot.client(pid).maybe for pid in pids)
-            self._strangers = listed if untouched else set()
-        self._strangers = self._strangers & listed
+        # Whoever is there before the tree touches the driver is someone else.
+        untouched = listed - self._strangers and not any(snapshot.client(pid).maybe for pid in pids)
+        self._strangers = listed if untouched else self._strangers & listed
         holders = {pid for pid in pids if snapshot.client(pid).has_context} if listed or unlisted else set()
         if holders != self._holders:
             # /proc is read after NVML, so these lists may lack a new context. The next ones have it.
@@ -75,22 +72,7 @@ class Attribution:
             self._aliases = suspects
         if ours := self._aliases & listed:
             return _share_of(readings, ours)
-        return self._by_elimination(
-            snapshot, [(d, r) for d, r in reach if r.processes is None or _pids([(d, r)]) & suspects]
-        )
-
-    def _by_elimination(self, snapshot: Snapshot, possible: _Readings) -> Share:
-        """The memory is unknown, yet if the context can only be on one device, the task used that one."""
-        if not possible:
-            return Share()
-        if self._visible is None:
-            ambiguous = _visible.indices_are_ambiguous(snapshot.inventory.gpus, self._value, self._order)
-            chosen = _visible.select(snapshot.inventory, self._value)
-            self._visible = frozenset(() if ambiguous or self._value is None else (d.uuid for d in chosen))
-        # A subprocess may have a CUDA_VISIBLE_DEVICES of its own, outside the task's.
-        possible = [(d, r) for d, r in possible if d.uuid in self._visible] or possible
-        reason = NO_LIST if all(reading.processes is None for _, reading in possible) else SHARED
-        return Share(frozenset([possible[0][0].uuid] if len(possible) == 1 else ()), None, reason)
+        return Share(possible=[(d, r) for d, r in reach if r.processes is None or _pids([(d, r)]) & suspects])
 
 
 def _pids(readings: _Readings) -> set[int]:
@@ -109,7 +91,8 @@ def _within_reach(snapshot: Snapshot, readings: _Readings, holders: set[int]) ->
 
 
 def _share_of(readings: _Readings, pids: set[int]) -> Share:
-    found = [(d.uuid, p.memory) for d, reading in readings for p in reading.processes or () if p.pid in pids]
-    uuids = frozenset(uuid for uuid, _ in found)
-    sizes = [size for _, size in found if size is not None]
-    return Share(uuids, sum(sizes)) if len(sizes) == len(found) else Share(uuids, None, NO_SIZE)
+    memory: dict[str, int | None] = {}
+    for device, reading in readings:
+        if sizes := [process.memory for process in reading.processes or () if process.pid in pids]:
+            memory[device.uuid] = None if None in sizes else sum(filter(None, sizes))
+    return Share(memory)

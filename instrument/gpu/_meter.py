@@ -4,15 +4,13 @@ Every device is followed from the task's start, since which ones the task uses s
 """
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 
-from instrument.gpu._attribution import UNUSED, Attribution
+from instrument.gpu import _visible
+from instrument.gpu._attribution import NO_LIST, NO_SIZE, SHARED, UNUSED, Share
 from instrument.gpu._devices import Reading
 from instrument.gpu._energy import Energy
-from instrument.gpu._probe import Probe, Snapshot
-
-__all__ = ["GpuUsage", "Meter", "Probe", "Snapshot"]
+from instrument.gpu._probe import Snapshot
 
 NO_UTILIZATION = "the device does not report utilization (a MIG instance never does)"
 NO_ENERGY = "the device did not report energy or power for long enough (a MIG instance never does)"
@@ -56,24 +54,36 @@ class Meter:
     """Takes the two variables as the task's process had them when the task started; `None` is unset."""
 
     def __init__(self, cuda_visible_devices: str | None, cuda_device_order: str | None) -> None:
-        self._attribution = Attribution(cuda_visible_devices, cuda_device_order)
+        self._value, self._order = cuda_visible_devices, cuda_device_order
+        self._visible: frozenset[str] | None = None
         self._tracks: defaultdict[str, _Track] = defaultdict(_Track)
         self._used: set[str] = set()
         self._peak: int | None = None
         self._no_memory = UNUSED
-        self.memory: int | None = None
-        """The task's GPU memory in the last snapshot."""
 
-    def add(self, monotonic_ns: int, snapshot: Snapshot, pids: Collection[int]) -> None:
-        """Take in a snapshot just read, with the pids of the task's process and its descendants."""
+    def add(self, monotonic_ns: int, snapshot: Snapshot, share: Share) -> None:
+        """Take in a snapshot just read, with the share of the task's process and its descendants."""
         for device, reading in snapshot.readings:
             self._tracks[device.uuid].add(monotonic_ns, reading)
-        share = self._attribution.share(snapshot, pids)
-        self._used |= share.uuids
-        self._no_memory = share.reason or self._no_memory
-        self.memory = share.memory
-        if share.memory is not None:
-            self._peak = max(self._peak or 0, share.memory)
+        self._used.update(share.memory)
+        if None in share.memory.values():
+            self._no_memory = NO_SIZE
+        elif share.memory:
+            self._peak = max(self._peak or 0, sum(filter(None, share.memory.values())))
+        elif share.possible:
+            self._eliminate(snapshot, share)
+
+    def _eliminate(self, snapshot: Snapshot, share: Share) -> None:
+        """The memory is unknown, yet if the context can only be on one device, the task used that one."""
+        if self._visible is None:
+            ambiguous = _visible.indices_are_ambiguous(snapshot.inventory.gpus, self._value, self._order)
+            chosen = _visible.select(snapshot.inventory, self._value)
+            self._visible = frozenset(() if ambiguous or self._value is None else (d.uuid for d in chosen))
+        # A subprocess may have a CUDA_VISIBLE_DEVICES of its own, outside the task's.
+        possible = [(d, r) for d, r in share.possible if d.uuid in self._visible] or share.possible
+        self._no_memory = NO_LIST if all(reading.processes is None for _, reading in possible) else SHARED
+        if len(possible) == 1:
+            self._used.add(possible[0][0].uuid)
 
     def usage(self) -> GpuUsage:
         used = sorted(self._used)

@@ -1,7 +1,7 @@
 """The setting that turns GPU readings off."""
 
-import os
+from instrument import _settings
 
 
 def enabled() -> bool:
-    return os.environ.get("INSTRUMENT_GPU", "").strip().lower() not in ("0", "false", "no", "off")
+    return _settings.current().gpu

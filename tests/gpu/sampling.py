@@ -4,19 +4,24 @@ import os
 import subprocess
 import sys
 
-from instrument.gpu._meter import Meter, Probe
+from instrument.gpu._attribution import Attribution
+from instrument.gpu._meter import Meter
+from instrument.gpu._probe import Probe
 
 
 class Task:
     def __init__(self):
         self.meter = Meter(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+        self._attribution = Attribution()
         self.pids = [os.getpid()]
         self._probe, self._seconds, self._children = Probe(), 0, []
 
     def tick(self, times=1, seconds=1):
         for _ in range(times):
             self._seconds += seconds
-            self.meter.add(self._seconds * 10**9, self._probe.read(), self.pids)
+            snapshot = self._probe.read()
+            self.share = self._attribution.share(snapshot, self.pids)
+            self.meter.add(self._seconds * 10**9, snapshot, self.share)
         return self.meter.usage()
 
     def spawn(self, call, *, in_tree=True):

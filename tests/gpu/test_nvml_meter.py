@@ -33,7 +33,7 @@ def test_the_visible_device_is_read_and_not_device_0(machine, by_uuid):
         machine.use(2, 2 * GiB)
         machine.set(2, utilization=0.4, energy=1350)
         usage = task.tick()
-        assert (usage.peak_gpu_memory, task.meter.memory) == (3 * GiB, 2 * GiB), usage
+        assert (usage.peak_gpu_memory, sum(task.share.memory.values())) == (3 * GiB, 2 * GiB), usage
         assert (round(usage.gpu_utilization, 9), usage.gpu_energy) == (0.7, 350), usage
         assert (usage.devices, usage.reason) == ((machine.uuid(2),), None), usage
     """

@@ -1,0 +1,32 @@
+"""Forks of the sampler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+
+from instrument._control.rendezvous import Control
+from instrument._sampler.contained import contained
+
+Wanted = Callable[[], bool]
+"""Turns false in the child if the sampler dies."""
+Work = Callable[[Wanted], None]
+Fork = Callable[[Work], int]
+
+
+def fork(control: Control, descriptors: Iterable[int], work: Work) -> int:
+    """Run `work` in a child and return its pid.
+
+    `descriptors` are the sampler's lock and pipe, which must die with the sampler.
+    """
+    sampler, status = os.getpid(), 1
+    if pid := os.fork():
+        return pid
+    try:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        with contained(control, "a child of the sampler"):
+            work(lambda: os.getppid() == sampler)
+            status = 0
+    finally:
+        os._exit(status)

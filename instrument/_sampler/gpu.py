@@ -1,0 +1,46 @@
+"""Keeps a fork of the sampler reading the GPUs.
+
+NVML can take seconds to start, block for as long as a device is in trouble, start threads, or crash. None of
+that may happen in the sampler itself.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+
+from instrument._control.rendezvous import Control
+from instrument._sampler.child import Fork, Wanted
+
+
+class GpuChild:
+    def __init__(self, control: Control, fork: Fork) -> None:
+        self._control = control
+        self._fork = fork
+        self._pid = 0
+        self._start_at = 0.0
+        self._pause = 0.5
+
+    def keep_running(self) -> None:
+        now = time.monotonic()
+        if self._pid:
+            ended, status = os.waitpid(self._pid, os.WNOHANG)
+            if not ended:
+                return
+            # It leaves of its own accord only where there is no GPU.
+            self._pid, self._start_at = 0, now + self._pause if status else float("inf")
+            self._pause = min(2 * self._pause, 60)
+        if now >= self._start_at:
+            self._start_at = now + self._pause  # Should the fork fail.
+            self._pid = self._fork(self._work)
+
+    def _work(self, wanted: Wanted) -> None:
+        from instrument._sampler import gpu_loop
+
+        gpu_loop.serve(self._control, wanted)
+
+    def stop(self) -> None:
+        # No wait: one that is stuck in the driver may take its time to die.
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)

@@ -1,0 +1,171 @@
+"""The GPU child's life: read every device once per tick, record it, and tell each open task its figures."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from typing import Any
+
+from instrument import _settings
+from instrument._capture.gpu import variables
+from instrument._control import board
+from instrument._control.board import Board, GpuSeen, Request
+from instrument._control.rendezvous import Control, Member
+from instrument._journal import format
+from instrument._kernel.tree import Tree
+from instrument._sampler.budget import Budget, Pace
+from instrument._sampler.child import Wanted
+from instrument._sampler.contained import contained
+from instrument._sampler.log import Log
+from instrument._sampler.watched import state_of
+from instrument.gpu._attribution import UNUSED, Attribution, Share
+from instrument.gpu._meter import Meter
+from instrument.gpu._probe import Probe, Snapshot
+
+_LONGEST_NAP = 0.05
+_SHORTEST_INTERVAL = 0.01
+# The sensors move less often than this, so closer records would only repeat each other.
+_RECORD_EVERY = 0.09
+# An answer that is this late means that the readings have stopped.
+_LATE = 3.0
+# A tick that takes this long is stuck in the driver. The alarm ends this process, and the sampler forks another.
+_STUCK = 60
+
+
+def serve(control: Control, wanted: Wanted) -> None:
+    _settings.update({"gpu": True})  # A program has asked, whatever the environment says.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(_STUCK)
+    probe = Probe()
+    if probe.read() is None:
+        return
+    gpus = _Gpus(control, probe)
+    while wanted():
+        signal.alarm(_STUCK)
+        time.sleep(gpus.tick())
+
+
+class _Gpus:
+    def __init__(self, control: Control, probe: Probe) -> None:
+        self._control = control
+        self._probe = probe
+        self._users: dict[str, _User] = {}
+        self._budget, self._pace = Budget(), Pace()
+        self._log: Log | None = None
+        self._recorded_at = 0.0
+
+    def tick(self) -> float:
+        """Read the devices if that is due, and return how long to sleep."""
+        if time.monotonic() < self._budget.resume_at:
+            return _SHORTEST_INTERVAL
+        self._admit()
+        # Read before the devices, so that no task is given a reading from before it began.
+        asking = {user: list(user.board.requests()) for user in self._users.values() if user.board.flag(board.GPU)}
+        intervals = [request.interval for requests in asking.values() for request in requests]
+        intervals += [user.board.number(at) for user in asking for at in (board.IDLE_INTERVAL, board.HOST_INTERVAL)]
+        if not any(intervals):
+            return _LONGEST_NAP
+        interval = max(_SHORTEST_INTERVAL, min(filter(None, intervals)))
+        if self._pace.take(interval, self._budget):
+            self._sample(asking, interval)
+        return min(_LONGEST_NAP, max(0.0, self._pace.due(interval, self._budget) - time.monotonic()))
+
+    def _admit(self) -> None:
+        known, self._users = self._users, {}
+        for name in self._control.member_names():
+            if name in known:
+                self._users[name] = known[name]
+            elif member := self._control.member(name):
+                with contextlib.suppress(OSError, ValueError):  # It has just left.
+                    self._users[name] = _User(member, Board(self._control.board_path(member), create=False))
+
+    def _sample(self, asking: dict[_User, list[Request]], interval: float) -> None:
+        cpu, began = time.process_time(), time.monotonic_ns()
+        if (snapshot := self._probe.read()) is None:
+            return
+        now, shares = time.monotonic_ns(), {}
+        for user, requests in asking.items():
+            with contained(self._control, "reading a process's GPU use"):
+                shares[user] = user.share(snapshot)
+                user.measure(requests, now, snapshot, shares[user])
+        self._budget.settle(interval, cpu)
+        good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
+        for user in shares:
+            user.answer(good_until)
+        if shares and time.monotonic() >= self._recorded_at + _RECORD_EVERY:
+            self._recorded_at = time.monotonic()
+            self._record(now, snapshot, shares)
+
+    def _record(self, now: int, snapshot: Snapshot, shares: dict[_User, Share]) -> None:
+        everything = any(user.board.number(board.HOST_INTERVAL) for user in shares)
+        used = {uuid for share in shares.values() for uuid in (*share.memory, *(d.uuid for d, _ in share.possible))}
+        parents = {gpu.index: gpu.uuid for gpu in snapshot.inventory.gpus}
+        for device, reading in snapshot.readings:
+            if not (everything or device.uuid in used):
+                continue
+            held = {user.member.journal: share.memory.get(device.uuid) for user, share in shares.items()}
+            values = {
+                "uuid": device.uuid,
+                "index": device.index,
+                "name": device.name,
+                "mig_index": device.mig_index,
+                "parent": None if device.mig_index is None else parents[device.index],
+                "utilization": reading.utilization,
+                "memory_used": reading.memory_used,
+                "memory_total": device.memory_total,
+                "power": reading.power,
+                "energy": reading.energy,
+                "temperature": reading.temperature,
+                "process_memory": _known(held) or None,
+            }
+            self._log = self._log or Log(next(iter(shares)).member)
+            self._log.write(format.facts(format.GPU, now, 0, _known(values)))
+        if self._log is not None:
+            self._log.check()
+
+
+def _known(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _User:
+    """One recording process with its descendants, and its open tasks."""
+
+    def __init__(self, member: Member, shared: Board) -> None:
+        self.member = member
+        self.board = shared
+        self._tree = Tree()
+        self._attribution = Attribution()
+        self._meters: dict[Request, Meter] = {}
+        self._earlier: dict[Request, GpuSeen] = {}
+
+    def share(self, snapshot: Snapshot) -> Share:
+        pids = []
+        if any(reading.processes != () for _, reading in snapshot.readings) and (root := state_of(self.member)):
+            pids = [root.pid, *(state.pid for state in self._tree.descendants(root).alive)]
+        return self._attribution.share(snapshot, pids)
+
+    def measure(self, requests: list[Request], now: int, snapshot: Snapshot, share: Share) -> None:
+        self._meters = {request: self._meters.get(request) or self._begin(request) for request in requests}
+        self._earlier = {request: seen for request, seen in self._earlier.items() if request in self._meters}
+        for meter in self._meters.values():
+            meter.add(now, snapshot, share)
+
+    def _begin(self, request: Request) -> Meter:
+        if (seen := self.board.answered(request.slot, request.task)) and seen.gpu:
+            self._earlier[request] = seen.gpu
+        return Meter(*variables(request.gpu))
+
+    def answer(self, good_until: float) -> None:
+        for request, meter in self._meters.items():
+            usage = meter.usage()
+            figures = usage.peak_gpu_memory, usage.gpu_utilization, usage.gpu_energy
+            seen = GpuSeen(*figures, good_until, usage.reason, usage.devices)
+            if earlier := self._earlier.get(request):
+                # The child before this one died in mid-task. Only the peak can be carried over the gap.
+                peak = max(earlier.peak_gpu_memory or 0, seen.peak_gpu_memory or 0) or None
+                seen = GpuSeen(peak, devices=tuple(sorted({*earlier.devices, *seen.devices})))
+            if seen.devices or seen.reason != UNUSED:
+                self.board.answer_gpu(request, seen)
