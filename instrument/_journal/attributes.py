@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 
+from instrument._journal import format
+
 Scalar = str | bool | int | float | bytes
 Value = Scalar | tuple[Scalar, ...]
 
@@ -12,6 +14,8 @@ _KEY = struct.Struct("<H")
 _SIZED = struct.Struct("<cI")
 _INTEGER = struct.Struct("<cq")
 _FLOAT = struct.Struct("<cd")
+# Capture adds a few of its own to the program's.
+MOST = 2 * format.MAX_ATTRIBUTES
 
 
 def encode_one(key: str, value: Value) -> bytes:
@@ -39,16 +43,20 @@ def _encode_value(value: Value) -> bytes:
 
 
 def decode(data: bytes) -> dict[str, Value]:
-    """The attributes in `data`, up to the first that is malformed."""
+    """The attributes in `data`, up to the first that is malformed or past a limit."""
     found: dict[str, Value] = {}
     at = 0
     try:
-        while at < len(data):
+        for _ in range(MOST):
+            if at >= len(data):
+                break
             end = at + _KEY.size + _KEY.unpack_from(data, at)[0]
             key = data[at + _KEY.size : end].decode(errors="replace")
             if data[end : end + 1] == b"l":
                 items, at = [], end + _SIZED.size
-                for _ in range(_SIZED.unpack_from(data, end)[1]):
+                if (count := _SIZED.unpack_from(data, end)[1]) > format.MAX_ITEMS:
+                    break
+                for _ in range(count):
                     item, at = _decode_scalar(data, at)
                     items.append(item)
                 found[key] = tuple(items)
@@ -64,7 +72,7 @@ def _decode_scalar(data: bytes, at: int) -> tuple[Scalar, int]:
     if tag in (b"s", b"b"):
         start = at + _SIZED.size
         end = start + _SIZED.unpack_from(data, at)[1]
-        if end <= len(data):
+        if end <= min(len(data), start + 4 * format.MAX_VALUE):
             return data[start:end].decode(errors="replace") if tag == b"s" else data[start:end], end
     elif tag == b"i":
         return _INTEGER.unpack_from(data, at)[1], at + _INTEGER.size

@@ -10,13 +10,14 @@ from zlib import crc32
 VERSION = 1
 MAGIC = b"INSTJRNL"
 
-# magic, version, file size, wall clock minus monotonic clock, spans ended before this segment
-HEADER = struct.Struct("<8sIQqQ")
+# magic, version, file size, wall clock minus monotonic clock, spans ended before this segment, and the offset at
+# which the previous segment's records ended. Every later version keeps the magic, the version and the checksum's place.
+HEADER = struct.Struct("<8sIQqQQ")
 CHECKSUM = struct.Struct("<I")
-# The only bytes that change in place: records that were lost because no next segment could be made.
+# The only bytes that change in place, with a checksum of their own: what was lost for want of a next segment.
 LOST = struct.Struct("<QQ")  # records, and the spans among them
 LOST_AT = HEADER.size + CHECKSUM.size
-RECORDS_AT = LOST_AT + LOST.size
+RECORDS_AT = LOST_AT + LOST.size + CHECKSUM.size
 
 # Every record starts with kind, flags, whole size, time and subject, and ends with a checksum.
 HEAD = struct.Struct("<BBIQQ")
@@ -58,8 +59,12 @@ def seal(body: bytes) -> bytes:
     return body + CHECKSUM.pack(crc32(body))
 
 
-def header(size: int, wall_offset: int, spans_before: int) -> bytes:
-    return seal(HEADER.pack(MAGIC, VERSION, size, wall_offset, spans_before)) + bytes(LOST.size)
+def header(size: int, wall_offset: int, spans_before: int, previous_end: int = 0) -> bytes:
+    return seal(HEADER.pack(MAGIC, VERSION, size, wall_offset, spans_before, previous_end)) + lost(0, 0)
+
+
+def lost(records: int, spans: int) -> bytes:
+    return seal(LOST.pack(records, spans))
 
 
 def record(kind: int, time: int, subject: int, payload: bytes = b"") -> bytes:

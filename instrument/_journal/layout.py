@@ -14,7 +14,8 @@ from instrument._journal.format import VERSION
 PROGRAM, SAMPLER = "p", "s"
 MARKER = "run.json"
 DROPPED = "dropped.json"
-_SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.(\d{6,12})\.seg")
+IGNORE = ".gitignore"
+SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")
 
 
 def new_journal(role: str) -> str:
@@ -40,7 +41,7 @@ def cursor_path(folder: str, journal: str) -> str:
 def names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
-    except OSError:
+    except (OSError, ValueError):
         return []
 
 
@@ -48,7 +49,7 @@ def journals(folder: str) -> dict[str, list[int]]:
     """Each journal in a run's folder, with the numbers of its segments in order."""
     found: dict[str, list[int]] = {}
     for name in names_in(folder):
-        if match := _SEGMENT.fullmatch(name):
+        if match := SEGMENT.fullmatch(name):
             found.setdefault(match[1], []).append(int(match[2]))
     return {journal: sorted(numbers) for journal, numbers in sorted(found.items())}
 
@@ -98,26 +99,57 @@ def read_json(path: str) -> dict[str, Any]:
     """The object in a small file, or an empty one if it is missing or damaged."""
     try:
         return parse_json(read_file(path, 1 << 20))
-    except OSError:
+    except (OSError, ValueError):
         return {}
+
+
+def read_count(path: str, key: str) -> int:
+    count = read_json(path).get(key)
+    return count if type(count) is int and 0 < count < 1 << 63 else 0
 
 
 def make_run(folder: str) -> None:
     """Make a run's folder, and the folder of runs around it."""
     root = os.path.dirname(folder)
     os.makedirs(root, 0o700, exist_ok=True)
-    # A folder with other things in it is the user's own, and git must go on seeing those.
-    if not os.listdir(root):
-        write_file(os.path.join(root, ".gitignore"), b"*\n")
+    if not os.path.exists(os.path.join(root, IGNORE)):
+        _hide_from_git(root)
     os.makedirs(folder, 0o700, exist_ok=True)
     if not os.path.exists(marker := os.path.join(folder, MARKER)):
-        if not os.path.exists(os.path.join(root, ".gitignore")):
-            write_file(os.path.join(folder, ".gitignore"), b"*\n")
+        if not hidden_from_git(root):
+            _hide_from_git(folder)
         write_json(marker, {"instrument": VERSION, "id": os.path.basename(folder)})
 
 
+def remake_run(folder: str) -> None:
+    """After a deletion. The folders further up are the program's, which may have removed them on purpose."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(os.path.dirname(folder), 0o700)
+    make_run(folder)
+
+
+def _hide_from_git(folder: str) -> None:
+    # A folder with other things in it is the user's own, and git must go on seeing those.
+    if not os.listdir(folder):
+        write_file(os.path.join(folder, IGNORE), b"*\n")
+
+
+def hidden_from_git(folder: str) -> bool:
+    """Whether the folder has a `.gitignore` like ours."""
+    try:
+        return read_file(os.path.join(folder, IGNORE), 3) == b"*\n"
+    except OSError:
+        return False
+
+
+def version_of(folder: str) -> int | None:
+    """The format version that a run's marker gives. None if the folder is not a run."""
+    version = read_json(os.path.join(folder, MARKER)).get("instrument")
+    return version if type(version) is int else None
+
+
 def is_run(folder: str) -> bool:
-    return "instrument" in read_json(os.path.join(folder, MARKER))
+    return version_of(folder) is not None
 
 
 def _started(folder: str) -> int:

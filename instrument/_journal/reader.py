@@ -18,13 +18,19 @@ Position = tuple[int, int]
 
 # A kind, then flags and a size under 16 MiB.
 _RECORD_START = re.compile(b"[\xe1-\xff](?=....\x00)", re.DOTALL)
-_SEARCH_BUDGET = 256 << 20  # bytes read or summed in one segment, looking for the end of damage
 _MAX_PROBLEMS = 20
 _MAX_THREADS = 10_000
 
 
 class NewerFormat(InstrumentError):
-    pass
+    def __init__(self, path: str, version: int) -> None:
+        super().__init__(
+            f"{path} has format version {version}, and this release reads up to {format.VERSION}. "
+            "Upgrade instrument to read it."
+        )
+
+    def __reduce__(self) -> tuple[type[InstrumentError], tuple[object, ...]]:
+        return InstrumentError, self.args
 
 
 class Journal:
@@ -37,12 +43,14 @@ class Journal:
         self.last_time = 0
         """When the journal was last written, as far as it has been read."""
         self.incomplete = False
-        """The end of the journal is missing, so a span that is open here may well have ended."""
+        """Part of the latest segment is missing, so a span that is open here may well have ended."""
+        self.clock_ahead = 0
+        """How far its host's wall clock was found to be ahead of the run's. Times are corrected by this."""
         self._number = self._at = 0
         self._done = True
-        self._wall_offset = 0
+        self._wall_offset: int | None = None
         self._ended = self._missing = self._lost = 0
-        self._search_budget = 0
+        self._doubtful: dict[int, Span] = {}
         self._followed = False
 
     @property
@@ -64,98 +72,110 @@ class Journal:
             yield from self._read_segment(sealed=bool(numbers) and numbers[-1] > self._number)
         for number in numbers:
             if number > self._number:
-                gap = self.incomplete or number != self._number + 1
-                self._number, self._at, self._done = number, 0, False
-                if gap:
-                    self.open.clear()  # Some may have ended in the gap. This segment restates the others.
-                yield from self._read_segment(sealed=number != numbers[-1])
+                yield from self._begin_segment(number, sealed=number != numbers[-1])
 
-    def _read_segment(self, sealed: bool) -> Iterator[Item]:
+    def _begin_segment(self, number: int, sealed: bool) -> Iterator[Item]:
+        whole_so_far, end = not self.incomplete and number == self._number + 1, self._at
+        previous, self._number, self._at = self._number, number, format.RECORDS_AT
+        self._done = self.incomplete = True
+        try:
+            header = self._read_header()
+        except OSError as error:
+            return self._unreadable(error)
+        if header is None and self._wall_offset is None:
+            return  # With no anchor, its times mean nothing.
+        if self._wall_offset is None:
+            self.clock_ahead = _clock_ahead(self.folder, first_facts(self.folder, self.name, number))
+        size, self._wall_offset, spans_before, previous_end = header or (0, self._wall_offset, 0, 0)
+        if whole_so_far and end < previous_end:
+            self._problem(f"lacks its records from offset {end}", previous)
+        if not whole_so_far or end < previous_end:
+            self._missing = max(self._missing, spans_before - self._ended)
+            # Some may have ended in the gap. This segment restates the others.
+            self._doubtful = self.open.copy()
+            self.open.clear()
+        self._done = self.incomplete = self._followed = False
+        self._lost = 0
+        yield from self._read_segment(sealed, size)
+
+    def _read_segment(self, sealed: bool, size: int = 0) -> Iterator[Item]:
         path = layout.segment_path(self.folder, self.name, self._number)
         try:
-            if not self._read_header(path):
-                self._done = self.incomplete = True
-                return
-            # A follower comes by often: spare it a megabyte of zeros when nothing is new.
-            if self._followed and not sealed and not any(layout.read_file(path, SMALLEST, self._at)):
-                return
-            self._search_budget = _SEARCH_BUDGET
-            stuck_at = -1
-            while True:
-                base = self._at
-                data = layout.read_file(path, format.MAX_SEGMENT, base)
-                yield from self._records(data, base)
-                rest = data[self._at - base :]
-                if rest.count(0) == len(rest):
-                    break
-                if self._at != stuck_at:
-                    stuck_at = self._at  # The writer may have been in mid-store: look once more.
-                    continue
-                # Each look costs a read of the rest, so a segment that is damaged all over is given up.
-                self._search_budget -= len(data)
-                if skip := self._find_next_record(rest):
-                    self._problem(f"{skip} damaged bytes at offset {self._at}")
-                    self._at += skip
-                    continue
-                if sealed or not _is_torn(rest):
-                    self._problem(f"damaged from offset {self._at}")
-                    self.incomplete = True
-                break
-            self._followed = True
-        except FileNotFoundError:
-            self._done = self.incomplete = True  # Retention took it. The next header tells how many spans.
-        except OSError as error:
-            self._problem(f"cannot be read ({error.strerror})")
-            self._done = self.incomplete = True
-
-    def _read_header(self, path: str) -> bool:
-        data = layout.read_file(path, format.RECORDS_AT)
-        if len(data) < format.RECORDS_AT or not data.startswith(format.MAGIC):
-            self._problem("is not a journal segment")
-            return False
-        _, version, size, wall_offset, spans_before = format.HEADER.unpack_from(data)
-        if version > format.VERSION:
-            raise NewerFormat(
-                f"{path} has format version {version}, and this release reads up to {format.VERSION}. "
-                "Upgrade instrument to read it."
-            )
-        if crc32(data[: format.LOST_AT]) != WHOLE:
-            self._problem("has a damaged header")
-            return False
-        lost_records, self._lost = format.LOST.unpack_from(data, format.LOST_AT)
-        if self._at == 0:
-            self._at, self._wall_offset, self._followed = format.RECORDS_AT, wall_offset, False
-            self._missing = max(self._missing, spans_before - self._ended)
-            self.incomplete = False
-            if (actual := os.path.getsize(path)) < size:
+            self._read_lost(path)
+            if size and (actual := os.path.getsize(path)) < size:
                 self._problem(f"is truncated: {actual} of {size} bytes")
-                self.incomplete = any(layout.read_file(path, SMALLEST, max(0, actual - SMALLEST)))
-        self.incomplete = self.incomplete or lost_records > 0
-        return True
+                self.incomplete |= any(layout.read_file(path, SMALLEST, max(0, actual - SMALLEST)))
+            # A follower comes by often: spare it a megabyte of zeros when nothing is new.
+            if not self._followed or sealed or any(layout.read_file(path, SMALLEST, self._at)):
+                yield from self._read_records(path, sealed)
+                self._followed = True
+        except OSError as error:
+            self._unreadable(error)
 
-    def _find_next_record(self, data: bytes) -> int:
-        for match in _RECORD_START.finditer(data, 1, len(data) - SMALLEST + 6):
-            at = match.start()
-            size = HEAD.unpack_from(data, at)[2]
-            if at + size <= len(data):
-                self._search_budget -= size + 64
-                if self._search_budget < 0:
-                    return 0
-                if format.whole_size(data, at):
-                    return at
-        return 0
+    def _unreadable(self, error: OSError) -> None:
+        self._done = self.incomplete = True
+        # If retention took it, the next header tells how many spans went with it.
+        if not isinstance(error, FileNotFoundError):
+            self._problem(f"cannot be read ({error.strerror})")
 
-    def _problem(self, what: str) -> None:
-        problem = f"{os.path.basename(layout.segment_path('', self.name, self._number))} {what}"
+    def _read_records(self, path: str, sealed: bool) -> Iterator[Item]:
+        # The writer may be in mid-store, so bytes count as damaged only if an earlier look had seen them.
+        seen = 0
+        while True:
+            base = self._at
+            data = layout.read_file(path, format.MAX_RECORD, base)
+            at_the_end, budget = len(data) < format.MAX_RECORD, 32 * len(data)
+            yield from self._records(data, base)
+            while self._at < seen and (at_the_end or self._at == base):
+                found, budget = _find_record(data, self._at - base + 1, budget)
+                if not found:
+                    if sealed or not _is_torn(data[self._at - base :]):
+                        self._problem(f"is damaged from offset {self._at}")
+                        self.incomplete = True
+                    return
+                self._problem(f"has {base + found - self._at} damaged bytes at offset {self._at}")
+                self._at, self.incomplete = base + found, True
+                yield from self._records(data, base)
+            if data.count(0, self._at - base) < len(data) - (self._at - base):
+                seen = base + len(data.rstrip(b"\0"))
+            elif at_the_end or self._at == base:
+                return
+
+    def _read_header(self) -> tuple[int, int, int, int] | None:
+        path = layout.segment_path(self.folder, self.name, self._number)
+        data = layout.read_file(path, format.LOST_AT)
+        if len(data) < format.LOST_AT or not data.startswith(format.MAGIC):
+            self._problem("is not a journal segment")
+            return None
+        _, version, size, wall_offset, spans_before, previous_end = format.HEADER.unpack_from(data)
+        if crc32(data) != WHOLE or not version:
+            self._problem("has a damaged header")
+            return None
+        if version > format.VERSION:
+            raise NewerFormat(path, version)
+        return size, wall_offset, spans_before, previous_end
+
+    def _read_lost(self, path: str) -> None:
+        for _ in range(5):  # The writer may be changing them.
+            data = layout.read_file(path, format.RECORDS_AT - format.LOST_AT, format.LOST_AT)
+            if len(data) > format.LOST.size and crc32(data) == WHOLE:
+                records, self._lost = format.LOST.unpack_from(data)
+                self.incomplete = self.incomplete or records > 0
+                return
+        self._problem("has a damaged header")
+
+    def _problem(self, what: str, number: int = 0) -> None:
+        problem = f"{layout.segment_path('', self.name, number or self._number)} {what}"
         if problem not in self.problems and len(self.problems) < _MAX_PROBLEMS:
             self.problems.append(problem)
 
     def _records(self, data: bytes, base: int) -> Iterator[Item]:
         """The hot loop of every report and export: spans are dealt with inline."""
-        open_spans, process, offset = self.open, self.process, self._wall_offset
+        open_spans, doubtful, process = self.open, self._doubtful, self.process
+        offset = (self._wall_offset or 0) - self.clock_ahead
         read_head, read_begin, new = HEAD.unpack_from, BEGIN_HEAD.unpack_from, Span.__new__
         names: dict[bytes, str] = {}
-        at, length, name_at = 0, len(data), BEGIN_HEAD.size
+        at, length, name_at = self._at - base, len(data), BEGIN_HEAD.size
         latest = 0
         try:
             while at + SMALLEST <= length:
@@ -164,13 +184,15 @@ class Journal:
                     end = at + size
                     if size < name_at + name_size + 4 or end > length or crc32(data[at:end]) != WHOLE:
                         return
-                    if subject not in open_spans:
+                    if doubtful and subject in doubtful:
+                        open_spans[subject] = doubtful.pop(subject)
+                    elif subject not in open_spans:
                         span = open_spans[subject] = new(Span)
                         name_end = at + name_at + name_size
                         raw = data[at + name_at : name_end]
                         name = names.get(raw)
                         if name is None:
-                            name = names[raw] = raw.decode(errors="replace")
+                            name = names[raw] = raw.decode(errors="replace")[: format.MAX_NAME]
                         span.name = name
                         span.span_id = subject
                         span.start_time = time + offset
@@ -193,8 +215,10 @@ class Journal:
                     return
                 item: Item | None
                 if kind == END:
-                    item = ended = open_spans.pop(subject, None)
-                    if ended is not None:
+                    item = ended = open_spans.pop(subject, None) or doubtful.pop(subject, None)
+                    if ended is None:
+                        self._missing += 1
+                    else:
                         self._ended += 1
                         # The anchor that it began under, so that a step of the wall clock is no duration.
                         finish = time + ended._offset
@@ -221,7 +245,9 @@ class Journal:
                 "host" if kind == format.HOST else "gpu", self.process.host, time, layout.parse_json(payload)
             )
         if kind == format.PROCESS:
-            self.process._learn(layout.parse_json(payload))
+            self.process._learn(facts := layout.parse_json(payload))
+            if "start_time" in facts and self.process.start_time is not None:
+                self.process.start_time -= self.clock_ahead
         elif kind == format.THREAD:
             if len(self.process.threads) < _MAX_THREADS:
                 self.process.threads[subject] = payload[: format.MAX_NAME].decode(errors="replace")
@@ -239,6 +265,25 @@ class Journal:
         return None
 
 
+def _clock_ahead(folder: str, process: Process) -> int:
+    space = process._fact("pid_space", "str") or ""
+    ahead = layout.read_json(os.path.join(folder, f"clock.{space}.json")).get("ahead") if space.isalnum() else 0
+    return ahead if type(ahead) is int and abs(ahead) < 1 << 62 else 0
+
+
+def _find_record(data: bytes, start: int, budget: int) -> tuple[int, int]:
+    """Where the next whole record is, or 0, and what is left of a budget of bytes to sum."""
+    for match in _RECORD_START.finditer(data, start, len(data) - SMALLEST + 6):
+        at = match.start()
+        size = HEAD.unpack_from(data, at)[2]
+        if at + size <= len(data):
+            if (budget := budget - size) < 0:
+                break
+            if format.whole_size(data, at):
+                return at, budget
+    return 0, budget
+
+
 def _is_torn(rest: bytes) -> bool:
     """Whether these last bytes are one record that a kill cut short, which is no damage."""
     size = HEAD.unpack_from(rest.ljust(HEAD.size, b"\0"))[2]
@@ -248,10 +293,10 @@ def _is_torn(rest: bytes) -> bool:
 def _note(span: Span, kind: int, flags: int, time: int, text: str, values: dict[str, attributes.Value]) -> Mark | None:
     notes = span._annotate()
     if kind == format.ATTRIBUTES:
-        if len(notes.attributes) <= 2 * format.MAX_ATTRIBUTES:
+        if len(notes.attributes) <= attributes.MOST:
             notes.attributes.update(values)
     elif kind == format.STATUS:
-        notes.status, notes.description = flags, text
+        notes.status, notes.description = flags, text[: format.MAX_VALUE]
     elif kind == format.RENAME:
         span.name = text[: format.MAX_NAME]
     elif kind == format.LINEAGE:
@@ -266,6 +311,7 @@ def _note(span: Span, kind: int, flags: int, time: int, text: str, values: dict[
         if len(notes.events) >= format.MAX_EVENTS:
             del notes.events[0]
             notes.dropped_events += 1
+        text = text[: format.MAX_NAME]
         notes.events.append(Event(text, time, values))
         if flags & format.MARK:
             return Mark(text, time, values, span.span_id, span.process, span.thread)
@@ -282,11 +328,36 @@ def last_segment(folder: str, name: str, numbers: list[int]) -> Journal:
 
 def first_facts(folder: str, name: str, number: int) -> Process:
     """The facts that a segment opens with, without reading the rest of it."""
-    process = Process(name)
+    process, path = Process(name), layout.segment_path(folder, name, number)
     try:
-        data = layout.read_file(layout.segment_path(folder, name, number), 16 << 10, format.RECORDS_AT)
+        data = layout.read_file(path, 4096, format.RECORDS_AT)
+        if len(data) >= HEAD.size and len(data) < (size := HEAD.unpack_from(data)[2]) <= format.MAX_RECORD:
+            data = layout.read_file(path, size, format.RECORDS_AT)
     except OSError:
         return process
     if (size := format.whole_size(data, 0)) and data[0] == format.PROCESS:
         process._learn(layout.parse_json(data[HEAD.size : size - 4]))
     return process
+
+
+def count_spans(folder: str, name: str, number: int) -> int:
+    """All the spans that a journal has ever held, from its last segment and without building any."""
+    data = layout.read_file(layout.segment_path(folder, name, number), 4 * format.MAX_RECORD)
+    if len(data) < format.RECORDS_AT or crc32(data[: format.LOST_AT]) != WHOLE:
+        return 0
+    at, begun = format.RECORDS_AT, set()
+    while at + SMALLEST <= len(data) and (head := HEAD.unpack_from(data, at))[2] >= SMALLEST:
+        if head[0] == BEGIN:
+            begun.add(head[4])
+        at += head[2]
+    before: int = format.HEADER.unpack_from(data)[4] + format.LOST.unpack_from(data, format.LOST_AT)[1]
+    return before + len(begun)
+
+
+def claimed_version(path: str) -> int:
+    """The format version that a segment starts with, whether or not its header is whole. 0 if it has none."""
+    try:
+        data = layout.read_file(path, len(format.MAGIC) + 4)
+    except OSError:
+        return 0
+    return int.from_bytes(data[len(format.MAGIC) :], "little") if data.startswith(format.MAGIC) else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,17 @@ class Run:
         self.dropped = 0
         self._problems: dict[str, None] = {}
         self._journals = layout.journals(folder)
+        self._refuse_newer()
+
+    def _refuse_newer(self) -> None:
+        version = layout.version_of(self.folder) or 0
+        paths = (layout.segment_path(self.folder, name, n) for name, numbers in self._journals.items() for n in numbers)
+        # One newer version among ours, in a header that is not whole, is more likely damage.
+        claims = itertools.takewhile(lambda claim: claim > format.VERSION, map(reader.claimed_version, paths))
+        if (newer := list(claims)) and len(newer) == sum(map(len, self._journals.values())):
+            version = max(version, *newer)
+        if version > format.VERSION:
+            raise reader.NewerFormat(self.folder, version)
 
     @property
     def problems(self) -> list[str]:
@@ -93,9 +105,9 @@ class Run:
 
 
 def dropped_with_journals(folder: str) -> int:
-    """Spans of journals that retention removed altogether."""
-    count = layout.read_json(os.path.join(folder, layout.DROPPED)).get("spans")
-    return count if type(count) is int and count > 0 else 0
+    """Spans of journals that retention removed altogether, here or on a host that they were gathered from."""
+    names = (name for name in layout.names_in(folder) if name.startswith(layout.DROPPED) and not name.endswith(".tmp"))
+    return sum(layout.read_count(os.path.join(folder, name), "spans") for name in names)
 
 
 def _as_mark(item: reader.Item) -> Mark | None:

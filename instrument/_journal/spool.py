@@ -4,50 +4,76 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 
+from instrument._guard import warn_once
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._kernel.locks import locked
 
+_PATIENCE = 2.0
+
 
 class Spool:
-    def __init__(self, local: str, folder: str, max_size: int) -> None:
+    def __init__(self, local: str, folder: str, max_size: int, warn: Callable[[str, str], None] = warn_once) -> None:
         self._local = local
         self._folder = folder
+        self._warn = warn
         self._retention = Retention(os.path.dirname(folder), max_size)
-        self._copied: dict[str, tuple[int, int]] = {}
+        self._copied: dict[str, tuple[int, int, bytes]] = {}
 
-    def copy(self, only: str | None = None) -> None:
-        """Bring the run's folder up to date, and delete the local segments that are finished."""
-        if not os.path.isdir(self._local):
-            return
-        with locked(self._local):
-            for journal, numbers in layout.journals(self._local).items():
-                if only in (None, journal):
-                    for number in numbers:
+    def copy(self, only: str | None = None) -> bool:
+        """Bring the run's folder up to date, and delete the local segments that are finished. False if it failed."""
+        try:
+            # The other copier may have been stopped, and the program must not wait for that. The separator keeps
+            # a folder that has gone from being made as a lock file.
+            with locked(self._local + os.sep, wait=_PATIENCE) as held:
+                journals = layout.journals(self._local)
+                if journals and not os.path.isdir(self._folder):
+                    self._start_again()
+                for journal, numbers in journals.items():
+                    for number in numbers if only in (None, journal) else ():
                         self._copy_segment(journal, number)
-                        if number != numbers[-1]:
+                        if held and number != numbers[-1]:
                             layout.remove(layout.segment_path(self._local, journal, number))
+        except OSError as error:
+            if not os.path.isdir(self._local):
+                return True
+            self._warn(
+                "disk",
+                f"cannot copy the recording to {self._folder} ({error.strerror}), so the rest of it is in "
+                f"{self._local}. Free some space or set INSTRUMENT_DIR.",
+            )
+            return False
+        return True
+
+    def _start_again(self) -> None:
+        self._warn("disk", f"{self._folder} was deleted while recording; earlier spans are gone.")
+        self._copied.clear()
+        layout.remake_run(self._folder)
 
     def _copy_segment(self, journal: str, number: int) -> None:
-        data = layout.read_file(layout.segment_path(self._local, journal, number), format.MAX_SEGMENT)
-        known, start = self._copied.get(journal, (0, 0))
-        end = start if known == number else format.RECORDS_AT
+        try:
+            data = layout.read_file(layout.segment_path(self._local, journal, number), format.MAX_SEGMENT)
+        except FileNotFoundError:
+            return  # The cap holds for the local folder too.
+        known = self._copied.get(journal, (0, 0, b""))
+        end = known[1] if known[0] == number else format.RECORDS_AT
         # Whole records only: the writer may be in mid-store.
         while size := format.whole_size(data, end):
             end += size
-        if (number, end) != (known, start):
-            layout.make_run(self._folder)
-            if number != known:
-                self._retention.make_room(len(data), self._folder)
-            layout.write_file(layout.segment_path(self._folder, journal, number), data[:end], len(data))
-            self._copied[journal] = number, end
+        if (state := (number, end, data[: format.RECORDS_AT])) != known:
+            if not os.path.exists(path := layout.segment_path(self._folder, journal, number)):
+                self._retention.claim(self._folder, len(data), first=number == 1)
+            layout.write_file(path, data[:end], len(data))
+            self._copied[journal] = state
 
     def forget(self, journal: str) -> None:
         """Copy and then delete the journal of a process that has ended."""
-        self.copy(journal)
-        for number in layout.journals(self._local).get(journal, []):
-            layout.remove(layout.segment_path(self._local, journal, number))
+        if self.copy(journal):
+            for name in layout.names_in(self._local):
+                if name.startswith(journal):
+                    layout.remove(os.path.join(self._local, name))
         self._copied.pop(journal, None)
 
     def finish(self) -> None:
@@ -56,7 +82,7 @@ class Spool:
             if journal.startswith(layout.SAMPLER):
                 self.forget(journal)
         if not layout.journals(self._local):
-            for name in (layout.MARKER, ".gitignore"):
+            for name in (layout.MARKER, layout.IGNORE, layout.DROPPED):
                 layout.remove(os.path.join(self._local, name))
             with contextlib.suppress(OSError):
                 os.rmdir(self._local)

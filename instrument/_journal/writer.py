@@ -6,6 +6,7 @@ interrupt. So the common case needs no lock. Only the change to a new segment ta
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import sys
@@ -13,16 +14,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from instrument._guard import warn_once
 from instrument._journal import format, layout
-from instrument._kernel import mapping
+from instrument._journal.retention import Retention
+from instrument._journal.sweep import BLOCK
+from instrument._kernel import mapping, mounts
 
 FIRST_SEGMENT = 16 << 10
 LARGEST_SEGMENT = 1 << 20
 _RETRY_NS = 1_000_000_000
 _CLOCK_STEP_NS = 5_000_000
+_PATIENCE = 5.0
 
 Write = Callable[[bytes], object]
 
@@ -35,19 +39,17 @@ class Owner(Protocol):
     def restate(self) -> bytes:
         """The records that a new segment needs in order to stand alone."""
 
-    def make_room(self, size: int) -> None:
-        """Called before a segment of `size` bytes is made."""
-
 
 def full(record: bytes) -> None:
     raise ValueError("no room in this segment")
 
 
-def _wall_offset() -> int:
+def _wall_offset() -> tuple[int, int]:
+    """The wall clock minus the monotonic clock, and how far that may be off."""
     # The narrowest of a few tries: being descheduled between two clocks would shift the whole journal.
     tries = [(time.monotonic_ns(), time.time_ns(), time.monotonic_ns()) for _ in range(3)]
     before, wall, after = min(tries, key=lambda reading: reading[2] - reading[0])
-    return wall - (before + after) // 2
+    return wall - (before + after) // 2, after - before
 
 
 class Writer:
@@ -55,53 +57,82 @@ class Writer:
         self.folder = folder
         self.journal = journal
         self.write: Write = full
-        """Stores a record, or raises ValueError when the segment is full: then call `append`."""
-        self.wall_offset = _wall_offset()
+        """Stores a record, or raises ValueError: then call `append`, and take this anew."""
+        self.wall_offset = _wall_offset()[0]
         self.mapped = 0
         self._owner = owner
-        self._largest = max(FIRST_SEGMENT, min(LARGEST_SEGMENT, max_size // 32))
         self._segment: mmap.mmap | None = None
-        self._number = 0
-        self._lock = threading.RLock()
-        self._rolling = False
+        self._number = self._end = 0
+        self._sealed = False
+        self._lock: Any = threading.RLock()
+        self._patience = _PATIENCE
         self._waiting: deque[tuple[bytes, int]] = deque()
         self._retry_at = 0
         self._lost_records = self._lost_spans = 0
+        self.limit(max_size)
+
+    def limit(self, max_size: int) -> None:
+        """Set the cap on the folder of runs."""
+        self._retention = Retention(os.path.dirname(self.folder), max_size)
 
     def open(self) -> None:
         """Make the first segment. Raises OSError if the folder is unusable."""
         self._roll(0)
-
-    @property
-    def position(self) -> tuple[int, int]:
-        with self._lock:
-            return self._number, self._segment.tell() if self._segment else 0
+        self._drain()
 
     def append(self, record: bytes, spans: int = 0) -> None:
         """Store `record`, which ends that many spans, in a new segment if need be."""
-        with self._lock:
-            self._waiting.append((record, spans))
-            # A signal handler or finalizer may get here in mid-roll. The interrupted call stores its record.
-            while self._waiting and not self._rolling:
-                try:
-                    self._rolling = True
-                    self._store(*self._waiting[0])
-                    self._waiting.popleft()
-                finally:
-                    self._rolling = False
+        self._waiting.append((record, spans))
+        self.write = full  # Later records must not overtake this one.
+        while self._exclusively(self._drain) and self._waiting:
+            pass
 
-    def _store(self, record: bytes, spans: int) -> None:
-        while True:
+    def _exclusively(self, action: Callable[..., object], *arguments: bytes) -> bool:
+        """False if the lock's holder is busy. It will then store what is waiting before it leaves."""
+        # A signal handler or finalizer may get here in mid-roll.
+        if self._lock._is_owned():
+            return False
+        try:
+            # Or it may, on the holder's thread, wait for one of the program's locks that this thread holds.
+            if not self._lock.acquire(timeout=self._patience):
+                self._patience = 0
+                return False
+            self._patience = _PATIENCE
+            action(*arguments)
+            return True
+        finally:
+            # No flag says whether we hold it, since KeyboardInterrupt could come before the flag was set.
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass
+
+    def _drain(self) -> None:
+        while self._waiting:
+            # Taken off first: after KeyboardInterrupt, a record that is still waiting would be stored twice.
+            record, spans = entry = self._waiting.popleft()
             try:
-                self.write(record)
-                return
+                (full if self._segment is None else self._segment.write)(record)
             except ValueError:
+                self._waiting.appendleft(entry)
                 if not self._try_to_roll(len(record)):
-                    break
+                    self._waiting.popleft()
+                    self._lose(spans)
+        if self._segment is not None:
+            self.write = self._segment.write if getattr(sys, "_is_gil_enabled", lambda: True)() else self._locked_write
+
+    def _locked_write(self, record: bytes) -> None:
+        # Without the GIL, `mmap.write` is not atomic.
+        if self._waiting or self._segment is None or not self._exclusively(self._segment.write, record):
+            full(record)
+        while self._waiting and self._exclusively(self._drain):
+            pass
+
+    def _lose(self, spans: int) -> None:
         self._lost_records += 1
         self._lost_spans += spans
         if self._segment is not None:
-            self._segment[format.LOST_AT : format.RECORDS_AT] = format.LOST.pack(self._lost_records, self._lost_spans)
+            self._segment[format.LOST_AT : format.RECORDS_AT] = format.lost(self._lost_records, self._lost_spans)
 
     def _try_to_roll(self, needed: int) -> bool:
         if time.monotonic_ns() < self._retry_at:
@@ -109,6 +140,8 @@ class Writer:
         try:
             self._roll(needed)
         except OSError as error:
+            if error.errno is None:
+                raise  # The program's own, such as a TimeoutError from its handler of SIGALRM.
             self._retry_at = time.monotonic_ns() + _RETRY_NS
             warn_once(
                 "disk",
@@ -119,15 +152,29 @@ class Writer:
         return True
 
     def check(self) -> None:
-        """Start a new segment if this one was deleted: stores into it would go on, and reach nobody."""
-        with self._lock:
-            if not self._rolling and not os.path.exists(layout.segment_path(self.folder, self.journal, self._number)):
-                self._seal()
-                self.append(format.facts(format.PROCESS, time.monotonic_ns(), 0, {}))
+        """Start a new segment if this one was deleted, where stores reach nobody, or if the wall clock has stepped."""
+        if not os.path.exists(self._path(self._number)) or self._anchor() != self.wall_offset:
+            self._exclusively(self._seal)
+            self.append(format.facts(format.PROCESS, time.monotonic_ns(), 0, {}))
+
+    def warn_if_deleted(self) -> bool:
+        if deleted := bool(self._number) and not os.path.isdir(self.folder):
+            warn_once("disk", f"{self.folder} was deleted while recording; the spans until then are gone.")
+        return deleted
+
+    def _path(self, number: int) -> str:
+        return layout.segment_path(self.folder, self.journal, number)
+
+    def _anchor(self) -> int:
+        # Kept unless the wall clock has stepped, so that spans nest exactly across segments.
+        offset, doubt = _wall_offset()
+        return offset if abs(offset - self.wall_offset) > _CLOCK_STEP_NS + doubt else self.wall_offset
 
     def _seal(self) -> None:
         self.write = full
         if self._segment is not None:
+            if not self._sealed:
+                self._end, self._sealed = self._segment.tell(), True
             self._segment.seek(0, os.SEEK_END)
 
     def _roll(self, needed: int) -> None:
@@ -136,37 +183,36 @@ class Writer:
         old = self._segment
         if old is not None:
             mapping.release_pages(old)
-            if not os.path.isdir(self.folder):
-                warn_once("disk", f"{self.folder} was deleted while recording; earlier spans are gone.")
-                layout.make_run(self.folder)
+        if self.warn_if_deleted():
+            layout.remake_run(self.folder)
         spans_before = self._owner.ended
         restated = self._owner.restate()
-        size = max(FIRST_SEGMENT, min(4 * self.mapped, self._largest), 2 * len(restated) + needed + 4096)
-        size = -(-size // 4096) * 4096
-        self._owner.make_room(size)
-        # Keep the anchor unless the wall clock has stepped, so that spans nest exactly across segments.
-        if abs((offset := _wall_offset()) - self.wall_offset) > _CLOCK_STEP_NS:
-            self.wall_offset = offset
-        path = layout.segment_path(self.folder, self.journal, self._number + 1)
+        size = self._claim(max(FIRST_SEGMENT, 2 * len(restated) + needed + BLOCK))
+        self.wall_offset = self._anchor()
+        number = self._number + 1
+        path = self._path(number)
         # Windows cannot rename a mapped file.
         unready = path if sys.platform == "win32" else path + ".tmp"
         try:
             segment = mapping.create(unready, size)
             mapping.populate(segment)
-            segment.write(format.header(size, self.wall_offset, spans_before) + restated)
+            segment.write(format.header(size, self.wall_offset, spans_before, self._end) + restated)
             os.replace(unready, path)
         except BaseException:
             layout.remove(unready)
+            if os.path.exists(path):
+                self._number, self._end = number, 0  # Interrupted once it was published: a reader may be in it.
             raise
-        self._segment, self._number, self.mapped = segment, self._number + 1, size
+        self._segment, self._number, self.mapped, self._sealed = segment, number, size, False
         self._lost_records = self._lost_spans = 0
-        self.write = segment.write if getattr(sys, "_is_gil_enabled", lambda: True)() else self._locked_write
         if old is not None:
             old.close()
 
-    def _locked_write(self, record: bytes) -> None:
-        # Without the GIL, `mmap.write` is not atomic.
-        with self._lock:
-            if self._segment is None:
-                raise ValueError("no segment")
-            self._segment.write(record)
+    def _claim(self, least: int) -> int:
+        """The size of the next segment, within the cap and the disk."""
+        wanted = min(4 * self.mapped, LARGEST_SEGMENT)
+        if self._number and (spare := mounts.spare_bytes(self.folder)) is not None:
+            if spare < least:
+                raise OSError(errno.ENOSPC, "the disk is full, or nearly")
+            wanted = min(wanted, spare)
+        return self._retention.claim(self.folder, least, wanted, first=not self._number)

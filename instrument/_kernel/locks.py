@@ -5,26 +5,35 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def locked(path: str, *, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock on a folder, or on a file that is made if need be. Yields False if another holds it."""
+def locked(path: str, *, wait: bool | float = True) -> Iterator[bool]:
+    """Hold a lock on a folder, or on a file that is made if need be. Yields False if another holds it.
+
+    `wait` may be a number of seconds, for those who must go on even if the holder has been stopped.
+    """
     if sys.platform == "win32":
         yield True
         return
     import fcntl
 
     descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT, 0o600)
+    deadline = time.monotonic() + wait
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        while True:
             held = True
-        except BlockingIOError:
-            held = False
-        except OSError:
-            held = True  # Some network file systems have no locks; going on is better than never.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait is True else fcntl.LOCK_NB))
+            except BlockingIOError:
+                held = False
+            except OSError:
+                pass  # Some network file systems have no locks; going on is better than never.
+            if held or time.monotonic() >= deadline:
+                break
+            time.sleep(0.002)
         yield held
     finally:
         # A child forked meanwhile shares the lock, so closing alone would not free it.

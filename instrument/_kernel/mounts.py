@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import NamedTuple
 
 from instrument._kernel.files import read
@@ -12,6 +13,7 @@ from instrument._kernel.files import read
 # system (btrfs, ZFS) needs new blocks for it even after preallocation: on a full disk that is SIGBUS.
 _SAFE_TO_MAP = frozenset({"ext2", "ext3", "ext4", "xfs", "tmpfs", "ramfs", "rootfs", "overlay"})
 _IN_MEMORY = frozenset({"tmpfs", "ramfs", "rootfs"})
+_LEFT_FREE = 32 << 20
 
 
 class Mount(NamedTuple):
@@ -52,3 +54,13 @@ def safe_to_map(path: str) -> bool:
 
 def in_memory(path: str) -> bool:
     return file_system(path) in _IN_MEMORY
+
+
+def spare_bytes(path: str) -> int | None:
+    """What can be written to this file system while leaving the program some room for its own files."""
+    if sys.platform == "win32":
+        return None
+    info = os.statvfs(path)
+    if not info.f_blocks:
+        return None
+    return info.f_bavail * info.f_frsize - min(_LEFT_FREE, info.f_blocks * info.f_frsize // 8)

@@ -1,0 +1,170 @@
+"""One look at the folder of runs, to delete what matters least. It touches only files that we wrote."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from instrument._journal import fate, format, layout, reader
+from instrument._journal.model import State
+
+BLOCK = 4096
+_OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|lock)(\.[0-9a-f]{8})?(\.tmp)?")
+_OF_A_RUN = re.compile(r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp|clock\.\w+\.json")
+# A run with no journal may be just starting.
+_STARTING = 60
+# A journal from another host or container counts as live until it has been left alone for this long.
+_ABANDONED = 24 * 3600
+
+
+def whole_blocks(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+class _Segment(NamedTuple):
+    number: int
+    written: float
+    name: str
+
+
+@dataclass
+class _Journal:
+    segments: list[_Segment] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    state: State = "dead"
+    sent: float = 0
+    """The segments before this one are exported."""
+
+
+class _Run:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.sizes: dict[str, int] = {}
+        self.journals: dict[str, _Journal] = {}
+        self.written = 0.0
+        for name in layout.names_in(folder):
+            part = _OF_A_JOURNAL.fullmatch(name)
+            if part or name == layout.MARKER or _OF_A_RUN.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    self._note(name, os.lstat(os.path.join(folder, name)), part and part[1])
+        self.size = BLOCK + sum(self.sizes.values())
+
+    def _note(self, name: str, info: os.stat_result, owner: str | None) -> None:
+        self.sizes[name] = whole_blocks(info.st_size)
+        self.written = max(self.written, info.st_mtime)
+        if owner:
+            journal = self.journals.setdefault(owner, _Journal())
+            if match := layout.SEGMENT.fullmatch(name):
+                journal.segments.append(_Segment(int(match[2]), info.st_mtime, name))
+            else:
+                journal.others.append(name)
+
+    def judge(self) -> None:
+        exports = any(name.endswith(".sent") for name in self.sizes)
+        for name, journal in self.journals.items():
+            journal.segments.sort()
+            if not journal.segments:
+                continue
+            last = journal.segments[-1]
+            journal.state = fate.judge(self.folder, reader.first_facts(self.folder, name, last.number)).state
+            cursor = layout.cursor_path(self.folder, name)
+            complete = exports and layout.read_json(cursor).get("complete") is True
+            if journal.state == "unknown" and (complete or time.time() - last.written > _ABANDONED):
+                journal.state = "dead"
+            # Where spans are waiting for a backend, samples are the lesser loss.
+            if complete or (exports and name.startswith(layout.SAMPLER)):
+                journal.sent = float("inf")
+            elif exports:
+                journal.sent = layout.read_count(cursor, "segment")
+
+    def states(self) -> set[State]:
+        return {journal.state for journal in self.journals.values() if journal.segments}
+
+    def is_exported(self) -> bool:
+        return all(j.segments[-1].number < j.sent for j in self.journals.values() if j.segments)
+
+
+class Sweep:
+    def __init__(self, root: str, own: str) -> None:
+        self._own = own
+        # What a link leads to is kept elsewhere on purpose, and a newer release's runs are its own business.
+        self._runs = [
+            _Run(folder)
+            for folder in layout.runs(root)
+            if not os.path.islink(folder) and layout.version_of(folder) == format.VERSION
+        ]
+        self.used = 3 * BLOCK + sum(run.size for run in self._runs)
+        self.dropped_runs = self.writers = 0
+
+    def free(self, wanted: int, must: int) -> None:
+        """Delete `wanted` bytes: finished runs, then the oldest segments of live ones. What is exported goes first.
+
+        Journals that cannot be judged from here lose their last segments only to reach `must` bytes.
+        """
+        goal, limit = self.used - wanted, self.used - must
+        for run in self._runs:
+            run.judge()
+        self.writers = sum(j.state == "running" for run in self._runs for j in run.journals.values())
+        self._remove_runs({"dead"}, goal)
+        self._remove_segments({"dead"}, goal)
+        if self.used > limit:
+            self._remove_runs({"dead", "unknown"}, goal)
+            self._remove_segments({"dead", "unknown"}, goal)
+
+    def _remove_runs(self, over: set[State], goal: int) -> None:
+        finished = [
+            run
+            for run in self._runs
+            if run.folder != self._own and run.states() <= over
+            if run.states() or time.time() - run.written > _STARTING
+        ]
+        gone = set()
+        for run in sorted(finished, key=lambda run: not run.is_exported()):
+            if self.used <= goal:
+                break
+            # The marker goes last, so that a sweep that is killed leaves a run for the next one.
+            for name in sorted(run.sizes, key=lambda name: name == layout.MARKER):
+                self._remove(run, name)
+            if layout.hidden_from_git(run.folder):
+                layout.remove(os.path.join(run.folder, layout.IGNORE))
+            with contextlib.suppress(OSError):
+                os.rmdir(run.folder)
+            self.used -= BLOCK
+            self.dropped_runs += 1
+            gone.add(run)
+        self._runs = [run for run in self._runs if run not in gone]
+
+    def _remove_segments(self, over: set[State], goal: int) -> None:
+        order = []
+        for index, run in enumerate(self._runs):
+            for name, journal in run.journals.items():
+                written = 0.0
+                for segment in journal.segments if journal.state in over else journal.segments[:-1]:
+                    written = max(written, segment.written)  # Whatever the clock did, a journal goes in order.
+                    order.append((segment.number >= journal.sent, written, index, name, segment.number))
+        dropped: Counter[str] = Counter()
+        for *_, index, name, number in sorted(order):
+            if self.used <= goal:
+                break
+            run = self._runs[index]
+            journal = run.journals[name]
+            if len(journal.segments) == 1:
+                # With its last segment goes the only count of its spans.
+                with contextlib.suppress(OSError):
+                    dropped[run.folder] += reader.count_spans(run.folder, name, number)
+                for other in journal.others:
+                    self._remove(run, other)
+            self._remove(run, journal.segments.pop(0).name)
+        for folder, count in (+dropped).items():
+            path = os.path.join(folder, layout.DROPPED)
+            with contextlib.suppress(OSError):
+                layout.write_json(path, {"spans": layout.read_count(path, "spans") + count})
+
+    def _remove(self, run: _Run, name: str) -> None:
+        layout.remove(os.path.join(run.folder, name))
+        self.used -= run.sizes.pop(name)
