@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-import sys
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from instrument import _settings
+from instrument._capture import origin, ranks
+from instrument._capture.origin import may_have_workers as may_have_workers
 from instrument._control import rendezvous
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import warn_once
 from instrument._journal import layout
 from instrument._kernel import mounts, process
-from instrument._settings import Settings, variable
+from instrument._settings import Settings
 
-joined: str | None = None
-"""The folder of the run that this process was forked from, or was handed by `bind`."""
-_forked_from: process.Stat | None = None
+# An answer outlasts a change of directory, and a forked child inherits it.
+_folders: dict[tuple[str, str | None], str] = {}
 
 
 class Place(NamedTuple):
@@ -26,66 +26,46 @@ class Place(NamedTuple):
     """Where the journal is mapped: `folder` itself if that is safe."""
 
 
-def before_fork() -> None:
-    """Workers that are forked before the first span must still end up in one run with their parent."""
-    global _forked_from
-    _forked_from = _forked_from or process.stat(os.getpid())
+def run_folder(settings: Settings, base: str | None = None) -> str:
+    """The folder of the run that these settings mean. `base` holds this host's control folders."""
+    named = settings.dir and (_settings.configured.get("dir") or _settings.variable("INSTRUMENT_DIR") or settings.dir)
+    key = named or "", settings.run_id
+    if key not in _folders:
+        _folders[key] = _inherited(settings, key[0], base or rendezvous.control_base()) or _new(settings, key[0])
+    return _folders[key]
 
 
-def may_have_workers() -> bool:
-    """Whether this process, which is no worker itself, has forked or may have spawned."""
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    if _forked_from is not None:
-        return _forked_from.pid == os.getpid()
-    return multiprocessing is not None and multiprocessing.parent_process() is None
-
-
-def run_folder(settings: Settings, base: str | None) -> str:
-    if settings.run_id:
-        same = joined and os.path.basename(joined) == settings.run_id and not settings.dir
-        return joined if same and joined else os.path.join(settings.root, settings.run_id)
-    for folder in (joined, *(member.folder for member in _recording_ancestors(base))):
-        # A folder of its own means a recording of its own.
-        if folder and (not settings.dir or os.path.dirname(folder) == settings.root):
-            return folder
-    return os.path.join(settings.root, _scheduler_run() or _own_run())
-
-
-def _recording_ancestors(base: str | None) -> Iterator[Member]:
-    members = {
-        rendezvous.identity(name): (control, name)
-        for control in (Control.all_under(base) if base else ())
-        for name in control.member_names()
-    }
-    pid = os.getppid()
-    while members and pid > 0 and (state := process.stat(pid)):
-        control, name = members.get((pid, state.start), (None, ""))
-        if control and (member := control.member(name)):
-            yield member
-        pid = state.parent if state.parent != pid else 0
-
-
-def _scheduler_run() -> str | None:
-    job, step = variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID")
-    # An interactive shell is one long step, and the programs started from it are not one run.
-    if job.isdigit() and step.isdigit() and not variable("SLURM_PTY_PORT"):
-        restart = variable("SLURM_RESTART_COUNT")
-        return f"slurm-{job}.{step}" + (f"-{restart}" if restart.isdigit() else "")
+def _inherited(settings: Settings, named: str, base: str | None) -> str | None:
+    # Before its first answer, a process may find its own earlier self, from before an `exec`.
+    for member in recording_ancestors(base, os.getppid() if _folders else os.getpid()):
+        root, run = os.path.split(member.folder)
+        # A folder of its own means a recording of its own. A relative one was relative to where the job began.
+        same_root = not named or root == settings.root or root.endswith(os.sep + os.path.normpath(named))
+        if same_root and settings.run_id in (None, run):
+            return member.folder
     return None
 
 
-def _own_run() -> str:
-    """An id that follows from the process that started the job, so that its workers arrive at the same one."""
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    spawner = multiprocessing and multiprocessing.parent_process()
-    state = _forked_from
-    # A fork server's workers are forked from the server, but belong with the process that asked for them.
-    if spawner and (state is None or "multiprocessing.forkserver" in sys.modules):
-        state = process.stat(spawner.pid) or state
-    state = state or (process.stat(os.getpid()) if process.proc_is_ours() else None)
-    started = process.created(state) if state else time.time()
-    who = f"{process.pid_space()} {state.pid} {state.start}" if state else os.urandom(8).hex()
-    return time.strftime("%Y%m%d-%H%M%S-", time.localtime(started)) + rendezvous.digest(who)[:6]
+def _new(settings: Settings, named: str) -> str:
+    first, relative = origin.find(), os.path.expanduser(named or ".instrument")
+    # Workers that change directory still record beside the process that started them.
+    roots = [os.path.abspath(os.path.join(at, relative)) for at in (first.first_directory, first.directory()) if at]
+    root = roots[-1] if roots else settings.root
+    run = settings.run_id or ranks.shared_run(root) or ranks.dated(first)
+    begun = (folder for each in roots if os.path.isdir(folder := os.path.join(each, run)))
+    return next(begun, os.path.join(root, run))
+
+
+def recording_ancestors(base: str | None, pid: int) -> Iterator[Member]:
+    """From `pid` up. Of a process that is in several runs, the one that it turned to last comes first."""
+    members: dict[tuple[int, int], list[tuple[Control, str]]] = {}
+    for control in Control.all_under(base) if base else ():
+        for name in control.member_names():
+            members.setdefault(rendezvous.identity(name), []).append((control, name))
+    while members and pid > 0 and (state := process.stat(pid)):
+        found = filter(None, (control.member(name) for control, name in members.get((pid, state.start), ())))
+        yield from sorted(found, key=lambda member: -member.since)
+        pid = state.parent if state.parent != pid else 0
 
 
 def candidates(folder: str) -> Iterator[Place]:

@@ -4,99 +4,134 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NoReturn
 
 from instrument._capture.job import Ending
-from instrument._capture.recorder import Recorder
-from instrument._control import board
 from instrument._kernel import process
 from instrument._kernel.tree import WITNESS
 
-_FORWARDED = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
-    if hasattr(signal, name)
-]
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
+# Python ignores these, and a command would inherit that.
+_RESTORED = [getattr(signal, name) for name in ("SIGPIPE", "SIGXFSZ") if hasattr(signal, name)]
+# Slurm and systemd signal a job's processes one by one.
+_STAGGER = 0.05
+
+
+class Witness:
+    """An idle shell in our process group. Nothing in a signal says whether the whole group had it, but this can."""
+
+    def __init__(self, numbers: set[int]) -> None:
+        # A trap interrupts `read`, and only the end of its input is to end the shell.
+        script = "".join(f"trap 'echo {number:d}; t=1' {number:d}; " for number in numbers)
+        script += 'while t=; if read line; then echo .; else [ "$t" ]; fi; do :; done'
+        self._shell: subprocess.Popen[bytes] | None = None
+        with contextlib.suppress(OSError):
+            pipe, null = subprocess.PIPE, subprocess.DEVNULL
+            self._shell = subprocess.Popen(["/bin/sh", "-c", script, WITNESS], 0, stdin=pipe, stdout=pipe, stderr=null)
+        self.ask()
+
+    def ask(self) -> set[int]:
+        """The signals that it has had since it was last asked."""
+        answer = b""
+        with contextlib.suppress(OSError):
+            if self._shell and self._shell.stdin and self._shell.stdout:
+                self._shell.stdin.write(b"\n")
+                while b"." not in answer and select.select([self._shell.stdout], [], [], 5)[0]:
+                    answer += self._shell.stdout.read(4096) or b"."
+        if b".\n" not in answer and _is_in_foreground():
+            return {signal.SIGINT, signal.SIGQUIT}  # With no shell to ask, these are most likely the terminal's.
+        return {int(word) for word in answer.split() if word.isdigit()}
+
+    def dismiss(self) -> None:
+        if self._shell is not None:
+            self._shell.kill()
+            self._shell.communicate()
+
+
+def _is_in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
 
 
 class Supervisor:
     """The command stays in our process group, so Ctrl-C and a scheduler's signals reach it by themselves.
 
-    Forwarding those too would deliver them twice. Nothing in a signal says whether it was sent to the whole
-    group, so an idle shell stands by as a witness: if the signal ended it, the command has had it as well.
+    Only those that were sent to us alone are forwarded. They are blocked and then waited for, so none
+    interrupts the recording of how the command ended.
     """
 
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-        self._witness: subprocess.Popen[bytes] | None = None
-        self._early: list[int] = []
-        self._handlers: dict[int, Any] = {}
-
     def __enter__(self) -> Supervisor:
-        for number in _FORWARDED:
-            # What was ignored, as under `nohup`, stays ignored for the command.
-            if signal.getsignal(number) != signal.SIG_IGN:
-                self._handlers[number] = signal.signal(number, self._forward)
-        if sys.platform != "win32":
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._call_witness()
+        if sys.platform == "win32":
+            self._handler = signal.signal(signal.SIGINT, lambda number, frame: None)
+            return self
+        # What was ignored, as under `nohup`, stays ignored for the command.
+        numbers = (getattr(signal, name) for name in _FORWARDED)
+        self._numbers: set[int] = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+        # Some systems discard a signal that has no handler, even while it is blocked.
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        self._witness = Witness(self._numbers)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *self._numbers})
         return self
 
     def __exit__(self, *error: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self._witness is not None:
-            self._witness.communicate()
-
-    def _call_witness(self) -> None:
-        if self._witness is not None:
-            self._witness.communicate()
-        with contextlib.suppress(OSError):
-            self._witness, null = None, subprocess.DEVNULL
-            command = ["/bin/sh", "-c", "ulimit -c 0; read line", WITNESS]
-            self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null)
-
-    def _forward(self, number: int, frame: object) -> None:
-        if self._child is None:
-            self._early.append(number)
+        if sys.platform == "win32":
+            signal.signal(signal.SIGINT, self._handler)
             return
-        if self._witness is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._witness.wait(0.1)
-                self._call_witness()
-                return
-        if self._child.returncode is None and sys.platform != "win32":
-            os.kill(self._child.pid, number)
+        self._witness.dismiss()
+        self._take_pending()
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Ending:
-        self._child = child = subprocess.Popen(command, env=variables, close_fds=False)
-        for number in self._early:
-            os.kill(child.pid, number)
-        if sys.platform != "linux":
-            return Ending(child.wait())
-        # Left as a zombie at first, since its entry still tells whether it had children of its own.
-        while (done := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and done.si_pid != child.pid:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(done.si_pid, os.WNOHANG)
-        state = process.stat(child.pid)
-        child.returncode = 0
-        _, status, used = os.wait4(child.pid, 0)
-        return Ending(os.waitstatus_to_exitcode(status), used.ru_maxrss * 1024, state and state.reaped_faults > 0)
+        if sys.platform == "win32":
+            return Ending(subprocess.call(command, env=variables))
+        self._witness.ask()  # What it has had so far, the command has not.
+        pid = os.posix_spawnp(command[0], list(command), variables, setsigmask=self._mask, setsigdef=_RESTORED)
+        while (ending := _reap(pid)) is None:
+            if (number := signal.sigwait({signal.SIGCHLD, *self._numbers})) != signal.SIGCHLD:
+                self._forward({number}, pid)
+        return ending
+
+    def _forward(self, received: set[int], pid: int) -> None:
+        time.sleep(_STAGGER)
+        shared = self._witness.ask()
+        # Until both have the same story: the witness may have told of a signal that we have yet to take.
+        while more := self._take_pending():
+            received |= more
+            shared |= self._witness.ask()
+        with contextlib.suppress(OSError):
+            for number in received - shared if os.getpgid(pid) == os.getpgrp() else received:
+                os.kill(pid, number)
+
+    def _take_pending(self) -> set[int]:
+        return {signal.sigwait({number}) for number in self._numbers & signal.sigpending()}
 
 
-def wait_for_our_children(recorders: Sequence[Recorder]) -> None:
-    """A container ends with its first process, and the sampler must have copied and exported what it can."""
-    deadline = time.monotonic() + 3
-    for own in recorders:
-        if own.board is not None and own.control is not None:
-            own.board.set_flag(board.CLOSED)
-            while own.control.wake() and time.monotonic() < deadline:
-                time.sleep(0.02)
+def _reap(pid: int) -> Ending | None:
+    """Reap every child that has ended. None while the command has not."""
+    if sys.platform != "linux":
+        done, status = os.waitpid(pid, os.WNOHANG)
+        return Ending(os.waitstatus_to_exitcode(status)) if done else None
+    # Left as a zombie at first, since its entry still tells whether it had children of its own.
+    while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+        state = process.stat(pid) if ended.si_pid == pid and process.proc_is_ours() else None
+        _, status, used = os.wait4(ended.si_pid, 0)
+        if ended.si_pid == pid:
+            return Ending(os.waitstatus_to_exitcode(status), used.ru_maxrss * 1024, state and state.reaped_faults > 0)
+    return None
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    for number in _RESTORED:
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], list(command))
 
 
 def exit_like(status: int) -> int:

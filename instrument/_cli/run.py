@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -61,23 +62,31 @@ def _name_of(command: list[str]) -> str:
 def main(args: argparse.Namespace) -> int:
     if args.interval is not None:
         _settings.update({"interval": args.interval})
-    with _init.Supervisor() as supervisor:
-        with job.Job(args.name) as task:
-            try:
-                ending = supervisor.run(args.command, os.environ | task.environ())
-            except OSError as error:
-                raise InstrumentError(
-                    f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path"
-                ) from None
-            task.ended(ending)
-        flush.finish()
+    try:
+        ending = _run(args.name, args.command)
+    except OSError as error:
+        raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
     if recorder.recorders and not args.quiet:
         # The command's exit status matters more than our report.
         with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
             _report(recorder.recorders[-1].place.folder)
-    if os.getpid() == 1:
-        _init.wait_for_our_children(recorder.recorders)
     return _init.exit_like(ending.status)
+
+
+def _run(name: str, command: list[str]) -> job.Ending:
+    # Before anything is recorded: a slip of the keyboard should not become the latest run.
+    if not shutil.which(command[0]):
+        number = errno.EACCES if os.sep in command[0] and os.path.exists(command[0]) else errno.ENOENT
+        raise OSError(number, os.strerror(number))
+    # With nothing to record, only a container's first process still has work to do.
+    if not _settings.current().enabled and os.getpid() != 1 and sys.platform != "win32":
+        _init.become(command)
+    with _init.Supervisor() as supervisor:
+        with job.Job(name) as task:
+            ending = supervisor.run(command, os.environ | task.environ())
+            task.ended(ending)
+        flush.finish()
+    return ending
 
 
 def _report(folder: str) -> None:

@@ -5,9 +5,11 @@ A fork of the program would cost time and memory in proportion to its size, and 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
+from typing import Any
 
 from instrument._control.rendezvous import Control
 from instrument._guard import warn_once
@@ -38,13 +40,19 @@ def _environment() -> dict[str, str]:
     for name, value in variables.items():
         if name.startswith("OTEL_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")) and value.strip():
             variables[name] = os.path.abspath(value.strip())  # The children do not share our working directory.
-    # The program's own folder comes last, where its modules cannot shadow ours or the standard library's.
-    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str) and path]
-    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*paths[1:], ours, *paths[:1]]))
+    variables["PYTHONPATH"] = os.pathsep.join(_module_path())
     for name in ("PYTHONINSPECT", "PYTHONTRACEMALLOC", "PYTHONWARNINGS"):
         variables.pop(name, None)
     return variables
+
+
+def _module_path() -> list[str]:
+    """The program's, but with the standard library and installed packages first: its own modules must not shadow them."""
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str) and path]
+    standard = [p for p in paths if p == os.path.dirname(contextlib.__file__) or p.endswith("lib-dynload")]
+    installed = [p for p in paths if p.endswith(("site-packages", "dist-packages"))]
+    return list(dict.fromkeys([*standard, *([] if ours in installed else [ours]), *installed, *paths]))
 
 
 def ensure_sampler(control: Control) -> bool:
@@ -79,26 +87,43 @@ def ensure_sampler(control: Control) -> bool:
     return True
 
 
+def is_booting(control: Control) -> bool:
+    last = layout.read_json(control.file("launch.json"))
+    return not last.get("ready", True) and time.monotonic() - last.get("time", 0) < _BOOT_TIME
+
+
 def report_ready(control: Control) -> None:
     path = control.file("launch.json")
     layout.write_json(path, layout.read_json(path) | {"ready": True})
 
 
 def _spawn(python: str, control: Control) -> None:
-    import subprocess
-
+    """Not through `subprocess`, which takes longer to import than all of this takes to run."""
     # -S: no `sitecustomize` or `.pth` file gets to start threads or instrument our child.
-    command = [python, "-S", "-m", SAMPLER_MODULE, control.path]
+    command = [os.path.abspath(python), "-S", "-m", SAMPLER_MODULE, control.path]
     # The sampler is the child of a go-between that exits at once, so `os.wait()` never sees it.
     if os.access("/bin/sh", os.X_OK):
-        command = ["/bin/sh", "-c", '"$@" &', "sh", *command]
+        command = ["/bin/sh", "-c", 'cd /; "$@" &', "sh", *command]
     else:
-        command = [
-            python,
-            "-S",
-            "-c",
-            "import os,sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])",
-            *command,
-        ]
-    null = subprocess.DEVNULL
-    subprocess.call(command, stdin=null, stdout=null, stderr=null, cwd="/", env=_environment(), start_new_session=True)
+        code = "import os,sys; os.chdir('/'); os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
+        command = [command[0], "-IS", "-c", code, *command]
+    actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in _inheritable()]
+    actions += [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in range(3)]
+    options: dict[str, Any] = {"file_actions": actions, "setsigmask": ()}
+    try:
+        pid = os.posix_spawn(command[0], command, _environment(), setsid=True, **options)
+    except NotImplementedError:
+        # A Python built against an old C library. The sampler's own group keeps a terminal's signals from it.
+        pid = os.posix_spawn(command[0], command, _environment(), setpgroup=0, **options)
+    with contextlib.suppress(ChildProcessError):  # The program ignores SIGCHLD, or has reaped it already.
+        os.waitpid(pid, 0)
+
+
+def _inheritable() -> list[int]:
+    """A pipe that the sampler held open would keep its reader waiting."""
+    found = []
+    for descriptor in map(int, layout.names_in("/proc/self/fd") or layout.names_in("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found

@@ -27,28 +27,53 @@ class Member(NamedTuple):
     """Where the journal is written: `folder`, or a node-local folder that the sampler copies from."""
     settings: dict[str, Any]
     facts: dict[str, Any]
+    since: float = 0.0
+    """When it last turned to this run, on the monotonic clock."""
 
     @property
     def name(self) -> str:
         return f"{self.pid}.{self.start}.{self.journal}"
 
 
+def _private_paths(memory_first: bool) -> list[str]:
+    temporary = [os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp", "/tmp", "/var/tmp"]
+    name = f"instrument-{os.geteuid() if sys.platform != 'win32' else 0}"
+    parents = ["/dev/shm", *temporary] if memory_first else [*temporary, "/dev/shm"]
+    return [os.path.join(os.path.abspath(parent), name) for parent in dict.fromkeys(parents)]
+
+
+def _is_private(folder: str) -> bool:
+    """Anyone can make this name first, so it must be a real folder, ours, and closed to others."""
+    info = os.lstat(folder)
+    closed = sys.platform == "win32" or (info.st_uid == os.geteuid() and not info.st_mode & 0o077)
+    return stat.S_ISDIR(info.st_mode) and closed and os.access(folder, os.W_OK)
+
+
 def private_folders(*, memory_first: bool) -> Iterator[str]:
     """Node-local folders that only this user can enter, made on demand, best first."""
-    temporary = [os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp", "/tmp", "/var/tmp"]
-    user = os.geteuid() if sys.platform != "win32" else 0
-    for base in dict.fromkeys(["/dev/shm", *temporary] if memory_first else [*temporary, "/dev/shm"]):
-        folder = os.path.join(os.path.abspath(base), f"instrument-{user}")
+    for folder in _private_paths(memory_first):
         try:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder, 0o700)
-            info = os.lstat(folder)
+            usable = _is_private(folder)
         except OSError:
             continue
-        # Anyone can make this name first, so it must be a real folder, ours, and closed to others.
-        closed = sys.platform == "win32" or (info.st_uid == user and not info.st_mode & 0o077)
-        if stat.S_ISDIR(info.st_mode) and closed and os.access(folder, os.W_OK) and mounts.safe_to_map(folder):
+        if usable and mounts.safe_to_map(folder):
             yield folder
+
+
+def control_base() -> str | None:
+    """The private folder for this user's control folders. It exists only while it holds one."""
+    for folder in _private_paths(memory_first=True):
+        try:
+            usable = _is_private(folder)
+        except FileNotFoundError:
+            usable = os.access(os.path.dirname(folder), os.W_OK | os.X_OK)
+        except OSError:
+            continue
+        if usable and mounts.safe_to_map(folder):
+            return folder
+    return None
 
 
 def digest(text: str) -> str:
@@ -69,6 +94,16 @@ class Control:
     def all_under(cls, base: str) -> list[Control]:
         prefix = kernel.pid_space() + "-"
         return [cls(os.path.join(base, name)) for name in layout.names_in(base) if name.startswith(prefix)]
+
+    def make(self) -> None:
+        """Raises FileNotFoundError if another run has just removed the folder around it: try again."""
+        base = os.path.dirname(self.path)
+        for folder in (base, self.path):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+        # Checked last, because from now on it is not empty and cannot be replaced.
+        if not _is_private(base):
+            raise PermissionError(f"{base} is open to other users")
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -126,13 +161,17 @@ class Control:
 
     def remove(self) -> None:
         """Remove the folder, unless a process is just joining."""
-        for name in layout.names_in(self.path):
-            if not any(part in name for part in (".member", ".board")):
-                layout.remove(self.file(name))
+        names = layout.names_in(self.path)
+        # A board with no member is that of a process that is joining, or was killed as it joined.
+        if any(n.endswith(".member") or (n.endswith(".board") and kernel.is_alive(*identity(n))) for n in names):
+            return
+        for name in names:
+            layout.remove(self.file(name))
         with contextlib.suppress(OSError):
             os.rmdir(self.path)
+            os.rmdir(os.path.dirname(self.path))
 
 
 def identity(member_name: str) -> tuple[int, int]:
-    pid, start, _ = member_name.split(".")
+    pid, start, _ = member_name.split(".", 2)
     return int(pid), int(start)

@@ -1,0 +1,93 @@
+"""The process that began this job. Its workers find it too, so they agree on a run even before it records."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+
+# On the command line of a worker, or fork server, that multiprocessing or joblib has spawned.
+_WORKER_MARKS = (b"\0--multiprocessing-fork\0", b"from multiprocessing.forkserver import", b".popen_loky_posix\0")
+
+
+class Origin:
+    def __init__(self, pid: int) -> None:
+        from instrument._kernel import process
+
+        state = process.stat(pid) if process.proc_is_ours() else None
+        self.pid = pid
+        self.start = state and state.start
+        self.created = process.created(state) if state else time.time()
+        self.identity = f"{process.pid_space()} {pid} {state.start}" if state else os.urandom(8).hex()
+        self.first_directory = self.directory()
+
+    def is_alive(self) -> bool:
+        from instrument._kernel import process
+
+        return self.start is not None and process.is_alive(self.pid, self.start)
+
+    def directory(self) -> str | None:
+        """Its working directory now, if that can be told."""
+        with contextlib.suppress(OSError):
+            if self.pid == os.getpid():
+                return os.getcwd()
+            # Seen through /proc, a deleted folder or one in another mount namespace has a name that is no use.
+            link = f"/proc/{self.pid}/cwd"
+            if self.is_alive() and os.path.samefile(link, path := os.readlink(link)):
+                return path
+        return None
+
+
+_found: Origin | None = None
+
+
+def find() -> Origin:
+    """Forked children inherit the answer, so it holds for a daemon whose parents are gone."""
+    global _found
+    if _found is None:
+        _found = Origin(_first_process())
+    return _found
+
+
+def _first_process() -> int:
+    from instrument._kernel import files, process
+
+    pid = os.getpid()
+    if not files.HAS_PROC:
+        multiprocessing = sys.modules.get("multiprocessing.process")
+        spawner = multiprocessing and multiprocessing.parent_process()
+        return int(spawner.pid) if spawner else pid
+    while process.proc_is_ours() and (state := process.stat(pid)) and _works_for(pid, state.parent):
+        pid = state.parent
+    return pid
+
+
+def _works_for(pid: int, parent: int) -> bool:
+    from instrument._kernel.files import read
+
+    # The auxiliary vector holds addresses that `exec` chose at random, and `fork` keeps them.
+    if (vector := read(f"/proc/{pid}/auxv")) and vector == read(f"/proc/{parent}/auxv"):
+        return True
+    arguments = read(f"/proc/{pid}/cmdline") or b""
+    with contextlib.suppress(OSError):
+        spawned = any(mark in arguments for mark in _WORKER_MARKS)
+        return spawned and os.path.samefile(f"/proc/{pid}/exe", f"/proc/{parent}/exe")
+    return False
+
+
+def is_worker() -> bool:
+    """Whether this process works for another that is still there."""
+    return find().pid != os.getpid() and find().is_alive()
+
+
+def in_multiprocessing_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def may_have_workers() -> bool:
+    """Whether this process, which is no worker itself, has forked or may have spawned. It reads no file."""
+    if _found is not None:
+        return _found.pid == os.getpid()
+    return "multiprocessing.process" in sys.modules and not in_multiprocessing_child()
