@@ -35,7 +35,7 @@ class Request:
 
 @dataclass
 class Received:
-    """A span or a metric, with what it came under."""
+    """A span, a metric or a point, with what it came under."""
 
     message: object
     resource: dict
@@ -43,6 +43,10 @@ class Received:
 
     def __getattr__(self, name):
         return getattr(self.message, name)
+
+    @property
+    def value(self):
+        return getattr(self.message, self.message.WhichOneof("value"))
 
     @property
     def attributes(self):
@@ -60,13 +64,14 @@ def plain(attributes):
 class Receiver:
     """Trace requests are answered from `replies`, then by `reply`: a `Reply`, or a function of the request."""
 
-    def __init__(self, port=0, tls=None):
+    def __init__(self, port=0, tls=None, grpc_tls=None):
         self.requests = []
         self.replies = deque()
         self.reply = Reply()
         self.metrics_reply = Reply()
         self._closing = threading.Event()
         self._grpc = None
+        self._grpc_tls = grpc_tls
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -122,16 +127,19 @@ class Receiver:
                     reply = receiver._answer(details.method, dict(details.invocation_metadata), body)
                     if reply.grpc_code:
                         context.set_trailing_metadata(tuple(reply.headers.items()))
-                        context.abort(grpc.StatusCode[reply.grpc_code], "as the test asked")
+                        context.abort(grpc.StatusCode[reply.grpc_code], reply.body.decode() or "as the test asked")
                     return reply.body
 
                 return grpc.unary_unary_rpc_method_handler(export)
 
         if self._grpc is None:
             self._grpc = grpc.server(ThreadPoolExecutor(4), [Handler()])
-            self._grpc_port = self._grpc.add_insecure_port("127.0.0.1:0")
+            if self._grpc_tls:
+                self._grpc_port = self._grpc.add_secure_port("127.0.0.1:0", self._grpc_tls)
+            else:
+                self._grpc_port = self._grpc.add_insecure_port("127.0.0.1:0")
             self._grpc.start()
-        return f"http://127.0.0.1:{self._grpc_port}"
+        return f"http{'s' * bool(self._grpc_tls)}://127.0.0.1:{self._grpc_port}"
 
     def _answer(self, path, headers, body):
         signal = "metrics" if "metrics" in path else "traces"
@@ -166,6 +174,17 @@ class Receiver:
     @property
     def metrics(self):
         return self._accepted("metrics", "metrics")
+
+    def points(self, name, **attributes):
+        """A metric's accepted points in order of arrival. Keywords are attributes, with `_` for each dot."""
+        return [
+            point
+            for metric in self.metrics
+            if metric.name == name
+            for each in getattr(metric, metric.WhichOneof("data")).data_points
+            if (point := Received(each, metric.resource, metric.scope))
+            if attributes.items() <= {key.replace(".", "_"): value for key, value in point.attributes.items()}.items()
+        ]
 
     @property
     def names(self):

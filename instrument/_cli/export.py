@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder = _arguments.run_folder(args.run)
-    if not _settings.exporters("TRACES"):
+    if not _settings.exporting():
         raise InstrumentError("no backend is named. Set OTEL_EXPORTER_OTLP_ENDPOINT, such as http://localhost:4318")
     with progress_bar("Exporting", after=0) as bar:
         result = manual.export(
@@ -33,16 +33,17 @@ def main(args: argparse.Namespace) -> int:
             console=lambda text: sys.stdout.write(text) >= 0,
             progress=lambda done, total, spans: bar(done, total, f"{spans:,} spans"),
         )
-    for problem in result.problems:
-        print(f"instrument: not read: {printable(problem)}", file=sys.stderr)
+    notes = [f"not read: {problem}" for problem in result.problems]
+    if result.unnoted:
+        notes.append("cannot write to the recording, so another export of it will send the same again")
+    sent = plural(result.accepted, "span") + f" and {plural(result.points, 'metric point')}" * bool(result.points)
     if result.unsent:
-        print(
-            f"instrument: sent {plural(result.accepted, 'span')}; {result.unsent:,} still unsent: {result.reason}",
-            file=sys.stderr,
-        )
+        notes.append(f"sent {sent}; {plural(result.unsent, 'span')} still unsent: {result.reason}")
+    elif result.metrics_problem:
+        notes.append(f"sent {sent}; some metrics are still unsent: {result.metrics_problem}")
+    for note in notes:
+        print(f"instrument: {printable(note)}", file=sys.stderr)
+    if result.unsent or result.metrics_problem:
         return 1
-    print(
-        f"Sent {plural(result.accepted, 'span')}." if result.accepted else "Nothing left to send.",
-        file=sys.stderr,
-    )
+    print(f"Sent {sent}." if result.accepted or result.points else "Nothing left to send.", file=sys.stderr)
     return 0

@@ -6,23 +6,33 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from instrument import _settings
 from instrument._control.rendezvous import Control
 from instrument._journal import layout
 
 
 class Progress(NamedTuple):
     caught_up: float = 0.0
-    """Everything that was recorded before this moment has been dealt with."""
+    """Every span that ended before this moment has been dealt with."""
     drained: float = 0.0
-    """The same, with what earlier runs had left unsent."""
+    """The same, with metrics and with what earlier runs had left unsent."""
     started: float = 0.0
     advanced: float = 0.0
     """When a batch was last accepted."""
+    waiting: float = 0.0
+    """Since when a batch has been waiting for the backend to take it, or 0."""
     refused: float = 0.0
-    """When the latest attempt began that failed in a way that waiting a moment will not mend."""
+    """When the latest attempt began whose failure a moment's wait will not mend. Infinite for bad settings."""
     rejected: int = 0
     """Spans that the backend did not take, and that will not be sent again by themselves."""
+    rejection: str = ""
+    resendable: bool = False
+    """Not all of them were part of a partial success, which is final."""
     reason: str = ""
+    """Why the latest attempt failed."""
+    metered: float = 0.0
+    """As `caught_up`, for metrics: they have been sent, or `metrics_problem` says why not."""
+    metrics_problem: str = ""
 
 
 def read(control: Control) -> Progress:
@@ -47,6 +57,18 @@ def latest_request(control: Control) -> bytes:
         return layout.read_file(control.file("flush"), 8)
     except OSError:
         return b""
+
+
+def watched(control: Control) -> set[str]:
+    """Journals that may still grow. The sampler forgets one only after copying it and recording its death."""
+    return {name.rpartition(".")[2] for name in control.member_names()}
+
+
+def metrics_are_optional() -> bool:
+    """Whether metrics only ride along to the backend of the traces, which may well not take them."""
+    otlp = all(name.startswith("otlp") for name in _settings.exporters("METRICS"))
+    apart = _settings.variable("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT")
+    return otlp and not apart and bool(_settings.exporters("TRACES"))
 
 
 def console_files(folder: str) -> list[str]:

@@ -1,10 +1,13 @@
 import contextlib
+import gc
 import sys
 
 from instrument._control import launch
 from instrument._control.rendezvous import Control
 from instrument._export.follow import Follower
 
+# A batch is thousands of small objects with no cycles, which the collector would go over again and again.
+gc.set_threshold(50_000)
 control = Control(sys.argv[1])
 try:
     Follower(control, sys.argv[2]).run(sampler=int(sys.argv[3]))

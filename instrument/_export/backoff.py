@@ -8,6 +8,7 @@ import time
 from instrument._export.outcome import Outcome
 
 _FIRST, _LONGEST = 0.25, 30.0
+_WORTH_WAITING = 2.2
 
 
 class Backoff:
@@ -18,16 +19,21 @@ class Backoff:
         self._delay = _FIRST
 
     def failed(self, outcome: Outcome) -> None:
-        self.demanded = outcome.retry_after is not None
-        wait = self._delay * random.uniform(0.8, 1.2) if outcome.retry_after is None else outcome.retry_after
-        self.until = time.monotonic() + max(wait, 0.05)
+        # A time of zero, or one in the past, must not turn into a tight loop.
+        self.demanded = bool(outcome.retry_after)
+        self.until = time.monotonic() + (outcome.retry_after or self._delay * random.uniform(0.8, 1.2))
         self._delay = min(2 * self._delay, _LONGEST)
 
     def reset(self) -> None:
-        """After a success, or when someone is waiting."""
+        """When someone is waiting."""
         self._delay = _FIRST
         if not self.demanded:
             self.until = 0.0
+
+    @property
+    def is_long(self) -> bool:
+        """The backend has asked for a longer pause than a process that is exiting would wait for."""
+        return self.demanded and self.remaining > _WORTH_WAITING
 
     @property
     def remaining(self) -> float:

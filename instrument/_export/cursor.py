@@ -20,6 +20,10 @@ class Cursor:
     """Stretches before `sent` that the backend rejected. Only `instrument export` tries them again."""
     complete: bool = False
 
+    @property
+    def first_unsent(self) -> Position:
+        return min((after for after, _ in self.holes), default=self.sent)
+
     def in_hole(self, position: Position) -> bool:
         return any(after < position <= last for after, last in self.holes)
 

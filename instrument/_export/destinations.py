@@ -1,4 +1,4 @@
-"""Where spans go, by `OTEL_TRACES_EXPORTER`."""
+"""Where spans and metrics go, by `OTEL_TRACES_EXPORTER` and `OTEL_METRICS_EXPORTER`."""
 
 from __future__ import annotations
 
@@ -9,106 +9,113 @@ from typing import Any
 from instrument import _settings
 from instrument._errors import InstrumentError
 from instrument._export import endpoint
+from instrument._export.endpoint import Signal
+from instrument._export.metrics_data import Group
 from instrument._export.outcome import ACCEPTED, Outcome
 from instrument._export.shape import Limits
+from instrument._export.transport import Transport, connect
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 
 Destination = Callable[[Mapping[str, Value], Sequence[Span]], Outcome]
+MetricDestination = Callable[[Sequence[Group]], Outcome]
 Console = Callable[[str], bool]
 """Takes the `console` exporter's text, or returns False if it cannot just now."""
 
-OTLP_NAMES = ("otlp", "otlp_proto_http", "otlp_proto_grpc")
 # Collectors take 4 MiB in a gRPC message by default.
 _LARGEST_REQUEST = 3 << 20
 
 
-def from_environment(console: Console) -> list[Destination]:
+def for_spans(console: Console) -> list[Destination]:
     limits = Limits.from_environment()
-    return [_destination(name, limits, console) for name in _settings.exporters("TRACES")]
+
+    def destination(name: str) -> Destination:
+        if connection := _connection("TRACES", name):
+            return _spans_to_otlp(connection, limits)
+        from instrument._export import sdk
+
+        export = _to_console(console, sdk.as_json) if name == "console" else _to_plugin("TRACES", name)
+        return lambda resource, spans: export(sdk.readable(resource, spans, limits))
+
+    return [destination(name) for name in _settings.exporters("TRACES")]
 
 
-def _destination(name: str, limits: Limits, console: Console) -> Destination:
-    if name == "console":
-        return _to_console(console, limits)
-    if name in OTLP_NAMES:
-        target = endpoint.from_environment("TRACES", name)
-        if not needs_official_exporter():
-            return _to_otlp(target, limits)
-        name = f"otlp_proto_{target.protocol}"
-    return _to_exporter(name, plugin("traces", name), limits)
+def for_metrics(console: Console) -> list[MetricDestination]:
+    def destination(name: str) -> MetricDestination:
+        if connection := _connection("METRICS", name):
+            from instrument._export import metrics_otlp
+
+            return lambda groups: connection.send(metrics_otlp.encode(groups))
+        from instrument._export import metrics_sdk
+
+        export = _to_console(console, _metrics_as_json) if name == "console" else _to_plugin("METRICS", name)
+        return lambda groups: export(metrics_sdk.metrics_data(groups))
+
+    return [destination(name) for name in _settings.exporters("METRICS")]
 
 
-def needs_official_exporter() -> bool:
-    """Credential providers are plug-ins of the official exporters."""
-    return any(
-        key.startswith("OTEL_PYTHON_EXPORTER_OTLP_") and key.endswith("CREDENTIAL_PROVIDER") for key in os.environ
-    )
+def _metrics_as_json(data: Any) -> str:
+    return f"{data.to_json()}\n"
 
 
-def plugin(signal: str, name: str) -> Any:
-    from importlib.metadata import entry_points
-
-    for entry in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
-        return entry.load()()
-    raise InstrumentError(
-        f"no exporter named {name!r} is installed. Install it, or correct OTEL_{signal.upper()}_EXPORTER"
-    )
+def _connection(signal: Signal, name: str) -> Transport | None:
+    # Credential providers are plug-ins of the official exporters, so only those can use them.
+    provided = any(k.startswith("OTEL_PYTHON_EXPORTER_OTLP_") and k.endswith("CREDENTIAL_PROVIDER") for k in os.environ)
+    if name in ("otlp", "otlp_proto_http", "otlp_proto_grpc") and not provided:
+        return connect(endpoint.from_environment(signal, name))
+    return None
 
 
-def _to_otlp(target: endpoint.Endpoint, limits: Limits) -> Destination:
-    from instrument._export import otlp, transport
-
-    connection = transport.connect(target)
+def _spans_to_otlp(connection: Transport, limits: Limits) -> Destination:
+    from instrument._export import otlp
 
     def send(resource: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
         request = otlp.encode(resource, spans, limits)
         if len(request) > _LARGEST_REQUEST and len(spans) > 1:
-            return Outcome("too_large")
+            return Outcome("too_large", size=len(request))
         return connection.send(request)
 
     return send
 
 
-def _to_console(console: Console, limits: Limits) -> Destination:
-    import io
-
-    from opentelemetry.sdk.trace.export import ConsoleSpanExporter
-
-    from instrument._export import sdk
-
-    def send(resource: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
-        ConsoleSpanExporter(out=(text := io.StringIO()), formatter=_as_json).export(
-            sdk.readable(resource, spans, limits)
-        )
-        return ACCEPTED if console(text.getvalue()) else Outcome("retry", "the console output is waiting for flush()")
-
-    return send
+def _to_console(console: Console, as_text: Callable[[Any], str]) -> Callable[[Any], Outcome]:
+    waiting = Outcome("retry", "the console output is waiting for flush()")
+    return lambda data: ACCEPTED if console(as_text(data)) else waiting
 
 
-def _as_json(span: Any) -> str:
-    # The SDK's own formatter fails on an attribute that is bytes.
-    for holder in (span, *span.events, *span.links):
-        holder._attributes = {k: repr(v) if _has_bytes(v) else v for k, v in (holder.attributes or {}).items()}
-    return f"{span.to_json()}\n"
+def _to_plugin(signal: Signal, name: str) -> Callable[[Any], Outcome]:
+    if name == "otlp":
+        name = f"otlp_proto_{endpoint.from_environment(signal).protocol}"
+    exporter = _load(signal, name)
 
-
-def _has_bytes(value: object) -> bool:
-    return isinstance(value, bytes) or (isinstance(value, tuple) and any(isinstance(item, bytes) for item in value))
-
-
-def _to_exporter(name: str, exporter: Any, limits: Limits) -> Destination:
-    from opentelemetry.sdk.trace.export import SpanExportResult
-
-    from instrument._export import sdk
-
-    def send(resource: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
-        # It has done its own retrying, and does not say why it failed.
+    def send(data: Any) -> Outcome:
+        # It has done its own retrying, and does not say why it failed. The text of an error may hold a token.
         try:
-            if exporter.export(sdk.readable(resource, spans, limits)) is SpanExportResult.SUCCESS:
+            # Flushed at once, since the cursor moves on and this process may be ended at any moment.
+            if exporter.export(data).name == "SUCCESS" and getattr(exporter, "force_flush", list)() is not False:
                 return ACCEPTED
         except Exception as error:
             return Outcome("rejected", f"the exporter {name!r} raised {type(error).__name__}")
         return Outcome("rejected", f"the exporter {name!r} failed")
 
     return send
+
+
+def _load(signal: Signal, name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    remedy = f"correct OTEL_{signal}_EXPORTER"
+    for entry in entry_points(group=f"opentelemetry_{signal.lower()}_exporter"):
+        if entry.name.lower() != name:
+            continue
+        try:
+            kind = entry.load()
+            # Checked first: Prometheus's reader would take the program's own port as it is made.
+            if not isinstance(kind, type) or hasattr(kind, "export"):
+                return kind()
+        except Exception as error:
+            raise InstrumentError(
+                f"the exporter {name!r} raised {type(error).__name__} as it started. Check its settings, or {remedy}"
+            ) from None
+        raise InstrumentError(f"{name!r} is scraped, and a recording's metrics can only be sent. Use otlp for them")
+    raise InstrumentError(f"no exporter named {name!r} is installed. Install it, or {remedy}")

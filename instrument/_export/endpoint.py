@@ -55,7 +55,8 @@ def from_environment(signal: Signal, exporter: str = "otlp") -> Endpoint:
         url = variable("OTEL_EXPORTER_OTLP_ENDPOINT") or f"http://localhost:{4317 if grpc else 4318}"
         url = url if grpc else f"{url.removesuffix('/')}/v1/{signal.lower()}"
     try:
-        scheme = urlsplit(url).scheme
+        parts = urlsplit(url)
+        scheme = parts.scheme if parts.hostname and parts.port != 0 else ""
     except ValueError:
         scheme = ""
     if not grpc and scheme not in ("http", "https"):
@@ -77,14 +78,16 @@ def from_environment(signal: Signal, exporter: str = "otlp") -> Endpoint:
 
 
 def pairs(text: str) -> dict[str, str]:
-    """`key=value,key=value` with percent-encoding, as in headers and resource attributes."""
+    """`key=value,key=value` with percent-encoding."""
     split = (item.partition("=") for item in text.split(","))
     return {unquote(key).strip(): unquote(value).strip() for key, equals, value in split if equals and key.strip()}
 
 
 def _headers(text: str) -> dict[str, str]:
     # Not the SDK's parser, which logs a malformed header with its value.
-    headers = {key.lower(): value for key, value in pairs(text).items()}
+    split = (item.partition("=") for item in text.split(",") if item.strip())
+    # A value with a space in it was not percent-encoded, so a percent sign in it is itself.
+    headers = {k.strip().lower(): v.strip() if " " in v.strip() else unquote(v).strip() for k, _, v in split}
     well_formed = all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", k, re.A) and v.isprintable() for k, v in headers.items())
     if not well_formed or any(item.strip() and "=" not in item for item in text.split(",")):
         raise InstrumentError("OTEL_EXPORTER_OTLP_HEADERS is malformed. Write it like name=value,other=value")

@@ -2,89 +2,133 @@
 
 from __future__ import annotations
 
+import math
 import os
+import threading
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from instrument._control import progress
+from instrument._control import progress, rendezvous
 from instrument._control.rendezvous import Control
 from instrument._errors import InstrumentError
 from instrument._export import cursor, destinations, resource
 from instrument._export.backoff import Backoff
+from instrument._export.destinations import Destination
+from instrument._export.metrics_follow import MetricsFollower
+from instrument._export.outcome import Outcome
 from instrument._export.shipper import Shipper
 from instrument._journal import fate, layout, reader
-from instrument._journal.model import Process
+from instrument._journal.attributes import Value
+from instrument._journal.model import Process, Span
 from instrument._kernel import process as kernel
 from instrument._settings import variable
 
 _NAP = 0.04
 _CONSOLE_BACKLOG = 32 << 20
-# A process that is waiting to exit is told at once if the backend asks for a longer pause than this.
-_WORTH_WAITING = 2.2
+_BURIAL = 1.0
 
 
 class Follower:
     def __init__(self, control: Control, folder: str) -> None:
         self._control = control
         self._folder = folder
-        self._progress = progress.read(control)._replace(started=time.monotonic())
+        self._progress = progress.read(control)._replace(metered=0.0, waiting=0.0)
+        self._reporting = threading.Lock()
         self._backoff = Backoff()
         self._shippers: dict[str, Shipper] = {}
         self._passed: set[str] = set()
-        self._backlog: list[Shipper] | None = None
+        self._backlog = self._send_backlog()
         self._request = b""
+        self._drained = 0.0
+        self._metrics: MetricsFollower | None = None
         delay = variable("OTEL_BSP_SCHEDULE_DELAY")
-        self._delay = int(delay) / 1000 if delay.isdecimal() else 1.0
+        self._delay = max(int(delay) / 1000, _NAP) if delay.isdecimal() else 1.0
 
     def run(self, sampler: int) -> None:
         """Until the sampler ends us, or dies."""
+        self._start_metrics()
         try:
-            self._destinations = destinations.from_environment(self._to_console)
+            self._destinations = [self._timed(each) for each in destinations.for_spans(self._to_console)]
         except InstrumentError as error:
+            self._report(started=time.monotonic(), refused=math.inf, reason=str(error).rstrip("."))
             while os.getppid() == sampler:
-                self._report(refused=time.monotonic(), reason=str(error))
-                time.sleep(_NAP)
+                time.sleep(5 * _NAP)
             return
-        self._report(started=time.monotonic())
+        self._report(started=time.monotonic(), refused=0.0)
         due = 0.0
         while os.getppid() == sampler:
             if self._is_asked():
                 due = 0.0
+                self._await_burials()
+                if self._metrics is not None:
+                    self._metrics.ask()
                 self._backoff.reset()
-                if self._backoff.remaining > _WORTH_WAITING:
+                if self._backoff.is_long:
                     self._report(refused=time.monotonic())
             if time.monotonic() >= due and not self._backoff.remaining:
                 due = time.monotonic() + self._delay if self._catch_up() else 0.0
             else:
                 time.sleep(_NAP)
 
+    def _timed(self, destination: Destination) -> Destination:
+        """Lets a program that is exiting tell a backend that hangs from an exporter that is short of CPU."""
+
+        def send(source: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
+            self._report(waiting=self._progress.waiting or time.monotonic())
+            return destination(source, spans)
+
+        return send
+
+    def _start_metrics(self) -> None:
+        try:
+            targets, problem = destinations.for_metrics(self._to_console), ""
+        except InstrumentError as error:
+            targets, problem = [], str(error)
+        if targets:
+            self._metrics = MetricsFollower(self._control, self._folder, targets, self._report_metrics)
+        else:
+            self._report(metered=math.inf, metrics_problem=problem)
+
     def _is_asked(self) -> bool:
         before, self._request = self._request, progress.latest_request(self._control)
         return self._request != before
 
+    def _await_burials(self) -> None:
+        """A flush includes the open spans of a worker that has just died, and only the sampler knows of what."""
+        dead = {name for name in self._control.member_names() if not kernel.is_alive(*rendezvous.identity(name))}
+        deadline = time.monotonic() + _BURIAL
+        while dead.intersection(self._control.member_names()) and time.monotonic() < deadline and self._control.wake():
+            time.sleep(0.01)
+
     def _catch_up(self) -> bool:
         """False if it was cut short."""
         began = time.monotonic()
-        # The sampler forgets a process only after copying its journal and recording its death.
-        watched = {name.rpartition(".")[2] for name in self._control.member_names()}
-        self._discover()
+        watched = progress.watched(self._control)
+        journals = layout.journals(self._folder)
+        self._discover(journals)
         busy = list(self._shippers.values())
         for shipper in busy:
-            shipper.look(may_be_over=shipper.name not in watched)
+            shipper.look(journals.get(shipper.name, []) if shipper.name in watched else None)
         # In turn, so that one busy process does not hold up the others.
         while busy:
             busy = [shipper for shipper in busy if self._ship(shipper)]
             if self._backoff.remaining:
                 return False
         self._shippers = {name: shipper for name, shipper in self._shippers.items() if not shipper.finished}
-        self._report(caught_up=began, reason=self._progress.reason if self._progress.rejected else "")
-        if not self._send_backlog():
+        # A flush that came meanwhile may have workers to wait for, and is answered by the next pass.
+        if progress.latest_request(self._control) != self._request:
             return False
-        self._report(drained=began)
+        self._report(caught_up=began, reason="", waiting=0.0)
+        for _ in self._backlog:
+            asked = progress.latest_request(self._control) != self._request
+            if asked or self._backoff.remaining or time.monotonic() > began + 2:
+                return False
+        self._drained = began
+        self._report()
         return True
 
-    def _discover(self) -> None:
-        journals = layout.journals(self._folder)
+    def _discover(self, journals: dict[str, list[int]]) -> None:
         self._passed &= journals.keys()
         for name, numbers in journals.items():
             if name.startswith(layout.PROGRAM) and name not in self._passed and self._destinations:
@@ -105,58 +149,56 @@ class Follower:
             return False
         if outcome.kind == "retry":
             self._backoff.failed(outcome)
-            hopeless = outcome.down or (self._backoff.remaining > _WORTH_WAITING and self._backoff.demanded)
+            hopeless = outcome.down or self._backoff.is_long
             self._report(reason=outcome.reason, refused=began if hopeless else self._progress.refused)
             return True
-        self._backoff.reset()
-        rejected = shipper.rejected - before if own else 0
-        self._report(advanced=time.monotonic(), rejected=self._progress.rejected + rejected)
-        if rejected:
-            self._report(reason=outcome.reason)
-            later = "" if outcome.kind == "accepted" else f" Send them again with: instrument export {self._folder}"
-            self._control.leave_warning(
-                "export", f"{self._progress.rejected} spans were not exported: {outcome.reason}.{later}"
-            )
+        self._backoff = Backoff()
+        self._report(advanced=time.monotonic(), waiting=0.0)
+        if own and (rejected := shipper.rejected - before):
+            resendable = self._progress.resendable or outcome.kind != "accepted"
+            self._report(rejected=self._progress.rejected + rejected, rejection=outcome.reason, resendable=resendable)
         return True
 
-    def _send_backlog(self) -> bool:
-        """What this service's earlier runs left unsent: a container takes its exporter down with it."""
-        if self._backlog is None:
-            self._backlog = self._find_backlog()
-        while self._backlog:
-            if self._backoff.remaining or progress.latest_request(self._control) != self._request:
-                return False
-            if not self._ship(self._backlog[0], own=False):
-                del self._backlog[0]
-        return True
+    def _send_backlog(self) -> Iterator[None]:
+        """What this service's earlier runs left unsent: a container takes its exporter down with it.
 
-    def _find_backlog(self) -> list[Shipper]:
+        It pauses after each step, so that the live run comes first.
+        """
         services = {resource.service(process) for process in _exporting_processes(self._folder)}
-        found = []
         for folder in layout.runs(os.path.dirname(self._folder)) if self._destinations else ():
             for process in _exporting_processes(folder, unfinished=True):
-                state = fate.judge(folder, process).state
+                if resource.service(process) not in services or process.id in self._passed:
+                    continue
                 # From another pid namespace its state is unknown. The journal's lock makes it safe to try.
-                elsewhere = state == "unknown" and folder != self._folder
-                if (elsewhere or (state == "dead" and process.id not in self._shippers)) and resource.service(
-                    process
-                ) in services:
-                    found.append(shipper := Shipper(folder, process.id, self._destinations))
+                state = fate.judge(folder, process).state
+                if state == "dead" or (state == "unknown" and folder != self._folder):
+                    shipper = Shipper(folder, process.id, self._destinations)
                     shipper.look()
-        return found
+                    while self._ship(shipper, own=False):
+                        yield
+            yield
 
     def _to_console(self, text: str) -> bool:
         try:
             if sum(map(os.path.getsize, progress.console_files(self._folder))) > _CONSOLE_BACKLOG:
                 return False
-            layout.write_file(os.path.join(self._folder, f"console-{time.time_ns():020d}.txt"), text.encode())
+            name = f"console-{time.time_ns():020d}_{threading.get_native_id()}.txt"
+            layout.write_file(os.path.join(self._folder, name), text.encode())
         except OSError:
             return False
         return True
 
+    def _report_metrics(self, **changes: Any) -> None:
+        # Metrics that get through must not keep a program waiting for spans that do not.
+        if self._progress.waiting:
+            changes.pop("advanced", None)
+        self._report(**changes)
+
     def _report(self, **changes: Any) -> None:
-        self._progress = self._progress._replace(**changes)
-        progress.write(self._control, self._progress)
+        with self._reporting:
+            new = self._progress._replace(**changes)
+            self._progress = new._replace(drained=min(self._drained, new.metered))
+            progress.write(self._control, self._progress)
 
 
 def _exporting_processes(folder: str, *, unfinished: bool = False) -> list[Process]:

@@ -3,54 +3,111 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from instrument._export import cursor, destinations
+from instrument._control.progress import metrics_are_optional
+from instrument._errors import InstrumentError
+from instrument._export import cursor, destinations, metrics
 from instrument._export.backoff import Backoff
-from instrument._export.destinations import Console
-from instrument._export.shipper import Shipper
-from instrument._journal import layout
+from instrument._export.destinations import Console, Destination, MetricDestination
+from instrument._export.outcome import Outcome
+from instrument._export.shipper import Scope, Shipper
+from instrument._journal import layout, reader
 from instrument._journal.run import Run
 
 # How long to go on trying without getting anywhere: a backend that is busy, and one that is not there.
 _PATIENCE, _PATIENCE_IF_DOWN = 30.0, 2.0
 
-
-class Result(NamedTuple):
-    accepted: int
-    unsent: int
-    reason: str
-    problems: list[str]
+Progress = Callable[[int, int, int], None]
+"""Gets the segments done, all of them, and the spans accepted so far."""
 
 
-def export(folder: str, *, everything: bool, console: Console, progress: Callable[[int, int, int], None]) -> Result:
-    """`progress` gets the segments done, all of them, and the spans accepted so far."""
-    targets = destinations.from_environment(console)
-    journals = Run(folder).journals(layout.PROGRAM)
-    done, total = 0, sum(map(len, journals.values()))
-    accepted = unsent = 0
-    reason, problems, given_up = "", [], False
+@dataclass
+class Result:
+    accepted: int = 0
+    unsent: int = 0
+    reason: str = ""
+    points: int = 0
+    metrics_problem: str = ""
+    unnoted: bool = False
+    """What was sent could not be noted in the recording."""
+    problems: list[str] = field(default_factory=list)
+
+
+def export(folder: str, *, everything: bool, console: Console, progress: Progress) -> Result:
+    result, optional = Result(), metrics_are_optional()
+    scope: Scope = "all" if everything else "unsent"
+    given_up = False
+    if targets := destinations.for_spans(console):
+        given_up = _export_spans(folder, targets, scope, progress, result)
+    # Optional metrics go to the same backend, so there is no point in trying it again.
+    if not (given_up and optional):
+        try:
+            _export_metrics(folder, destinations.for_metrics(console), scope, result, patient=not optional)
+        except InstrumentError as error:
+            result.metrics_problem = str(error)
+    if optional:
+        result.metrics_problem = ""
+    return result
+
+
+def _attempts(ship: Callable[[], Outcome | None], *, patient: bool = True) -> Iterator[Outcome]:
+    """What becomes of each batch. A `retry` is the last: it means that we have given up."""
     backoff, advanced = Backoff(), time.monotonic()
+    while (outcome := ship()) is not None:
+        if outcome.kind != "retry":
+            yield outcome
+            backoff, advanced = Backoff(), time.monotonic()
+            continue
+        backoff.failed(outcome)
+        if backoff.until > advanced + (_PATIENCE if patient and not outcome.down else _PATIENCE_IF_DOWN):
+            yield outcome
+            return
+        time.sleep(backoff.remaining)
+
+
+def _export_spans(
+    folder: str, targets: Sequence[Destination], scope: Scope, progress: Progress, result: Result
+) -> bool:
+    """True if it gave up on the backend."""
+    journals = Run(folder).journals(layout.PROGRAM)
+    done, total, given_up = 0, sum(map(len, journals.values())), False
+    progress(done, total, 0)
     for name, numbers in journals.items():
-        if everything or not cursor.load(folder, name).complete:
-            shipper = Shipper(folder, name, targets, "all" if everything else "unsent")
+        if scope == "all" or not cursor.load(folder, name).complete:
+            shipper = Shipper(folder, name, targets, scope)
             shipper.look()
-            while not given_up and (outcome := shipper.ship()) is not None:
-                reason = outcome.reason if outcome.kind == "rejected" or outcome.refused else reason
-                if outcome.kind == "retry":
-                    backoff.failed(outcome)
-                    if given_up := backoff.until > advanced + (_PATIENCE_IF_DOWN if outcome.down else _PATIENCE):
-                        reason = outcome.reason
-                    else:
-                        time.sleep(backoff.remaining)
-                else:
-                    backoff, advanced = Backoff(), time.monotonic()
+            for outcome in () if given_up else _attempts(shipper.ship):
+                given_up = outcome.kind == "retry"
+                result.reason = result.reason if outcome.kind == "too_large" else outcome.reason or result.reason
                 read = sum(number < shipper.journal.position[0] for number in numbers)
-                progress(done + read, total, accepted + shipper.accepted)
-            accepted += shipper.accepted
-            unsent += shipper.rejected + shipper.count_unsent()
-            problems += shipper.journal.problems
+                progress(done + read, total, result.accepted + shipper.accepted)
+            result.accepted += shipper.accepted
+            result.unsent += shipper.rejected + shipper.count_unsent()
+            result.problems += shipper.journal.problems
+            result.unnoted |= shipper.unnoted and shipper.accepted > 0
         done += len(numbers)
-        progress(done, total, accepted)
-    return Result(accepted, unsent, reason, problems)
+        progress(done, total, result.accepted)
+    return given_up
+
+
+def _export_metrics(
+    folder: str, targets: Sequence[MetricDestination], scope: Scope, result: Result, *, patient: bool
+) -> None:
+    journals = Run(folder).journals(layout.PROGRAM) if targets else {}
+    hosts = {
+        reader.first_facts(folder, name, numbers[-1])._fact("pid_space", "str") for name, numbers in journals.items()
+    }
+    for pid_space in sorted(hosts - {None}):
+        with metrics.sole_sender(folder, pid_space) as held:
+            if not held:
+                continue  # A live exporter has them.
+            meter = metrics.Meter(folder, pid_space, targets, scope)
+            meter.look()
+            for outcome in _attempts(meter.ship, patient=patient):
+                result.metrics_problem = outcome.reason or result.metrics_problem
+                if outcome.kind != "accepted":
+                    result.points += meter.accepted
+                    return
+            result.points += meter.accepted

@@ -14,6 +14,8 @@ class Outcome(NamedTuple):
     """Items of an accepted batch that the backend did not keep."""
     down: bool = False
     """Nothing is listening, so there is no point in waiting at exit."""
+    size: int = 0
+    """The bytes of a request that was too large."""
 
 
 ACCEPTED = Outcome("accepted")

@@ -23,7 +23,7 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
     executable = os.path.basename(process.executable or "python")
     found: dict[str, Scalar | None] = {
         "service.name": f"unknown_service:{executable}",
-        "service.instance.id": str(uuid.uuid5(uuid.NAMESPACE_OID, process.id)),
+        "service.instance.id": _instance(process),
         "telemetry.sdk.name": "instrument",
         "telemetry.sdk.language": "python",
         "telemetry.sdk.version": api_version,
@@ -58,6 +58,17 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
         if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63):
             found[key] = value
     return {_carriable(k): _carriable(v) if isinstance(v, str) else v for k, v in found.items() if v is not None}
+
+
+def of_host(sampler: Process, program: Process, run_id: str) -> dict[str, Scalar]:
+    """For readings of the whole host, which belong to the service but to none of its processes."""
+    own = ("process.", "instrument.rank", "instrument.worker")
+    shared = {key: value for key, value in attributes(program, run_id).items() if not key.startswith(own)}
+    return shared | {"service.instance.id": _instance(sampler)}
+
+
+def _instance(process: Process) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, process.id))
 
 
 def _carriable(text: str) -> str:

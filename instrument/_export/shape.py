@@ -11,7 +11,9 @@ from instrument._journal.model import Event, Link, Span
 from instrument._settings import variable
 
 SCOPE = "instrument"
+_PRECIOUS = ("error.type", format.USAGE_PREFIX)
 T = TypeVar("T")
+Attached = TypeVar("Attached", Event, Link)
 
 
 def _limit(default: int | None, *names: str) -> int | None:
@@ -43,8 +45,9 @@ class Shape(NamedTuple):
     parent_id: int
     trace_state: str
     attributes: dict[str, Value]
-    events: list[Event]
-    links: list[Link]
+    events: list[tuple[Event, int]]
+    """Each with the number of its attributes that were dropped. So too the links."""
+    links: list[tuple[Link, int]]
     dropped_attributes: int
     dropped_events: int
     dropped_links: int
@@ -56,7 +59,9 @@ def _newest(items: Sequence[T], limit: int | None) -> Sequence[T]:
 
 def _within(attributes: dict[str, Value], count: int | None, length: int | None) -> dict[str, Value]:
     if count is not None and len(attributes) > count:
-        attributes = dict(_newest(list(attributes.items()), count))
+        # The first stay, as in the SDK. But a failure and a task's usage are recorded last, and matter most.
+        kept = set(sorted(attributes, key=lambda key: not key.startswith(_PRECIOUS))[:count])
+        attributes = {key: value for key, value in attributes.items() if key in kept}
     if length is None:
         return attributes
     return {key: _shorten(value, length) for key, value in attributes.items()}
@@ -68,18 +73,17 @@ def _shorten(value: Value, length: int) -> Value:
     return value[:length] if isinstance(value, str) else value
 
 
+def _trim(item: Attached, count: int | None, length: int | None) -> tuple[Attached, int]:
+    kept = _within(item.attributes, count, length)
+    return item._replace(attributes=kept), len(item.attributes) - len(kept)
+
+
 def shape(span: Span, limits: Limits) -> Shape:
     notes, attributes = span._notes, span.attributes
     scope = str(attributes.pop(format.SCOPE, SCOPE))
     kept = _within(attributes, limits.attributes, limits.length)
-    events = [
-        event._replace(attributes=_within(event.attributes, limits.event_attributes, limits.length))
-        for event in _newest(notes.events, limits.events)
-    ]
-    links = [
-        link._replace(attributes=_within(link.attributes, limits.link_attributes, limits.length))
-        for link in _newest(notes.links, limits.links)
-    ]
+    events = [_trim(event, limits.event_attributes, limits.length) for event in _newest(notes.events, limits.events)]
+    links = [_trim(link, limits.link_attributes, limits.length) for link in _newest(notes.links, limits.links)]
     try:
         parent = int(str(notes.lineage["parent"]), 16) % (1 << 64) if "parent" in notes.lineage else span._parent
     except ValueError:

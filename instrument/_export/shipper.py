@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from instrument._export import cursor, resource
@@ -21,6 +22,10 @@ from instrument._settings import variable
 
 Scope = Literal["new", "unsent", "all"]
 """`unsent` adds what the backend once rejected, and `all` sends everything, even a provider's spans."""
+Entry = tuple[Position, Span]
+
+_SMALL_REQUEST = 4096
+_GROW_AFTER = 32
 
 
 class Shipper:
@@ -31,65 +36,72 @@ class Shipper:
         self.finished = False
         """The process has ended, and all its spans have been dealt with."""
         self.accepted = self.rejected = 0
+        self.unnoted = False
+        """The cursor could not be written, so another exporter would send the same spans again."""
         self._destinations = destinations
         self._scope = scope
         self._cursor = cursor.load(folder, name)
-        self._source: Iterator[tuple[Position, Span]] = iter(())
-        self._queue: list[tuple[Position, Span]] = []
+        # Each segment stands alone, so those that have been dealt with need not be read.
+        self._first = {"new": self._cursor.sent, "unsent": self._cursor.first_unsent, "all": (0, 0)}[scope][0]
+        self._source: Iterator[Entry] = iter(())
+        self._next_source: Callable[[], Iterator[Entry]] | None = None
+        self._queue: list[Entry] = []
         self._after: Position = (0, 0)
-        self._looking = self._may_be_over = False
         self._over = False
         self._delivered = 0
+        self._outcome = ACCEPTED
         size = variable("OTEL_BSP_MAX_EXPORT_BATCH_SIZE")
-        self._batch_size = max(1, int(size)) if size.isdecimal() else 4096
+        self._batch_size = self._full_size = min(max(1, int(size)), 1 << 20) if size.isdecimal() else 4096
+        self._splits = True
+        self._streak = 0
 
-    def look(self, *, may_be_over: bool = True) -> None:
-        """Take in what has been written up to now. `ship` then sends it."""
-        self._looking, self._may_be_over = not self._over, may_be_over
+    def look(self, alive_with: list[int] | None = None) -> None:
+        """Take in what has been written up to now. `ship` then sends it.
 
-    def _entries(self) -> Iterator[tuple[Position, Span]]:
-        # Not `yield from`, which would close the source along with this generator.
-        for entry in self._source:
-            yield entry
-        if self._looking and not self._over:
-            self._looking, self._source = False, self._spans(self._may_be_over)
-            for entry in self._source:
-                yield entry
+        A caller that knows the process to be alive gives its segments, and spares us the verdict.
+        """
+        self._next_source = lambda: self._spans(alive_with)
 
-    def _spans(self, may_be_over: bool) -> Iterator[tuple[Position, Span]]:
+    def _spans(self, numbers: list[int] | None) -> Iterator[Entry]:
         journal, verdict = self.journal, fate.Fate("running")
-        if may_be_over and (numbers := self._numbers()):
-            verdict = fate.judge(self.folder, reader.first_facts(self.folder, self.name, numbers[-1]))
-        for item in journal.read(self._numbers()):
-            if type(item) is Span:
+        if numbers is None:
+            if listed := self._numbers():
+                verdict = fate.judge(self.folder, reader.first_facts(self.folder, self.name, listed[-1]))
+            else:
+                verdict = fate.Fate("dead")  # Retention has removed the whole journal.
+                journal.open.clear()
+            numbers = self._numbers()
+        # The program's own provider has sent the spans that it was able to end.
+        sampled = format.SAMPLED
+        mask = sampled if self._scope == "all" else sampled | format.DELEGATED
+        for item in journal.read([number for number in numbers[:-1] if number >= self._first] + numbers[-1:]):
+            if type(item) is Span and item._flags & mask == sampled:
                 yield journal.position, item
-        if fate.state_of(journal.process, verdict) in ("dead", "exited") and may_be_over:
+        if fate.state_of(journal.process, verdict) in ("dead", "exited"):
             samples = Run(self.folder).sample_summaries([journal])[self.name] if journal.open else []
             for index, span in enumerate(fate.close_open_spans(journal, verdict, samples, time.time_ns()), 1):
-                yield (AFTER_THE_END, index), span
+                if span._flags & sampled:
+                    yield (AFTER_THE_END, index), span
             self._over = True
 
     def _numbers(self) -> list[int]:
         return layout.journals(self.folder).get(self.name, [])
 
-    def _is_due(self, position: Position, span: Span) -> bool:
-        if not span._flags & format.SAMPLED:
-            return False
-        if self._scope == "all":
-            return True
-        # The program's own provider has sent the spans that it was able to end.
-        if span._flags & format.DELEGATED and position[0] != AFTER_THE_END:
-            return False
-        return position > self._cursor.sent or (self._scope == "unsent" and self._cursor.in_hole(position))
+    def _due(self, entries: list[Entry]) -> list[Entry]:
+        sent, holes = self._cursor.sent, self._scope == "unsent"
+        if self._scope == "all" or not entries or entries[0][0] > sent:
+            return entries
+        return [entry for entry in entries if entry[0] > sent or (holes and self._cursor.in_hole(entry[0]))]
 
     def _fill(self) -> None:
-        self._queue = [entry for entry in self._queue if self._is_due(*entry)]
-        if len(self._queue) < self._batch_size:
-            for entry in self._entries():
-                if self._is_due(*entry):
-                    self._queue.append(entry)
-                    if len(self._queue) >= self._batch_size:
-                        return
+        self._queue = self._due(self._queue)
+        while len(self._queue) < self._batch_size:
+            if entries := list(itertools.islice(self._source, self._batch_size - len(self._queue))):
+                self._queue += self._due(entries)
+            elif self._next_source is not None and not self._over:
+                self._source, self._next_source = self._next_source(), None
+            else:
+                return
 
     def ship(self) -> Outcome | None:
         """Send one batch. None when there is nothing left of what `look` saw."""
@@ -101,43 +113,64 @@ class Shipper:
             # read-only, or on a full disk, can still be sent.
             with contextlib.suppress(OSError):
                 stack.enter_context(locked(cursor.lock_path(self.folder, self.name)))
-            if (saved := cursor.load(self.folder, self.name)) != self._cursor and saved.sent >= self._cursor.sent:
-                self._cursor = saved
+            saved = cursor.load(self.folder, self.name)
+            if saved != self._cursor and saved.sent >= self._cursor.sent and not self.unnoted:
+                self._cursor, self._delivered, self._outcome = saved, 0, ACCEPTED
                 self._fill()
             outcome = self._send() if self._queue else None
             if outcome is None and self._over:
                 self.finished = True
                 self._cursor.complete = not self._cursor.holes
             if outcome is None or outcome.kind in ("accepted", "rejected"):
-                with contextlib.suppress(OSError):
+                try:
                     cursor.save(self.folder, self.name, self._cursor)
+                    self.unnoted = False
+                except OSError:
+                    self.unnoted = True
         return outcome
 
     def _send(self) -> Outcome:
         batch = self._queue[: self._batch_size]
         spans = [span for _, span in batch]
         source = resource.attributes(self.journal.process, os.path.basename(self.folder))
-        outcome = ACCEPTED
         # Those that took the batch before a later one failed do not get it again.
         for destination in self._destinations[self._delivered :]:
             result = destination(source, spans)
-            if result.kind == "too_large" and len(batch) > 1:
-                self._batch_size = len(batch) // 2
+            if result.kind == "too_large" and len(batch) > 1 and self._splits:
+                self._batch_size, self._streak = len(batch) // 2, 0
                 return result
             if result.kind == "retry":
                 self._batch_size = len(batch) if self._delivered else self._batch_size
                 return result
             self._delivered += 1
-            outcome = outcome if result == ACCEPTED else result
+            self._outcome = self._outcome if result == ACCEPTED else result
+        outcome, self._outcome, self._delivered = self._outcome, ACCEPTED, 0
         accepted = outcome.kind == "accepted"
         refused = min(outcome.refused, len(batch)) if accepted else len(batch)
         self.accepted += len(batch) - refused
         self.rejected += refused
-        self._cursor.advance(self._after, batch[-1][0], accepted=accepted)
-        self._after, self._delivered = batch[-1][0], 0
+        # A follower has not sent the holes that lie before the cursor, and must not close them.
+        after = max(self._after, self._cursor.sent) if self._scope == "new" else self._after
+        self._cursor.advance(after, batch[-1][0], accepted=accepted)
+        self._after = batch[-1][0]
         del self._queue[: len(batch)]
+        self._resize(outcome)
         return outcome if accepted else outcome._replace(kind="rejected")
+
+    def _resize(self, outcome: Outcome) -> None:
+        if outcome.kind == "too_large":
+            # One span was at fault, or else the backend says this of everything and splitting only multiplies requests.
+            self._batch_size, self._splits = self._full_size, self._splits and outcome.size > _SMALL_REQUEST
+        elif outcome.kind == "accepted":
+            self._splits, self._streak = True, self._streak + 1
+            if self._streak % _GROW_AFTER == 0:
+                self._batch_size = min(2 * self._batch_size, self._full_size)
 
     def count_unsent(self) -> int:
         """Use up the rest without sending it."""
-        return sum(self._is_due(*entry) for entries in (self._queue, self._entries()) for entry in entries)
+        count = 0
+        self._fill()
+        while self._queue:
+            count, self._queue = count + len(self._queue), []
+            self._fill()
+        return count

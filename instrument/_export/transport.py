@@ -9,13 +9,11 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import gzip
+import os
 import time
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
-
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from instrument._errors import InstrumentError
 from instrument._export.endpoint import Endpoint
@@ -37,6 +35,11 @@ def connect(endpoint: Endpoint) -> Transport:
 
 
 def _accepted(endpoint: Endpoint, reply: bytes) -> Outcome:
+    if not reply:
+        return ACCEPTED
+    from google.protobuf.message import DecodeError
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
     # The reply for metrics has the same fields under other names.
     with contextlib.suppress(DecodeError):
         partial = ExportTraceServiceResponse.FromString(reply).partial_success
@@ -44,6 +47,11 @@ def _accepted(endpoint: Endpoint, reply: bytes) -> Outcome:
             reason = f"{endpoint.shown} kept only part of a batch ({endpoint.scrub(partial.error_message)})"
             return Outcome("accepted", reason, refused=partial.rejected_spans)
     return ACCEPTED
+
+
+def _tls_failed(to: Endpoint) -> Outcome:
+    reason = f"TLS with {to.shown} failed; check OTEL_EXPORTER_OTLP_CERTIFICATE, or write http:// if it has no TLS"
+    return Outcome("retry", reason, down=True)
 
 
 class Http:
@@ -63,14 +71,14 @@ class Http:
     def send(self, request: bytes) -> Outcome:
         import requests
 
-        to = self._endpoint
+        to, size = self._endpoint, len(request)
         if to.compression != "none":
             request = gzip.compress(request, 1) if to.compression == "gzip" else zlib.compress(request, 1)
         # The messages of these errors hold the whole URL, so they are never passed on.
         try:
             reply = self._session.post(to.url, request, timeout=to.timeout, verify=to.certificate or True)
         except requests.exceptions.SSLError:
-            return Outcome("retry", f"TLS with {to.shown} failed; check OTEL_EXPORTER_OTLP_CERTIFICATE", down=True)
+            return _tls_failed(to)
         except requests.Timeout:
             return Outcome("retry", f"{to.shown} did not answer within {to.timeout:g} s")
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError) as error:
@@ -81,14 +89,16 @@ class Http:
         if reply.request.method != "POST":
             return Outcome("rejected", f"{to.shown} redirects to a page; check the endpoint's URL")
         if 200 <= status < 300:
+            # A sign-in page, or a backend's own web interface, which answers any path.
+            if reply.content.lstrip()[:9].lower().startswith((b"<html", b"<!doctype")):
+                return Outcome("unsupported", f"{to.shown} answered with a web page; check the endpoint's URL")
             return _accepted(to, reply.content)
         reason = f"{to.shown} answered {status}" + _CHECK_HEADERS * (status in (401, 403))
         if status in (429, 502, 503, 504):
             return Outcome("retry", reason, _retry_after(reply.headers.get("Retry-After", "")))
-        return Outcome(
-            "too_large" if status == 413 else "unsupported" if status in (404, 405, 501) else "rejected",
-            reason,
-        )
+        if status == 413:
+            return Outcome("too_large", reason, size=size)
+        return Outcome("unsupported" if status in (404, 405, 501) else "rejected", reason)
 
 
 def _retry_after(header: str) -> float | None:
@@ -106,6 +116,7 @@ class Grpc:
     _RETRIED = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS")
 
     def __init__(self, endpoint: Endpoint) -> None:
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would print each failed handshake.
         try:
             import grpc
         except ImportError:
@@ -123,12 +134,17 @@ class Grpc:
         options = [("grpc.primary_user_agent", _USER_AGENT)]
         if to.insecure:
             return grpc.insecure_channel(target, options, compression)
-        files = [path and Path(path).read_bytes() for path in (to.certificate, to.client_key, to.client_certificate)]
+        # gRPC aborts the process if it gets one without the other. As over HTTP, one file may hold both.
+        key = to.client_certificate and (to.client_key or to.client_certificate)
+        files = [path and Path(path).read_bytes() for path in (to.certificate, key, to.client_certificate)]
         return grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options, compression)
 
     def send(self, request: bytes) -> Outcome:
         to = self._endpoint
-        self._channel = self._channel or self._open()
+        try:
+            self._channel = self._channel or self._open()
+        except OSError as error:
+            return Outcome("rejected", f"cannot read {error.filename} ({error.strerror})")
         service = "trace.v1.TraceService" if to.signal == "TRACES" else "metrics.v1.MetricsService"
         call = self._channel.unary_unary(f"/opentelemetry.proto.collector.{service}/Export")
         try:
@@ -136,22 +152,28 @@ class Grpc:
         except ValueError:
             return Outcome("rejected", f"gRPC cannot carry these headers{_CHECK_HEADERS}")
         except self._grpc.RpcError as error:
-            code, delay = error.code().name, _retry_delay(error)
-            down = code == "UNAVAILABLE" and "connect" in (error.details() or "")
+            code, delay, details = error.code().name, _retry_delay(error), (error.details() or "").lower()
+        down = code == "UNAVAILABLE" and any(
+            text in details for text in ("failed to connect", "dns", "errors resolving")
+        )
         if down:
             # A channel backs off by itself, for up to two minutes. A new one tries when we do.
             self._channel.close()
             self._channel = None
-            return Outcome("retry", f"cannot reach {to.shown}", down=True)
+            return (
+                _tls_failed(to) if "handshake" in details else Outcome("retry", f"cannot reach {to.shown}", down=True)
+            )
         reason = f"{to.shown} answered {code}" + _CHECK_HEADERS * (code in ("UNAUTHENTICATED", "PERMISSION_DENIED"))
         if code in self._RETRIED or (code == "RESOURCE_EXHAUSTED" and delay is not None):
             return Outcome("retry", reason, delay)
-        if code == "RESOURCE_EXHAUSTED":
-            return Outcome("too_large", reason)
+        # The same code means a quota, which smaller requests would only use up faster.
+        if code == "RESOURCE_EXHAUSTED" and any(word in details for word in ("large", "size")):
+            return Outcome("too_large", reason, size=len(request))
         return Outcome("unsupported" if code == "UNIMPLEMENTED" else "rejected", reason)
 
 
 def _retry_delay(error: Any) -> float | None:
+    from google.protobuf.message import DecodeError
     from google.rpc.error_details_pb2 import RetryInfo
     from google.rpc.status_pb2 import Status
 

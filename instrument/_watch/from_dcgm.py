@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from instrument._errors import InstrumentError
-from instrument._watch import points
-from instrument._watch.points import Attributes, Metric, Point, Series, Source
+from instrument._export import points
+from instrument._export.points import Attributes, Metric, Point, Series
+from instrument._watch.loop import Source
 from instrument.gpu import dcgm
 
 _log = logging.getLogger(__name__)

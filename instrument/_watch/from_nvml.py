@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from instrument import gpu
-from instrument._watch import points
-from instrument._watch.points import Attributes, Point
+from instrument._export import points
+from instrument._export.points import Attributes, Point
 
 
 def read() -> list[Point]:

@@ -6,21 +6,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from instrument._watch.points import Metric, Point
+from instrument._export import points
+from instrument._export.points import Point
 
 _log = logging.getLogger(__name__)
-
-CPU_TIME = Metric("system.cpu.time", "counter", "s", "Time that all CPUs spent in each mode")
-CPU_UTILIZATION = Metric("system.cpu.utilization", "gauge", "1", "Share of all CPUs' time in each mode")
-CPU_COUNT = Metric("system.cpu.logical.count", "updowncounter", "{cpu}", "Logical CPUs")
-MEMORY_USAGE = Metric("system.memory.usage", "updowncounter", "By", "Memory in each state")
-MEMORY_UTILIZATION = Metric("system.memory.utilization", "gauge", "1", "Share of memory in each state")
-MEMORY_LIMIT = Metric("system.memory.limit", "updowncounter", "By", "Size of memory")
-PAGING_USAGE = Metric("system.paging.usage", "updowncounter", "By", "Swap space in each state")
-DISK_IO = Metric("system.disk.io", "counter", "By", "Bytes read from and written to a disk")
-FILESYSTEM_USAGE = Metric("system.filesystem.usage", "updowncounter", "By", "File system space in each state")
-NETWORK_IO = Metric("system.network.io", "counter", "By", "Bytes received and sent")
-UPTIME = Metric("system.uptime", "gauge", "s", "Time since boot")
 
 # psutil's names, and the conventions'. Guest time is left out: Linux counts it in user and nice as well.
 _CPU_MODES = {name: name for name in ("user", "system", "nice", "idle", "iowait", "steal", "interrupt")} | {
@@ -36,14 +25,14 @@ class Host:
         self.read()
 
     def read(self) -> list[Point]:
-        points: list[Point] = []
+        found: list[Point] = []
         for part in (self._cpu, _memory, _swap, _disks, _filesystems, _network, _uptime):
             try:
-                points += part()
+                found += part()
             except (OSError, NotImplementedError, psutil.Error) as error:
                 # Sandboxes lack parts of /proc. The other parts still count.
                 _log.debug("no%s readings: %s", part.__name__.replace("_", " "), error)
-        return points
+        return found
 
     def _cpu(self) -> Iterator[Point]:
         seconds: dict[str, float] = {}
@@ -55,12 +44,12 @@ class Host:
         spent = {mode: seconds[mode] - value for mode, value in self._last_cpu.items()}
         self._last_cpu = seconds
         for mode, value in seconds.items():
-            yield Point(CPU_TIME, value, {"cpu.mode": mode})
+            yield Point(points.HOST_CPU_TIME, value, {"cpu.mode": mode})
         if total := sum(spent.values()):
             for mode, value in spent.items():
-                yield Point(CPU_UTILIZATION, value / total, {"cpu.mode": mode})
+                yield Point(points.HOST_CPU_UTILIZATION, value / total, {"cpu.mode": mode})
         if count := psutil.cpu_count():
-            yield Point(CPU_COUNT, count, {})
+            yield Point(points.HOST_CPU_COUNT, count, {})
 
 
 def _memory() -> Iterator[Point]:
@@ -69,23 +58,23 @@ def _memory() -> Iterator[Point]:
     # The states must add up to the total, which psutil's own `used` does not promise.
     rest = memory.total - sum(states.values())
     states["used"] = rest if "cached" in states and rest >= 0 else memory.used
-    yield Point(MEMORY_LIMIT, memory.total, {})
+    yield Point(points.HOST_MEMORY_LIMIT, memory.total, {})
     for state, size in states.items():
-        yield Point(MEMORY_USAGE, size, {"system.memory.state": state})
-        yield Point(MEMORY_UTILIZATION, size / memory.total, {"system.memory.state": state})
+        yield Point(points.HOST_MEMORY_USAGE, size, {"system.memory.state": state})
+        yield Point(points.HOST_MEMORY_UTILIZATION, size / memory.total, {"system.memory.state": state})
 
 
 def _swap() -> Iterator[Point]:
     swap = psutil.swap_memory()
     for state, size in (("used", swap.used), ("free", swap.free)):
-        yield Point(PAGING_USAGE, size, {"system.paging.state": state})
+        yield Point(points.HOST_PAGING_USAGE, size, {"system.paging.state": state})
 
 
 def _disks() -> Iterator[Point]:
     for device, counters in (psutil.disk_io_counters(perdisk=True) or {}).items():
         if counters.read_bytes or counters.write_bytes:  # A host has dozens of unused loop and RAM disks.
             for direction, size in (("read", counters.read_bytes), ("write", counters.write_bytes)):
-                yield Point(DISK_IO, size, {"system.device": device, "disk.io.direction": direction})
+                yield Point(points.HOST_DISK_IO, size, {"system.device": device, "disk.io.direction": direction})
 
 
 def _filesystems() -> Iterator[Point]:
@@ -99,7 +88,7 @@ def _filesystems() -> Iterator[Point]:
         states = {"used": usage.used, "free": usage.free, "reserved": usage.total - usage.used - usage.free}
         where = {"system.device": mount.device, "system.filesystem.mountpoint": mount.mountpoint}
         for state, size in states.items():
-            yield Point(FILESYSTEM_USAGE, size, {**where, "system.filesystem.state": state})
+            yield Point(points.HOST_FILESYSTEM_USAGE, size, {**where, "system.filesystem.state": state})
 
 
 def _network() -> Iterator[Point]:
@@ -107,8 +96,10 @@ def _network() -> Iterator[Point]:
         # Each container brings a new one of these, and the SDK remembers every series for ever.
         if not name.startswith(("veth", "cali", "lxc")):
             for direction, size in (("receive", counters.bytes_recv), ("transmit", counters.bytes_sent)):
-                yield Point(NETWORK_IO, size, {"network.interface.name": name, "network.io.direction": direction})
+                yield Point(
+                    points.HOST_NETWORK_IO, size, {"network.interface.name": name, "network.io.direction": direction}
+                )
 
 
 def _uptime() -> Iterator[Point]:
-    yield Point(UPTIME, time.time() - psutil.boot_time(), {})
+    yield Point(points.HOST_UPTIME, time.time() - psutil.boot_time(), {})

@@ -5,10 +5,13 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from instrument._watch.points import Sink, Source
+from instrument._export.points import Point
+
+Source = Callable[[], list[Point]]
+Sink = Callable[[list[Point]], None]
 
 _log = logging.getLogger(__name__)
 

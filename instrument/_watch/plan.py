@@ -10,7 +10,7 @@ from instrument import gpu
 from instrument._errors import InstrumentError
 from instrument._settings import exporters, variable
 from instrument._watch import from_dcgm, from_nvml, host, loop, to_terminal
-from instrument._watch.points import Sink, Source
+from instrument._watch.loop import Sink, Source
 
 _log = logging.getLogger(__name__)
 

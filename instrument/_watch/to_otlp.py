@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from opentelemetry.sdk.metrics.export import MetricExporter, PeriodicExportingMetricReader
 
 from instrument._errors import InstrumentError
+from instrument._export.points import Point
 from instrument._settings import variable
-from instrument._watch.points import Point, Sink
+from instrument._watch.loop import Sink
 from instrument._watch.sdk import Instruments
 
 _log = logging.getLogger(__name__)

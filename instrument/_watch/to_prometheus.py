@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from instrument._errors import InstrumentError
-from instrument._watch.points import Sink
+from instrument._watch.loop import Sink
 from instrument._watch.sdk import Instruments
 
 _log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from instrument._watch import host, points
-from instrument._watch.points import Metric, Point, Series
+from instrument._export import points
+from instrument._export.points import Metric, Point, Series
 
 # A label, a divisor and a format.
 _GPU_COLUMNS = {
@@ -35,11 +35,11 @@ def _host_cells(reading: list[Point]) -> Iterator[str]:
     def values(metric: Metric) -> dict[str, float]:
         return {"".join(map(str, p.attributes.values())): p.value for p in reading if p.metric == metric}
 
-    if modes := values(host.CPU_UTILIZATION):
+    if modes := values(points.HOST_CPU_UTILIZATION):
         yield f"cpu {sum(share for mode, share in modes.items() if mode not in ('idle', 'iowait')):.0%}"
-    if memory := values(host.MEMORY_USAGE):
+    if memory := values(points.HOST_MEMORY_USAGE):
         yield f"memory {memory['used'] / 2**30:.1f} GiB"
-        yield f"total {values(host.MEMORY_LIMIT)[''] / 2**30:.1f} GiB"
+        yield f"total {values(points.HOST_MEMORY_LIMIT)[''] / 2**30:.1f} GiB"
 
 
 def _gpu_cell(point: Point) -> str:

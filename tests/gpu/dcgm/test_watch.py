@@ -14,7 +14,7 @@ from tests.components.network import loopback_only
 from tests.components.prometheus import prometheus
 from tests.gpu.dcgm import watching
 from tests.gpu.dcgm.standin import FP64_BLANK, INT64_BLANK
-from tests.gpu.dcgm.watching import collector, metrics, run
+from tests.gpu.dcgm.watching import metrics, run
 from tests.missing import need_module
 
 pytestmark = pytest.mark.usefixtures("libdcgm")
@@ -74,15 +74,14 @@ def test_the_host_engine_is_the_flag_else_the_variable_else_localhost(libdcgm, f
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
-def test_otlp_gets_host_and_dcgm_readings_in_the_conventions_units(protocol):
+def test_otlp_gets_host_and_dcgm_readings_in_the_conventions_units(protocol, receiver):
     if protocol == "grpc":
         need_module("opentelemetry.exporter.otlp.proto.grpc")
-    with collector(protocol) as (variables, requests):
-        done = run("-n", "node1", "--count", "1", env=variables | {"OTEL_SERVICE_NAME": "fleet"})
-    assert (done.returncode, done.stdout, len(requests)) == (0, "", 1)
-    resource = watching.attributes(requests[0].resource_metrics[0].resource)
+    done = run("-n", "node1", "--count", "1", env=receiver.environ(protocol) | {"OTEL_SERVICE_NAME": "fleet"})
+    assert (done.returncode, done.stdout, len(receiver.requests)) == (0, "", 1)
+    resource = receiver.metrics[0].resource
     assert (resource["service.name"], resource["host.name"]) == ("fleet", socket.gethostname())
-    found = metrics(requests[0])
+    found = metrics(receiver.requests[0])
     assert of_gpu(found, "GPU-000") == {
         ("hw.gpu.utilization", "gauge", "1"): 0.87,
         ("hw.gpu.memory.usage", "updowncounter", "By"): GiB,
@@ -111,12 +110,11 @@ def test_otlp_gets_host_and_dcgm_readings_in_the_conventions_units(protocol):
     assert 0 < total("system.cpu.time") <= sum(psutil.cpu_times())
 
 
-def test_otlp_gets_nvml_readings_under_the_same_names(machine, libdcgm):
+def test_otlp_gets_nvml_readings_under_the_same_names(machine, libdcgm, receiver):
     machine.add_gpu(utilization=0.5, power=120, energy=None, temperature=48, sm_clock=None, memory_clock=None)
     instance = machine.add_instance(machine.add_gpu(), 1, memory_used=GiB)
-    with collector("http/protobuf") as (variables, requests):
-        assert run("--count", "1", env=variables | machine.environ()).returncode == 0
-    found = metrics(requests[0])
+    assert run("--count", "1", env=receiver.environ() | machine.environ()).returncode == 0
+    found = metrics(receiver.requests[0])
     assert of_gpu(found, machine.uuid(0)) == {
         ("hw.gpu.utilization", "gauge", "1"): 0.5,
         ("hw.gpu.memory.usage", "updowncounter", "By"): 0,

@@ -5,14 +5,10 @@ import os
 import re
 import subprocess
 import sys
-import threading
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
-from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as service
 
 from tests.components.deadline import wait_until
+from tests.receiver import plain
 
 COMMAND = [sys.executable, "-c", "import sys; from instrument._cli import main; sys.exit(main())", "watch"]
 
@@ -64,67 +60,15 @@ def start(log, *flags, env=None):
             process.kill()
 
 
-@contextlib.contextmanager
-def collector(protocol):
-    """Gives the variables that point at a new OTLP receiver, and the list of the requests that it gets."""
-    requests = []
-    with (_grpc if protocol == "grpc" else _http)(requests) as port:
-        endpoint = f"http://127.0.0.1:{port}"
-        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}, requests
-
-
-@contextlib.contextmanager
-def _http(requests):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            if self.path == "/v1/metrics":
-                requests.append(service.ExportMetricsServiceRequest.FromString(body))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
-
-
-@contextlib.contextmanager
-def _grpc(requests):
-    import grpc
-    from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as stubs
-
-    class Service(stubs.MetricsServiceServicer):
-        def Export(self, request, context):
-            requests.append(request)
-            return service.ExportMetricsServiceResponse()
-
-    with ThreadPoolExecutor(1) as pool:
-        server = grpc.server(pool)
-        stubs.add_MetricsServiceServicer_to_server(Service(), server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            yield port
-        finally:
-            server.stop(0).wait()
-
-
-def attributes(message):
-    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in message.attributes}
-
-
 def metrics(request):
     """By name: the kind, the unit, and each point's attributes and value."""
     found = {}
-    for metric in request.resource_metrics[0].scope_metrics[0].metrics:
+    for metric in request.message.resource_metrics[0].scope_metrics[0].metrics:
         kind = "gauge" if metric.HasField("gauge") else "counter" if metric.sum.is_monotonic else "updowncounter"
         points = getattr(metric, metric.WhichOneof("data")).data_points
         found[metric.name] = (
             kind,
             metric.unit,
-            [(attributes(p), getattr(p, p.WhichOneof("value"))) for p in points],
+            [(plain(p.attributes), getattr(p, p.WhichOneof("value"))) for p in points],
         )
     return found
