@@ -9,7 +9,7 @@ from typing import NamedTuple
 from instrument import _settings
 from instrument._capture import origin, ranks
 from instrument._capture.origin import may_have_workers as may_have_workers
-from instrument._control import rendezvous
+from instrument._control import rendezvous, spools
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import warn_once
 from instrument._journal import layout
@@ -75,7 +75,7 @@ def candidates(folder: str) -> Iterator[Place]:
         yield Place(folder, folder)
     elif _can_make(folder):
         for private in rendezvous.private_folders(memory_first=False):
-            yield Place(folder, os.path.join(private, "spool", rendezvous.digest(folder)))
+            yield Place(folder, spools.local_folder(private, folder))
     for private in rendezvous.private_folders(memory_first=False):
         fallback = os.path.join(private, "runs", run)
         warn_once(

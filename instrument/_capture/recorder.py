@@ -35,7 +35,7 @@ _MOST_RUNS = 3
 recorders: list[Recorder] = []
 """Every recorder that this process has started and not left, the one last used at the end."""
 lock = threading.RLock()
-"""Held while the recorder changes. A fork waits for it: a child could never finish an import begun by another thread."""
+"""Held while the recorder changes. A fork waits for it: a child cannot finish another thread's import."""
 _starting = False
 _parent_records: bool | None = None
 

@@ -90,13 +90,8 @@ def _run(name: str, command: list[str]) -> job.Ending:
 
 
 def _report(folder: str) -> None:
-    from instrument._analysis.summary import summarize
-    from instrument._journal.run import Run
-    from instrument._views import report
-    from instrument._views.screen import Screen, progress_bar
+    from instrument._cli import report
 
-    with progress_bar("Reading") as progress:
-        summary = summarize(Run(folder), progress)
     if sys.stderr is not None:
         print(file=sys.stderr)
-        report.show(summary, Screen(sys.stderr))
+        report.show(folder, sys.stderr)

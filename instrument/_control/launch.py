@@ -47,7 +47,7 @@ def _environment() -> dict[str, str]:
 
 
 def _module_path() -> list[str]:
-    """The program's, but with the standard library and installed packages first: its own modules must not shadow them."""
+    """The program's, but with the standard library and installed packages first, where nothing shadows them."""
     ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str) and path]
     standard = [p for p in paths if p == os.path.dirname(contextlib.__file__) or p.endswith("lib-dynload")]
