@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
 from instrument import _settings
@@ -16,7 +18,17 @@ from instrument._capture.hot import Span, profile
 from instrument._capture.task import Task
 from instrument._guard import guarded
 
-__all__ = ["Carrier", "EngineTask", "ExportVariables", "Under", "carrier", "name_worker", "record", "under"]
+__all__ = [
+    "Carrier",
+    "EngineTask",
+    "ExportVariables",
+    "Under",
+    "carrier",
+    "name_worker",
+    "record",
+    "submitter",
+    "under",
+]
 
 
 class ExportVariables:
@@ -44,6 +56,12 @@ class EngineTask(Task):
         super().__init__(name, attributes)
         self._links = tuple(links)
 
+    @property
+    def span(self) -> Span | None:
+        """While the task is open and recorded."""
+        span: Span | None = self._span
+        return span
+
     def _make_span(self, name: str) -> Span:
         span = super()._make_span(name)
         spans.details_of(span).links = self._links
@@ -55,6 +73,28 @@ def under(parent: Carrier | None) -> Iterator[None]:
     """Join the carrier's run, with its span as the current one."""
     with contextlib.nullcontext() if parent is None else Under(parent):
         yield
+
+
+_anchors: dict[tuple[str, str], Context] = {}
+_anchors_lock = threading.Lock()
+
+
+def submitter(engine: str) -> Context | None:
+    """The context for tasks that are submitted now, or None while recording is off.
+
+    Outside any span they go under one empty span named after the engine, so that they still form one trace.
+    """
+    if (sink := recorder.current()) is None:
+        return None
+    if context.SPAN_KEY in (current := context.get()):
+        return current
+    if context.SPAN_KEY in sink.inherited:
+        return Context({**sink.inherited, **current}) if current else sink.inherited
+    with _anchors_lock:
+        if (key := (engine, sink.place.folder)) not in _anchors:
+            with profile(engine) as span:
+                _anchors[key] = Context({context.SPAN_KEY: span})
+    return Context({**current, **_anchors[key]}) if current else _anchors[key]
 
 
 def record(name: str, start: int, end: int, attributes: Mapping[str, Any] | None = None) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from instrument._capture import flush, recorder, seam
 from instrument._control import rendezvous
 from instrument._guard import warn_once
 from instrument._journal import fate, format, layout, reader
+from instrument._journal.retention import Retention
 from instrument._kernel import process
+from instrument.integrations import _clock
 
 CHUNK = 4 << 20
 """The most bytes of segments in one reply."""
@@ -37,6 +40,8 @@ class Listing(NamedTuple):
     deaths: dict[str, dict[str, Any]]
     cursors: dict[str, dict[str, Any]]
     dropped: int
+    clocks: dict[str, dict[str, Any]]
+    pid_space: str
 
 
 class Request(NamedTuple):
@@ -54,6 +59,8 @@ class Reply(NamedTuple):
     listing: Listing | None
     pieces: list[tuple[Segment, bytes | None]]
     """None for a segment that the size cap has taken since it was listed."""
+    arrived: int = 0
+    answered: int = 0
 
 
 Ask = Callable[[Request], Reply]
@@ -62,6 +69,11 @@ Ask = Callable[[Request], Reply]
 
 def serve(request: Request) -> Reply:
     """List this host's part of the run, or read from it."""
+    arrived = time.time_ns()
+    return _serve(request)._replace(arrived=arrived, answered=time.time_ns())
+
+
+def _serve(request: Request) -> Reply:
     with seam.under(request.carrier):
         own = recorder.current(sampled=False)
     if own is None:
@@ -100,7 +112,7 @@ def _list(own: recorder.Recorder, *, shared: bool) -> Listing:
             deaths[journal] = witnessed or {"cause": verdict.cause}
     flush.copy_spool(own)
     if shared:
-        return Listing([], deaths, {}, 0)
+        return Listing([], deaths, {}, 0, {}, process.pid_space())
     segments, cursors = [], {}
     for journal, numbers in layout.journals(folder).items():
         if cursor := layout.read_json(layout.cursor_path(folder, journal)):
@@ -110,7 +122,8 @@ def _list(own: recorder.Recorder, *, shared: bool) -> Listing:
                 live = number == numbers[-1] and journal not in deaths
                 segments.append(Segment(journal, number, _used(_whole_records(data) if live else data), len(data)))
     dropped = layout.read_json(os.path.join(folder, layout.DROPPED)).get("spans")
-    return Listing(segments, deaths, cursors, dropped if type(dropped) is int else 0)
+    dropped = dropped if type(dropped) is int else 0
+    return Listing(segments, deaths, cursors, dropped, _clock.notes(folder), process.pid_space())
 
 
 def _whole_records(data: bytes) -> bytes:
@@ -137,10 +150,14 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
     layout.make_run(folder)
     probe = f"gather.{os.urandom(8).hex()}.tmp"
     layout.write_file(os.path.join(folder, probe), b"")
+    request, retention = (
+        Request(carrier, probe, frozenset(), []),
+        Retention(os.path.dirname(folder), own.settings.max_size),
+    )
     claims: dict[str, _Pull] = {}
     try:
         with ThreadPoolExecutor(_AT_ONCE, "instrument-gather") as pool:
-            pulls = {name: _Pull(folder, Request(carrier, probe, frozenset(), []), claims) for name in workers}
+            pulls = {name: _Pull(folder, retention, request, claims) for name in workers}
             results = {name: pool.submit(pulls[name].run, ask, patience) for name, ask in workers.items()}
     finally:
         layout.remove(os.path.join(folder, probe))
@@ -153,8 +170,9 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
 class _Pull:
     """The conversation with one worker."""
 
-    def __init__(self, folder: str, request: Request, claims: dict[str, _Pull]) -> None:
+    def __init__(self, folder: str, retention: Retention, request: Request, claims: dict[str, _Pull]) -> None:
         self._folder = folder
+        self._retention = retention
         self._request = request
         self._claims = claims
         self._listed: set[str] = set()
@@ -165,13 +183,15 @@ class _Pull:
         idle = 0
         while idle < patience:
             wanted = [(segment, len(data)) for segment, data in self._pending.items()]
+            sent = time.time_ns()
             reply = ask(self._request._replace(listed=frozenset(self._listed), wanted=wanted))
+            ahead = _clock.Ahead().narrow(sent, reply.arrived, reply.answered, time.time_ns())
             idle = 0 if reply.pieces or (reply.listing and reply.source not in self._listed) else idle + 1
             if reply.listing is not None:
                 self._listed.add(reply.source)
                 # The workers of one host all list the same files.
                 if self._claims.setdefault(reply.source, self) is self:
-                    self._plan(reply.source, reply.listing)
+                    self._plan(reply.source, reply.listing, ahead)
             for segment, data in reply.pieces:
                 self._take(segment, data)
             if patience == 1 and not self._pending:
@@ -185,20 +205,34 @@ class _Pull:
         if unfinished:
             raise OSError(f"{len(self._pending)} segments did not come")
 
-    def _plan(self, source: str, listing: Listing) -> None:
-        names = [source, *(segment.journal for segment in listing.segments), *listing.deaths, *listing.cursors]
+    def _plan(self, source: str, listing: Listing, ahead: _clock.Ahead) -> None:
+        labels = [source, listing.pid_space, *listing.clocks]
+        names = [*(segment.journal for segment in listing.segments), *listing.deaths, *listing.cursors]
         sane = all(0 < s.number < 10**12 and 0 <= s.used <= s.size <= format.MAX_SEGMENT for s in listing.segments)
-        if not (sane and names[0].isalnum() and all(map(_JOURNAL.fullmatch, names[1:]))):
+        if not (sane and all(map(str.isalnum, labels)) and all(map(_JOURNAL.fullmatch, names))):
             raise ValueError("it listed a file that is no part of a recording")
         self._deaths |= listing.deaths
+        self._mark_cut_copies(listing)
         self._pending |= {segment: bytearray() for segment in listing.segments if self._lacks(segment)}
         # What the worker's host has exported must not be sent again from here.
         for journal, cursor in listing.cursors.items():
             path = layout.cursor_path(self._folder, journal)
             if _progress(cursor) > _progress(layout.read_json(path)):
                 layout.write_json(path, cursor)
+        for pid_space, note in listing.clocks.items():
+            if not os.path.exists(path := _clock.path(self._folder, pid_space)):
+                layout.write_json(path, note)
+        _clock.note(self._folder, listing.pid_space, ahead)
         if listing.dropped:
             layout.write_json(os.path.join(self._folder, f"{layout.DROPPED}.{source}"), {"spans": listing.dropped})
+
+    def _mark_cut_copies(self, listing: Listing) -> None:
+        """A segment that was copied while it grew, and is gone from its host, must not pass for a whole one."""
+        oldest = {segment.journal: segment.number for segment in reversed(listing.segments)}
+        for journal, number in oldest.items():
+            stale, following = (layout.segment_path(self._folder, journal, n) for n in (number - 1, number))
+            if os.path.exists(stale) and not os.path.exists(following):
+                os.truncate(stale, _used(_read(self._folder, journal, number - 1)))
 
     def _lacks(self, segment: Segment) -> bool:
         return _used(_read(self._folder, segment.journal, segment.number)) < segment.used
@@ -209,6 +243,10 @@ class _Pull:
         if data is None or len(held) >= segment.used:
             if data is not None and self._lacks(segment):
                 path = layout.segment_path(self._folder, segment.journal, segment.number)
+                if not os.path.exists(path):
+                    self._retention.claim(self._folder, segment.size)
+                # Its own host exports it. This keeps the exporters here from sending it again.
+                layout.write_file(os.path.join(self._folder, f"{segment.journal}.copy"), b"")
                 layout.write_file(path, bytes(held), segment.size)
             del self._pending[segment]
 

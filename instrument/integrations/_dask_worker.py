@@ -1,0 +1,154 @@
+"""The part in a Dask worker: records its tasks, and the host that it runs on."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from typing import Any
+
+from distributed.diagnostics.plugin import WorkerPlugin
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanContext, TraceFlags
+
+import instrument
+from instrument import _settings
+from instrument._capture import flush, lineage, recorder, seam
+from instrument._guard import failed, guarded
+from instrument._journal import engine
+from instrument._kernel import process
+from instrument.integrations import _clock, _dask_client, _dask_scheduler
+from instrument.integrations._dask_data import Movements
+from instrument.integrations._dask_scheduler import GRAPH, SPAN, SUBMITTER
+from instrument.integrations._dask_task import STATE, Recorded, attributes_of
+
+MANAGED_MEMORY = "instrument.dask.managed_memory"
+TASK_COUNT = "instrument.dask.task_count"
+_HOST_INTERVAL = 1.0
+
+
+class Tasks(WorkerPlugin):
+    """Without a carrier it is a preload's, and the worker's own settings say where it records."""
+
+    name = _dask_scheduler.NAME
+
+    def __init__(self, carrier: seam.Carrier | None = None, scheduler_ahead: _clock.Ahead | None = None) -> None:
+        self._carrier = carrier
+        self._scheduler_ahead = scheduler_ahead
+        self._variables = seam.ExportVariables() if carrier else None
+        self._client_process = (process.pid_space(), os.getpid()) if carrier else None
+        self._worker: Any = None
+        self._monitor: Any = None
+        self._movements: Movements | None = None
+        self._started = False
+
+    async def setup(self, worker: Any) -> None:
+        with guarded("preparing a Dask worker"):
+            self._in_client = self._client_process == (process.pid_space(), os.getpid())
+            if self._carrier is not None and self._variables is not None and not self._in_client:
+                self._variables.adopt()
+                self._carrier.adopt()
+            if not _settings.current().enabled:
+                return
+            self._worker = worker
+            self._movements = Movements(worker, self._parent_of)
+            worker._get_client = functools.partial(_get_client, worker._get_client)
+            # A preload waits for its first task: a client may yet name another run.
+            if self._carrier is not None:
+                await self._note_clock()
+                self._start()
+                # Starting the sampler is then no part of the first task.
+                if self._monitor is not None:
+                    await self._monitor_started
+
+    async def _note_clock(self) -> None:
+        if self._scheduler_ahead is not None and not self._in_client:
+            ahead = self._scheduler_ahead.less(await _dask_scheduler.clock_ahead(self._worker.scheduler))
+            if (own := recorder.current(sampled=False)) is not None:
+                _clock.note(own.place.folder, process.pid_space(), ahead)
+
+    def _start(self) -> None:
+        self._started = True
+        if not self._in_client:
+            seam.name_worker(str(self._worker.name))
+        if (settings := _settings.current()).sampler != "off":
+            self._monitor = instrument.ResourceMonitor(max(_HOST_INTERVAL, settings.interval))
+            # It waits for the first reading, which the event loop must not.
+            self._monitor_started = asyncio.get_running_loop().run_in_executor(None, self._monitor.start)
+
+    async def teardown(self, worker: Any) -> None:
+        if self._worker is None:
+            return
+        self._worker = None
+        with guarded("leaving a Dask worker"):
+            vars(worker).pop("_get_client", None)
+            if self._movements is not None:
+                self._movements.stop()
+            if self._monitor is not None:
+                await self._monitor_started
+                await asyncio.to_thread(self._monitor.stop)
+            # A nanny's child runs no exit handlers.
+            if worker.nanny and worker.status.name == "closing":
+                await asyncio.to_thread(flush.finish)
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if self._worker is None:
+            return
+        try:
+            if (task := self._worker.state.tasks.get(key)) is None:
+                return
+            if task.state == "executing":
+                if not isinstance(task.run_spec, Recorded):
+                    self._record(task)
+            elif task.state not in ("long-running", "cancelled", "resumed") and isinstance(task.run_spec, Recorded):
+                task.run_spec = task.run_spec.node
+        except Exception as error:
+            failed("recording a Dask task", error)
+
+    def _record(self, task: Any) -> None:
+        """Dask has no hook on the thread that runs a task. It reads `run_spec` just after this transition."""
+        if not self._started:
+            self._start()
+        worker = self._worker
+        if known := task.annotations.get(GRAPH):
+            attempt, spans, dependents = known
+        else:
+            attempt, spans, dependents = None, [d.metadata[SPAN] for d in task.dependencies if SPAN in d.metadata], ()
+        attributes = attributes_of(task.key, [each.key for each in task.dependencies], dependents)
+        attributes[engine.WORKER] = str(worker.name)
+        if attempt is not None:
+            attributes[engine.TRY] = attempt
+        links = [SpanContext(int(s[:32], 16), int(s[32:48], 16), True, TraceFlags(int(s[48:], 16))) for s in spans]
+        ending = functools.partial(_ending, worker, task)
+        task.run_spec = Recorded(task.run_spec, task.prefix, attributes, links, self._parent_of(task), ending)
+
+    def _parent_of(self, task: Any) -> Context:
+        """The span that submitted the task, or, for a result from elsewhere, one that waits for it."""
+        if task is None:
+            return _context("")
+        if task.annotations is None:
+            task = next((each for each in task.dependents if each.annotations), task)
+        return _context((task.annotations or {}).get(SUBMITTER, ""))
+
+
+@functools.lru_cache(maxsize=256)
+def _context(submitter: str) -> Context:
+    return lineage.extract(_dask_client.unpack(submitter))
+
+
+def _ending(worker: Any, task: Any, attributes: dict[str, Any], span: SpanContext) -> None:
+    if task.state == "cancelled":
+        attributes[STATE] = "cancelled"
+    # The worker takes the result in only after the span has ended, so it is added here.
+    kept = attributes[STATE] == "memory"
+    attributes[MANAGED_MEMORY] = worker.state.nbytes + kept * attributes.get(engine.RESULT_SIZE, 0)
+    attributes[TASK_COUNT] = len(worker.data) + kept
+    task.metadata[SPAN] = f"{span.trace_id:032x}{span.span_id:016x}{span.trace_flags:x}"
+
+
+def _get_client(get: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tasks that a task submits go under it."""
+    client = get(*args, **kwargs)
+    with guarded("following a worker's client"):
+        _dask_client.follow(client)
+    return client
