@@ -1,0 +1,104 @@
+"""What travels with a Ray or Parsl task from where it is submitted to where it runs, and the span of one try."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+from opentelemetry.context import Context
+
+from instrument._capture import seam
+from instrument._guard import guarded
+from instrument._journal import engine
+
+T = TypeVar("T")
+
+
+class Ticket(NamedTuple):
+    carrier: seam.Carrier
+    variables: seam.ExportVariables
+    attributes: dict[str, Any]
+    local: Context | None = None
+    """The submitter's own context, while the ticket stays in its process. It also names the enclosing task."""
+
+    def __repr__(self) -> str:
+        # Parsl logs the arguments of each task.
+        return "<instrument ticket>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As bytes, because Parsl's pickler is written in Python and takes its time over each object.
+        return _unpack, (pickle.dumps((self.carrier, self.variables, self.attributes)),)
+
+    def with_attributes(self, attributes: Mapping[str, Any]) -> Ticket:
+        return self._replace(attributes={**self.attributes, **attributes})
+
+
+def _unpack(data: bytes) -> Ticket:
+    return Ticket(*pickle.loads(data))
+
+
+def issue(engine_name: str) -> Ticket | None:
+    """A ticket for a task that is being submitted here and now. None while recording is off."""
+    if (local := seam.submitter(engine_name)) is None:
+        return None
+    carrier = seam.carrier(local)
+    return Ticket(carrier, _variables(carrier.folder), {engine.NAME: engine_name}, local)
+
+
+@functools.lru_cache(maxsize=1)
+def _variables(folder: str | None) -> seam.ExportVariables:
+    """Read once for each run: going through the environment costs more than the rest of a ticket."""
+    return seam.ExportVariables()
+
+
+class Try(seam.EngineTask):
+    """One try of a task, under the span that submitted it. `worker` names the process, if it is the engine's."""
+
+    def __init__(self, name: str, ticket: Ticket, worker: str | None) -> None:
+        super().__init__(name, ticket.attributes)
+        self._ticket = ticket
+        self._worker = worker
+        self._under: seam.Under | None = None
+
+    def __enter__(self) -> Try:
+        ticket = self._ticket
+        with guarded("joining the submitter's run"):
+            if ticket.local is None:
+                ticket.variables.adopt()
+            under = seam.Under(ticket.carrier if ticket.local is None else ticket.local)
+            under.__enter__()
+            self._under = under
+            if self._worker is not None:
+                seam.name_worker(self._worker)
+            super().__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        finally:
+            if self._under is not None:
+                self._under.__exit__(kind, error, traceback)
+
+    def returned(self, result: T) -> T:
+        """Note the size of a result that knows its own. Any other would have to be serialized to find out."""
+        with guarded("recording the size of a result"):
+            if self.span is not None and (size := _size(result)) is not None:
+                self.span.set_attribute(engine.RESULT_SIZE, size)
+        return result
+
+
+def _size(result: Any) -> int | None:
+    if isinstance(result, bytes | bytearray):
+        return len(result)
+    try:
+        # Asked of the type first, so that a proxy's `__getattr__` does not run.
+        size = result.nbytes if hasattr(type(result), "nbytes") else None
+    except Exception:
+        return None  # A sparse tensor, for one, refuses.
+    return size if type(size) is int else None
