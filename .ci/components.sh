@@ -63,7 +63,8 @@ install_prometheus() {
 }
 
 install_system() {
-    DEBIAN_FRONTEND=noninteractive private_apt install --yes --no-install-recommends chromium iproute2
+    DEBIAN_FRONTEND=noninteractive private_apt install --yes --no-install-recommends \
+        bindfs btrfs-progs chromium e2fsprogs graphviz iproute2
 }
 
 install_python_oldest() { conda_create python/3.10 python=3.10; }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import traceback
 from types import TracebackType
 
 _warned: set[str] = set()
@@ -18,12 +19,24 @@ def warn_once(topic: str, message: str) -> None:
         logging.getLogger("instrument").warning("instrument: %s", message)
 
 
+def _is_the_programs(error: Exception) -> bool:
+    """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
+    import signal
+
+    handlers = (signal.getsignal(number) for number in range(1, signal.NSIG))
+    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    codes = {
+        getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None) for function in functions
+    }
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def failed(doing: str, error: Exception) -> None:
     """Report an error that was caught while `doing` something. For hot paths, which use a bare `try`."""
     # At the recursion limit even a warning would fail, and the program is about to hear of it anyway.
     if isinstance(error, RecursionError):
         return
-    if _STRICT and not isinstance(error, OSError):
+    if _is_the_programs(error) or (_STRICT and not isinstance(error, OSError)):
         raise error
     warn_once(doing, f"{doing} failed ({type(error).__name__}: {error}). The program is not affected.")
 
@@ -38,7 +51,7 @@ class guarded:
         return None
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None
     ) -> bool:
         if not isinstance(error, Exception):
             return False

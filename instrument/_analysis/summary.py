@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress
 
-from instrument._analysis import totals
+from instrument._analysis import clocks, totals
 from instrument._analysis.table import Table
 from instrument._journal.model import Process, Span
 from instrument._journal.run import Progress, Run
@@ -84,6 +84,13 @@ class Summary:
     processes: list[Process]
     dropped: int
     problems: list[str]
+    row_of: dict[int, int]
+    """The row of each span that is a parent, by its id."""
+    shifts: dict[str, int]
+    """Nanoseconds that were added to the times of a process whose host's clock is off, by the process's id.
+
+    They are in `table` already. Add them to the times of samples and marks.
+    """
 
     @property
     def start_time(self) -> int | None:
@@ -94,12 +101,15 @@ class Summary:
         return (max(self.table.ends, default=0) - (self.start_time or 0)) / 1e9
 
 
-def summarize(run: Run, progress: Progress | None = None, visit: Callable[[int, Span], None] | None = None) -> Summary:
-    table = Table(run.spans(progress=progress), visit)
+def summarize(
+    run: Run, progress: Progress | None = None, visit: Callable[[int, Span], None] | None = None, *, marks: bool = False
+) -> Summary:
+    table = Table(run.spans(marks=marks, progress=progress), visit)
     wanted = set(table.parents)
     # Ids are looked up only for the spans that are parents, which are mostly few.
     row_of = {table.ids[row]: row for row in compress(range(len(table)), map(wanted.__contains__, table.ids))}
     row_of.pop(0, None)
+    shifts = clocks.align(table, row_of)
     root = Node("", None)
     nodes = _place(table, row_of, root)
     _add_times(table, row_of, root, nodes)
@@ -110,7 +120,7 @@ def summarize(run: Run, progress: Progress | None = None, visit: Callable[[int, 
         nodes[row].open += not span.killed
     for node in {nodes[row] for row in table.tasks}:
         node.usage = totals.combine(filter(None, map(table.usage, node.rows)))
-    return Summary(run.id, run.folder, table, root, nodes, run.processes, run.dropped, run.problems)
+    return Summary(run.id, run.folder, table, root, nodes, run.processes, run.dropped, run.problems, row_of, shifts)
 
 
 def _place(table: Table, row_of: dict[int, int], root: Node) -> list[Node]:

@@ -3,32 +3,65 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from instrument._journal.model import NO_NOTES, Span
+from instrument._journal import engine
+from instrument._journal.model import NO_NOTES, Process, Span
 from instrument._journal.usage import FIELDS, Usage, from_numbers
 
 _NAN = float("nan")
+_ENGINE_KEY = engine.NAME.encode()
+
+
+class EngineTask(NamedTuple):
+    """One try of a task that Dask, Ray or Parsl ran."""
+
+    id: str
+    attempt: int
+    dependencies: tuple[str, ...]
+    result_size: int | None
+    worker: str | None
+
+
+def _engine_task(span: Span) -> EngineTask:
+    found = span.attributes
+    attempt, size, worker = found.get(engine.TRY), found.get(engine.RESULT_SIZE), found.get(engine.WORKER)
+    dependencies = found.get(engine.DEPENDENCIES)
+    return EngineTask(
+        str(found.get(engine.TASK_ID, f"{span.span_id:016x}")),
+        attempt if isinstance(attempt, int) else 0,
+        tuple(map(str, dependencies)) if isinstance(dependencies, tuple) else (),
+        size if isinstance(size, int) else None,
+        worker if isinstance(worker, str) else None,
+    )
 
 
 class Table:
     """Row `i` of each column describes one span."""
 
     def __init__(self, spans: Iterable[Span], visit: Callable[[int, Span], None] | None = None) -> None:
-        """`visit` is shown every span that has more than a name and times, with its row."""
+        """`visit` is shown every span with its row, for a view that needs more than the columns."""
         self.ids, self.parents = array("Q"), array("Q")
         self.starts, self.ends = array("q"), array("q")
         self.names: list[str] = []
         self.errors: list[int] = []
+        self.engine_tasks: dict[int, EngineTask] = {}
         self.unended: dict[int, Span] = {}
         """The spans that were killed or are still open, whole."""
         self.tasks: dict[int, int] = {}
         self._usages = array("d")
         add_id, add_parent, add_name = self.ids.append, self.parents.append, self.names.append
         add_start, add_end = self.starts.append, self.ends.append
+        firsts: list[tuple[Process, int]] = []
+        process = None
         for span in spans:
             if not 0 <= span.start_time <= span.end_time < 1 << 63:
                 continue  # Only a foreign recording has such times.
+            if span.process is not process:
+                process = span.process
+                firsts.append((process, len(self.names)))
             add_id(span.span_id)
             add_parent(span._parent)
             add_name(span.name)
@@ -36,10 +69,11 @@ class Table:
             add_end(span.end_time)
             if span._notes is not NO_NOTES:
                 self._note(len(self.names) - 1, span)
-            elif not span._encoded:
-                continue
             if visit is not None:
                 visit(len(self.names) - 1, span)
+        bounds = [first for _, first in firsts] + [len(self)]
+        self.stretches = [(owner, range(first, bounds[at + 1])) for at, (owner, first) in enumerate(firsts)]
+        """The rows of each process. A process may have several stretches."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -52,6 +86,14 @@ class Table:
         if (usage := span.usage) is not None:
             self.tasks[row] = len(self._usages)
             self._usages.extend([_NAN if value is None else value for value in vars(usage).values()])
+            if _ENGINE_KEY in span._encoded or engine.NAME in span._notes.attributes:
+                self.engine_tasks[row] = _engine_task(span)
+
+    def process(self, row: int) -> Process:
+        return self.stretches[bisect_right(self.stretches, row, key=lambda stretch: stretch[1].start) - 1][0]
+
+    def duration(self, row: int) -> float:
+        return (self.ends[row] - self.starts[row]) / 1e9
 
     def usage(self, row: int) -> Usage | None:
         if (at := self.tasks.get(row)) is None:

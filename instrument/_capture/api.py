@@ -111,10 +111,13 @@ def configure(**settings: Unpack[_Settings]) -> None:
 
 def load(path: str | os.PathLike[str] | None = None) -> Recording:
     """A recording, by its run's id or folder. By default this process's, or else the latest."""
+    from instrument._control import spools
     from instrument._journal import layout
     from instrument._journal.recording import Recording
 
     if path is None and recorder.recorders:
         flush.copy_spool(own := recorder.recorders[-1])
         return Recording(own.place.folder)
-    return Recording(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
+    return Recording(
+        spools.collect(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
+    )

@@ -10,7 +10,6 @@ from opentelemetry.context import Context
 
 from instrument._capture import context
 from instrument._capture.primitives import *  # noqa: F403
-from instrument._guard import failed
 from instrument._journal import format
 
 # ruff: noqa: F405
@@ -130,19 +129,19 @@ class Span:
             self.id = random_bits(64) or 1
             self.high, self.low, self.flags = high, low, flags
             self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread, name, attributes)
+            self.outer, self.sink = outer, sink
+            # Open first, so that a segment that another thread begins just now restates it.
+            sink.open.add(self)
             try:
                 store(sink.write, record)
             except ValueError:
                 sink.append(record, 0)
-            sink.open.add(self)
-            self.outer = outer
             self.inner = inner = copy_as(_Context, outer)
             set_item(inner, _SPAN_KEY, self)
-            self.sink = sink
             _put_context(inner)
             return self
-        except Exception as error:
-            failed("recording a span", error)
+        except BaseException as error:
+            _state.rare.interrupted(self, error)
             return _state.null
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -168,8 +167,8 @@ class Span:
             except ValueError:
                 sink.append(self.record + record, 1)
             sink.ended += 1
-        except Exception as failure:
-            failed("recording a span", failure)
+        except BaseException as failure:
+            _state.rare.interrupted(self, failure)
 
     def __call__(self, function: Any) -> Any:
         return _state.rare.decorate(self, function)

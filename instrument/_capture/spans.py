@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -15,10 +16,12 @@ from instrument._capture import context, recorder, values, wrap
 from instrument._capture.details import Details
 from instrument._capture.hot import Span, profile, state
 from instrument._capture.primitives import begin_record, clock, end_record, random_bits, thread_id
-from instrument._capture.recorder import Recorder
 from instrument._guard import failed, guarded
 from instrument._journal import attributes as codec
 from instrument._journal import format
+
+if TYPE_CHECKING:
+    from instrument._capture.sink import Recorder
 
 SCOPE = "instrument"
 _LOW = (1 << 64) - 1
@@ -138,11 +141,11 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
     start, encoded = sink.monotonic(details.start_time), codec.encode(attributes)
     span.record = begin_record(flags, start, span.id, parent_id, span.high, span.low, thread_id(), name, encoded)
-    sink.store(span.record)
+    span.outer, span.sink = outer, sink
     sink.open.add(span)
+    sink.store(span.record)
     own_span = {context.OWN_SPAN_KEY: span} if details.delegate is not None else {}
-    span.outer, span.inner = outer, Context({**inside, context.SPAN_KEY: span, **own_span})
-    span.sink = sink
+    span.inner = Context({**inside, context.SPAN_KEY: span, **own_span})
     if lineage:
         details.keep(span, format.LINEAGE, format.note(format.LINEAGE, start, span.id, "", codec.encode(lineage)))
     for link in details.links:
@@ -212,6 +215,16 @@ def leave(span: Span, error: BaseException | None, end_time: int | None = None) 
             details_of(span).fail(span, error)
     finally:
         end(span, end_time)
+
+
+def interrupted(span: Span, error: BaseException) -> None:
+    """`error` came up inside our own code. The span must not stay open or current, whoever's error it is."""
+    with contextlib.suppress(Exception):
+        if is_open(span):
+            leave(span, error)
+    if not isinstance(error, Exception):
+        raise error
+    failed("recording a span", error)
 
 
 def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:

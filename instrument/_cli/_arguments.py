@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from instrument import _settings
+from instrument._control import spools
 from instrument._journal import layout
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def run_folder(run: str | None) -> str:
-    return layout.find_run(_settings.current().root, run)
+    return spools.collect(layout.find_run(_settings.current().root, run))
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -5,25 +5,53 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from typing import TextIO
 
-from instrument._analysis.summary import summarize
+from instrument._analysis import findings
+from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
+from instrument._errors import InstrumentError
 from instrument._journal.run import Run
-from instrument._views import report, report_json
+from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.screen import Screen, progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_run(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with one row for each path of span names")
+    printed = parser.add_mutually_exclusive_group()
+    printed.add_argument("--json", action="store_true", help="print JSON, with one row for each path of span names")
+    printed.add_argument("--csv", action="store_true", help="print those rows as CSV")
+    parser.add_argument("--html", metavar="FILE", help="write a report with a timeline, as one offline file")
+    parser.add_argument("--graph", metavar="FILE", help="write the graph of an engine's tasks for Graphviz")
+    parser.add_argument("--by", choices=("rank", "host", "worker"), help="compare these, and name the straggler")
     parser.add_argument("--full", action="store_true", help="show every row, however many")
 
 
-def main(args: argparse.Namespace) -> int:
+def _read(run: Run) -> Summary:
     with progress_bar("Reading") as progress:
-        summary = summarize(Run(_arguments.run_folder(args.run)), progress)
-    if args.json:
-        print(json.dumps(report_json.build(summary), indent=1))
-    else:
-        report.show(summary, Screen(sys.stdout), full=args.full)
+        return summarize(run, progress)
+
+
+def show(folder: str, stream: TextIO) -> None:
+    """The plain report, as `instrument run` prints it."""
+    summary = _read(run := Run(folder))
+    report.show(summary, Screen(stream), findings.find(summary, run))
+
+
+def main(args: argparse.Namespace) -> int:
+    summary = _read(run := Run(_arguments.run_folder(args.run)))
+    if args.by == "rank" and all(process.rank is None for process in summary.processes):
+        raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
+    if args.graph:
+        if not summary.table.engine_tasks:
+            raise InstrumentError(f"run {summary.id} has no task graph. Turn on the Dask, Ray or Parsl integration")
+        with open(args.graph, "w", encoding="utf-8") as file:
+            file.writelines(graphviz.lines(summary.table))
+        print(f"Wrote {args.graph}. Draw it with: dot -Tsvg -O {args.graph}", file=sys.stderr)
+    if args.csv:
+        report_csv.write(report_json.rows(summary), sys.stdout)
+    elif args.json:
+        print(json.dumps(report_json.build(summary, findings.find(summary, run, args.by)), indent=1))
+    elif args.by or not (args.html or args.graph):
+        report.show(summary, Screen(sys.stdout), findings.find(summary, run, args.by), full=args.full)
     return 0

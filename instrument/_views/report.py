@@ -8,63 +8,61 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from instrument._analysis import deaths, groups
+from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.model import Span
 from instrument._journal.usage import Usage
-from instrument._views import units
+from instrument._views import cluster, units
 from instrument._views.screen import Cell, Screen, shorten
 from instrument._views.units import plural, printable
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
-_DEEPEST_INDENT = 8
+_DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
 
 
-def show(summary: Summary, screen: Screen, *, full: bool = False) -> None:
-    _deaths(summary, screen)
+def show(summary: Summary, screen: Screen, findings: Findings | None = None, *, full: bool = False) -> None:
+    findings = findings or Findings()
+    found = deaths.find(summary)
+    for death in found[:_MOST_DEATHS]:
+        _death(death, screen)
+    if len(found) > _MOST_DEATHS:
+        screen.line(f"… and {plural(len(found) - _MOST_DEATHS, 'more killed span')}", "red")
+    if found:
+        screen.line()
     _heading(summary, screen)
     if summary.root.children:
         screen.line()
         _tree(summary, screen, full)
         _tasks(summary, screen, full)
+    if findings.cluster is not None:
+        cluster.show(findings.cluster, summary, screen, workers=findings.balance is None, full=full)
+    if findings.balance is not None:
+        cluster.show_balance(findings.balance, screen, tasks=findings.cluster is not None, full=full)
+    if findings.advice:
+        screen.line()
+        screen.line("Advice", "bold")
+    for advice in findings.advice:
+        screen.paragraph(f"- {printable(advice.text)}", indent="  ")
+        screen.paragraph(f"  {printable(advice.evidence)}", "dim", indent="  ")
     _caveats(summary, screen)
 
 
-def _deaths(summary: Summary, screen: Screen) -> None:
-    killed = {row: span for row, span in summary.table.unended.items() if span.killed}
-    above = {span.parent_id for span in killed.values()}
-    innermost = [(row, span) for row, span in killed.items() if span.span_id not in above]
-    innermost.sort(key=lambda item: (item[1].error_type != "oom_killed", item[1].end_time))
-    by_id = {span.span_id: span for span in killed.values()}
-    for row, span in innermost[:_MOST_DEATHS]:
-        cause = "Out of memory" if span.error_type == "oom_killed" else "Killed"
-        path = " › ".join(shorten(printable(name), 40) for name in summary.nodes[row].path[-6:])
-        screen.paragraph(f"{cause} in {path}", "bold red", indent="  ")
-        screen.paragraph(f"  {_last_known(span, by_id)}", indent="  ")
-    if len(innermost) > _MOST_DEATHS:
-        screen.line(f"… and {plural(len(innermost) - _MOST_DEATHS, 'more killed span')}", "red")
-    if innermost:
-        screen.line()
-
-
-def _last_known(span: Span, killed: dict[int, Span]) -> str:
-    process, task, seen = span.process, span, set()
-    while task.usage is None and task.parent_id in killed and task.span_id not in seen:
-        seen.add(task.span_id)
-        task = killed[task.parent_id]
-    memory = units.peak(task.usage.peak_memory, task.usage.peak_exact) if task.usage else None
-    if memory is None or memory == units.UNKNOWN:
-        memory = units.peak(process.peak_memory, False) if process.peak_memory else "not known"
+def _death(death: deaths.Death, screen: Screen) -> None:
+    process = death.span.process
+    cause = "Out of memory" if death.span.error_type == "oom_killed" else "Killed"
+    how = f" by {printable(death.signal)}" if death.signal and cause == "Killed" else ""
+    path = " › ".join(shorten(printable(name), 40) for name in death.path[-6:])
+    screen.paragraph(f"{cause}{how} in {path}", "bold red", indent="  ")
+    memory = "not known" if death.peak_memory is None else units.peak(death.peak_memory, death.peak_exact)
     limit = f"limit {units.size(process.memory_limit)}" if process.memory_limit else "no limit"
     if not process.memory_limit and process.memory_total:
         limit += f" (the host has {units.size(process.memory_total)})"
-    signal = next(
-        (s.attributes["instrument.signal"] for s in killed.values() if s.ended and "instrument.signal" in s.attributes),
-        None,
+    screen.paragraph(f"  peak memory {memory} · {limit}", indent="  ")
+    where = "" if death.span.ended else f", in pid {process.pid} on {printable(process.host or '?')}"
+    screen.paragraph(
+        f"  last seen alive {units.duration(death.age)} into {shorten(printable(death.task), 30)}{where}", indent="  "
     )
-    how = f"{printable(str(signal))} after" if signal else "after"
-    where = "" if span.ended else f" · pid {process.pid} on {printable(process.host or '?')}"
-    return f"{how} {units.duration(span.duration)} · peak memory {memory} · {limit}{where}"
 
 
 def _heading(summary: Summary, screen: Screen) -> None:
@@ -77,7 +75,7 @@ def _heading(summary: Summary, screen: Screen) -> None:
     parts.append(plural(len(summary.table), "span"))
     if len(summary.processes) > 1:
         parts.append(plural(len(summary.processes), "process"))
-    if len(hosts := {process.host for process in summary.processes}) > 1:
+    if len(hosts := set(groups.host_names(summary.processes).values())) > 1:
         parts.append(plural(len(hosts), "host"))
     if any(not span.killed and span.process.state == "running" for span in summary.table.unended.values()):
         parts.append("still running")
@@ -90,7 +88,7 @@ def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
     shown = set(ranked) if full else set()
     counts: Counter[Node | None] = Counter()
     for node in ranked if not full else ():
-        if len(shown) < _MOST_ROWS and counts[node.parent] < _MOST_CHILDREN:
+        if len(shown) < _MOST_ROWS and counts[node.parent] < _MOST_CHILDREN and node.depth <= _MOST_LEVELS:
             link: Node | None = node
             while link is not None and link not in shown:
                 shown.add(link)
@@ -204,6 +202,10 @@ def _caveats(summary: Summary, screen: Screen) -> None:
             f"These totals are partial: {plural(summary.dropped, 'span')} dropped, by INSTRUMENT_MAX_SIZE, "
             "a full disk or damage.",
         )
+    hosts = groups.host_names(summary.processes) if summary.shifts else {}
+    for host, shift in list({hosts[name]: shift for name, shift in summary.shifts.items()}.items())[:5]:
+        off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"
+        notes.append(f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents.")
     if notes:
         screen.line()
     for note in notes:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from instrument._analysis.summary import Summary
+from instrument._analysis import spread
+from instrument._analysis.cluster import Cluster
+from instrument._analysis.findings import Findings
+from instrument._analysis.groups import Balance
+from instrument._analysis.summary import Node, Summary
+from instrument._analysis.table import Table
 
 VERSION = 1
 
 
-def build(summary: Summary) -> dict[str, Any]:
-    start = summary.start_time
+def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
+    start, findings = summary.start_time, findings or Findings()
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
     return {
         "version": VERSION,
@@ -23,17 +28,61 @@ def build(summary: Summary) -> dict[str, Any]:
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,
         },
-        "spans": [
-            {
-                "path": list(node.path),
-                "count": node.count,
-                "errors": node.errors,
-                "killed": node.killed,
-                "open": node.open,
-                "total_time": node.total_time,
-                "self_time": node.self_time,
-                "usage": None if node.usage is None else vars(node.usage),
-            }
-            for node in summary.root.walk()
-        ],
+        "spans": rows(summary),
+        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence} for a in findings.advice],
+        "by": findings.balance and _balance(findings.balance),
+        "cluster": findings.cluster and _cluster(findings.cluster, summary.table),
+    }
+
+
+def rows(summary: Summary) -> list[dict[str, Any]]:
+    return [
+        {
+            "path": list(node.path),
+            "count": node.count,
+            "errors": node.errors,
+            "killed": node.killed,
+            "open": node.open,
+            "total_time": node.total_time,
+            "self_time": node.self_time,
+            "usage": node.usage and vars(node.usage),
+            "spread": _spread(summary.table, node),
+        }
+        for node in summary.root.walk()
+    ]
+
+
+def _spread(table: Table, node: Node) -> dict[str, Any]:
+    used = {field: spread.of_usage(table, node, field) for field in ("cpu_time", "peak_memory")}
+    return {name: found._asdict() for name, found in ({"time": spread.of_times(table, node)} | used).items() if found}
+
+
+def _balance(balance: Balance) -> dict[str, Any]:
+    return {
+        "key": balance.by,
+        "groups": [group._asdict() | {"usage": group.usage and vars(group.usage)} for group in balance.groups],
+        "straggler": balance.straggler and balance.straggler._asdict(),
+    }
+
+
+def _cluster(cluster: Cluster, table: Table) -> dict[str, Any]:
+    def task(row: int) -> dict[str, Any]:
+        found, usage = table.engine_tasks[row], table.usage(row)
+        return {
+            "name": table.names[row],
+            "task_id": found.id,
+            "try": found.attempt,
+            "time": table.duration(row),
+            "peak_memory": usage.peak_memory if usage and not usage.overlapped else None,
+            "result_size": found.result_size,
+        }
+
+    return {
+        "functions": [function._asdict() for function in cluster.functions],
+        "workers": _balance(cluster.workers),
+        "slowest": list(map(task, cluster.slowest)),
+        "largest": list(map(task, cluster.largest)),
+        "largest_results": list(map(task, cluster.largest_results)),
+        "stragglers": [task(row) | {"median_time": median} for row, median in cluster.stragglers],
+        "critical_path": list(map(task, cluster.critical_path)),
     }

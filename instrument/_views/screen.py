@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +27,12 @@ _ASCII = str.maketrans(
         "│": "|",
         "─": "-",
         "›": ">",
+        "→": ">",
+        "×": "x",
     }
 )
 _WIDEST = 120
+_GLUE = "\u2800"
 
 Cell = str | Text
 
@@ -57,21 +61,33 @@ class Screen:
 
     def paragraph(self, text: str, style: str = "", indent: str = "") -> None:
         """Wrapped to the screen. `indent` goes before every line but the first."""
-        first, *rest = Text(text).wrap(self._console, max(20, self.width - len(indent)))
-        self.line(first.plain, style)
-        for line in rest:
-            self.line(indent + line.plain, style)
+        # A number stays with its unit.
+        joined = re.sub(r"(?<=\d) (?=(?:[KMGTP]iB|[mµn]?s|B)\b)", _GLUE, text)
+        for at, line in enumerate(Text(joined).wrap(self._console, max(20, self.width - len(indent)))):
+            self.line(indent * bool(at) + line.plain.replace(_GLUE, " "), style)
 
-    def table(self, headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, left: int = 1) -> None:
+    def table(
+        self, headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, left: int = 1, shrink: bool = True
+    ) -> None:
         """The first `left` columns are text, and the first gives way on a narrow screen. The rest are numbers."""
         cells = [[Text(h, "bold") for h in headings], *([_text(cell) for cell in row] for row in rows)]
         widths = [max(row[index].cell_len for row in cells) for index in range(len(headings))]
-        widths[0] = min(widths[0], max(12, self.width - sum(widths[1:]) - 2 * (len(widths) - 1)))
+        if shrink:
+            widths[0] = min(widths[0], max(12, self.width - sum(widths[1:]) - 2 * (len(widths) - 1)))
         for row in cells:
             for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
                 cell.truncate(width, overflow="ellipsis")
                 cell.align("left" if index < left or not headings[index] else "right", width)
             self.line(Text("  ").join(row))
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[Callable[[], object]]:
+        """Take over the terminal for a while. Yields a function that clears it."""
+        self._stream.write("\x1b[?1049h")
+        try:
+            yield lambda: self._stream.write("\x1b[H\x1b[J")
+        finally:
+            self._stream.write("\x1b[?1049l")
 
 
 def _text(cell: Cell) -> Text:

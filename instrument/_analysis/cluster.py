@@ -1,0 +1,113 @@
+"""The tasks that Dask, Ray or Parsl ran: by function, the outliers, and the critical path through their graph."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from typing import NamedTuple
+
+from instrument._analysis import groups, spread, totals
+from instrument._analysis.groups import Balance
+from instrument._analysis.summary import Summary
+from instrument._analysis.table import Table
+from instrument._journal.usage import Usage
+
+_MOST = 5
+# A straggler takes this many times its function's median, among enough calls, and long enough to matter.
+_STRAGGLES, _ENOUGH_CALLS, _LONG_ENOUGH = 3.0, 5, 0.1
+
+
+class Function(NamedTuple):
+    name: str
+    calls: int
+    retries: int
+    total_time: float
+    median_time: float
+    cpu_time: float | None
+    peak_memory: int | None
+    """The most of any call that had its process to itself."""
+    result_size: int | None
+
+
+class Cluster(NamedTuple):
+    """Tasks are given as rows of the summary's table."""
+
+    functions: list[Function]
+    workers: Balance
+    slowest: list[int]
+    largest: list[int]
+    """By peak memory, among the tasks that had their process to themselves."""
+    largest_results: list[int]
+    stragglers: list[tuple[int, float]]
+    """Each with the median time of its function."""
+    critical_path: list[int]
+
+
+def analyze(summary: Summary) -> Cluster | None:
+    table = summary.table
+    if not table.engine_tasks:
+        return None
+    by_name: dict[str, list[int]] = defaultdict(list)
+    peaks, functions, stragglers = {}, [], []
+    for row in table.engine_tasks:
+        by_name[table.names[row]].append(row)
+        if (usage := table.usage(row)) and not usage.overlapped and usage.peak_memory is not None:
+            peaks[row] = usage.peak_memory
+    sizes = {row: task.result_size for row, task in table.engine_tasks.items() if task.result_size is not None}
+    for name, rows in by_name.items():
+        times = [table.duration(row) for row in rows]
+        median = spread.spread(times).median
+        results = [sizes[row] for row in rows if row in sizes]
+        functions.append(
+            Function(
+                name,
+                len(rows),
+                sum(table.engine_tasks[row].attempt > 0 for row in rows),
+                sum(times),
+                median,
+                totals.combine(table.usage(row) or Usage() for row in rows).cpu_time,
+                max((peaks[row] for row in rows if row in peaks), default=None),
+                sum(results) if results else None,
+            )
+        )
+        if len(rows) >= _ENOUGH_CALLS:
+            bar = max(median * _STRAGGLES, median + _LONG_ENOUGH)
+            stragglers += [(row, median) for row in rows if table.duration(row) > bar]
+    return Cluster(
+        sorted(functions, key=lambda function: -function.total_time),
+        groups.balance(summary, "worker"),
+        heapq.nlargest(_MOST, table.engine_tasks, key=table.duration),
+        heapq.nlargest(_MOST, peaks, key=peaks.__getitem__),
+        heapq.nlargest(_MOST, sizes, key=sizes.__getitem__),
+        heapq.nlargest(_MOST, stragglers, key=lambda item: table.duration(item[0]) - item[1]),
+        critical_path(table),
+    )
+
+
+def graph(table: Table) -> dict[int, list[int]]:
+    """For each task, in order of start, the tasks that it needed: its inputs and its own previous try.
+
+    An id may come again, in a retry or a later computation. An input is then the latest that began before.
+    """
+    latest: dict[str, int] = {}
+    needs = {}
+    for row in sorted(table.engine_tasks, key=table.starts.__getitem__):
+        task = table.engine_tasks[row]
+        wanted = (*task.dependencies, task.id) if task.attempt else task.dependencies
+        needs[row] = [latest[key] for key in dict.fromkeys(wanted) if key in latest]
+        latest[task.id] = row
+    return needs
+
+
+def critical_path(table: Table) -> list[int]:
+    """The chain of dependent tasks that ran longest: no number of workers makes the run shorter than this."""
+    length: dict[int, float] = {}
+    previous: dict[int, int | None] = {}
+    for row, needed in graph(table).items():
+        previous[row] = before = max(needed, key=length.__getitem__, default=None)
+        length[row] = table.duration(row) + (0.0 if before is None else length[before])
+    path, last = [], max(length, key=length.__getitem__, default=None)
+    while last is not None:
+        path.append(last)
+        last = previous[last]
+    return path[::-1]

@@ -1,0 +1,154 @@
+"""A run by rank, host or worker: how the work was balanced, and who held the others up."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from instrument._analysis import totals
+from instrument._analysis.summary import Node, Summary
+from instrument._analysis.table import Table
+from instrument._journal.model import Process
+from instrument._journal.usage import Usage
+
+By = Literal["rank", "host", "worker"]
+
+# Those who are on time spend longest in these: they are waiting for the straggler.
+_WAITING = re.compile(r"wait|barrier|sync|all.?reduce|all.?gather|broadcast|idle", re.IGNORECASE)
+_SLOWER, _MATTERS = 1.2, 0.05
+
+
+class Group(NamedTuple):
+    name: str
+    count: int  # type: ignore[assignment]
+    """Its engine tasks, or where the run has none its outermost spans."""
+    busy: float
+    """Seconds in which at least one of those ran."""
+    idle: float
+    """The rest of the time from the first group's start to the last one's end."""
+    usage: Usage | None
+
+
+class Straggler(NamedTuple):
+    group: str
+    path: tuple[str, ...]
+    seconds: float
+    typical: float
+    """The median of the other groups."""
+
+
+class Balance(NamedTuple):
+    by: By
+    groups: list[Group]
+    straggler: Straggler | None
+
+
+def host_names(processes: Iterable[Process]) -> dict[str, str]:
+    """By process id. Hosts that share a name are told apart by their boot and pid namespace."""
+    spaces: dict[str, dict[object, int]] = defaultdict(dict)
+    ordered = sorted(processes, key=lambda process: process.start_time or 0)
+    for process in ordered:
+        known = spaces[process.host or "?"]
+        known.setdefault(process._fact("pid_space", "str"), len(known) + 1)
+    return {
+        process.id: host + (f" #{spaces[host][process._fact('pid_space', 'str')]}" if len(spaces[host]) > 1 else "")
+        for process in ordered
+        for host in [process.host or "?"]
+    }
+
+
+def _members(summary: Summary, by: By) -> dict[str, list[int]]:
+    table, hosts = summary.table, host_names(summary.processes)
+    members: dict[str, list[int]] = defaultdict(list)
+    for process, rows in table.stretches:
+        if process._facts.get("wrapper") or (by == "rank" and process.rank is None):
+            continue
+        name = {"rank": str(process.rank), "host": hosts[process.id]}.get(by)
+        if name is not None or not table.engine_tasks:
+            members[name or process.worker or f"{hosts[process.id]} pid {process.pid}"] += rows
+            continue
+        for row in rows:
+            if (task := table.engine_tasks.get(row)) is not None:
+                members[task.worker or process.worker or f"{hosts[process.id]} pid {process.pid}"].append(row)
+    return dict(sorted(members.items(), key=lambda item: [*_natural(item[0])]))
+
+
+def _natural(text: str) -> Iterator[tuple[int, str]]:
+    return ((len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", text))
+
+
+def _outermost(summary: Summary, rows: list[int]) -> list[int]:
+    table, inside = summary.table, set(rows)
+    if table.engine_tasks:
+        return [row for row in rows if row in table.engine_tasks]
+    return [row for row in rows if summary.row_of.get(table.parents[row]) not in inside]
+
+
+def _outermost_tasks(summary: Summary, rows: list[int]) -> Iterator[int]:
+    """Those with no task of the group above them, so that nothing counts twice."""
+    table = summary.table
+    tasks = {row for row in rows if row in (table.engine_tasks or table.tasks)}
+    for row in tasks:
+        above: int | None = row
+        for _ in range(summary.nodes[row].depth):
+            above = None if above is None else summary.row_of.get(table.parents[above])
+            if above in tasks and row not in table.engine_tasks:
+                break
+        else:
+            yield row
+
+
+def covered(table: Table, rows: Iterable[int]) -> float:
+    """Seconds in which at least one of these spans ran."""
+    total = reached = 0
+    for row in sorted(rows, key=table.starts.__getitem__):
+        total += max(0, table.ends[row] - max(reached, table.starts[row]))
+        reached = max(reached, table.ends[row])
+    return total / 1e9
+
+
+def balance(summary: Summary, by: By) -> Balance:
+    table, members = summary.table, _members(summary, by)
+    outermost = {name: found for name, rows in members.items() if (found := _outermost(summary, rows))}
+    first = min((table.starts[row] for rows in outermost.values() for row in rows), default=0)
+    window = (max((table.ends[row] for rows in outermost.values() for row in rows), default=0) - first) / 1e9
+    groups = []
+    for name, rows in outermost.items():
+        usages = [usage for row in _outermost_tasks(summary, members[name]) if (usage := table.usage(row))]
+        busy = covered(table, rows)
+        groups.append(Group(name, len(rows), busy, max(0.0, window - busy), totals.combine(usages) if usages else None))
+    return Balance(by, groups, _straggler(summary, {name: members[name] for name in outermost}, window))
+
+
+def _straggler(summary: Summary, members: dict[str, list[int]], window: float) -> Straggler | None:
+    """Ranks that wait for each other all take equally long, so compare them path by path, by self time."""
+    table = summary.table
+    times: dict[Node, Counter[str]] = defaultdict(Counter)
+    calls: dict[Node, Counter[str]] = defaultdict(Counter)
+    for name, rows in members.items():
+        inside = set(rows)
+        for row in rows:
+            if table.engine_tasks and row not in table.engine_tasks:
+                continue
+            took = table.ends[row] - table.starts[row]
+            times[summary.nodes[row]][name] += took
+            calls[summary.nodes[row]][name] += 1
+            if not table.engine_tasks and (above := summary.row_of.get(table.parents[row], -1)) in inside:
+                times[summary.nodes[above]][name] -= took
+    found = []
+    for node in summary.root.walk():
+        if len(times.get(node, ())) < 2 or _WAITING.search(node.name):
+            continue
+        # An engine gives a slow worker fewer tasks, so compare what each would take for as many calls.
+        each = {name: max(0, time) / 1e9 / calls[node][name] for name, time in times[node].items()}
+        slowest = max(each, key=each.__getitem__)
+        count = calls[node][slowest]
+        seconds, typical = each[slowest] * count, statistics.median(t for n, t in each.items() if n != slowest) * count
+        if seconds > typical * _SLOWER and seconds - typical > window * _MATTERS:
+            found.append(Straggler(slowest, node.path, seconds, typical))
+    most = max((one.seconds - one.typical for one in found), default=0)
+    # Two ranks mirror each other: one works longer, and the other then waits as much longer. Work comes first.
+    return next((one for one in found if one.seconds - one.typical > most * 0.6), None)

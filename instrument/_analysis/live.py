@@ -1,0 +1,100 @@
+"""What a run is doing now, from the last segment of each journal."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from instrument._journal import fate, layout, reader
+from instrument._journal.model import Process, Reading, Sample, Span
+
+_RATE_OVER_NS = 1_000_000_000
+_FRESH_NS = 10_000_000_000
+
+
+class Activity(NamedTuple):
+    """One innermost open span, or a live process that has none."""
+
+    process: Process
+    task: Span | None
+    span: Span | None
+    cores: float | None
+    memory: int | None
+    gpu_memory: int | None
+    gpu_utilization: float | None
+
+
+class Live:
+    """Call `look` again and again: each call reads only what is new."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._journals: dict[str, reader.Journal] = {}
+        self._over: set[str] = set()
+        self._samples: dict[str, deque[Sample]] = defaultdict(deque)
+        self._gpus: dict[object, Reading] = {}
+
+    def look(self) -> list[Activity]:
+        found = []
+        for name, numbers in sorted(layout.journals(self.folder).items(), reverse=True):  # Samplers come first.
+            if name in self._over:
+                continue
+            process = reader.first_facts(self.folder, name, numbers[-1])
+            verdict = fate.judge(self.folder, process)
+            if verdict.state == "dead":
+                self._over.add(name)
+                self._journals.pop(name, None)
+                continue
+            journal = self._journals.setdefault(name, reader.Journal(self.folder, name))
+            # Each segment restates the open spans. A sampler's last may have only just begun.
+            for item in journal.read(numbers[-2:] if name.startswith(layout.SAMPLER) else numbers[-1:]):
+                if isinstance(item, Sample):
+                    self._remember(item)
+                elif isinstance(item, Reading) and item.kind == "gpu":
+                    self._gpus[str(item.values.get("uuid"))] = item
+            journal.process.state = fate.state_of(journal.process, verdict)
+            if name.startswith(layout.PROGRAM) and journal.process.state != "exited":
+                found += self._activities(journal)
+        return sorted(found, key=lambda one: (one.span is None, one.span.start_time if one.span else 0))
+
+    def _remember(self, sample: Sample) -> None:
+        recent = self._samples[sample.process_id]
+        recent.append(sample)
+        while len(recent) > 2 and recent[1].time <= sample.time - _RATE_OVER_NS:
+            recent.popleft()
+
+    def _activities(self, journal: reader.Journal) -> list[Activity]:
+        process, recent, now = journal.process, self._samples[journal.name], time.time_ns()
+        cores = memory = gpu_memory = busy = None
+        # Another host's clock may differ, so only our own samples can be told to be stale.
+        if recent and (process.state != "running" or now - recent[-1].time < _FRESH_NS):
+            memory, cores = recent[-1].memory, cores_between(recent[0], recent[-1])
+            for reading in self._gpus.values():
+                held = reading.values.get("process_memory")
+                own = held.get(process.id) if isinstance(held, dict) else None
+                if isinstance(own, int) and recent[-1].time - reading.time < _FRESH_NS:
+                    gpu_memory = (gpu_memory or 0) + own
+                    if isinstance(utilization := reading.values.get("utilization"), int | float):
+                        busy = max(busy or 0.0, utilization)
+        parents = {span._parent for span in journal.open.values()}
+        leaves = [span for span in journal.open.values() if span.span_id not in parents]
+        rows = [(_task_above(span, journal), span) for span in leaves] or [(None, None)]  # type: ignore[list-item]
+        return [Activity(process, task, span, cores, memory, gpu_memory, busy) for task, span in rows]
+
+
+def cores_between(earlier: Sample, later: Sample) -> float | None:
+    times = (earlier.cpu_user, earlier.cpu_system, later.cpu_user, later.cpu_system)
+    if None in times or later.time <= earlier.time:
+        return None
+    a, b, c, d = (value or 0.0 for value in times)
+    return max(0.0, c + d - a - b) / (later.time - earlier.time) * 1e9
+
+
+def _task_above(span: Span, journal: reader.Journal) -> Span | None:
+    link: Span | None = span
+    for _ in journal.open:
+        if link is None or link._notes.first is not None:
+            return link
+        link = journal.open.get(link._parent)
+    return None

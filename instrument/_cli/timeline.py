@@ -1,0 +1,37 @@
+"""`instrument timeline`"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import sys
+
+from instrument._cli import _arguments
+from instrument._journal.run import Run
+from instrument._views import timeline
+from instrument._views.screen import progress_bar
+from instrument._views.units import plural, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_run(parser)
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="a .json file, or .json.gz to compress it"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    run = Run(_arguments.run_folder(args.run))
+    compressed = args.output.lower().endswith(".gz")
+    with (
+        gzip.open(args.output, "wt", 3, "ascii") if compressed else open(args.output, "w", encoding="ascii") as out,
+        progress_bar("Writing the timeline") as progress,
+    ):
+        count = timeline.write(run, out, progress)
+    for problem in run.problems:
+        print(f"instrument: not read: {printable(problem)}", file=sys.stderr)
+    dropped = f" ({run.dropped:,} more were dropped)" if run.dropped else ""
+    print(
+        f"Wrote {plural(count, 'span')}{dropped} to {args.output}. Open it at https://ui.perfetto.dev", file=sys.stderr
+    )
+    return 0

@@ -1,0 +1,86 @@
+"""The change between two runs, in a terminal and as JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rich.text import Text
+
+from instrument._analysis.diff import METRICS, Change, Limit, Metric, Row
+from instrument._views import units
+from instrument._views.screen import Cell, Screen
+from instrument._views.units import plural, printable
+
+_TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory"}
+_NOTABLE, _MOST_LISTED = 0.05, 10
+
+
+def _figure(metric: Metric, value: float | None) -> str:
+    return units.size(value) if metric == "memory" else units.duration(value)
+
+
+def _percent(change: Change) -> Text:
+    if (ratio := change.ratio) is None:
+        return Text("")
+    text = f"{ratio + 1:,.0f}×" if ratio >= 9 else f"{ratio:+.0%}" if abs(ratio) >= 0.005 else "0%"
+    if change.within_spread:
+        return Text(f"~{text}", "dim")
+    return Text(text, "" if abs(ratio) < _NOTABLE else "red" if ratio > 0 else "green")
+
+
+def show(names: tuple[str, str], rows: list[Row], limit: Limit | None, screen: Screen) -> None:
+    screen.paragraph(f"From {printable(names[0])} to {printable(names[1])}", "bold")
+    for metric in METRICS:
+        cells: list[list[Cell]] = []
+        for row in rows:
+            change = row.changes[metric]
+            if (change.before, change.after) == (None, None):
+                continue
+            indent = "  " * min(len(row.path) - 1, 10) if metric == "time" else ""
+            calls = (
+                f"{row.counts[0]:,} → {row.counts[1]:,}" if row.status == "both" and len(set(row.counts)) > 1 else ""
+            )
+            verdict = _percent(change) if row.status == "both" else Text(row.status, "yellow")
+            figures: list[Cell] = [_figure(metric, change.before), _figure(metric, change.after), verdict]
+            cells.append([indent + printable(row.path[-1]), *figures, *([calls] if metric == "time" else [])])
+        if cells:
+            screen.line()
+            counted = metric == "time" and any(line[-1] for line in cells)
+            screen.table(
+                [_TITLES[metric], "before", "after", "change", *["calls"] * counted],
+                [line[: 4 + counted] for line in cells],
+            )
+    if any(change.within_spread for row in rows for change in row.changes.values()):
+        screen.line("~ within the calls' own spread: it may be noise", "dim")
+    if limit is None:
+        return
+    over = [(row, metric) for row in rows for metric in limit.exceeded(row)]
+    screen.line()
+    screen.line(
+        f"{plural(len(over), 'regression') if over else 'No regression'} over {limit.ratio * 100:g}%",
+        "bold red" if over else "green",
+    )
+    for row, metric in over[:_MOST_LISTED]:
+        change = row.changes[metric]
+        figures_text = f"{_TITLES[metric]} {_figure(metric, change.before)} → {_figure(metric, change.after)}"
+        screen.paragraph(f"  {printable(' › '.join(row.path))}: {figures_text}", indent="    ")
+
+
+def as_json(names: tuple[str, str], rows: list[Row], limit: Limit | None) -> dict[str, Any]:
+    def figures(change: Change) -> dict[str, Any] | None:
+        if (change.before, change.after) == (None, None):
+            return None
+        return change._asdict() | {"change": change.difference, "ratio": change.ratio}
+
+    spans: list[dict[str, Any]] = [
+        {
+            "path": list(row.path),
+            "status": row.status,
+            "count": dict(zip(("before", "after"), row.counts, strict=True)),
+            **{metric: figures(change) for metric, change in row.changes.items()},
+            "regressed": limit.exceeded(row) if limit else [],
+        }
+        for row in rows
+    ]
+    regressions = sum(len(span["regressed"]) for span in spans)
+    return {"version": 1, "before": names[0], "after": names[1], "regressions": regressions, "spans": spans}

@@ -1,0 +1,210 @@
+"""A run as Chrome trace JSON, for Perfetto and chrome://tracing."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TextIO
+
+from instrument._analysis import groups, lanes
+from instrument._analysis.live import cores_between
+from instrument._analysis.summary import Summary, summarize
+from instrument._journal.model import NO_NOTES, Mark, Process, Reading, Sample, Span
+from instrument._journal.run import Progress, Run
+
+# Importers go through floating point, so two spans that end together could come out crossing by a nanosecond.
+_MARGIN_NS = 4
+_IO_RATES = {"read_bytes": "read", "write_bytes": "written"}
+_READINGS = {
+    "host": {"cpu_utilization": "CPU busy (0 to 1)", "memory_used": "memory (bytes)", "swap_used": "swap (bytes)"},
+    "gpu": {"utilization": "busy (0 to 1)", "memory_used": "memory (bytes)", "power": "power (W)"},
+}
+_quote: Callable[[str], str] = functools.lru_cache(maxsize=4096)(json.dumps)
+
+
+def _json(values: Mapping[str, Any]) -> str:
+    return json.dumps({key: _plain(value) for key, value in values.items()}, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    """NaN and Infinity would break the file."""
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
+        return repr(value)
+    return value
+
+
+def _microseconds(nanoseconds: int) -> str:
+    return "%d.%03d" % divmod(max(0, nanoseconds), 1000)  # noqa: UP031
+
+
+class _Extras:
+    """What a timeline needs of each span beyond the table's columns."""
+
+    def __init__(self) -> None:
+        self.threads: dict[tuple[Process, int], array[int]] = defaultdict(lambda: array("I"))
+        self.traces = array("Q")
+        self.described: dict[int, tuple[str, str]] = {}
+        self.links: dict[int, list[int]] = {}
+
+    def visit(self, row: int, span: Span) -> None:
+        self.threads[span.process, span.thread].append(row)
+        self.traces.extend((span._high, span._low))
+        if span._notes is NO_NOTES and not span._encoded:
+            return
+        attributes: dict[str, Any] = dict(span.attributes)
+        if span.status == "error":
+            attributes["error"] = span._notes.description or span.error_type
+        if span.killed or not span.ended:
+            attributes["killed" if span.killed else "open"] = True
+        fields = {"cat": str(attributes.get("instrument.event_type", span.name))}
+        if color := attributes.get("cname", "terrible" if span.status == "error" else None):
+            fields["cname"] = str(color)
+        ours = ("trace_id", "span_id", "parent_id")
+        arguments = _json({f"{key} (attribute)" if key in ours else key: value for key, value in attributes.items()})
+        self.described[row] = _json(fields)[1:-1], f",{arguments[1:-1]}" if attributes else ""
+        if span.links:
+            self.links[row] = [link.span_id for link in span.links]
+
+
+def write(run: Run, out: TextIO, progress: Progress) -> int:
+    """Returns the number of spans."""
+    extras = _Extras()
+    summary = summarize(run, lambda done, total: progress(done, 2 * total), extras.visit, marks=True)
+    total = len(summary.table)
+    out.write(f'{{"otherData":{_json({"run": summary.id, "dropped": summary.dropped})}')
+    out.write(',"traceEvents":[')
+    for count, event in enumerate(_Timeline(run, summary, extras).events()):
+        out.write(f",\n{event}" if count else f"\n{event}")
+        if not count & 0x3FFF:
+            progress(total + min(count, total), 2 * total)
+    out.write("\n]}\n")
+    return total
+
+
+class _Timeline:
+    def __init__(self, run: Run, summary: Summary, extras: _Extras) -> None:
+        self._run, self._summary, self._table, self._extras = run, summary, summary.table, extras
+        moments = [mark.time + summary.shifts.get(mark.process.id, 0) for mark in run.marks]
+        self._zero = min([*moments, *filter(None, [summary.start_time])], default=0)
+        self._hosts = groups.host_names(summary.processes)
+        order = sorted(summary.processes, key=lambda p: (self._hosts[p.id], p.rank or 0, p.start_time or 0, p.pid or 0))
+        # Real ids are too large for the importer, and repeat from host to host.
+        self._pids = {process.id: number for number, process in enumerate(order, 1)}
+        self._processes = order
+        self._tids = array("I", bytes(4 * len(self._table)))
+        self._first_tids: dict[tuple[Process, int], int] = {}
+        self._next_id = len(order) + 1
+
+    def events(self) -> Iterator[str]:
+        for process in self._processes:
+            parts = [self._hosts[process.id], process.worker, f"{process.name or 'python'} (pid {process.pid})"]
+            label = " · ".join(filter(None, [*parts, None if process.rank is None else f"rank {process.rank}"]))
+            yield from _name("process", self._pids[process.id], None, label)
+        for mark in self._run.marks:
+            self._extras.threads.setdefault((mark.process, mark.thread), array("I"))
+        for (process, thread), rows in self._extras.threads.items():
+            yield from self._thread(process, thread, rows)
+        yield from map(self._mark, self._run.marks)
+        yield from self._flows()
+        yield from self._counters()
+
+    def _thread(self, process: Process, thread: int, rows: array[int]) -> Iterator[str]:
+        table, tids, extras, pid = self._table, self._tids, self._extras, self._pids[process.id]
+        first = self._first_tids[process, thread] = self._next_id
+        count = max(1, lanes.assign(table, rows, tids))
+        self._next_id += count
+        name = process.threads.get(thread, f"thread {thread}")
+        for lane in range(count):
+            yield from _name("thread", pid, first + lane, f"{name} · lane {lane + 1}" if lane else name)
+        stacks: list[list[int]] = [[] for _ in range(count)]
+        for row in sorted(rows[::-1], key=table.starts.__getitem__):
+            start, end, stack = table.starts[row], table.ends[row], stacks[tids[row]]
+            while stack and stack[-1] < start:
+                stack.pop()
+            if stack and end > stack[-1] - _MARGIN_NS:
+                end = max(start, stack[-1] - _MARGIN_NS)
+            stack.append(end)
+            tids[row] += first
+            label = table.names[row]
+            fields, arguments = extras.described.get(row) or (f'"cat":{_quote(label)}', "")
+            parent = f',"parent_id":"{table.parents[row]:016x}"' if table.parents[row] else ""
+            yield (
+                f'{{"ph":"X","name":{_quote(label)},{fields},"pid":{pid},"tid":{tids[row]},'
+                f'"ts":{_microseconds(start - self._zero)},"dur":{_microseconds(end - start)},'
+                f'"args":{{"trace_id":"{extras.traces[2 * row]:016x}{extras.traces[2 * row + 1]:016x}",'
+                f'"span_id":"{table.ids[row]:016x}"{parent}{arguments}}}}}'
+            )
+
+    def _when(self, process_id: str, time: int) -> str:
+        return _microseconds(time + self._summary.shifts.get(process_id, 0) - self._zero)
+
+    def _mark(self, mark: Mark) -> str:
+        where = f'"pid":{self._pids[mark.process.id]},"tid":{self._first_tids[mark.process, mark.thread]}'
+        when = self._when(mark.process.id, mark.time)
+        what = f'"name":{_quote(mark.name)},"args":{_json(mark.attributes)}'
+        return f'{{"ph":"i","s":"t","cat":"mark",{what},{where},"ts":{when}}}'
+
+    def _flows(self) -> Iterator[str]:
+        """From a parent to its child in another process, and from a linked span to the one that links to it."""
+        table, row_of = self._table, self._summary.row_of
+        arrows = [
+            (parent, row, "parent")
+            for process, rows in (table.stretches if len(self._processes) > 1 else ())
+            for row in rows
+            if (parent := row_of.get(table.parents[row])) is not None and parent not in rows
+            if table.process(parent) is not process
+        ]
+        linked = {span_id for targets in self._extras.links.values() for span_id in targets}
+        found = {span_id: row for row, span_id in enumerate(table.ids) if span_id in linked} if linked else {}
+        for row, targets in self._extras.links.items():
+            arrows += [(found[span_id], row, "link") for span_id in targets if span_id in found]
+        for number, (source, target, kind) in enumerate(arrows, 1):
+            # Each end binds to the slice that encloses it, so it must lie inside one.
+            roomy = all(table.ends[row] - table.starts[row] > 25 * _MARGIN_NS for row in (source, target))
+            if roomy and table.starts[source] < table.starts[target]:
+                for phase, row in (('"s"', source), ('"f","bp":"e"', target)):
+                    where = f'"pid":{self._pids[table.process(row).id]},"tid":{self._tids[row]}'
+                    when = _microseconds(table.starts[row] + _MARGIN_NS - self._zero)
+                    yield f'{{"ph":{phase},"cat":"flow","name":"{kind}","id":"0x{number:x}",{where},"ts":{when}}}'
+
+    def _counters(self) -> Iterator[str]:
+        previous: dict[str, Sample] = {}
+        machines: dict[str | None, int] = {}
+        on_host = {process.host: process.id for process in self._processes}
+        for item in self._run.samples():
+            if isinstance(item, Reading):
+                if item.host not in machines:
+                    machines[item.host], self._next_id = self._next_id, self._next_id + 1
+                    yield from _name("process", machines[item.host], None, f"{item.host} · whole host")
+                device = f"GPU {item.values.get('index', '')} " if item.kind == "gpu" else ""
+                for key, label in _READINGS[item.kind].items():
+                    when = self._when(on_host.get(item.host, ""), item.time)
+                    yield from _counter(device + label, machines[item.host], when, item.values.get(key))
+            elif (pid := self._pids.get(item.process_id)) is not None:
+                yield from _counter("memory (bytes)", pid, self._when(item.process_id, item.time), item.memory)
+                before, previous[item.process_id] = previous.get(item.process_id), item
+                if before is not None and item.time > before.time:
+                    # A rate holds from the earlier sample on.
+                    when = self._when(item.process_id, before.time)
+                    yield from _counter("CPU (cores)", pid, when, cores_between(before, item))
+                    for key, label in _IO_RATES.items():
+                        if (a := getattr(before, key)) is not None and (b := getattr(item, key)) is not None:
+                            rate = max(0, b - a) / (item.time - before.time) * 1e9
+                            yield from _counter(f"{label} (bytes/s)", pid, when, rate)
+
+
+def _name(kind: str, pid: int, tid: int | None, name: str) -> Iterator[str]:
+    where = f'"pid":{pid}' + ("" if tid is None else f',"tid":{tid}')
+    yield f'{{"ph":"M","name":"{kind}_name",{where},"args":{_json({"name": name})}}}'
+    yield f'{{"ph":"M","name":"{kind}_sort_index",{where},"args":{{"sort_index":{tid or pid}}}}}'
+
+
+def _counter(name: str, pid: int, when: str, value: object) -> Iterator[str]:
+    if isinstance(value, int | float) and abs(value) < 1e30:
+        yield f'{{"ph":"C","name":{_quote(name)},"pid":{pid},"ts":{when},"args":{{"value":{round(value + 0, 4)}}}}}'

@@ -1,0 +1,48 @@
+"""One frame of `instrument top`."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from instrument._analysis.groups import host_names
+from instrument._analysis.live import Activity
+from instrument._journal.model import Span
+from instrument._views import units
+from instrument._views.screen import Screen, shorten
+from instrument._views.units import plural, printable
+
+
+def show(folder: str, activities: list[Activity], screen: Screen, most: int | None = None) -> None:
+    run = printable(os.path.basename(folder))
+    if not activities:
+        screen.paragraph(f"Nothing is running in run {run}. See how it went with: instrument report")
+        return
+    processes = {activity.process for activity in activities}
+    hosts, now = host_names(processes), time.time_ns()
+    several, gpu = len(set(hosts.values())) > 1, any(activity.gpu_memory is not None for activity in activities)
+    room = max(8, (screen.width - 50 - 11 * several - 15 * gpu) // 2)
+
+    def cells(span: Span | None) -> tuple[str, str]:
+        if span is None:
+            return units.UNKNOWN, ""
+        return shorten(printable(span.name), room), units.duration(max(0, now - span.start_time) / 1e9)
+
+    rows = []
+    for activity in activities[:most]:
+        (task, task_age), (span, span_age) = (
+            cells(activity.task),
+            cells(None if activity.span is activity.task else activity.span),
+        )
+        host = f"{shorten(printable(hosts[activity.process.id]), 10)}:" * several
+        row = [task, span, f"{host}{activity.process.pid}", task_age, span_age]
+        row += [units.UNKNOWN if activity.cores is None else f"{activity.cores:.1f}", units.size(activity.memory)]
+        rows.append(row + [units.size(activity.gpu_memory), units.percent(activity.gpu_utilization)] * gpu)
+    screen.line(f"Run {run} · {plural(len(processes), 'process')} · {time.strftime('%H:%M:%S')}", "bold")
+    screen.line()
+    screen.table(
+        ["task", "in span", "pid", "task age", "span age", "cores", "memory", *["GPU", "busy"] * gpu], rows, left=2
+    )
+    if len(rows) < len(activities):
+        screen.line(f"… {len(activities) - len(rows):,} newer; --once shows them all", "dim")
+    screen.line("Cores and memory are the whole process's, with its children.", "dim")

@@ -1,0 +1,91 @@
+"""Importing starts nothing, and off means off."""
+
+import pytest
+
+from tests.jobs import tree
+
+
+def test_the_users_process_stays_light(job):
+    job.run("""
+        import threading
+        assert not os.path.exists(".instrument")
+        with monitored("job"), profile("step"):
+            mark("here")
+        heavy = ("opentelemetry.sdk", "opentelemetry.exporter", "google.protobuf", "rich", "requests", "nvtx", "numpy")
+        assert not [name for name in sys.modules if name.startswith(heavy)]
+        assert threading.active_count() == 1
+        from opentelemetry import trace
+        assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    """)
+    assert tree(job.load()) == {"job": {"step": {}}}
+
+
+@pytest.mark.parametrize("env", [{"INSTRUMENT_ENABLED": " Off "}, {"OTEL_SDK_DISABLED": "true"}])
+def test_off_is_a_null_span_with_no_checks_no_file_and_no_child(job, receiver, env):
+    done = job.run(
+        """
+        import resource
+        with profile("x", {"a": 1}) as span, monitored("y", on_finish=print) as task:
+            assert not span.is_recording() and not span.get_span_context().is_valid
+            span.set_attribute("a", 1)
+            mark("m")
+        with profile(1, 2), monitored(3, attributes=4, interval=0):
+            mark(5, 6)
+        assert profile(len)("abc") == 3
+        assert task.usage.peak_memory is None
+        assert instrument.bind(len)("ab") == 2 and instrument.flush()
+        assert list(instrument.iterate("x", "ab")) == ["a", "b"]
+        assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt == 0
+        """,
+        env | receiver.environ(),
+    )
+    assert (done.stdout, done.stderr) == ("", "")
+    assert not job.dir.exists()
+    assert not receiver.requests
+
+
+def test_a_function_decorated_while_off_records_once_turned_on(job):
+    recording = job.record(
+        """
+        @monitored
+        @profile("step")
+        def train(): pass
+        train()
+        assert not os.path.exists(".instrument")
+        instrument.configure(enabled=True)
+        train()
+        instrument.configure(enabled=False)
+        train()
+        """,
+        {"INSTRUMENT_ENABLED": "0"},
+    )
+    assert [span.name for span in recording.spans] == ["train", "step"]
+
+
+def test_capture_records_apart_even_when_off_and_exports_nothing(job, receiver):
+    job.run(
+        """
+        from instrument.testing import capture
+        with capture() as outer:
+            with profile("first"): pass
+            with capture() as inner, monitored("second"): pass
+            with profile("third"): pass
+        with profile("after"): pass
+        assert [span.name for span in outer.spans] == ["first", "third"]
+        assert inner.task("second").usage.wall_time > 0
+        """,
+        {"INSTRUMENT_ENABLED": "0"} | receiver.environ(),
+    )
+    assert not job.dir.exists()
+    assert not receiver.spans
+
+
+def test_capture_leaves_the_programs_own_recording_whole(job):
+    recording = job.record("""
+        from instrument.testing import capture
+        with profile("job"):
+            with capture() as captured, profile("captured"): pass
+            with profile("after"): pass
+        assert [span.name for span in captured.spans] == ["captured"]
+    """)
+    assert tree(recording) == {"job": {"after": {}}}

@@ -1,0 +1,116 @@
+"""The analysis of ranks, hosts and an engine's tasks, on runs whose times are given."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.missing import missing
+from tests.views.test_report import TIMED
+
+GRAPH = f"""{TIMED}
+from instrument._journal import engine
+
+class Task(seam.EngineTask):
+    def _make_span(self, name):
+        span = super()._make_span(name)
+        spans.details_of(span).start_time = self.start
+        return span
+
+def task(name, key, start, end, worker, needs=(), attempt=0, size=None, mebibytes=0):
+    facts = {{engine.NAME: "test", engine.TASK_ID: key, engine.TRY: attempt, engine.DEPENDENCIES: needs}}
+    one = Task(name, facts | {{engine.WORKER: worker}} | ({{engine.RESULT_SIZE: size}} if size else {{}}))
+    one.start = at(start)
+    with one:
+        hold(mebibytes)
+        span = one._span
+        one._close(span.sink, span, one._account)
+        one._account = None
+        span.end(at(end))
+
+for n in range(6):
+    task("read", f'read "{{n}}"', 100 * n, 100 * n + (1000 if n == 5 else 100), "w10" if n == 5 else "w2", size=2048)
+task("fit", "fit", 1500, 1700, "w2", ['read "0"', 'read "5"'], mebibytes=30)
+task("fit", "fit", 1700, 2000, "w2", ['read "0"', 'read "5"'], attempt=1)
+with monitored("rival"):
+    import threading
+    beside = threading.Thread(target=lambda: __import__("contextvars").Context().run(task, "plot", "plot", 1500, 1600, "w10", ['read "1"'], mebibytes=90))
+    beside.start()
+    beside.join()
+"""
+
+
+def test_functions_workers_outliers_and_the_critical_path(job):
+    job.record(GRAPH)
+    found = json.loads(job.cli("report", "--json").stdout)["cluster"]
+    read, fit, plot = found["functions"]
+    assert (read["calls"], read["total_time"], read["median_time"], read["result_size"]) == (6, 1.5, 0.1, 6 * 2048)
+    assert (fit["retries"], plot["peak_memory"]) == (1, None)
+    workers = [(group["name"], group["count"], group["busy"], group["idle"]) for group in found["workers"]["groups"]]
+    assert workers == [("w2", 7, 1.0, 1.0), ("w10", 2, 1.1, pytest.approx(0.9))]
+    assert [task["task_id"] for task in found["stragglers"]] == [found["slowest"][0]["task_id"]] == ['read "5"']
+    assert found["largest"][0]["task_id"] == "fit"
+    assert "plot" not in [task["name"] for task in found["largest"]]
+    assert [(t["task_id"], t["try"]) for t in found["critical_path"]] == [('read "5"', 0), ("fit", 0), ("fit", 1)]
+    text = job.cli("report").stdout
+    assert "Critical path: 1.50 s of 2.00 s, through 3 tasks" in text
+    assert all(len(line) <= 80 for line in text.splitlines())
+
+
+@pytest.mark.component
+def test_graphviz_reads_the_graph(job):
+    if not shutil.which("dot"):
+        missing("Graphviz is not installed")
+    job.record(GRAPH)
+    job.cli("report", "--graph", "tasks.dot")
+    drawn = json.loads(subprocess.check_output(["dot", "-Tjson0", job.folder / "tasks.dot"]))
+    assert (len(drawn["objects"]), len(drawn["edges"])) == (9, 6)
+    assert sum("color" in edge for edge in drawn["edges"]) == 2
+    assert any('read "5"' in node["label"] and "1.00 s, result 2.00 KiB" in node["label"] for node in drawn["objects"])
+
+
+@pytest.mark.parametrize(("work", "straggler"), [([100, 100, 300], "2"), ([300, 100], "0"), ([100, 104, 98], None)])
+def test_by_rank_finds_the_rank_that_the_others_wait_for(job, work, straggler):
+    for rank, took in enumerate(work):
+        code = f"""{TIMED}
+T0 = int(os.environ["T0"])
+with timed("step", 0, 310):
+    seam.record("compute", at(0), at({took}))
+    seam.record("exchange", at({took}), at(310))
+"""
+        job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
+    found = json.loads(job.cli("report", "--json", "--by", "rank").stdout)["by"]
+    assert [(group["name"], group["busy"]) for group in found["groups"]] == [(str(n), 0.31) for n in range(len(work))]
+    assert (found["straggler"] and found["straggler"]["group"]) == straggler
+    text = job.cli("report", "--by", "rank").stdout
+    assert (
+        f"Straggler: rank {straggler} spent 300 ms in step › compute" if straggler else "No rank stands out"
+    ) in text
+
+
+@pytest.mark.parametrize("skew", [-3600, 0, 3600])
+def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
+    """The other host has the same name, and may have the same pids."""
+    namespace = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if sys.platform != "linux" or subprocess.run([*namespace, "true"]).returncode:
+        missing("pid namespaces are not available")
+    worker = job.script(f"""
+        true_clock = time.time_ns
+        time.time_ns = lambda: true_clock() + {skew} * 10**9
+        with monitored("task", attributes={{"instrument.engine.name": "test"}}): burn(0.01)
+    """)
+    job.record(
+        f"""
+        with profile("job"):
+            subprocess.run([*{namespace}, sys.executable, "{worker}"], env=os.environ | instrument.environ(), check=True)
+        """,
+        {"INSTRUMENT_SAMPLER": "off"},
+    )
+    report = json.loads(job.cli("report", "--json", "--by", "host").stdout)
+    whole, task = report["spans"]
+    assert report["run"]["duration"] == whole["total_time"]
+    assert whole["self_time"] == pytest.approx(whole["total_time"] - task["total_time"])
+    assert [group["name"][-2:] for group in report["by"]["groups"]] == ["#2"]
+    assert ("clock" in job.cli("report").stdout) == bool(skew)

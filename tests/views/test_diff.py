@@ -1,0 +1,84 @@
+"""`instrument diff`"""
+
+import json
+
+import pytest
+
+from tests.jobs import Job, MiB
+
+PROGRAM = """
+    from instrument._capture import seam
+    slow = os.environ["INSTRUMENT_RUN_ID"] == "b"
+    def took(name, *milliseconds):
+        for each in milliseconds:
+            seam.record(name, (now := time.time_ns()), now + round(each * 1e6))
+    took("step", *[150 if slow else 100] * 4)
+    took("tiny", 2 if slow else 1)
+    took("noisy", *([11, 32, 21] if slow else [10, 30, 20]))
+    took("added" if slow else "removed", 5)
+    with monitored("load"):
+        hold(80 if slow else 20)
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    with Job(tmp_path_factory.mktemp("diff")) as job:
+        for run in "ab":
+            job.record(PROGRAM, {"INSTRUMENT_RUN_ID": run})
+        yield job
+
+
+def rows_of(done):
+    return {"/".join(row["path"]): row for row in json.loads(done.stdout)["spans"]}
+
+
+def test_changes_by_path_with_new_and_vanished_ones(runs):
+    rows = rows_of(runs.cli("diff", "a", "b", "--json"))
+    assert rows["step"]["time"] == pytest.approx(
+        dict(before=0.4, after=0.6, change=0.2, ratio=0.5, within_spread=False)
+    )
+    assert rows["noisy"]["time"]["within_spread"]
+    assert (rows["added"]["status"], rows["removed"]["status"], rows["step"]["cpu"]) == ("new", "vanished", None)
+    assert rows["load"]["memory"]["change"] == pytest.approx(60 * MiB, abs=4 * MiB)
+    lines = [line.split() for line in runs.cli("diff", "a").stdout.splitlines()]
+    assert ["step", "400", "ms", "600", "ms", "+50%"] in lines
+    assert ["noisy", "60.0", "ms", "64.0", "ms", "~+7%"] in lines
+    assert ["removed", "5.00", "ms", "-", "vanished"] in lines
+
+
+@pytest.mark.parametrize(
+    ("options", "regressed"),
+    [
+        ("--fail-over 10% --metric time", {"step", "tiny"}),
+        ("--fail-over 60 --metric time", {"tiny"}),
+        ("--fail-over 10% --metric time --min-change 50ms", {"step"}),
+        ("--fail-over 10% --metric memory --min-change 10M", {"load"}),
+        ("--fail-over 10% --min-change 60s --min-change 1GiB", set()),
+    ],
+)
+def test_fail_over_exits_1_on_a_regression(runs, options, regressed):
+    done = runs.cli("diff", "a", "b", "--json", *options.split(), status=int(bool(regressed)))
+    found = {path for path, row in rows_of(done).items() if row["regressed"]}
+    # The task's duration is real, and so may or may not have grown.
+    assert (found if "memory" in options else found - {"load"}) == regressed
+
+
+def test_a_saved_report_stands_for_a_run_in_any_encoding(runs):
+    saved, expected = runs.cli("report", "a", "--json").stdout, rows_of(runs.cli("diff", "a", "b", "--json"))
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (runs.folder / "saved.json").write_text(saved, encoding=encoding, newline="\r\n")
+        assert rows_of(runs.cli("diff", "saved.json", "b", "--json")) == expected
+    assert "No regression" in runs.cli("diff", "saved.json", "a", "--fail-over", "0%").stdout
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 1, "spans": [1]}', '{"version": 2, "spans": []}'])
+def test_a_file_that_is_no_report_is_refused(runs, text):
+    (runs.folder / "other.json").write_text(text)
+    (line,) = runs.cli("diff", "other.json", "b", status=2).stderr.splitlines()
+    assert "other.json" in line
+
+
+@pytest.mark.parametrize("option", ["--fail-over=0.1", "--metric=speed", "--min-change=lots"])
+def test_a_bad_option_is_refused(runs, option):
+    assert "expected" in runs.cli("diff", "a", "b", option, status=2).stderr

@@ -1,0 +1,152 @@
+"""`instrument report`: in a terminal, as JSON and as CSV."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from instrument._views import units
+from tests.jobs import Job, MiB, named
+from tests.views.terminal import in_terminal
+
+# Spans with given times, so that sums can be exact.
+TIMED = """
+from instrument._capture import seam, spans
+T0 = time.time_ns()
+at = lambda ms: T0 + ms * 1_000_000
+
+class timed:
+    def __init__(self, name, start, end):
+        self.span, self.end = profile(name), at(end)
+        spans.details_of(self.span).start_time = at(start)
+    def __enter__(self):
+        return self.span.__enter__()
+    def __exit__(self, *error):
+        spans.leave(self.span, None, self.end)
+"""
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    with Job(tmp_path_factory.mktemp("report")) as job:
+        job.record("""
+            @monitored
+            def fit(size):
+                data = hold(size)
+                open("out", "wb").write(b"x" * 1000)
+                with profile("step"): burn(0.02)
+            with profile("job"):
+                fit(40), fit(10)
+                for name in ["=1+1", "a;@b", "\\x1b[2Jred\\n[bold]", "宽" * 60]:
+                    with profile(name): pass
+                try:
+                    with profile("fails"): 1 / 0
+                except ZeroDivisionError: pass
+                with profile("many"):
+                    for n in range(50):
+                        with profile(f"item {n}"): pass
+        """)
+        yield job
+
+
+def test_json_sums_times_and_bytes_and_takes_the_largest_peak(varied):
+    rows, calls = varied.report(), [span.usage for span in varied.load().tasks]
+    fit = rows["job/fit"]
+    assert (fit["count"], fit["errors"], fit["killed"]) == (2, 0, 0)
+    assert fit["usage"]["cpu_time"] == pytest.approx(sum(usage.cpu_time for usage in calls))
+    assert fit["usage"]["peak_memory"] == calls[0].peak_memory > calls[1].peak_memory + 25 * MiB
+    assert fit["usage"]["write_bytes"] == 2000
+    assert fit["self_time"] == pytest.approx(fit["total_time"] - rows["job/fit/step"]["total_time"])
+    assert (rows["job"]["usage"], rows["job/fails"]["errors"]) == (None, 1)
+    assert rows["job"]["total_time"] == named(varied.load(), "job").duration
+
+
+def test_piped_it_is_plain_and_fits_80_columns(varied):
+    from rich.cells import cell_len
+
+    text = varied.cli("report").stdout
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
+    assert "\\x1b[2Jred\\n[bold]" in text
+    assert "fails (failed)" in text
+    assert units.size(varied.report()["job/fit"]["usage"]["peak_memory"]) in text
+    assert "GPU" not in text
+    assert text.count("item ") == 20
+    assert "… 30 more" in text
+    assert varied.cli("report", "--full").stdout.count("item ") == 50
+    assert varied.cli("report", env={"PYTHONIOENCODING": "ascii"}).stdout.isascii()
+
+
+def test_a_terminal_gets_colour_unless_no_color_is_set(varied):
+    coloured = in_terminal(varied, "report")
+    assert "\x1b[1m" in coloured
+    assert "\x1b[2J" not in coloured
+    assert "\x1b" not in in_terminal(varied, "report", env={"NO_COLOR": "1"})
+
+
+def test_csv_agrees_with_json_and_holds_no_formula(varied):
+    text = varied.cli("report", "--csv").stdout
+    rows = {row["path"]: row for row in csv.DictReader(io.StringIO(text))}
+    assert len(rows) == len(varied.report())
+    assert int(rows["job > fit"]["peak_memory"]) == varied.report()["job/fit"]["usage"]["peak_memory"]
+    assert rows["job"]["peak_memory"] == ""
+    assert rows["job > =1+1"]["name"] == "'=1+1"
+    for separator in ",;":
+        cells = [cell for line in csv.reader(io.StringIO(text), delimiter=separator) for cell in line]
+        assert not [cell for cell in cells if cell.startswith(tuple("=+-@\t"))]
+
+
+def test_self_time_counts_overlapping_children_once_and_only_within_the_parent(job):
+    job.record(f"""{TIMED}
+with timed("parent", 0, 100):
+    for start, end in [(10, 40), (20, 50), (30, 35), (90, 300)]:
+        seam.record("child", at(start), at(end))
+""")
+    rows = job.report()
+    assert (rows["parent"]["total_time"], rows["parent"]["self_time"]) == (0.1, 0.05)
+    assert rows["parent/child"]["total_time"] == 0.275
+    assert rows["parent/child"]["spread"]["time"] | {"stdev": 0} == dict(
+        min=0.005, median=0.03, p95=0.21, p99=0.21, max=0.21, stdev=0
+    )
+
+
+def test_nesting_past_the_limit_is_folded_and_still_counted(job):
+    job.record("""
+        import contextlib
+        with contextlib.ExitStack() as stack:
+            for _ in range(3000): stack.enter_context(profile("r"))
+    """)
+    rows = json.loads(job.cli("report", "--json").stdout)["spans"]
+    assert (len(rows), sum(row["count"] for row in rows)) == (1000, 3000)
+    assert all(len(line) <= 80 for line in job.cli("report").stdout.splitlines())
+    assert len(job.cli("report").stdout.splitlines()) < 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        (["report"], "no recording in ./.instrument. Make one with: instrument run"),
+        (["report", "nope"], "instrument runs"),
+        (["report", "--nope"], "instrument report --help"),
+        (["nope"], "instrument --help"),
+    ],
+)
+def test_an_error_is_one_line_with_a_remedy(job, arguments, remedy):
+    (line,) = job.cli(*arguments, status=2).stderr.splitlines()
+    assert remedy in line
+
+
+def test_options_that_do_not_apply_to_the_run_say_why(varied):
+    assert "torchrun" in varied.cli("report", "--by", "rank", status=2).stderr
+    assert "integration" in varied.cli("report", "--graph", "g.dot", status=2).stderr
+    assert "no/such" in varied.cli("timeline", "-o", "no/such/file.json", status=2).stderr
+
+
+def test_units():
+    seconds = [0, 4e-8, 999.6e-6, 0.0123, 1.5, 99.96, 3599.6, 90_000]
+    assert list(map(units.duration, seconds)) == [
+        *["0 s", "40 ns", "1.00 ms", "12.3 ms", "1.50 s", "1m 40s", "1h 00m", "25h 00m"]
+    ]
+    assert list(map(units.size, [None, 999, 1000, 1023 * 1024, 3 << 30])) == [
+        *["-", "999 B", "0.98 KiB", "1.00 MiB", "3.00 GiB"]
+    ]

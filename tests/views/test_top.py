@@ -1,0 +1,53 @@
+"""`instrument top` and `instrument runs`, beside a live job."""
+
+import json
+import re
+import signal
+
+from tests.components.deadline import wait_until
+from tests.views.terminal import terminal
+
+STUCK = """
+    data = hold(100)
+    with monitored("train"):
+        for _ in range(3000):
+            with profile("done"): pass
+        with profile("epoch"), profile("read shard"):
+            print("stuck", flush=True)
+            input()
+        with profile("save"):
+            input()
+"""
+
+
+def test_top_says_what_a_job_is_stuck_in(job):
+    program = job.start(STUCK)
+    program.stdout.readline()
+    job.record('with profile("a later run that has finished"): pass')
+    row = r"train +read shard +(\d+) +[\d.]+ m?s +[\d.]+ m?s +\d\.\d +(\d+) MiB"
+    found = wait_until(lambda: re.search(row, job.cli("top", "--once").stdout), "a sampled row")
+    assert int(found[1]) == program.pid
+    assert 100 < int(found[2]) < 150
+    assert [run["status"] for run in json.loads(job.cli("runs", "--json").stdout)["runs"]] == ["running", "finished"]
+
+    with terminal(job, "top") as (top, read):
+        read(until="read shard")
+        top.send_signal(signal.SIGINT)
+        assert "\x1b[?1049l" in read()
+        assert top.wait() == 0
+    with terminal(job, "top") as (top, read):
+        read(until="read shard")
+        print(file=program.stdin, flush=True)
+        assert "save" in read(until="save")
+        program.kill()
+        assert "Nothing is running" in read()
+        assert top.wait() == 0
+
+    listing = job.cli("runs").stdout.splitlines()
+    assert [line.split()[1:3] for line in listing[1:]] == [["job.py", "killed"], ["job2.py", "finished"]]
+    assert {line.split()[0] for line in listing[1:]} == {run.name for run in job.runs()}
+
+
+def test_no_runs_is_no_error(job):
+    assert "instrument run" in " ".join(job.cli("runs").stdout.split())
+    assert json.loads(job.cli("runs", "--json").stdout)["runs"] == []
