@@ -1,0 +1,108 @@
+"""The table of span paths. It is plain HTML, so it also shows where scripts do not run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from instrument._analysis import spread
+from instrument._analysis.summary import Node, Summary
+from instrument._journal.usage import Usage
+from instrument._views import units
+from instrument._views.html.text import Colors, text
+
+_MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT = 1000, 60, 12
+_NAME_BUDGET = 200_000  # characters of markup
+
+
+class _Row(NamedTuple):
+    node: Node
+    times: spread.Spread
+    usage: Usage
+
+
+def _cores(usage: Usage) -> float | None:
+    return usage.cpu_time / usage.wall_time if usage.cpu_time is not None and usage.wall_time else None
+
+
+_COLUMNS: dict[str, tuple[Callable[[_Row], float | None], Callable[[Any], str]]] = {
+    "count": (lambda row: row.node.count, "{:,}".format),
+    "total": (lambda row: row.node.total_time, units.duration),
+    "self": (lambda row: row.node.self_time, units.duration),
+    "median": (lambda row: row.times.median, units.duration),
+    "p95": (lambda row: row.times.p95, units.duration),
+    "p99": (lambda row: row.times.p99, units.duration),
+    "max": (lambda row: row.times.max, units.duration),
+    "CPU": (lambda row: row.usage.cpu_time, units.duration),
+    "cores": (lambda row: _cores(row.usage), "{:.1f}".format),
+    "peak memory": (lambda row: row.usage.peak_memory, units.size),
+    "read": (lambda row: row.usage.read_bytes, units.size),
+    "written": (lambda row: row.usage.write_bytes, units.size),
+    "GPU memory": (lambda row: row.usage.peak_gpu_memory, units.size),
+    "GPU busy": (lambda row: row.usage.gpu_utilization, units.percent),
+    "GPU energy": (lambda row: row.usage.gpu_energy, units.energy),
+}
+
+
+def _chosen(nodes: list[Node], most: int) -> list[Node]:
+    """Those that failed and those that took longest, each with its ancestors."""
+    shown: set[Node] = set()
+    budget = _NAME_BUDGET
+    for node in sorted(nodes, key=lambda node: (not node.killed, not node.errors, -node.total_time, node.depth)):
+        if len(shown) >= most or budget < 0:
+            break
+        while node.parent is not None and node not in shown:
+            shown.add(node)
+            budget -= len(text(node.name).encode())
+            node = node.parent
+    return [node for node in nodes if node in shown]
+
+
+def render(summary: Summary, colors: Colors | None) -> str:
+    """Without `colors`, a shorter table that needs no style sheet."""
+    nodes = list(summary.root.walk())
+    shown = _chosen(nodes, _MOST_ROWS if colors else _MOST_PLAIN_ROWS)
+    rows = [_Row(node, spread.of_times(summary.table, node), node.usage or Usage()) for node in shown]
+    columns = [name for name, (value, _) in _COLUMNS.items() if any(value(row) is not None for row in rows)]
+    headings = (f"<th><button>{name}</button></th>" if colors else f"<th>{name}</th>" for name in ("span", *columns))
+    body = (
+        f'<tr data-depth="{row.node.depth}">{_name(row.node, colors)}{"".join(_cell(row, c) for c in columns)}</tr>'
+        for row in rows
+    )
+    notes = []
+    if len(shown) < len(nodes):
+        notes.append(f"These are {len(shown):,} of {len(nodes):,} paths; report --csv has them all.")
+    if any(row.usage.peak_memory is not None and not row.usage.peak_exact for row in rows):
+        notes.append("≥ sampled: the true peak may be higher.")
+    if any(row.usage.overlapped for row in rows):
+        notes.append("* ran beside other tasks: the peak is the whole process's.")
+    return (
+        f'<div class="scroll"><table id="spans"><thead><tr>{"".join(headings)}</tr></thead>'
+        f'<tbody>{"".join(body)}</tbody></table></div><p class="hint">{" ".join(notes)}</p>'
+    )
+
+
+def _name(node: Node, colors: Colors | None) -> str:
+    counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
+    badges = "".join(
+        f' <span class="badge {"open" if word == "open" else "bad"}">{f"{count:,} " * (count < node.count)}{word}</span>'
+        for word, count in counts.items()
+        if count
+    )
+    indent, tag = min(node.depth - 1, _DEEPEST_INDENT), "b" if node.usage else "span"
+    return (
+        f'<td style="text-align:left;padding-left:{indent + 0.5}em">{colors.swatch(node.name) if colors else ""}'
+        f'<{tag} class="name">{text(node.name) or "&quot;&quot;"}</{tag}>{badges}</td>'
+    )
+
+
+def _cell(row: _Row, column: str) -> str:
+    get, show = _COLUMNS[column]
+    if (value := get(row)) is None:
+        return f"<td>{units.UNKNOWN if row.node.usage else ''}</td>"
+    shown = show(value)
+    if column == "peak memory":
+        shown = units.peak(value, row.usage.peak_exact) + " *" * row.usage.overlapped
+    # With one call these only repeat the total.
+    faint = ' class="faint"' * (row.node.count == 1 and column in ("median", "p95", "p99", "max"))
+    return f'<td data-v="{value:.9g}"{faint}>{shown}</td>'
