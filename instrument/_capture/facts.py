@@ -14,6 +14,7 @@ from instrument._kernel.files import kibibytes, read
 from instrument._settings import variable
 
 _MAX_TEXT = 1024
+_MAX_ANCESTORS = 32
 # Tells a process from its own earlier self before an `exec`.
 _IMAGE = time.monotonic_ns()
 
@@ -54,6 +55,7 @@ def _program() -> dict[str, Any]:
     program = spec.name.removesuffix(".__main__") if spec else os.path.basename(script)
     facts: dict[str, Any] = {
         "parent_pid": os.getppid(),
+        "ancestors": _ancestors() or None,
         "name": program if program and not program.startswith("-") else "python",
         "executable": sys.executable,
         "python": sys.version.split()[0],
@@ -68,6 +70,16 @@ def _program() -> dict[str, Any]:
         return facts | {"user": pwd.getpwuid(os.getuid()).pw_name}
     except KeyError:
         return facts | {"user": str(os.getuid())}
+
+
+def _ancestors() -> list[int]:
+    """Nearest first. A sample includes descendants, so a total over processes must know which are nested."""
+    found: list[int] = []
+    pid = os.getppid() if process.proc_is_ours() else 0
+    while pid and len(found) < _MAX_ANCESTORS:
+        found.append(pid)
+        pid = state.parent if (state := process.stat(pid)) else 0
+    return found
 
 
 def _limits() -> dict[str, Any]:

@@ -6,11 +6,14 @@ import functools
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
-from instrument._capture.hot import Span
-from instrument._control.board import Seen
 from instrument._journal.format import USAGE_PREFIX
-from instrument._settings import Settings
+
+if TYPE_CHECKING:
+    from instrument._capture.hot import Span
+    from instrument._control.board import Seen
+    from instrument._settings import Settings
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
@@ -44,9 +47,10 @@ def synchronize() -> None:
         _torch.synchronize()
 
 
-def variables(request: bytes) -> list[str | None]:
-    """The values of `_VARIABLES` in a task's request. `None` is unset."""
-    return [os.fsdecode(part[1:]) if part else None for part in (request or b"\0").split(b"\0")]
+def parse_request(request: bytes) -> tuple[int | None, list[str | None]]:
+    """When the task began, and its values of `_VARIABLES`. One that was too long for the board is empty."""
+    began, *values = (request or b"\0\0").split(b"\0")
+    return int(began) if began else None, [os.fsdecode(value[1:]) if value else None for value in values]
 
 
 class TaskGpu:
@@ -56,10 +60,10 @@ class TaskGpu:
         from instrument.gpu import _edge, _torch
 
         # Frameworks set these for each task, so the sampler's own environment will not do.
-        values = map(os.environ.get, _VARIABLES)
-        self.request = b"\0".join(b"" if value is None else b"=" + os.fsencode(value) for value in values)
+        values = ["" if value is None else f"={value}" for value in map(os.environ.get, _VARIABLES)]
         self._marks = _torch.allocator_marks()
         self._edge = _edge.read_edge()
+        self.request = os.fsencode("\0".join([str(time.monotonic_ns()), *values]))
 
     def finish(self, span: Span, seen: Seen | None) -> tuple[float | None, float | None, float | None]:
         """Peak memory, utilization and energy. Called after the task's counters are read."""
@@ -67,7 +71,7 @@ class TaskGpu:
 
         sampled = None
         if seen is not None and seen.gpu is not None:
-            memory, utilization, energy, _, reason, devices = seen.gpu.at(time.monotonic())
+            memory, utilization, energy, *_, reason, devices = seen.gpu.at(time.monotonic())
             sampled = _meter.GpuUsage(None if memory is None else int(memory), utilization, energy, devices, reason)
         usage = _edge.finish(self._edge, sampled)
         if usage.reason not in (None, _attribution.UNUSED):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture import recorder
-from instrument._capture.recorder import Recorder
-from instrument._control import board
 from instrument._guard import guarded
+
+if TYPE_CHECKING:
+    from instrument._capture.sink import Recorder
 
 # How long to wait for the reading at each end. The first may have to wait for the sampler to start.
 _FIRST_WAIT, _LAST_WAIT = 2.0, 0.5
@@ -53,6 +55,8 @@ class ResourceMonitor:
 
 
 def _publish(own: Recorder) -> None:
+    from instrument._control import board
+
     if own.board is not None:
         with own.ledger.lock:
             intervals = [monitor._interval for monitor, sink in _running.copy().items() if sink is own]
@@ -60,6 +64,8 @@ def _publish(own: Recorder) -> None:
 
 
 def _take_reading(own: Recorder, patience: float) -> None:
+    from instrument._control import board
+
     if own.board is None:
         return
     own.board.set_number(board.HOST_ASKED, asked := time.monotonic())

@@ -28,6 +28,8 @@ HOST_INTERVAL = 24  # 0 unless a ResourceMonitor is running
 IDLE_INTERVAL = 32  # how often to sample while no task asks; 0 for never
 HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on the monotonic clock
 HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
+_OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in the order of `Io`
+_SPAWNED, _SPAWNERS = 128, 112  # by thread id, the CPU seconds seen in the subprocesses that it started
 _NUMBER = struct.Struct("<d")
 
 _SLOT = 1024
@@ -37,7 +39,7 @@ _GPU_ANSWER_AT = 400
 _ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
 _ANSWER = struct.Struct("<QH")
-_GPU_NUMBERS = 4
+_GPU_NUMBERS = 6
 _GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
 _ID = struct.Struct("<Q")
 _FREE = bytes(_ID.size)
@@ -58,16 +60,22 @@ class GpuSeen(NamedTuple):
     peak_gpu_memory: float | None = None
     gpu_utilization: float | None = None
     gpu_energy: float | None = None
+    watts: float | None = None
+    """The rate at which the energy was last growing."""
+    read_at: float | None = None
     good_until: float | None = None
-    """On the monotonic clock. If no newer answer has come by then, the readings have stopped."""
+    """On the monotonic clock, like `read_at`. If no newer answer has come by then, the readings have stopped."""
     reason: str | None = None
     devices: tuple[str, ...] = ()
 
     def at(self, now: float) -> GpuSeen:
-        """A peak stays true as a lower bound. A mean or a sum over part of the task would pass for the whole."""
-        if self.good_until is not None and now <= self.good_until:
+        """The figures of a task that ends now."""
+        if self.read_at is None or self.good_until is None or now > self.good_until:
+            # A peak stays true as a lower bound. A mean or a sum over part of the task would pass for the whole.
+            return self._replace(gpu_utilization=None, gpu_energy=None, reason="the GPU readings were interrupted")
+        if self.gpu_energy is None:
             return self
-        return self._replace(gpu_utilization=None, gpu_energy=None, reason="the GPU readings were interrupted")
+        return self._replace(gpu_energy=self.gpu_energy + (self.watts or 0) * (now - self.read_at))
 
 
 class Seen(NamedTuple):
@@ -89,6 +97,8 @@ class Board:
         self._area = mapping.create(path, _FIRST_SIZE) if create else mapping.attach(path)
         self._free: list[int] = []
         self._slots = 0
+        self._ids = b""
+        self._requests: list[Request] = []
 
     def flag(self, at: int) -> bool:
         return self._area[at] != 0
@@ -103,6 +113,16 @@ class Board:
     def set_number(self, at: int, value: float) -> None:
         # Not `pack_into`, which clears the bytes first: the other side could read the zeros.
         self._area[at : at + 8] = _NUMBER.pack(value)
+
+    def own_io(self) -> memoryview:
+        """The program holds this view for good, so an area is never closed."""
+        return memoryview(self._area)[_OWN_IO : _OWN_IO + 32].cast("q")
+
+    def spawned(self, thread: int) -> float:
+        return self.number(_SPAWNED + thread % _SPAWNERS * 8)
+
+    def add_spawned(self, thread: int, seconds: float) -> None:
+        self.set_number(_SPAWNED + thread % _SPAWNERS * 8, self.spawned(thread) + seconds)
 
     # The program's side. Its callers hold the ledger's lock.
 
@@ -136,8 +156,7 @@ class Board:
         gpu = None
         if on_gpu:
             reason, *devices = on_gpu[8 * _GPU_NUMBERS :].decode().split("\n")
-            memory, utilization, energy, good_until = format.parse_numbers(on_gpu, _GPU_NUMBERS)
-            gpu = GpuSeen(memory, utilization, energy, good_until, reason or None, tuple(devices))
+            gpu = GpuSeen._make([*format.parse_numbers(on_gpu, _GPU_NUMBERS), reason or None, tuple(devices)])
         peak, children, threads = format.parse_numbers(numbers, 3)
         return Seen(peak, children, threads, gpu)
 
@@ -157,13 +176,21 @@ class Board:
 
     # The sampler's side.
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> list[Request]:
+        """The open tasks. It is the same list for as long as they are the same."""
         end = (int(self.number(SLOTS)) + 1) * _SLOT
         if end > len(self._area) and os.path.exists(self._path):
             self._area = mapping.attach(self._path)
-        for slot in range(_SLOT, min(end, len(self._area)), _SLOT):
-            task, interval, per_task, size = _REQUEST.unpack_from(self._area, slot)
+        ids = memoryview(self._area)[_SLOT:end].cast("Q")[:: _SLOT // _ID.size].tobytes()
+        if ids != self._ids:
+            self._ids, self._requests = ids, list(self._parse(ids))
+        return self._requests
+
+    def _parse(self, ids: bytes) -> Iterator[Request]:
+        for number, (task,) in enumerate(_ID.iter_unpack(ids), 1):
             if task:
+                slot = number * _SLOT
+                _, interval, per_task, size = _REQUEST.unpack_from(self._area, slot)
                 at = slot + _REQUEST.size
                 yield Request(slot, task, interval, per_task, self._area[at : at + size])
 
@@ -177,7 +204,7 @@ class Board:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.
         text = "\n".join([seen.reason or "", *seen.devices]).encode(errors="replace")
         text = text if len(text) <= _GPU_TEXT else text[: text.rfind(b"\n", 0, _GPU_TEXT - 1) + 1] + b"?"
-        self._write(request, _GPU_ANSWER_AT, _pack(seen[:4]) + text)
+        self._write(request, _GPU_ANSWER_AT, _pack(seen[:6]) + text)
 
     def _write(self, request: Request, offset: int, body: bytes) -> None:
         answer, at = format.seal(_ANSWER.pack(request.task, len(body)) + body), request.slot + offset

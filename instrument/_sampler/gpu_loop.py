@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from instrument import _settings
-from instrument._capture.gpu import variables
+from instrument._capture.gpu import parse_request
 from instrument._control import board
-from instrument._control.board import Board, GpuSeen, Request
+from instrument._control.board import Board, GpuSeen, Request, Seen
 from instrument._control.rendezvous import Control, Member
 from instrument._journal import format
 from instrument._kernel.tree import Tree
@@ -62,7 +62,7 @@ class _Gpus:
             return _SHORTEST_INTERVAL
         self._admit()
         # Read before the devices, so that no task is given a reading from before it began.
-        asking = {user: list(user.board.requests()) for user in self._users.values() if user.board.flag(board.GPU)}
+        asking = {user: user.board.requests() for user in self._users.values() if user.board.flag(board.GPU)}
         intervals = [request.interval for requests in asking.values() for request in requests]
         intervals += [user.board.number(at) for user in asking for at in (board.IDLE_INTERVAL, board.HOST_INTERVAL)]
         if not any(intervals):
@@ -93,7 +93,7 @@ class _Gpus:
         self._budget.settle(interval, cpu)
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
         for user in shares:
-            user.answer(good_until)
+            user.answer(now / 1e9, good_until)
         if shares and time.monotonic() >= self._recorded_at + _RECORD_EVERY:
             self._recorded_at = time.monotonic()
             self._record(now, snapshot, shares)
@@ -138,8 +138,7 @@ class _User:
         self.board = shared
         self._tree = Tree()
         self._attribution = Attribution()
-        self._meters: dict[Request, Meter] = {}
-        self._earlier: dict[Request, GpuSeen] = {}
+        self._tasks: dict[Request, _Task] = {}
 
     def share(self, snapshot: Snapshot) -> Share:
         pids = []
@@ -148,24 +147,30 @@ class _User:
         return self._attribution.share(snapshot, pids)
 
     def measure(self, requests: list[Request], now: int, snapshot: Snapshot, share: Share) -> None:
-        self._meters = {request: self._meters.get(request) or self._begin(request) for request in requests}
-        self._earlier = {request: seen for request, seen in self._earlier.items() if request in self._meters}
-        for meter in self._meters.values():
-            meter.add(now, snapshot, share)
+        self._tasks = {request: self._tasks.get(request) or _Task(self.board, request, now) for request in requests}
+        for task in self._tasks.values():
+            task.meter.add(now, snapshot, share)
 
-    def _begin(self, request: Request) -> Meter:
-        if (seen := self.board.answered(request.slot, request.task)) and seen.gpu:
-            self._earlier[request] = seen.gpu
-        return Meter(*variables(request.gpu))
-
-    def answer(self, good_until: float) -> None:
-        for request, meter in self._meters.items():
-            usage = meter.usage()
-            figures = usage.peak_gpu_memory, usage.gpu_utilization, usage.gpu_energy
-            seen = GpuSeen(*figures, good_until, usage.reason, usage.devices)
-            if earlier := self._earlier.get(request):
-                # The child before this one died in mid-task. Only the peak can be carried over the gap.
-                peak = max(earlier.peak_gpu_memory or 0, seen.peak_gpu_memory or 0) or None
-                seen = GpuSeen(peak, devices=tuple(sorted({*earlier.devices, *seen.devices})))
-            if seen.devices or seen.reason != UNUSED:
+    def answer(self, read_at: float, good_until: float) -> None:
+        for request, task in self._tasks.items():
+            seen = task.seen(read_at, good_until)
+            if seen.reason != UNUSED:
                 self.board.answer_gpu(request, seen)
+
+
+class _Task:
+    def __init__(self, shared: Board, request: Request, now: int) -> None:
+        began, variables = parse_request(request.gpu)
+        self.meter = Meter(*variables)
+        self._missed = (now - (began or now)) / 1e9
+        self._earlier = (shared.answered(request.slot, request.task) or Seen()).gpu
+
+    def seen(self, read_at: float, good_until: float) -> GpuSeen:
+        usage, (first_watts, last_watts) = self.meter.usage(), self.meter.rates()
+        peak, utilization = usage.peak_gpu_memory, usage.gpu_utilization
+        if earlier := self._earlier:
+            # The child before this one died in mid-task. Only the peak can be carried over the gap.
+            devices = tuple(sorted({*earlier.devices, *usage.devices}))
+            return GpuSeen(max(earlier.peak_gpu_memory or 0, peak or 0) or None, devices=devices)
+        energy = None if usage.gpu_energy is None else usage.gpu_energy + first_watts * self._missed
+        return GpuSeen(peak, utilization, energy, last_watts, read_at, good_until, usage.reason, usage.devices)

@@ -8,7 +8,6 @@ import time
 from instrument._capture import facts
 from instrument._control.rendezvous import Member
 from instrument._journal import format, layout
-from instrument._journal.retention import Retention
 from instrument._journal.writer import Writer
 
 
@@ -18,8 +17,7 @@ class Log:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._facts = facts.identity()
-        self._retention = Retention(os.path.dirname(member.local), member.settings["max_size"])
-        self._writer = Writer(member.local, layout.new_journal(layout.SAMPLER), self, self._retention.cap)
+        self._writer = Writer(member.local, layout.new_journal(layout.SAMPLER), self, member.settings["max_size"])
 
     @property
     def journal(self) -> str:
@@ -40,7 +38,3 @@ class Log:
 
     def restate(self) -> bytes:
         return format.facts(format.PROCESS, time.monotonic_ns(), 0, self._facts)
-
-    def make_room(self, size: int) -> None:
-        if self._member.local == self._member.folder:
-            self._retention.make_room(size, self._member.folder)

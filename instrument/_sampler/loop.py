@@ -102,7 +102,7 @@ class Sampler:
     def _prepare_for(self, member: Member) -> None:
         self._log = self._log or Log(member)
         if member.local != member.folder and self._spool is None:
-            self._spool = Spool(member.local, member.folder, member.settings["max_size"])
+            self._spool = Spool(member.local, member.folder, member.settings["max_size"], self._control.leave_warning)
         if member.facts["exports"] and self._exporter is None:
             self._exporter = Exporter(self._control, member.folder)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
@@ -159,7 +159,7 @@ class Sampler:
         return max(0.0, min(_LONGEST_NAP, idle, *waits))
 
     def _sample(self, watched: Watched, log: Log) -> _Series:
-        requests = list(watched.board.requests())
+        requests = watched.board.requests()
         shared = [request for request in requests if not (request.per_task and self._singles.serve(watched, request))]
         idle = 0 if requests else watched.board.number(board.IDLE_INTERVAL)
         interval = min((request.interval for request in shared), default=idle)
@@ -214,10 +214,8 @@ class Sampler:
                 self._log.check()
         if self._spool is not None and now > self._copied_at + _COPY_EVERY - 0.5:
             self._copied_at = now
-            try:
+            with contained(self._control, "copying the recording"):
                 self._spool.copy()
-            except OSError as error:
-                self._control.leave_warning("disk", f"cannot copy the recording to INSTRUMENT_DIR ({error}).")
 
     def finish(self) -> None:
         self._gpu.stop()

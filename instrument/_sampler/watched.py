@@ -10,7 +10,7 @@ from instrument._control.rendezvous import Member
 from instrument._journal import format, layout, model
 from instrument._journal.model import Sample
 from instrument._kernel import cgroup, process
-from instrument._kernel.process import Stat
+from instrument._kernel.process import NO_IO, Io, Stat, plus
 from instrument._kernel.tree import Tree
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
@@ -31,7 +31,9 @@ class Watched:
         self.alive_at = 0
         self._tree = Tree()
         self._cpu = 0.0, 0.0
+        self._io = NO_IO
         self._seen: dict[int, Seen] = {}
+        self._told: tuple[list[Request], Seen] = [], Seen()
         self._oom_kills = self._outlived = member.facts.get("oom_kills")
 
     def state(self) -> Stat | None:
@@ -51,8 +53,10 @@ class Watched:
         now, pid = time.monotonic_ns(), self.member.pid
         if (root := self.state()) is None:
             return
-        (user, system), io, status = process.cpu(root), process.io(pid), process.status(pid)
+        (user, system), io, status = process.cpu(root), self._read_io(), process.status(pid)
         tree = self._tree.descendants(root)
+        for thread, seconds in tree.grown.items():
+            self.board.add_spawned(thread, seconds)
         if root.resident == 0:
             return  # It is dying, and has already given its memory back.
         journal = int(self.board.number(board.MAPPED))
@@ -76,7 +80,7 @@ class Watched:
             now,
             *self._steady(user + tree.user, system + tree.system),
             memory,
-            *([mine + theirs for mine, theirs in zip(io, tree.io, strict=True)] if io else [None] * 4),
+            *(plus(io, tree.io) if io else [None] * 4),
         )._replace(
             children=children,
             threads=threads,
@@ -97,6 +101,15 @@ class Watched:
         log.write(format.numbers(format.SAMPLE, now, number, model.sample_numbers(sample)))
         self._answer(requests, Seen(max(memory, peak or 0), children, threads))
 
+    def _read_io(self) -> Io | None:
+        """Without the recorder's own reads and writes, as in a task's first record."""
+        if (io := process.io(self.member.pid)) is None:
+            return None
+        # Ours may have grown between the two readings, and a total must not fall.
+        a, b, c, d = (max(n - ours, last) for n, ours, last in zip(io, self.board.own_io(), self._io, strict=True))
+        self._io = a, b, c, d
+        return self._io
+
     def _steady(self, user: float, system: float) -> tuple[float, float]:
         """The sum is exact, but its split is an estimate that wavers. A total that falls looks like a restart."""
         total, (last_user, last_system) = user + system, self._cpu
@@ -107,6 +120,10 @@ class Watched:
         return self._cpu
 
     def _answer(self, requests: list[Request], now: Seen) -> None:
+        told, least = self._told
+        if requests == told and all((a or 0) <= (b or 0) for a, b in zip(now[:3], least[:3], strict=True)):
+            return
+        self._told = requests, now
         known, self._seen = self._seen, {}
         raised: dict[Seen, Seen] = {}  # A thousand tasks have seen much the same.
         for request in requests:
@@ -141,5 +158,5 @@ class Watched:
 
     def _last_gpu_figures(self) -> dict[str, tuple[float | None, ...]]:
         """Peak memory, utilization and energy, by the span id of each task that was open on a GPU."""
-        answers = {r.task: self.board.answered(r.slot, r.task) for r in self.board.requests() if r.gpu}
+        answers = {r.task: self.board.answered(r.slot, r.task) for r in self.board.requests()}
         return {f"{task:016x}": s.gpu.at(self.alive_at / 1e9)[:3] for task, s in answers.items() if s and s.gpu}

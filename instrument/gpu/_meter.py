@@ -3,17 +3,19 @@
 Every device is followed from the task's start, since which ones the task uses shows only later.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from instrument.gpu import _visible
 from instrument.gpu._attribution import NO_LIST, NO_SIZE, SHARED, UNUSED, Share
 from instrument.gpu._devices import Reading
-from instrument.gpu._energy import Energy
+from instrument.gpu._energy import COUNTER_STEP_NS, Energy
 from instrument.gpu._probe import Snapshot
 
 NO_UTILIZATION = "the device does not report utilization (a MIG instance never does)"
 NO_ENERGY = "the device did not report energy or power for long enough (a MIG instance never does)"
+# Long enough to hold more than one step of the energy counter.
+_STRETCH_NS = 2 * COUNTER_STEP_NS
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,14 @@ class _Track:
         self._time: int | None = None
         self._latest: float | None = None
         self._busy = self._watched = 0.0
+        self._stretch: deque[tuple[int, float]] = deque()
+        self._settled = False
+        self.first_watts = self.last_watts = 0.0
+        """The rate of `energy` over its first stretch and over its last."""
 
     def add(self, time_ns: int, reading: Reading) -> None:
         self.energy.add(time_ns, reading.power, reading.energy)
+        self._follow_rate(time_ns, self.energy.joules() or 0.0)
         if reading.utilization is not None:
             self._latest = reading.utilization
             # Utilization looks back, so a reading stands for the time since the one before.
@@ -45,6 +52,16 @@ class _Track:
             self._busy += reading.utilization * elapsed
             self._watched += elapsed
         self._time = time_ns
+
+    def _follow_rate(self, time_ns: int, joules: float) -> None:
+        stretch = self._stretch
+        stretch.append((time_ns, joules))
+        while len(stretch) > 2 and time_ns - stretch[1][0] >= _STRETCH_NS:
+            stretch.popleft()
+        if elapsed := time_ns - stretch[0][0]:
+            self.last_watts = max(0.0, joules - stretch[0][1]) / elapsed * 1e9
+            if not self._settled:
+                self.first_watts, self._settled = self.last_watts, elapsed >= _STRETCH_NS
 
     def utilization(self) -> float | None:
         return self._busy / self._watched if self._watched else self._latest
@@ -84,6 +101,11 @@ class Meter:
         self._no_memory = NO_LIST if all(reading.processes is None for _, reading in possible) else SHARED
         if len(possible) == 1:
             self._used.add(possible[0][0].uuid)
+
+    def rates(self) -> tuple[float, float]:
+        """Watts near the first snapshot and near the last, for the two ends of the task that lie outside them."""
+        tracks = [self._tracks[uuid] for uuid in self._used]
+        return sum(track.first_watts for track in tracks), sum(track.last_watts for track in tracks)
 
     def usage(self) -> GpuUsage:
         used = sorted(self._used)

@@ -16,7 +16,7 @@ def run(machine, code, **options):
 
 
 def test_without_a_gpu_there_is_no_snapshot(machine):
-    machine.run("from instrument.gpu._meter import Probe; assert Probe().read() is None")
+    machine.run("from instrument.gpu._probe import Probe; assert Probe().read() is None")
 
 
 @pytest.mark.parametrize("by_uuid", [False, True])
@@ -227,3 +227,19 @@ def test_a_task_shorter_than_the_counters_step_gets_neither_nothing_nor_a_whole_
     energy.add(0, 300, 1000)
     energy.add(5_000_000, 300, 1000 + step)
     assert energy.joules() == pytest.approx(1.5)
+
+
+def test_the_rates_for_a_tasks_ends_are_the_counters_nearest_to_them(machine):
+    machine.add_gpu(power=None)
+    machine.add_gpu(power=None)
+    code = """
+        from tests.gpu.sampling import Task
+        task = Task()
+        machine.use(0, GiB)
+        for joules in (1000, 1050, 1500, 1800):
+            machine.set(0, energy=joules)
+            machine.set(1, energy=9 * joules)
+            task.tick()
+        assert task.meter.rates() == (50, 300), task.meter.rates()
+    """
+    machine.run(code)

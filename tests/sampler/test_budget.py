@@ -1,0 +1,62 @@
+"""The budget's arithmetic, on a clock that the test moves."""
+
+import pytest
+
+from instrument._sampler import budget as module
+from instrument._sampler.budget import Budget, Pace
+
+
+class Clock:
+    wall, cpu = 1000.0, 0.0
+
+    def monotonic(self):
+        return self.wall
+
+    def process_time(self):
+        return self.cpu
+
+    def work(self, seconds):
+        self.wall += seconds
+        self.cpu += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(module, "time", clock := Clock())
+    return clock
+
+
+def sample_for(clock, seconds, interval, cost):
+    budget, pace, end, slowed = Budget(), Pace(), clock.wall + seconds, []
+    while clock.wall < end:
+        clock.wall = max(clock.wall, pace.due(interval, budget))
+        assert pace.take(interval, budget)
+        slowed.append(pace.slowed)
+        before = clock.cpu
+        clock.work(cost)
+        budget.settle(interval, before)
+    return slowed
+
+
+def test_cheap_samples_keep_their_interval(clock):
+    slowed = sample_for(clock, 100, 0.1, 0.002)
+    assert len(slowed) == pytest.approx(1000, abs=2) and not any(slowed)
+
+
+@pytest.mark.parametrize(("interval", "cost", "share"), [(0.1, 0.01, 0.025), (0.1, 0.5, 0.025), (0.001, 0.004, 0.5)])
+def test_dear_samples_are_held_to_the_share(clock, interval, cost, share):
+    start = clock.wall
+    slowed = sample_for(clock, 10 / share, interval, cost)
+    assert (clock.cpu - cost) / (clock.wall - start) == pytest.approx(share, rel=0.02)
+    assert not slowed[0] and slowed[-1]
+
+
+def test_other_work_does_not_stop_the_samples_for_long(clock):
+    budget = Budget()
+    clock.work(30)
+    budget.settle(0.1, clock.cpu)
+    assert budget.resume_at == pytest.approx(clock.wall + 1)
+
+
+def test_a_tiny_interval_does_not_spin(clock):
+    assert len(sample_for(clock, 1, 1e-6, 1e-5)) <= 1002
