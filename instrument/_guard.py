@@ -19,7 +19,7 @@ def warn_once(topic: str, message: str) -> None:
         logging.getLogger("instrument").warning("instrument: %s", message)
 
 
-def _is_the_programs(error: Exception) -> bool:
+def pass_on_if_the_programs(error: Exception) -> None:
     """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
     import signal
 
@@ -28,7 +28,8 @@ def _is_the_programs(error: Exception) -> bool:
     codes = {
         getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None) for function in functions
     }
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
 
 def failed(doing: str, error: Exception) -> None:
@@ -36,7 +37,8 @@ def failed(doing: str, error: Exception) -> None:
     # At the recursion limit even a warning would fail, and the program is about to hear of it anyway.
     if isinstance(error, RecursionError):
         return
-    if _is_the_programs(error) or (_STRICT and not isinstance(error, OSError)):
+    pass_on_if_the_programs(error)
+    if _STRICT and not isinstance(error, OSError):
         raise error
     warn_once(doing, f"{doing} failed ({type(error).__name__}: {error}). The program is not affected.")
 

@@ -9,6 +9,13 @@ from collections.abc import Iterable
 from instrument._analysis.table import Table
 
 
+def in_order(table: Table, rows: Iterable[int]) -> list[int]:
+    """By start. Rows are in order of their end, so reversed they put a parent before a child that starts with it."""
+    ordered = sorted(rows, reverse=True)
+    ordered.sort(key=table.starts.__getitem__)
+    return ordered
+
+
 def assign(table: Table, rows: Iterable[int], lanes: array[int]) -> int:
     """Fill in the lane of each of one thread's spans, and return how many lanes it took.
 
@@ -20,8 +27,7 @@ def assign(table: Table, rows: Iterable[int], lanes: array[int]) -> int:
     lane_of: dict[int, int] = {}
     busy: list[tuple[int, int]] = []
     free: list[int] = []
-    # Rows are in order of their end, so reversed they put a parent before a child that starts with it.
-    for row in sorted(sorted(rows, reverse=True), key=starts.__getitem__):
+    for row in in_order(table, rows):
         start = starts[row]
         lane = lane_of.get(parents[row])
         if lane is not None:

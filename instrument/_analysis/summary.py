@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, repeat
+from typing import Any
 
 from instrument._analysis import clocks, totals
 from instrument._analysis.table import Table
@@ -105,14 +106,12 @@ def summarize(
     run: Run, progress: Progress | None = None, visit: Callable[[int, Span], None] | None = None, *, marks: bool = False
 ) -> Summary:
     table = Table(run.spans(marks=marks, progress=progress), visit)
-    wanted = set(table.parents)
-    # Ids are looked up only for the spans that are parents, which are mostly few.
-    row_of = {table.ids[row]: row for row in compress(range(len(table)), map(wanted.__contains__, table.ids))}
-    row_of.pop(0, None)
+    row_of = _rows_of_parents(table)
     shifts = clocks.align(table, row_of)
     root = Node("", None)
-    nodes = _place(table, row_of, root)
-    _add_times(table, row_of, root, nodes)
+    parents = array("i", map(row_of.get, table.parents, repeat(-1)))
+    nodes = _place(table.names, parents, root)
+    _add_times(table, _covered(table, parents), root)
     for row in table.errors:
         nodes[row].errors += 1
     for row, span in table.unended.items():
@@ -123,53 +122,75 @@ def summarize(
     return Summary(run.id, run.folder, table, root, nodes, run.processes, run.dropped, run.problems, row_of, shifts)
 
 
-def _place(table: Table, row_of: dict[int, int], root: Node) -> list[Node]:
-    """A span whose parent is not in the recording goes at the top."""
-    names, parents = table.names, table.parents
-    node_of: dict[int, Node] = {}
-    for span_id in row_of:
-        chain: dict[int, None] = {}
-        # The last test is for cycles, which repeated ids can make.
-        while span_id not in node_of and span_id in row_of and span_id not in chain:
-            chain[span_id] = None
-            span_id = parents[row_of[span_id]]
-        node = node_of.get(span_id, root)
-        for link in reversed(chain):
-            node = node_of[link] = node.child(names[row_of[link]])
-    nodes = []
-    for row, name in enumerate(names):
-        above = node_of.get(parents[row], root)
-        node = above.children.get(name) or above.child(name)
+def _rows_of_parents(table: Table) -> dict[int, int]:
+    wanted = set(table.parents) - {0}
+    return {table.ids[row]: row for row in compress(range(len(table)), map(wanted.__contains__, table.ids))}
+
+
+def _place(names: list[str], parents: array[int], root: Node) -> list[Node]:
+    """The node of each row. A span whose parent is not in the recording (row -1) goes at the top."""
+    nodes: list[Any] = [None] * len(names) + [root]
+    # Backwards, since a parent mostly ends after its children and so has its node by the time that they come.
+    for row in range(len(names) - 1, -1, -1):
+        above = nodes[parents[row]] or _place_ancestors(parents[row], names, parents, nodes)
+        if nodes[row] is None:
+            nodes[row] = above.children.get(names[row]) or above.child(names[row])
+    del nodes[-1]
+    for row, node in enumerate(nodes):
         node.rows.append(row)
-        nodes.append(node)
     return nodes
 
 
-def _add_times(table: Table, row_of: dict[int, int], root: Node, nodes: list[Node]) -> None:
-    starts, ends, parents = table.starts, table.ends, table.parents
-    # In order of start, each child covers what it reaches beyond its earlier siblings, within its parent.
-    reached = {span_id: [starts[row], ends[row], 0] for span_id, row in row_of.items()}
-    for row in sorted(range(len(table)), key=starts.__getitem__) if reached else ():
-        cover = reached.get(parents[row])
-        if cover is not None:
-            start, end = starts[row], ends[row]
-            if start < cover[0]:
-                start = cover[0]
-            if end > cover[1]:
-                end = cover[1]
-            if end > start:
-                cover[0] = end
-                cover[2] += end - start
-    covered: dict[Node, int] = {}
-    for span_id, cover in reached.items():
-        node = nodes[row_of[span_id]]
-        covered[node] = covered.get(node, 0) + cover[2]
+def _place_ancestors(row: int, names: list[str], parents: array[int], nodes: list[Any]) -> Any:
+    chain: dict[int, None] = {}
+    while nodes[row] is None and row not in chain:  # Repeated ids can make a cycle.
+        chain[row] = None
+        row = parents[row]
+    node = nodes[row] or nodes[-1]
+    for link in reversed(chain):
+        node = nodes[link] = node.child(names[link])
+    return node
+
+
+def _covered(table: Table, parents: array[int]) -> array[int]:
+    """For each row, the nanoseconds of its span in which at least one of its children ran."""
+    starts, ends = table.starts, table.ends
+    covered, reached, last_end = array("q", bytes(8 * len(table))), array("q", ends), array("q", ends)
+    disorderly = set()
+
+    def sweep(rows: Iterable[int]) -> None:
+        """From the latest end backwards, each child covers what it reaches beyond its later siblings."""
+        for row in rows:
+            if (parent := parents[row]) >= 0:
+                start, end, limit = starts[row], ends[row], reached[parent]
+                if end > last_end[parent] < ends[parent]:
+                    disorderly.add(parent)
+                last_end[parent] = end
+                if start < starts[parent]:
+                    start = starts[parent]
+                if end > limit:
+                    end = limit
+                if end > start:
+                    reached[parent] = start
+                    covered[parent] += end - start
+
+    # One process's rows are in order of their end. Only children from several processes need sorting.
+    sweep(range(len(table) - 1, -1, -1))
+    for parent in disorderly:
+        covered[parent], reached[parent] = 0, ends[parent]
+    if disorderly:
+        again = compress(range(len(table)), map(disorderly.__contains__, parents))
+        sweep(sorted(again, key=ends.__getitem__, reverse=True))
+    return covered
+
+
+def _add_times(table: Table, covered: array[int], root: Node) -> None:
     first = {}
     everything = [root, *root.walk()]
     for node in everything:
-        total = sum(map(ends.__getitem__, node.rows)) - sum(map(starts.__getitem__, node.rows))
-        node.total_time, node.self_time = total / 1e9, (total - covered.get(node, 0)) / 1e9
-        first[node] = min(map(starts.__getitem__, node.rows), default=0)
+        total = sum(map(table.ends.__getitem__, node.rows)) - sum(map(table.starts.__getitem__, node.rows))
+        node.total_time, node.self_time = total / 1e9, (total - sum(map(covered.__getitem__, node.rows))) / 1e9
+        first[node] = min(map(table.starts.__getitem__, node.rows), default=0)
     for node in everything:
         if len(node.children) > 1:
             node.children = dict(sorted(node.children.items(), key=lambda item: first[item[1]]))

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._journal import format
 from instrument._journal.attributes import Scalar, Value
 
@@ -24,7 +25,8 @@ def text(value: str, limit: int = format.MAX_NAME) -> str:
 def describe(value: object) -> str:
     try:
         return str(value)
-    except Exception:
+    except Exception as error:
+        pass_on_if_the_programs(error)
         return f"<{type(value).__name__}>"
 
 
@@ -43,14 +45,16 @@ class Cleaner:
         try:
             items = list(itertools.islice(attributes.items(), format.MAX_ATTRIBUTES))
             self.truncated += len(attributes) - len(items)
-        except Exception:
+        except Exception as error:
+            pass_on_if_the_programs(error)
             items = []
             self.truncated += 1
         for raw_key, raw in items:
             key = self._text(raw_key if isinstance(raw_key, str) else describe(raw_key), format.MAX_NAME)
             try:
                 value = self._value(raw)
-            except Exception:
+            except Exception as error:
+                pass_on_if_the_programs(error)
                 value = self._text(describe(raw))
             growth = _size(key) + _size(value) - self._sizes.get(key, 0)
             if not key or growth > self._room or (key not in self.values and len(self.values) >= format.MAX_ATTRIBUTES):

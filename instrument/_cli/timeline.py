@@ -24,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
     run = Run(_arguments.run_folder(args.run))
     compressed = args.output.lower().endswith(".gz")
     with (
-        gzip.open(args.output, "wt", 3, "ascii") if compressed else open(args.output, "w", encoding="ascii") as out,
+        gzip.open(args.output, "wt", 3, "utf-8") if compressed else open(args.output, "w", encoding="utf-8") as out,
         progress_bar("Writing the timeline") as progress,
     ):
         count = timeline.write(run, out, progress)

@@ -23,11 +23,13 @@ _READINGS = {
     "host": {"cpu_utilization": "CPU busy (0 to 1)", "memory_used": "memory (bytes)", "swap_used": "swap (bytes)"},
     "gpu": {"utilization": "busy (0 to 1)", "memory_used": "memory (bytes)", "power": "power (W)"},
 }
-_quote: Callable[[str], str] = functools.lru_cache(maxsize=4096)(json.dumps)
+# Not as \u escapes, which Perfetto garbles in the names of tracks.
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_quote: Callable[[str], str] = functools.lru_cache(maxsize=4096)(_encode)
 
 
 def _json(values: Mapping[str, Any]) -> str:
-    return json.dumps({key: _plain(value) for key, value in values.items()}, separators=(",", ":"))
+    return _encode({key: _plain(value) for key, value in values.items()})
 
 
 def _plain(value: Any) -> Any:
@@ -123,7 +125,7 @@ class _Timeline:
         for lane in range(count):
             yield from _name("thread", pid, first + lane, f"{name} · lane {lane + 1}" if lane else name)
         stacks: list[list[int]] = [[] for _ in range(count)]
-        for row in sorted(rows[::-1], key=table.starts.__getitem__):
+        for row in lanes.in_order(table, rows):
             start, end, stack = table.starts[row], table.ends[row], stacks[tids[row]]
             while stack and stack[-1] < start:
                 stack.pop()

@@ -52,7 +52,7 @@ def test_nsight_records_nested_ranges_overlapping_coroutines_and_marks(job):
     """)
     events = nsight.record([sys.executable, script], job.folder, job.environ({"INSTRUMENT_DIR": job.dir}))
     assert {event.domain for event in events} == {"instrument"}
-    assert sorted(e.name for e in events) == sorted(["job", "shown", "here", "fails", "after", "numbers", "last", "main", "a", "b"])
+    assert " ".join(sorted(e.name for e in events)) == "a after b fails here job last main numbers shown"
     by = {event.name: event for event in events}
     assert {name for name, event in by.items() if event.kind == "start-end"} == {"numbers", "main", "a", "b"}
     assert by["here"].kind == "mark"

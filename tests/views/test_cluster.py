@@ -11,6 +11,7 @@ from tests.missing import missing
 from tests.views.test_report import TIMED
 
 GRAPH = f"""{TIMED}
+import contextvars
 from instrument._journal import engine
 
 class Task(seam.EngineTask):
@@ -35,10 +36,7 @@ for n in range(6):
 task("fit", "fit", 1500, 1700, "w2", ['read "0"', 'read "5"'], mebibytes=30)
 task("fit", "fit", 1700, 2000, "w2", ['read "0"', 'read "5"'], attempt=1)
 with monitored("rival"):
-    import threading
-    beside = threading.Thread(target=lambda: __import__("contextvars").Context().run(task, "plot", "plot", 1500, 1600, "w10", ['read "1"'], mebibytes=90))
-    beside.start()
-    beside.join()
+    contextvars.Context().run(task, "plot", "plot", 1500, 1600, "w10", ['read "1"'], mebibytes=90)
 """
 
 
@@ -104,7 +102,7 @@ def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     job.record(
         f"""
         with profile("job"):
-            subprocess.run([*{namespace}, sys.executable, "{worker}"], env=os.environ | instrument.environ(), check=True)
+            subprocess.check_call([*{namespace}, sys.executable, "{worker}"], env=os.environ | instrument.environ())
         """,
         {"INSTRUMENT_SAMPLER": "off"},
     )

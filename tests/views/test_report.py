@@ -3,9 +3,13 @@
 import csv
 import io
 import json
+import random
+from array import array
 
 import pytest
 
+from instrument._analysis import summary
+from instrument._analysis.table import Table
 from instrument._views import units
 from tests.jobs import Job, MiB, named
 from tests.views.terminal import in_terminal
@@ -149,4 +153,19 @@ def test_units():
     ]
     assert list(map(units.size, [None, 999, 1000, 1023 * 1024, 3 << 30])) == [
         *["-", "999 B", "0.98 KiB", "1.00 MiB", "3.00 GiB"]
+    ]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_covered_time_is_the_union_of_the_children_in_any_order(seed):
+    draw, count = random.Random(seed), 25
+    starts = array("q", draw.choices(range(50), k=count))
+    ends = array("q", (start + draw.randrange(30) for start in starts))
+    parents = array("i", draw.choices(range(-1, 4), k=count))
+    table = Table([])
+    table.starts, table.ends, table.names = starts, ends, [""] * count
+    moments = [set(range(start, end)) for start, end in zip(starts, ends, strict=True)]
+    assert list(summary._covered(table, parents)) == [
+        len(own & set().union(*(moments[child] for child in range(count) if parents[child] == row)))
+        for row, own in enumerate(moments)
     ]
