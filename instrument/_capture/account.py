@@ -2,73 +2,93 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
-from instrument._capture.lanes import Lane
-from instrument._control.board import Seen
-from instrument._kernel.own import Rusage
-from instrument._kernel.process import Io, Stat
+from instrument._journal.format import NAN
+
+if TYPE_CHECKING:
+    from instrument._capture.lanes import Lane
+    from instrument._control.board import Seen
+    from instrument._kernel.own import Rusage
+    from instrument._kernel.process import Io
+    from instrument._kernel.tree import Descendants
 
 PLAIN, COROUTINE, GENERATOR = range(3)
 # An `exec` hands the child our peak mark as its own, so only a child's mark clearly above ours is its own.
 _CLEARLY = 2 << 20
+_NO_IO = (0, 0, 0, 0)
+_UNKNOWN_IO = (None, None, None, None)
 
 
 class Edge:
     """The counters of the process and its descendants as a task begins or ends."""
 
-    time = 0
-    user = system = 0.0
-    io: Io | None = None
+    time: int
+    user: float
+    system: float
+    io: Io | None
     own: Rusage
-    reaped: Rusage
-    children: tuple[Stat, ...] = ()
-    resident: int | None = None
-    resident_files = 0
-    memory: int | None = None
-    mark: int | None = None
-    threads: int | None = None
-    forks = 0
+    reaped_peak: int
+    reaped_faults: int
+    forks: int
+    tree: Descendants | None
+    """None if there is no child, alive or not yet reaped."""
+    children: int
+    child_marks: dict[tuple[int, int], int] | None
+    """Each descendant's peak mark, by its pid and start."""
+    resident: int | None
+    resident_files: int
+    memory: int | None
+    mark: int | None
+    threads: int | None
 
     def numbers(self) -> tuple[Any, ...]:
         """In the order of `Sample`."""
-        io = self.io or (None, None, None, None)
-        switches = self.own[4:6]
+        io, own = self.io or _UNKNOWN_IO, self.own
         return (
             self.user,
             self.system,
             self.memory,
-            *io,
-            len(self.children),
+            io[0],
+            io[1],
+            io[2],
+            io[3],
+            self.children,
             self.threads,
             self.resident,
-            *switches,
+            own[4] if own[3] else None,
+            own[5] if own[3] else None,
         )
 
 
 class Account:
-    parent: Account | None = None
-    home: Lane
-    loop_lane: Lane
-    first: Edge
-    is_open = True
-    overlapped = False
-    blurred = False
-    """Its thread ran other work while it was open, at moments that we could not see."""
-    stepped = False
-    """It, or a task that it runs inside, is charged step by step."""
-    running = True
-    children = 0
-    inside: tuple[Account, ...] = ()
-    """While it is suspended, the tasks that were running inside it."""
-    user = system = shared = 0.0
-    io: Io | None = (0, 0, 0, 0)
-    settled = 0.0
-    peak = 0
-    exact = False
-
-    def __init__(self, kind: int) -> None:
+    def __init__(self, kind: int, parent: Account | None, home: Lane, first: Edge) -> None:
         self.kind = kind
+        self.parent = parent
+        self.home = home
+        self.first = first
+        self.is_open = True
+        self.peak = 0
+        self.exact = False
+        self.thread_cpu = (0.0, 0.0)
+        self.thread_io: Io | None = None
+        """With `thread_cpu`: its thread's counters as it began."""
+
+        # The rest is kept by `Sharing`.
+        self.overlapped = False
+        self.blurred = False
+        """Its thread ran other work while it was open, at moments that we could not see."""
+        self.stepped = kind != PLAIN
+        """It, or a task that it runs inside, is charged step by step."""
+        self.running = True
+        self.children = 0
+        self.inside: tuple[Account, ...] = ()
+        """While it is suspended, the tasks that were running inside it."""
+        self.user = self.system = self.shared = self.settled = 0.0
+        self.claim = 0.0
+        """CPU that was seen in its thread's subprocesses, and that it has not been given yet."""
+        self.io: Io | None = _NO_IO
 
     def add_io(self, after: Io | None, before: Io | None) -> None:
         io = self.io
@@ -82,17 +102,13 @@ class Account:
                 io[3] + after[3] - before[3],
             )
 
-    @property
-    def has_process(self) -> bool:
-        """Whether all that the process did meanwhile is this task's."""
-        return not (self.overlapped or self.stepped)
-
     def usage(self, last: Edge, seen: Seen | None, journal_bytes: int) -> list[Any]:
-        """In the order of `Usage`."""
+        """In the order of `Usage`. The GPU's figures are left unknown."""
         first = self.first
-        user, system = self._cpu(last)
-        reaped = last.reaped[3] != first.reaped[3]
-        children = max(len(first.children), len(last.children), reaped)
+        user, system, cpu = self._cpu(last)
+        io = self._io(last, journal_bytes)
+        reaped = last.reaped_faults != first.reaped_faults
+        children = max(first.children, last.children, 1 if reaped else 0)
         threads = None if first.threads is None or last.threads is None else max(first.threads, last.threads)
         peak = self._peak(last, reaped)
         if seen is not None:
@@ -106,42 +122,51 @@ class Account:
             (last.time - first.time) / 1e9,
             user,
             system,
-            None if user is None or system is None else user + system,
+            cpu,
             first.memory,
             peak,
             None if peak is None or first.memory is None else peak - first.memory,
             exact,
-            *self._io(last, journal_bytes),
+            io[0],
+            io[1],
+            io[2],
+            io[3],
             children,
             threads,
-            None,
-            None,
-            None,
+            NAN,
+            NAN,
+            NAN,
             self.overlapped,
         ]
 
-    def _cpu(self, last: Edge) -> tuple[float, float] | tuple[None, None]:
+    def _cpu(self, last: Edge) -> tuple[float | None, float | None, float | None]:
         first = self.first
         user, system = last.user - first.user, last.system - first.system
-        if self.has_process:
+        if not (self.overlapped or self.stepped):
             # A descendant that was orphaned takes its past with it, which must not eat our own time.
-            total = max(user + system, last.own[0] + last.own[1] - first.own[0] - first.own[1])
+            total = max(user + system, last.own[0] + last.own[1] - first.own[0] - first.own[1], 0.0)
             system = min(total, max(0.0, system))
-            return total - system, system
-        if self.blurred:
-            return None, None
-        in_kernel = self.shared * min(1.0, max(0.0, system / (user + system))) if user + system > 0 else 0.0
-        return self.user + self.shared - in_kernel, self.system + in_kernel
+            user = total - system
+        elif self.blurred:
+            return None, None, None
+        elif sys.platform != "linux":
+            return None, None, self.user + self.system + self.shared
+        else:
+            in_kernel = self.shared * min(1.0, max(0.0, system / (user + system))) if user + system > 0 else 0.0
+            user, system = max(0.0, self.user + self.shared - in_kernel), max(0.0, self.system + in_kernel)
+        return user, system, user + system
 
     def _io(self, last: Edge, journal_bytes: int) -> tuple[int | None, ...]:
-        if self.has_process:
-            self.io = (0, 0, 0, 0)
+        if not (self.overlapped or self.stepped):
+            self.io = _NO_IO
             self.add_io(last.io, self.first.io)
         elif self.blurred:
             self.io = None
         io = self.io
+        if io is _NO_IO:
+            return io
         if io is None or min(io) < 0:
-            return None, None, None, None
+            return _UNKNOWN_IO
         # Once the kernel has written our segment out, our next store into it is charged to the thread again.
         return (io[0], 0, io[2], 0) if io[1] == 0 and io[3] <= journal_bytes else io
 
@@ -150,14 +175,40 @@ class Account:
         if first.memory is None or last.memory is None or first.resident is None or last.resident is None:
             return None
         own = max(self.peak, first.resident, last.resident)
+        if first.tree is None and last.tree is None and not reaped:
+            return own
         others = min(first.memory - first.resident, last.memory - last.resident)
-        peak = max(own + others, first.memory, last.memory)
+        spiked = min(first.memory, last.memory) + _largest_spike(first, last, own)
+        peak = max(own + others, first.memory, last.memory, spiked)
         # A child too brief to be sampled left its mark with the kernel, if it beat every child before it.
-        child = last.reaped[2]
-        if reaped and child > first.reaped[2] and child > max(own, last.mark or 0) + _CLEARLY:
-            survivors = {(state.pid, state.start) for state in last.children}
-            if all((state.pid, state.start) in survivors for state in first.children):
-                # A forked child's mark includes the pages that it shared with us. Libraries are shared anyway.
-                private = min(first.resident - first.resident_files, last.resident - last.resident_files)
-                peak = max(peak, child + (private if first.forks == last.forks and not first.children else 0))
+        child = last.reaped_peak
+        if child > max(first.reaped_peak, max(own, last.mark or 0) + _CLEARLY) and _none_left(first, last):
+            # A forked child's mark includes the pages that it shared with us. Libraries are shared anyway.
+            private = min(first.resident - first.resident_files, last.resident - last.resident_files)
+            peak = max(peak, child + (private if first.forks == last.forks else 0))
         return peak
+
+
+def _none_left(first: Edge, last: Edge) -> bool:
+    """Whether every child that was reaped was also born meanwhile, so that its mark is not an earlier task's."""
+    if first.tree is None:
+        return True
+    return last.tree is not None and first.tree.branches.keys() <= last.tree.branches.keys()
+
+
+def _largest_spike(first: Edge, last: Edge, own_peak: int) -> int:
+    """The most that one surviving descendant took and gave back. It can be told where its mark has risen."""
+    if last.tree is None or not last.child_marks:
+        return 0
+    earlier = {(state.pid, state.start): state.resident for state in first.tree.alive} if first.tree else {}
+    largest = 0
+    for state in last.tree.alive:
+        key = state.pid, state.start
+        mark = last.child_marks.get(key, 0)
+        if key not in earlier:
+            # A fork starts out with its parent's pages, which we know only of our own process.
+            if not state.forked or state.pid in last.tree.branches:
+                largest = max(largest, mark - max(state.resident, own_peak if state.forked else 0))
+        elif mark > (first.child_marks or {}).get(key, mark):
+            largest = max(largest, mark - max(state.resident, earlier[key]))
+    return largest

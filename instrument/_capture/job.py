@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import time
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import StatusCode
 
 from instrument._capture import carry, recorder
+from instrument._capture.account import Edge
+from instrument._capture.lanes import Aside
 from instrument._capture.task import Task
 from instrument._control import board, rendezvous
 from instrument._control.board import Seen
@@ -43,6 +46,9 @@ class Job(Task):
                 if own.sampled:
                     own.wait_for_sampler(0.5)
         super().__enter__()
+        # We have one thread, and whatever it reads or writes from here on is the wrapper's.
+        self._aside = self._span.sink.ledger.aside() if self._span is not None else Aside(None)
+        self._aside.__enter__()
         return self
 
     def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -74,12 +80,13 @@ class Job(Task):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         own = self._span and self._span.sink
+        self._aside.__exit__()
         super().__exit__(kind, error, traceback)
         if own:
             with guarded("waiting for the sampler"):
                 _let_the_sampler_see_deaths(own)
 
-    def _adjust(self, numbers: list[Any], seen: Seen | None) -> list[Any]:
+    def _adjust(self, numbers: list[Any], seen: Seen | None, first: Edge, last: Edge) -> list[Any]:
         figures, seen = dict(zip(usage.FIELDS, numbers, strict=True)), seen or Seen()
         own_peak = process.status(os.getpid()).peak or 0
         largest = self._ending.largest if (self._ending.largest or 0) > own_peak + _CLEARLY else None
@@ -88,6 +95,11 @@ class Job(Task):
         peak = max(largest or 0, int(seen.peak_memory or 0), *recorded) or None
         children = max(int(seen.max_children or 0), bool(self._ending.had_children))
         known = seen.max_children is not None or self._ending.had_children is not None
+        user = max(0.0, last.user - last.own[0] - (first.user - first.own[0]))
+        system = max(0.0, last.system - last.own[1] - (first.system - first.own[1]))
+        # Windows keeps no totals for children that have ended.
+        cpu = (None, None, None) if sys.platform == "win32" else (user, system, user + system)
+        figures |= dict(zip(("cpu_user", "cpu_system", "cpu_time"), cpu, strict=True))
         figures |= {
             "start_memory": 0,
             "peak_memory": peak,

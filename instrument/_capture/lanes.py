@@ -3,46 +3,80 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from instrument._kernel import own, process
+from instrument._kernel import process
+from instrument._kernel.own import ProcFile
 from instrument._kernel.process import Io
+
+if TYPE_CHECKING:
+    from instrument._capture.account import Account
 
 # Beyond this many threads each opens its counters when it needs them, so that we never use up descriptors.
 _KEEP_OPEN = 32
 
 
 class Lane:
-    def __init__(self, process_ours: list[int]) -> None:
-        self.native_id = threading.get_native_id()
-        self.stack: list[Any] = []
-        """The accounts that are running on this thread, innermost last."""
-        self.hosted = 0
-        self.user = self.system = 0.0
-        self.io: Io | None = None
-        self.clock = 0.0
-        """The thread's CPU time when anyone last looked."""
+    def __init__(self, native_id: int, process_ours: Any) -> None:
+        self.native_id = native_id
         self._ours = [0, 0, 0, 0]
         self._process_ours = process_ours
-        self._file = own.thread_io_file() if threading.active_count() <= _KEEP_OPEN else None
+        self._files: dict[str, ProcFile] = {}
+        self._known: tuple[Io | None, Io | None] = (None, None)
+
+        # The rest is kept by `Sharing`.
+        self.stack: list[Account] = []
+        """The accounts that are running on this thread, innermost last."""
+        self.user = self.system = 0.0
+        self.io: Io | None = None
+        """With `user` and `system`: the thread's counters when it last looked itself."""
+        self.clock = 0.0
+        self.seen_io: Io | None = None
+        """With `clock`: its counters when any thread last looked."""
+        self.children = b""
+        self.spawned = 0.0
 
     def disown(self, index: int, count: int) -> None:
         """Count bytes as ours, and so as no task's."""
         self._ours[index] += count
         self._process_ours[index] += count
 
+    def _file(self, name: str) -> ProcFile:
+        file = self._files.get(name)
+        if file is None:
+            file = ProcFile(f"/proc/thread-self/{name}")
+            if threading.active_count() <= _KEEP_OPEN:
+                self._files[name] = file
+        return file
+
     def read_io(self) -> Io | None:
         """This thread's I/O, less ours."""
-        file = self._file or own.thread_io_file()
+        file = self._file("io")
+        found = self._io_in(file, self)
+        return self._io_in(file, self) if found is None and file.recover() else found
+
+    def io_at(self, process_io: Io | None) -> Io | None:
+        """As `read_io`, just after the process's was read. While that stands still, so does this."""
+        if process_io is None or process_io != self._known[0]:
+            self._known = process_io, self.read_io()
+        return self._known[1]
+
+    def peek_io(self, reader: Lane) -> Io | None:
+        """As `read_io`, on the thread of `reader`."""
+        return self._io_in(self._files.get("io") or ProcFile(f"/proc/self/task/{self.native_id}/io"), reader)
+
+    def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
         text = file.read()
         raw = process.parse_io(text)
-        if raw is None:
-            self.disown(0, len(text))
-            return self.read_io() if file.recover() else None
-        ours = self._ours
-        found = raw[0] - ours[0], raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3]
-        self.disown(0, len(text))
+        found = raw and process.minus(raw, self._ours)
+        reader.disown(0, len(text))
         return found
+
+    def read_children(self) -> bytes:
+        """The pids of the children that this thread started and that nobody has waited for."""
+        text = self._file("children").read()
+        self.disown(0, len(text))
+        return text
 
 
 class Aside:

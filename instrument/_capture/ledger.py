@@ -1,9 +1,8 @@
-"""Reads the kernel's counters at the edges of tasks, and decides which task they belong to.
+"""Reads the kernel's counters at the edges of tasks.
 
-A task that has the process to itself gets the process's counters. Otherwise each thread's own counters go to
-the task running on it, and CPU that no such thread used (native workers, subprocesses) is split among the open
-tasks by how busy each was. The peak mark belongs to the whole process, so it is folded into every open task
-before it is reset.
+A task that has the process to itself gets the process's counters. While the open tasks are plain ones, nested on
+one thread, that is all there is to it; otherwise `Sharing` decides what is whose. The peak mark belongs to the
+whole process, so it is folded into every open task before it is reset.
 """
 
 from __future__ import annotations
@@ -13,16 +12,21 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 
-from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
+from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
 from instrument._capture.lanes import Aside, Lane
-from instrument._kernel import own, process
+from instrument._capture.sharing import Sharing
+from instrument._kernel import process
+from instrument._kernel.own import Own, has_children, process_usage, reaped_usage, thread_cpu
 from instrument._kernel.process import Io
 from instrument._kernel.tree import Descendants, Tree
 
-# Splitting looks at every open task, so with many it waits until there is this much CPU for each.
-_SPLIT_EVERY = 50e-6
-_NO_IO = (0, 0, 0, 0)
+if TYPE_CHECKING:
+    from instrument._control.board import Board
+
+# The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
+_SLACK = 512 << 10
 
 
 class Ledger:
@@ -33,23 +37,32 @@ class Ledger:
         self.process_peak = 0
         self.forks = 0
         self._journal_bytes = journal_bytes
-        self._own: own.Own | None = None
+        self._own: Own = None  # type: ignore[assignment]
+        self._main: Lane = None  # type: ignore[assignment]
+        self._board: Board | None = None
         self._tree = Tree()
         self._local = threading.local()
         self._open: dict[Account, None] = {}
-        self._alone: list[Account] = []
-        self._lanes: set[Lane] = set()
-        self._ours = [0, 0, 0, 0]
-        self._our_children = (0.0, 0.0, 0)
-        self._owned = self._split_up_to = self._split_at = 0.0
-        self._other_io: Io | None = None
-        self._io_lane: Lane | None = None
+        self._innermost: Account | None = None
+        self._sharing: Sharing | None = None
+        self._ours: Any = [0, 0, 0, 0]
+        self._our_user = self._our_system = 0.0
+        self._our_faults = 0
+
+    def _start(self, board: Board | None) -> None:
+        """Put off until the first task, so that a program with only spans holds no descriptors."""
+        if board is not None:
+            # Kept where the sampler can take it out of its samples too.
+            self._board, self._ours = board, board.own_io()
+        self._main = Lane(os.getpid(), self._ours)
+        self._own = Own()
 
     def _lane(self) -> Lane:
         try:
             lane: Lane = self._local.lane
         except AttributeError:
-            lane = self._local.lane = Lane(self._ours)
+            thread = threading.get_native_id()
+            lane = self._local.lane = self._main if thread == self._main.native_id else Lane(thread, self._ours)
         return lane
 
     def aside(self) -> Aside:
@@ -64,281 +77,180 @@ class Ledger:
             return
         with self.lock:
             lane = self._lane()
-            before, io_before = own.reaped_usage(), self._process_io(lane)
+            before, io_before = reaped_usage(), self._process_io(lane)
             with Aside(lane):
                 yield
-            after, io_after = own.reaped_usage(), self._process_io(lane)
-            user, system, faults = self._our_children
-            self._our_children = (
-                user + after[0] - before[0],
-                system + after[1] - before[1],
-                faults + after[3] - before[3],
-            )
-            for index in range(4) if io_before and io_after else ():
-                self._ours[index] += io_after[index] - io_before[index]  # type: ignore[index]
+            after, io_after = reaped_usage(), self._process_io(lane)
+            if after != before:
+                self._our_user += after[0] - before[0]
+                self._our_system += after[1] - before[1]
+                self._our_faults += after[3] - before[3]
+                for index in range(4) if io_before and io_after else ():
+                    self._ours[index] += io_after[index] - io_before[index]  # type: ignore[index]
 
-    def open(self, account: Account, parent: Account | None) -> None:
+    def open(self, kind: int, parent: Account | None, board: Board | None) -> Account:
         """The caller holds `lock`, as for `close`."""
+        if self._own is None:
+            self._start(board)
         lane, edge = self._lane(), Edge()
-        # Memory first and CPU last, so that the cost of looking is not the task's.
-        if own.has_children():
-            self._read_counters(edge, lane)
-        else:
-            edge.own = own.process_usage()
+        any_child = has_children()
+        self._read_counters(edge, lane, any_child)
         self._read_memory(edge, lane)
-        self._fold_mark(edge)
-        account.exact = self._reset_mark(edge, lane)
-        self._read_counters(edge, lane)
-        self._charge(lane, fresh=True)
-        self._split(edge, lane)
-        edge.time = monotonic_ns()
+        exact = edge.mark is not None and edge.resident is not None and edge.mark <= edge.resident + _SLACK
+        if any_child or not exact:
+            exact = exact or self._reset_mark(edge, lane)
+            # Again, so that the cost of all this is not the task's.
+            self._read_counters(edge, lane, any_child)
 
         while parent is not None and parent not in self._open:
             parent = parent.parent
-        account.parent, account.first = parent, edge
-        account.home = account.loop_lane = lane
-        account.stepped = account.kind != PLAIN
-        if self._open:
-            self._relate(account, lane)
-        if not account.overlapped:
-            self._alone.append(account)
-        self._open[account] = None
-        lane.stack.append(account)
-        # A coroutine's thread stays spoken for between its steps: the loop's work is not to be split.
-        self._host(lane, 2 if account.kind == COROUTINE else 1)
+        account = Account(kind, parent, lane, edge)
+        account.exact = exact
+        account.thread_cpu = thread_cpu(True)
+        account.thread_io = lane.io_at(edge.io)
+        nested = kind == PLAIN and parent is self._innermost and (parent is None or parent.home is lane)
+        try:
+            if nested and self._sharing is None:
+                self._innermost = account
+            else:
+                self._share(account).open(account)
+            self._open[account] = None
+            edge.time = monotonic_ns()
+        except BaseException:
+            self.drop(account)
+            raise
+        return account
 
-    def _relate(self, account: Account, lane: Lane) -> None:
-        above, parent = set(), account.parent
-        if parent is not None:
-            parent.children += 1
-        while parent is not None:
-            if parent.is_open:
-                above.add(parent)
-            parent = parent.parent
-        if len(above) < len(self._open):
-            account.overlapped = True
-            for other in self._alone:
-                other.overlapped = other not in above
-            self._alone = [other for other in self._alone if not other.overlapped]
-        if lane.stack:
-            top = lane.stack[-1]
-            account.stepped = account.stepped or top.stepped
-            # A block that is not above us, and still on this thread, has yielded without our seeing it.
-            top.blurred = top.blurred or (top not in above and account.kind == PLAIN and top.kind == PLAIN)
+    def drop(self, account: Account) -> None:
+        """Forget a task whose edge was interrupted. Left open, it would overlap every later one."""
+        account.is_open = False
+        self._open.pop(account, None)
+        if self._sharing is not None:
+            self._sharing.drop(account)
+        self._stop_sharing_if_over()
+
+    def _stop_sharing_if_over(self) -> None:
+        if self._sharing is None or self._sharing.is_over():
+            self._sharing, self._innermost = None, next(reversed(self._open), None)
+
+    def _share(self, newest: Account) -> Sharing:
+        if self._sharing is None:
+            self._sharing = Sharing(self._open, self._innermost or newest, self._main, self._board)
+        return self._sharing
 
     def close(self, account: Account) -> Edge:
-        lane, edge = self._lane(), Edge()
+        edge, first = Edge(), account.first
         edge.time = monotonic_ns()
-        self._read_counters(edge, lane)
-        if len(self._open) > 1 or not account.has_process:
-            self._charge(lane, fresh=True)
-            self._split(edge, lane)
-        first = account.first
-        if edge.own[3] == first.own[3] and edge.own[3] and not (edge.children or first.children):
-            # No page fault, so nothing has become resident.
-            edge.resident, edge.resident_files, edge.memory = (
-                first.resident,
-                first.resident_files,
-                first.memory,
-            )
-            edge.threads, account.exact = first.threads, True
+        lane = self._lane()
+        self._read_counters(edge, lane, has_children())
+        if self._sharing is None and account is self._innermost:
+            del self._open[account]
+            self._innermost = account.parent
         else:
-            self._read_memory(edge, lane)
-            if account.exact or (edge.mark or 0) > (first.mark or 0):
-                account.peak, account.exact = max(account.peak, edge.mark or 0), edge.mark is not None
-
-        stack = account.home.stack
-        if stack and stack[-1] is account and account.home is lane:
-            stack.pop()
-        elif account in stack:
-            for other in stack[stack.index(account) :]:
-                other.blurred = True
-            stack.remove(account)
-        if account.running:
-            self._host(account.home, -1)
-        if account.kind == COROUTINE:
-            self._host(account.loop_lane, -1)
+            self._share(account).close(account, edge, lane)
+            self._stop_sharing_if_over()
         account.is_open = False
-        del self._open[account]
-        if not account.overlapped:
-            self._alone.remove(account)
-        if (parent := account.parent) is not None:
-            parent.children -= 1
-            parent.user += account.user
-            parent.system += account.system
-            parent.shared += account.shared
-            parent.settled += account.user + account.system
-            parent.add_io(account.io, _NO_IO)
-            parent.blurred = parent.blurred or account.blurred
+
+        self._read_memory(edge, lane)
+        if edge.mark is not None and first.mark is not None and edge.mark > first.mark:
+            account.peak, account.exact = max(account.peak, edge.mark), True
+        elif edge.own[3] == first.own[3] and edge.own[3]:
+            account.exact = True  # With no page fault, nothing has become resident.
         return edge
 
     def suspend(self, account: Account) -> None:
         with self.lock:
-            lane = self._step(account)
-            if account in lane.stack:
-                at = lane.stack.index(account)
-                account.inside = tuple(lane.stack[at:])
-                del lane.stack[at:]
-                for each in account.inside:
-                    each.running = False
-                self._host(lane, -len(account.inside))
+            lane = self._lane()
+            self._share(account).suspend(account, self._step_edge(account, lane), lane)
 
     def resume(self, account: Account) -> None:
         with self.lock:
-            lane = self._step(account)
-            for each in account.inside:
-                if each.is_open:
-                    each.running, each.home = True, lane
-                    lane.stack.append(each)
-                    self._host(lane, 1)
-            account.inside = ()
+            lane = self._lane()
+            self._share(account).resume(account, self._step_edge(account, lane), lane)
 
-    def _step(self, account: Account) -> Lane:
-        lane = self._lane()
+    def _step_edge(self, account: Account, lane: Lane) -> Edge | None:
         # What other threads and children use between a generator's steps is its consumer's.
-        if account.kind == GENERATOR:
-            edge = Edge()
-            self._read_counters(edge, lane)
-            self._charge(lane, fresh=True)
-            self._split(edge, lane)
-        else:
-            self._charge(lane, fresh=False)
-        return lane
-
-    def _host(self, lane: Lane, change: int) -> None:
-        lane.hosted += change
-        if lane.hosted > 0:
-            self._lanes.add(lane)
-        else:
-            self._lanes.discard(lane)
-
-    def _charge(self, lane: Lane, fresh: bool) -> None:
-        """Give what this thread has used since it last looked to the task that is running on it."""
-        user, system = own.thread_cpu(fresh=fresh)
-        io = lane.read_io()
-        if lane.stack:
-            top = lane.stack[-1]
-            top.user += user - lane.user
-            top.system += system - lane.system
-            top.add_io(io, lane.io)
-        if lane.hosted:
-            self._owned += user + system - lane.clock
-        lane.user, lane.system, lane.clock, lane.io = user, system, user + system, io
-
-    def _split(self, edge: Edge, lane: Lane) -> None:
-        """Share out what has been used, since the last time, on no thread that runs a task."""
-        self._split_io(edge, lane)
-        total = edge.user + edge.system
-        if not self._open:
-            self._split_up_to, self._split_at = total - self._owned, total
-            return
-        if len(self._open) > 4 and total - self._split_at < _SPLIT_EVERY * len(self._open):
-            return
-        self._split_at = total
-        for other in self._lanes:
-            if other is not lane and (clock := own.other_thread_cpu(other.native_id)) is not None:
-                self._owned += clock - other.clock
-                other.clock = clock
-        # The other threads ran on while we read files, so the process's figure must be as new as theirs.
-        now = own.process_usage()
-        rest = total + now[0] + now[1] - edge.own[0] - edge.own[1] - self._owned - self._split_up_to
-        weights = {}
-        for account in self._open:
-            used = account.user + account.system
-            home = account.home
-            if home.stack and home.stack[-1] is account:
-                used += home.clock - home.user - home.system
-            if account.running or account.kind != GENERATOR:
-                # Mostly by what it has just used. Among idle tasks, by what each did before, such as spawning.
-                weights[account] = max(0.0, used - account.settled) + used * 0.01 + 1e-9
-            account.settled = used
-        if rest > 0:
-            self._split_up_to += rest
-            leaves = {account: weight for account, weight in weights.items() if not account.children} or weights
-            whole = sum(leaves.values())
-            for account, weight in leaves.items():
-                account.shared += rest * weight / whole
-
-    def _split_io(self, edge: Edge, lane: Lane) -> None:
-        """The I/O of other threads and of children can be told only while one thread runs all the tasks."""
-        a, b, before = edge.io, lane.io, self._other_io
-        alone = not self._lanes or (len(self._lanes) == 1 and lane in self._lanes)
-        self._other_io = (a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]) if a and b else None
-        if before is not None and self._other_io != before and alone and self._io_lane is lane and self._open:
-            newest = next(reversed(self._open))
-            if not newest.overlapped and (newest.running or newest.kind != GENERATOR):
-                newest.add_io(self._other_io, before)
-        self._io_lane = lane
-
-    def _reader(self) -> own.Own:
-        if self._own is None:
-            self._own = own.Own()
-        return self._own
-
-    def _disown_reads(self, lane: Lane) -> None:
-        reader = self._reader()
-        lane.disown(0, reader.spent)
-        reader.spent = 0
+        if account.kind != GENERATOR:
+            return None
+        edge = Edge()
+        self._read_counters(edge, lane, has_children())
+        return edge
 
     def _process_io(self, lane: Lane) -> Io | None:
-        raw, ours = self._reader().io(), self._ours
-        found = raw and (raw[0] - ours[0], raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3])
+        found = self._own.io(self._ours)
         self._disown_reads(lane)
         return found
 
-    def _read_counters(self, edge: Edge, lane: Lane) -> None:
-        user = system = 0.0
-        reaped = own.reaped_usage()
-        if not own.has_children():
-            edge.io, edge.children = self._process_io(lane), ()
-        else:
+    def _disown_reads(self, lane: Lane) -> None:
+        lane.disown(0, self._own.spent)
+        self._own.spent = 0
+
+    def _descendants(self, lane: Lane) -> Descendants:
+        with Aside(lane):
+            root = process.stat(os.getpid()) if process.proc_is_ours() else None
+            return self._tree.descendants(root) if root else Descendants()
+
+    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool) -> None:
+        reaped = reaped_usage()
+        if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
-            for _ in range(3):
-                with Aside(lane):
-                    root = process.stat(os.getpid()) if process.proc_is_ours() else None
-                    tree = self._tree.descendants(root) if root else Descendants()
-                io, before, reaped = self._process_io(lane), reaped, own.reaped_usage()
+            for _ in range(5):
+                tree = self._descendants(lane)
+                io, before, reaped = self._process_io(lane), reaped, reaped_usage()
                 if reaped == before:
                     break
-            user, system, edge.children = tree.user, tree.system, tree.alive
-            edge.io = io and (io[0] + tree.io[0], io[1] + tree.io[1], io[2] + tree.io[2], io[3] + tree.io[3])
-        edge.own = mine = own.process_usage()
-        ours = self._our_children
-        edge.reaped = reaped[0], reaped[1], reaped[2], reaped[3] - ours[2], 0, 0
-        edge.user = mine[0] + reaped[0] - ours[0] + user
-        edge.system = mine[1] + reaped[1] - ours[1] + system
+            user, system = tree.user, tree.system
+            edge.tree, edge.children, edge.io = tree, len(tree.alive), io and process.plus(io, tree.io)
+        else:
+            user = system = 0.0
+            edge.tree, edge.children, edge.io = None, 0, self._process_io(lane)
+        edge.own = mine = process_usage()
+        edge.reaped_peak, edge.reaped_faults = reaped[2], reaped[3] - self._our_faults
+        edge.user = mine[0] + reaped[0] - self._our_user + user
+        edge.system = mine[1] + reaped[1] - self._our_system + system
         edge.forks = self.forks
 
     def _read_memory(self, edge: Edge, lane: Lane) -> None:
-        reader, journal = self._reader(), self._journal_bytes()
-        memory, mark = reader.memory(), reader.peak(edge.own[2])
-        edge.threads = reader.threads()
+        own, journal = self._own, self._journal_bytes()
+        memory, mark = own.memory(), own.peak(edge.own)
+        edge.threads, edge.child_marks = own.threads(edge.own[3]), None
         self._disown_reads(lane)
-        if memory is not None:
+        if memory is None:
+            edge.memory, edge.resident, edge.resident_files = None, None, 0
+        else:
             edge.memory = edge.resident = memory[0] - journal
             edge.resident_files = memory[1] - journal
-            if edge.children:
+            if edge.tree is not None and edge.tree.alive:
                 with Aside(lane):
                     if root := process.stat(os.getpid()):
-                        edge.memory = max(edge.resident, self._tree.memory((root, *edge.children)) - journal)
-        if mark is not None:
-            edge.mark = mark - journal
-            self.process_peak = max(self.process_peak, edge.mark)
-
-    def _fold_mark(self, edge: Edge) -> None:
-        if self.resets and edge.mark is not None:
-            for account in reversed(self._open):
-                if account.peak >= edge.mark:
-                    break  # Older tasks have seen all that this one has.
-                account.peak = edge.mark
+                        edge.memory = max(edge.resident, self._tree.memory((root, *edge.tree.alive)) - journal)
+                    edge.child_marks = self._tree.marks(edge.tree.alive)
+        if mark is None:
+            edge.mark = None
+        else:
+            edge.mark = mark = mark - journal
+            if mark > self.process_peak:
+                self.process_peak = mark
 
     def _reset_mark(self, edge: Edge, lane: Lane) -> bool:
         """Whether the mark now stands at what is resident."""
-        if edge.mark is None or edge.resident is None:
+        if edge.mark is None or not self.resets:
             return False
-        if edge.mark <= edge.resident:
-            return True
-        if self.resets:
-            self.resets = own.reset_peak()
-            lane.disown(1, self.resets)
-        return self.resets
+        own, journal = self._own, self._journal_bytes()
+        old = own.reset_peak()
+        self._disown_reads(lane)
+        if old is None:
+            self.resets = False
+            return False
+        lane.disown(1, 1)
+        old -= journal
+        self.process_peak = max(self.process_peak, old)
+        for account in reversed(self._open):
+            if old > max(account.first.mark or 0, account.peak):
+                account.peak, account.exact = old, True
+            elif account.peak >= old:
+                break  # Older tasks have seen all that this one has.
+        edge.mark = (own.peak(process_usage()) or 0) - journal
+        self._disown_reads(lane)
+        # A file that was put in the place of the kernel's takes the write and does nothing.
+        return edge.mark != old

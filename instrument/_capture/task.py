@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import struct
 import sys
 import time
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from instrument import _settings
 from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
-from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account
+from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
 from instrument._capture.hot import Span, profile, state
-from instrument._capture.recorder import Recorder
 from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
 from instrument._journal.usage import Usage
 from instrument._settings import SamplerMode
 
+if TYPE_CHECKING:
+    from instrument._capture.sink import Recorder
+
 F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
+# Compiled code has no frame of its own.
+_CALLER = 1 if sys._getframe().f_globals is globals() else 0
 _GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
+# A record of numbers, by how many. One call packs it, as long as none is unknown.
+_PACKERS = [struct.Struct(f"{format.HEAD.format}{count}d") for count in range(len(usage.FIELDS) + 1)]
+
+
+def _record(kind: int, moment: int, span: int, numbers: Any) -> bytes:
+    packer = _PACKERS[len(numbers)]
+    try:
+        return format.seal(packer.pack(kind, 0, packer.size + format.CHECKSUM.size, moment, span, *numbers))
+    except struct.error:
+        return format.numbers(kind, moment, span, numbers)
+
+
+class _Turn:
+    """Tells whether an event loop has come round since now. If it has, a block that is still open has awaited."""
+
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
+        loop.call_soon(setattr, self, "loop", None, context=contextvars.Context())
+
+
+_turn: _Turn | None = None
+
+
+def _this_turn(loop: Any) -> _Turn:
+    # One for all the tasks of a turn: a notebook's cell may run millions before its loop comes round.
+    global _turn
+    turn = _turn
+    if turn is None or turn.loop is not loop:
+        turn = _turn = _Turn(loop)
+    return turn
 
 
 class Task:
     """What `with monitored(...) as task` gives."""
-
-    _kind = PLAIN
-    _span: Any = None
-    _account: Account | None = None
-    _slot = 0
-    _gpu: gpu.TaskGpu | None = None
-    _mode: SamplerMode = "shared"
-    _loop_turned: Any = None
-    _numbers: list[Any] | None = None
-    _usage = _UNKNOWN
 
     def __init__(
         self,
@@ -52,12 +78,22 @@ class Task:
         self._interval = interval
         self._sampler = sampler
         self._on_finish = on_finish
+        self._kind = PLAIN
+        self._span: Any = None
+        self._account: Account | None = None
+        self._slot = 0
+        self._gpu: gpu.TaskGpu | None = None
+        self._mode: SamplerMode = "shared"
+        self._turn: _Turn | None = None
+        self._numbers: list[Any] | None = None
+        self._usage = _UNKNOWN
 
     @property
     def usage(self) -> Usage:
         """What the task used. Every figure is `None` until it has ended, and while recording is off."""
-        if self._numbers is not None:
-            self._usage, self._numbers = usage.from_numbers(self._numbers), None
+        if (numbers := self._numbers) is not None:
+            self._usage = usage.from_numbers([None if number is format.NAN else number for number in numbers])
+            self._numbers = None
         return self._usage
 
     def __call__(self, function: F) -> F:
@@ -71,13 +107,18 @@ class Task:
             return self
         if self._span is not None:
             raise RuntimeError("this monitored() is already open. Call monitored() once for each block")
-        name = self._name if self._name is not None else sys._getframe(1).f_code.co_name
+        name = self._name if self._name is not None else sys._getframe(_CALLER).f_code.co_name
         try:
-            sink = recorder.current(sampled=self._sampler != "off")
-            if sink is not None:
-                self._open(sink, self._make_span(name))
-        except Exception as error:
-            failed("starting a task", error)
+            try:
+                sink = recorder.current(sampled=self._sampler != "off")
+                if sink is not None:
+                    self._open(sink, self._make_span(name))
+            except Exception as error:
+                failed("starting a task", error)
+        except BaseException as error:
+            # `with` calls no `__exit__` after this, and a task left open would overlap every later one.
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
         return self
 
     def _make_span(self, name: str) -> Span:
@@ -91,9 +132,7 @@ class Task:
         if span.__enter__() is not span:
             return
         self._span = span
-        account, ledger, board = Account(self._kind), sink.ledger, sink.board
-        parent = span.inner.get(context.TASK_KEY)
-        dict.__setitem__(span.inner, context.TASK_KEY, account)
+        ledger, board = sink.ledger, sink.board
         interval = self._interval or sink.settings.interval
         if mode == "per-task" and board is not None:
             sink.wait_for_sampler(_BOOT_WAIT)
@@ -101,22 +140,18 @@ class Task:
             with guarded("reading the GPU"), ledger.aside():
                 self._gpu = gpu.TaskGpu()
         with ledger.lock:
-            ledger.open(account, parent)
-            self._account = account
+            self._account = account = ledger.open(self._kind, span.inner.get(context.TASK_KEY), board)
             # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
             if mode != "off" and board is not None:
                 self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
+        dict.__setitem__(span.inner, context.TASK_KEY, account)
         first = account.first
-        numbers = self._first_numbers(first.numbers())
-        spans.details_of(span).keep(span, format.FIRST, format.numbers(format.FIRST, first.time, span.id, numbers))
+        _keep(span, _record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
         sink.task_began(mode, interval)
-        if mode == "per-task" and board is not None:
-            deadline = time.monotonic() + _FORK_WAIT
-            while not board.is_forked(self._slot, span.id) and time.monotonic() < deadline:
-                time.sleep(0.0005)
-        if not account.stepped and (loop := nvtx.running_loop()):
-            # If this runs before the block ends, the block has awaited and the thread has run other things.
-            self._loop_turned = loop.call_soon(setattr, account, "blurred", True)
+        if mode == "per-task":
+            _wait_for_fork(sink, self._slot, span, True)
+        loop = None if account.stepped else nvtx.running_loop()
+        self._turn = _this_turn(loop) if loop else None
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -133,6 +168,8 @@ class Task:
         except Exception as failure:
             failed("measuring a task", failure)
         finally:
+            if not measured and account is not None and span.sink.unforked[0]:
+                self._abandon(span.sink, span, account)
             span.__exit__(kind, error, traceback)
         if measured and self._on_finish is not None:
             try:
@@ -143,28 +180,38 @@ class Task:
 
     def _close(self, sink: Recorder, span: Span, account: Account) -> None:
         sink.wait_for_gpu()
-        ledger, seen = sink.ledger, None
+        ledger, slot, seen = sink.ledger, self._slot, None
+        if self._turn is not None and self._turn.loop is None:
+            account.blurred = True
         with ledger.lock:
             last = ledger.close(account)
-            if self._slot and sink.board is not None:
-                seen, self._slot = sink.board.withdraw(self._slot, span.id), 0
-        if self._loop_turned is not None:
-            self._loop_turned.cancel()
-        self._numbers = numbers = self._adjust(account.usage(last, seen, sink.writer.mapped), seen)
+            if slot and sink.board is not None:
+                self._slot = 0
+                seen = sink.board.withdraw(slot, span.id)
+        numbers = self._adjust(account.usage(last, seen, sink.writer.mapped), seen, account.first, last)
         if self._gpu is not None:
             with guarded("reading the GPU"), ledger.aside():
                 numbers[_GPU_FIELDS] = self._gpu.finish(span, seen)
-        records = format.numbers(format.FINAL, last.time, span.id, last.numbers())
-        records += format.numbers(format.USAGE, last.time, span.id, numbers)
-        span.details.keep(span, format.USAGE, records)
-        if span.details.delegate is not None:
+        self._numbers = numbers
+        final = _record(format.FINAL, last.time, span.id, last.numbers())
+        _keep(span, final + _record(format.USAGE, last.time, span.id, numbers))
+        if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
         sink.task_ended(self._mode)
+        if self._mode == "per-task":
+            _wait_for_fork(sink, slot, span, False)
+
+    def _abandon(self, sink: Recorder, span: Span, account: Account) -> None:
+        with sink.ledger.lock:
+            sink.ledger.drop(account)
+            if self._slot and sink.board is not None:
+                slot, self._slot = self._slot, 0
+                sink.board.withdraw(slot, span.id)
 
     def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
         return numbers
 
-    def _adjust(self, numbers: list[Any], seen: Any) -> list[Any]:
+    def _adjust(self, numbers: list[Any], seen: Any, first: Edge, last: Edge) -> list[Any]:
         return numbers
 
     # For `wrap.Scope`, which drives generators and coroutines.
@@ -184,6 +231,19 @@ class Task:
                 getattr(self._span.sink.ledger, which)(self._account)
         except Exception as error:
             failed("measuring a task", error)
+
+
+def _keep(span: Span, records: bytes) -> None:
+    """Store them, and have a new segment restate them along with the span's beginning."""
+    span.record += records
+    span.sink.store(records)
+
+
+def _wait_for_fork(sink: Recorder, slot: int, span: Span, forked: bool) -> None:
+    """Until the task's own sampler has come, or has gone."""
+    deadline = time.monotonic() + _FORK_WAIT
+    while slot and sink.board and sink.board.is_forked(slot, span.id) != forked and time.monotonic() < deadline:
+        time.sleep(0.0005)
 
 
 def _name_of(function: Any) -> str:

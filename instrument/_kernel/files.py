@@ -8,10 +8,17 @@ import sys
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 
 
+def raise_unless_the_kernels(error: OSError) -> None:
+    """A `TimeoutError` from the program's signal handler is an `OSError` too, but has no number."""
+    if error.errno is None:
+        raise error
+
+
 def read(path: str) -> bytes | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
+    except OSError as error:
+        raise_unless_the_kernels(error)
         return None
     try:
         data = chunk = os.read(descriptor, 4096)
@@ -20,7 +27,8 @@ def read(path: str) -> bytes | None:
             chunk = os.read(descriptor, 4096)
             data += chunk
         return data
-    except OSError:
+    except OSError as error:
+        raise_unless_the_kernels(error)
         return None
     finally:
         os.close(descriptor)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
 import sys
 import time
+import weakref
 from typing import Any
 
 from instrument._kernel import process
-from instrument._kernel.files import HAS_PROC, kibibytes
+from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels
 from instrument._kernel.process import PAGE, Io
 
 if sys.platform != "win32":
+    from os import pread
     from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
 _RUSAGE_THREAD = 1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_ANY_CHILD = os.WEXITED | os.WNOHANG | os.WNOWAIT if sys.platform == "linux" else 0
+_ANY_CHILD = os.WEXITED | os.WNOHANG | os.WNOWAIT if hasattr(os, "waitid") else 0
 
 Rusage = tuple[float, float, int, int, int, int]
 """User and system seconds, peak resident bytes, page faults, voluntary and involuntary switches."""
+
+_holders: weakref.WeakValueDictionary[int, ProcFile] = weakref.WeakValueDictionary()
 
 
 class ProcFile:
@@ -31,48 +35,57 @@ class ProcFile:
     """
 
     def __init__(self, path: str) -> None:
+        self.descriptor = -1
+        self.inode = self._device = 0
         self._path = path
-        self._descriptor = -1
-        self._identity = (0, 0)
-        self._open()
-
-    def _open(self) -> None:
-        self._descriptor = -1
-        if HAS_PROC:
-            with contextlib.suppress(OSError):
-                descriptor = os.open(self._path, os.O_RDONLY)
-                self._identity, self._descriptor = _identity(descriptor), descriptor
+        self._tools = os.close, os.fstat  # A finalizer may run after the module's names are gone.
+        self._missing = not HAS_PROC
+        self.recover()
 
     def read(self) -> bytes:
-        if self._descriptor < 0:
+        if self.descriptor < 0:
             return b""
         try:
-            return os.pread(self._descriptor, 4096, 0)
-        except OSError:
+            return pread(self.descriptor, 4096, 0)
+        except OSError as error:
+            raise_unless_the_kernels(error)
             return b""
 
     def recover(self) -> bool:
         """After a read that made no sense: open the file again if it was taken from us."""
-        if self._descriptor < 0 or _identity(self._descriptor) == self._identity:
+        if self._missing or _identity(self.descriptor) == (self._device, self.inode):
             return False
-        self._open()
+        self.descriptor = -1
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+        except OSError as error:
+            raise_unless_the_kernels(error)
+            self._missing = error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+            return False
+        # Another of our files may have lost this number, and would take this one's text for its own.
+        if (loser := _holders.get(descriptor)) is not None and loser.descriptor == descriptor:
+            loser.descriptor = -1
+        _holders[descriptor] = self
+        self.descriptor = descriptor
+        self._device, self.inode = _identity(descriptor) or (0, 0)
         return True
 
-    def __del__(self, close: Any = os.close, fstat: Any = os.fstat) -> None:
-        # Bound as defaults, because a finalizer may run after the module's names are gone.
+    def __del__(self) -> None:
+        close, fstat = self._tools
         try:
-            info = fstat(self._descriptor)
-            if (info.st_dev, info.st_ino) == self._identity:
-                close(self._descriptor)
+            info = fstat(self.descriptor)
+            if (info.st_dev, info.st_ino) == (self._device, self.inode):
+                close(self.descriptor)
         except OSError:
             pass
 
 
-def _identity(descriptor: int) -> tuple[int, int]:
+def _identity(descriptor: int) -> tuple[int, int] | None:
     try:
         info = os.fstat(descriptor)
-    except OSError:
-        return (0, 0)
+    except OSError as error:
+        raise_unless_the_kernels(error)
+        return None
     return info.st_dev, info.st_ino
 
 
@@ -84,87 +97,129 @@ class Own:
         self._io = ProcFile("/proc/self/io")
         self._statm = ProcFile("/proc/self/statm")
         self._status = ProcFile("/proc/self/status")
+        self._threads = ProcFile("/proc/self/task")
+        self._io_start = self._io_end = b"?"
+        self._raw_io = process.NO_IO
+        self._memory_text = b""
+        self._memory: tuple[int, int] | None = None
         # `ru_maxrss` is the peak mark, but never less than the size of whatever called `exec` to start us.
         self._floor = -1
+        self._mark: int | None = None
+        self._mark_faults = self._single_at = -1
 
     def _read(self, file: ProcFile) -> bytes:
         text = file.read()
         self.spent += len(text)
         return text
 
-    def io(self) -> Io | None:
-        """I/O of the process and the children that it reaped."""
-        file = self._io
-        found = process.parse_io(self._read(file))
-        return process.parse_io(self._read(file)) if found is None and file.recover() else found
+    def io(self, ours: Any) -> Io | None:
+        """I/O of the process and the children that it reaped, less `ours` and what was `spent` before."""
+        spent, text = self.spent, self._read(self._io)
+        # Mostly only the bytes read and the count of reads have changed, and the latter we do not want.
+        head, _, tail = text.partition(b"\n")
+        if not (head.startswith(b"rchar:") and tail.startswith(self._io_start) and tail.endswith(self._io_end)):
+            if (raw := process.parse_io(text)) is None:
+                return self.io(ours) if self._io.recover() else None
+            self._raw_io = raw
+            self._io_start, self._io_end = tail[: tail.find(b"\n") + 1], tail[tail.find(b"read_bytes") :]
+        raw = self._raw_io
+        return int(head[6:]) - ours[0] - spent, raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3]
 
     def memory(self) -> tuple[int, int] | None:
         """Resident bytes, and those of them that are backed by files."""
-        if not HAS_PROC:
-            state = process.stat(os.getpid())
-            return (state.resident, 0) if state else None
-        words = self._read(self._statm).split()
-        if len(words) != 7 and self._statm.recover():
-            words = self._read(self._statm).split()
-        return (int(words[1]) * PAGE, int(words[2]) * PAGE) if len(words) == 7 else None
+        text = self._read(self._statm)
+        if text and text == self._memory_text:
+            return self._memory
+        words = text.split()
+        if len(words) == 7 and words[4] == words[6] == b"0":
+            self._memory_text, self._memory = text, (int(words[1]) * PAGE, int(words[2]) * PAGE)
+            return self._memory
+        if self._statm.recover():
+            return self.memory()
+        state = self._stat()
+        return (state.resident, state.resident) if state else None
 
-    def peak(self, maxrss: int) -> int | None:
-        """The kernel's peak mark, given a fresh `ru_maxrss`, which mostly spares reading it."""
-        if 0 <= self._floor < maxrss:
-            return maxrss
-        mark = kibibytes(self._read(self._status), b"VmHWM:")
-        if mark is None and self._status.recover():
+    def peak(self, used: Rusage) -> int | None:
+        """The kernel's peak mark, given a fresh `process_usage`, which mostly spares reading it."""
+        if 0 <= self._floor < used[2]:
+            return used[2]
+        # Nothing becomes resident without a page fault.
+        if used[3] != self._mark_faults:
             mark = kibibytes(self._read(self._status), b"VmHWM:")
-        if mark is not None:
-            self._floor = maxrss if maxrss > mark else 0
-        return mark
+            if mark is None and self._status.recover():
+                mark = kibibytes(self._read(self._status), b"VmHWM:")
+            if mark is not None:
+                self._floor = used[2] if used[2] > mark else 0
+            self._mark, self._mark_faults = mark, used[3] or -1
+        return self._mark
 
-    def threads(self) -> int | None:
-        if HAS_PROC:
-            with contextlib.suppress(OSError):
-                if (links := os.stat("/proc/self/task").st_nlink) > 2:
-                    return links - 2
-        state = process.stat(os.getpid())
+    def reset_peak(self) -> int | None:
+        """Lower the peak mark to what is resident, by writing one byte. Returns the old mark, or None if it cannot."""
+        # Opened each time: a write through a descriptor that the program has reused would damage its file.
+        try:
+            descriptor = os.open("/proc/self/clear_refs", os.O_WRONLY)
+        except OSError as error:
+            raise_unless_the_kernels(error)
+            return None
+        try:
+            # Other threads run while we open or read a file, and a spike of theirs must not be wiped unseen.
+            used = process_usage()
+            for _ in range(3):
+                mark, faults = self.peak(used), used[3]
+                used = process_usage()
+                if used[3] == faults:
+                    break
+            self._mark_faults = -1
+            os.write(descriptor, b"5")
+            return max(mark or 0, used[2] if used[2] > self._floor else 0)
+        except OSError as error:
+            raise_unless_the_kernels(error)
+            return None
+        finally:
+            os.close(descriptor)
+
+    def threads(self, faults: int) -> int | None:
+        # A thread cannot be started without a page fault, but it can end without one.
+        if faults == self._single_at:
+            return 1
+        count = self._count_threads()
+        self._single_at = faults if count == 1 and faults else -1
+        return count
+
+    def _count_threads(self) -> int | None:
+        folder = self._threads
+        try:
+            info = os.fstat(folder.descriptor)
+            if info.st_ino == folder.inode and info.st_nlink > 2:
+                return info.st_nlink - 2
+        except OSError as error:
+            raise_unless_the_kernels(error)
+        folder.recover()
+        state = self._stat()
         return state.threads if state else None
 
-
-def reset_peak() -> bool:
-    """Lower the peak mark to what is resident now. Writes one byte."""
-    # Opened each time: a write through a descriptor that the program has reused would damage its file.
-    try:
-        descriptor = os.open("/proc/self/clear_refs", os.O_WRONLY)
-    except OSError:
-        return False
-    try:
-        return os.write(descriptor, b"5") == 1
-    except OSError:
-        return False
-    finally:
-        os.close(descriptor)
-
-
-def thread_io_file() -> ProcFile:
-    return ProcFile("/proc/thread-self/io")
-
-
-def _rusage(who: int) -> Rusage:
-    used = getrusage(who)
-    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7], used[14], used[15]
+    def _stat(self) -> process.Stat | None:
+        if not HAS_PROC:
+            return process.stat(os.getpid())
+        return process.parse_stat(os.getpid(), self._read(ProcFile("/proc/self/stat")))
 
 
 def process_usage() -> Rusage:
     if sys.platform == "win32":
         return (*os.times()[:2], 0, 0, 0, 0)
-    return _rusage(RUSAGE_SELF)
+    used = getrusage(RUSAGE_SELF)
+    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7], used[14], used[15]
 
 
-def reaped_usage() -> Rusage:
+def reaped_usage() -> tuple[float, float, int, int]:
+    """As the start of `Rusage`, for the children that were waited for. The peak is the largest one's."""
     if sys.platform == "win32":
-        return (0.0, 0.0, 0, 0, 0, 0)
-    return _rusage(RUSAGE_CHILDREN)
+        return (0.0, 0.0, 0, 0)
+    used = getrusage(RUSAGE_CHILDREN)
+    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7]
 
 
-def thread_cpu(*, fresh: bool) -> tuple[float, float]:
+def thread_cpu(fresh: bool) -> tuple[float, float]:
     """User and system seconds of this thread. `fresh` says that `process_usage` has just been called."""
     if sys.platform != "linux":
         return time.thread_time(), 0.0
@@ -175,14 +230,17 @@ def thread_cpu(*, fresh: bool) -> tuple[float, float]:
 
 
 def other_thread_cpu(native_id: int) -> float | None:
+    """None once the thread has ended, and where the system cannot tell."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        try:
             return time.clock_gettime(~native_id << 3 | 6)
+        except OSError as error:
+            raise_unless_the_kernels(error)
     return None
 
 
 def has_children() -> bool:
-    if sys.platform != "linux":
+    if not _ANY_CHILD:
         return True
     try:
         os.waitid(os.P_ALL, 0, _ANY_CHILD)

@@ -6,12 +6,14 @@ import os
 import sys
 import time
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from instrument._kernel.files import HAS_PROC, field, kibibytes, read
+from instrument._kernel.files import HAS_PROC, field, kibibytes, raise_unless_the_kernels, read
 
 PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01
+_FORKED_WITHOUT_EXEC = 0x40
 _STATES = {
     b"R": "running",
     b"S": "sleeping",
@@ -23,6 +25,15 @@ _STATES = {
 
 Io = tuple[int, int, int, int]
 """Bytes through read calls, through write calls, from storage and to storage."""
+NO_IO: Io = (0, 0, 0, 0)
+
+
+def plus(a: Io, b: Io) -> Io:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+
+
+def minus(a: Io, b: Sequence[int]) -> Io:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]
 
 
 class Stat(NamedTuple):
@@ -42,6 +53,8 @@ class Stat(NamedTuple):
     nice: int
     current_cpu: int | None = None
     reaped_faults: int = 0
+    forked: bool = True
+    """It has not called `exec`, or may not have, and so may share pages with its parent."""
 
 
 class Status(NamedTuple):
@@ -56,7 +69,10 @@ def stat(pid: int) -> Stat | None:
         from instrument._kernel import portable
 
         return portable.stat(pid)
-    text = read(f"/proc/{pid}/stat")
+    return parse_stat(pid, read(f"/proc/{pid}/stat"))
+
+
+def parse_stat(pid: int, text: bytes | None) -> Stat | None:
     if not text:
         return None
     # The name may hold spaces and brackets, so count from its end.
@@ -80,6 +96,7 @@ def stat(pid: int) -> Stat | None:
         int(at[16]),
         int(at[36]) if len(at) > 36 else None,
         int(at[8]),
+        int(at[6]) & _FORKED_WITHOUT_EXEC != 0,
     )
 
 
@@ -92,8 +109,8 @@ def cpu(state: Stat) -> tuple[float, float]:
             exact = time.clock_gettime(~state.pid << 3 | 2)
             system = exact * system / (user + system) if system else 0.0
             user = exact - system
-        except OSError:
-            pass
+        except OSError as error:
+            raise_unless_the_kernels(error)
     return user + state.reaped_user, system + state.reaped_system
 
 
@@ -144,7 +161,8 @@ def pid_space() -> str:
     boot = read("/proc/sys/kernel/random/boot_id") or host_name().encode()
     try:
         namespace = os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
+    except OSError as error:
+        raise_unless_the_kernels(error)
         namespace = 0
     return f"{zlib.crc32(boot):08x}{namespace:08x}"
 
@@ -153,5 +171,6 @@ def proc_is_ours() -> bool:
     """False in a pid namespace that kept its parent's `/proc`, where our pids name other processes."""
     try:
         return not HAS_PROC or os.readlink("/proc/self") == str(os.getpid())
-    except OSError:
+    except OSError as error:
+        raise_unless_the_kernels(error)
         return False

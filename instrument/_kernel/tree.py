@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from instrument._kernel import process
-from instrument._kernel.files import HAS_PROC, kibibytes, read
-from instrument._kernel.process import PAGE, Io, Stat
+from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels, read
+from instrument._kernel.process import NO_IO, PAGE, Io, Stat, plus
 
 SAMPLER_MODULE = "instrument._sampler"
 EXPORTER_MODULE = "instrument._export"
@@ -18,11 +18,24 @@ _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 _STALE_BYTES = 256 << 10
 
 
+class Branch(NamedTuple):
+    """A child, alive or not yet reaped, with everything below it."""
+
+    thread: int
+    """The thread that started it, or 0 where the kernel does not tell."""
+    cpu: float = 0.0
+    io: Io = NO_IO
+
+
 class Descendants(NamedTuple):
     alive: tuple[Stat, ...] = ()
     user: float = 0.0
     system: float = 0.0
-    io: Io = (0, 0, 0, 0)
+    io: Io = NO_IO
+    branches: Mapping[int, Branch] = {}
+    """By the child's pid."""
+    grown: Mapping[int, float] = {}
+    """By thread, the CPU that its branches have used since the reading before."""
 
 
 class _Share(NamedTuple):
@@ -32,17 +45,19 @@ class _Share(NamedTuple):
     resident_file: int
 
 
-def _children(state: Stat) -> list[int]:
+def _children(state: Stat) -> list[tuple[int, int]]:
+    """Each child's pid, and the thread that started it."""
     if not _HAS_CHILD_LISTS:
         from instrument._kernel import portable
 
-        return portable.children(state.pid)
+        return [(pid, 0) for pid in portable.children(state.pid)]
     tasks = f"/proc/{state.pid}/task"
     try:
         threads = os.listdir(tasks) if state.threads > 1 else [str(state.pid)]
-    except OSError:
+    except OSError as error:
+        raise_unless_the_kernels(error)
         return []
-    return [int(pid) for thread in threads for pid in (read(f"{tasks}/{thread}/children") or b"").split()]
+    return [(int(pid), int(one)) for one in threads for pid in (read(f"{tasks}/{one}/children") or b"").split()]
 
 
 def is_ours(pid: int) -> bool:
@@ -65,12 +80,17 @@ class Tree:
         self._newest_pid = self._walked_at = b""
         self._shares: dict[int, _Share] = {}
         self._io: dict[int, tuple[tuple[float, float], Io]] = {}
+        self._origins: dict[int, tuple[int, int]] = {}
+        """For each member, the child that it is or is below, and the thread that started that child."""
+        self._branches: dict[int, Branch] = {}
+        self._marks: dict[tuple[int, int, int], int | None] = {}
 
     def descendants(self, root: Stat) -> Descendants:
         """CPU and I/O here include zombies and what each descendant has reaped, but not `root` itself."""
         states = self._walk(root)
         user = system = 0.0
         known, self._io = self._io, {}
+        earlier, self._branches = self._branches, {}
         for state in states:
             times = process.cpu(state)
             user += times[0]
@@ -78,10 +98,20 @@ class Tree:
             # A process that used no CPU did no I/O.
             before = known.get(state.pid)
             io = before[1] if before and before[0] == times else process.io(state.pid)
-            if io := io or (before and before[1]):
-                self._io[state.pid] = times, io
-        a, b, c, d = (sum(io[index] for _, io in self._io.values()) for index in range(4))
-        return Descendants(tuple(s for s in states if s.status != "zombie"), user, system, (a, b, c, d))
+            io = io or (before[1] if before else NO_IO)
+            self._io[state.pid] = times, io
+            child, thread = self._origins[state.pid]
+            if branch := self._branches.get(child):
+                self._branches[child] = Branch(thread, branch.cpu + times[0] + times[1], plus(branch.io, io))
+            else:
+                self._branches[child] = Branch(thread, times[0] + times[1], io)
+        all_io, grown = NO_IO, dict[int, float]()
+        for child, branch in self._branches.items():
+            all_io = plus(all_io, branch.io)
+            if (more := branch.cpu - (earlier[child].cpu if child in earlier else 0.0)) > 0:
+                grown[branch.thread] = grown.get(branch.thread, 0.0) + more
+        alive = tuple(state for state in states if state.status != "zombie")
+        return Descendants(alive, user, system, all_io, self._branches, grown)
 
     def _walk(self, root: Stat) -> list[Stat]:
         # While the system has handed out no new pid, the tree has no new member. gVisor always says 0.
@@ -103,9 +133,9 @@ class Tree:
 
     def _search(self, root: Stat) -> tuple[list[Stat], bool]:
         found, whole = [root], True
-        known, self._ours = self._ours, {}
+        known, self._ours, self._origins = self._ours, {}, {}
         for parent in found:
-            for pid in _children(parent):
+            for pid, thread in _children(parent):
                 state = process.stat(pid)
                 if state is None:
                     whole = False
@@ -113,7 +143,19 @@ class Tree:
                     self._ours[key] = known[key] if key in known else is_ours(pid)
                     if not self._ours[key]:
                         found.append(state)
+                        self._origins[pid] = (pid, thread) if parent is root else self._origins[parent.pid]
         return found[1:], whole
+
+    def marks(self, members: Sequence[Stat]) -> dict[tuple[int, int], int]:
+        """The peak mark of each, by its pid and start."""
+        known, self._marks = self._marks, {}
+        for state in members:
+            key = state.pid, state.start, state.faults
+            if key in known:
+                self._marks[key] = known[key]
+            elif not (state.forked and _borrows_memory(state)):
+                self._marks[key] = process.status(state.pid).peak
+        return {key[:2]: mark for key, mark in self._marks.items() if mark is not None}
 
     def memory(self, members: Sequence[Stat]) -> int:
         """Resident bytes of these processes, with pages that they share counted once.

@@ -1,0 +1,250 @@
+import sys
+
+import pytest
+
+from tests.accuracy.measuring import measure, moved, seconds
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
+IDLE = 0.02
+
+
+def test_tasks_in_threads_each_get_their_own(job):
+    used, _ = measure(
+        job,
+        """
+        def round_of(prefix, wrap):
+            gate = threading.Barrier(3)
+            def one(name, cpu, size):
+                with task(prefix + name):
+                    burn(cpu / 2)
+                    gate.wait()
+                    with task(prefix + name + " inner"):
+                        burn(cpu / 2)
+                        move(size, 2 * size)
+                    gate.wait()
+            jobs = ("a", 0.3, 1000), ("b", 0.1, 70_000), ("idle", 0, 0)
+            together(*(wrap(lambda job=job: one(*job)) for job in jobs))
+
+        round_of("", lambda function: function)
+        with task("bound"):
+            burn(0.1)
+            round_of("bound ", instrument.bind)
+            with task("afterwards"):
+                burn(0.05)
+        with task("unbound"):
+            burn(0.1)
+            round_of("unbound ", lambda function: function)
+        with task("plain pool"):
+            together(lambda: burn(0.15), lambda: (burn(0.15), move(5, 6)))
+        """,
+    )
+    for prefix in ("", "bound ", "unbound "):
+        for name, cpu, size in ("a", 0.3, 1000), ("b", 0.1, 70_000), ("idle", 0, 0):
+            outer, inner = used[prefix + name], used[f"{prefix}{name} inner"]
+            assert (outer.cpu_time, inner.cpu_time) == (seconds(cpu), seconds(cpu / 2)), prefix + name
+            assert moved(outer) == moved(inner) == (size, 2 * size), prefix + name
+            assert outer.overlapped and inner.overlapped
+    assert (used["bound"].cpu_time, used["bound"].overlapped) == (pytest.approx(0.56, abs=0.02), False)
+    assert moved(used["bound"]) == (71_000, 142_000)
+    assert (used["afterwards"].cpu_time, used["afterwards"].overlapped) == (seconds(0.05), False)
+    assert (used["unbound"].cpu_time, used["unbound"].overlapped) == (pytest.approx(0.1, abs=0.01), True)
+    assert (used["plain pool"].cpu_time, moved(used["plain pool"])) == (seconds(0.3), (5, 6))
+
+
+def test_an_idle_task_is_not_charged_for_what_task_threads_and_the_main_thread_do_between_tasks(job):
+    used, _ = measure(
+        job,
+        """
+        began, over = threading.Event(), threading.Event()
+        @task("idle")
+        def idle():
+            began.set()
+            over.wait()
+        with ThreadPoolExecutor(2) as pool:
+            pool.submit(idle)
+            began.wait()
+            pool.submit(task("other")(int)).result()
+            pool.submit(burn, 0.1).result()
+            burn(0.1)
+            over.set()
+        """,
+    )
+    assert used["idle"].cpu_time < IDLE
+
+
+@pytest.mark.parametrize("sampler", ["shared", "off"])
+def test_a_subprocess_goes_to_the_task_that_started_it(job, sampler):
+    used, truth = measure(
+        job,
+        """
+        if os.environ["INSTRUMENT_SAMPLER"] != "off":
+            wait_for_sampler()
+        for first in ("waits", "others"):
+            gate, ran, left = threading.Barrier(3), threading.Event(), threading.Semaphore(0)
+            def waits():
+                with task(first + " waits"):
+                    gate.wait()
+                    start = time.thread_time()
+                    truth[first] = run_burner(0.4, "open('/dev/null', 'wb').write(bytes(1 << 20))")
+                    truth[first] += time.thread_time() - start
+                    if first == "others":
+                        ran.set()
+                        left.acquire(), left.acquire()
+                ran.set()
+            def other(name, cpu):
+                with task(f"{first} {name}"):
+                    gate.wait()
+                    burn(cpu)
+                    ran.wait()
+                left.release()
+            together(waits, lambda: other("computes", 0.3), lambda: other("sleeps", 0))
+        """,
+        {"INSTRUMENT_SAMPLER": sampler},
+    )
+    for first in ("waits", "others"):
+        # With no sampler, a subprocess that no edge saw is given out by guesswork.
+        slack = 0.012 if sampler == "shared" else 0.08
+        assert used[f"{first} waits"].cpu_time == pytest.approx(getattr(truth, first), abs=slack)
+        assert used[f"{first} computes"].cpu_time == pytest.approx(0.3, abs=slack)
+        assert used[f"{first} sleeps"].cpu_time < slack
+        assert used[f"{first} waits"].write_bytes == pytest.approx(1 << 20, rel=slack / 0.4)
+
+
+def test_two_tasks_with_a_subprocess_each(job):
+    used, truth = measure(
+        job,
+        """
+        gate, first_over = threading.Barrier(2), threading.Event()
+        @task("short")
+        def short():
+            gate.wait()
+            truth["short"] = run_burner(0.2)
+        @task("long")
+        def long():
+            child = subprocess.Popen(burner(0.5, "while time.process_time() < 0.3: pass\\ninput()"), stdin=-1, stdout=-1)
+            gate.wait()
+            first_over.wait()
+            truth["long"] = float(child.communicate(b"\\n")[0])
+        together(lambda: (short(), first_over.set()), long)
+        """,
+    )
+    assert used["short"].cpu_time == pytest.approx(truth.short, abs=0.015)
+    assert used["long"].cpu_time == pytest.approx(truth.long, abs=0.015)
+
+
+def test_coroutines_on_one_loop_each_get_their_own(job):
+    used, truth = measure(
+        job,
+        """
+        async def steps(cpu, size):
+            for _ in range(5):
+                burn(cpu / 5)
+                move(size, size)
+                await asyncio.sleep(0.001)
+
+        @task("outer")
+        async def outer():
+            burn(0.05)
+            with task("block inside"):
+                await steps(0.1, 7)
+
+        async def around(name):
+            with task(name):
+                await steps(0.05, 1)
+
+        async def no_await():
+            await asyncio.sleep(0.001)
+            with task("no await"):
+                burn(0.05)
+
+        @task("parent")
+        async def parent():
+            await asyncio.gather(task("left")(steps)(0.1, 1), task("right")(steps)(0.05, 2))
+
+        @task("spawns")
+        async def spawns():
+            child = await asyncio.create_subprocess_exec(*burner(0.3), stdout=-1)
+            truth["child"] = float((await child.communicate())[0])
+
+        @task("offloads")
+        async def offloads():
+            await asyncio.to_thread(task("offloaded")(burn), 0.1)
+            await asyncio.to_thread(burn, 0.1)
+
+        async def main():
+            idle = task("idle")(asyncio.sleep)(0.05)
+            await asyncio.gather(
+                task("a")(steps)(0.2, 100), idle, outer(), steps(0.1, 9), around("around"), no_await(), parent()
+            )
+            await asyncio.gather(task("among plain ones")(steps)(0.05, 3), steps(0.1, 9))
+            await around("around, alone")
+            await asyncio.gather(spawns(), task("computes")(steps)(0.3, 0))
+            await offloads()
+        asyncio.run(main())
+        """,
+    )
+    expected = {"a": (0.2, 500), "idle": (0, 0), "outer": (0.15, 35), "block inside": (0.1, 35), "no await": (0.05, 0)}
+    expected |= {"parent": (0.15, 15), "left": (0.1, 5), "right": (0.05, 10), "computes": (0.3, 0)}
+    for name, (cpu, size) in expected.items():
+        assert (used[name].cpu_time, moved(used[name]), used[name].overlapped) == (seconds(cpu), (size, size), True), (
+            name
+        )
+    assert (used["around"].cpu_time, moved(used["around"]), used["around"].overlapped) == (None, (None, None), True)
+    for name, cpu, size in ("among plain ones", 0.05, 15), ("around, alone", 0.05, 5):
+        assert (used[name].cpu_time, moved(used[name]), used[name].overlapped) == (seconds(cpu), (size, size), False)
+    assert used["spawns"].cpu_time == pytest.approx(truth.child, abs=0.015)
+    assert used["offloads"].cpu_time == pytest.approx(0.2, abs=0.015)
+
+
+def test_a_thousand_coroutines(job):
+    used, _ = measure(
+        job,
+        """
+        async def one(number):
+            await asyncio.sleep(0)
+            burn(0.1 if number % 500 == 7 else 0)
+            move(number, 0)
+            await asyncio.sleep(0)
+        async def main():
+            await asyncio.gather(*(task(str(number))(one)(number) for number in range(1000)))
+        import gc
+        gc.disable()  # A collection is charged to whoever set it off.
+        asyncio.run(main())
+        """,
+    )
+    assert [usage.read_bytes for _, usage in sorted(used.items(), key=lambda item: int(item[0]))] == list(range(1000))
+    assert (used.pop("7").cpu_time, used.pop("507").cpu_time) == (seconds(0.1), seconds(0.1))
+    assert max(usage.cpu_time for usage in used.values()) < IDLE
+    assert all(usage.overlapped for usage in used.values())
+
+
+def test_a_generator_is_charged_for_its_own_steps(job):
+    used, _ = measure(
+        job,
+        """
+        def produce():
+            for _ in range(4):
+                burn(0.03)
+                move(10, 20)
+                yield
+        def consume():
+            burn(0.03)
+            move(1000, 1000)
+            together(lambda: burn(0.02))
+
+        with task("consumer"):
+            for _ in task("here")(produce)():
+                consume()
+        moving = task("moves")(produce)()
+        for _ in range(5):
+            together(lambda: (next(moving, None), burn(0.02)))
+            consume()
+        dropped = task("dropped")(produce)()
+        next(dropped)
+        consume()
+        together(dropped.close)
+        """,
+    )
+    for name, steps in ("here", 4), ("moves", 4), ("dropped", 1):
+        assert (used[name].cpu_time, moved(used[name])) == (seconds(0.03 * steps), (10 * steps, 20 * steps)), name
+    assert (used["consumer"].cpu_time, moved(used["consumer"])) == (pytest.approx(0.33, abs=0.015), (4040, 4080))
