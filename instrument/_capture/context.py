@@ -9,6 +9,8 @@ from typing import Any
 from opentelemetry import context, trace
 from opentelemetry.context import Context
 
+from instrument._capture.primitives import hold_variables
+
 SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
 TASK_KEY = context.create_key("instrument-task")
 # With a provider, other libraries' spans come between ours. This finds the nearest of ours above them.
@@ -32,7 +34,14 @@ def _context_variable() -> contextvars.ContextVar[Context] | None:
 VARIABLE = _context_variable()
 get: Callable[[], Context] = context.get_current if VARIABLE is None else VARIABLE.get
 # Contexts are put back by value and not by token: a token is no good in the thread that closes a generator.
-put: Callable[[Context], Any] = context.attach if VARIABLE is None else VARIABLE.set
+set_bare: Callable[[Context], Any] = context.attach if VARIABLE is None else VARIABLE.set
+
+
+def put(value: Context) -> None:
+    held = hold_variables()
+    set_bare(value)
+    del held
+
 
 # `PROVIDER_SLOT.get(PROVIDER_NAME, True)` is None while the program has set no provider.
 PROVIDER_SLOT: dict[str, Any] = vars(trace)

@@ -14,7 +14,7 @@ from instrument._journal import format
 
 # ruff: noqa: F405
 _get_context = context.get
-_put_context = context.put
+_set_context = context.set_bare
 _Context = Context
 _SPAN_KEY = context.SPAN_KEY
 _PROVIDER_SLOT = context.PROVIDER_SLOT
@@ -138,7 +138,8 @@ class Span:
                 sink.append(record, 0)
             self.inner = inner = copy_as(_Context, outer)
             set_item(inner, _SPAN_KEY, self)
-            _put_context(inner)
+            _held = hold_variables()
+            set_variable(_set_context, inner)
             return self
         except BaseException as error:
             _state.rare.interrupted(self, error)
@@ -158,7 +159,8 @@ class Span:
                 _state.rare.leave(self, error)
                 return
             record = end_record(clock(), self.id)
-            _put_context(self.outer)
+            _held = hold_variables()
+            set_variable(_set_context, self.outer)
             self.inner = self.outer = None
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
             sink.open.discard(self)

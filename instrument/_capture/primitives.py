@@ -5,8 +5,10 @@ The compiled hot path takes the same names from `primitives.h`, and a test holds
 
 from __future__ import annotations
 
+import contextvars
 import operator
 import struct
+import sys
 from _random import Random as _Generator
 from _thread import get_ident as thread_id
 from time import monotonic_ns as clock
@@ -21,11 +23,13 @@ __all__ = [
     "clock",
     "copy_as",
     "end_record",
+    "hold_variables",
     "lookup",
     "new_object",
     "random_bits",
     "reseed",
     "set_item",
+    "set_variable",
     "simple_attributes",
     "store",
     "thread_id",
@@ -50,7 +54,10 @@ byte_at = operator.getitem
 # A Context is a dict that refuses changes.
 set_item = dict.__setitem__
 store: Any = getattr(operator, "call", lambda function, argument: function(argument))
-copy_as = store
+copy_as = set_variable = store
+# Before Python 3.12 the collector can run inside `ContextVar.set`. A finalizer that opens a span then frees the
+# mapping that is being read, and the interpreter crashes, unless someone holds it.
+hold_variables: Any = contextvars.copy_context if sys.version_info < (3, 12) else tuple
 
 
 def reseed(seed: bytes) -> None:
