@@ -1,12 +1,13 @@
 """A flight recorder for Python jobs: where the time went, what each task used, and what was running when it died."""
 
-from instrument._capture.api import configure, iterate, library, load, profile
+from instrument._capture.api import configure, iterate, library, profile
 from instrument._capture.carry import bind, environ
 from instrument._capture.flush import flush
 from instrument._capture.monitor import ResourceMonitor
 from instrument._capture.spans import mark
 from instrument._capture.task import monitored
 from instrument._journal.usage import Usage
+from instrument._load import load
 
 __all__ = [
     "ResourceMonitor",

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from instrument import _settings
 from instrument._capture import flush, recorder
 from instrument._journal.model import Mark, Span
-from instrument._journal.recording import Recording
+from instrument._recording import Recording
 
 __all__ = ["capture"]
 

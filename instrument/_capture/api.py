@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
 from opentelemetry import trace
 
 from instrument import _settings
-from instrument._capture import flush, hot, recorder, spans, values
+from instrument._capture import hot, recorder, spans, values
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from instrument._journal.recording import Recording
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -107,17 +106,3 @@ def configure(**settings: Unpack[_Settings]) -> None:
     """Set any `INSTRUMENT_*` setting from code, by its lower-case name. `None` hands it back to the environment."""
     _settings.update(settings)
     recorder.reconsider()
-
-
-def load(path: str | os.PathLike[str] | None = None) -> Recording:
-    """A recording, by its run's id or folder. By default this process's, or else the latest."""
-    from instrument._control import spools
-    from instrument._journal import layout
-    from instrument._journal.recording import Recording
-
-    if path is None and recorder.recorders:
-        flush.copy_spool(own := recorder.recorders[-1])
-        return Recording(own.place.folder)
-    return Recording(
-        spools.collect(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
-    )

@@ -42,6 +42,13 @@ def main(args: argparse.Namespace) -> int:
     summary = _read(run := Run(_arguments.run_folder(args.run)))
     if args.by == "rank" and all(process.rank is None for process in summary.processes):
         raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
+    if args.html:
+        from instrument._views import html
+
+        page = html.render(summary, run)
+        with open(args.html, "w", encoding="utf-8") as file:
+            file.write(page)
+        print(f"Wrote {args.html}", file=sys.stderr)
     if args.graph:
         if not summary.table.engine_tasks:
             raise InstrumentError(f"run {summary.id} has no task graph. Turn on the Dask, Ray or Parsl integration")

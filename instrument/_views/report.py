@@ -43,8 +43,10 @@ def show(summary: Summary, screen: Screen, findings: Findings | None = None, *, 
         screen.line()
         screen.line("Advice", "bold")
     for advice in findings.advice:
-        screen.paragraph(f"- {printable(advice.text)}", indent="  ")
+        screen.paragraph(f"- {printable(advice.headline)}", indent="  ")
         screen.paragraph(f"  {printable(advice.evidence)}", "dim", indent="  ")
+        for system, flags in advice.spellings:
+            screen.line(f"    {system:<12}{flags}", "cyan")
     _caveats(summary, screen)
 
 

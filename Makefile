@@ -1,0 +1,55 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# What `make test` installs beside the package, and passes to pytest.
+EXTRAS ?= grpc,html,prometheus,dask,ray,parsl
+GROUPS ?= test workloads lint
+TESTS ?= -n 3
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# The hot path is compiled in place, so a change to it must install again.
+BUILT := pyproject.toml setup.py instrument/_capture/primitives.h $(foreach types,$(wildcard instrument/*/*.pxd),$(types) $(types:.pxd=.py))
+
+.PHONY: demo test test-gpu lint bench bench-all clean
+
+demo: $(VENV)/.package
+	$(BIN)/instrument run examples/index_stdlib.py
+
+test: $(VENV)/.tests
+	$(BIN)/python -m pytest $(TESTS)
+
+test-gpu: $(VENV)/.package
+	$(INSTALL) pytest pytest-timeout
+	$(BIN)/python -m pytest -m gpu tests/gpu/test_hardware.py
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py
+
+bench-all: bench
+	for name in accuracy sampler views memory dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+clean:
+	rm -rf $(VENV) build *.egg-info instrument/*/*.so
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.package: $(BUILT) | $(BIN)/uv
+	$(INSTALL) --reinstall-package instrument-sdk --editable .
+	touch $@
+
+$(VENV)/.tests: $(BUILT) | $(BIN)/uv
+	$(INSTALL) --reinstall-package instrument-sdk --editable ".[$(EXTRAS)]" $(addprefix --group ,$(GROUPS))
+	touch $@ $(VENV)/.package
+
+$(VENV)/.bench: $(VENV)/.tests
+	$(INSTALL) --group bench
+	touch $@
