@@ -10,6 +10,7 @@ from typing import Any
 
 from instrument._errors import InstrumentError
 from instrument._journal.format import VERSION
+from instrument._kernel.refusals import tolerated
 
 PROGRAM, SAMPLER = "p", "s"
 MARKER = "run.json"
@@ -39,10 +40,9 @@ def cursor_path(folder: str, journal: str) -> str:
 
 
 def names_in(folder: str) -> list[str]:
-    try:
+    with tolerated(), contextlib.suppress(ValueError):
         return os.listdir(folder)
-    except (OSError, ValueError):
-        return []
+    return []
 
 
 def journals(folder: str) -> dict[str, list[int]]:
@@ -69,7 +69,7 @@ def write_file(path: str, data: bytes, size: int = 0) -> None:
 
 
 def remove(path: str) -> None:
-    with contextlib.suppress(OSError):
+    with tolerated():
         os.unlink(path)
 
 
@@ -97,10 +97,9 @@ def parse_json(data: bytes) -> dict[str, Any]:
 
 def read_json(path: str) -> dict[str, Any]:
     """The object in a small file, or an empty one if it is missing or damaged."""
-    try:
+    with tolerated(), contextlib.suppress(ValueError):
         return parse_json(read_file(path, 1 << 20))
-    except (OSError, ValueError):
-        return {}
+    return {}
 
 
 def read_count(path: str, key: str) -> int:

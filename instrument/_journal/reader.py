@@ -287,7 +287,7 @@ def _find_record(data: bytes, start: int, budget: int) -> tuple[int, int]:
 def _is_torn(rest: bytes) -> bool:
     """Whether these last bytes are one record that a kill cut short, which is no damage."""
     size = HEAD.unpack_from(rest.ljust(HEAD.size, b"\0"))[2]
-    return len(rest.rstrip(b"\0")) < size <= format.MAX_RECORD or not any(rest[: HEAD.size])
+    return len(rest.rstrip(b"\0")) < max(size, SMALLEST) <= format.MAX_RECORD or not any(rest[: HEAD.size])
 
 
 def _note(span: Span, kind: int, flags: int, time: int, text: str, values: dict[str, attributes.Value]) -> Mark | None:

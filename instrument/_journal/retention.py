@@ -7,13 +7,13 @@ is the total. Only when that nears the cap does a writer look, delete, and corre
 
 from __future__ import annotations
 
-import contextlib
 import os
 
 from instrument._journal import layout, sweep
 from instrument._journal.sweep import BLOCK
 from instrument._kernel import cgroup, mounts
 from instrument._kernel.locks import locked
+from instrument._kernel.refusals import tolerated
 
 _TALLY, _STATE = ".tally", ".retention.json"
 # Shares of the cap: where deleting starts, and where it stops.
@@ -21,6 +21,7 @@ _HIGH, _LOW = 0.9, 0.8
 # A journal's small files, and its run's folder and marker.
 _OVERHEAD = 4 * BLOCK
 _PATIENCE = 2.0
+_UNKNOWN = 1 << 100
 
 
 def cap(root: str, max_size: int) -> int:
@@ -47,10 +48,11 @@ class Retention:
             writers = layout.read_count(os.path.join(self._root, _STATE), "writers")
             wanted = min(wanted, self.cap // max(32, 4 * writers)) // BLOCK * BLOCK
         size = max(least, wanted)
-        with contextlib.suppress(OSError):
-            used = self._add(size + _OVERHEAD * first)
-            if used > self.cap * _HIGH and self._make_room(own, size, urgent=used > self.cap) > self.cap * _HIGH:
-                return least
+        with tolerated():
+            used = self._add(charge := size + _OVERHEAD * first)
+            # One look half way, to count the writers before their segments have taken all the room.
+            if used > self.cap * _HIGH or used - charge <= self.cap // 2 < used:
+                return least if self._make_room(own, charge, used) > self.cap * _HIGH else size
         return size
 
     def _add(self, size: int) -> int:
@@ -59,26 +61,32 @@ class Retention:
             fresh = not os.fstat(descriptor).st_size
             os.write(descriptor, bytes(size // BLOCK))
             # A new tally knows nothing of what is already there.
-            return self.cap + 1 if fresh else os.fstat(descriptor).st_size * BLOCK
+            return _UNKNOWN if fresh else os.fstat(descriptor).st_size * BLOCK
         finally:
             os.close(descriptor)
 
-    def _make_room(self, own: str, size: int, *, urgent: bool) -> int:
-        """Returns what is in use afterwards, or 0 if another writer is seeing to it."""
+    def _make_room(self, own: str, size: int, used: int) -> int:
+        """Returns what is in use afterwards."""
         tally, state = os.path.join(self._root, _TALLY), os.path.join(self._root, _STATE)
+        urgent = used > self.cap
         with locked(self._root, wait=_PATIENCE if urgent else False) as held:
             if not held and not urgent:
-                return 0
+                return used  # Another writer is seeing to it.
             before = os.path.getsize(tally)
+            if self._seen_to(before * BLOCK, used, size):
+                return self._add(size)
             found = sweep.Sweep(self._root, own)
-            if found.used + size > self.cap * _HIGH:
-                found.free(found.used + size - int(self.cap * _LOW), must=found.used + size - int(self.cap * _HIGH))
+            found.free(high=int(self.cap * _HIGH) - size, low=int(self.cap * _LOW) - size)
+            if found.dropped_runs or found.used + size > self.cap // 4:
                 values = {"dropped_runs": dropped_runs(self._root) + found.dropped_runs, "writers": found.writers}
                 layout.write_json(state, values)
+            if not held:
+                return used  # The holder is slow or stopped, and the tally is still its to correct.
             # What others have added meanwhile stays.
             blocks = (found.used + size) // BLOCK + max(0, os.path.getsize(tally) - before)
             os.truncate(tally, blocks)
         return blocks * BLOCK
 
-    def make_room(self, size: int, own: str) -> None:
-        self.claim(own, size)
+    def _seen_to(self, now: int, earlier: int, size: int) -> bool:
+        """Whether another writer made room while this one waited. Its count left out our own segment."""
+        return now < earlier < _UNKNOWN and now + size <= self.cap * _HIGH

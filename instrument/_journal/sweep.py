@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import time
@@ -12,10 +11,14 @@ from typing import NamedTuple
 
 from instrument._journal import fate, format, layout, reader
 from instrument._journal.model import State
+from instrument._kernel.refusals import tolerated
 
 BLOCK = 4096
-_OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|lock)(\.[0-9a-f]{8})?(\.tmp)?")
-_OF_A_RUN = re.compile(r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp|clock\.\w+\.json")
+_OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?")
+_OF_A_RUN = re.compile(
+    r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
+    r"|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
+)
 # A run with no journal may be just starting.
 _STARTING = 60
 # A journal from another host or container counts as live until it has been left alone for this long.
@@ -50,7 +53,7 @@ class _Run:
         for name in layout.names_in(folder):
             part = _OF_A_JOURNAL.fullmatch(name)
             if part or name == layout.MARKER or _OF_A_RUN.fullmatch(name):
-                with contextlib.suppress(OSError):
+                with tolerated():
                     self._note(name, os.lstat(os.path.join(folder, name)), part and part[1])
         self.size = BLOCK + sum(self.sizes.values())
 
@@ -101,20 +104,20 @@ class Sweep:
         self.used = 3 * BLOCK + sum(run.size for run in self._runs)
         self.dropped_runs = self.writers = 0
 
-    def free(self, wanted: int, must: int) -> None:
-        """Delete `wanted` bytes: finished runs, then the oldest segments of live ones. What is exported goes first.
+    def free(self, high: int, low: int) -> None:
+        """If more than `high` bytes are used, delete down to `low`. At each step what is exported goes first.
 
-        Journals that cannot be judged from here lose their last segments only to reach `must` bytes.
+        The steps: finished runs, the oldest segments of live ones, and only if need be the journals of other hosts
+        and containers, which cannot be judged from here.
         """
-        goal, limit = self.used - wanted, self.used - must
         for run in self._runs:
             run.judge()
         self.writers = sum(j.state == "running" for run in self._runs for j in run.journals.values())
-        self._remove_runs({"dead"}, goal)
-        self._remove_segments({"dead"}, goal)
-        if self.used > limit:
-            self._remove_runs({"dead", "unknown"}, goal)
-            self._remove_segments({"dead", "unknown"}, goal)
+        overs: list[set[State]] = [{"dead"}, {"dead", "unknown"}]
+        for over in overs:
+            if self.used > high:
+                self._remove_runs(over, low)
+                self._remove_segments(over, low)
 
     def _remove_runs(self, over: set[State], goal: int) -> None:
         finished = [
@@ -132,7 +135,7 @@ class Sweep:
                 self._remove(run, name)
             if layout.hidden_from_git(run.folder):
                 layout.remove(os.path.join(run.folder, layout.IGNORE))
-            with contextlib.suppress(OSError):
+            with tolerated():
                 os.rmdir(run.folder)
             self.used -= BLOCK
             self.dropped_runs += 1
@@ -155,14 +158,14 @@ class Sweep:
             journal = run.journals[name]
             if len(journal.segments) == 1:
                 # With its last segment goes the only count of its spans.
-                with contextlib.suppress(OSError):
+                with tolerated():
                     dropped[run.folder] += reader.count_spans(run.folder, name, number)
                 for other in journal.others:
                     self._remove(run, other)
             self._remove(run, journal.segments.pop(0).name)
         for folder, count in (+dropped).items():
             path = os.path.join(folder, layout.DROPPED)
-            with contextlib.suppress(OSError):
+            with tolerated():
                 layout.write_json(path, {"spans": layout.read_count(path, "spans") + count})
 
     def _remove(self, run: _Run, name: str) -> None:

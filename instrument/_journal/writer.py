@@ -21,6 +21,7 @@ from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._journal.sweep import BLOCK
 from instrument._kernel import mapping, mounts
+from instrument._kernel.refusals import exists
 
 FIRST_SEGMENT = 16 << 10
 LARGEST_SEGMENT = 1 << 20
@@ -153,12 +154,12 @@ class Writer:
 
     def check(self) -> None:
         """Start a new segment if this one was deleted, where stores reach nobody, or if the wall clock has stepped."""
-        if not os.path.exists(self._path(self._number)) or self._anchor() != self.wall_offset:
+        if not exists(self._path(self._number)) or self._anchor() != self.wall_offset:
             self._exclusively(self._seal)
             self.append(format.facts(format.PROCESS, time.monotonic_ns(), 0, {}))
 
     def warn_if_deleted(self) -> bool:
-        if deleted := bool(self._number) and not os.path.isdir(self.folder):
+        if deleted := bool(self._number) and not exists(self.folder):
             warn_once("disk", f"{self.folder} was deleted while recording; the spans until then are gone.")
         return deleted
 
@@ -200,7 +201,7 @@ class Writer:
             os.replace(unready, path)
         except BaseException:
             layout.remove(unready)
-            if os.path.exists(path):
+            if exists(path):
                 self._number, self._end = number, 0  # Interrupted once it was published: a reader may be in it.
             raise
         self._segment, self._number, self.mapped, self._sealed = segment, number, size, False
@@ -215,4 +216,9 @@ class Writer:
             if spare < least:
                 raise OSError(errno.ENOSPC, "the disk is full, or nearly")
             wanted = min(wanted, spare)
+        # Going past `ulimit -f` raises a signal, which not every program ignores.
+        if (largest := mapping.largest_file()) is not None:
+            if largest // BLOCK * BLOCK < least:
+                raise OSError(errno.EFBIG, "the limit on file size is too low")
+            wanted = min(wanted, largest)
         return self._retention.claim(self.folder, least, wanted, first=not self._number)

@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+from instrument._kernel.refusals import tolerated
+
 
 @contextlib.contextmanager
 def locked(path: str, *, wait: bool | float = True) -> Iterator[bool]:
@@ -21,7 +23,7 @@ def locked(path: str, *, wait: bool | float = True) -> Iterator[bool]:
     import fcntl
 
     descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + wait
+    deadline, nap = time.monotonic() + wait, 0.001
     try:
         while True:
             held = True
@@ -29,14 +31,16 @@ def locked(path: str, *, wait: bool | float = True) -> Iterator[bool]:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait is True else fcntl.LOCK_NB))
             except BlockingIOError:
                 held = False
-            except OSError:
-                pass  # Some network file systems have no locks; going on is better than never.
+            except OSError as error:
+                # Some network file systems have no locks; going on is better than never.
+                if error.errno is None:
+                    raise
             if held or time.monotonic() >= deadline:
                 break
-            time.sleep(0.002)
+            time.sleep(nap := min(2 * nap, 0.05))
         yield held
     finally:
         # A child forked meanwhile shares the lock, so closing alone would not free it.
-        with contextlib.suppress(OSError):
+        with tolerated():
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import mmap
 import os
 import sys
 from typing import Any
+
+from instrument._kernel.refusals import tolerated
 
 _MAP_FIXED = 0x10
 _MADV_WIPEONFORK = 18
@@ -23,6 +24,16 @@ def create(path: str, size: int) -> mmap.mmap:
         return _map(descriptor, size)
     finally:
         os.close(descriptor)
+
+
+def largest_file() -> int | None:
+    """This process's limit on the size of a file."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def attach(path: str) -> mmap.mmap:
@@ -85,7 +96,7 @@ def _libc_mmap() -> Any:
 def populate(area: mmap.mmap) -> None:
     """Fault in a new, empty mapping now, so that its memory and disk bytes fall due at one known moment."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with tolerated():
             area.madvise(_MADV_POPULATE_WRITE)
             return
     area[:: mmap.PAGESIZE] = bytes(-(-len(area) // mmap.PAGESIZE))
@@ -94,7 +105,7 @@ def populate(area: mmap.mmap) -> None:
 def release_pages(area: mmap.mmap) -> None:
     """Take the mapping's pages out of this process's resident memory. The file keeps their contents."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with tolerated():
             area.madvise(mmap.MADV_DONTNEED)
 
 
@@ -104,7 +115,7 @@ def fork_flag() -> mmap.mmap:
         page = mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY)
     else:
         page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
+        with tolerated():
             page.madvise(_MADV_WIPEONFORK)
     page[0] = 1
     return page

@@ -1,0 +1,24 @@
+"""Tells the system's errors from the program's own.
+
+A signal handler runs wherever the thread happens to be, and the `TimeoutError` that it raises is an `OSError` too.
+It has no error number, and must reach the program.
+"""
+
+from __future__ import annotations
+
+import os
+
+
+class tolerated:
+    """`with tolerated():` goes on after the block if the system refuses something in it."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and error.errno is not None
+
+
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, this catches nothing."""
+    return os.access(path, os.F_OK, effective_ids=os.access in os.supports_effective_ids)

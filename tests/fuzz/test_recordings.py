@@ -1,0 +1,8 @@
+import sys
+
+from tests.jobs import ROOT
+
+
+def test_mutated_recordings_crash_no_reader(job):
+    done = job.command([sys.executable, "-m", "tests.fuzz.recordings", "--cases", "120"], {"PYTHONPATH": ROOT})
+    assert done.stdout.startswith("120 cases, 0 distinct failures")
