@@ -8,45 +8,67 @@ import time
 _SHARE, _DEFAULT_INTERVAL, _MOST = 0.025, 0.1, 0.5
 # CPU seconds that can be saved up, so that a short job is sampled at the full rate.
 _SAVINGS = 0.05
-# Forks and copies cost CPU too, but must not stop the samples for longer than this.
-_LONGEST_PAUSE_FOR_OTHER_WORK = 1.0
+# One sample of a large tree can use up seconds of the budget. Light series may go on within this part of it.
+_FOR_LIGHT = 0.4
+# Forks and copies cost CPU too, but may not take more than this part from the samples.
+_FOR_OTHER_WORK = 0.4
 SHORTEST_INTERVAL = 0.001
 
 
 class Budget:
     def __init__(self) -> None:
-        self.resume_at = 0.0
-        """No sample should be taken before this time."""
         self._credit = _SAVINGS
         self._wall, self._cpu = time.monotonic(), time.process_time()
+        self._resume_at = self._light_at = 0.0
+        self._cost = self._light_cost = 0.0
+        self._shortest: float | None = None
 
-    def settle(self, interval: float, cpu_before_samples: float) -> None:
-        """Call this after sampling, to pay for all the CPU used since the last call."""
-        share = min(_MOST, _SHARE * max(1.0, _DEFAULT_INTERVAL / interval))
+    def resume_at(self, light: bool = False) -> float:
+        """No sample should be taken before this time."""
+        return min(self._resume_at, self._light_at) if light else self._resume_at
+
+    def charge(self, interval: float, cpu_before: float, light: bool = False) -> None:
+        """Note a sample just taken. It counts from the next `settle`, so that all series of one tick fare alike."""
+        cost = time.process_time() - cpu_before
+        self._cost += cost
+        self._light_cost += cost * light
+        self._shortest = min(interval, self._shortest or interval)
+
+    def settle(self) -> None:
+        if self._shortest is None:
+            return
+        share = min(_MOST, _SHARE * max(1.0, _DEFAULT_INTERVAL / self._shortest))
         wall, cpu = time.monotonic(), time.process_time()
-        credit = min(_SAVINGS, self._credit + (wall - self._wall) * share) - (cpu - self._cpu)
-        self._credit = max(credit, -max(cpu - cpu_before_samples, _LONGEST_PAUSE_FOR_OTHER_WORK * share))
-        self._wall, self._cpu = wall, cpu
-        self.resume_at = wall - self._credit / share if self._credit < 0 else 0.0
+        earned = (wall - self._wall) * share
+        other = min(cpu - self._cpu - self._cost, earned * _FOR_OTHER_WORK)
+        self._credit = min(_SAVINGS, self._credit + earned - other) - self._cost
+        self._resume_at = wall - self._credit / share if self._credit < 0 else 0.0
+        if self._light_cost:
+            self._light_at = wall + self._light_cost / (share * _FOR_LIGHT)
+        self._wall, self._cpu, self._shortest = wall, cpu, None
+        self._cost = self._light_cost = 0.0
 
 
 class Pace:
     """When one series of samples is next due."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, light: bool = False) -> None:
         self._last: float | None = None
+        self.light = light
+        """Its samples cost about the same however large the job is."""
         self.slowed = False
         """The budget held back the sample that is being taken."""
 
     def due(self, interval: float, budget: Budget) -> float:
-        return max(budget.resume_at, 0.0 if self._last is None else self._last + max(interval, SHORTEST_INTERVAL))
+        wanted = 0.0 if self._last is None else self._last + max(interval, SHORTEST_INTERVAL)
+        return max(wanted, budget.resume_at(self.light))
 
     def take(self, interval: float, budget: Budget, *, anyway: bool = False) -> bool:
         """True if a sample is due, which then counts as taken."""
-        now = time.monotonic()
+        now, allowed = time.monotonic(), budget.resume_at(self.light)
         # A little early is better than a wake-up of its own for each series.
-        if not anyway and now < max(budget.resume_at, self.due(interval, budget) - interval / 10):
+        if not anyway and now < max(allowed, self.due(interval, budget) - interval / 10):
             return False
-        self.slowed = self._last is not None and min(now, budget.resume_at) > self._last + interval * 1.1
+        self.slowed = self._last is not None and min(now, allowed) > self._last + interval * 1.1
         self._last = now
         return True

@@ -58,7 +58,7 @@ class _Gpus:
 
     def tick(self) -> float:
         """Read the devices if that is due, and return how long to sleep."""
-        if time.monotonic() < self._budget.resume_at:
+        if time.monotonic() < self._budget.resume_at():
             return _SHORTEST_INTERVAL
         self._admit()
         # Read before the devices, so that no task is given a reading from before it began.
@@ -90,7 +90,8 @@ class _Gpus:
             with contained(self._control, "reading a process's GPU use"):
                 shares[user] = user.share(snapshot)
                 user.measure(requests, now, snapshot, shares[user])
-        self._budget.settle(interval, cpu)
+        self._budget.charge(interval, cpu)
+        self._budget.settle()
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
         for user in shares:
             user.answer(now / 1e9, good_until)

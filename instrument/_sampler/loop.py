@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import select
 import signal
 import time
@@ -33,8 +34,8 @@ _LOOK_NS_EACH, _LOOK_NS_MOST = 5_000_000, 300_000_000
 _CHORES_EVERY = 1.0
 _COPY_EVERY = 2.0
 
-_Series = tuple[Pace, float, bool]
-"""Its pace, its interval (0 while nobody asks), and whether it was just sampled."""
+_Series = tuple[Pace, float]
+"""Its pace, and its interval or 0 while nobody asks."""
 
 
 def serve(control: Control) -> None:
@@ -42,6 +43,10 @@ def serve(control: Control) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # The board of each process holds a descriptor.
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
     if (lock := election.get_elected(control)) is None:
         return
     sampler = Sampler(control, lock)
@@ -66,7 +71,7 @@ class Sampler:
         self._singles = Singles(self._fork)
         self._gpu = GpuChild(control, self._fork)
         self._host: Host | None = None
-        self._host_pace = Pace()
+        self._host_pace = Pace(light=True)
         self._log: Log | None = None
         self._spool: Spool | None = None
         self._exporter: Exporter | None = None
@@ -139,15 +144,14 @@ class Sampler:
     def _tick(self) -> float:
         """Sample what is due, and return how long to sleep."""
         self._bury_the_dead()
-        cpu, series = time.process_time(), []
+        series = []
         if (log := self._log) is not None:
             for watched in self._watched.values():
                 with contained(self._control, "sampling a process"):
                     series.append(self._sample(watched, log))
             with contained(self._control, "sampling the host"):
                 series.append(self._sample_host(log))
-        if taken := [interval for _, interval, sampled in series if sampled]:
-            self._budget.settle(min(taken), cpu)
+        self._budget.settle()
         self._singles.reap(self._watched.values())
         if any(watched.wants_gpu() for watched in self._watched.values()):
             with contained(self._control, "starting to read the GPUs"):
@@ -155,7 +159,7 @@ class Sampler:
         # A task at its process's own interval does not wake us, so we must come by that often.
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
         now = time.monotonic()
-        waits = [pace.due(interval, self._budget) - now for pace, interval, _ in series if interval]
+        waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
         return max(0.0, min(_LONGEST_NAP, idle, *waits))
 
     def _sample(self, watched: Watched, log: Log) -> _Series:
@@ -163,9 +167,11 @@ class Sampler:
         shared = [request for request in requests if not (request.per_task and self._singles.serve(watched, request))]
         idle = 0 if requests else watched.board.number(board.IDLE_INTERVAL)
         interval = min((request.interval for request in shared), default=idle)
-        if sampled := interval > 0 and watched.pace.take(interval, self._budget):
+        if interval > 0 and watched.pace.take(interval, self._budget):
+            cpu = time.process_time()
             watched.sample(shared, log, interval, watched.pace.slowed)
-        return watched.pace, interval, sampled
+            self._budget.charge(interval, cpu, watched.pace.light)
+        return watched.pace, interval
 
     def _sample_host(self, log: Log) -> _Series:
         """One series, at the shortest interval that any monitor of any process asks for."""
@@ -174,15 +180,16 @@ class Sampler:
         asked = [(each, each.number(board.HOST_ASKED)) for each in boards]
         at_once = any(when > each.number(board.HOST_READ) for each, when in asked)
         if not interval:
-            self._host, self._host_pace = None, Pace()  # A restart does not look back over the gap.
-        if sampled := interval > 0 and self._host_pace.take(interval, self._budget, anyway=at_once):
+            self._host, self._host_pace = None, Pace(light=True)  # A restart does not look back over the gap.
+        if interval > 0 and self._host_pace.take(interval, self._budget, anyway=at_once):
             from instrument._sampler.host import Host  # psutil, which most runs do without
 
-            self._host = self._host or Host()
+            cpu, self._host = time.process_time(), self._host or Host()
             self._host.sample(log, interval, self._host_pace.slowed)
+            self._budget.charge(interval, cpu, light=True)
             for each, when in asked:
                 each.set_number(board.HOST_READ, when)
-        return self._host_pace, interval, sampled
+        return self._host_pace, interval
 
     def _bury_the_dead(self) -> None:
         lately = time.monotonic_ns() - min(_LOOK_NS_MOST, _LOOK_NS_EACH * len(self._watched))

@@ -53,5 +53,6 @@ def _serve(watched: Watched, request: Request, wanted: Wanted) -> None:
         if pace.take(request.interval, budget):
             cpu = time.process_time()
             watched.sample([request], log, request.interval, pace.slowed)
-            budget.settle(request.interval, cpu)
+            budget.charge(request.interval, cpu)
+            budget.settle()
         time.sleep(min(_LONGEST_NAP, max(0.0, pace.due(request.interval, budget) - time.monotonic())))

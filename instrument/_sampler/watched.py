@@ -27,7 +27,7 @@ class Watched:
         self.member = member
         self.board = shared
         self.interval = float(member.settings["interval"])
-        self.pace = Pace()
+        self.pace = Pace(light=True)
         self.alive_at = 0
         self._tree = Tree()
         self._cpu = 0.0, 0.0
@@ -55,6 +55,7 @@ class Watched:
             return
         (user, system), io, status = process.cpu(root), self._read_io(), process.status(pid)
         tree = self._tree.descendants(root)
+        self.pace.light = not tree.alive
         for thread, seconds in tree.grown.items():
             self.board.add_spawned(thread, seconds)
         if root.resident == 0:

@@ -34,7 +34,8 @@ def sample_for(clock, seconds, interval, cost):
         slowed.append(pace.slowed)
         before = clock.cpu
         clock.work(cost)
-        budget.settle(interval, before)
+        budget.charge(interval, before)
+        budget.settle()
     return slowed
 
 
@@ -51,11 +52,31 @@ def test_dear_samples_are_held_to_the_share(clock, interval, cost, share):
     assert not slowed[0] and slowed[-1]
 
 
-def test_other_work_does_not_stop_the_samples_for_long(clock):
+def test_other_work_does_not_stop_the_samples(clock):
     budget = Budget()
     clock.work(30)
-    budget.settle(0.1, clock.cpu)
-    assert budget.resume_at == pytest.approx(clock.wall + 1)
+    budget.charge(0.1, clock.cpu)
+    budget.settle()
+    assert budget.resume_at() <= clock.wall
+
+
+@pytest.mark.parametrize(("light_cost", "light_rate"), [(0.0005, 10), (0.01, 1)])
+def test_a_dear_tree_and_light_series_do_not_starve_each_other(clock, light_cost, light_rate):
+    budget, start = Budget(), clock.wall
+    costs = {Pace(): 0.2, Pace(light=True): light_cost}
+    counts = dict.fromkeys(costs, 0)
+    while clock.wall < start + 1000:
+        clock.wall = max(clock.wall, min(pace.due(0.1, budget) for pace in costs))
+        for pace, cost in costs.items():
+            if pace.take(0.1, budget):
+                before = clock.cpu
+                clock.work(cost)
+                budget.charge(0.1, before, pace.light)
+                counts[pace] += 1
+        budget.settle()
+    dear, light = (count / 1000 for count in counts.values())
+    assert clock.cpu / 1000 == pytest.approx(0.025, rel=0.02)
+    assert light == pytest.approx(light_rate, rel=0.15) and dear * 0.2 > 0.0125
 
 
 def test_a_tiny_interval_does_not_spin(clock):

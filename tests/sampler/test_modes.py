@@ -137,6 +137,26 @@ def test_many_processes_that_start_at_once_elect_one_sampler(job):
     assert len({path.name.split(".")[0] for path in job.dir.glob("together/s-*")}) == 1
 
 
+def test_more_processes_than_the_soft_limit_on_open_files_are_all_sampled(job):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        mark("start")
+        done = os.pipe()
+        for _ in range(25):
+            if not os.fork():
+                with monitored("worker"):
+                    os.read(done[0], 1)
+                os._exit(0)
+        try:
+            wait_for(lambda: len({sample.process_id for sample in instrument.load().samples()}) == 26)
+        finally:
+            os.write(done[1], b"!" * 25)
+        assert [os.wait()[1] for _ in range(25)] == [0] * 25
+    """
+    job.record(program(code))
+
+
 def test_of_samplers_started_at_once_only_one_stays(job):
     code = """
         with monitored("task"):
