@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from opentelemetry.context import Context
 
 from instrument import _settings
-from instrument._capture import context, lineage, recorder, wrap
+from instrument._capture import context, lineage, origin, recorder, wrap
 from instrument._capture.hot import state
 from instrument._guard import guarded
 from instrument._settings import Settings, variable
@@ -73,6 +73,7 @@ class _Loan:
             self._is_brief = bool(recorder.recorders or own.run_id or _settings.configured)
         self._taken, self._own = wanted, {name: _settings.configured.get(name) for name in wanted}
         _settings.update(wanted)
+        origin.serves_others = True
         recorder.reconsider()
 
     def end_call(self) -> None:
@@ -86,7 +87,7 @@ class _Loan:
             # What the worker has configured since then stands.
             now = _settings.configured
             _settings.update({name: old for name, old in self._own.items() if now.get(name) == self._taken[name]})
-            self._taken = {}
+            self._taken, origin.serves_others = {}, False
             recorder.reconsider()
 
 

@@ -26,7 +26,7 @@ class Membership:
         self.sampled = False
         """Something needs the sampler, so it is kept running."""
         self.waits = True
-        """No process above this one will wait for export at exit, so this one does."""
+        """It began the run, or this host's part of it, and so waits for export at exit."""
         self._ledger = ledger
 
     def join(self, journal: str, where: Place, settings: Settings, facts: dict[str, Any]) -> None:

@@ -40,6 +40,8 @@ class Origin:
 
 
 _found: Origin | None = None
+serves_others = False
+"""This process is in the run of another that sent it work."""
 
 
 def find() -> Origin:
@@ -78,7 +80,7 @@ def _works_for(pid: int, parent: int) -> bool:
 
 def is_worker() -> bool:
     """Whether this process works for another that is still there."""
-    return find().pid != os.getpid() and find().is_alive()
+    return serves_others or (find().pid != os.getpid() and find().is_alive())
 
 
 def in_multiprocessing_child() -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from instrument import _settings
 from instrument._capture import origin, ranks
-from instrument._capture.origin import may_have_workers as may_have_workers
 from instrument._control import rendezvous, spools
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import warn_once
@@ -26,18 +25,18 @@ class Place(NamedTuple):
     """Where the journal is mapped: `folder` itself if that is safe."""
 
 
-def run_folder(settings: Settings, base: str | None = None) -> str:
-    """The folder of the run that these settings mean. `base` holds this host's control folders."""
+def run_folder(settings: Settings) -> str:
+    """The folder of the run that these settings mean."""
     named = settings.dir and (_settings.configured.get("dir") or _settings.variable("INSTRUMENT_DIR") or settings.dir)
     key = named or "", settings.run_id
     if key not in _folders:
-        _folders[key] = _inherited(settings, key[0], base or rendezvous.control_base()) or _new(settings, key[0])
+        _folders[key] = _inherited(settings, key[0]) or _new(settings, key[0])
     return _folders[key]
 
 
-def _inherited(settings: Settings, named: str, base: str | None) -> str | None:
+def _inherited(settings: Settings, named: str) -> str | None:
     # Before its first answer, a process may find its own earlier self, from before an `exec`.
-    for member in recording_ancestors(base, os.getppid() if _folders else os.getpid()):
+    for member in recording_ancestors(rendezvous.control_base(), os.getppid() if _folders else os.getpid()):
         root, run = os.path.split(member.folder)
         # A folder of its own means a recording of its own. A relative one was relative to where the job began.
         same_root = not named or root == settings.root or root.endswith(os.sep + os.path.normpath(named))

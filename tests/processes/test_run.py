@@ -67,8 +67,8 @@ signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 if sys.argv[1:]:
     os.setsid()
 print("ready", flush=True)
-while (number := signal.sigwait(numbers)) != signal.SIGALRM:
-    print(number.name, flush=True)
+while (number := signal.sigtimedwait(numbers, 60).si_signo) != signal.SIGALRM:
+    print(signal.Signals(number).name, flush=True)
 signal.sigtimedwait(numbers, 0.3) and print("one too many")
 """
 
@@ -78,7 +78,7 @@ def test_a_signal_to_the_wrapper_or_to_the_group_arrives_exactly_once(job, own_g
     wrapper = job.spawn([*RUN, "-q", job.script(LISTENER, prelude=False), *own_group], start_new_session=True)
     assert wrapper.stdout.readline() == "ready\n"
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1):
-        # The second of each pair is the wrapper's alone, so once it has arrived the first has been dealt with.
+        # Once SIGUSR2 has arrived the wrapper has dealt with the first, so the third cannot merge with it.
         for send, sent in ((os.killpg, number), (os.kill, signal.SIGUSR2), (os.kill, number)):
             send(wrapper.pid, sent)
             assert wrapper.stdout.readline() == sent.name + "\n"
