@@ -2,6 +2,7 @@
 
 import gzip
 import socket
+import sysconfig
 import threading
 import time
 import zlib
@@ -10,8 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.missing import need_module
 
 
 @dataclass
@@ -59,6 +63,15 @@ def plain(attributes):
         return tuple(map(value, found.values)) if any_value.HasField("array_value") else found
 
     return {pair.key: value(pair.value) for pair in attributes}
+
+
+def need_grpc():
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.importorskip("grpc", reason="grpcio has no wheel for free-threaded Python")
+    need_module("grpc")
+    import grpc
+
+    return grpc
 
 
 class Receiver:
@@ -114,10 +127,7 @@ class Receiver:
         return {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
 
     def _start_grpc(self):
-        from tests.missing import need_module
-
-        need_module("grpc")
-        import grpc
+        grpc = need_grpc()
 
         receiver = self
 
@@ -201,6 +211,8 @@ class ClosedPort:
         return self
 
     def environ(self, protocol="http/protobuf"):
+        if protocol == "grpc":
+            need_grpc()
         return {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self.port}", "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
 
     def __exit__(self, *error):

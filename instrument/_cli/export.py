@@ -34,6 +34,8 @@ def main(args: argparse.Namespace) -> int:
             progress=lambda done, total, spans: bar(done, total, f"{spans:,} spans"),
         )
     notes = [f"not read: {problem}" for problem in result.problems]
+    if result.dropped:
+        notes.append(f"the recording no longer holds {plural(result.dropped, 'span')} that had not been sent")
     if result.unnoted:
         notes.append("cannot write to the recording, so another export of it will send the same again")
     sent = plural(result.accepted, "span") + f" and {plural(result.points, 'metric point')}" * bool(result.points)

@@ -41,6 +41,11 @@ class Cursor:
         self.sent = max(self.sent, last)
 
 
+def is_copy(folder: str, journal: str) -> bool:
+    """It was gathered from a worker, whose own exporter sends it. Its cursor here may lag behind."""
+    return os.path.exists(os.path.join(folder, f"{journal}.copy"))
+
+
 def lock_path(folder: str, journal: str) -> str:
     return os.path.join(folder, f"{journal}.lock")
 

@@ -27,6 +27,7 @@ from instrument._settings import variable
 _NAP = 0.04
 _CONSOLE_BACKLOG = 32 << 20
 _BURIAL = 1.0
+_DROPPED = "the recording dropped them first; raise INSTRUMENT_MAX_SIZE or free some disk space"
 
 
 class Follower:
@@ -58,8 +59,9 @@ class Follower:
         self._report(started=time.monotonic(), refused=0.0)
         due = 0.0
         while os.getppid() == sampler:
+            began = time.monotonic()
             if self._is_asked():
-                due = 0.0
+                began, due = time.monotonic(), 0.0
                 self._await_burials()
                 if self._metrics is not None:
                     self._metrics.ask()
@@ -67,7 +69,7 @@ class Follower:
                 if self._backoff.is_long:
                     self._report(refused=time.monotonic())
             if time.monotonic() >= due and not self._backoff.remaining:
-                due = time.monotonic() + self._delay if self._catch_up() else 0.0
+                due = time.monotonic() + self._delay if self._catch_up(began) else 0.0
             else:
                 time.sleep(_NAP)
 
@@ -101,9 +103,8 @@ class Follower:
         while dead.intersection(self._control.member_names()) and time.monotonic() < deadline and self._control.wake():
             time.sleep(0.01)
 
-    def _catch_up(self) -> bool:
-        """False if it was cut short."""
-        began = time.monotonic()
+    def _catch_up(self, began: float) -> bool:
+        """Send what had ended by `began`. False if it was cut short."""
         watched = progress.watched(self._control)
         journals = layout.journals(self._folder)
         self._discover(journals)
@@ -116,9 +117,6 @@ class Follower:
             if self._backoff.remaining:
                 return False
         self._shippers = {name: shipper for name, shipper in self._shippers.items() if not shipper.finished}
-        # A flush that came meanwhile may have workers to wait for, and is answered by the next pass.
-        if progress.latest_request(self._control) != self._request:
-            return False
         self._report(caught_up=began, reason="", waiting=0.0)
         for _ in self._backlog:
             asked = progress.latest_request(self._control) != self._request
@@ -136,15 +134,17 @@ class Follower:
                 if facts:
                     self._passed.add(name)
                 ours = facts.get("pid_space") == kernel.pid_space() and facts.get("exports")
-                if ours and not cursor.load(self._folder, name).complete:
+                if ours and not cursor.is_copy(self._folder, name) and not cursor.load(self._folder, name).complete:
                     self._shippers[name] = Shipper(self._folder, name, self._destinations)
 
     def _ship(self, shipper: Shipper, *, own: bool = True) -> bool:
         """Whether there may be more to send."""
         if self._backoff.remaining:
             return True
-        began, before = time.monotonic(), shipper.rejected
+        began, before, dropped = time.monotonic(), shipper.rejected, shipper.dropped
         outcome = shipper.ship()
+        if own and shipper.dropped > dropped:
+            self._report(rejected=self._progress.rejected + shipper.dropped - dropped, rejection=_DROPPED)
         if outcome is None:
             return False
         if outcome.kind == "retry":
@@ -167,7 +167,11 @@ class Follower:
         services = {resource.service(process) for process in _exporting_processes(self._folder)}
         for folder in layout.runs(os.path.dirname(self._folder)) if self._destinations else ():
             for process in _exporting_processes(folder, unfinished=True):
-                if resource.service(process) not in services or process.id in self._passed:
+                if (
+                    resource.service(process) not in services
+                    or process.id in self._passed
+                    or cursor.is_copy(folder, process.id)
+                ):
                     continue
                 # From another pid namespace its state is unknown. The journal's lock makes it safe to try.
                 state = fate.judge(folder, process).state

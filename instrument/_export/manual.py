@@ -27,6 +27,7 @@ Progress = Callable[[int, int, int], None]
 class Result:
     accepted: int = 0
     unsent: int = 0
+    dropped: int = 0
     reason: str = ""
     points: int = 0
     metrics_problem: str = ""
@@ -85,6 +86,7 @@ def _export_spans(
                 progress(done + read, total, result.accepted + shipper.accepted)
             result.accepted += shipper.accepted
             result.unsent += shipper.rejected + shipper.count_unsent()
+            result.dropped += shipper.dropped
             result.problems += shipper.journal.problems
             result.unnoted |= shipper.unnoted and shipper.accepted > 0
         done += len(numbers)

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from instrument._control.rendezvous import digest
-from instrument._export import metrics_data, metrics_samples, resource
+from instrument._export import cursor, metrics_data, metrics_samples, resource
 from instrument._export.destinations import MetricDestination
 from instrument._export.metrics_data import Group
 from instrument._export.metrics_samples import Curve
@@ -162,6 +162,8 @@ class Meter:
                 continue
             self._passed.add(name)
             if process._facts.get("pid_space") != self._pid_space:
+                continue
+            if self._scope == "new" and cursor.is_copy(self._folder, name):
                 continue
             source = _Source(self._folder, process, afresh=self._scope == "all")
             if source.is_program:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from instrument._journal import format
 from instrument._journal.attributes import Value
-from instrument._journal.model import Event, Link, Span
+from instrument._journal.model import NO_NOTES, Event, Link, Span
 from instrument._settings import variable
 
 SCOPE = "instrument"
@@ -45,9 +45,9 @@ class Shape(NamedTuple):
     parent_id: int
     trace_state: str
     attributes: dict[str, Value]
-    events: list[tuple[Event, int]]
+    events: Sequence[tuple[Event, int]]
     """Each with the number of its attributes that were dropped. So too the links."""
-    links: list[tuple[Link, int]]
+    links: Sequence[tuple[Link, int]]
     dropped_attributes: int
     dropped_events: int
     dropped_links: int
@@ -82,6 +82,8 @@ def shape(span: Span, limits: Limits) -> Shape:
     notes, attributes = span._notes, span.attributes
     scope = str(attributes.pop(format.SCOPE, SCOPE))
     kept = _within(attributes, limits.attributes, limits.length)
+    if notes is NO_NOTES:
+        return Shape(scope, span._parent, "", kept, (), (), len(attributes) - len(kept), 0, 0)
     events = [_trim(event, limits.event_attributes, limits.length) for event in _newest(notes.events, limits.events)]
     links = [_trim(link, limits.link_attributes, limits.length) for link in _newest(notes.links, limits.links)]
     try:

@@ -54,6 +54,14 @@ class Shipper:
         self._batch_size = self._full_size = min(max(1, int(size)), 1 << 20) if size.isdecimal() else 4096
         self._splits = True
         self._streak = 0
+        self._skipped = None if self._first else 0
+
+    @property
+    def dropped(self) -> int:
+        """Spans that the recording lost before we could read them, unless they were a provider's to send."""
+        if self._skipped is None or "provider_resource" in self.journal.process._facts:
+            return 0
+        return max(0, self.journal.dropped - self._skipped)
 
     def look(self, alive_with: list[int] | None = None) -> None:
         """Take in what has been written up to now. `ship` then sends it.
@@ -75,6 +83,8 @@ class Shipper:
         sampled = format.SAMPLED
         mask = sampled if self._scope == "all" else sampled | format.DELEGATED
         for item in journal.read([number for number in numbers[:-1] if number >= self._first] + numbers[-1:]):
+            if self._skipped is None:
+                self._skipped = journal.dropped
             if type(item) is Span and item._flags & mask == sampled:
                 yield journal.position, item
         if fate.state_of(journal.process, verdict) in ("dead", "exited"):

@@ -183,4 +183,4 @@ def _retry_delay(error: Any) -> float | None:
             info.ParseFromString(metadata["google.rpc.retryinfo-bin"])
         for detail in Status.FromString(metadata.get("grpc-status-details-bin", b"")).details:
             detail.Unpack(info)
-    return float(info.retry_delay.ToNanoseconds() / 1e9) if info.HasField("retry_delay") else None
+    return max(0.0, float(info.retry_delay.ToNanoseconds() / 1e9)) if info.HasField("retry_delay") else None

@@ -21,7 +21,11 @@ def backend():
 def test_the_backend_has_the_examples_tree_and_usage(job, backend, protocol):
     project = protocol[:4]
     command = [sys.executable, "-m", "instrument", "run", ROOT / "examples" / "index_stdlib.py", "--files", "12"]
-    done = job.command([*backend.prefix, *command], backend.environ(project, protocol))
+    variables = backend.environ(project, protocol)
+    # Named, so that there is a warning if the collector does not accept our metrics.
+    suffix = "" if protocol == "grpc" else "/v1/metrics"
+    variables["OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"] = variables["OTEL_EXPORTER_OTLP_ENDPOINT"] + suffix
+    done = job.command([*backend.prefix, *command], variables)
     assert "instrument:" not in done.stderr
     recording = job.load()
     spans = {span["context"]["span_id"]: span for span in backend.wait_for_spans(project, count=len(recording.spans))}

@@ -107,6 +107,15 @@ def test_a_read_only_recording_is_sent_with_a_note(recorded, receiver, setenv, m
     assert receiver.points("instrument.task.duration")
 
 
+def test_it_goes_on_from_where_a_long_export_was_cut_short(job, receiver):
+    job.record('for _ in range(20_000):\n    with profile("step"): pass', {"INSTRUMENT_SAMPLER": "off"})
+    receiver.replies += [Reply(), Reply(), Reply(), Reply(429, {"Retry-After": "600"})]
+    assert "7,712 spans still unsent" in job.cli("export", env=receiver.environ(), status=1).stderr
+    assert job.cli("export", env=receiver.environ()).stderr == "Sent 7,712 spans.\n"
+    assert len(receiver.spans) == 20_000
+    assert once_each(receiver.spans)
+
+
 def test_damaged_cursors_mean_sending_again_and_never_a_crash(recorded, receiver, export):
     export(receiver.environ())
     cursors = [*recorded.glob("p-*.sent"), *recorded.glob("p-*.metrics")]

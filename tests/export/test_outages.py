@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from instrument._control import rendezvous
-from tests.components.deadline import wait_until
 from tests.export.conftest import once_each, warnings
 from tests.jobs import MiB
 from tests.receiver import ClosedPort, Reply
@@ -119,6 +118,27 @@ def test_a_new_exporter_sends_what_its_services_dead_runs_left_and_no_others(job
     assert len({span.resource["instrument.run.id"] for span in receiver.spans}) == 2
 
 
+def test_spans_that_the_size_cap_took_during_an_outage_are_counted_in_the_warning(job, receiver):
+    receiver.reply = Reply(503)
+    program = job.start(
+        """
+        for _ in range(20_000):
+            with profile("step"):
+                pass
+        print(flush=True)
+        input()
+        print(instrument.flush(60))
+        """,
+        receiver.environ() | {"INSTRUMENT_MAX_SIZE": "256KiB"},
+    )
+    program.stdout.readline()
+    receiver.reply = Reply()
+    printed, warning = program.communicate("\n")
+    assert printed == "False\n"
+    assert warning.startswith(f"instrument: {20_000 - len(receiver.spans):,} spans were not exported")
+    assert "INSTRUMENT_MAX_SIZE" in warning
+
+
 def test_tokens_reach_the_backend_and_no_file_command_line_or_message(job, receiver):
     token = "s3cret-" + job.folder.name
     receiver.reply = receiver.metrics_reply = Reply(401, body=token.encode())
@@ -149,7 +169,7 @@ def test_the_exporters_memory_stays_flat_even_through_an_outage(job, receiver):
             for index in range(count):
                 with profile(f"name {count} {index}"):
                     pass
-            print(instrument.flush(), flush=True)
+            print(instrument.flush(60 if count < 100_000 else 0), flush=True)
         """,
         receiver.environ(),
     )
@@ -165,9 +185,10 @@ def test_the_exporters_memory_stays_flat_even_through_an_outage(job, receiver):
 
     assert record(30_000) == "True\n"
     before = peak()
-    receiver.replies.append(Reply(429, {"Retry-After": "3"}))
+    receiver.reply = Reply(503)
     assert record(150_000) == "False\n"
-    wait_until(lambda: record(1) == "True\n", "the backlog")
+    receiver.reply = Reply()
+    assert record(1) == "True\n"
     # Holding the backlog would take over 60 MiB.
     assert peak() - before < 10 * MiB
     program.communicate("0\n")

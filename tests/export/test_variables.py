@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from instrument._errors import InstrumentError
 from tests.export.conftest import SPANS
 from tests.missing import missing, need_module
-from tests.receiver import Receiver
+from tests.receiver import Receiver, need_grpc
 
 PREFIX = "OTEL_EXPORTER_OTLP_"
 HTTP_CASES = [
@@ -114,9 +114,7 @@ def keys(tmp_path_factory):
 @contextlib.contextmanager
 def demanding_a_client_certificate(keys, protocol):
     if protocol == "grpc":
-        need_module("grpc")
-        import grpc
-
+        grpc = need_grpc()
         key, certificate, authority = ((keys / n).read_bytes() for n in ("server.key", "server.pem", "authority.pem"))
         options = {"grpc_tls": grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)}
     else:
