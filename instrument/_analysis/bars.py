@@ -15,7 +15,7 @@ from instrument._analysis.summary import Summary
 from instrument._analysis.table import Table
 from instrument._journal.model import Process
 
-MOST_BARS, _MOST_LINES, _MOST_TRACKS, _MOST_UNENDED = 50_000, 400, 100, 2000
+MOST_BARS, _MOST_LINES, _MOST_TRACKS, _MOST_UNENDED = 50_000, 400, 200, 2000
 
 
 class Bar(NamedTuple):
@@ -77,7 +77,8 @@ def _stack(table: Table, rows: array[int], lane_of: array[int]) -> list[array[in
     count = lanes.assign(table, rows, lane_of)
     open_ends: list[list[int]] = [[] for _ in range(count)]
     lines: list[list[array[int]]] = [[] for _ in range(count)]
-    for row in sorted(reversed(rows), key=starts.__getitem__):
+    # Rows are in order of their end, so reversed they put a parent before a child that starts with it.
+    for row in sorted(rows[::-1], key=starts.__getitem__):
         stack, own, start = open_ends[lane_of[row]], lines[lane_of[row]], starts[row]
         while stack and stack[-1] <= start:
             stack.pop()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
@@ -73,6 +74,7 @@ class _Gauge:
 
     def __init__(self, bins: int) -> None:
         self._bins = bins
+        self.first, self.last = math.inf, -math.inf
         self.levels: Curve = {}
         self._rates: dict[int, list[float]] = {}
         self._before: tuple[float, float | None] | None = None
@@ -80,6 +82,7 @@ class _Gauge:
     def add(self, at: float, level: float | None, rate: float | None) -> None:
         """`at` is in bins, and `rate` held since the call before."""
         before, self._before = self._before, (at, level)
+        self.first, self.last = min(self.first, at), max(self.last, at)
         if level is not None and 0 <= at < self._bins:
             self.levels[int(at)] = max(level, self.levels.get(int(at), 0))
         if before is None or before[0] >= at:
@@ -129,8 +132,13 @@ def trace(summary: Summary, run: Run) -> Curves:
     for device, gauge in devices.values():
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
     allocations = _allocations(summary)
+    ends: dict[Process, float] = {}
+    for process, rows in summary.table.stretches:
+        last = (max(summary.table.ends[rows.start : rows.stop]) - zero) / 1e9 / step
+        ends[process] = max(last, ends.get(process, 0))
     for allocation in allocations:
-        _fill(allocation, gauges, summary)
+        _fill_curves(allocation, gauges, ends)
+        _fill_peak(allocation, summary)
         spans = (throttled.get(process.id, (0.0, 0.0)) for process in allocation.processes)
         allocation.throttled = max(high - low for low, high in spans)
     allocations.sort(key=lambda allocation: -(allocation.peak or 0))
@@ -174,27 +182,42 @@ def _ancestors(process: Process, by_pid: dict[int | None, list[Process]]) -> lis
     return found
 
 
-def _fill(allocation: Allocation, gauges: dict[str, _Gauge], summary: Summary) -> None:
+def _add_up(parts: list[tuple[_Gauge, Curve]]) -> Curve:
+    """In a long run one bin holds processes that followed each other. Only those alive together add up."""
+    changes: dict[int, list[tuple[float, bool, float]]] = defaultdict(list)
+    for gauge, curve in parts:
+        for index, value in curve.items():
+            changes[index] += (gauge.first, False, value), (gauge.last, True, -value)
+    return {index: max(accumulate(change for *_, change in sorted(found))) for index, found in changes.items()}
+
+
+def _fill_curves(allocation: Allocation, gauges: dict[str, _Gauge], ends: dict[Process, float]) -> None:
+    """`ends` has the bin of each process's last span."""
     by_pid: dict[int | None, list[Process]] = defaultdict(list)
     for process in allocation.processes:
         by_pid[process.pid].append(process)
-    levels = {process: gauges[process.id].levels for process in allocation.processes}
-    rates = {process: gauges[process.id].rates for process in allocation.processes}
+    memory, cores = [], []
     for process in allocation.processes:
-        above = _ancestors(process, by_pid)
-        for total, curves in ((allocation.memory, levels), (allocation.cores, rates)):
-            for index, value in curves[process].items():
-                if not any(index in curves[ancestor] for ancestor in above):
-                    total[index] = total.get(index, 0) + value
+        gauge = gauges[process.id]
+        # While an ancestor lives, only its samples count shared pages once.
+        sampled = (above for above in _ancestors(process, by_pid) if gauges[above.id].levels)
+        alone = max((max(gauges[above.id].last, ends.get(above, 0)) for above in sampled), default=-1)
+        memory.append((gauge, {index: value for index, value in gauge.levels.items() if index > alone}))
+        cores.append((gauge, {index: value for index, value in gauge.rates.items() if index > alone}))
+    allocation.memory, allocation.cores = _add_up(memory), _add_up(cores)
+
+
+def _fill_peak(allocation: Allocation, summary: Summary) -> None:
+    table, own = summary.table, set(allocation.processes)
     peaks = [int(max(allocation.memory.values(), default=0))]
-    peaks += [p.peak_memory or 0 for p in allocation.processes if not p._facts.get("wrapper")]
-    table = summary.table
+    peaks += [process.peak_memory or 0 for process in own if not process._facts.get("wrapper")]
     for process, rows in table.stretches:
-        if process in levels:
+        if process in own:
             usages = filter(None, map(table.usage, filter(table.tasks.__contains__, rows)))
             peaks.append(max((usage.peak_memory or 0 for usage in usages), default=0))
     allocation.peak = max(peaks) or None
-    # Only a task around the whole run can vouch for its peak.
+    # Only a task around the whole run can vouch for its peak. A sample may differ from it by a few pages.
     outermost = [node.usage if node.count == 1 else None for node in summary.root.children.values()]
-    if len(outermost) == 1 and (usage := outermost[0]):
-        allocation.peak_exact = usage.peak_exact and usage.peak_memory == allocation.peak
+    usage = outermost[0] if len(outermost) == 1 else None
+    if usage and usage.peak_memory and 0.99 * max(peaks) <= usage.peak_memory <= max(peaks):
+        allocation.peak, allocation.peak_exact = usage.peak_memory, usage.peak_exact

@@ -39,9 +39,11 @@ def render(summary: Summary, run: Run) -> str:
         encoded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
         scripts = (path.read_text("utf-8") for path in (plotly, _HERE / "chart.js", _HERE / "table.js"))
         body += (
-            '<section><header><h2>Timeline</h2><p class="hint">Drag to zoom, Shift-drag to move, click a span to fit it.'
+            "<section><header><h2>Timeline</h2>"
+            '<p class="hint">Drag to zoom, Shift-drag to move, click a span to fit it.'
             '</p><button id="reset" disabled>Whole run</button></header>'
-            '<div id="chart"><canvas id="bars" role="img" aria-label="The spans over time"></canvas><div id="plot"></div>'
+            '<div id="chart"><canvas id="bars" role="img" aria-label="The spans over time"></canvas>'
+            '<div id="plot"></div>'
             "<noscript>The timeline needs JavaScript.</noscript></div>"
             + "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)
             + '</section><section><header><h2>Spans</h2><p class="hint">Click a heading to sort.</p></header>'

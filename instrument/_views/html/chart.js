@@ -150,7 +150,7 @@
       pen.fillStyle = css("faint");
       write(pen, track.label, 0, top + Math.min(line, 19) / 2, LEFT - 10);
       pen.fillStyle = css("edge");
-      if (top > TOP) pen.fillRect(0, top - (TRACK_GAP * line) / 2 - 1, LEFT + width, 1);
+      if (top > TOP && line >= 12) pen.fillRect(0, top - (TRACK_GAP * line) / 2 - 1, LEFT + width, 1);
       free = top + 13;
     }
     data.panels.forEach((panel, index) => {

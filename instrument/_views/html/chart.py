@@ -90,7 +90,7 @@ def build(summary: Summary, run: Run, curves: Curves, colors: Colors) -> tuple[d
     elif min(names.left, details.left, marked.left) <= 0 or len(marks) > _MOST_MARKS:
         notes.append("Some names, attributes or marks are left out.")
     if notes:
-        notes.append("`instrument timeline` has them all.")
+        notes.append("The command instrument timeline writes them all.")
     if max(len(curves.allocations), len(curves.devices)) > _MOST_CURVES:
         notes.append(f"Each plot shows at most {_MOST_CURVES} hosts or GPUs.")
     if not data["panels"]:

@@ -85,7 +85,8 @@ def render(summary: Summary, colors: Colors | None) -> str:
 def _name(node: Node, colors: Colors | None) -> str:
     counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
     badges = "".join(
-        f' <span class="badge {"open" if word == "open" else "bad"}">{f"{count:,} " * (count < node.count)}{word}</span>'
+        f' <span class="badge {"open" if word == "open" else "bad"}">'
+        f"{f'{count:,} ' * (count < node.count)}{word}</span>"
         for word, count in counts.items()
         if count
     )
