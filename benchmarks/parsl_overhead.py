@@ -27,7 +27,7 @@ def task():
 
 
 def measure(mode, count):
-    """Seconds for `count` tasks, once the workers are warm."""
+    """Milliseconds that a worker spends on each task, once the workers are warm."""
     import parsl
     from parsl.monitoring import MonitoringHub
 
@@ -42,7 +42,7 @@ def measure(mode, count):
         strategy="none",
         usage_tracking=0,
     )
-    app, warm_up = parsl.python_app(task), 100
+    app, warm_up = parsl.python_app(task), count // 10
 
     def run(tasks):
         began = time.perf_counter()
@@ -57,7 +57,7 @@ def measure(mode, count):
         seconds = run(count)
     if mode == "ours":
         assert len(instrument.load().tasks) == warm_up + count
-    return seconds
+    return 1000 * seconds * WORKERS / count
 
 
 def main(count=1000, rounds=3):
@@ -65,23 +65,26 @@ def main(count=1000, rounds=3):
     from tests.components.network import loopback_only
 
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    # Parsl's monitor forks for each task, and the full count would take many minutes.
+    counts = dict.fromkeys(MODES, count) | {"parsl": count // 5}
     times = {mode: [] for mode in MODES}
     # In turns, so that a change in the machine's load meets all three.
     for mode in [*MODES] * rounds:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, loopback_only() as network:
-            argv = [sys.executable, os.path.abspath(__file__), "--measure", mode, str(count)]
+            argv = [sys.executable, os.path.abspath(__file__), "--measure", mode, str(counts[mode])]
             variables = clean_environment(folder, HOME=folder, PATH=path)
             done = network.run(argv, env=variables, cwd=folder, stderr=None, check=True)
         times[mode].append(float(done.stdout.split()[-1]))
     medians = {mode: statistics.median(each) for mode, each in times.items()}
-    print(f"{count} tasks of 10 ms of CPU, {WORKERS} workers, {os.cpu_count()} cores, median of {rounds}\n")
+    print(f"Tasks of 10 ms of CPU, {WORKERS} workers, {os.cpu_count()} cores, median of {rounds}\n")
     print_table(
-        ["monitoring", "time", "range", "ratio to none"],
+        ["monitoring", "tasks", "a worker's time for each", "range", "ratio to none"],
         [
             [
                 label,
-                f"{medians[mode]:.1f} s",
-                f"{min(times[mode]):.1f} to {max(times[mode]):.1f} s",
+                counts[mode],
+                f"{medians[mode]:.1f} ms",
+                f"{min(times[mode]):.1f} to {max(times[mode]):.1f} ms",
                 f"{medians[mode] / medians['none']:.2f}",
             ]
             for mode, label in MODES.items()

@@ -60,7 +60,7 @@ def _recording_subclass(cls: type) -> type:
     # Ray gives an actor an empty constructor where it has none, and runs it as a task.
     members = {"__init__": _no_init} | dict(inspect.getmembers(cls, _is_method))
     for name, member in members.items():
-        declared = member if member is _no_init else inspect.getattr_static(cls, name)
+        declared: Any = member if member is _no_init else inspect.getattr_static(cls, name)
         kind = type(declared) if isinstance(declared, staticmethod | classmethod) else None
         function = declared.__func__ if kind else declared
         if name not in _LEFT_ALONE and inspect.isfunction(function):

@@ -308,6 +308,7 @@ from parsl.executors.base import ParslExecutor
 class Inline(ParslExecutor):
     label = "inline"
     def start(self): pass
+    def shutdown(self): pass
     def monitor_resources(self): return False
     def submit(self, func, resource_specification, *args):
         future = Future()

@@ -170,7 +170,8 @@ with profile("job"):
     with profile("actor"):
         counter = Counter.options(name="counter", get_if_exists=True).remote(5)
         told["actor"] = counter._actor_id.hex()
-        calls = [counter.bump.remote(), counter.inherited.remote(), counter.static.remote(7), counter.of_class.remote(1)]
+        calls = [counter.bump.remote(), counter.inherited.remote()]
+        calls += [counter.static.remote(7), counter.of_class.remote(1)]
         told["counter"] = [*ray.get(calls), ray.get(uses_actor.remote()), *ray.get(list(counter.each.remote()))]
         told["two"] = ray.get(counter.two.remote())
         told["restarted"] = ray.get(counter.dies_once.remote(os.path.abspath("actor died")))
