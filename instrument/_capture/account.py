@@ -10,7 +10,7 @@ from instrument._journal.format import NAN
 if TYPE_CHECKING:
     from instrument._capture.lanes import Lane
     from instrument._control.board import Seen
-    from instrument._kernel.own import Rusage
+    from instrument._kernel.calls import Rusage
     from instrument._kernel.process import Io
     from instrument._kernel.tree import Descendants
 

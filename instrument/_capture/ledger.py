@@ -18,13 +18,16 @@ from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
 from instrument._capture.lanes import Aside, Lane
 from instrument._capture.sharing import Sharing
 from instrument._kernel import process
-from instrument._kernel.own import Own, has_children, process_usage, reaped_usage, thread_cpu
+from instrument._kernel.calls import *  # noqa: F403
+from instrument._kernel.calls import Rusage
+from instrument._kernel.own import Own
 from instrument._kernel.process import Io
 from instrument._kernel.tree import Descendants, Tree
 
 if TYPE_CHECKING:
     from instrument._control.board import Board
 
+# ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
 _SLACK = 512 << 10
 
@@ -40,7 +43,7 @@ class Ledger:
         self._own: Own = None  # type: ignore[assignment]
         self._main: Lane = None  # type: ignore[assignment]
         self._board: Board | None = None
-        self._tree = Tree()
+        self._tree = Tree(patience=0)
         self._local = threading.local()
         self._open: dict[Account, None] = {}
         self._innermost: Account | None = None
@@ -94,13 +97,13 @@ class Ledger:
             self._start(board)
         lane, edge = self._lane(), Edge()
         any_child = has_children()
-        self._read_counters(edge, lane, any_child)
+        self._read_counters(edge, lane, any_child, None)
         self._read_memory(edge, lane)
         exact = edge.mark is not None and edge.resident is not None and edge.mark <= edge.resident + _SLACK
         if any_child or not exact:
             exact = exact or self._reset_mark(edge, lane)
             # Again, so that the cost of all this is not the task's.
-            self._read_counters(edge, lane, any_child)
+            self._read_counters(edge, lane, any_child, None)
 
         while parent is not None and parent not in self._open:
             parent = parent.parent
@@ -115,7 +118,6 @@ class Ledger:
             else:
                 self._share(account).open(account)
             self._open[account] = None
-            edge.time = monotonic_ns()
         except BaseException:
             self.drop(account)
             raise
@@ -140,9 +142,9 @@ class Ledger:
 
     def close(self, account: Account) -> Edge:
         edge, first = Edge(), account.first
-        edge.time = monotonic_ns()
+        mine, edge.time = process_usage(), monotonic_ns()
         lane = self._lane()
-        self._read_counters(edge, lane, has_children())
+        self._read_counters(edge, lane, has_children(), mine)
         if self._sharing is None and account is self._innermost:
             del self._open[account]
             self._innermost = account.parent
@@ -173,7 +175,7 @@ class Ledger:
         if account.kind != GENERATOR:
             return None
         edge = Edge()
-        self._read_counters(edge, lane, has_children())
+        self._read_counters(edge, lane, has_children(), None)
         return edge
 
     def _process_io(self, lane: Lane) -> Io | None:
@@ -190,7 +192,8 @@ class Ledger:
             root = process.stat(os.getpid()) if process.proc_is_ours() else None
             return self._tree.descendants(root) if root else Descendants()
 
-    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool) -> None:
+    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool, mine: Rusage | None) -> None:
+        """Our own CPU is read on the task's side of the rest: last as it begins, and beforehand as it ends."""
         reaped = reaped_usage()
         if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
@@ -204,7 +207,9 @@ class Ledger:
         else:
             user = system = 0.0
             edge.tree, edge.children, edge.io = None, 0, self._process_io(lane)
-        edge.own = mine = process_usage()
+        if mine is None:
+            edge.time, mine = monotonic_ns(), process_usage()
+        edge.own = mine
         edge.reaped_peak, edge.reaped_faults = reaped[2], reaped[3] - self._our_faults
         edge.user = mine[0] + reaped[0] - self._our_user + user
         edge.system = mine[1] + reaped[1] - self._our_system + system

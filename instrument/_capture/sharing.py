@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
 from instrument._capture.lanes import Lane
-from instrument._kernel import own
+from instrument._kernel import calls
 from instrument._kernel.process import NO_IO, Io, minus, plus
 from instrument._kernel.tree import Branch
 
@@ -55,7 +55,7 @@ class Sharing:
         """The threads that run tasks or have run some. They are not anyone's workers."""
         self._admit(lane, lane.user + lane.system, lane.io)
         # Nor is the main thread.
-        if main is not lane and (clock := own.other_thread_cpu(main.native_id)) is not None:
+        if main is not lane and (clock := calls.other_thread_cpu(main.native_id)) is not None:
             self._admit(main, clock, None)
 
     def _admit(self, lane: Lane, clock: float, io: Io | None) -> None:
@@ -150,9 +150,9 @@ class Sharing:
     def _look(self, edge: Edge | None, lane: Lane) -> None:
         """With no edge, at this thread alone: that is enough between the steps of a coroutine."""
         if edge is None:
-            self._charge(lane, own.thread_cpu(False), lane.read_io(), True)
+            self._charge(lane, calls.thread_cpu(False), lane.read_io(), True)
         else:
-            self._charge(lane, own.thread_cpu(True), lane.io_at(edge.io), edge.tree is not None)
+            self._charge(lane, calls.thread_cpu(True), lane.io_at(edge.io), edge.tree is not None)
             self._split(edge, lane)
 
     def _charge(self, lane: Lane, cpu: tuple[float, float], io: Io | None, any_child: bool) -> None:
@@ -197,14 +197,14 @@ class Sharing:
         io_moved, blind = edge.io != self._given_io, False
         for other in list(self._lanes) if len(self._lanes) > 1 else ():
             if other is not lane:
-                if (clock := own.other_thread_cpu(other.native_id)) is not None:
+                if (clock := calls.other_thread_cpu(other.native_id)) is not None:
                     self._saw(other, clock, other.peek_io(lane) if io_moved else None)
                 elif not other.stack:
                     del self._lanes[other]
                 else:
                     blind = True
         # The other threads ran on while we read files, so the process's figure must be as new as theirs.
-        now = own.process_usage() if len(self._lanes) > 1 else edge.own
+        now = calls.process_usage() if len(self._lanes) > 1 else edge.own
         # Where we cannot read another task's thread, what it has used would pass for the workers'.
         workers = 0.0 if blind else max(0.0, now[0] + now[1] - self._given)
         self._given += workers

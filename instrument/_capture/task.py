@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+from zlib import crc32
 
 from instrument import _settings
 from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
@@ -25,21 +26,28 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
+_TASK_KEY = context.TASK_KEY
+_set_item = dict.__setitem__  # A context refuses to be changed, but nobody else has seen this one yet.
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
 _GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
 # A record of numbers, by how many. One call packs it, as long as none is unknown.
-_PACKERS = [struct.Struct(f"{format.HEAD.format}{count}d") for count in range(len(usage.FIELDS) + 1)]
+_PACKERS = [
+    (struct.Struct(f"{format.HEAD.format}{count}d").pack, format.SMALLEST + 8 * count)
+    for count in range(len(usage.FIELDS) + 1)
+]
+_pack_checksum = format.CHECKSUM.pack
 
 
 def _record(kind: int, moment: int, span: int, numbers: Any) -> bytes:
-    packer = _PACKERS[len(numbers)]
+    pack, size = _PACKERS[len(numbers)]
     try:
-        return format.seal(packer.pack(kind, 0, packer.size + format.CHECKSUM.size, moment, span, *numbers))
+        body: bytes = pack(kind, 0, size, moment, span, *numbers)
     except struct.error:
         return format.numbers(kind, moment, span, numbers)
+    return body + _pack_checksum(crc32(body))
 
 
 class _Turn:
@@ -110,7 +118,9 @@ class Task:
         name = self._name if self._name is not None else sys._getframe(_CALLER).f_code.co_name
         try:
             try:
-                sink = recorder.current(sampled=self._sampler != "off")
+                sink = state.recorder
+                if sink is None or not sink.unforked[0]:
+                    sink = recorder.current(sampled=self._sampler != "off")
                 if sink is not None:
                     self._open(sink, self._make_span(name))
             except Exception as error:
@@ -140,11 +150,11 @@ class Task:
             with guarded("reading the GPU"), ledger.aside():
                 self._gpu = gpu.TaskGpu()
         with ledger.lock:
-            self._account = account = ledger.open(self._kind, span.inner.get(context.TASK_KEY), board)
+            self._account = account = ledger.open(self._kind, span.inner.get(_TASK_KEY), board)
             # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
             if mode != "off" and board is not None:
                 self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
-        dict.__setitem__(span.inner, context.TASK_KEY, account)
+        _set_item(span.inner, _TASK_KEY, account)
         first = account.first
         _keep(span, _record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
         sink.task_began(mode, interval)
@@ -179,7 +189,8 @@ class Task:
                 warn_once("on_finish", f"on_finish of {span.label!r} raised {type(failure).__name__}: {failure}")
 
     def _close(self, sink: Recorder, span: Span, account: Account) -> None:
-        sink.wait_for_gpu()
+        if not sink.plain:
+            sink.wait_for_gpu()
         ledger, slot, seen = sink.ledger, self._slot, None
         if self._turn is not None and self._turn.loop is None:
             account.blurred = True
@@ -197,7 +208,8 @@ class Task:
         _keep(span, final + _record(format.USAGE, last.time, span.id, numbers))
         if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
-        sink.task_ended(self._mode)
+        if self._mode != "shared":
+            sink.task_ended(self._mode)
         if self._mode == "per-task":
             _wait_for_fork(sink, slot, span, False)
 
@@ -236,7 +248,10 @@ class Task:
 def _keep(span: Span, records: bytes) -> None:
     """Store them, and have a new segment restate them along with the span's beginning."""
     span.record += records
-    span.sink.store(records)
+    try:
+        span.sink.write(records)
+    except ValueError:
+        span.sink.append(records, 0)
 
 
 def _wait_for_fork(sink: Recorder, slot: int, span: Span, forked: bool) -> None:

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import sys
-import time
 import weakref
 from typing import Any
 
 from instrument._kernel import process
+from instrument._kernel.calls import *  # noqa: F403
+from instrument._kernel.calls import Rusage
 from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels
 from instrument._kernel.process import PAGE, Io
 
-if sys.platform != "win32":
-    from os import pread
-    from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
-
-_RUSAGE_THREAD = 1
-_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
-_ANY_CHILD = os.WEXITED | os.WNOHANG | os.WNOWAIT if hasattr(os, "waitid") else 0
-
-Rusage = tuple[float, float, int, int, int, int]
-"""User and system seconds, peak resident bytes, page faults, voluntary and involuntary switches."""
-
+# ruff: noqa: F405
 _holders: weakref.WeakValueDictionary[int, ProcFile] = weakref.WeakValueDictionary()
 
 
@@ -43,13 +33,7 @@ class ProcFile:
         self.recover()
 
     def read(self) -> bytes:
-        if self.descriptor < 0:
-            return b""
-        try:
-            return pread(self.descriptor, 4096, 0)
-        except OSError as error:
-            raise_unless_the_kernels(error)
-            return b""
+        return read_start(self.descriptor) if self.descriptor >= 0 else b""
 
     def recover(self) -> bool:
         """After a read that made no sense: open the file again if it was taken from us."""
@@ -103,6 +87,7 @@ class Own:
         self._memory_text = b""
         self._memory: tuple[int, int] | None = None
         # `ru_maxrss` is the peak mark, but never less than the size of whatever called `exec` to start us.
+        # So it is the mark whenever it stands above the lowest that it has been seen at.
         self._floor = -1
         self._mark: int | None = None
         self._mark_faults = self._single_at = -1
@@ -116,14 +101,14 @@ class Own:
         """I/O of the process and the children that it reaped, less `ours` and what was `spent` before."""
         spent, text = self.spent, self._read(self._io)
         # Mostly only the bytes read and the count of reads have changed, and the latter we do not want.
-        head, _, tail = text.partition(b"\n")
-        if not (head.startswith(b"rchar:") and tail.startswith(self._io_start) and tail.endswith(self._io_end)):
+        at = text.find(b"\n")
+        if not (text.startswith(self._io_start, at) and text.endswith(self._io_end)):
             if (raw := process.parse_io(text)) is None:
                 return self.io(ours) if self._io.recover() else None
             self._raw_io = raw
-            self._io_start, self._io_end = tail[: tail.find(b"\n") + 1], tail[tail.find(b"read_bytes") :]
+            self._io_start, self._io_end = text[at : text.find(b"syscr")], text[text.find(b"read_bytes") :]
         raw = self._raw_io
-        return int(head[6:]) - ours[0] - spent, raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3]
+        return int(text[6:at]) - ours[0] - spent, raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3]
 
     def memory(self) -> tuple[int, int] | None:
         """Resident bytes, and those of them that are backed by files."""
@@ -149,7 +134,7 @@ class Own:
             if mark is None and self._status.recover():
                 mark = kibibytes(self._read(self._status), b"VmHWM:")
             if mark is not None:
-                self._floor = used[2] if used[2] > mark else 0
+                self._floor = used[2]
             self._mark, self._mark_faults = mark, used[3] or -1
         return self._mark
 
@@ -202,48 +187,3 @@ class Own:
         if not HAS_PROC:
             return process.stat(os.getpid())
         return process.parse_stat(os.getpid(), self._read(ProcFile("/proc/self/stat")))
-
-
-def process_usage() -> Rusage:
-    if sys.platform == "win32":
-        return (*os.times()[:2], 0, 0, 0, 0)
-    used = getrusage(RUSAGE_SELF)
-    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7], used[14], used[15]
-
-
-def reaped_usage() -> tuple[float, float, int, int]:
-    """As the start of `Rusage`, for the children that were waited for. The peak is the largest one's."""
-    if sys.platform == "win32":
-        return (0.0, 0.0, 0, 0)
-    used = getrusage(RUSAGE_CHILDREN)
-    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7]
-
-
-def thread_cpu(fresh: bool) -> tuple[float, float]:
-    """User and system seconds of this thread. `fresh` says that `process_usage` has just been called."""
-    if sys.platform != "linux":
-        return time.thread_time(), 0.0
-    if not fresh:
-        time.thread_time()  # Brings the kernel's figure up to date; it can be a scheduler tick behind.
-    used = getrusage(_RUSAGE_THREAD)
-    return used[0], used[1]
-
-
-def other_thread_cpu(native_id: int) -> float | None:
-    """None once the thread has ended, and where the system cannot tell."""
-    if sys.platform == "linux":
-        try:
-            return time.clock_gettime(~native_id << 3 | 6)
-        except OSError as error:
-            raise_unless_the_kernels(error)
-    return None
-
-
-def has_children() -> bool:
-    if not _ANY_CHILD:
-        return True
-    try:
-        os.waitid(os.P_ALL, 0, _ANY_CHILD)
-    except ChildProcessError:
-        return False
-    return True

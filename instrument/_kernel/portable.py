@@ -27,26 +27,26 @@ def stat(pid: int) -> Stat | None:
                 faults=0,
                 nice=int(process.nice()),
             )
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return None
 
 
 def status(pid: int) -> Status:
     try:
         return Status(None, *psutil.Process(pid).num_ctx_switches())
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return Status()
 
 
 def children(pid: int) -> list[int]:
     try:
         return [child.pid for child in psutil.Process(pid).children()]
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return []
 
 
 def arguments(pid: int) -> list[str]:
     try:
         return psutil.Process(pid).cmdline()
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return []

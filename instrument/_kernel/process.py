@@ -100,17 +100,23 @@ def parse_stat(pid: int, text: bytes | None) -> Stat | None:
     )
 
 
+def clock(pid: int) -> float | None:
+    """The process's own CPU time. While it is running, this can be a scheduler tick behind."""
+    if sys.platform == "linux":
+        try:
+            return time.clock_gettime(~pid << 3 | 2)
+        except OSError as error:
+            raise_unless_the_kernels(error)
+    return None
+
+
 def cpu(state: Stat) -> tuple[float, float]:
     """User and system seconds of the process and the children that it reaped."""
     user, system = state.user, state.system
-    if sys.platform == "linux":
-        try:
-            # `stat` counts in steps of 10 ms; the process's CPU clock is exact.
-            exact = time.clock_gettime(~state.pid << 3 | 2)
-            system = exact * system / (user + system) if system else 0.0
-            user = exact - system
-        except OSError as error:
-            raise_unless_the_kernels(error)
+    # `stat` counts in steps of 10 ms; the process's CPU clock is exact.
+    if (exact := clock(state.pid)) is not None:
+        system = exact * system / (user + system) if system else 0.0
+        user = exact - system
     return user + state.reaped_user, system + state.reaped_system
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class _Share(NamedTuple):
     proportional: int
     proportional_file: int
     resident_file: int
+    shares_more: bool = True
+    """It may share more than files with its parent."""
 
 
 def _children(state: Stat) -> list[tuple[int, int]]:
@@ -74,7 +77,12 @@ def is_ours(pid: int) -> bool:
 class Tree:
     """Reads the descendants of one process again and again, and skips what cannot have changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = 1.0) -> None:
+        """For `patience` seconds, a member that has used no CPU is taken to be as it was."""
+        self._patience = patience
+        self._forget_at = 0.0
+        self._stats: dict[int, tuple[float, Stat]] = {}
+        self._lists: dict[int, list[tuple[int, int]]] = {}
         self._ours: dict[tuple[int, int], bool] = {}
         self._members: list[int] = []
         self._newest_pid = self._walked_at = b""
@@ -97,7 +105,7 @@ class Tree:
             system += times[1]
             # A process that used no CPU did no I/O.
             before = known.get(state.pid)
-            io = before[1] if before and before[0] == times else process.io(state.pid)
+            io = before[1] if before and before[0] == times and state.status != "running" else process.io(state.pid)
             io = io or (before[1] if before else NO_IO)
             self._io[state.pid] = times, io
             child, thread = self._origins[state.pid]
@@ -113,11 +121,30 @@ class Tree:
         alive = tuple(state for state in states if state.status != "zombie")
         return Descendants(alive, user, system, all_io, self._branches, grown)
 
+    def _stat(self, pid: int) -> Stat | None:
+        clock, known = process.clock(pid) if self._patience else None, self._stats.get(pid)
+        if known is not None and known[0] == clock and known[1].status != "running":
+            return known[1]
+        self._lists.pop(pid, None)
+        state = process.stat(pid)
+        if state is not None and clock is not None:
+            self._stats[pid] = clock, state
+        return state
+
+    def _children(self, state: Stat) -> list[tuple[int, int]]:
+        if state.pid not in self._stats:
+            return _children(state)
+        if state.pid not in self._lists:
+            self._lists[state.pid] = _children(state)
+        return self._lists[state.pid]
+
     def _walk(self, root: Stat) -> list[Stat]:
+        if (now := time.monotonic()) > self._forget_at:
+            self._forget_at, self._stats, self._lists = now + self._patience, {}, {}
         # While the system has handed out no new pid, the tree has no new member. gVisor always says 0.
         newest = (read("/proc/loadavg") or b"0").split()[-1]
         if newest == self._newest_pid and newest != b"0":
-            known = [state for pid in self._members if (state := process.stat(pid))]
+            known = [state for pid in self._members if (state := self._stat(pid))]
             if len(known) == len(self._members):
                 return known
         # One that is reaped in mid-walk is in neither its own figures nor its parent's: go again.
@@ -135,10 +162,11 @@ class Tree:
         found, whole = [root], True
         known, self._ours, self._origins = self._ours, {}, {}
         for parent in found:
-            for pid, thread in _children(parent):
-                state = process.stat(pid)
+            for pid, thread in self._children(parent):
+                state = self._stat(pid)
                 if state is None:
                     whole = False
+                    self._lists.pop(parent.pid, None)
                 elif (key := (pid, state.start)) not in self._ours:
                     self._ours[key] = known[key] if key in known else is_ours(pid)
                     if not self._ours[key]:
@@ -158,7 +186,7 @@ class Tree:
         return {key[:2]: mark for key, mark in self._marks.items() if mark is not None}
 
     def memory(self, members: Sequence[Stat]) -> int:
-        """Resident bytes of these processes, with pages that they share counted once.
+        """Resident bytes of a process and its descendants, with pages that they share counted once.
 
         Where the kernel cannot tell what is shared, this is the largest of them: a lower bound.
         """
@@ -167,7 +195,11 @@ class Tree:
             return largest
         # Sharing is mutual: when one process changes, the shares of its relatives change too.
         if len(members) != len(self._shares) or sum(map(self._drift, members)) > _STALE_BYTES:
-            shares = [share for state in members if (share := _read_share(state))]
+            shares = [share for state in members[1:] if (share := _read_share(state))]
+            # The first is often by far the largest, and reading its share takes time in proportion.
+            apart = bool(shares) and not any(s.shares_more for s in shares)
+            if first := _unshared(members[0], shares) if apart else _read_share(members[0]):
+                shares.append(first)
             self._shares = {share.state.pid: share for share in shares}
             # If one left in mid-reading, those read after it were given its part of the shared pages again.
             if not all(_still_holds(share.state) for share in shares):
@@ -199,7 +231,18 @@ def _read_share(state: Stat) -> _Share | None:
     files = kibibytes(rollup, b"Pss_File:")
     if files is None:
         return _Share(state, proportional, 0, 0)
-    return _Share(state, proportional, files, kibibytes(read(f"/proc/{state.pid}/status"), b"RssFile:") or 0)
+    return _Share(state, proportional, files, _files(state), state.forked or kibibytes(rollup, b"Pss_Shmem:") != 0)
+
+
+def _unshared(state: Stat, others: list[_Share]) -> _Share:
+    """The share of a process that has only files in common with the others."""
+    files = _files(state)
+    common = min(files, sum(other.resident_file - other.proportional_file for other in others))
+    return _Share(state, state.resident - common, files - common, files)
+
+
+def _files(state: Stat) -> int:
+    return kibibytes(read(f"/proc/{state.pid}/status"), b"RssFile:") or 0
 
 
 def _borrows_memory(state: Stat) -> bool:

@@ -45,7 +45,7 @@ def together(*functions):
 
 def wait_for_sampler():
     with monitored("warm-up", interval="20ms"):
-        wait_for(lambda: instrument.load().samples)
+        wait_for(lambda: instrument.load().samples())
 '''
 
 

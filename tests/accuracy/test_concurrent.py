@@ -63,7 +63,7 @@ def test_an_idle_task_is_not_charged_for_what_task_threads_and_the_main_thread_d
         with ThreadPoolExecutor(2) as pool:
             pool.submit(idle)
             began.wait()
-            pool.submit(task("other")(int)).result()
+            pool.submit(task("other")(burn), 0).result()
             pool.submit(burn, 0.1).result()
             burn(0.1)
             over.set()
@@ -121,7 +121,8 @@ def test_two_tasks_with_a_subprocess_each(job):
             truth["short"] = run_burner(0.2)
         @task("long")
         def long():
-            child = subprocess.Popen(burner(0.5, "while time.process_time() < 0.3: pass\\ninput()"), stdin=-1, stdout=-1)
+            pause = "while time.process_time() < 0.3: pass\\ninput()"
+            child = subprocess.Popen(burner(0.5, pause), stdin=-1, stdout=-1)
             gate.wait()
             first_over.wait()
             truth["long"] = float(child.communicate(b"\\n")[0])

@@ -52,6 +52,19 @@ def test_a_spike_of_any_length_is_exact(job):
     assert process.peak_memory == pytest.approx(used["200"].peak_memory, abs=2 * MiB)
 
 
+@pytest.mark.parametrize("earlier", [0, 200])
+def test_the_size_of_whatever_started_the_program_is_not_its_peak(job, earlier):
+    large = [sys.executable, "-c", "import os, sys; kept = b'x' * (120 << 20); os.execv(sys.argv[1], sys.argv[1:])"]
+    code = f"""
+        hold({earlier})
+        for size in (30, 150, 20):
+            with task(str(size)):
+                spike(size)
+        """
+    used, _ = measure(job, code, prefix=large)
+    assert [usage.memory_growth for usage in used.values()] == [mebibytes(30), mebibytes(150), mebibytes(20)]
+
+
 def test_another_threads_tasks_do_not_wipe_a_spike(job):
     used, _ = measure(
         job,
@@ -167,7 +180,7 @@ def test_a_subprocess_that_lasts_is_added_to_the_process(job):
             child = subprocess.Popen([sys.executable, "-IS", "-c", code], stdin=-1, stdout=-1, text=True)
             truth["child"] = int(next(line for line in child.stdout if "RssAnon" in line).split()[1]) << 10
             since = time.time_ns()
-            wait_for(lambda: sum(sample.time > since for sample in instrument.load().samples) > 1)
+            wait_for(lambda: sum(sample.time > since for sample in instrument.load().samples()) > 1)
             child.communicate("\\n")
         """,
     )

@@ -113,7 +113,7 @@ def test_a_killed_tasks_last_usage_leaves_our_share_out_too(job):
 
     process = job.start(TOOLS + dedent(code))
     since = int(process.stdout.readline())
-    wait_until(lambda: any(sample.time > since + 10**7 for sample in job.load().samples), "a sample")
+    wait_until(lambda: any(sample.time > since + 10**7 for sample in job.load().samples()), "a sample")
     process.kill()
     process.wait()
     usage = named(job.load(), "doomed").usage
@@ -144,3 +144,38 @@ def test_the_task_of_instrument_run_is_the_command_alone(job, records):
     assert (usage.peak_memory, usage.peak_exact, usage.max_children) == (mebibytes(120 + rest / MiB), True, 0)
     assert usage.cpu_time == seconds(cpu)
     assert read < usage.read_bytes < read + 200
+
+
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
+def test_a_signal_handler_that_raises_in_mid_edge_is_heard_and_later_tasks_are_right(job, error):
+    used, truth = measure(
+        job,
+        f"""
+        armed = False
+        def interrupt(number, frame):
+            global armed
+            edges = "ledger", "sharing", "account", "lanes", "own", "calls"
+            if armed and frame.f_globals["__name__"].endswith(edges):
+                armed = False
+                truth["raised"] += 1
+                raise {error}
+        truth.update(raised=0, heard=0)
+        with monitored("warm-up"):
+            signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        for _ in range(1500):
+            armed = True
+            try:
+                with monitored("outer"), monitored("inner"):
+                    pass
+            except {error}:
+                truth["heard"] += 1
+            armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        truth["compiled"] = not sys.modules["instrument._capture.ledger"].__file__.endswith(".py")
+        with task("later"):
+            burn(0.05), move(1, 2)
+        """,
+    )
+    assert truth.heard == truth.raised and (truth.raised or truth.compiled)
+    assert (used["later"].cpu_time, moved(used["later"]), used["later"].overlapped) == (seconds(0.05), (1, 2), False)

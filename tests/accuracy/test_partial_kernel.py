@@ -20,7 +20,9 @@ WORK = """
     with task("child"):
         truth["child"] = run_burner(0.2)
     gate = threading.Barrier(2)
-    together(task("idle")(lambda: (gate.wait(), gate.wait())), task("busy")(lambda: (gate.wait(), burn(0.1), gate.wait())))
+    def beside(cpu):
+        gate.wait(), burn(cpu), gate.wait()
+    together(lambda: task("idle")(beside)(0), lambda: task("busy")(beside)(0.1))
     """
 
 
@@ -48,7 +50,10 @@ def test_one_file_is_masked(job, name):
     assert_cpu_is_right(used, truth)
     assert moved(work) == ((None, None) if name == "io" else (11, 22))
     assert work.peak_exact == (name in ("io", "statm"))
-    assert work.memory_growth == mebibytes(40) if work.peak_exact else 8 * MiB < work.memory_growth < 44 * MiB
+    if work.peak_exact:
+        assert work.memory_growth == mebibytes(40)
+    else:
+        assert 8 * MiB < work.memory_growth < 44 * MiB
 
 
 def test_there_is_no_proc_at_all(job):
@@ -60,6 +65,7 @@ def test_there_is_no_proc_at_all(job):
         """,
         prefix=masking("mount -t tmpfs none /proc"),
     )
+    assert "failed" not in done.stderr, done.stderr
     cpu, *rest = done.stdout.split()
     assert (float(cpu), rest) == (seconds(0.1), ["None", "None", "False"])
 

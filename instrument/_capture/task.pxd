@@ -1,0 +1,26 @@
+# The C types of task.py.
+
+cimport cython
+
+from instrument._capture.account cimport Account, Edge
+from instrument._capture.hot cimport Sink, Span
+
+cdef list _PACKERS
+cdef object _pack_checksum, _set_item, _TASK_KEY, _UNKNOWN
+
+cdef bytes _record(kind, moment, span, numbers)
+cdef _keep(Span span, bytes records)
+
+cdef class Task:
+    cdef public object _name, _span
+    cdef object _attributes, _interval, _sampler, _on_finish, _kind, _slot, _gpu, _mode, _turn, _numbers, _usage
+    cdef object __weakref__
+    cdef Account _account
+
+    cpdef _make_span(self, name)
+    @cython.locals(account=Account, first=Edge)
+    cdef _open(self, Sink sink, Span span)
+    @cython.locals(last=Edge)
+    cdef _close(self, Sink sink, Span span, Account account)
+    cpdef _first_numbers(self, numbers)
+    cpdef _adjust(self, numbers, seen, first, last)
