@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import time
@@ -29,7 +28,9 @@ class Origin:
 
     def directory(self) -> str | None:
         """Its working directory now, if that can be told."""
-        with contextlib.suppress(OSError):
+        from instrument._kernel.refusals import tolerated
+
+        with tolerated():
             if self.pid == os.getpid():
                 return os.getcwd()
             # Seen through /proc, a deleted folder or one in another mount namespace has a name that is no use.
@@ -67,12 +68,13 @@ def _first_process() -> int:
 
 def _works_for(pid: int, parent: int) -> bool:
     from instrument._kernel.files import read
+    from instrument._kernel.refusals import tolerated
 
     # The auxiliary vector holds addresses that `exec` chose at random, and `fork` keeps them.
     if (vector := read(f"/proc/{pid}/auxv")) and vector == read(f"/proc/{parent}/auxv"):
         return True
     arguments = read(f"/proc/{pid}/cmdline") or b""
-    with contextlib.suppress(OSError):
+    with tolerated():
         spawned = any(mark in arguments for mark in _WORKER_MARKS)
         return spawned and os.path.samefile(f"/proc/{pid}/exe", f"/proc/{parent}/exe")
     return False

@@ -13,6 +13,7 @@ from instrument._control.rendezvous import Control, Member
 from instrument._guard import warn_once
 from instrument._journal import layout
 from instrument._kernel import mounts, process
+from instrument._kernel.refusals import tolerated
 from instrument._settings import Settings
 
 # An answer outlasts a change of directory, and a forked child inherits it.
@@ -86,8 +87,7 @@ def candidates(folder: str) -> Iterator[Place]:
 
 
 def _can_make(folder: str) -> bool:
-    try:
+    with tolerated():
         layout.make_run(folder)
-    except OSError:
-        return False
-    return True
+        return True
+    return False

@@ -11,6 +11,7 @@ from instrument._control.rendezvous import digest
 from instrument._journal import layout
 from instrument._kernel import process
 from instrument._kernel.files import read
+from instrument._kernel.refusals import tolerated
 from instrument._settings import variable
 
 # Slurm gives ids from here up to its batch, extern and interactive steps.
@@ -73,11 +74,10 @@ def _launch_number(root: str, prefix: str, agent: Origin | None) -> int:
 def _age(folder: str) -> float:
     """Both times are the file system's, so it does not matter whether the hosts' clocks agree."""
     probe = os.path.join(folder, f"{os.urandom(4).hex()}.tmp")
-    try:
+    age = 0.0  # If it has no marker, another rank is making it just now.
+    with tolerated():
         began = os.stat(os.path.join(folder, layout.MARKER)).st_mtime
         layout.write_file(probe, b"")
-        return os.stat(probe).st_mtime - began
-    except OSError:
-        return 0.0  # Another rank is making it just now.
-    finally:
-        layout.remove(probe)
+        age = os.stat(probe).st_mtime - began
+    layout.remove(probe)
+    return age

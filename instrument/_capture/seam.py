@@ -6,17 +6,18 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
 from instrument import _settings
-from instrument._capture import context, recorder, spans
+from instrument._capture import context, primitives, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
 from instrument._capture.task import Task
 from instrument._guard import guarded
+from instrument._journal import format
 
 __all__ = [
     "Carrier",
@@ -34,6 +35,9 @@ __all__ = [
 class ExportVariables:
     """This process's standard `OTEL_*` variables, to be pickled for workers. They may hold tokens: never store one."""
 
+    _offered: ClassVar[dict[str, str]] = {}
+    _taken: ClassVar[dict[str, str]] = {}
+
     def __init__(self) -> None:
         self._values = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
 
@@ -42,11 +46,21 @@ class ExportVariables:
 
     def adopt(self) -> None:
         """Set those that this process lacks. Call it before the first span: the exporter inherits them."""
+        if self._values == ExportVariables._offered:
+            return
+        # A worker outlives its clients, and one client's spans must not go to another's backend.
+        for name, value in ExportVariables._taken.items():
+            if os.environ.get(name) == value:
+                del os.environ[name]
         # A worker with a destination of its own must not send it the tokens that are meant for another.
         own_destination = _settings.exporting()
-        for name, value in self._values.items():
-            if not _settings.variable(name) and not (own_destination and "_EXPORTER" in name):
-                os.environ[name] = value
+        taken = {
+            name: value
+            for name, value in self._values.items()
+            if not _settings.variable(name) and not (own_destination and "_EXPORTER" in name)
+        }
+        os.environ.update(taken)
+        ExportVariables._offered, ExportVariables._taken = self._values, taken
 
 
 class EngineTask(Task):
@@ -61,6 +75,20 @@ class EngineTask(Task):
         """While the task is open and recorded."""
         span: Span | None = self._span
         return span
+
+    def conclude(self, attributes: Mapping[str, Any]) -> None:
+        """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
+        if (span := self._span) is None or not spans.is_open(span):
+            return
+        details = spans.details_of(span)
+        rest = {key: value for key, value in attributes.items() if type(value) is tuple}
+        encoded = primitives.simple_attributes({key: value for key, value in attributes.items() if key not in rest})
+        if encoded is None or details.delegate is not None:
+            rest = dict(attributes)
+        else:
+            details.keep(span, format.ATTRIBUTES, format.note(format.ATTRIBUTES, 0, span.id, "", encoded))
+        if rest:
+            span.set_attributes(rest)
 
     def _make_span(self, name: str) -> Span:
         span = super()._make_span(name)

@@ -21,6 +21,7 @@ from instrument._guard import guarded
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
 from instrument._kernel import mapping
+from instrument._kernel.refusals import tolerated
 from instrument._settings import SamplerMode, Settings
 
 _CHECK_EVERY_NS = 1_000_000_000
@@ -66,7 +67,7 @@ class Recorder(Sink):
 
     def _open_journal(self, folder: str) -> None:
         for self.place in place.candidates(folder):
-            with contextlib.suppress(OSError):
+            with tolerated():
                 layout.make_run(self.place.local)
                 self.writer = Writer(self.place.local, layout.new_journal(layout.PROGRAM), self, self.settings.max_size)
                 self.writer.open()

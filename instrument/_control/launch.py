@@ -15,6 +15,7 @@ from instrument._control.rendezvous import Control
 from instrument._guard import warn_once
 from instrument._journal import layout
 from instrument._kernel.locks import locked
+from instrument._kernel.refusals import tolerated
 from instrument._kernel.tree import SAMPLER_MODULE
 
 # A profiler attaches through these, and has no business in our children.
@@ -123,7 +124,7 @@ def _inheritable() -> list[int]:
     """A pipe that the sampler held open would keep its reader waiting."""
     found = []
     for descriptor in map(int, layout.names_in("/proc/self/fd") or layout.names_in("/dev/fd")):
-        with contextlib.suppress(OSError):
+        with tolerated():
             if descriptor > 2 and os.get_inheritable(descriptor):
                 found.append(descriptor)
     return found

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from instrument._journal import layout
 from instrument._kernel import mounts
 from instrument._kernel import process as kernel
+from instrument._kernel.refusals import tolerated
 
 
 class Member(NamedTuple):
@@ -46,18 +47,19 @@ def _is_private(folder: str) -> bool:
     """Anyone can make this name first, so it must be a real folder, ours, and closed to others."""
     info = os.lstat(folder)
     closed = sys.platform == "win32" or (info.st_uid == os.geteuid() and not info.st_mode & 0o077)
-    return stat.S_ISDIR(info.st_mode) and closed and os.access(folder, os.W_OK)
+    # Not `os.access`, which cannot tell a refusal from a folder that another run has just removed.
+    read_only = sys.platform != "win32" and os.statvfs(folder).f_flag & os.ST_RDONLY
+    return stat.S_ISDIR(info.st_mode) and closed and not read_only
 
 
 def private_folders(*, memory_first: bool) -> Iterator[str]:
     """Node-local folders that only this user can enter, made on demand, best first."""
     for folder in _private_paths(memory_first):
-        try:
+        usable = False
+        with tolerated():
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder, 0o700)
             usable = _is_private(folder)
-        except OSError:
-            continue
         if usable and mounts.safe_to_map(folder):
             yield folder
 
@@ -65,12 +67,9 @@ def private_folders(*, memory_first: bool) -> Iterator[str]:
 def control_base() -> str | None:
     """The private folder for this user's control folders. It exists only while it holds one."""
     for folder in _private_paths(memory_first=True):
-        try:
+        usable = os.access(os.path.dirname(folder), os.W_OK | os.X_OK)
+        with tolerated():
             usable = _is_private(folder)
-        except FileNotFoundError:
-            usable = os.access(os.path.dirname(folder), os.W_OK | os.X_OK)
-        except OSError:
-            continue
         if usable and mounts.safe_to_map(folder):
             return folder
     return None
@@ -134,23 +133,21 @@ class Control:
         """Make the sampler look up now. False if there is none: a pipe with no reader refuses to open."""
         if sys.platform == "win32":
             return False
-        try:
-            probe = os.open(self.wake_path, os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:
-            return False
-        os.close(probe)
-        with contextlib.suppress(OSError):
+        listening = False
+        with tolerated():
+            os.close(os.open(self.wake_path, os.O_WRONLY | os.O_NONBLOCK))
+            listening = True
             # Being a reader too rules out SIGPIPE, should the sampler die just now.
             descriptor = os.open(self.wake_path, os.O_RDWR | os.O_NONBLOCK)
             try:
                 os.write(descriptor, b"!")
             finally:
                 os.close(descriptor)
-        return True
+        return listening
 
     def leave_warning(self, topic: str, message: str) -> None:
         """Our children have no terminal. The program prints this at `flush()` or at exit."""
-        with contextlib.suppress(OSError):
+        with tolerated():
             layout.write_json(self.file(f"{digest(topic)}.warning"), {"topic": topic, "message": message})
 
     def take_warnings(self) -> Iterator[tuple[str, str]]:
@@ -167,7 +164,7 @@ class Control:
             return
         for name in names:
             layout.remove(self.file(name))
-        with contextlib.suppress(OSError):
+        with tolerated():
             os.rmdir(self.path)
             os.rmdir(os.path.dirname(self.path))
 

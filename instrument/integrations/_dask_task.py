@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dask._task_spec import GraphNode
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
@@ -29,14 +30,14 @@ Ending = Callable[[dict[str, Any], SpanContext], None]
 
 def attributes_of(key: object, dependencies: Iterable[object], dependents: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {engine.NAME: "dask", engine.TASK_ID: str(key), "host.name": _HOST}
-    if names := sorted(map(str, dependencies)):
+    if names := tuple(sorted(map(str, dependencies))):
         found[engine.DEPENDENCIES] = names
     if dependents:
-        found[DEPENDENTS] = dependents
+        found[DEPENDENTS] = tuple(dependents)
     return found
 
 
-class Recorded:
+class Recorded(GraphNode):
     def __init__(
         self,
         node: Any,
@@ -46,12 +47,16 @@ class Recorded:
         parent: Context | seam.Carrier,
         ending: Ending | None = None,
     ) -> None:
-        self.node = node
+        self.node, self.key, self._dependencies = node, node.key, node.dependencies
         self._name = name
         self._attributes = attributes
         self._links = links
         self._parent = parent
         self._ending = ending
+
+    @property
+    def is_coro(self) -> bool:
+        return bool(self.node.is_coro)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.node, name)
@@ -64,8 +69,8 @@ class Recorded:
         parent = self._parent if isinstance(self._parent, seam.Carrier) else seam.carrier(self._parent)
         return Recorded, (self.node, self._name, self._attributes, self._links, parent)
 
-    def __call__(self, data: Any) -> Any:
-        if self.node.is_coro and nvtx.running_loop():
+    def __call__(self, data: Any = ()) -> Any:
+        if nvtx.running_loop() and self.node.is_coro:
             return self._await(data)
         try:
             with seam.Under(self._parent), _Try(self) as attempt:
@@ -117,7 +122,7 @@ class _Try(seam.EngineTask):
                     last[STATE] = "memory" if error is None else "rescheduled" if rescheduled else "error"
                     if self._recorded._ending is not None:
                         self._recorded._ending(last, span.get_span_context())
-                    span.set_attributes(last)
+                    self.conclude(last)
         finally:
             super().__exit__(*((None, None, None) if rescheduled else (kind, error, traceback)))
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
+import logging
 import os
+import pickle
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from distributed.diagnostics.plugin import WorkerPlugin
@@ -13,7 +17,7 @@ from opentelemetry.trace import SpanContext, TraceFlags
 
 import instrument
 from instrument import _settings
-from instrument._capture import flush, lineage, recorder, seam
+from instrument._capture import lineage, recorder, seam
 from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
@@ -25,6 +29,8 @@ from instrument.integrations._dask_task import STATE, Recorded, attributes_of
 MANAGED_MEMORY = "instrument.dask.managed_memory"
 TASK_COUNT = "instrument.dask.task_count"
 _HOST_INTERVAL = 1.0
+# A monitor waits for a reading as it starts and stops, which the worker's event loop must not.
+_aside = ThreadPoolExecutor(1, "instrument")
 
 
 class Tasks(WorkerPlugin):
@@ -56,10 +62,8 @@ class Tasks(WorkerPlugin):
             # A preload waits for its first task: a client may yet name another run.
             if self._carrier is not None:
                 await self._note_clock()
-                self._start()
-                # Starting the sampler is then no part of the first task.
-                if self._monitor is not None:
-                    await self._monitor_started
+                # Awaited, so that starting the sampler is no part of the first task.
+                await asyncio.wrap_future(self._start())
 
     async def _note_clock(self) -> None:
         if self._scheduler_ahead is not None and not self._in_client:
@@ -67,16 +71,15 @@ class Tasks(WorkerPlugin):
             if (own := recorder.current(sampled=False)) is not None:
                 _clock.note(own.place.folder, process.pid_space(), ahead)
 
-    def _start(self) -> None:
+    def _start(self) -> Future[None]:
         self._started = True
         if not self._in_client:
             seam.name_worker(str(self._worker.name))
         if (settings := _settings.current()).sampler != "off":
             self._monitor = instrument.ResourceMonitor(max(_HOST_INTERVAL, settings.interval))
-            # It waits for the first reading, which the event loop must not.
-            self._monitor_started = asyncio.get_running_loop().run_in_executor(None, self._monitor.start)
+        return _aside.submit(self._monitor.start if self._monitor else lambda: None)
 
-    async def teardown(self, worker: Any) -> None:
+    def teardown(self, worker: Any) -> None:
         if self._worker is None:
             return
         self._worker = None
@@ -84,12 +87,10 @@ class Tasks(WorkerPlugin):
             vars(worker).pop("_get_client", None)
             if self._movements is not None:
                 self._movements.stop()
+            # At exit no thread can be had, and the monitor ends with the process.
             if self._monitor is not None:
-                await self._monitor_started
-                await asyncio.to_thread(self._monitor.stop)
-            # A nanny's child runs no exit handlers.
-            if worker.nanny and worker.status.name == "closing":
-                await asyncio.to_thread(flush.finish)
+                with contextlib.suppress(RuntimeError):
+                    _aside.submit(self._monitor.stop)
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         if self._worker is None:
@@ -129,6 +130,27 @@ class Tasks(WorkerPlugin):
         if task.annotations is None:
             task = next((each for each in task.dependents if each.annotations), task)
         return _context((task.annotations or {}).get(SUBMITTER, ""))
+
+
+class Parcel(WorkerPlugin):
+    """Unpickles as the plugin in it, or as one that does nothing. A worker that cannot load a plugin does not start."""
+
+    name = _dask_scheduler.NAME
+
+    def __init__(self, plugin: Tasks) -> None:
+        self._pickled = pickle.dumps(plugin)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A local function travels by value, so it needs nothing of ours on the worker.
+        def unpack(pickled: bytes) -> Any:
+            try:
+                return pickle.loads(pickled)
+            except Exception as error:
+                message = "instrument: this worker does not record (%s). Install the client's release of instrument."
+                logging.getLogger("instrument").warning(message, error)
+                return WorkerPlugin()
+
+        return unpack, (self._pickled,)
 
 
 @functools.lru_cache(maxsize=256)

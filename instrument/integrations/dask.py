@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import weakref
 from typing import Any
 
 from instrument import _settings
@@ -18,7 +17,6 @@ from instrument.integrations import _gather
 __all__ = ["enable", "gather"]
 
 _REPLY_TIMEOUT = 60
-_enabled: weakref.WeakKeyDictionary[Any, tuple[object, ...]] = weakref.WeakKeyDictionary()
 
 
 def enable(client: Any = None) -> Any:
@@ -37,8 +35,6 @@ def enable(client: Any = None) -> Any:
 async def _enable(client: Any, carrier: seam.Carrier) -> None:
     from instrument.integrations import _dask_client, _dask_scheduler, _dask_worker
 
-    if _enabled.get(client) == (wanted := (carrier.folder, carrier.settings)):
-        return
     ahead = None
     if carrier.folder is not None:
         _dask_client.follow(client)
@@ -53,10 +49,9 @@ async def _enable(client: Any, carrier: seam.Carrier) -> None:
             )
     try:
         # Also while recording is off, since that setting must reach the workers too.
-        await client.register_plugin(_dask_worker.Tasks(carrier, ahead))
-        _enabled[client] = wanted
+        await client.register_plugin(_dask_worker.Parcel(_dask_worker.Tasks(carrier, ahead)))
     except Exception as error:
-        warn_once("dask worker", f"a Dask worker does not record ({error}). Install instrument on every worker.")
+        warn_once("dask worker", f"not every Dask worker records ({error}). Call enable() again.")
 
 
 def gather(client: Any) -> Any:

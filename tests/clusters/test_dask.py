@@ -294,7 +294,7 @@ def test_the_local_schedulers(job):
     run(
         job,
         """
-        import random, dask, dask.array as da, dask.bag as db
+        import contextlib, random, dask, dask.array as da, dask.bag as db
         from dask.diagnostics import Profiler
         from instrument.integrations.dask import enable
 
@@ -314,13 +314,15 @@ def test_the_local_schedulers(job):
             with profile("job"), Profiler() as theirs:
                 assert work() == plain
             print(len(theirs.results), file=open("count", "w"))
+            with profile("rerun"), contextlib.suppress(ZeroDivisionError):
+                (1 / dask.delayed(int)(0)).compute(rerun_exceptions_locally=True)
             with profile("processes"):
                 assert dask.delayed(abs)(-1).compute(scheduler="processes", num_workers=1) == 1
         """,
     )
     recording = job.load()
     under_job = [span for span in tasks(recording) if span.parent_id == named(recording, "job").span_id]
-    assert len(under_job) == len(tasks(recording)) - 1 == int((job.folder / "count").read_text())
+    assert len(under_job) == int((job.folder / "count").read_text())
     assert all(len(span.links) == len(span.attributes.get(engine.DEPENDENCIES, ())) for span in under_job)
     assert any(span.links for span in under_job)
     assert len({span.thread for span in under_job}) > 1
@@ -363,6 +365,59 @@ def test_preloads_asynchronous_clients_and_turning_it_off(job):
     assert task(recording, "preloaded").attributes[engine.TRY] == 0
     assert task(recording, "joined").parent_id == named(recording, "job").span_id
     assert task(recording, "joined").attributes[engine.WORKER] == "late"
+
+
+def test_a_worker_without_instrument_a_cancelled_task_and_a_second_backend(job):
+    need_module("distributed")
+    code = """
+        from distributed import Client
+        from instrument._capture import seam
+        from instrument.integrations.dask import enable
+
+        BARE = "import sys; sys.modules['instrument'] = None; from distributed.cli.dask_worker import main; main()"
+
+        def stubborn():
+            open("began", "w").close()
+            wait_for(lambda: os.path.exists("go"))
+
+        with Client(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None) as client:
+            enable(client)
+            future = client.submit(stubborn, key="stubborn")
+            wait_for(lambda: os.path.exists("began"))
+            future.cancel()
+            wait_for(lambda: client.cluster.workers[0].state.tasks["stubborn"].state == "cancelled")
+            open("go", "w").close()
+            options = ["--name", "bare", "--host", "127.0.0.1", "--no-nanny", "--no-dashboard"]
+            with subprocess.Popen([sys.executable, "-c", BARE, client.scheduler.address, *options]) as bare:
+                try:
+                    client.wait_for_workers(2, timeout=120)
+                    assert client.submit(abs, -1, workers=["bare"]).result(timeout=60) == 1
+                finally:
+                    bare.kill()
+            wait_for(lambda: all(span.ended for span in instrument.load().spans))
+        instrument.configure(enabled=False)
+
+        def of_a_client(**values):
+            os.environ.update(values)
+            found = seam.ExportVariables()
+            for name in values:
+                del os.environ[name]
+            return found
+
+        ENDPOINT, HEADERS = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_HEADERS"
+        first = of_a_client(**{ENDPOINT: "http://127.0.0.1:1", HEADERS: "token=first"})
+        second = of_a_client(**{ENDPOINT: "http://127.0.0.1:2"})
+        first.adopt()
+        second.adopt()
+        assert (os.environ[ENDPOINT], os.environ.get(HEADERS)) == ("http://127.0.0.1:2", None)
+        os.environ[ENDPOINT] = "http://127.0.0.1:3"
+        first.adopt()
+        assert (os.environ.pop(ENDPOINT), os.environ.get(HEADERS)) == ("http://127.0.0.1:3", None)
+        """
+    with loopback_only() as network:
+        done = job.run(code, prefix=network.prefix, timeout=170)
+    assert done.stderr.count("instrument: this worker does not record") == 1
+    assert [span.attributes["instrument.dask.state"] for span in tasks(job.load())] == ["cancelled"]
 
 
 def test_nsight_sees_a_range_for_each_task_on_its_thread(job):
