@@ -6,7 +6,14 @@ import sysconfig
 
 from setuptools import Extension, setup
 
-COMPILED = ["instrument._capture.hot"]
+COMPILED = [
+    "instrument._capture.hot",
+    "instrument._capture.task",
+    "instrument._capture.ledger",
+    "instrument._capture.account",
+    "instrument._capture.lanes",
+    "instrument._kernel.own",
+]
 
 
 def extensions():
@@ -20,10 +27,11 @@ def extensions():
         Extension(
             name,
             [name.replace(".", "/") + ".py"],
-            include_dirs=["instrument/_capture"],
+            include_dirs=["instrument/_capture", "instrument/_kernel"],
             extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
         )
-        for name in COMPILED
+        # The rest call Linux itself.
+        for name in (COMPILED if sys.platform == "linux" else COMPILED[:1])
     ]
     # Annotations are for mypy. The C types are in the .pxd files.
     directives = {

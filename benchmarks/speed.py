@@ -11,7 +11,7 @@ import views
 from harness import fresh, print_table
 
 from instrument._capture import hot
-from instrument._views.units import duration
+from instrument._units import duration
 
 SDK = "an SDK span"
 

@@ -25,9 +25,7 @@ def pass_on_if_the_programs(error: Exception) -> None:
 
     handlers = (signal.getsignal(number) for number in range(1, signal.NSIG))
     functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
-    codes = {
-        getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None) for function in functions
-    }
+    codes = {getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)}
     if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
         raise error
 

@@ -93,6 +93,6 @@ class Recording:
 
     def _repr_html_(self) -> str:
         from instrument._analysis.summary import summarize
-        from instrument._views import html
+        from instrument._views.html import for_notebook
 
-        return html.for_notebook(summarize(self._run), self._run)
+        return for_notebook(summarize(self._run), self._run)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from instrument._errors import InstrumentError
-from instrument._views.units import printable
+from instrument._units import printable
 
 # Only the module of the command that is run gets imported.
 COMMANDS = {

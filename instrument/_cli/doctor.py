@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from instrument import _settings
+from instrument import _units as units
 from instrument._capture import facts, hot, nvtx
 from instrument._cli import _trial, gpus
 from instrument._cli.gpus import Check
@@ -20,9 +21,8 @@ from instrument._journal import retention
 from instrument._journal.writer import FIRST_SEGMENT, LARGEST_SEGMENT
 from instrument._kernel import mapping, mounts, own, process
 from instrument._kernel.files import HAS_PROC, read
-from instrument._views import units
+from instrument._units import printable
 from instrument._views.screen import Screen
-from instrument._views.units import printable
 
 _ELSEWHERE = "set INSTRUMENT_DIR to a folder that can be written"
 

@@ -9,8 +9,8 @@ from instrument import _settings
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
 from instrument._export import manual
+from instrument._units import plural, printable
 from instrument._views.screen import progress_bar
-from instrument._views.units import plural, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,11 +10,11 @@ import time
 from rich.text import Text
 
 from instrument import _settings
+from instrument import _units as units
 from instrument._analysis import catalog
 from instrument._journal import layout, retention
-from instrument._views import units
+from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
-from instrument._views.units import plural, printable
 
 _STYLES = {"running": "green", "killed": "red"}
 

@@ -8,9 +8,9 @@ import sys
 
 from instrument._cli import _arguments
 from instrument._journal.run import Run
+from instrument._units import plural, printable
 from instrument._views import timeline
 from instrument._views.screen import progress_bar
-from instrument._views.units import plural, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

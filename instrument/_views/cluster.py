@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
+from instrument import _units as units
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Summary
 from instrument._journal.usage import Usage
-from instrument._views import units
+from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
-from instrument._views.units import plural, printable
 
 _MOST_ROWS, _MOST_NAMED = 12, 3
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
+from instrument import _units as units
 from instrument._analysis.diff import METRICS, Change, Limit, Metric, Row
-from instrument._views import units
+from instrument._units import plural, printable
 from instrument._views.screen import Cell, Screen
-from instrument._views.units import plural, printable
 
 _TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory"}
 _NOTABLE, _MOST_LISTED = 0.05, 10

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
+from instrument import _units as units
 from instrument._analysis import cluster
 from instrument._analysis.table import Table
-from instrument._views import units
 
 _CRITICAL = ', color="#c0392b", penwidth=2'
 

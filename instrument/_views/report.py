@@ -8,21 +8,21 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from instrument import _units as units
 from instrument._analysis import deaths, groups
 from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
-from instrument._views import cluster, units
+from instrument._units import plural, printable
+from instrument._views import cluster
 from instrument._views.screen import Cell, Screen, shorten
-from instrument._views.units import plural, printable
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
 
 
-def show(summary: Summary, screen: Screen, findings: Findings | None = None, *, full: bool = False) -> None:
-    findings = findings or Findings()
+def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
     found = deaths.find(summary)
     for death in found[:_MOST_DEATHS]:
         _death(death, screen)

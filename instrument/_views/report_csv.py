@@ -6,7 +6,7 @@ import csv
 from typing import Any, TextIO
 
 from instrument._journal.usage import FIELDS
-from instrument._views.units import printable
+from instrument._units import printable
 
 _COLUMNS = ("count", "errors", "killed", "open", "total_time", "self_time")
 

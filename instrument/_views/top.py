@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 
+from instrument import _units as units
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import Activity
 from instrument._journal.model import Span
-from instrument._views import units
+from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
-from instrument._views.units import plural, printable
 
 
 def show(folder: str, activities: list[Activity], screen: Screen, most: int | None = None) -> None:

@@ -15,9 +15,9 @@ from distributed.diagnostics.plugin import WorkerPlugin
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, TraceFlags
 
-import instrument
 from instrument import _settings
 from instrument._capture import lineage, recorder, seam
+from instrument._capture.monitor import ResourceMonitor
 from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
@@ -76,7 +76,7 @@ class Tasks(WorkerPlugin):
         if not self._in_client:
             seam.name_worker(str(self._worker.name))
         if (settings := _settings.current()).sampler != "off":
-            self._monitor = instrument.ResourceMonitor(max(_HOST_INTERVAL, settings.interval))
+            self._monitor = ResourceMonitor(max(_HOST_INTERVAL, settings.interval))
         return _aside.submit(self._monitor.start if self._monitor else lambda: None)
 
     def teardown(self, worker: Any) -> None:

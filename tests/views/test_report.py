@@ -8,9 +8,9 @@ from array import array
 
 import pytest
 
+from instrument import _units as units
 from instrument._analysis import summary
 from instrument._analysis.table import Table
-from instrument._views import units
 from tests.jobs import Job, MiB, named
 from tests.views.terminal import in_terminal
 

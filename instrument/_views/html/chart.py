@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from instrument import _units as units
 from instrument._analysis import bars
 from instrument._analysis.curves import Curve, Curves
 from instrument._analysis.groups import host_names
@@ -13,7 +14,6 @@ from instrument._analysis.summary import Summary
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.model import Mark
 from instrument._journal.run import Run
-from instrument._views import units
 from instrument._views.html.text import Colors, clip
 
 _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12

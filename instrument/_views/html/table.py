@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from instrument import _units as units
 from instrument._analysis import spread
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
-from instrument._views import units
 from instrument._views.html.text import Colors, text
 
 _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT = 1000, 60, 12

@@ -6,7 +6,7 @@ from collections import defaultdict
 from html import escape
 
 from instrument._analysis.summary import Summary
-from instrument._views.units import printable
+from instrument._units import printable
 
 _LONGEST = 120
 _HUES = 10  # --c0 to --c9 in page.css

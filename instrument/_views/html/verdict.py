@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator
 from html import escape
 
+from instrument import _units as units
 from instrument._analysis import deaths
 from instrument._analysis.advice import Advice
 from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
-from instrument._views import units
+from instrument._units import plural
 from instrument._views.html.text import Colors, clip, path_of, text
-from instrument._views.units import plural
 
 _MOST_DEATHS, _MOST_PATHS, _MOST_PROBLEMS = 5, 5, 5
 
