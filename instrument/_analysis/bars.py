@@ -78,7 +78,7 @@ def _stack(table: Table, rows: array[int], lane_of: array[int]) -> list[array[in
     open_ends: list[list[int]] = [[] for _ in range(count)]
     lines: list[list[array[int]]] = [[] for _ in range(count)]
     # Rows are in order of their end, so reversed they put a parent before a child that starts with it.
-    for row in sorted(reversed(rows), key=starts.__getitem__):
+    for row in sorted(reversed(rows), key=starts.__getitem__):  # noqa: C414
         stack, own, start = open_ends[lane_of[row]], lines[lane_of[row]], starts[row]
         while stack and stack[-1] <= start:
             stack.pop()
