@@ -9,7 +9,7 @@ TESTS ?= -n 3
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # The hot path is compiled in place, so a change to it must install again.
-BUILT := pyproject.toml setup.py instrument/_capture/primitives.h $(foreach types,$(wildcard instrument/*/*.pxd),$(types) $(types:.pxd=.py))
+BUILT := pyproject.toml setup.py $(wildcard instrument/*/*.h) $(foreach types,$(wildcard instrument/*/*.pxd),$(types) $(types:.pxd=.py))
 
 .PHONY: demo test test-gpu lint bench bench-all clean
 

@@ -3,8 +3,10 @@
 import os
 import sys
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 COMPILED = [
     "instrument._capture.hot",
@@ -40,10 +42,21 @@ def extensions():
         "embedsignature": True,
         "embedsignature.format": "clinic",
     }
-    built = cythonize(modules, build_dir="build", compiler_directives=directives, quiet=True)
-    for module in built:
-        module.optional = True  # With no compiler the install goes on.
-    return built
+    return cythonize(modules, build_dir="build", compiler_directives=directives, quiet=True)
 
 
-setup(ext_modules=extensions())
+class AllOrNothing(build_ext):
+    """With no compiler the install goes on. The compiled modules use each other's C types, so none stays alone."""
+
+    def build_extensions(self):
+        self.parallel = os.cpu_count()
+        try:
+            super().build_extensions()
+        except Exception as error:
+            self.warn(f"instrument will run as plain Python: {error}")
+            for module in self.extensions:
+                Path(self.get_ext_fullpath(module.name)).unlink(missing_ok=True)
+            self.extensions = []
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": AllOrNothing})

@@ -87,7 +87,7 @@ def _limits() -> dict[str, Any]:
     quota, quota_folder = group.cpu_quota() or (None, None)
     memory_folder = group.memory[0] if group.memory else None
     total = kibibytes(read("/proc/meminfo"), b"MemTotal:")
-    if total is None:
+    if total is None and sys.platform != "linux":
         import psutil
 
         total = psutil.virtual_memory().total

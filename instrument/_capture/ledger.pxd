@@ -16,6 +16,7 @@ cdef extern from "calls.h":
 cdef class Ledger:
     cdef public object lock, process_peak, forks
     cdef public bint resets
+    cdef bint _sampler_trusts_mark
     cdef object _journal_bytes, _board, _tree, _local, _sharing, _ours, _our_faults
     cdef double _our_user, _our_system
     cdef Own _own

@@ -37,6 +37,7 @@ class Ledger:
         self.lock = threading.RLock()
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
+        self._sampler_trusts_mark = False
         self.process_peak = 0
         self.forks = 0
         self._journal_bytes = journal_bytes
@@ -104,6 +105,9 @@ class Ledger:
             exact = exact or self._reset_mark(edge, lane)
             # Again, so that the cost of all this is not the task's.
             self._read_counters(edge, lane, any_child, None)
+        if self.resets != self._sampler_trusts_mark and board is not None:
+            board.set_resets(self.resets)
+            self._sampler_trusts_mark = self.resets
 
         while parent is not None and parent not in self._open:
             parent = parent.parent
@@ -258,4 +262,6 @@ class Ledger:
         edge.mark = (own.peak(process_usage()) or 0) - journal
         self._disown_reads(lane)
         # A file that was put in the place of the kernel's takes the write and does nothing.
+        if edge.mark == old and old > (edge.resident or 0) + 8 * _SLACK:
+            self.resets = False
         return edge.mark != old

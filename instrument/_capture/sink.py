@@ -43,7 +43,6 @@ class Recorder(Sink):
         self._tracers: dict[str, tuple[object, trace.Tracer]] = {}
         self._recorded_peak = 0
         self._unsampled_tasks = 0
-        self._resets = False
 
         self.wanted_folder = place.run_folder(settings)
         self._open_journal(self.wanted_folder)
@@ -183,9 +182,6 @@ class Recorder(Sink):
         ledger = self.ledger
         if ledger.process_peak > self._recorded_peak + _PEAK_STEP:
             self.record_peak()
-        if ledger.resets != self._resets and self.board is not None:
-            self._resets = ledger.resets
-            self.board.set_flag(board.RESETS, ledger.resets)
         if mode == "off":
             self._unsampled_tasks += 1
             self._publish()

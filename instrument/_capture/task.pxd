@@ -15,12 +15,12 @@ cdef class Task:
     cdef public object _name, _span
     cdef object _attributes, _interval, _sampler, _on_finish, _kind, _slot, _gpu, _mode, _turn, _numbers, _usage
     cdef object __weakref__
-    cdef Account _account
+    cdef public Account _account
 
     cpdef _make_span(self, name)
     @cython.locals(account=Account, first=Edge)
     cdef _open(self, Sink sink, Span span)
     @cython.locals(last=Edge)
-    cdef _close(self, Sink sink, Span span, Account account)
+    cpdef _close(self, Sink sink, Span span, Account account)
     cpdef _first_numbers(self, numbers)
     cpdef _adjust(self, numbers, seen, first, last)

@@ -106,6 +106,9 @@ class Board:
     def set_flag(self, at: int, value: bool = True) -> None:
         self._area[at] = value
 
+    def set_resets(self, resets: bool) -> None:
+        self._area[RESETS] = resets
+
     def number(self, at: int) -> float:
         value: float = _NUMBER.unpack_from(self._area, at)[0]
         return value

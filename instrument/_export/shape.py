@@ -93,7 +93,8 @@ def shape(span: Span, limits: Limits) -> Shape:
     return Shape(
         scope,
         parent,
-        str(notes.lineage.get("trace_state", "")),
+        # The SDK logs a state that it cannot parse, and this one may come from a damaged recording.
+        state if (state := str(notes.lineage.get("trace_state", ""))).isprintable() else "",
         kept,
         events,
         links,

@@ -13,10 +13,15 @@ from instrument._journal.format import VERSION
 from instrument._kernel.refusals import tolerated
 
 PROGRAM, SAMPLER = "p", "s"
+BLOCK = 4096
 MARKER = "run.json"
 DROPPED = "dropped.json"
 IGNORE = ".gitignore"
 SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")
+
+
+def whole_blocks(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
 
 
 def new_journal(role: str) -> str:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import os
 
-from instrument._journal import layout, sweep
-from instrument._journal.sweep import BLOCK
+from instrument._journal import layout
+from instrument._journal.layout import BLOCK
 from instrument._kernel import cgroup, mounts
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
@@ -42,28 +42,34 @@ class Retention:
 
     def claim(self, own: str, least: int, wanted: int = 0, *, first: bool = False) -> int:
         """Make room for a segment of the run in the folder `own`, and return its size: `least` or more."""
-        least = sweep.whole_blocks(least)
+        least = layout.whole_blocks(least)
         if wanted > least:
             # The newest segment of a live journal cannot go, so all of those together must stay well under the cap.
             writers = layout.read_count(os.path.join(self._root, _STATE), "writers")
             wanted = min(wanted, self.cap // max(32, 4 * writers)) // BLOCK * BLOCK
         size = max(least, wanted)
         with tolerated():
-            used = self._add(charge := size + _OVERHEAD * first)
+            used = self._add(charge := size + _OVERHEAD * first, own if first else None)
             # One look half way, to count the writers before their segments have taken all the room.
             if used > self.cap * _HIGH or used - charge <= self.cap // 2 < used:
                 return least if self._make_room(own, charge, used) > self.cap * _HIGH else size
         return size
 
-    def _add(self, size: int) -> int:
+    def _add(self, size: int, new_run: str | None = None) -> int:
         descriptor = os.open(os.path.join(self._root, _TALLY), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             fresh = not os.fstat(descriptor).st_size
             os.write(descriptor, bytes(size // BLOCK))
             # A new tally knows nothing of what is already there.
-            return _UNKNOWN if fresh else os.fstat(descriptor).st_size * BLOCK
+            if fresh and not (new_run and self._holds_nothing_but(new_run)):
+                return _UNKNOWN
+            return os.fstat(descriptor).st_size * BLOCK
         finally:
             os.close(descriptor)
+
+    def _holds_nothing_but(self, run: str) -> bool:
+        names = {name for name in layout.names_in(self._root) if not name.startswith(".")}
+        return names == {os.path.basename(run)} and not layout.journals(run)
 
     def _make_room(self, own: str, size: int, used: int) -> int:
         """Returns what is in use afterwards."""
@@ -75,7 +81,10 @@ class Retention:
             before = os.path.getsize(tally)
             if self._seen_to(before * BLOCK, used, size):
                 return self._add(size)
-            found = sweep.Sweep(self._root, own)
+            # Imported late: it brings the reader, which a first span has no use for.
+            from instrument._journal.sweep import Sweep
+
+            found = Sweep(self._root, own)
             found.free(high=int(self.cap * _HIGH) - size, low=int(self.cap * _LOW) - size)
             if found.dropped_runs or found.used + size > self.cap // 4:
                 values = {"dropped_runs": dropped_runs(self._root) + found.dropped_runs, "writers": found.writers}

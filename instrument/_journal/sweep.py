@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from instrument._journal import fate, format, layout, reader
+from instrument._journal.layout import BLOCK, whole_blocks
 from instrument._journal.model import State
 from instrument._kernel.refusals import tolerated
 
-BLOCK = 4096
 _OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?")
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
@@ -23,10 +23,6 @@ _OF_A_RUN = re.compile(
 _STARTING = 60
 # A journal from another host or container counts as live until it has been left alone for this long.
 _ABANDONED = 24 * 3600
-
-
-def whole_blocks(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
 
 
 class _Segment(NamedTuple):

@@ -18,8 +18,8 @@ from typing import Any, Protocol
 
 from instrument._guard import warn_once
 from instrument._journal import format, layout
+from instrument._journal.layout import BLOCK
 from instrument._journal.retention import Retention
-from instrument._journal.sweep import BLOCK
 from instrument._kernel import mapping, mounts
 from instrument._kernel.refusals import exists
 

@@ -181,5 +181,16 @@ def _record(folders):
     TABLE.write_text(f'{{"checked": {checked},\n "figures": {{\n{rows}\n}}}}\n')
 
 
+def _check(folder):
+    recorded, releases = table()
+    measured = measure(HEADERS, folder, recorded)
+    assert measured == {name: recorded[name] for name in measured}
+    assert {name for name in recorded if releases[name] == releases["dcgmInit"]} <= set(measured)
+    print(f"{len(measured)} figures agree")
+
+
 if __name__ == "__main__":
-    _record([Path(argument).resolve() for argument in sys.argv[1:]])
+    if sys.argv[1] == "--check":
+        _check(Path(sys.argv[2]).resolve())
+    else:
+        _record([Path(argument).resolve() for argument in sys.argv[1:]])

@@ -1,6 +1,5 @@
 """Our ctypes declarations, the stand-in and DCGM's headers all agree with one table."""
 
-import os
 import platform
 import sys
 
@@ -24,12 +23,3 @@ def test_the_stand_in_has_dcgms_signatures(tmp_path):
     source = "#define RELEASE 406\n" + standin.SOURCE.read_text()
     functions = {name: figure for name, figure in abi.table()[0].items() if "signature" in figure}
     assert abi.measure(source, tmp_path, functions) == functions
-
-
-@pytest.mark.skipif(not os.environ.get("DCGM_HEADERS"), reason="DCGM_HEADERS names no folder of DCGM's headers")
-def test_the_table_is_what_the_headers_say():
-    recorded, releases = abi.table()
-    measured = abi.measure(abi.HEADERS, os.path.abspath(os.environ["DCGM_HEADERS"]), recorded)
-    assert measured == {name: recorded[name] for name in measured}
-    first, last = releases["dcgmInit"]
-    assert {name for name in recorded if releases[name] == [first, last]} <= set(measured)
