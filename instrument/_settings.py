@@ -1,7 +1,5 @@
 """Settings: `configure()` beats the environment, which beats the default."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

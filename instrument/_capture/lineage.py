@@ -1,7 +1,5 @@
 """Where a trace starts: the parent that the environment names, and the standard samplers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

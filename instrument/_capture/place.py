@@ -1,7 +1,5 @@
 """Which run a process belongs to, and where on this host it can write."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

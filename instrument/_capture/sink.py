@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 import sys
 import threading
@@ -35,7 +37,7 @@ class Recorder(Sink):
         self.settings = settings
         self.exports = exports and _settings.exporting()
         self.facts = facts.of_this_process() | {"exports": self.exports}
-        self.ledger = Ledger(lambda: self.writer.mapped)
+        self.ledger = Ledger(functools.partial(operator.attrgetter("writer.mapped"), self))
         self.delegated: set[int] = set()
         self.nvtx: nvtx.Domain | None = None
         self._threads: dict[int, bytes] = {}

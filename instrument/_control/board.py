@@ -39,6 +39,7 @@ _GPU_ANSWER_AT = 400
 _ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
 _ANSWER = struct.Struct("<QH")
+_ANSWERED = struct.Struct(f"<{_GPU_ANSWER_AT}xQ{_ANSWER_AT - _GPU_ANSWER_AT - 8}xQ")  # the id in each answer
 _GPU_NUMBERS = 6
 _GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
 _ID = struct.Struct("<Q")
@@ -150,7 +151,8 @@ class Board:
     def withdraw(self, slot: int, task: int) -> Seen | None:
         self._area[slot : slot + 8] = _FREE
         self._free.append(slot)
-        return self.answered(slot, task)
+        # Most short tasks are never sampled.
+        return self.answered(slot, task) if task in _ANSWERED.unpack_from(self._area, slot) else None
 
     def answered(self, slot: int, task: int) -> Seen | None:
         numbers, on_gpu = self._read(slot + _ANSWER_AT, task), self._read(slot + _GPU_ANSWER_AT, task)

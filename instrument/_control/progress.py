@@ -1,7 +1,5 @@
 """How the program asks the exporter to catch up, and hears how far it has got. Times are monotonic."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The limits of a process's control group, v1 or v2, and the kernel's counts of hitting them."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,6 @@
 """Which file system a folder is on."""
 
-from __future__ import annotations
-
+import functools
 import os
 import re
 import sys
@@ -28,8 +27,13 @@ def _unescape(text: str) -> str:
 
 
 def table() -> list[Mount]:
+    return _parse(read("/proc/self/mountinfo") or b"")
+
+
+@functools.lru_cache(maxsize=1)
+def _parse(text: bytes) -> list[Mount]:
     found = []
-    for line in os.fsdecode(read("/proc/self/mountinfo") or b"").split("\n"):
+    for line in os.fsdecode(text).split("\n"):
         left, _, right = (part.split(" ") for part in line.partition(" - "))
         if len(left) > 4 and len(right) > 2:
             found.append(Mount(_unescape(left[3]), _unescape(left[4]), right[0], tuple(right[2].split(","))))

@@ -1,7 +1,5 @@
 """One process, seen from outside."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

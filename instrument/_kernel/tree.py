@@ -1,7 +1,5 @@
 """A process's descendants, and the memory that they hold together."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Mapping, Sequence
