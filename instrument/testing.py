@@ -47,8 +47,8 @@ class Captured:
 
 @contextlib.contextmanager
 def capture() -> Iterator[Captured]:
-    """Record the block, subprocesses included, into a temporary run, even if recording is off. Nothing is exported."""
-    folder, before = tempfile.mkdtemp(prefix="instrument-capture-"), dict(_settings.configured)
+    """Record the block into a temporary run, even if recording is off. Nothing is exported."""
+    folder, before = tempfile.mkdtemp(prefix=_settings.CAPTURE_PREFIX), dict(_settings.configured)
     _settings.update({"enabled": True, "dir": folder, "run_id": "capture"})
     try:
         own = recorder.Recorder(_settings.current(), exports=False)

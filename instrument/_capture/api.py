@@ -8,13 +8,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
 
-from opentelemetry import trace
-
 from instrument import _settings
 from instrument._capture import hot, recorder, spans, values
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
+    from opentelemetry import trace
     from typing_extensions import Unpack
 
 
@@ -22,10 +21,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
+if TYPE_CHECKING:
+
+    class OpenSpan(trace.Span):
+        def set_extra_data(self, extra_data: Mapping[Any, Any]) -> None:
+            """As on Ray's profile events."""
+
+
 class Profiled(Protocol):
     """What `profile(...)` returns: a context manager that is also a decorator."""
 
-    def __enter__(self) -> trace.Span: ...
+    def __enter__(self) -> OpenSpan: ...
 
     def __exit__(
         self,
@@ -63,30 +69,47 @@ def iterate(name: str, iterable: Any) -> Any:
     """The same items, with a span around each wait for one: `for batch in iterate("load", loader):`."""
     profile(name)
     if isinstance(iterable, AsyncIterable) and not isinstance(iterable, Iterable):
-        return _iterate_async(name, aiter(iterable))
-    return _iterate(name, iter(iterable))
+        return _AsyncWaits(name, aiter(iterable))
+    return _Waits(name, iter(iterable))
 
 
 _DONE = object()
 
 
-def _iterate(name: str, items: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        # In a list, so that this frame does not keep one batch alive while it loads the next.
-        with profile(name):
-            item = [next(items, _DONE)]
-        if item[0] is _DONE:
-            return
-        yield item.pop()
+class _Waits:
+    """Not a generator, which would end at the first error where a loader goes on."""
+
+    def __init__(self, name: str, items: Iterator[Any]) -> None:
+        self._name, self._items = name, items
+
+    def __iter__(self) -> _Waits:
+        return self
+
+    def __next__(self) -> Any:
+        with profile(self._name):
+            item = next(self._items, _DONE)
+        if item is _DONE:
+            raise StopIteration
+        return item
 
 
-async def _iterate_async(name: str, items: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    while True:
-        with profile(name):
-            item = [await anext(items, _DONE)]
-        if item[0] is _DONE:
-            return
-        yield item.pop()
+class _AsyncWaits:
+    def __init__(self, name: str, items: AsyncIterator[Any]) -> None:
+        self._name, self._items = name, items
+
+    def __aiter__(self) -> _AsyncWaits:
+        return self
+
+    async def __anext__(self) -> Any:
+        with profile(self._name):
+            item = await anext(self._items, _DONE)
+        if item is _DONE:
+            raise StopAsyncIteration
+        return item
+
+    async def aclose(self) -> None:
+        if close := getattr(self._items, "aclose", None):
+            await close()
 
 
 class _Settings(TypedDict, total=False):

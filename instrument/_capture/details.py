@@ -21,6 +21,16 @@ def type_name(error: BaseException) -> str:
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _only_stops(error: BaseException) -> bool:
+    if isinstance(error, Exception):
+        return False
+    if isinstance(inner := getattr(error, "exceptions", None), tuple):
+        return all(map(_only_stops, inner))
+    # By name, so that asyncio, Trio and greenlet need not be imported.
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return not names.isdisjoint(("GeneratorExit", "CancelledError", "Cancelled", "GreenletExit"))
+
+
 class Details:
     # Defaults live on the class, so that making one costs next to nothing.
     delegate: Any = None
@@ -30,6 +40,8 @@ class Details:
     origin: Span | None = None
     """The `profile()` object that this span stands in for, when that is used more than once."""
     scope: str | None = None
+    renames = True
+    """Whether an attribute `name` is shown in place of the name. That is Ray's rule, and so only `profile`'s."""
     start_time: int | None = None
     links: tuple[SpanContext, ...] = ()
     _cleaner: values.Cleaner | None = None
@@ -136,7 +148,7 @@ class Details:
 
     def fail(self, span: Span, error: BaseException) -> None:
         """Record the exception that is leaving the span, unless it is only a way to stop."""
-        stops = not isinstance(error, Exception | KeyboardInterrupt | SystemExit)
+        stops = _only_stops(error)
         if stops or (isinstance(error, SystemExit) and error.code in (None, 0)):
             return
         self.set_attributes(span, {"error.type": type_name(error)})

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture import context, origin, recorder
-from instrument._guard import guarded
+from instrument._guard import guarded, warn_once
 
 if TYPE_CHECKING:
     from instrument._capture.sink import Recorder
@@ -27,7 +27,8 @@ def flush(timeout: float | None = None) -> bool:
 
     Without a timeout this waits as long as export makes progress, and gives up when the backend is down.
     """
-    limit = math.inf if timeout is None else _settings.parse_duration(timeout)
+    # What is left of a deadline may be negative.
+    limit = math.inf if timeout is None else max(0.0, timeout)
     done = False
     with guarded("flush()"):
         deadline = time.monotonic() + limit
@@ -81,6 +82,10 @@ def _flush_recorder(own: Recorder, deadline: float, stall: float) -> bool:
     with own.ledger.aside():
         from instrument._capture import waiting
     copy_spool(own)
+    if own.may_export and not own.exports and _settings.exporting() and context.provider() is None:
+        remedy = f"Set them earlier, or send this run with: instrument export {own.place.folder}"
+        warn_once("export", f"nothing was exported: the OTEL_* variables were set after the first span. {remedy}")
+        return False
     if own.control is None:
         return not own.exports
     if own.exports and not own.want_sampler():

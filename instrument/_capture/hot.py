@@ -181,6 +181,44 @@ class Span:
     def get_span_context(self) -> Any:
         return _state.rare.details_of(self).span_context(self)
 
+    # What programs and processors read from an SDK span. A `__getattr__` would slow every span.
+
+    @property
+    def name(self) -> Any:
+        return _state.rare.of_delegate(self, "name")
+
+    @property
+    def attributes(self) -> Any:
+        return _state.rare.of_delegate(self, "attributes")
+
+    @property
+    def context(self) -> Any:
+        return _state.rare.of_delegate(self, "context")
+
+    @property
+    def parent(self) -> Any:
+        return _state.rare.of_delegate(self, "parent")
+
+    @property
+    def kind(self) -> Any:
+        return _state.rare.of_delegate(self, "kind")
+
+    @property
+    def resource(self) -> Any:
+        return _state.rare.of_delegate(self, "resource")
+
+    @property
+    def start_time(self) -> Any:
+        return _state.rare.of_delegate(self, "start_time")
+
+    @property
+    def status(self) -> Any:
+        return _state.rare.of_delegate(self, "status")
+
+    @property
+    def instrumentation_scope(self) -> Any:
+        return _state.rare.of_delegate(self, "instrumentation_scope")
+
     def is_recording(self) -> Any:
         return _state.rare.is_open(self)
 

@@ -4,7 +4,7 @@ cimport cython
 
 @cython.final
 cdef class Lane:
-    cdef public object native_id, stack, user, system, io, clock, seen_io, children, spawned
+    cdef public object native_id, stack, user, system, io, clock, seen_io, children, spawned, last_clock
     cdef object _process_ours
     cdef list _ours
     cdef dict _files

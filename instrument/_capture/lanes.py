@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from typing import TYPE_CHECKING, Any
 
 from instrument._kernel import process
@@ -35,6 +36,8 @@ class Lane:
         """With `clock`: its counters when any thread last looked."""
         self.children = b""
         self.spawned = 0.0
+        self.last_clock: float | None = None
+        """The thread's CPU as it ended."""
 
     def disown(self, index: int, count: int) -> None:
         """Count bytes as ours, and so as no task's."""
@@ -77,6 +80,19 @@ class Lane:
         text = self._file("children").read()
         self.disown(0, len(text))
         return text
+
+
+class Farewell:
+    """Kept in a thread's local storage, which that thread clears as it ends. After that its clock cannot be read."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._tools = threading.get_native_id, time.thread_time  # The module's names may be gone by then.
+
+    def __del__(self) -> None:
+        thread, clock = self._tools
+        if thread() == self._lane.native_id:
+            self._lane.last_clock = clock()
 
 
 class Aside:

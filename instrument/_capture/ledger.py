@@ -15,7 +15,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
-from instrument._capture.lanes import Aside, Lane
+from instrument._capture.lanes import Aside, Farewell, Lane
 from instrument._capture.sharing import Sharing
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
@@ -67,6 +67,7 @@ class Ledger:
         except AttributeError:
             thread = threading.get_native_id()
             lane = self._local.lane = self._main if thread == self._main.native_id else Lane(thread, self._ours)
+            self._local.farewell = Farewell(lane)
         return lane
 
     def aside(self) -> Aside:

@@ -16,6 +16,7 @@ from instrument._capture import context, primitives, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
 from instrument._capture.task import Task
+from instrument._capture.wrap import hide_our_frames
 from instrument._guard import guarded
 from instrument._journal import format
 
@@ -25,6 +26,7 @@ __all__ = [
     "ExportVariables",
     "Under",
     "carrier",
+    "hide_our_frames",
     "name_worker",
     "record",
     "submitter",

@@ -81,8 +81,9 @@ class Sharing:
         if parent is not None:
             parent.children += 1
         while parent is not None:
-            if parent.is_open:
-                above.add(parent)
+            above.add(parent)
+            # Ended tasks are cut out, or one that starts its own successor would build a chain without end.
+            parent.parent = _nearest_open(parent.parent)
             parent = parent.parent
         if len(above) < len(self._open):
             account.overlapped = True
@@ -200,6 +201,7 @@ class Sharing:
                 if (clock := calls.other_thread_cpu(other.native_id)) is not None:
                     self._saw(other, clock, other.peek_io(lane) if io_moved else None)
                 elif not other.stack:
+                    self._saw(other, max(other.clock, other.last_clock or 0.0), None)
                     del self._lanes[other]
                 else:
                     blind = True

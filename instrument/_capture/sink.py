@@ -35,7 +35,9 @@ class Recorder(Sink):
     def __init__(self, settings: Settings, *, exports: bool = True) -> None:
         super().__init__(mapping.fork_flag())
         self.settings = settings
-        self.exports = exports and _settings.exporting()
+        # A subprocess of `testing.capture()` knows of it only by the folder.
+        self.may_export = exports and not os.path.basename(settings.root).startswith(_settings.CAPTURE_PREFIX)
+        self.exports = self.may_export and _settings.exporting()
         self.facts = facts.of_this_process() | {"exports": self.exports}
         self.ledger = Ledger(functools.partial(operator.attrgetter("writer.mapped"), self))
         self.delegated: set[int] = set()

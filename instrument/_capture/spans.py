@@ -39,6 +39,12 @@ def details_of(span: Span) -> Details:
     return found
 
 
+def of_delegate(span: Span, name: str) -> Any:
+    if span.details is None or span.details.delegate is None:
+        raise AttributeError(f"a span has {name!r} only under the program's own TracerProvider")
+    return getattr(span.details.delegate, name)
+
+
 def is_open(span: Span) -> bool:
     """False also for a span inherited through a fork: that one is the parent's to record and to end."""
     sink = span.sink
@@ -98,7 +104,7 @@ def enter_afresh(span: Span) -> Any:
 def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     details = details_of(span)
     name, attributes = values.text(span.label), values.clean(span.data)
-    if span.data is not None and span.data.get("name") is not None and "name" in attributes:
+    if details.renames and "name" in attributes and span.data.get("name") is not None:
         attributes["instrument.event_type"], name = name, values.text(values.describe(attributes["name"]))
     if len(span.label) > format.MAX_NAME:
         attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
@@ -131,6 +137,9 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     nearest: Any = outer.get(context.OWN_SPAN_KEY)
     if nearest is not None and nearest is not ours and nearest.high << 64 | nearest.low == trace_id:
         lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
+    elif nearest is None and sink.root_parent and type(ours) is not Span and parent and not parent.is_remote:
+        # The program's own root span is not in the recording, but the one that started the program is.
+        lineage["parent"], parent_id = f"{parent_id:016x}", sink.root_parent
     if trace_state:
         details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
         flags |= format.HAS_TRACE_STATE
@@ -242,6 +251,7 @@ def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
             details_of(current).add_event(current, name, attributes, None, format.MARK)
         else:
             span = profile(name, attributes)
+            details_of(span).renames = False
             details_of(span).start_time = now = clock() + sink.writer.wall_offset
             leave(enter(span, sink, outer, format.MARK), None, now)
         if sink.nvtx is not None:

@@ -100,7 +100,7 @@ class Task:
     def usage(self) -> Usage:
         """What the task used. Every figure is `None` until it has ended, and while recording is off."""
         if (numbers := self._numbers) is not None:
-            self._usage = usage.from_numbers([None if number is format.NAN else number for number in numbers])
+            self._usage = usage.from_numbers([None if number != number else number for number in numbers])
             self._numbers = None
         return self._usage
 
@@ -133,6 +133,8 @@ class Task:
 
     def _make_span(self, name: str) -> Span:
         span: Span = profile(name, self._attributes)
+        if self._attributes is not None and "name" in self._attributes:
+            spans.details_of(span).renames = False
         return span
 
     def _open(self, sink: Recorder, span: Span) -> None:

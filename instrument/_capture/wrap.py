@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from instrument._capture import context
+
+_OURS = ("instrument._capture", "instrument.integrations")
 
 
 class Scope:
@@ -82,9 +85,9 @@ class Steps:
 def hide_our_frames(error: BaseException) -> None:
     """Call this just before a bare `raise`, which from Python 3.11 takes the traceback as it then is."""
     first = error.__traceback__
-    while first is not None and first.tb_frame.f_code.co_filename == hide_our_frames.__code__.co_filename:
+    while first is not None and first.tb_frame.f_globals.get("__package__") in _OURS:
         first = first.tb_next
-    error.__traceback__ = first
+    BaseException.with_traceback(error, first)  # A frozen dataclass refuses the assignment.
 
 
 def wrap(function: Any, make: Callable[[], Any], *, stepped: bool) -> Any:
@@ -103,6 +106,8 @@ def wrap(function: Any, make: Callable[[], Any], *, stepped: bool) -> Any:
         wrapper = _stepped_coroutine(function, make) if stepped else _coroutine(function, make)
     else:
         wrapper = _function(function, make)
+    if getattr(getattr(like, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE:
+        wrapper = types.coroutine(wrapper)
     return functools.update_wrapper(wrapper, function)
 
 

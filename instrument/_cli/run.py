@@ -14,6 +14,7 @@ from instrument._capture import flush, job, recorder
 from instrument._cli import _arguments, _init
 from instrument._errors import InstrumentError
 from instrument._guard import guarded
+from instrument._journal.layout import read_file
 
 _TAKES_A_VALUE = ("--interval",)
 
@@ -42,11 +43,19 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
     elif rest[0] != "--" and (rest[0].endswith((".py", ".pyz")) or not shutil.which(rest[0])):
         if not os.path.exists(rest[0]):
             raise InstrumentError(f"there is no script or command {rest[0]!r}. Check its name and path")
+        if _is_for_another_interpreter(rest[0]):
+            raise InstrumentError(f"{rest[0]!r} is not Python. Name its interpreter, as in: instrument run -- sh FILE")
         args.name, args.command = os.path.basename(os.path.abspath(rest[0])), [sys.executable, *rest]
     else:
         args.command = rest[1:] if rest[0] == "--" else rest
         args.name = _name_of(args.command)
     return args
+
+
+def _is_for_another_interpreter(path: str) -> bool:
+    first = (read_file(path, 256) if os.path.isfile(path) else b"").partition(b"\n")[0]
+    foreign = path.endswith(".sh") or (first.startswith(b"#!") and b"python" not in first)
+    return foreign and not path.endswith((".py", ".pyz"))
 
 
 def _name_of(command: list[str]) -> str:

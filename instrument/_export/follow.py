@@ -22,11 +22,12 @@ from instrument._journal import fate, layout, reader
 from instrument._journal.attributes import Value
 from instrument._journal.model import Process, Span
 from instrument._kernel import process as kernel
-from instrument._settings import variable
+from instrument._settings import exporting, variable
 
 _NAP = 0.04
 _CONSOLE_BACKLOG = 32 << 20
 _BURIAL = 1.0
+_UNSET = "the first process of the run had no OTEL_* variables. Set them before it starts"
 _DROPPED = "the recording dropped them first; raise INSTRUMENT_MAX_SIZE or free some disk space"
 
 
@@ -50,6 +51,9 @@ class Follower:
         """Until the sampler ends us, or dies."""
         self._start_metrics()
         try:
+            if not exporting():
+                self._control.leave_warning("export", f"nothing was exported: {_UNSET}.")
+                raise InstrumentError(_UNSET)
             self._destinations = [self._timed(each) for each in destinations.for_spans(self._to_console)]
         except InstrumentError as error:
             self._report(started=time.monotonic(), refused=math.inf, reason=str(error).rstrip("."))

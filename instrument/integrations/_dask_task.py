@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,7 +20,6 @@ STATE = "instrument.dask.state"
 DEPENDENTS = "instrument.dask.dependents"
 MOST_DEPENDENTS = 128
 """One value that is broadcast may have a million."""
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HOST = process.host_name()
 
 Ending = Callable[[dict[str, Any], SpanContext], None]
@@ -76,7 +74,7 @@ class Recorded(GraphNode):
             with seam.Under(self._parent), _Try(self) as attempt:
                 attempt.result = self.node(data)
         except BaseException as error:
-            _hide_our_frames(error)
+            seam.hide_our_frames(error)
             raise
         return attempt.result
 
@@ -90,7 +88,7 @@ class Recorded(GraphNode):
             with seam.Under(self._parent):
                 await wrap.wrap(run, lambda: attempt, stepped=True)()
         except BaseException as error:
-            _hide_our_frames(error)
+            seam.hide_our_frames(error)
             raise
         return attempt.result
 
@@ -125,11 +123,3 @@ class _Try(seam.EngineTask):
                     self.conclude(last)
         finally:
             super().__exit__(*((None, None, None) if rescheduled else (kind, error, traceback)))
-
-
-def _hide_our_frames(error: BaseException) -> None:
-    """Dask cuts its own frames off a traceback, but only up to the first that is not its own."""
-    first = error.__traceback__
-    while first is not None and first.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        first = first.tb_next
-    error.__traceback__ = first

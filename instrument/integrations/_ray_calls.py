@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,6 @@ from instrument.integrations._ticket import Ticket, Try
 _KEYWORD = "_instrument_ticket"
 # An object's id ends in an index. A task's results come first, and what it `put` comes after this one.
 _LAST_RESULT = 100_000_000
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Invocation = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
@@ -88,7 +86,7 @@ class _Call(functools.partial[Any]):
             with attempt:
                 return attempt.returned(function(*args, **kwargs))
         except BaseException as error:
-            _hide_our_frames(error)
+            seam.hide_our_frames(error)
             raise
 
     def _try(self, ticket: Ticket) -> Try:
@@ -121,12 +119,5 @@ async def _awaited(attempt: Try, function: Any, args: Sequence[Any], kwargs: Map
     try:
         return attempt.returned(await function(*args, **kwargs))
     except BaseException as error:
-        _hide_our_frames(error)
+        seam.hide_our_frames(error)
         raise
-
-
-def _hide_our_frames(error: BaseException) -> None:
-    first = error.__traceback__
-    while first is not None and first.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        first = first.tb_next
-    error.__traceback__ = first

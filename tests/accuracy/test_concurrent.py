@@ -72,6 +72,19 @@ def test_an_idle_task_is_not_charged_for_what_task_threads_and_the_main_thread_d
     assert used["idle"].cpu_time < IDLE
 
 
+def test_nor_for_what_a_thread_did_between_its_last_task_and_its_end(job):
+    used, _ = measure(
+        job,
+        """
+        with task("idle"):
+            thread = threading.Thread(target=lambda: (task("other")(burn)(0), burn(0.1)))
+            thread.start(), thread.join()
+            wait_for(lambda: not os.path.exists(f"/proc/self/task/{thread.native_id}"))
+        """,
+    )
+    assert used["idle"].cpu_time < IDLE
+
+
 @pytest.mark.parametrize("sampler", ["shared", "off"])
 def test_a_subprocess_goes_to_the_task_that_started_it(job, sampler):
     used, truth = measure(

@@ -1,12 +1,14 @@
 """`profile` and `monitored` on every kind of function."""
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import inspect
 import pickle
 import sys
 import traceback
+import types
 
 import pytest
 from opentelemetry import trace
@@ -261,3 +263,62 @@ def test_on_finish_gets_the_usage_even_on_failure_and_cannot_hide_the_result(cap
 def test_a_bad_argument_of_monitored_raises_at_once(arguments, error):
     with pytest.raises(error):
         monitored(**arguments)
+
+
+@both
+def test_an_exception_that_refuses_assignment_passes_through(decorate):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    @decorate("fail")
+    def fail():
+        raise Frozen(3)
+
+    with capture(), pytest.raises(Frozen):
+        fail()
+
+
+@both
+def test_a_generator_based_coroutine_can_still_be_awaited(decorate):
+    @decorate("old")
+    @types.coroutine
+    def old():
+        yield
+        return 7
+
+    async def main():
+        return await old()
+
+    with capture() as captured:
+        assert asyncio.run(main()) == 7
+    assert tree(captured) == {"old": {}}
+
+
+def test_a_task_that_starts_its_own_successor_keeps_none_of_those_before_it():
+    from instrument._capture.account import Account
+
+    @monitored
+    async def poll(left, done):
+        if left:
+            running.add(asyncio.create_task(poll(left - 1, done)))
+            await asyncio.sleep(0)
+        else:
+            running.clear()
+            gc.collect()
+            done.set_result(sum(type(each) is Account for each in gc.get_objects()))
+
+    async def main():
+        done = asyncio.get_running_loop().create_future()
+        await poll(300, done)
+        return await done
+
+    running = set()
+    with capture():
+        assert asyncio.run(main()) < 50
+
+
+def test_a_finished_task_pickles_with_its_usage():
+    with capture(), monitored("task") as task:
+        pass
+    assert pickle.loads(pickle.dumps(task)).usage == task.usage

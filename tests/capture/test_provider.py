@@ -71,3 +71,24 @@ def test_ids_that_the_sdk_repeats_after_a_seed_lose_no_span(job):
                     with profile("fit"): pass
     """)
     assert {path: row["count"] for path, row in job.report().items()} == {"job": 1, "job/trial": 3, "job/trial/fit": 3}
+
+
+def test_a_processor_can_read_its_parent_as_an_sdk_span(job):
+    job.record(f"""{PROVIDER}
+        install()
+        with profile("outer", {{"tenant": "a"}}):
+            current = trace.get_current_span()
+            assert (current.name, current.attributes["tenant"], current.parent) == ("outer", "a", None)
+            assert current.context == current.get_span_context()
+    """)
+
+
+def test_under_the_wrapper_the_programs_own_root_does_not_split_the_tree(job):
+    script = job.script(f"""{PROVIDER}
+        install()
+        with trace.get_tracer("app").start_as_current_span("main") as main, monitored("task"):
+            pass
+        assert memory.get_finished_spans()[0].parent == main.context
+    """)
+    job.cli("run", script)
+    assert list(job.report()) == ["job.py", "job.py/task"]

@@ -245,3 +245,45 @@ def test_a_timeout_raised_by_a_signal_handler_inside_our_code_is_not_lost(job):
         {"_INSTRUMENT_STRICT": None},
     )
     assert job.report()["attempt"]["count"] == 200
+
+
+def test_iterate_goes_on_after_an_error_if_its_source_does():
+    class Feed:
+        def __init__(self):
+            self.items = map(int, ["1", "bad", "3"])
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            return next(self.items)
+
+    async def consume(items):
+        first = await anext(items)
+        with pytest.raises(ValueError):
+            await anext(items)
+        return first, await anext(items)
+
+    with capture():
+        items = iterate("load", Feed().items)
+        with pytest.raises(ValueError):
+            list(items)
+        assert list(items) == [3]
+        assert asyncio.run(consume(iterate("feed", Feed()))) == (1, 3)
+
+
+def test_a_base_exception_that_is_no_cancellation_is_an_error():
+    class Panic(BaseException):
+        pass
+
+    with capture() as captured, pytest.raises(Panic), profile("native"):
+        raise Panic
+    assert captured.spans[0].attributes["error.type"].endswith("Panic")
+
+
+def test_only_profile_takes_its_name_from_an_attribute():
+    with capture() as captured:
+        mark("greeted", {"name": "x"})
+        with monitored("greet", attributes={"name": "x"}), profile("event", {"name": "shown"}):
+            pass
+    assert (tree(captured), captured.marks[0].name) == ({"greet": {"shown": {}}}, "greeted")

@@ -49,10 +49,12 @@ def test_a_command_inherits_the_same_descriptors_and_signal_state(job, enabled):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["-m"], ["missing.py"], ["--", "no-such-command"], ["--", "./data"], ["--interval", "0", "data"]]
+    "arguments",
+    [[], ["-m"], ["missing.py"], ["job.sh"], ["--", "no-such-command"], ["--", "./data"], ["--interval", "0", "data"]],
 )
 def test_errors_are_one_line_with_status_2_and_record_nothing(job, arguments):
     (job.folder / "data").touch()
+    (job.folder / "job.sh").write_text("echo hello")
     done = job.cli("run", *arguments, status=2)
     assert done.stdout == "" and done.stderr.startswith("instrument: ") and done.stderr.count("\n") == 1
     assert not job.dir.exists()
