@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import traceback
 from types import TracebackType
 
@@ -33,7 +34,8 @@ def pass_on_if_the_programs(error: Exception) -> None:
 def failed(doing: str, error: Exception) -> None:
     """Report an error that was caught while `doing` something. For hot paths, which use a bare `try`."""
     # At the recursion limit even a warning would fail, and the program is about to hear of it anyway.
-    if isinstance(error, RecursionError):
+    # Nor can anything be imported or safely logged once the interpreter is exiting.
+    if isinstance(error, RecursionError) or sys.is_finalizing():
         return
     pass_on_if_the_programs(error)
     if _STRICT and not isinstance(error, OSError):

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -25,3 +26,14 @@ def job(tmp_path):
 def receiver():
     with Receiver() as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _default_signals():
+    """Under `nohup` or `&` these are ignored, and programs would inherit that. They do not inherit a handler."""
+    ignored = [n for n in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *arguments: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)

@@ -23,6 +23,7 @@ _NEAR_LIMIT = 0.9
 _LEAK, _FEWEST_CALLS, _MOST_CALLS = 32 * _MIB, 5, 400
 _GPU_IDLE = 0.25
 _THROTTLED = 0.1
+_SLOWER = 1.1
 # CPU time comes in ticks of 10 ms, so shorter windows would make one busy core look like more.
 _CPU_WINDOW = 0.5
 
@@ -91,17 +92,17 @@ def _whole_cores(cores: float) -> int:
     return max(1, math.ceil(cores - 0.15))
 
 
-def _busy_cores(allocation: Allocation, step: float) -> float | None:
-    """The cores that were enough for nine tenths of the time."""
+def _windows(allocation: Allocation, step: float) -> list[tuple[float, int]]:
+    """The mean cores of each window, and how long it is in steps."""
     windows: dict[int, list[float]] = defaultdict(list)
     for index, cores in allocation.cores.items():
         windows[int(index * step / _CPU_WINDOW)].append(cores)
-    means = sorted((sum(values) / len(values), len(values)) for values in windows.values())
-    left = 0.9 * len(allocation.cores)
-    for mean, bins in means:
-        if (left := left - bins) <= 0:
-            return mean
-    return None
+    return [(sum(values) / len(values), len(values)) for values in windows.values()]
+
+
+def _use_of_cores(allocation: Allocation, step: float) -> str:
+    most = max(mean for mean, _ in _windows(allocation, step))
+    return f"{allocation.mean_cores:.1f} cores on average and {most:.1f} at most"
 
 
 def _is_throttled(allocation: Allocation, step: float) -> bool:
@@ -110,12 +111,23 @@ def _is_throttled(allocation: Allocation, step: float) -> bool:
 
 
 def _cores_to_request(allocation: Allocation, step: float) -> int | None:
-    busy = _busy_cores(allocation, step)
-    if busy is None or len(allocation.cores) * step < _SHORT / 2:
+    """The fewest with which the job would be about as quick. A short, wide phase can hold most of the work."""
+    if len(allocation.cores) * step < _SHORT / 2:
         return None
+    windows, cores = _windows(allocation, step), 1
+    while sum(steps * max(1, mean / cores) for mean, steps in windows) > _SLOWER * len(allocation.cores):
+        cores += 1 + cores // 256
     # Under a quota that held it back, what it used is less than what it wanted.
     beyond = math.floor(allocation.cpu_quota or 0) + 1 if _is_throttled(allocation, step) else 0
-    return max(_whole_cores(busy), beyond)
+    return max(cores, beyond)
+
+
+def _crashed(summary: Summary) -> bool:
+    """Whether the run ended with the failure of a span that ran once. One call of many may fail and be handled."""
+    table = summary.table
+    last = max(table.ends, default=0)
+    nodes = (summary.nodes[row] for row in table.errors if table.ends[row] == last)
+    return any(node.count == 1 and not node.killed for node in nodes)
 
 
 def _request(summary: Summary, curves: Curves) -> Iterator[Advice]:
@@ -140,7 +152,10 @@ def _request(summary: Summary, curves: Curves) -> Iterator[Advice]:
             )
         return
     running = any(span.process.state == "running" and not span.killed for span in summary.table.unended.values())
-    if running or summary.duration < _SHORT or not largest.peak or (largest.peak < _TINY and (cores or 1) == 1):
+    # What a job had used when it crashed or was interrupted says little about what it needs.
+    if running or _crashed(summary):
+        return
+    if summary.duration < _SHORT or not largest.peak or (largest.peak < _TINY and (cores or 1) == 1):
         return
     memory = _round_up(largest.peak * _HEADROOM)
     evidence = (
@@ -148,7 +163,7 @@ def _request(summary: Summary, curves: Curves) -> Iterator[Advice]:
         f"and this adds at least {_HEADROOM - 1:.0%}."
     )
     if cores is not None:
-        evidence += f" They used up to {_busy_cores(busiest, curves.step):.1f} cores for 90% of the time."
+        evidence += f" They used {_use_of_cores(busiest, curves.step)}."
     if died:
         evidence += " A process was killed, so the whole job may need more."
     headline = f"Next time, request {_amounts(memory, cores)}{each}."
@@ -207,11 +222,11 @@ def _near_limit(summary: Summary, curves: Curves) -> Iterator[Advice]:
 
 def _memory_growth(summary: Summary) -> Iterator[Advice]:
     table = summary.table
-    calls: dict[tuple[Node, str], list[int]] = defaultdict(list)
+    calls: dict[tuple[str, str], list[int]] = defaultdict(list)
     for row in table.tasks:
-        calls[summary.nodes[row], table.process(row).id].append(row)
+        calls[table.names[row], table.process(row).id].append(row)
     found = []
-    for (node, _), rows in calls.items():
+    for rows in calls.values():
         if len(rows) < _FEWEST_CALLS:
             continue
         rows.sort(key=table.starts.__getitem__)
@@ -225,7 +240,7 @@ def _memory_growth(summary: Summary) -> Iterator[Advice]:
         floors = [min(levels[len(levels) * part // 4 : len(levels) * (part + 1) // 4]) for part in range(4)]
         rise = levels[-1] - levels[0]
         if rise >= _LEAK and all(later - earlier >= rise / 10 for earlier, later in pairwise(floors)):
-            found.append((rise, node, len(rows), levels[0], levels[-1]))
+            found.append((rise, summary.nodes[rows[-1]], len(rows), levels[0], levels[-1]))
     if found:
         rise, node, count, first, last = max(found, key=lambda one: one[0])
         yield Advice(
@@ -270,8 +285,7 @@ def _idle_cores(curves: Curves) -> Iterator[Advice]:
                 "idle_cores",
                 f"Cores sat idle{_on(allocation, curves)}: {needed} of the {allotted:g} would do. "
                 "Request fewer, or do more in parallel.",
-                f"It used {allocation.mean_cores:.1f} cores on average over {units.duration(watched)}, "
-                f"and up to {_busy_cores(allocation, curves.step):.1f} for 90% of the time.",
+                f"Over {units.duration(watched)} it used {_use_of_cores(allocation, curves.step)}.",
             )
             return
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from typing import Literal, NamedTuple
 
 from instrument._journal import fate, layout, reader
+from instrument._journal.model import State
+
+Status = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
 
 
 class Entry(NamedTuple):
@@ -14,7 +18,7 @@ class Entry(NamedTuple):
     path: str
     name: str | None
     """The program that started it."""
-    status: Literal["running", "finished", "killed", "unknown", "unreadable"]
+    status: Status
     start_time: float | None
     duration: float | None
     processes: int
@@ -41,22 +45,28 @@ def describe(folder: str) -> Entry:
         return Entry(os.path.basename(folder), folder, None, "unreadable", None, None, 0, size)
     first = min((journal.process for journal in journals), key=lambda process: process.start_time or 1 << 63)
     start = first.start_time
+    end = time.time_ns() if "running" in states else max(journal.last_time for journal in journals)
     return Entry(
         os.path.basename(folder),
         folder,
         first.name,
-        "running"
-        if "running" in states
-        else "killed"
-        if killed
-        else "unknown"
-        if states == {"unknown"}
-        else "finished",
+        _status(states, killed, {journal.process._fact("ending", "str") for journal in journals}),
         start and start / 1e9,
-        start and max(0, max(journal.last_time for journal in journals) - start) / 1e9,
+        start and max(0, end - start) / 1e9,
         len(journals),
         size,
     )
+
+
+def _status(states: set[State], killed: bool, endings: set[str | None]) -> Status:
+    """`endings` are what `instrument run` saw of its command."""
+    if "running" in states:
+        return "running"
+    if killed or "killed" in endings:
+        return "killed"
+    if "failed" in endings:
+        return "failed"
+    return "unknown" if states == {"unknown"} else "finished"
 
 
 def is_running(folder: str) -> bool:

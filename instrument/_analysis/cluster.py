@@ -54,6 +54,7 @@ def analyze(summary: Summary) -> Cluster | None:
         if (usage := table.usage(row)) and not usage.overlapped and usage.peak_memory is not None:
             peaks[row] = usage.peak_memory
     sizes = {row: task.result_size for row, task in table.engine_tasks.items() if task.result_size is not None}
+    retries = _retries(table)
     for name, rows in by_name.items():
         times = [table.duration(row) for row in rows]
         median = spread.spread(times).median
@@ -62,7 +63,7 @@ def analyze(summary: Summary) -> Cluster | None:
             Function(
                 name,
                 len(rows),
-                sum(table.engine_tasks[row].attempt > 0 for row in rows),
+                sum(row in retries for row in rows),
                 sum(times),
                 median,
                 totals.combine(table.usage(row) or Usage() for row in rows).cpu_time,
@@ -84,16 +85,30 @@ def analyze(summary: Summary) -> Cluster | None:
     )
 
 
+def _retries(table: Table) -> set[int]:
+    """A try that follows a success is no retry: Dask computes a released input again, and reschedules in a shuffle."""
+    failed, succeeded, found = {*table.errors, *table.unended}, set(), set()
+    for row in sorted(table.engine_tasks, key=table.starts.__getitem__):
+        task = table.engine_tasks[row]
+        if task.attempt and task.id not in succeeded:
+            found.add(row)
+        if row in failed:
+            succeeded.discard(task.id)
+        else:
+            succeeded.add(task.id)
+    return found
+
+
 def graph(table: Table) -> dict[int, list[int]]:
     """For each task, in order of start, the tasks that it needed: its inputs and its own previous try.
 
     An id may come again, in a retry or a later computation. An input is then the latest that began before.
     """
     latest: dict[str, int] = {}
-    needs = {}
+    needs, retries = {}, _retries(table)
     for row in sorted(table.engine_tasks, key=table.starts.__getitem__):
         task = table.engine_tasks[row]
-        wanted = (*task.dependencies, task.id) if task.attempt else task.dependencies
+        wanted = (*task.dependencies, task.id) if row in retries else task.dependencies
         needs[row] = [latest[key] for key in dict.fromkeys(wanted) if key in latest]
         latest[task.id] = row
     return needs
@@ -105,7 +120,10 @@ def critical_path(table: Table) -> list[int]:
     previous: dict[int, int | None] = {}
     for row, needed in graph(table).items():
         previous[row] = before = max(needed, key=length.__getitem__, default=None)
-        length[row] = table.duration(row) + (0.0 if before is None else length[before])
+        # A task may begin on a generator's first item, long before that input has ended.
+        length[row] = table.duration(row)
+        if before is not None:
+            length[row] = length[before] + groups.covered(table, (before, row)) - table.duration(before)
     path, last = [], max(length, key=length.__getitem__, default=None)
     while last is not None:
         path.append(last)

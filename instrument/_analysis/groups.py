@@ -120,14 +120,27 @@ def balance(summary: Summary, by: By) -> Balance:
         usages = [usage for row in _outermost_tasks(summary, members[name]) if (usage := table.usage(row))]
         busy = covered(table, rows)
         groups.append(Group(name, len(rows), busy, max(0.0, window - busy), totals.combine(usages) if usages else None))
-    return Balance(by, groups, _straggler(summary, {name: members[name] for name in outermost}, window))
+    if by == "worker" and table.engine_tasks:
+        unused = {process.worker for process in summary.processes if process.worker} - outermost.keys()
+        groups += [Group(name, 0, 0.0, window, None) for name in sorted(unused)]
+    return Balance(by, groups, _straggler(summary, by, {name: members[name] for name in outermost}, window))
 
 
-def _straggler(summary: Summary, members: dict[str, list[int]], window: float) -> Straggler | None:
+def _is_wait(table: Table, calls: Iterable[list[int]], window: float) -> bool:
+    """Groups that wait for each other in a span enter it at different times, and leave it together."""
+    entering = leaving = 0
+    for together in zip(*(sorted(rows, key=table.starts.__getitem__) for rows in calls), strict=False):
+        starts, ends = [table.starts[row] for row in together], [table.ends[row] for row in together]
+        entering += max(starts) - min(starts)
+        leaving += max(ends) - min(ends)
+    return entering > 2 * leaving and entering / 1e9 > window * _MATTERS
+
+
+def _straggler(summary: Summary, by: By, members: dict[str, list[int]], window: float) -> Straggler | None:
     """Ranks that wait for each other all take equally long, so compare them path by path, by self time."""
     table = summary.table
     times: dict[Node, Counter[str]] = defaultdict(Counter)
-    calls: dict[Node, Counter[str]] = defaultdict(Counter)
+    calls: dict[Node, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, rows in members.items():
         inside = set(rows)
         for row in rows:
@@ -135,18 +148,20 @@ def _straggler(summary: Summary, members: dict[str, list[int]], window: float) -
                 continue
             took = table.ends[row] - table.starts[row]
             times[summary.nodes[row]][name] += took
-            calls[summary.nodes[row]][name] += 1
+            calls[summary.nodes[row]][name].append(row)
             if not table.engine_tasks and (above := summary.row_of.get(table.parents[row], -1)) in inside:
                 times[summary.nodes[above]][name] -= took
+    waits = {node for node, rows in calls.items() if by == "rank" and _is_wait(table, rows.values(), window)}
     found = []
     for node in summary.root.walk():
-        if len(times.get(node, ())) < 2 or _WAITING.search(node.name):
+        # Where ranks wait, a path that only one of them has, such as a checkpoint, may be what they wait for.
+        if len(times.get(node, ())) < (1 if waits else 2) or node in waits or _WAITING.search(node.name):
             continue
         # An engine gives a slow worker fewer tasks, so compare what each would take for as many calls.
-        each = {name: max(0, time) / 1e9 / calls[node][name] for name, time in times[node].items()}
+        each = {name: max(0, time) / 1e9 / len(calls[node][name]) for name, time in times[node].items()}
         slowest = max(each, key=each.__getitem__)
-        count = calls[node][slowest]
-        seconds, typical = each[slowest] * count, statistics.median(t for n, t in each.items() if n != slowest) * count
+        count, others = len(calls[node][slowest]), [time for name, time in each.items() if name != slowest]
+        seconds, typical = each[slowest] * count, statistics.median(others or [0]) * count
         if seconds > typical * _SLOWER and seconds - typical > window * _MATTERS:
             found.append(Straggler(slowest, node.path, seconds, typical))
     most = max((one.seconds - one.typical for one in found), default=0)

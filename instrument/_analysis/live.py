@@ -23,6 +23,8 @@ class Activity(NamedTuple):
     memory: int | None
     gpu_memory: int | None
     gpu_utilization: float | None
+    age: float
+    """Of those figures, in seconds, where that is more than a moment."""
 
 
 class Live:
@@ -68,7 +70,9 @@ class Live:
         process, recent, now = journal.process, self._samples[journal.name], time.time_ns()
         cores = memory = gpu_memory = busy = None
         # Another host's clock may differ, so only our own samples can be told to be stale.
-        if recent and (process.state != "running" or now - recent[-1].time < _FRESH_NS):
+        age = now - recent[-1].time if recent and process.state == "running" else 0
+        # The sampler's budget can leave a large tree alone for a long while.
+        if recent and age < _FRESH_NS * (30 if recent[-1].children else 1):
             memory, cores = recent[-1].memory, cores_between(recent[0], recent[-1])
             for reading in self._gpus.values():
                 held = reading.values.get("process_memory")
@@ -80,7 +84,8 @@ class Live:
         parents = {span._parent for span in journal.open.values()}
         leaves = [span for span in journal.open.values() if span.span_id not in parents]
         rows = [(_task_above(span, journal), span) for span in leaves] or [(None, None)]  # type: ignore[list-item]
-        return [Activity(process, task, span, cores, memory, gpu_memory, busy) for task, span in rows]
+        old = age / 1e9 if memory is not None and age >= _FRESH_NS else 0.0
+        return [Activity(process, task, span, cores, memory, gpu_memory, busy, old) for task, span in rows]
 
 
 def cores_between(earlier: Sample, later: Sample) -> float | None:

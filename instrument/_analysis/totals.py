@@ -21,6 +21,7 @@ def combine(usages: Iterable[Usage]) -> Usage:
     found: dict[str, Any] = {}
     unknown: set[str] = set()
     busy = watched = 0.0
+    sharing = 0
     for usage in usages:
         for name, value in vars(usage).items():
             if value is None:
@@ -31,9 +32,12 @@ def combine(usages: Iterable[Usage]) -> Usage:
                 found[name] += value
             else:
                 found[name] = min(found[name], value) if name == "peak_exact" else max(found[name], value)
+        sharing += bool(usage.overlapped and usage.gpu_energy)
         if usage.gpu_utilization is not None and usage.wall_time:
             busy += usage.gpu_utilization * usage.wall_time
             watched += usage.wall_time
+    if sharing > 1:
+        del found["gpu_energy"]  # Each has the whole device's, so a sum would count the same joules again.
     if watched:
         found["gpu_utilization"] = busy / watched
     for name in (unknown & _SUMMED) - {"gpu_energy"}:

@@ -8,6 +8,7 @@ cdef object _NO_IO, _UNKNOWN_IO
 cdef class Edge:
     cdef public double user, system
     cdef public long long time, children, reaped_peak, reaped_faults
+    cdef public bint blind
     cdef public tuple io, own
     cdef public object forks, tree, child_marks
     cdef public object resident, resident_files, memory, mark, threads
@@ -23,7 +24,7 @@ cdef class Account:
     cdef public bint is_open, exact, overlapped, blurred, stepped, running
     cdef public double user, system, shared, settled, claim
     cdef public tuple io
-    cdef public object home, peak, thread_cpu, thread_io, inside
+    cdef public object span, home, peak, thread_cpu, thread_io, inside
 
     cpdef add_io(self, tuple after, tuple before)
     @cython.locals(first=Edge, reaped=bint, exact=bint, io=tuple, children=cython.longlong)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from mmap import PAGESIZE
 from typing import TYPE_CHECKING, Any
 
 from instrument._journal.format import NAN
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 PLAIN, COROUTINE, GENERATOR = range(3)
 # An `exec` hands the child our peak mark as its own, so only a child's mark clearly above ours is its own.
 _CLEARLY = 2 << 20
+_LIBRARIES = 64 << 20
 _NO_IO = (0, 0, 0, 0)
 _UNKNOWN_IO = (None, None, None, None)
 
@@ -32,6 +34,8 @@ class Edge:
     reaped_peak: int
     reaped_faults: int
     forks: int
+    blind: bool
+    """It has children, and they could not be read."""
     tree: Descendants | None
     """None if there is no child, alive or not yet reaped."""
     children: int
@@ -69,6 +73,8 @@ class Account:
         self.home = home
         self.first = first
         self.is_open = True
+        self.span: Any = None
+        """While it is open."""
         self.peak = 0
         self.exact = False
         self.thread_cpu = (0.0, 0.0)
@@ -105,8 +111,9 @@ class Account:
     def usage(self, last: Edge, seen: Seen | None, journal_bytes: int) -> list[Any]:
         """In the order of `Usage`. The GPU's figures are left unknown."""
         first = self.first
-        user, system, cpu = self._cpu(last)
-        io = self._io(last, journal_bytes)
+        blind = first.blind or last.blind
+        user, system, cpu = (None, None, None) if blind else self._cpu(last)
+        io = _UNKNOWN_IO if blind else self._io(last, journal_bytes)
         reaped = last.reaped_faults != first.reaped_faults
         children = max(first.children, last.children, 1 if reaped else 0)
         threads = None if first.threads is None or last.threads is None else max(first.threads, last.threads)
@@ -178,14 +185,18 @@ class Account:
         if first.tree is None and last.tree is None and not reaped:
             return own
         others = min(first.memory - first.resident, last.memory - last.resident)
-        spiked = min(first.memory, last.memory) + _largest_spike(first, last, own)
+        # A worker's spike may be pages that we map too. Beyond the size of libraries, take it that it is.
+        mapped = max(first.resident_files, last.resident_files)
+        spiked = min(first.memory, last.memory) + _largest_spike(first, last, own) - mapped * (mapped > _LIBRARIES)
         peak = max(own + others, first.memory, last.memory, spiked)
         # A child too brief to be sampled left its mark with the kernel, if it beat every child before it.
         child = last.reaped_peak
         if child > max(first.reaped_peak, max(own, last.mark or 0) + _CLEARLY) and _none_left(first, last):
             # A forked child's mark includes the pages that it shared with us. Libraries are shared anyway.
             private = min(first.resident - first.resident_files, last.resident - last.resident_files)
-            peak = max(peak, child + (private if first.forks == last.forks else 0))
+            # What we faulted in without growing may have been given back while the child ran.
+            private -= max(0, (last.own[3] - first.own[3]) * PAGESIZE - max(0, last.resident - first.resident))
+            peak = max(peak, child + (max(0, private) if first.forks == last.forks else 0))
         return peak
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -103,7 +104,8 @@ def carrier(current: Context | None = None) -> Carrier:
         current = Context({**own.inherited, **current})
     defaults = Settings._field_defaults
     settings = {k: v for k, v in own.settings._asdict().items() if v != defaults[k] or k in _settings.configured}
-    with recorder.lock:  # A pool pickles in one thread while it forks in another, and this imports.
+    # The first call imports. That is no task's I/O, and a pool pickles in one thread while it forks in another.
+    with recorder.lock, contextlib.nullcontext() if lineage.can_inject() else own.ledger.aside():
         headers = lineage.inject(current)
     return Carrier(headers, own.place.folder, settings, variable("INSTRUMENT_DIR"), variable("INSTRUMENT_ENABLED"))
 

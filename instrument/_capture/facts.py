@@ -27,7 +27,7 @@ def identity() -> dict[str, Any]:
         "pid": os.getpid(),
         "pid_space": process.pid_space(),
         "start": state and state.start,
-        "start_time": state and int(process.created(state) * 1e9),
+        "start_time": state and int(process.created_exactly(state) * 1e9),
         "nice": state and state.nice,
     }
 

@@ -75,6 +75,7 @@ class Job(Task):
             oom = how == "SIGKILL" and (cgroup.oom_kills(facts.get("memory_cgroup")) or 0) > facts.get("oom_kills", 0)
             kind = "oom_killed" if oom else "KeyboardInterrupt" if how == "SIGINT" else "killed"
         if ending.status:
+            span.sink.learn(ending="killed" if kind.endswith("killed") else "failed")
             span.set_attribute("error.type", kind)
             span.set_status(StatusCode.ERROR, how)
 

@@ -14,9 +14,10 @@ cdef extern from "calls.h":
 
 @cython.final
 cdef class Ledger:
-    cdef public object lock, process_peak, forks
+    cdef public object lock, abandoned, process_peak, forks
     cdef public bint resets
-    cdef bint _sampler_trusts_mark
+    cdef public list newly_overlapped
+    cdef bint _sampler_trusts_mark, _has_proc
     cdef object _journal_bytes, _board, _tree, _local, _sharing, _ours, _our_faults
     cdef double _our_user, _our_system
     cdef Own _own

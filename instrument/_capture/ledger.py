@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
@@ -30,11 +31,36 @@ if TYPE_CHECKING:
 # ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
 _SLACK = 512 << 10
+_PATIENCE = 5.0
+
+
+class Lock(type(threading.RLock())):  # type: ignore[misc]
+    """Gives up on a holder that gets nowhere.
+
+    That may be a daemon thread, frozen as the interpreter exits, or one whose signal handler or finalizer waits for us.
+    """
+
+    def __init__(self) -> None:
+        self.turns, self.stuck_at = 0, -1
+
+    def __enter__(self) -> None:
+        while not self.acquire(False):
+            turn = self.turns
+            if turn == self.stuck_at or sys.is_finalizing():
+                raise TimeoutError("another thread has stalled while starting or ending a task")
+            if self.acquire(timeout=_PATIENCE):
+                break
+            self.stuck_at = turn
+        self.turns += 1
 
 
 class Ledger:
     def __init__(self, journal_bytes: Callable[[], int]) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
+        self.abandoned: list[tuple[Account, int, int]] = []
+        """Tasks that ended without the lock, each with its slot and its span's id."""
+        self.newly_overlapped: list[Account] = []
+        """For the caller of `open` to take."""
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
         self._sampler_trusts_mark = False
@@ -52,6 +78,7 @@ class Ledger:
         self._ours: Any = [0, 0, 0, 0]
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
+        self._has_proc = False
 
     def _start(self, board: Board | None) -> None:
         """Put off until the first task, so that a program with only spans holds no descriptors."""
@@ -60,6 +87,7 @@ class Ledger:
             self._board, self._ours = board, board.own_io()
         self._main = Lane(os.getpid(), self._ours)
         self._own = Own()
+        self._has_proc = process.proc_is_ours()
 
     def _lane(self) -> Lane:
         try:
@@ -97,6 +125,8 @@ class Ledger:
         """The caller holds `lock`, as for `close`."""
         if self._own is None:
             self._start(board)
+        if self.abandoned:
+            self.drop_abandoned()
         lane, edge = self._lane(), Edge()
         any_child = has_children()
         self._read_counters(edge, lane, any_child, None)
@@ -121,7 +151,7 @@ class Ledger:
             if nested and self._sharing is None:
                 self._innermost = account
             else:
-                self._share(account).open(account)
+                self.newly_overlapped += self._share(account).open(account)
             self._open[account] = None
         except BaseException:
             self.drop(account)
@@ -130,11 +160,18 @@ class Ledger:
 
     def drop(self, account: Account) -> None:
         """Forget a task whose edge was interrupted. Left open, it would overlap every later one."""
-        account.is_open = False
+        account.is_open, account.span = False, None
         self._open.pop(account, None)
         if self._sharing is not None:
             self._sharing.drop(account)
         self._stop_sharing_if_over()
+
+    def drop_abandoned(self) -> None:
+        while self.abandoned:
+            account, slot, span = self.abandoned.pop()
+            self.drop(account)
+            if slot and self._board is not None:
+                self._board.withdraw(slot, span)
 
     def _stop_sharing_if_over(self) -> None:
         if self._sharing is None or self._sharing.is_over():
@@ -156,7 +193,7 @@ class Ledger:
         else:
             self._share(account).close(account, edge, lane)
             self._stop_sharing_if_over()
-        account.is_open = False
+        account.is_open, account.span = False, None
 
         self._read_memory(edge, lane)
         if edge.mark is not None and first.mark is not None and edge.mark > first.mark:
@@ -192,9 +229,10 @@ class Ledger:
         lane.disown(0, self._own.spent)
         self._own.spent = 0
 
-    def _descendants(self, lane: Lane) -> Descendants:
+    def _descendants(self, edge: Edge, lane: Lane) -> Descendants:
         with Aside(lane):
-            root = process.stat(os.getpid()) if process.proc_is_ours() else None
+            root = process.stat(os.getpid()) if self._has_proc else None
+            edge.blind = self._has_proc and root is None  # Such as with no descriptor to spare.
             return self._tree.descendants(root) if root else Descendants()
 
     def _read_counters(self, edge: Edge, lane: Lane, any_child: bool, mine: Rusage | None) -> None:
@@ -203,7 +241,7 @@ class Ledger:
         if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
             for _ in range(5):
-                tree = self._descendants(lane)
+                tree = self._descendants(edge, lane)
                 io, before, reaped = self._process_io(lane), reaped, reaped_usage()
                 if reaped == before:
                     break
@@ -211,6 +249,7 @@ class Ledger:
             edge.tree, edge.children, edge.io = tree, len(tree.alive), io and process.plus(io, tree.io)
         else:
             user = system = 0.0
+            edge.blind = False
             edge.tree, edge.children, edge.io = None, 0, self._process_io(lane)
         if mine is None:
             edge.time, mine = monotonic_ns(), process_usage()

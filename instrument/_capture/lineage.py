@@ -1,5 +1,6 @@
 """Where a trace starts: the parent that the environment names, and the standard samplers."""
 
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ def extract(carrier: Mapping[str, str]) -> Context:
 
         found = W3CBaggagePropagator().extract(carrier, found)
     return found
+
+
+def can_inject() -> bool:
+    """Whether `inject` has nothing left to import."""
+    return "opentelemetry.baggage.propagation" in sys.modules
 
 
 def inject(context: Context) -> dict[str, str]:

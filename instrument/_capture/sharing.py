@@ -7,6 +7,7 @@ Only what is left, such as native worker threads, is split by guesswork.
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,9 @@ _SPLIT_EVERY = 50e-6
 _LAST_STRETCH = 0.05
 # About what it costs a thread to start a subprocess and wait for it.
 _SPAWN_COST = 0.002
+_MUCH_IO = 1 << 20
+# Native workers run beside the thread that called them, so they use at most about this many times its CPU.
+_MOST_WORKERS = 2 * (os.cpu_count() or 1)
 
 
 class Sharing:
@@ -37,6 +41,10 @@ class Sharing:
         # What was used on the threads in `_lanes`, and what else has been given out. The rest is still to be split.
         self._given = first.own[0] + first.own[1]
         self._given_io = first.io
+        self._suspects: list[Account] = []
+        """Several tasks, any of which may have started a subprocess that came and went unseen."""
+        self._doubt: dict[Account, float] = {}
+        """CPU that may be this task's or another's, with nothing to tell which."""
         self._owners: dict[int, Account | None] = dict.fromkeys(_branches(first))
         for account in accounts:
             account.user = account.system = account.shared = account.settled = account.claim = 0.0
@@ -73,7 +81,8 @@ class Sharing:
             lane.stack = []
         return True
 
-    def open(self, account: Account) -> None:
+    def open(self, account: Account) -> list[Account]:
+        """Returns the tasks that have become overlapped."""
         lane, edge = account.home, account.first
         self._charge(lane, account.thread_cpu, account.thread_io, edge.tree is not None)
         self._split(edge, lane)
@@ -85,10 +94,12 @@ class Sharing:
             # Ended tasks are cut out, or one that starts its own successor would build a chain without end.
             parent.parent = _nearest_open(parent.parent)
             parent = parent.parent
+        overlapped = []
         if len(above) < len(self._open):
             account.overlapped = True
             for other in self._alone:
                 other.overlapped = other not in above
+            overlapped = [account, *(other for other in self._alone if other.overlapped)]
             self._alone = [other for other in self._alone if not other.overlapped]
         else:
             self._alone.append(account)
@@ -98,6 +109,7 @@ class Sharing:
             # A block that is not above us, and still on this thread, has yielded without our seeing it.
             top.blurred = top.blurred or (top not in above and account.kind == PLAIN and top.kind == PLAIN)
         lane.stack.append(account)
+        return overlapped
 
     def close(self, account: Account, edge: Edge, lane: Lane) -> None:
         self._look(edge, lane)
@@ -111,6 +123,8 @@ class Sharing:
                 other.blurred = True
             del stack[at]
         del self._open[account]
+        if self._doubt.pop(account, 0.0) > 0.05 + 0.03 * (account.user + account.system):
+            account.blurred = True
         if not account.overlapped:
             self._alone.remove(account)
         if (parent := _nearest_open(account.parent)) is not None:
@@ -125,6 +139,7 @@ class Sharing:
                 self._lanes.pop(lane, None)  # This thread works for the parent, and may go on to do so.
 
     def drop(self, account: Account) -> None:
+        self._doubt.pop(account, None)
         for accounts in (account.home.stack, self._alone):
             if account in accounts:
                 accounts.remove(account)
@@ -217,19 +232,27 @@ class Sharing:
         for account, share in _shares(busy).items():
             account.shared += workers * share
             account.settled = _used(account)
+        self._cast_doubt(candidates, workers - _MOST_WORKERS * sum(busy.values()))
 
         takers: dict[Account, float] = {}
+        self._suspects = []
         if edge.tree or last.tree or edge.reaped_faults != last.reaped_faults:
-            takers = self._split_children(edge, last, candidates)
+            takers = self._split_children(edge, last, busy)
         if not takers and len(candidates) == 1 and not candidates[0].overlapped:
             takers = {candidates[0]: 1.0}
         if edge.io is not None and self._given_io is not None and edge.io != self._given_io:
             a, b, c, d = (max(0, count) for count in minus(edge.io, self._given_io))
             self._given_io = plus(self._given_io, (a, b, c, d))
+            for account in self._suspects if max(a, b, c, d) > _MUCH_IO else ():
+                account.io = None
             for account, share in takers.items():
                 account.add_io((round(a * share), round(b * share), round(c * share), round(d * share)), NO_IO)
 
-    def _split_children(self, edge: Edge, last: Edge, candidates: list[Account]) -> dict[Account, float]:
+    def _cast_doubt(self, candidates: list[Account], seconds: float) -> None:
+        for account in candidates if seconds > 0 and len(candidates) > 1 else ():
+            self._doubt[account] = self._doubt.get(account, 0.0) + seconds
+
+    def _split_children(self, edge: Edge, last: Edge, busy: dict[Account, float]) -> dict[Account, float]:
         """Returns the shares of those who got the CPU that was not certain. The I/O that is not goes the same way."""
         before, branches = _branches(last), _branches(edge)
         tops = {lane.native_id: lane.stack[-1] for lane in self._lanes if lane.stack}
@@ -252,12 +275,19 @@ class Sharing:
                 owner.claim = max(0.0, owner.claim) + _LAST_STRETCH
 
         # With nothing better to go by, the likeliest is a task that did a little work and then waited.
-        likely = _shares({one: (min(_used(one), _SPAWN_COST) ** 2 / (_used(one) + 0.01)) ** 2 for one in candidates})
+        likely = _shares({one: (min(_used(one), _SPAWN_COST) ** 2 / (_used(one) + 0.01)) ** 2 for one in busy})
+        self._cast_doubt(list(busy), ownerless)
         for account, share in likely.items():
             account.shared += ownerless * share
         if edge.reaped_faults == last.reaped_faults:
             return likely if ownerless else {}
-        takers = _shares({account: account.claim for account in self._open if account.claim > 0}) or likely
+        takers = _shares({account: account.claim for account in self._open if account.claim > 0})
+        if not takers:
+            # It was started since the last look, by a task that has run for long enough to do that.
+            able = [account for account, seconds in busy.items() if seconds > _SPAWN_COST / 4]
+            takers = {able[0]: 1.0} if len(able) == 1 else likely
+            self._suspects = able if len(able) > 1 else []
+            self._cast_doubt(able, ended)
         for account, share in takers.items():
             account.shared += max(0.0, ended) * share
             account.claim = min(0.0, account.claim)

@@ -153,12 +153,17 @@ class Task:
                 self._gpu = gpu.TaskGpu()
         with ledger.lock:
             self._account = account = ledger.open(self._kind, span.inner.get(_TASK_KEY), board)
+            account.span = span
+            while ledger.newly_overlapped:
+                _note_sharing(ledger.newly_overlapped.pop(), format.OVERLAPPED)
             # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
             if mode != "off" and board is not None:
                 self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
         _set_item(span.inner, _TASK_KEY, account)
         first = account.first
         _keep(span, _record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
+        if self._kind == GENERATOR:
+            _note_sharing(account, format.SUSPENDS)
         sink.task_began(mode, interval)
         if mode == "per-task":
             _wait_for_fork(sink, self._slot, span, True)
@@ -216,11 +221,10 @@ class Task:
             _wait_for_fork(sink, slot, span, False)
 
     def _abandon(self, sink: Recorder, span: Span, account: Account) -> None:
-        with sink.ledger.lock:
-            sink.ledger.drop(account)
-            if self._slot and sink.board is not None:
-                slot, self._slot = self._slot, 0
-                sink.board.withdraw(slot, span.id)
+        sink.ledger.abandoned.append((account, self._slot, span.id))
+        self._slot = 0
+        with guarded("measuring a task"), sink.ledger.lock:
+            sink.ledger.drop_abandoned()
 
     def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
         return numbers
@@ -244,6 +248,8 @@ class Task:
             if self._account is not None and self._span.sink.unforked[0]:
                 getattr(self._span.sink.ledger, which)(self._account)
         except Exception as error:
+            if self._account is not None:
+                self._account.blurred = True
             failed("measuring a task", error)
 
 
@@ -254,6 +260,12 @@ def _keep(span: Span, records: bytes) -> None:
         span.sink.write(records)
     except ValueError:
         span.sink.append(records, 0)
+
+
+def _note_sharing(account: Account, flag: int) -> None:
+    """Should the process die, its samples must not pass for this task's own."""
+    if (span := account.span) is not None:
+        _keep(span, format.record(format.FIRST, account.first.time, span.id, b"", flag))
 
 
 def _wait_for_fork(sink: Recorder, slot: int, span: Span, forked: bool) -> None:

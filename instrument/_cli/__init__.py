@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -50,6 +51,9 @@ def _dispatch(arguments: list[str]) -> int:
         parser.print_help()
         return 0
     module = importlib.import_module(f"{__name__}.{arguments[0]}")
+    # `run` hands a closed stream on to its command as it is.
+    if sys.stdout is None and arguments[0] != "run":
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     module.add_arguments(command := parsers[arguments[0]])
     parse = getattr(module, "parse", type(command).parse_args)
     status: int = module.main(parse(command, arguments[1:]))
@@ -57,6 +61,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = 0
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         if sys.stdout is not None:
@@ -65,12 +70,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # Whoever was reading has seen enough. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return status
     except KeyboardInterrupt:
         return 130
     except InstrumentError as error:
         message = str(error)
     except OSError as error:
-        message = f"{error.filename or 'a file'}: {error.strerror or error}. Check the path and its permissions"
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space, or write elsewhere" if full else "Check the path and its permissions"
+        message = f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}"
     print(f"instrument: {printable(message)}", file=sys.stderr)
     return 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
 from instrument._journal.run import Run
+from instrument._units import printable
 from instrument._views import diff as view
 from instrument._views import report_json
 from instrument._views.screen import Screen, progress_bar
@@ -101,14 +103,36 @@ def _read(source: str | None) -> tuple[str, list[dict[str, Any]]]:
     return summary.id, report_json.rows(summary)
 
 
+def _cut_short(rows: list[dict[str, Any]]) -> str | None:
+    """Judged by the outermost spans that ran once: one call of many may fail in a run that goes on."""
+    outermost = [row for row in rows if len(row["path"]) == 1 and row.get("count") == 1]
+    words = {"killed": "was killed", "errors": "failed", "open": "has not ended"}
+    return next((how for key, how in words.items() if any(row.get(key) for row in outermost)), None)
+
+
 def main(args: argparse.Namespace) -> int:
     (first, before), (second, after) = _read(args.before), _read(args.after)
+    if first == second and args.after is None:
+        print(f"instrument: {printable(first)} is the latest run, so it is compared with itself", file=sys.stderr)
+    for name, spans in ((first, before), (second, after)):
+        if how := _cut_short(spans):
+            # A job that stops early must not pass for a faster one.
+            if args.fail_over is not None and spans is after and how != _cut_short(before):
+                raise InstrumentError(f"{name} {how}, so its totals are partial. Give --fail-over a whole run")
+            print(f"instrument: {printable(name)} {how}, so its totals are partial", file=sys.stderr)
     rows, limit = diff.compare(before, after), None
     if args.fail_over is not None:
         least = {metric: amount for given in args.min_change for metric, amount in given.items()}
         limit = Limit(args.fail_over, dict.fromkeys(args.metric or METRICS), least)
-    if args.json:
-        print(json.dumps(view.as_json((first, second), rows, limit), indent=1))
-    else:
-        view.show((first, second), rows, limit, Screen(sys.stdout))
+        if not any(row.changes[metric].difference is not None for row in rows for metric in limit.metrics):
+            raise InstrumentError(
+                f"{first} and {second} have no path with {' or '.join(limit.metrics)} in common, so --fail-over "
+                "has nothing to check. See without it how they differ"
+            )
+    # A reader that has seen enough must not turn a regression into a success.
+    with contextlib.suppress(BrokenPipeError):
+        if args.json:
+            print(json.dumps(view.as_json((first, second), rows, limit), indent=1))
+        else:
+            view.show((first, second), rows, limit, Screen(sys.stdout))
     return int(limit is not None and any(map(limit.exceeded, rows)))

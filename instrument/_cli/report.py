@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from typing import TextIO
@@ -10,10 +11,13 @@ from typing import TextIO
 from instrument._analysis import findings
 from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
+from instrument._cli._output import written
 from instrument._errors import InstrumentError
 from instrument._journal.run import Run
 from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.screen import Screen, progress_bar
+
+_MANY = 50_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,17 +49,22 @@ def main(args: argparse.Namespace) -> int:
     if args.html:
         from instrument._views import html
 
-        page = html.render(summary, run)
-        with open(args.html, "w", encoding="utf-8") as file:
+        with progress_bar("Drawing", after=0) as progress:
+            if len(summary.table) > _MANY:
+                progress(0, None)
+            page = html.render(summary, run)
+        with written(args.html) as file:
             file.write(page)
         print(f"Wrote {args.html}", file=sys.stderr)
     if args.graph:
         if not summary.table.engine_tasks:
             raise InstrumentError(f"run {summary.id} has no task graph. Turn on the Dask, Ray or Parsl integration")
-        with open(args.graph, "w", encoding="utf-8") as file:
+        with written(args.graph) as file:
             file.writelines(graphviz.lines(summary.table))
         print(f"Wrote {args.graph}. Draw it with: dot -Tsvg -O {args.graph}", file=sys.stderr)
     if args.csv:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         report_csv.write(report_json.rows(summary), sys.stdout)
     elif args.json:
         print(json.dumps(report_json.build(summary, findings.find(summary, run, args.by)), indent=1))

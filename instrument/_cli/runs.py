@@ -16,7 +16,7 @@ from instrument._journal import layout, retention
 from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
 
-_STYLES = {"running": "green", "killed": "red"}
+_STYLES = {"running": "green", "failed": "red", "killed": "red"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import gzip
 import sys
 
 from instrument._cli import _arguments
+from instrument._cli._output import written
 from instrument._journal.run import Run
 from instrument._units import plural, printable
 from instrument._views import timeline
@@ -22,11 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     run = Run(_arguments.run_folder(args.run))
-    compressed = args.output.lower().endswith(".gz")
-    with (
-        gzip.open(args.output, "wt", 3, "utf-8") if compressed else open(args.output, "w", encoding="utf-8") as out,
-        progress_bar("Writing the timeline") as progress,
-    ):
+    with written(args.output) as out, progress_bar("Writing the timeline") as progress:
         count = timeline.write(run, out, progress)
     for problem in run.problems:
         print(f"instrument: not read: {printable(problem)}", file=sys.stderr)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from instrument._journal import layout
+from instrument._journal import format, layout
 from instrument._journal.model import Process, Sample, Span, State
 from instrument._journal.reader import Journal
 from instrument._journal.usage import Usage
@@ -77,7 +77,7 @@ def close_open_spans(journal: Journal, fate: Fate, samples: Iterable[Sample], no
     relatives = _relatives(journal.open, tasks)
     for span in spans:
         if span.span_id in tasks and span._notes.used is None:
-            overlapped = relatives[span.span_id] < len(tasks)
+            overlapped = relatives[span.span_id] < len(tasks) or bool(span._notes.shares & format.OVERLAPPED)
             used = history.usage(span, tasks[span.span_id], overlapped)
             span._notes.usage = _with_gpu(
                 used, fate.gpu.get(f"{span.span_id:016x}") if isinstance(fate.gpu, dict) else None
@@ -126,7 +126,7 @@ class _History:
         peak = _most(first.memory, most["memory"], most["peak_memory"])
         used = {}
         # Samples count the whole process, which is not the task's own while others run beside it.
-        for name in _COUNTERS if sampled and not overlapped else ():
+        for name in _COUNTERS if sampled and not overlapped and not span._notes.shares else ():
             if (end := getattr(self._samples[-1], name)) is not None and (start := getattr(first, name)) is not None:
                 used[name] = max(end - start, type(end)())
         if "cpu_user" in used and "cpu_system" in used:

@@ -35,6 +35,7 @@ FIRST, FINAL, USAGE, SAMPLE = range(0xE9, 0xED)  # numbers
 PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
 
 # Flags of BEGIN. MARK also applies to EVENT.
+OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
 SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
 
 MAX_NAME = 4096  # characters
@@ -67,8 +68,8 @@ def lost(records: int, spans: int) -> bytes:
     return seal(LOST.pack(records, spans))
 
 
-def record(kind: int, time: int, subject: int, payload: bytes = b"") -> bytes:
-    return seal(HEAD.pack(kind, 0, SMALLEST + len(payload), time, subject) + payload)
+def record(kind: int, time: int, subject: int, payload: bytes = b"", flags: int = 0) -> bytes:
+    return seal(HEAD.pack(kind, flags, SMALLEST + len(payload), time, subject) + payload)
 
 
 def note(kind: int, time: int, span: int, text: str = "", attributes: bytes = b"", flags: int = 0) -> bytes:

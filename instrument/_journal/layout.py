@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import time
 from typing import Any
 
 from instrument._errors import InstrumentError
@@ -122,7 +123,7 @@ def make_run(folder: str) -> None:
     if not os.path.exists(marker := os.path.join(folder, MARKER)):
         if not hidden_from_git(root):
             _hide_from_git(folder)
-        write_json(marker, {"instrument": VERSION, "id": os.path.basename(folder)})
+        write_json(marker, {"instrument": VERSION, "id": os.path.basename(folder), "started": time.time_ns()})
 
 
 def remake_run(folder: str) -> None:
@@ -157,6 +158,9 @@ def is_run(folder: str) -> bool:
 
 
 def _started(folder: str) -> int:
+    # A copy has new file times.
+    if started := read_count(os.path.join(folder, MARKER), "started"):
+        return started
     try:
         return os.stat(os.path.join(folder, MARKER)).st_mtime_ns
     except OSError:
@@ -171,6 +175,8 @@ def runs(root: str) -> list[str]:
 
 def find_run(root: str, run: str | None) -> str:
     """The folder that `run` means: an id under `root`, a run's folder, or a folder of runs (its latest)."""
+    if run == "":
+        raise InstrumentError("the run's name is empty. Leave it out to mean the latest")
     for place in [root] if run is None else [os.path.join(root, run), os.path.expanduser(run)]:
         if is_run(place) or journals(place):
             return os.path.abspath(place)

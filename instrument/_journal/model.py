@@ -156,6 +156,7 @@ class Notes:
         self.description = ""
         self.lineage: dict[str, Value] = {}
         self.first: tuple[int, bytes] | None = None
+        self.shares = 0
         self.final: tuple[int, bytes] | None = None
         self.used: bytes | None = None
         self.usage: Usage | None = None

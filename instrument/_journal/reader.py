@@ -252,7 +252,9 @@ class Journal:
             if len(self.process.threads) < _MAX_THREADS:
                 self.process.threads[subject] = payload[: format.MAX_NAME].decode(errors="replace")
         elif span := self.open.get(subject):
-            if kind == format.FIRST:
+            if kind == format.FIRST and not payload:
+                span._annotate().shares |= flags
+            elif kind == format.FIRST:
                 span._annotate().first = span._annotate().first or (time, payload)
             elif kind == format.FINAL:
                 span._annotate().final = time, payload

@@ -21,7 +21,7 @@ from instrument._journal import format, layout
 from instrument._journal.layout import BLOCK
 from instrument._journal.retention import Retention
 from instrument._kernel import mapping, mounts
-from instrument._kernel.refusals import exists
+from instrument._kernel.refusals import exists, is_gone
 
 FIRST_SEGMENT = 16 << 10
 LARGEST_SEGMENT = 1 << 20
@@ -154,12 +154,12 @@ class Writer:
 
     def check(self) -> None:
         """Start a new segment if this one was deleted, where stores reach nobody, or if the wall clock has stepped."""
-        if not exists(self._path(self._number)) or self._anchor() != self.wall_offset:
+        if is_gone(self._path(self._number)) or self._anchor() != self.wall_offset:
             self._exclusively(self._seal)
             self.append(format.facts(format.PROCESS, time.monotonic_ns(), 0, {}))
 
     def warn_if_deleted(self) -> bool:
-        if deleted := bool(self._number) and not exists(self.folder):
+        if deleted := bool(self._number) and is_gone(self.folder):
             warn_once("disk", f"{self.folder} was deleted while recording; the spans until then are gone.")
         return deleted
 

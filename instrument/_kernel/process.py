@@ -154,6 +154,13 @@ def created(state: Stat) -> float:
     return (boot or 0) + state.start * _TICK
 
 
+def created_exactly(state: Stat) -> float:
+    """`created` is the same for everyone who asks, but up to a second early: `btime` is in whole seconds."""
+    if sys.platform == "linux" and HAS_PROC:
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + state.start * _TICK
+    return created(state)
+
+
 def host_name() -> str:
     if sys.platform == "win32":
         return os.environ.get("COMPUTERNAME", "localhost")

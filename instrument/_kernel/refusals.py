@@ -22,3 +22,13 @@ class tolerated:
 def exists(path: str) -> bool:
     """Unlike `os.path.exists`, this catches nothing."""
     return os.access(path, os.F_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def is_gone(path: str) -> bool:
+    """False also for what this process may no longer look at, as after `setuid`."""
+    with tolerated():
+        try:
+            os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+    return False

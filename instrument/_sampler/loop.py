@@ -193,9 +193,14 @@ class Sampler:
 
     def _bury_the_dead(self) -> None:
         lately = time.monotonic_ns() - min(_LOOK_NS_MOST, _LOOK_NS_EACH * len(self._watched))
-        for name, watched in list(self._watched.items()):
-            if watched.board.flag(board.CLOSED) or (watched.alive_at < lately and watched.state() is None):
-                self._bury(name)
+        everyone = self._watched.values()
+        if any(w.board.flag(board.CLOSED) or (w.alive_at < lately and w.state() is None) for w in everyone):
+            # The largest first, since that is whom the OOM killer picks.
+            for name, watched in sorted(self._watched.items(), key=lambda item: -item[1].resident):
+                if watched.board.flag(board.CLOSED) or watched.state() is None:
+                    self._bury(name)
+                elif watched.is_dying():
+                    break
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
@@ -204,7 +209,7 @@ class Sampler:
             if self._spool is not None:
                 self._spool.copy()
                 self._spool.forget(watched.member.journal)
-            watched.record_death(self._log.wall_offset if self._log else 0)
+            watched.record_death(self._log.wall_offset if self._log else 0, self._watched.values())
         self._control.forget(watched.member)
 
     def _do_chores(self) -> None:

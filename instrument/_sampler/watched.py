@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 
 from instrument._control import board
 from instrument._control.board import Board, Request, Seen
@@ -28,7 +29,7 @@ class Watched:
         self.board = shared
         self.interval = float(member.settings["interval"])
         self.pace = Pace(light=True)
-        self.alive_at = 0
+        self.alive_at = self.resident = self._held_at = 0
         self._tree = Tree()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
@@ -40,7 +41,13 @@ class Watched:
         now, state = time.monotonic_ns(), state_of(self.member)
         if state is not None:
             self.alive_at = now
+            if state.resident:
+                self._held_at, self.resident = now, state.resident
         return state
+
+    def is_dying(self) -> bool:
+        """At the last look it had just given its memory back."""
+        return 0 < self.alive_at - self._held_at < 2_000_000_000
 
     def wants_gpu(self) -> bool:
         """With `sampler="off"` nothing asks for samples, and so NVML is not started."""
@@ -64,7 +71,8 @@ class Watched:
         peak = status.peak - journal if status.peak and self.board.flag(board.RESETS) else None
         resident, children, threads = root.resident - journal, len(tree.alive), root.threads
         if self.board.flag(board.WRAPPER):
-            if not tree.alive:
+            # Until the command has called `exec`, it has the wrapper's memory.
+            if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
                 return
             memory, peak, children, threads = (
                 self._tree.memory(tree.alive),
@@ -145,11 +153,16 @@ class Watched:
             self._oom_kills = count
         self._outlived = count
 
-    def record_death(self, wall_offset: int) -> None:
+    def record_death(self, wall_offset: int, others: Iterable[Watched]) -> None:
         if self.board.flag(board.EXITED) or self.board.flag(board.CLOSED):
             return
         count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
         oom = count is not None and self._oom_kills is not None and count > self._oom_kills
+        # One kill explains one death. A pool or a launcher ends the other workers right afterwards.
+        group = self.member.facts.get("memory_cgroup")
+        for other in others if oom else ():
+            if other.member.facts.get("memory_cgroup") == group and other._oom_kills is not None:
+                other._oom_kills = min(count or 0, other._oom_kills + 1)
         death = {
             "time": self.alive_at and self.alive_at + wall_offset,
             "cause": "oom_killed" if oom else "killed",

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from instrument import _units as units
 from instrument._analysis.cluster import Cluster
-from instrument._analysis.groups import Balance
+from instrument._analysis.groups import Balance, covered
 from instrument._analysis.summary import Summary
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
@@ -112,7 +112,7 @@ def _critical_path(cluster: Cluster, summary: Summary, screen: Screen) -> None:
         steps[4:-3] = ["…"]
     screen.line()
     screen.paragraph(
-        f"Critical path: {units.duration(sum(map(table.duration, path)))} of {units.duration(elapsed / 1e9)}, through "
+        f"Critical path: {units.duration(covered(table, path))} of {units.duration(elapsed / 1e9)}, through "
         f"{plural(len(path), 'task')}: {' › '.join(steps)}",
         indent="  ",
     )

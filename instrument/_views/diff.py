@@ -42,7 +42,8 @@ def show(names: tuple[str, str], rows: list[Row], limit: Limit | None, screen: S
             )
             verdict = _percent(change) if row.status == "both" else Text(row.status, "yellow")
             figures: list[Cell] = [_figure(metric, change.before), _figure(metric, change.after), verdict]
-            cells.append([indent + printable(row.path[-1]), *figures, *([calls] if metric == "time" else [])])
+            label = printable(row.path[-1] if metric == "time" else " › ".join(row.path[-2:]))
+            cells.append([indent + label, *figures, *([calls] if metric == "time" else [])])
         if cells:
             screen.line()
             counted = metric == "time" and any(line[-1] for line in cells)

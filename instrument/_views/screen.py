@@ -105,12 +105,12 @@ def progress_bar(label: str, *, after: float = 0.5) -> Iterator[Callable[..., No
     with contextlib.ExitStack() as stack:
         shown: list[tuple[Any, Any]] = []
 
-        def update(done: int, total: int, note: str = "") -> None:
+        def update(done: int, total: int | None, note: str = "") -> None:
             if not shown and time.monotonic() - began >= after and sys.stderr.isatty():
                 from rich.progress import Progress
 
                 bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
-                shown.append((bar, bar.add_task(label)))
+                shown.append((bar, bar.add_task(label, total=None)))
             for bar, task in shown:
                 bar.update(task, completed=done, total=total, description=f"{label} {note}".strip())
 

@@ -46,3 +46,5 @@ def show(folder: str, activities: list[Activity], screen: Screen, most: int | No
     if len(rows) < len(activities):
         screen.line(f"… {len(activities) - len(rows):,} newer; --once shows them all", "dim")
     screen.line("Cores and memory are the whole process's, with its children.", "dim")
+    if age := max(activity.age for activity in activities):
+        screen.line(f"The oldest of them was sampled {units.duration(age)} ago.", "dim")

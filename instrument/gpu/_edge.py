@@ -17,6 +17,8 @@ from instrument.gpu._meter import GpuUsage
 
 # Power read at the two edges says little about a longer time between them.
 _LONGEST_ESTIMATE_NS = 1_000_000_000
+_SLOW_NS = 1_000_000_000
+_rest_until = 0
 TOO_SHORT = "the task was not sampled on the GPU"
 
 
@@ -29,9 +31,15 @@ class Edge:
 
 def read_edge() -> Edge | None:
     """`None` unless this process holds a CUDA context."""
-    uuids = _cuda.held() if _switch.enabled() else ()
-    sensors = {device: _devices.power_and_energy(device) for device in _resolve(uuids)} if uuids else None
-    return Edge(time.monotonic_ns(), sensors) if sensors else None
+    global _rest_until
+    uuids = _cuda.held() if _switch.enabled() and time.monotonic_ns() > _rest_until else ()
+    devices = _resolve(uuids) if uuids else ()
+    began = time.monotonic_ns()
+    sensors = {device: _devices.power_and_energy(device) for device in devices}
+    # This is the program's own thread, so a driver in trouble is left to the sampler for a while.
+    if (now := time.monotonic_ns()) - began > _SLOW_NS:
+        _rest_until = now + 100 * (now - began)
+    return Edge(now, sensors) if sensors else None
 
 
 @functools.lru_cache(maxsize=16)

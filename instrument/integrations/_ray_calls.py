@@ -42,12 +42,12 @@ def _adding_a_ticket(theirs: Callable[[Invocation], Invocation] | None, invoke: 
 
 def with_ticket(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     with guarded("noting who submitted a Ray task"):
-        if (ticket := _ticket.issue("ray")) is not None:
-            # Ray waits only for the references that are arguments themselves, not for those inside one.
-            references = (each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef))
-            if dependencies := dict.fromkeys(each.task_id().hex() for each in references if _is_result(each)):
-                ticket = ticket.with_attributes({engine.DEPENDENCIES: tuple(dependencies)})
-            return {**kwargs, _KEYWORD: ticket}
+        ticket = _ticket.issue("ray")
+        # Ray waits only for the references that are arguments themselves, not for those inside one.
+        references = (each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef))
+        if dependencies := dict.fromkeys(each.task_id().hex() for each in references if _is_result(each)):
+            ticket = ticket.with_attributes({engine.DEPENDENCIES: tuple(dependencies)})
+        return {**kwargs, _KEYWORD: ticket}
     return kwargs
 
 
@@ -86,7 +86,7 @@ class _Call(functools.partial[Any]):
             with attempt:
                 return attempt.returned(function(*args, **kwargs))
         except BaseException as error:
-            seam.hide_our_frames(error)
+            wrap.hide_our_frames(error)
             raise
 
     def _try(self, ticket: Ticket) -> Try:
@@ -119,5 +119,5 @@ async def _awaited(attempt: Try, function: Any, args: Sequence[Any], kwargs: Map
     try:
         return attempt.returned(await function(*args, **kwargs))
     except BaseException as error:
-        seam.hide_our_frames(error)
+        wrap.hide_our_frames(error)
         raise

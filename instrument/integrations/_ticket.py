@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_current
 
 from instrument._capture import seam
 from instrument._guard import guarded
@@ -40,10 +40,10 @@ def _unpack(data: bytes) -> Ticket:
     return Ticket(*pickle.loads(data))
 
 
-def issue(engine_name: str) -> Ticket | None:
-    """A ticket for a task that is being submitted here and now. None while recording is off."""
+def issue(engine_name: str) -> Ticket:
+    """A ticket for a task that is being submitted here and now. While recording is off, it tells the worker so."""
     if (local := seam.submitter(engine_name)) is None:
-        return None
+        local = get_current()
     carrier = seam.carrier(local)
     return Ticket(carrier, _variables(carrier.folder), {engine.NAME: engine_name}, local)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -69,13 +69,12 @@ def _noting_the_parent(submit: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(submit)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with guarded("noting who called a Parsl app"):
-            if (ticket := _ticket.issue("parsl")) is not None:
-                keywords = _Keywords(kwargs["app_kwargs"] if "app_kwargs" in kwargs else args[5])
-                keywords.ticket = ticket
-                if "app_kwargs" in kwargs:
-                    kwargs["app_kwargs"] = keywords
-                else:
-                    args = (*args[:5], keywords, *args[6:])
+            keywords = _Keywords(kwargs["app_kwargs"] if "app_kwargs" in kwargs else args[5])
+            keywords.ticket = _ticket.issue("parsl")
+            if "app_kwargs" in kwargs:
+                kwargs["app_kwargs"] = keywords
+            else:
+                args = (*args[:5], keywords, *args[6:])
         return submit(*args, **kwargs)
 
     return wrapper
@@ -104,15 +103,22 @@ def _describe(record: Mapping[str, Any]) -> dict[str, Any]:
         "instrument.parsl.task_id": record["id"],
         "instrument.parsl.executor": record["executor"],
     }
-    futures = map(_source, record["depends"])
-    if dependencies := dict.fromkeys(_task_id(each.task_record) for each in futures if isinstance(each, AppFuture)):
+    if dependencies := dict.fromkeys(_task_id(each) for future in record["depends"] for each in _sources(future)):
         attributes[engine.DEPENDENCIES] = tuple(dependencies)
     return attributes
 
 
-def _source(future: Future[Any]) -> Future[Any]:
-    """The future of a file stands for the task that writes or stages it."""
-    return _source(future.parent) if isinstance(future, DataFuture) else future
+def _sources(future: Future[Any]) -> Iterator[Mapping[str, Any]]:
+    """The future of a file stands for the task that writes or stages it, and a join app's also for those it joins."""
+    waiting, seen = [future], set()
+    for each in waiting:
+        if isinstance(each, DataFuture):
+            waiting.append(each.parent)
+        elif isinstance(each, AppFuture) and each not in seen:
+            seen.add(each)
+            yield each.task_record
+            joins = each.task_record.get("joins")
+            waiting += [joins] if isinstance(joins, Future) else joins or ()
 
 
 def _task_id(record: Mapping[str, Any]) -> str:

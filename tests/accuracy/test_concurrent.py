@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.accuracy.measuring import measure, moved, seconds
+from tests.accuracy.measuring import measure, mebibytes, moved, seconds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
 IDLE = 0.02
@@ -262,3 +262,40 @@ def test_a_generator_is_charged_for_its_own_steps(job):
     for name, steps in ("here", 4), ("moves", 4), ("dropped", 1):
         assert (used[name].cpu_time, moved(used[name])) == (seconds(0.03 * steps), (10 * steps, 20 * steps)), name
     assert (used["consumer"].cpu_time, moved(used["consumer"])) == (pytest.approx(0.33, abs=0.015), (4040, 4080))
+
+
+def test_work_that_could_be_either_tasks_is_unknown_and_not_guessed(job):
+    used, _ = measure(
+        job,
+        """
+        @task("worker")
+        async def worker():
+            await asyncio.to_thread(burn, 0.3)
+        @task("heartbeat")
+        async def heartbeat(work):
+            while not work.done():
+                await asyncio.sleep(0.1)
+        async def main():
+            await heartbeat(asyncio.create_task(worker()))
+        asyncio.run(main())
+        """,
+    )
+    assert (used["worker"].cpu_time, used["heartbeat"].cpu_time) == (None, None)
+
+
+def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
+    used, _ = measure(
+        job,
+        """
+        began, over = threading.Event(), threading.Event()
+        def busy():
+            began.wait(), time.sleep(0.1)
+            with task("busy"):
+                burn(0.05)
+                subprocess.run(["dd", "if=/dev/zero", "of=/dev/null", "bs=1M", "count=50", "status=none"])
+            over.set()
+        together(task("idle")(lambda: (burn(0.002), began.set(), over.wait())), busy)
+        """,
+        {"INSTRUMENT_SAMPLER": "off"},
+    )
+    assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)

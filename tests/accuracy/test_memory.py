@@ -186,3 +186,28 @@ def test_a_subprocess_that_lasts_is_added_to_the_process(job):
     )
     # Reading the recording takes a few MiB too.
     assert truth.child - 4 * MiB < used["sampled"].memory_growth < truth.child + 10 * MiB
+
+
+def test_a_peak_that_is_not_exact_is_not_too_high(job):
+    used, _ = measure(
+        job,
+        """
+        area = mmap.mmap(-1, 150 * MiB)
+        def touch():
+            area[:: mmap.PAGESIZE]
+            area.madvise(mmap.MADV_DONTNEED)
+        with FORK.Pool(1) as pool:
+            area[:: mmap.PAGESIZE] = b"x" * (len(area) // mmap.PAGESIZE)
+            with task("shared"):
+                pool.apply(exec, ("import __main__; __main__.touch()",))
+        area.close()
+        kept = hold(150)
+        with task("reload"):
+            del kept
+            run_burner(0, "b'x' * (250 << 20)")
+            kept = hold(150)
+        """,
+        {"INSTRUMENT_SAMPLER": "off"},
+    )
+    assert used["shared"].memory_growth < 20 * MiB
+    assert 250 * MiB < used["reload"].peak_memory < 300 * MiB

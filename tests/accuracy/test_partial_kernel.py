@@ -125,3 +125,25 @@ def test_the_program_closes_our_descriptors_and_reuses_their_numbers(job):
     for name, usage in used.items():
         assert moved(usage) == (100, 200 + 12 * 13 * (name == "reused")), name
         assert (usage.memory_growth, usage.peak_exact) == (mebibytes(30), True), name
+
+
+def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_past(job):
+    used, _ = measure(
+        job,
+        """
+        import contextlib, resource
+        wait_for_sampler()
+        child = subprocess.Popen(["sh", "-c", '"$@"; read line', "sh", *burner(0.2)], stdin=-1, stdout=-1)
+        child.stdout.readline()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        files = []
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(open(os.devnull))
+        with task("idle"):
+            for file in files:
+                file.close()
+        child.communicate()
+        """,
+    )
+    assert (used["idle"].cpu_time, used["idle"].read_bytes) == (None, None)

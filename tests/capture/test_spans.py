@@ -9,7 +9,7 @@ import pytest
 from opentelemetry import baggage, context, propagate, trace
 from opentelemetry.trace import Status, StatusCode
 
-from instrument import iterate, mark, profile
+from instrument import iterate, mark, monitored, profile
 from instrument.testing import capture
 from tests.jobs import named, tree
 

@@ -130,7 +130,8 @@ def test_the_task_is_killed_and_its_retry_is_another_span(job_done, recording):
 
 def test_the_critical_path_follows_the_dependencies(job_done):
     path = json.loads(job_done[0].cli("report", "--json").stdout)["cluster"]["critical_path"]
-    assert [step["name"] for step in path] == ["make", "fragile", "fragile"]
+    # The input that died with the worker is made again, which may take longer than the try that was killed.
+    assert [step["name"] for step in path] in (["make", "fragile", "fragile"], ["make", "fragile"])
 
 
 def test_hosts_with_one_name_and_the_same_pids_stay_distinct(recording):

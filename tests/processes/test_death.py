@@ -238,3 +238,54 @@ def test_ctrl_c_gives_the_same_output_and_status(job, by):
     assert tree(job.load()) == {"job": {"work": {"inner": {}}}}
     assert without_wrappers(interrupt([*RUN, "-q"], "1")) == plain
     assert {(span.ended, span.error_type) for span in job.load().spans} == {(True, "KeyboardInterrupt")}
+
+
+def test_one_oom_kill_is_not_blamed_on_the_workers_that_the_pool_then_ends(job):
+    program = job.script("""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        def work(name):
+            with monitored(name):
+                if name == "hog":
+                    kept = hold(60)
+                    def sampled(recording):
+                        mine = [task for task in recording.tasks if task.name == "hog"]
+                        return len(recording.tasks) == 3 and mine[0].usage.peak_memory > 60 * MiB
+                    wait_for(lambda: sampled(instrument.load()))
+                    hold(1024)
+                time.sleep(60)
+
+        with profile("job"), ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+            for future in [pool.submit(work, name) for name in ("one", "two", "hog")]:
+                future.exception()
+    """)
+    with memory_limit(256 * MiB) as limited:
+        job.command([*limited, sys.executable, program])
+        job.wait_until_quiet()
+    found = {task.name: task.error_type for task in job.load().tasks}
+    assert found == {"one": "killed", "two": "killed", "hog": "oom_killed"}
+
+
+@pytest.mark.parametrize("overlapped", [True, False], ids=["a sibling that has ended", "a generator's consumer"])
+def test_a_killed_task_is_not_charged_for_others(job, overlapped):
+    job.run(
+        f"""
+        import contextvars
+        def idle():
+            yield
+        if {overlapped}:
+            monitored("idle").__enter__()
+            contextvars.Context().run(monitored(burn), 0.1)
+        else:
+            next(waiting := monitored(idle)())
+            burn(0.1)
+        now = time.time_ns()
+        wait_for(lambda: any(sample.time > now for sample in instrument.load().samples()))
+        os.kill(os.getpid(), 9)
+        """,
+        status=-9,
+    )
+    job.wait_until_quiet()
+    used = job.load().task("idle").usage
+    assert (used.cpu_time, used.overlapped, used.peak_memory > MiB) == (None, overlapped, True)

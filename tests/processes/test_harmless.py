@@ -1,5 +1,6 @@
 """The program cannot tell that it is being recorded, whatever it does with its children and descriptors."""
 
+import os
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import instrument
 from tests.components.deadline import wait_until
 from tests.components.network import loopback_only
 from tests.jobs import named, tree
-from tests.missing import need_module
+from tests.missing import missing, need_module
 from tests.processes.system import as_pid_1, with_own_shm
 
 SAMPLED = "wait_for(lambda: any(s.interval == 0.01 for s in instrument.load().samples()))"
@@ -264,3 +265,40 @@ def test_gunicorn_with_preload_is_one_run(job, at_import):
     requests = [span for span in job.load().spans if span.name == "request"]
     assert len(job.runs()) == 1 and len(requests) == 6 and len({span.process.pid for span in requests}) >= 3
     assert all(span.ended and span.parent_id is None for span in requests)
+
+
+def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s_edge(job):
+    job.run(
+        """
+        import threading
+        from instrument._capture import recorder
+        @monitored
+        def batches():
+            yield 1
+        next(unfinished := batches())
+        inside = threading.Event()
+        def stall():
+            with recorder.current().ledger.lock:
+                inside.set()
+                threading.Event().wait()
+        # Its frames must not keep the program's globals, and so the generator, alive.
+        scope = {"recorder": recorder, "inside": inside, "threading": threading}
+        threading.Thread(target=type(stall)(stall.__code__, scope), daemon=True).start()
+        inside.wait()
+        """,
+        timeout=60,
+    )
+
+
+def test_dropping_privileges_is_not_taken_for_a_deleted_recording(job):
+    if os.geteuid():
+        missing("only root can change its user")
+    done = job.run("""
+        with monitored("boot"):
+            pass
+        os.setuid(65534)
+        for _ in range(2000):
+            with profile("request"):
+                pass
+    """)
+    assert "Permission denied" in done.stderr and "deleted" not in done.stderr

@@ -6,10 +6,11 @@ import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from instrument._analysis.advice import advise
+from instrument._analysis.advice import _cores_to_request, advise
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import summarize
 from instrument._journal.run import Run
@@ -250,3 +251,23 @@ def test_a_gpu_that_sat_idle_and_not_the_busy_one_or_someone_elses(job, machine)
     job.run(code.format(devices=[0, 1]), machine.environ() | {"INSTRUMENT_RUN_ID": "b"})
     advice = advice_on(job)["idle_gpu"]
     assert advice.text.startswith("GPU 1 sat mostly idle") and "busy for 5%" in advice.evidence
+
+
+def test_a_job_that_crashed_is_not_told_that_what_it_had_used_is_enough(tmp_path):
+    code = """
+        import contextlib
+        with monitored("job"):
+            kept = hold(120)
+            with contextlib.suppress(KeyError), profile("handled"):
+                raise KeyError
+            time.sleep(2.1)
+            {}
+    """
+    found = side_by_side(tmp_path, whole=(code.format(""), {}), crashed=(code.format("raise MemoryError"), {}, 1))
+    assert ("request" in found["whole"], "request" in found["crashed"]) == (True, False)
+
+
+@pytest.mark.parametrize(("curve", "cores"), [([1] * 92 + [64] * 8, 29), ([1.05] * 100, 1), ([1] * 99 + [4], 1)])
+def test_the_cores_asked_for_keep_the_job_within_a_tenth_of_its_time(curve, cores):
+    allocation = SimpleNamespace(cores=dict(enumerate(curve)), cpu_quota=None)
+    assert _cores_to_request(allocation, 1.0) == cores

@@ -12,6 +12,7 @@ from tests.views.test_report import TIMED
 
 GRAPH = f"""{TIMED}
 import contextvars
+from opentelemetry.trace import StatusCode
 from instrument._journal import engine
 
 class Task(seam.EngineTask):
@@ -20,20 +21,22 @@ class Task(seam.EngineTask):
         spans.details_of(span).start_time = self.start
         return span
 
-def task(name, key, start, end, worker, needs=(), attempt=0, size=None, mebibytes=0):
+def task(name, key, start, end, worker, needs=(), attempt=0, size=None, mebibytes=0, fails=False):
     facts = {{engine.NAME: "test", engine.TASK_ID: key, engine.TRY: attempt, engine.DEPENDENCIES: needs}}
     one = Task(name, facts | {{engine.WORKER: worker}} | ({{engine.RESULT_SIZE: size}} if size else {{}}))
     one.start = at(start)
     with one:
         hold(mebibytes)
         span = one._span
+        if fails:
+            span.set_status(StatusCode.ERROR)
         one._close(span.sink, span, one._account)
         one._account = None
         span.end(at(end))
 
 for n in range(6):
     task("read", f'read "{{n}}"', 100 * n, 100 * n + (1000 if n == 5 else 100), "w10" if n == 5 else "w2", size=2048)
-task("fit", "fit", 1500, 1700, "w2", ['read "0"', 'read "5"'], mebibytes=30)
+task("fit", "fit", 1500, 1700, "w2", ['read "0"', 'read "5"'], mebibytes=30, fails=True)
 task("fit", "fit", 1700, 2000, "w2", ['read "0"', 'read "5"'], attempt=1)
 with monitored("rival"):
     contextvars.Context().run(task, "plot", "plot", 1500, 1600, "w10", ['read "1"'], mebibytes=90)
@@ -112,3 +115,33 @@ def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     assert whole["self_time"] == pytest.approx(whole["total_time"] - task["total_time"])
     assert [group["name"][-2:] for group in report["by"]["groups"]] == ["#2"]
     assert ("clock" in job.cli("report").stdout) == bool(skew)
+
+
+def test_a_checkpoint_that_one_rank_writes_is_not_blamed_on_those_that_wait(job):
+    for rank in 0, 1:
+        code = f"""{TIMED}
+T0 = int(os.environ["T0"])
+with timed("train", 0, 400):
+    if {rank} == 0:
+        seam.record("checkpoint", at(0), at(200))
+    seam.record("backward", at(200 - 200 * {rank}), at(400))
+"""
+        job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
+    assert "Straggler: rank 0 spent 200 ms in train › checkpoint" in job.cli("report", "--by", "rank").stdout
+
+
+def test_computing_again_is_no_retry_and_a_path_counts_no_moment_twice(job):
+    job.record(
+        GRAPH.partition("for n in range")[0]
+        + """
+seam.name_worker("unused")
+task("load", "load", 0, 100, "w")
+task("load", "load", 200, 700, "w", attempt=1)
+task("stream", "stream", 300, 800, "w", ["load"])
+"""
+    )
+    found = json.loads(job.cli("report", "--json").stdout)["cluster"]
+    assert [step["name"] for step in found["critical_path"]] == ["load", "stream"]
+    assert [function["retries"] for function in found["functions"]] == [0, 0]
+    assert [worker["name"] for worker in found["workers"]] == ["w", "unused"]
+    assert "Critical path: 600 ms of 800 ms" in job.cli("report").stdout

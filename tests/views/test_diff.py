@@ -1,6 +1,7 @@
 """`instrument diff`"""
 
 import json
+import sys
 
 import pytest
 
@@ -82,3 +83,20 @@ def test_a_file_that_is_no_report_is_refused(runs, text):
 @pytest.mark.parametrize("option", ["--fail-over=0.1", "--metric=speed", "--min-change=lots"])
 def test_a_bad_option_is_refused(runs, option):
     assert "expected" in runs.cli("diff", "a", "b", option, status=2).stderr
+
+
+def test_fail_over_does_not_pass_what_it_could_not_check(job):
+    job.run('with profile("job"): time.sleep(0.05)', {"INSTRUMENT_RUN_ID": "whole"})
+    job.run('with profile("job"): 1 / 0', {"INSTRUMENT_RUN_ID": "crashed"}, status=1)
+    job.run('with profile("job"): os._exit(3)', {"INSTRUMENT_RUN_ID": "killed"}, status=3)
+    job.run('with profile("other"): pass', {"INSTRUMENT_RUN_ID": "renamed"})
+    for run, why in {"crashed": "failed", "killed": "was killed", "renamed": "no path", "": "empty"}.items():
+        assert why in job.cli("diff", "whole", run, "--fail-over", "10%", status=2).stderr
+    assert "totals are partial" in job.cli("diff", "whole", "crashed").stderr
+    job.cli("diff", "crashed", "crashed", "--fail-over", "10%")
+
+
+def test_a_closed_pipe_does_not_hide_a_regression(runs):
+    command = runs.spawn([sys.executable, "-m", "instrument", "diff", "a", "b", "--fail-over", "10%"])
+    command.stdout.close()
+    assert command.wait() == 1

@@ -4,13 +4,16 @@ import csv
 import io
 import json
 import random
+import sys
 from array import array
 
 import pytest
 
+from instrument import Usage
 from instrument import _units as units
 from instrument._analysis import summary
 from instrument._analysis.table import Table
+from instrument._analysis.totals import combine
 from tests.jobs import Job, MiB, named
 from tests.views.terminal import in_terminal
 
@@ -169,3 +172,14 @@ def test_covered_time_is_the_union_of_the_children_in_any_order(seed):
         len(own & set().union(*(moments[child] for child in range(count) if parents[child] == row)))
         for row, own in enumerate(moments)
     ]
+
+
+def test_output_that_is_closed_or_cannot_hold_a_name_is_no_crash(job):
+    job.record('with profile("数"): pass')
+    assert "\\u6570" in job.cli("report", "--csv", env={"PYTHONIOENCODING": "cp1252"}).stdout
+    assert job.command(["sh", "-c", '"$0" -m instrument report >&-', sys.executable]).stderr == ""
+
+
+def test_the_energy_of_calls_that_shared_a_gpu_is_not_added_up():
+    alone, beside = (Usage(gpu_energy=10.0, overlapped=overlapped) for overlapped in (False, True))
+    assert (combine([alone, alone]).gpu_energy, combine([beside, beside]).gpu_energy) == (20, None)

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from instrument._analysis import lanes
+from instrument._cli._output import written
 from tests.jobs import Job, named
+from tests.views.terminal import in_terminal
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +129,16 @@ def test_spans_on_one_lane_never_cross(seed):
     assert lanes.assign(table, range(count), lane) == max(lane) + 1
     pairs = [(a, b) for a in range(count) for b in range(count) if lane[a] == lane[b]]
     assert not [(a, b) for a, b in pairs if starts[a] < starts[b] < ends[a] < ends[b]]
+
+
+def test_an_interrupted_file_leaves_the_earlier_one(tmp_path):
+    (path := tmp_path / "trace.json").write_text("earlier")
+    with pytest.raises(KeyboardInterrupt), written(str(path)) as file:
+        file.write("half")
+        raise KeyboardInterrupt
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_long_work_shows_progress_on_a_terminal(job):
+    job.record("for _ in range(300_000):\n    with profile('step'): pass")
+    assert "Writing the timeline" in in_terminal(job, "timeline", "-o", "trace.json.gz")

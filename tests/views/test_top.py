@@ -1,6 +1,7 @@
 """`instrument top` and `instrument runs`, beside a live job."""
 
 import json
+import os
 import re
 import signal
 
@@ -51,3 +52,13 @@ def test_top_says_what_a_job_is_stuck_in(job):
 def test_no_runs_is_no_error(job):
     assert "instrument run" in " ".join(job.cli("runs").stdout.split())
     assert json.loads(job.cli("runs", "--json").stdout)["runs"] == []
+
+
+def test_runs_says_how_a_command_ended_and_keeps_its_order_in_a_copy(job):
+    for script in ("true", "exit 3", "kill -9 $$"):
+        job.cli("run", "-q", "--", "sh", "-c", script, status=None)
+    job.wait_until_quiet()
+    runs = json.loads(job.cli("runs", "--json").stdout)["runs"]
+    assert [run["status"] for run in runs] == ["finished", "failed", "killed"]
+    os.utime(os.path.join(runs[0]["path"], "run.json"))
+    assert job.load().id == runs[-1]["id"]
