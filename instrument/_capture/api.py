@@ -8,12 +8,13 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
 
+from opentelemetry import trace
+
 from instrument import _settings
 from instrument._capture import hot, recorder, spans, values
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
-    from opentelemetry import trace
     from typing_extensions import Unpack
 
 
@@ -21,17 +22,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 
-if TYPE_CHECKING:
-
-    class OpenSpan(trace.Span):
-        def set_extra_data(self, extra_data: Mapping[Any, Any]) -> None:
-            """As on Ray's profile events."""
-
-
 class Profiled(Protocol):
     """What `profile(...)` returns: a context manager that is also a decorator."""
 
-    def __enter__(self) -> OpenSpan: ...
+    def __enter__(self) -> trace.Span: ...
 
     def __exit__(
         self,

@@ -115,8 +115,11 @@ def test_a_subprocess_goes_to_the_task_that_started_it(job, sampler):
         {"INSTRUMENT_SAMPLER": sampler},
     )
     for first in ("waits", "others"):
-        # With no sampler, a subprocess that no edge saw is given out by guesswork.
         slack = 0.012 if sampler == "shared" else 0.08
+        if sampler == "off" and used[f"{first} waits"].cpu_time is None:
+            # Nothing saw the subprocess, and either of two tasks may have started it.
+            assert used[f"{first} computes"].cpu_time is None and (used[f"{first} sleeps"].cpu_time or 0) < slack
+            continue
         assert used[f"{first} waits"].cpu_time == pytest.approx(getattr(truth, first), abs=slack)
         assert used[f"{first} computes"].cpu_time == pytest.approx(0.3, abs=slack)
         assert used[f"{first} sleeps"].cpu_time < slack

@@ -349,6 +349,7 @@ try:
 
     instrument.configure(enabled=False)
     told["unrecorded"] = [ray.get(double.remote(1))]
+    told["records while off"] = ray.get(remote(lambda: profile("inside").__enter__().is_recording()).remote())
     instrument.configure(enabled=None)
     from instrument.integrations import _ticket
     good = _ticket.issue
@@ -367,7 +368,7 @@ def test_nodes_with_their_own_folders_export_and_are_gathered_and_our_failures_f
         wait_until(lambda: len(receiver.spans) >= 4, lambda: f"more than {receiver.names}")
         local.job.wait_until_quiet()
     assert (told["killed"], told["before"], told["gathered"]) == ("survived", 0, [True, True])
-    assert told["unrecorded"] == [2, 2, 2]
+    assert (told["unrecorded"], told["records while off"]) == ([2, 2, 2], False)
     assert "noting who submitted a Ray task failed" in told["output"]
     assert sorted(path.name for path in local.job.folder.glob("hosts/*")) == ["first", "second"]
     recording = local.job.load()

@@ -81,3 +81,16 @@ def test_in_a_container_memory_is_ours_only_on_a_gpu_of_our_own(machine, contain
         assert usage.peak_gpu_memory is None and "--pid=host" in usage.reason, usage
     """
     run(machine, code, container=True)
+
+
+def test_after_one_slow_reading_the_program_leaves_the_driver_alone(machine):
+    machine.add_gpu(power=200)
+    code = """
+        import pynvml
+        machine.use(0, GiB)
+        prompt = pynvml.nvmlDeviceGetPowerUsage
+        pynvml.nvmlDeviceGetPowerUsage = lambda handle: time.sleep(1.1) or prompt(handle)
+        assert read_edge() is not None
+        assert read_edge() is None
+    """
+    run(machine, code)

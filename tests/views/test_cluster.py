@@ -143,5 +143,5 @@ task("stream", "stream", 300, 800, "w", ["load"])
     found = json.loads(job.cli("report", "--json").stdout)["cluster"]
     assert [step["name"] for step in found["critical_path"]] == ["load", "stream"]
     assert [function["retries"] for function in found["functions"]] == [0, 0]
-    assert [worker["name"] for worker in found["workers"]] == ["w", "unused"]
+    assert [worker["name"] for worker in found["workers"]["groups"]] == ["w", "unused"]
     assert "Critical path: 600 ms of 800 ms" in job.cli("report").stdout
