@@ -14,7 +14,9 @@ cdef extern from "calls.h":
 
 @cython.final
 cdef class Ledger:
-    cdef public object lock, abandoned, process_peak, forks
+    cdef object _lock, _last_thread
+    cdef long long _turns, _stuck_at
+    cdef public object abandoned, process_peak, forks
     cdef public bint resets
     cdef public list newly_overlapped
     cdef bint _sampler_trusts_mark, _has_proc
@@ -25,6 +27,7 @@ cdef class Ledger:
     cdef dict _open
     cdef Account _innermost
 
+    cpdef turn(self)
     cdef Lane _lane(self)
     @cython.locals(lane=Lane, edge=Edge, account=Account, any_child=bint)
     cpdef Account open(self, int kind, Account parent, board)

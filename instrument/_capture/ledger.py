@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
@@ -34,29 +35,10 @@ _SLACK = 512 << 10
 _PATIENCE = 5.0
 
 
-class Lock(type(threading.RLock())):  # type: ignore[misc]
-    """Gives up on a holder that gets nowhere.
-
-    That may be a daemon thread, frozen as the interpreter exits, or one whose signal handler or finalizer waits for us.
-    """
-
-    def __init__(self) -> None:
-        self.turns, self.stuck_at = 0, -1
-
-    def __enter__(self) -> None:
-        while not self.acquire(False):
-            turn = self.turns
-            if turn == self.stuck_at or sys.is_finalizing():
-                raise TimeoutError("another thread has stalled while starting or ending a task")
-            if self.acquire(timeout=_PATIENCE):
-                break
-            self.stuck_at = turn
-        self.turns += 1
-
-
 class Ledger:
     def __init__(self, journal_bytes: Callable[[], int]) -> None:
-        self.lock = Lock()
+        self._lock: Any = threading.RLock()
+        self._turns, self._stuck_at, self._last_thread = 0, -1, 0
         self.abandoned: list[tuple[Account, int, int]] = []
         """Tasks that ended without the lock, each with its slot and its span's id."""
         self.newly_overlapped: list[Account] = []
@@ -89,6 +71,33 @@ class Ledger:
         self._own = Own()
         self._has_proc = process.proc_is_ours()
 
+    def turn(self) -> Any:
+        """`with ledger.turn():` is the lock, but gives up on a holder that gets nowhere.
+
+        That may be a daemon thread, frozen as the interpreter exits, or one whose signal handler waits for us.
+        """
+        if (thread := get_ident()) != self._last_thread:
+            self._wait_for_holder()
+            self._last_thread = thread
+        self._turns += 1
+        return self._lock
+
+    def _wait_for_holder(self) -> None:
+        if self._lock._is_owned():
+            return
+        try:
+            while not self._lock.acquire(False):
+                turns = self._turns
+                if turns == self._stuck_at or sys.is_finalizing():
+                    raise TimeoutError("another thread has stalled while starting or ending a task")
+                if self._lock.acquire(timeout=_PATIENCE):
+                    break
+                self._stuck_at = turns
+        finally:
+            # Only `with` takes a lock in a way that KeyboardInterrupt cannot leave it held.
+            if self._lock._is_owned():
+                self._lock.release()
+
     def _lane(self) -> Lane:
         try:
             lane: Lane = self._local.lane
@@ -108,7 +117,7 @@ class Ledger:
         if not self._open:
             yield
             return
-        with self.lock:
+        with self.turn():
             lane = self._lane()
             before, io_before = reaped_usage(), self._process_io(lane)
             with Aside(lane):
@@ -122,7 +131,7 @@ class Ledger:
                     self._ours[index] += io_after[index] - io_before[index]  # type: ignore[index]
 
     def open(self, kind: int, parent: Account | None, board: Board | None) -> Account:
-        """The caller holds `lock`, as for `close`."""
+        """The caller has its `turn`, as for `close`."""
         if self._own is None:
             self._start(board)
         if self.abandoned:
@@ -203,12 +212,12 @@ class Ledger:
         return edge
 
     def suspend(self, account: Account) -> None:
-        with self.lock:
+        with self.turn():
             lane = self._lane()
             self._share(account).suspend(account, self._step_edge(account, lane), lane)
 
     def resume(self, account: Account) -> None:
-        with self.lock:
+        with self.turn():
             lane = self._lane()
             self._share(account).resume(account, self._step_edge(account, lane), lane)
 

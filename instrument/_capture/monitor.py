@@ -58,7 +58,7 @@ def _publish(own: Recorder) -> None:
     from instrument._control import board
 
     if own.board is not None:
-        with own.ledger.lock:
+        with own.ledger.turn():
             intervals = [monitor._interval for monitor, sink in _running.copy().items() if sink is own]
             own.board.set_number(board.HOST_INTERVAL, min(intervals, default=0))
 

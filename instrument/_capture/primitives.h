@@ -90,6 +90,25 @@ static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
     return record;
 }
 
+/* `numbers` is a list or a tuple. */
+static inline PyObject *in_numbers_record(int kind, uint64_t time, uint64_t span, PyObject *numbers) {
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(numbers), size = IN_HEAD + 8 * count + IN_CHECKSUM;
+    PyObject *record = PyBytes_FromStringAndSize(NULL, size);
+    if (!record) return NULL;
+    char *at = in_put_head(PyBytes_AS_STRING(record), kind, 0, (uint32_t)size, time, span);
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *item = PySequence_Fast_GET_ITEM(numbers, index);
+        double number = item == Py_None ? Py_NAN : PyLong_Check(item) ? PyLong_AsDouble(item) : PyFloat_AsDouble(item);
+        if (number == -1.0 && PyErr_Occurred()) {
+            Py_DECREF(record);
+            return NULL;
+        }
+        at = in_put(at, &number, 8);
+    }
+    in_seal(PyBytes_AS_STRING(record), at);
+    return record;
+}
+
 static inline int in_is_short_ascii(PyObject *text) {
     return PyUnicode_CheckExact(text) && PyUnicode_IS_ASCII(text) && PyUnicode_GET_LENGTH(text) < 256;
 }

@@ -26,6 +26,7 @@ __all__ = [
     "hold_variables",
     "lookup",
     "new_object",
+    "numbers_record",
     "random_bits",
     "reseed",
     "set_item",
@@ -85,6 +86,9 @@ def begin_record(
 def end_record(time: int, span: int) -> bytes:
     body = _end(_END, 0, _END_SIZE, time, span)
     return body + _checksum(crc32(body))
+
+
+numbers_record = format.numbers
 
 
 def simple_attributes(data: Any) -> bytes | None:

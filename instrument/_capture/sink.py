@@ -45,7 +45,7 @@ class Recorder(Sink):
         self._threads: dict[int, bytes] = {}
         self._met = threading.local()
         self._tracers: dict[str, tuple[object, trace.Tracer]] = {}
-        self._recorded_peak = 0
+        self.peak_due = _PEAK_STEP
         self._unsampled_tasks = 0
 
         self.wanted_folder = place.run_folder(settings)
@@ -183,8 +183,7 @@ class Recorder(Sink):
                 gpu.synchronize()
 
     def task_began(self, mode: SamplerMode, interval: float) -> None:
-        ledger = self.ledger
-        if ledger.process_peak > self._recorded_peak + _PEAK_STEP:
+        if self.ledger.process_peak > self.peak_due:
             self.record_peak()
         if mode == "off":
             self._unsampled_tasks += 1
@@ -201,8 +200,8 @@ class Recorder(Sink):
 
     def record_peak(self) -> None:
         """Resetting the kernel's mark loses the process's own peak, so the recording keeps it."""
-        self._recorded_peak = self.ledger.process_peak
-        self.learn(peak_memory=self._recorded_peak)
+        self.peak_due = self.ledger.process_peak + _PEAK_STEP
+        self.learn(peak_memory=self.ledger.process_peak)
 
     def leave(self) -> None:
         """Leave the run while the process lives on."""

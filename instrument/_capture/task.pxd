@@ -1,14 +1,16 @@
 # The C types of task.py.
 
 cimport cython
+from libc.stdint cimport uint64_t
 
 from instrument._capture.account cimport Account, Edge
 from instrument._capture.hot cimport Sink, Span
 
-cdef list _PACKERS
-cdef object _pack_checksum, _set_item, _TASK_KEY, _UNKNOWN
+cdef extern from "primitives.h":
+    bytes numbers_record "in_numbers_record"(int kind, uint64_t time, uint64_t span, object numbers)
 
-cdef bytes _record(kind, moment, span, numbers)
+cdef object _modules, _set_item, _TASK_KEY, _UNKNOWN
+
 cdef _keep(Span span, bytes records)
 
 cdef class Task:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import struct
 import sys
 import time
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
-from zlib import crc32
 
 from instrument import _settings
 from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
 from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
 from instrument._capture.hot import Span, profile, state
+from instrument._capture.primitives import *  # noqa: F403
 from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
 from instrument._journal.usage import Usage
@@ -24,8 +23,10 @@ from instrument._settings import SamplerMode
 if TYPE_CHECKING:
     from instrument._capture.sink import Recorder
 
+# ruff: noqa: F405
 F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
+_modules = sys.modules
 _TASK_KEY = context.TASK_KEY
 _set_item = dict.__setitem__  # A context refuses to be changed, but nobody else has seen this one yet.
 # Compiled code has no frame of its own.
@@ -33,21 +34,6 @@ _CALLER = 1 if sys._getframe().f_globals is globals() else 0
 _GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
-# A record of numbers, by how many. One call packs it, as long as none is unknown.
-_PACKERS = [
-    (struct.Struct(f"{format.HEAD.format}{count}d").pack, format.SMALLEST + 8 * count)
-    for count in range(len(usage.FIELDS) + 1)
-]
-_pack_checksum = format.CHECKSUM.pack
-
-
-def _record(kind: int, moment: int, span: int, numbers: Any) -> bytes:
-    pack, size = _PACKERS[len(numbers)]
-    try:
-        body: bytes = pack(kind, 0, size, moment, span, *numbers)
-    except struct.error:
-        return format.numbers(kind, moment, span, numbers)
-    return body + _pack_checksum(crc32(body))
 
 
 class _Turn:
@@ -151,7 +137,7 @@ class Task:
         if sink.gpu:
             with guarded("reading the GPU"), ledger.aside():
                 self._gpu = gpu.TaskGpu()
-        with ledger.lock:
+        with ledger.turn():
             self._account = account = ledger.open(self._kind, span.inner.get(_TASK_KEY), board)
             account.span = span
             while ledger.newly_overlapped:
@@ -161,13 +147,14 @@ class Task:
                 self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
         _set_item(span.inner, _TASK_KEY, account)
         first = account.first
-        _keep(span, _record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
+        _keep(span, numbers_record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
         if self._kind == GENERATOR:
             _note_sharing(account, format.SUSPENDS)
-        sink.task_began(mode, interval)
+        if mode != "shared" or self._interval is not None or ledger.process_peak > sink.peak_due:
+            sink.task_began(mode, interval)
         if mode == "per-task":
             _wait_for_fork(sink, self._slot, span, True)
-        loop = None if account.stepped else nvtx.running_loop()
+        loop = nvtx.running_loop() if "asyncio.events" in _modules and not account.stepped else None
         self._turn = _this_turn(loop) if loop else None
 
     def __exit__(
@@ -201,7 +188,7 @@ class Task:
         ledger, slot, seen = sink.ledger, self._slot, None
         if self._turn is not None and self._turn.loop is None:
             account.blurred = True
-        with ledger.lock:
+        with ledger.turn():
             last = ledger.close(account)
             if slot and sink.board is not None:
                 self._slot = 0
@@ -211,8 +198,8 @@ class Task:
             with guarded("reading the GPU"), ledger.aside():
                 numbers[_GPU_FIELDS] = self._gpu.finish(span, seen)
         self._numbers = numbers
-        final = _record(format.FINAL, last.time, span.id, last.numbers())
-        _keep(span, final + _record(format.USAGE, last.time, span.id, numbers))
+        final = numbers_record(format.FINAL, last.time, span.id, last.numbers())
+        _keep(span, final + numbers_record(format.USAGE, last.time, span.id, numbers))
         if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
         if self._mode != "shared":
@@ -223,7 +210,7 @@ class Task:
     def _abandon(self, sink: Recorder, span: Span, account: Account) -> None:
         sink.ledger.abandoned.append((account, self._slot, span.id))
         self._slot = 0
-        with guarded("measuring a task"), sink.ledger.lock:
+        with guarded("measuring a task"), sink.ledger.turn():
             sink.ledger.drop_abandoned()
 
     def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instrument import profile
+from instrument import monitored, profile
 from instrument._capture import primitives, values
 from instrument._journal import attributes as codec
 from instrument._journal import format
@@ -134,3 +134,10 @@ def test_the_hot_path_writes_the_same_bytes_as_the_general_one(seed):
                 assert span.details is None
                 _, flags, _, *numbers, _ = format.BEGIN_HEAD.unpack_from(span.record)
                 assert span.record == primitives.begin_record(flags, *numbers, name, codec.encode(data))
+
+
+def test_a_task_writes_its_numbers_as_the_general_encoder_does():
+    with capture(), monitored("task") as task:
+        span = task._span
+    end = format.HEAD.unpack_from(span.record, -(format.SMALLEST + 8 * len(vars(task.usage))))[3]
+    assert span.record.endswith(format.numbers(format.USAGE, end, span.id, list(vars(task.usage).values())))

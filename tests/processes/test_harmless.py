@@ -278,7 +278,7 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
         next(unfinished := batches())
         inside = threading.Event()
         def stall():
-            with recorder.current().ledger.lock:
+            with recorder.current().ledger.turn():
                 inside.set()
                 threading.Event().wait()
         # Its frames must not keep the program's globals, and so the generator, alive.
