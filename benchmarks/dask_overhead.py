@@ -1,23 +1,30 @@
-"""What recording costs on Dask: `python benchmarks/dask_overhead.py [--tasks N] [--rounds N] [--work burn|sleep]`.
+"""What recording costs on Dask: `python benchmarks/dask_overhead.py [--tasks N] [--otlp]`.
 
-Each run is a fresh local cluster with one single-threaded worker for each core. Runs with and without recording
-alternate. The slowdown is the median ratio within a pair. CPU is that of the client, the scheduler, the workers
-and our sampler, while the tasks run. `--otlp` also exports, to a receiver on loopback whose CPU is left out.
+Two local clusters, one of which records, each have one single-threaded worker for each core. They take turns in
+batches, because a machine's speed drifts by more than what is measured here. CPU is that of the client, the scheduler,
+the workers and our children. `--otlp` also exports, to a receiver on loopback whose CPU is left out.
 """
 
 import argparse
 import contextlib
+import json
+import logging
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
-from harness import fresh, print_table
+from harness import HERE, clean_environment, print_table
 
 SECONDS = 0.01
+BATCH = 500
 IDLE_SECONDS = 10
 
 
@@ -57,37 +64,50 @@ def recorded_bytes():
     return sum(len(path.read_bytes().rstrip(b"\0")) for path in Path(os.environ["INSTRUMENT_DIR"]).rglob("*.seg"))
 
 
-def measure(record, work, tasks, idle):
+def serve(record):
+    """Answers each line of its input, which names a kind of work, with the figures for one batch of it."""
     from distributed import Client, LocalCluster
 
     import instrument
     from instrument.integrations.dask import enable
 
-    function = {"burn": burn, "sleep": sleep}[work]
-    options = {"n_workers": len(psutil.Process().cpu_affinity()), "threads_per_worker": 1}
-    with LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster, Client(cluster) as client:
+    options = {"n_workers": len(psutil.Process().cpu_affinity()), "threads_per_worker": 1, "dashboard_address": None}
+    with LocalCluster(host="127.0.0.1", silence_logs=logging.CRITICAL, **options) as cluster, Client(cluster) as client:
         if record:
             enable(client)
-        client.gather(client.map(function, range(-100, 0)))
-        if record:
-            instrument.flush()
-        used, size, began = cpu(client), recorded_bytes(), time.perf_counter()
-        futures = client.map(function, range(tasks))
-        results = client.gather(futures)
-        found = {"wall": time.perf_counter() - began}
-        assert results == list(range(tasks))
-        if record:
-            assert instrument.flush()
-        found |= {part: (now - used[part]) / tasks for part, now in cpu(client).items()}
-        found["bytes"] = (recorded_bytes() - size) / tasks
-        if record and idle:
-            used, size = cpu(client), recorded_bytes()
-            time.sleep(IDLE_SECONDS)
-            found["idle_cpu"] = (cpu(client)["children"] - used["children"]) / IDLE_SECONDS
-            found["idle_bytes"] = (recorded_bytes() - size) / IDLE_SECONDS
+        count = 0
+        for work in map(str.strip, sys.stdin):
+            used, size, began = cpu(client), recorded_bytes(), time.perf_counter()
+            if work == "idle":
+                time.sleep(IDLE_SECONDS)
+            else:
+                numbers = range(count, count := count + BATCH)
+                assert client.gather(client.map({"burn": burn, "sleep": sleep}[work], numbers)) == list(numbers)
+            found = {"wall": time.perf_counter() - began}
+            assert not record or instrument.flush()
+            found |= {part: now - used[part] for part, now in cpu(client).items()}
+            found["bytes"] = recorded_bytes() - size
             found["memory"] = sum(process.memory_info().rss for process in our_children())
-        assert not record or len(instrument.load().tasks) == tasks + 100
-    return found
+            print(json.dumps(found), flush=True)
+        assert not record or len(instrument.load().tasks) == count
+
+
+@contextlib.contextmanager
+def cluster(record, variables):
+    """Yields a function that has it do one batch."""
+    code = f"import sys; sys.path.insert(1, {str(HERE)!r}); import dask_overhead; dask_overhead.serve({record})"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        options = {"cwd": folder, "env": clean_environment(folder, **variables), "text": True}
+        with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE, **options) as process:
+
+            def batch(work):
+                print(work, file=process.stdin, flush=True)
+                return json.loads(process.stdout.readline())
+
+            batch("sleep")
+            yield batch
+            process.communicate()
+        assert process.returncode == 0
 
 
 class Receiver(BaseHTTPRequestHandler):
@@ -103,48 +123,48 @@ class Receiver(BaseHTTPRequestHandler):
         pass
 
 
-def compare(work, options, variables):
+def column(work, plain, recording, tasks):
     pairs, Receiver.received = [], 0
-    for number in range(options.rounds):
-        order = (False, True) if number % 2 else (True, False)
-        runs = {on: fresh("dask_overhead", "measure", on, work, options.tasks, not number, **variables) for on in order}
-        pairs.append((runs[False], runs[True]))
-
-    def median(of):
-        return statistics.median(of(off, on) for off, on in pairs)
+    for number in range(tasks // BATCH):
+        runs = {side: side(work) for side in ((plain, recording) if number % 2 else (recording, plain))}
+        pairs.append((runs[plain], runs[recording]))
 
     def added(*parts):
-        return f"{1e6 * median(lambda off, on: sum(on[part] - off[part] for part in parts)):.0f} µs"
+        return statistics.median(sum(on[part] - off[part] for part in parts) for off, on in pairs) / BATCH
 
-    ratios, first = sorted(on["wall"] / off["wall"] - 1 for off, on in pairs), pairs[0][1]
-    rows = [
-        ("without recording", f"{median(lambda off, on: off['wall']):.2f} s"),
-        ("with recording", f"{median(lambda off, on: on['wall']):.2f} s"),
-        ("slowdown (target: under 3%)", f"{statistics.median(ratios):.1%} ({ratios[0]:.1%} to {ratios[-1]:.1%})"),
-        ("CPU added per task: worker", added("workers")),
-        ("CPU added per task: scheduler and client", added("scheduler", "client")),
-        ("CPU per task: sampler and exporter", added("children")),
-        ("bytes recorded per task", f"{median(lambda off, on: on['bytes']):.0f}"),
-        ("idle host: CPU", f"{first['idle_cpu']:.2%} of a core"),
-        ("idle host: bytes recorded per second", f"{first['idle_bytes']:.0f}"),
-        ("memory of the sampler and exporter", f"{first['memory'] / 2**20:.0f} MiB"),
-    ]
-    if options.otlp:
-        rows.append(("OTLP bytes per task", f"{Receiver.received / options.rounds / (options.tasks + 100):.0f}"))
-    print_table([f"{options.tasks:,} tasks that {work} for 10 ms", "measured"], rows)
+    low, middle, high = statistics.quantiles(on["wall"] / off["wall"] - 1 for off, on in pairs)
+    return {
+        "without recording": f"{sum(off['wall'] for off, _ in pairs):.1f} s",
+        "with recording": f"{sum(on['wall'] for _, on in pairs):.1f} s",
+        "slowdown of the median batch": f"{middle:.1%}",
+        "its quartiles": f"{low:.1%} to {high:.1%}",
+        "CPU added for each task: worker": f"{1e6 * added('workers'):.0f} µs",
+        "scheduler and client": f"{1e6 * added('scheduler', 'client'):.0f} µs",
+        "sampler and any exporter": f"{1e6 * added('children'):.0f} µs",
+        "bytes recorded for each task": f"{added('bytes'):.0f}",
+    } | ({"OTLP bytes for each task": f"{Receiver.received / len(pairs) / BATCH:.0f}"} if Receiver.received else {})
+
+
+def compare(tasks, variables):
+    with cluster(False, {}) as plain, cluster(True, variables) as recording:
+        waits, computes = (column(work, plain, recording, tasks) for work in ("sleep", "burn"))
+        idle = recording("idle")
+    print_table([f"{tasks:,} tasks of 10 ms", "that wait", "that compute"], [[k, waits[k], computes[k]] for k in waits])
+    print(
+        f"On an idle host our children take {idle['children'] / idle['wall']:.1%} of a core and "
+        f"{idle['memory'] / 2**20:.0f} MiB, and record {idle['bytes'] / idle['wall']:.0f} bytes a second."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", choices=["burn", "sleep"], default="burn")
     parser.add_argument("--otlp", action="store_true")
     options = parser.parse_args()
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
-        compare(options.work, options, endpoint if options.otlp else {})
+        compare(options.tasks, endpoint if options.otlp else {})
         server.shutdown()
 
 

@@ -10,11 +10,21 @@ from opentelemetry import context, trace
 from opentelemetry.context import Context
 
 from instrument._capture.primitives import hold_variables
+from instrument._journal import format
 
 SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
 TASK_KEY = context.create_key("instrument-task")
 # With a provider, other libraries' spans come between ours. This finds the nearest of ours above them.
 OWN_SPAN_KEY = context.create_key("instrument-span")
+
+
+class RemoteParent(trace.NonRecordingSpan):
+    """A span of another process, with no trace state, in the form that the hot path needs."""
+
+    def __init__(self, of: trace.SpanContext) -> None:
+        super().__init__(of)
+        flags = format.REMOTE_PARENT | format.SAMPLED * of.trace_flags.sampled
+        self.ids = *divmod(of.trace_id, 1 << 64), of.span_id, flags
 
 
 def _context_variable() -> contextvars.ContextVar[Context] | None:

@@ -23,7 +23,7 @@ cdef extern from "primitives.h":
     object set_variable "in_set_variable"(object setter, object value)
     object lookup "in_lookup"(object mapping, object key, object missing)
 
-cdef object _get_context, _set_context, _Context, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
+cdef object _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
 cdef Py_ssize_t _MAX_NAME
 cdef int _SAMPLED, _RARE
 
@@ -31,7 +31,7 @@ cdef class Sink:
     cdef public object unforked, write
     cdef public set open
     cdef public uint64_t ended, due, thread, root_high, root_low, root_parent
-    cdef public bint plain, plain_roots
+    cdef public bint plain, plain_roots, plain_remotes
     cdef public int root_flags
 
 @cython.final

@@ -16,6 +16,7 @@ from instrument._journal import format
 _get_context = context.get
 _set_context = context.set_bare
 _Context = Context
+_Remote = context.RemoteParent
 _SPAN_KEY = context.SPAN_KEY
 _PROVIDER_SLOT = context.PROVIDER_SLOT
 _PROVIDER_NAME = context.PROVIDER_NAME
@@ -44,6 +45,8 @@ class Sink:
         self.root_low = 0
         self.root_parent = 0
         self.root_flags = 0
+        # A child of another process's span is exported if that one is.
+        self.plain_remotes = False
 
     def attend(self) -> None:
         raise NotImplementedError
@@ -119,6 +122,10 @@ class Span:
                     high, low = sink.root_high, sink.root_low
                 else:
                     high, low = random_bits(64), random_bits(64) or 1
+            elif (
+                type(parent) is _Remote and sink.plain_remotes and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None
+            ):
+                high, low, parent_id, flags = parent.ids
             else:
                 return _state.rare.enter(self, sink, outer)
             now = clock()

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext
+from opentelemetry.trace import SpanContext, get_current_span, set_span_in_context
 
+from instrument._capture.context import RemoteParent
 from instrument._guard import warn_once
 from instrument._settings import variable
 
@@ -19,6 +20,8 @@ def extract(carrier: Mapping[str, str]) -> Context:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         found = TraceContextTextMapPropagator().extract(carrier, found)
+        if (parent := get_current_span(found).get_span_context()).is_valid and not parent.trace_state:
+            found = set_span_in_context(RemoteParent(parent), found)
     if carrier.get("baggage"):
         from opentelemetry.baggage.propagation import W3CBaggagePropagator
 

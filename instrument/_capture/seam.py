@@ -12,13 +12,12 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
 from instrument import _settings
-from instrument._capture import context, primitives, recorder, spans
+from instrument._capture import context, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
 from instrument._capture.task import Task
 from instrument._capture.wrap import hide_our_frames
 from instrument._guard import guarded
-from instrument._journal import format
 
 __all__ = [
     "Carrier",
@@ -78,23 +77,10 @@ class EngineTask(Task):
         span: Span | None = self._span
         return span
 
-    def conclude(self, attributes: Mapping[str, Any]) -> None:
-        """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
-        if (span := self._span) is None or not spans.is_open(span):
-            return
-        details = spans.details_of(span)
-        rest = {key: value for key, value in attributes.items() if type(value) is tuple}
-        encoded = primitives.simple_attributes({key: value for key, value in attributes.items() if key not in rest})
-        if encoded is None or details.delegate is not None:
-            rest = dict(attributes)
-        else:
-            details.keep(span, format.ATTRIBUTES, format.note(format.ATTRIBUTES, 0, span.id, "", encoded))
-        if rest:
-            span.set_attributes(rest)
-
     def _make_span(self, name: str) -> Span:
         span = super()._make_span(name)
-        spans.details_of(span).links = self._links
+        if self._links:
+            spans.details_of(span).links = self._links
         return span
 
 

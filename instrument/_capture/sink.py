@@ -80,6 +80,7 @@ class Recorder(Sink):
 
     def _prepare_roots(self) -> None:
         self.sampler = lineage.trace_sampler()
+        self.plain_remotes = self.sampler.parent_based
         self.inherited = lineage.inherited()
         parent = trace.get_current_span(self.inherited).get_span_context()
         plain = set(self.inherited) <= {context.SPAN_KEY} and not parent.trace_state and context.provider() is None

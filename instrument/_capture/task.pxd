@@ -8,6 +8,7 @@ from instrument._capture.hot cimport Sink, Span
 
 cdef extern from "primitives.h":
     bytes numbers_record "in_numbers_record"(int kind, uint64_t time, uint64_t span, object numbers)
+    bytes simple_attributes "in_simple_attributes"(object data)
 
 cdef object _modules, _set_item, _TASK_KEY, _UNKNOWN
 

@@ -213,6 +213,15 @@ class Task:
         with guarded("measuring a task"), sink.ledger.turn():
             sink.ledger.drop_abandoned()
 
+    def _conclude(self, attributes: dict[str, Any]) -> None:
+        """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
+        if (span := self._span) is None or not span.sink.unforked[0]:
+            return
+        if span.details is None and (encoded := simple_attributes(attributes)) is not None:
+            _keep(span, format.note(format.ATTRIBUTES, 0, span.id, "", encoded))
+        else:
+            span.set_attributes(attributes)
+
     def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
         return numbers
 

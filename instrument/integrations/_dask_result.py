@@ -14,11 +14,14 @@ from instrument._journal import engine
 TYPE = "instrument.dask.result_type"
 SHAPE = "instrument.dask.result_shape"
 DTYPE = "instrument.dask.result_dtype"
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 _ITEMS, _ROWS, _DEPTH = 10, 100, 4
 
 
 def describe(result: object) -> dict[str, Any]:
     kind = type(result)
+    if kind in _SCALARS:
+        return {TYPE: kind.__name__, engine.RESULT_SIZE: sys.getsizeof(result)}
     module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
     found: dict[str, Any] = {TYPE: module + kind.__qualname__}
     # These run the result's own code, which may raise anything. Then the figure is absent.

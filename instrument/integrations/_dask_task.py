@@ -11,7 +11,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext
 
 from instrument._capture import nvtx, seam, wrap
-from instrument._guard import guarded
+from instrument._capture.hot import Span
+from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
 from instrument.integrations import _dask_result
@@ -22,7 +23,7 @@ MOST_DEPENDENTS = 128
 """One value that is broadcast may have a million."""
 _HOST = process.host_name()
 
-Ending = Callable[[dict[str, Any], SpanContext], None]
+Ending = Callable[[dict[str, Any], Span], None]
 """Called as the task ends, with its last attributes, to add to, and its span."""
 
 
@@ -103,23 +104,24 @@ class _Try(seam.EngineTask):
 
     def __enter__(self) -> _Try:
         super().__enter__()
-        if self.span is not None and nvtx.attached():
+        if self._span is not None and self._span.sink.nvtx is not None:
             with guarded("opening an NVTX range"):
                 self._range = nvtx.domain("compute").open(self._recorded._name)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         # A request to be run again later is no failure.
-        rescheduled = isinstance(error, getattr(sys.modules.get("distributed.exceptions"), "Reschedule", ()))
+        rescheduled = error is not None and isinstance(error, getattr(sys.modules.get("distributed"), "Reschedule", ()))
         try:
-            with guarded("describing a Dask task"):
-                if self._range is not None:
-                    nvtx.domain("compute").close(self._range)
-                if (span := self.span) is not None:
-                    last = _dask_result.describe(self.result) if error is None else {}
-                    last[STATE] = "memory" if error is None else "rescheduled" if rescheduled else "error"
-                    if self._recorded._ending is not None:
-                        self._recorded._ending(last, span.get_span_context())
-                    self.conclude(last)
+            if self._range is not None:
+                nvtx.domain("compute").close(self._range)
+            if (span := self._span) is not None:
+                last = _dask_result.describe(self.result) if error is None else {}
+                last[STATE] = "memory" if error is None else "rescheduled" if rescheduled else "error"
+                if self._recorded._ending is not None:
+                    self._recorded._ending(last, span)
+                self._conclude(last)
+        except Exception as failure:
+            failed("describing a Dask task", failure)
         finally:
             super().__exit__(*((None, None, None) if rescheduled else (kind, error, traceback)))

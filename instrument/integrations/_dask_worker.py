@@ -17,9 +17,10 @@ from opentelemetry.trace import SpanContext, TraceFlags
 
 from instrument import _settings
 from instrument._capture import lineage, recorder, seam
+from instrument._capture.hot import Span
 from instrument._capture.monitor import ResourceMonitor
 from instrument._guard import failed, guarded
-from instrument._journal import engine
+from instrument._journal import engine, format
 from instrument._kernel import process
 from instrument.integrations import _clock, _dask_client, _dask_scheduler
 from instrument.integrations._dask_data import Movements
@@ -158,14 +159,16 @@ def _context(submitter: str) -> Context:
     return lineage.extract(_dask_client.unpack(submitter))
 
 
-def _ending(worker: Any, task: Any, attributes: dict[str, Any], span: SpanContext) -> None:
+def _ending(worker: Any, task: Any, attributes: dict[str, Any], span: Span) -> None:
     if task.state == "cancelled":
         attributes[STATE] = "cancelled"
     # The worker takes the result in only after the span has ended, so it is added here.
     kept = attributes[STATE] == "memory"
     attributes[MANAGED_MEMORY] = worker.state.nbytes + kept * attributes.get(engine.RESULT_SIZE, 0)
     attributes[TASK_COUNT] = len(worker.data) + kept
-    task.metadata[SPAN] = f"{span.trace_id:032x}{span.span_id:016x}{span.trace_flags:x}"
+    # Under a provider the id that the backend knows is its twin's.
+    number = span.get_span_context().span_id if span.flags & format.DELEGATED else span.id
+    task.metadata[SPAN] = f"{span.high:016x}{span.low:016x}{number:016x}{span.flags & format.SAMPLED:x}"
 
 
 def _get_client(get: Any, *args: Any, **kwargs: Any) -> Any:

@@ -89,7 +89,7 @@ class Try(seam.EngineTask):
         """Note the size of a result that knows its own. Any other would have to be serialized to find out."""
         with guarded("recording the size of a result"):
             if self.span is not None and (size := _size(result)) is not None:
-                self.span.set_attribute(engine.RESULT_SIZE, size)
+                self._conclude({engine.RESULT_SIZE: size})
         return result
 
 
