@@ -70,8 +70,8 @@ class Lane:
 
     def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
         text = file.read()
-        raw = process.parse_io(text)
-        found = raw and process.minus(raw, self._ours)
+        raw, ours = process.parse_io(text), self._ours
+        found = raw and (raw[0] - ours[0], raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3])
         reader.disown(0, len(text))
         return found
 

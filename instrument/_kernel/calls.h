@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <errno.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -39,6 +40,11 @@ static inline PyObject *in_thread_cpu(int fresh) {
 static inline int in_has_children(void) {
     siginfo_t info;
     return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 || errno != ECHILD;
+}
+
+static inline long long in_count_links(int descriptor, unsigned long long inode) {
+    struct stat info;
+    return fstat(descriptor, &info) == 0 && info.st_ino == inode ? (long long)info.st_nlink : 0;
 }
 
 static inline PyObject *in_read_start(int descriptor) {

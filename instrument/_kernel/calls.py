@@ -11,7 +11,7 @@ from instrument._kernel.files import raise_unless_the_kernels
 if sys.platform != "win32":
     from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
-__all__ = ["has_children", "process_usage", "read_start", "reaped_usage", "thread_cpu"]
+__all__ = ["count_links", "has_children", "process_usage", "read_start", "reaped_usage", "thread_cpu"]
 
 _RUSAGE_THREAD = 1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -28,6 +28,16 @@ def read_start(descriptor: int) -> bytes:
     except OSError as error:
         raise_unless_the_kernels(error)
         return b""
+
+
+def count_links(descriptor: int, inode: int) -> int:
+    """0 unless the descriptor is open, on that inode."""
+    try:
+        info = os.fstat(descriptor)
+    except OSError as error:
+        raise_unless_the_kernels(error)
+        return 0
+    return info.st_nlink if info.st_ino == inode else 0
 
 
 def process_usage() -> Rusage:

@@ -4,6 +4,7 @@ cimport cython
 
 cdef extern from "calls.h":
     tuple process_usage "in_process_usage"()
+    long long count_links "in_count_links"(int descriptor, unsigned long long inode)
     bytes read_start "in_read_start"(int descriptor)
 
 cdef class ProcFile:
@@ -29,4 +30,6 @@ cdef class Own:
     @cython.locals(text=bytes)
     cdef tuple memory(self)
     cdef object peak(self, tuple used)
+    @cython.locals(folder=ProcFile, links=cython.longlong)
+    cdef object _count_threads(self)
     cdef object threads(self, long long faults)

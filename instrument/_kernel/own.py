@@ -173,12 +173,9 @@ class Own:
 
     def _count_threads(self) -> int | None:
         folder = self._threads
-        try:
-            info = os.fstat(folder.descriptor)
-            if info.st_ino == folder.inode and info.st_nlink > 2:
-                return info.st_nlink - 2
-        except OSError as error:
-            raise_unless_the_kernels(error)
+        links = count_links(folder.descriptor, folder.inode)
+        if links > 2:
+            return links - 2
         folder.recover()
         state = self._stat()
         return state.threads if state else None
