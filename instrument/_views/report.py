@@ -81,7 +81,14 @@ def _heading(summary: Summary, screen: Screen) -> None:
         parts.append(plural(len(hosts), "host"))
     if any(not span.killed and span.process.state == "running" for span in summary.table.unended.values()):
         parts.append("still running")
-    screen.paragraph(" · ".join(parts), "bold")
+    lines = [parts[0]]
+    for part in parts[1:]:
+        if len(lines[-1]) + len(part) + 3 <= screen.width:
+            lines[-1] += f" · {part}"
+        else:
+            lines.append(part)
+    for line in lines:
+        screen.paragraph(line, "bold")
 
 
 def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
