@@ -35,10 +35,7 @@ def ours():
 
 
 def parsl():
-    import logging
-
-    from parsl.monitoring.remote import monitor_wrapper
-    from parsl_peer import Silent
+    from parsl_peer import Silent, under_parsl_monitor
 
     class ToFile(Silent):
         def __init__(self, path):
@@ -50,20 +47,7 @@ def parsl():
 
     def watch(function):
         descriptor, path = tempfile.mkstemp(dir=".")
-        wrapped, args, kwargs = monitor_wrapper(
-            f=function,
-            args=(),
-            kwargs={},
-            x_try_id=0,
-            x_task_id=0,
-            radio_config=ToFile(path),
-            run_id="benchmark",
-            logging_level=logging.CRITICAL,
-            sleep_dur=INTERVAL,
-            monitor_resources=True,
-            run_dir=".",
-        )
-        wrapped(*args, **kwargs)
+        under_parsl_monitor(function, ToFile(path))()
         with open(descriptor) as file:
             rows = [row for row in map(json.loads, file) if "psutil_process_time_user" in row]
         if not rows:

@@ -1,4 +1,4 @@
-"""A function under Parsl's own resource monitor, with its messages thrown away."""
+"""A function under Parsl's own resource monitor, sampled every 100 ms. By default its messages are thrown away."""
 
 import logging
 import tempfile
@@ -18,14 +18,14 @@ class Silent(RadioConfig, MonitoringRadioSender):
         pass
 
 
-def under_parsl_monitor(function):
+def under_parsl_monitor(function, radio=None):
     wrapped, args, kwargs = monitor_wrapper(
         f=function,
         args=(),
         kwargs={},
         x_try_id=0,
         x_task_id=0,
-        radio_config=Silent(),
+        radio_config=radio or Silent(),
         run_id="benchmark",
         logging_level=logging.CRITICAL,
         sleep_dur=0.1,

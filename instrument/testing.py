@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from instrument import _settings
 from instrument._capture import flush, recorder
+from instrument._capture.sink import Recorder
 from instrument._journal.model import Mark, Span
 from instrument._recording import Recording
 
@@ -18,7 +19,7 @@ __all__ = ["capture"]
 class Captured:
     """What has been recorded so far, and after the block all of it."""
 
-    def __init__(self, own: recorder.Recorder) -> None:
+    def __init__(self, own: Recorder) -> None:
         self._own = own
         self._final: Recording | None = None
 
@@ -51,7 +52,7 @@ def capture() -> Iterator[Captured]:
     folder, before = tempfile.mkdtemp(prefix=_settings.CAPTURE_PREFIX), dict(_settings.configured)
     _settings.update({"enabled": True, "dir": folder, "run_id": "capture"})
     try:
-        own = recorder.Recorder(_settings.current(), exports=False)
+        own = Recorder(_settings.current(), exports=False)
         recorder.reconsider()
         recorder.start(own, _settings.current(), sampled=False)
         captured = Captured(own)

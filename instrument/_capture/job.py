@@ -13,6 +13,7 @@ from opentelemetry.trace import StatusCode
 from instrument._capture import carry, recorder
 from instrument._capture.account import Edge
 from instrument._capture.lanes import Aside
+from instrument._capture.sink import Recorder
 from instrument._capture.task import Task
 from instrument._control import board, rendezvous
 from instrument._control.board import Seen
@@ -112,7 +113,7 @@ class Job(Task):
         return list(figures.values())
 
 
-def _recorded_peaks(own: recorder.Recorder) -> list[int]:
+def _recorded_peaks(own: Recorder) -> list[int]:
     """The command's true peak, if it recorded one."""
     peaks = []
     for name, numbers in layout.journals(own.place.folder).items():
@@ -123,7 +124,7 @@ def _recorded_peaks(own: recorder.Recorder) -> list[int]:
     return peaks
 
 
-def _let_the_sampler_see_deaths(own: recorder.Recorder) -> None:
+def _let_the_sampler_see_deaths(own: Recorder) -> None:
     """It knows their cause, and the report is next."""
     deadline = time.monotonic() + 0.5
     while own.control is not None and time.monotonic() < deadline:

@@ -51,10 +51,10 @@ class Membership:
         control.register(self._member)
         self.control = control
 
-    def renew(self, settings: Settings) -> None:
-        """Say that this is once more the run for subprocesses to join."""
+    def renew(self, settings: Settings, *, leaving: bool = False) -> None:
+        """Say that this is once more the run for subprocesses to join, or no longer."""
         if self.control is not None:
-            self._member = self._member._replace(settings=settings._asdict(), since=time.monotonic())
+            self._member = self._member._replace(settings=settings._asdict(), since=0 if leaving else time.monotonic())
             with guarded("rejoining the run"), self._ledger.aside():
                 self.control.register(self._member)
 

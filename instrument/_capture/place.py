@@ -62,7 +62,7 @@ def recording_ancestors(base: str | None, pid: int) -> Iterator[Member]:
             members.setdefault(rendezvous.identity(name), []).append((control, name))
     while members and pid > 0 and (state := process.stat(pid)):
         found = filter(None, (control.member(name) for control, name in members.get((pid, state.start), ())))
-        yield from sorted(found, key=lambda member: -member.since)
+        yield from sorted((member for member in found if member.since), key=lambda member: -member.since)
         pid = state.parent if state.parent != pid else 0
 
 

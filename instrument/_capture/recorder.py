@@ -9,7 +9,7 @@ import contextlib
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture import hot, origin, primitives
@@ -18,16 +18,7 @@ from instrument._guard import guarded
 from instrument._settings import Settings
 
 if TYPE_CHECKING:
-    from instrument._capture.sink import Recorder as Recorder
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "Recorder":
-            raise AttributeError(name)
-        from instrument._capture.sink import Recorder
-
-        return Recorder
-
+    from instrument._capture.sink import Recorder
 
 # A long-lived worker stays in this many runs at most, so that the samplers of the older ones can leave.
 _MOST_RUNS = 3

@@ -209,6 +209,8 @@ class Recorder(Sink):
         with contextlib.suppress(ValueError):
             recorder.recorders.remove(self)
         self.learn(exited=True)
+        # The sampler forgets us only when it next looks.
+        self.membership.renew(self.settings, leaving=True)
         if self.board is not None:
             self.board.set_flag(board.CLOSED)
         self.membership.tidy_up(exiting=False)

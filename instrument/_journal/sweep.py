@@ -12,7 +12,8 @@ from typing import NamedTuple
 from instrument._journal import fate, format, layout, reader
 from instrument._journal.layout import BLOCK, whole_blocks
 from instrument._journal.model import State
-from instrument._kernel.refusals import tolerated
+from instrument._kernel.locks import locked
+from instrument._kernel.refusals import exists, tolerated
 
 _OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?")
 _OF_A_RUN = re.compile(
@@ -152,16 +153,20 @@ class Sweep:
                 break
             run = self._runs[index]
             journal = run.journals[name]
-            if len(journal.segments) == 1:
-                # With its last segment goes the only count of its spans.
+            # It may have begun another segment between our look at the folder and its end.
+            if len(journal.segments) == 1 and not exists(layout.segment_path(run.folder, name, number + 1)):
+                # With its last segment goes the only count of its spans. That falls to whoever removes it.
                 with tolerated():
-                    dropped[run.folder] += reader.count_spans(run.folder, name, number)
+                    count = reader.count_spans(run.folder, name, number)
+                    os.unlink(layout.segment_path(run.folder, name, number))
+                    dropped[run.folder] += count
                 for other in journal.others:
                     self._remove(run, other)
             self._remove(run, journal.segments.pop(0).name)
         for folder, count in (+dropped).items():
             path = os.path.join(folder, layout.DROPPED)
-            with tolerated():
+            # A writer that has waited too long sweeps beside the one that has the folder of runs.
+            with tolerated(), locked(folder, wait=2.0):
                 layout.write_json(path, {"spans": layout.read_count(path, "spans") + count})
 
     def _remove(self, run: _Run, name: str) -> None:

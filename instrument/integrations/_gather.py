@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from instrument._capture import flush, recorder, seam
+from instrument._capture.sink import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
 from instrument._journal import fate, format, layout, reader
@@ -100,7 +101,7 @@ def _read(folder: str, journal: str, number: int, limit: int = format.MAX_SEGMEN
         return b""
 
 
-def _list(own: recorder.Recorder, *, shared: bool) -> Listing:
+def _list(own: Recorder, *, shared: bool) -> Listing:
     folder = own.place.folder
     flush.copy_spool(own)
     # Only its own host can tell that a process is dead. Judged first, so that its journal is whole when listed.

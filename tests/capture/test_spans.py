@@ -231,12 +231,15 @@ def test_a_timeout_raised_by_a_signal_handler_inside_our_code_is_not_lost(job):
         def expire(*arguments): raise TimeoutError
         signal.signal(signal.SIGALRM, expire)
         with profile("start"): pass
+        # A function, because in Python 3.13 the jump back in a loop is outside the `try` around it.
+        def until_it_expires(attempt):
+            signal.setitimer(signal.ITIMER_REAL, 0.0002 + attempt * 1e-6)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                with profile("step", {"n": None} if attempt % 2 else None): pass
         for attempt in range(200):
             with profile("attempt"):
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, 0.0002 + attempt * 1e-6)
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
-                        with profile("step", {"n": None} if attempt % 2 else None): pass
+                    until_it_expires(attempt)
                     time.sleep(0.01)
                     sys.exit("a timeout was swallowed")
                 except TimeoutError:

@@ -107,6 +107,7 @@ def test_synchronize_waits_only_where_there_is_a_context_and_no_capture(cuda):
     assert cuda.waited == [1]
 
 
+@pytest.mark.component
 def test_real_torch_is_neither_imported_nor_started():
     need_module("torch")
     code = """if True:

@@ -8,6 +8,8 @@ import time
 
 from instrument._journal import format, layout, retention
 from instrument._journal.retention import Retention
+from instrument._journal.run import dropped_with_journals
+from instrument._journal.sweep import Sweep
 from tests.jobs import MiB
 from tests.journal import segments
 
@@ -158,3 +160,16 @@ def test_a_cap_set_in_code_after_the_first_span_holds(job):
         """
     assert job.record(program, {"INSTRUMENT_SAMPLER": "off"}).dropped
     assert size_of(job.dir) <= 256 << 10
+
+
+def test_sweeps_that_overlap_or_saw_too_little_count_each_span_once(job):
+    job.record("for _ in range(1000):\n    with profile('step'): pass", {"INSTRUMENT_SAMPLER": "off"})
+    (folder,) = job.runs()
+    newest = max(folder.glob("p-*.seg"))
+    hidden = newest.rename(job.folder / "hidden")
+    early = Sweep(str(job.dir), str(folder))
+    hidden.rename(newest)
+    sweeps = [early, *(Sweep(str(job.dir), str(folder)) for _ in range(2))]
+    for sweep in sweeps:
+        sweep.free(high=0, low=0)
+    assert dropped_with_journals(str(folder)) == 1000

@@ -213,7 +213,7 @@ def test_ctrl_c_gives_the_same_output_and_status(job, by):
 
     def interrupt(command, with_us):
         if by == "terminal":
-            terminal = Terminal(job, [*command, script], {"WITH_US": with_us})
+            terminal = Terminal(job, [*command, script], {"WITH_US": with_us, "NO_COLOR": "1"})
             terminal.expect(b"ready\r\n")
             _asleep(job, terminal.process)
             terminal.type(b"\x03")

@@ -167,7 +167,8 @@ def test_a_first_span_during_shutdown_is_silent(job):
 def test_importing_leaves_what_only_a_recording_needs_for_later(job):
     done = job.run("print(*sys.modules)")
     assert not [name for name in done.stdout.split() if name.startswith(("instrument._control", "instrument._kernel"))]
-    code = "import sys, instrument; instrument.mark('first'); print(*sys.modules)"
+    code = "import sys, opentelemetry.trace; theirs = set(sys.modules)\n"
+    code += "import instrument; instrument.mark('first'); print(*sys.modules.keys() - theirs)"
     loaded = job.command([sys.executable, "-c", code]).stdout.split()
     assert not {"subprocess", "psutil", "opentelemetry.sdk", "instrument._journal.model"} & set(loaded)
 

@@ -397,3 +397,22 @@ def test_a_worker_with_a_folder_of_its_own_records_the_callers_run_there(job):
     assert serve(job, ["a"], ["call a"], {"INSTRUMENT_DIR": job.folder / "local"}).communicate() == ("", "")
     (work,) = instrument.load(job.folder / "local" / "a").spans
     assert work.parent_id == named(instrument.load(job.dir / "a"), "client").span_id
+
+
+def test_a_subprocess_does_not_join_a_run_that_its_parent_has_left(job):
+    recording = job.record("""
+        from instrument._capture import recorder
+        from instrument.testing import capture
+        import psutil
+        with capture():
+            with monitored("captured"):
+                wait_for(lambda: instrument.load().samples())
+            control = recorder.current().control.path
+            (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if control in (p.info["cmdline"] or ()))
+            sampler.suspend()
+        try:
+            subprocess.run([sys.executable, "-c", "import instrument; instrument.mark('later')"], check=True)
+        finally:
+            sampler.resume()
+    """)
+    assert [each.name for each in recording.marks] == ["later"]
