@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sysconfig
 
 import pytest
 
@@ -14,5 +15,7 @@ def missing(reason):
 
 
 def need_module(name):
+    if "grpc" in name and sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("grpcio has no wheel for free-threaded Python")
     if importlib.util.find_spec(name) is None:
         missing(f"the Python package {name} is not installed")

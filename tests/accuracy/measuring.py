@@ -52,7 +52,8 @@ def wait_for_sampler():
 def measure(job, code, env=None, before="", **options):
     """Returns each task's `Usage` by its name, and what the program put in `truth`."""
     program = before + TOOLS + textwrap.dedent(code) + "\nprint(json.dumps([used, truth]))\n"
-    done = job.run(program, env, **options)
+    # As everywhere but on free-threaded Python, a new thread is not under the task that started it.
+    done = job.run(program, {"PYTHON_THREAD_INHERIT_CONTEXT": 0} | (env or {}), **options)
     assert "instrument:" not in done.stderr, done.stderr
     used, truth = json.loads(done.stdout.splitlines()[-1])
     return {name: Usage(**fields) for name, fields in used.items()}, SimpleNamespace(**truth)

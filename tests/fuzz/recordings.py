@@ -20,6 +20,7 @@ import traceback
 from pathlib import Path
 from random import Random
 
+import psutil
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import instrument
@@ -131,7 +132,8 @@ def main():
 
     os.environ.update(OTEL_TRACES_EXPORTER="console", OTEL_METRICS_EXPORTER="console")
     signal.signal(signal.SIGPROF, hang)
-    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+    cap = psutil.Process().memory_info().data + (1 << 30)  # Free-threaded Python starts with 1 GiB reserved.
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     files, failures, done, deadline = mutate.seed(), set(), 0, time.monotonic() + args.seconds
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch) / "run").mkdir()
