@@ -12,7 +12,6 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["_INSTRUMENT_STRICT"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of interpreters start here.
-os.environ["MIMALLOC_PURGE_DELAY"] = "0"  # Free-threaded Python would hold on to the memory that a test frees.
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 
 

@@ -24,7 +24,10 @@ MiB = 1 << 20
 
 def hold(mebibytes):
     """Memory that is really resident."""
-    return b"x" * (mebibytes * MiB)
+    if not mebibytes or "t" not in getattr(sys, "abiflags", ""):
+        return b"x" * (mebibytes * MiB)
+    import mmap  # Free-threaded Python's allocator is slow to give memory back.
+    return mmap.mmap(-1, mebibytes * MiB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
 
 def burn(seconds):
     """Use this much CPU on this thread."""

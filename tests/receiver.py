@@ -2,7 +2,6 @@
 
 import gzip
 import socket
-import sysconfig
 import threading
 import time
 import zlib
@@ -11,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -66,8 +64,6 @@ def plain(attributes):
 
 
 def need_grpc():
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        pytest.importorskip("grpc", reason="grpcio has no wheel for free-threaded Python")
     need_module("grpc")
     import grpc
 

@@ -123,15 +123,15 @@ def test_a_killed_tasks_last_usage_leaves_our_share_out_too(job):
 @pytest.mark.parametrize("records", [False, True])
 def test_the_task_of_instrument_run_is_the_command_alone(job, records):
     code = f"""
-        import json, os, time
+        import json, mmap, os, time
         if {records}:
             from instrument import monitored
             with monitored("spike"):
-                len(b"x" * (120 << 20))
+                mmap.mmap(-1, 120 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
             with monitored("resets"):
                 pass
         else:
-            len(b"x" * (120 << 20))
+            mmap.mmap(-1, 120 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         rest = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         while time.process_time() < 0.5:
             pass

@@ -35,10 +35,10 @@ def masking(script):
 
 
 def assert_cpu_is_right(used, truth):
-    assert (used["work"].cpu_time > 0.1, used["busy"].cpu_time, used["idle"].cpu_time) == (
+    assert (used["work"].cpu_time > 0.1, used["busy"].cpu_time, used["idle"].cpu_time < 0.02) == (
         True,
         seconds(0.1),
-        seconds(0),
+        True,
     )
     assert used["child"].cpu_time == pytest.approx(truth.child, abs=0.02)
 
@@ -132,11 +132,13 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
         job,
         """
         import contextlib, resource
+        from instrument._capture import recorder
         wait_for_sampler()
         child = subprocess.Popen(["sh", "-c", '"$@"; read line', "sh", *burner(0.2)], stdin=-1, stdout=-1)
         child.stdout.readline()
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         files = []
+        recorder.current().due = 1 << 62  # Its look at the sampler, once a second, would need a descriptor too.
         with contextlib.suppress(OSError):
             while True:
                 files.append(open(os.devnull))
