@@ -310,7 +310,5 @@ class Ledger:
                 break  # Older tasks have seen all that this one has.
         edge.mark = (own.peak(process_usage()) or 0) - journal
         self._disown_reads(lane)
-        # A file that was put in the place of the kernel's takes the write and does nothing.
-        if edge.mark == old and old > (edge.resident or 0) + 8 * _SLACK:
-            self.resets = False
+        # A kernel that only imitates Linux may take the write and do nothing.
         return edge.mark != old

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import weakref
+from stat import S_ISREG
 from typing import Any
 
 from instrument._kernel import process
@@ -147,6 +148,9 @@ class Own:
             raise_unless_the_kernels(error)
             return None
         try:
+            # A container may have put /dev/null in its place, which would take the write and do nothing.
+            if not S_ISREG(os.fstat(descriptor).st_mode):
+                return None
             # Other threads run while we open or read a file, and a spike of theirs must not be wiped unseen.
             used = process_usage()
             for _ in range(3):
