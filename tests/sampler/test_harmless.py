@@ -180,8 +180,8 @@ def test_a_failure_with_one_process_does_not_stop_the_samples_of_another(job):
             os.wait()
             assert samplers() == before
     """
-    (warning,) = job.run(program(code)).stderr.splitlines()
-    assert warning.startswith("instrument: sampling a process failed (ValueError")
+    # Recording its death may fail too, if the sampler gets to that before the program exits.
+    assert job.run(program(code)).stderr.count("instrument: sampling a process failed (ValueError") == 1
 
 
 def test_over_its_budget_the_sampler_slows_and_says_so(job):
