@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 
 from instrument import _settings
 from instrument._capture import context, lineage, origin, recorder, wrap
-from instrument._capture.hot import state
+from instrument._capture.hot import put, state
 from instrument._guard import guarded
 from instrument._settings import Settings, variable
 
@@ -124,10 +124,10 @@ class Under:
 
     def __enter__(self) -> None:
         self._outer = context.get()
-        context.put(self._source.adopt() if isinstance(self._source, Carrier) else self._source)
+        put(self._source.adopt() if isinstance(self._source, Carrier) else self._source)
 
     def __exit__(self, *error: object) -> None:
-        context.put(self._outer)
+        put(self._outer)
 
 
 class Call(Under):

@@ -9,7 +9,6 @@ from typing import Any
 from opentelemetry import context, trace
 from opentelemetry.context import Context
 
-from instrument._capture.primitives import hold_variables
 from instrument._journal import format
 
 SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
@@ -45,12 +44,6 @@ VARIABLE = _context_variable()
 get: Callable[[], Context] = context.get_current if VARIABLE is None else VARIABLE.get
 # Contexts are put back by value and not by token: a token is no good in the thread that closes a generator.
 set_bare: Callable[[Context], Any] = context.attach if VARIABLE is None else VARIABLE.set
-
-
-def put(value: Context) -> None:
-    held = hold_variables()
-    set_bare(value)
-    del held
 
 
 # `PROVIDER_SLOT.get(PROVIDER_NAME, True)` is None while the program has set no provider.

@@ -19,7 +19,6 @@ cdef extern from "primitives.h":
     int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1
     int byte_at "in_byte_at"(object buffer, Py_ssize_t index) except -1
     int store "in_store"(object write, bytes record) except -1
-    int hold_variables "in_hold_variables"()
     object set_variable "in_set_variable"(object setter, object value)
     object lookup "in_lookup"(object mapping, object key, object missing)
 
@@ -54,11 +53,11 @@ cdef class Span:
 
     @cython.locals(
         sink=Sink, above=Span, name=str, attributes=bytes, record=bytes, flags=int,
-        high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t, thread=uint64_t, _held=int,
+        high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t, thread=uint64_t,
     )
     cpdef object __enter__(self)
 
-    @cython.locals(sink=Sink, record=bytes, _held=int)
+    @cython.locals(sink=Sink, record=bytes)
     cpdef object __exit__(self, kind, error, traceback)
 
 @cython.locals(span=Span)

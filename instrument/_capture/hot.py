@@ -145,7 +145,6 @@ class Span:
                 sink.append(record, 0)
             self.inner = inner = copy_as(_Context, outer)
             set_item(inner, _SPAN_KEY, self)
-            _held = hold_variables()
             set_variable(_set_context, inner)
             return self
         except BaseException as error:
@@ -166,7 +165,6 @@ class Span:
                 _state.rare.leave(self, error)
                 return
             record = end_record(clock(), self.id)
-            _held = hold_variables()
             set_variable(_set_context, self.outer)
             self.inner = self.outer = None
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
@@ -272,6 +270,11 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     span.data = extra_data
     span.details = span.sink = None
     return span
+
+
+def put(value: Any) -> None:
+    """Make a context current."""
+    set_variable(_set_context, value)
 
 
 def reseed_ids(seed: Any) -> None:

@@ -225,8 +225,6 @@ static inline int in_byte_at(PyObject *page, Py_ssize_t index) {
 }
 
 /* Here there is a cheaper way to keep finalizers out of ContextVar.set. */
-static inline int in_hold_variables(void) { return 0; }
-
 static inline PyObject *in_set_variable(PyObject *setter, PyObject *value) {
     int collecting = PY_VERSION_HEX < 0x030C0000 && PyGC_Disable();
     PyObject *token = PyObject_CallOneArg(setter, value);

@@ -9,6 +9,7 @@ import contextvars
 import operator
 import struct
 import sys
+import threading
 from _random import Random as _Generator
 from _thread import get_ident as thread_id
 from time import monotonic_ns as clock
@@ -23,7 +24,6 @@ __all__ = [
     "clock",
     "copy_as",
     "end_record",
-    "hold_variables",
     "lookup",
     "new_object",
     "numbers_record",
@@ -55,10 +55,37 @@ byte_at = operator.getitem
 # A Context is a dict that refuses changes.
 set_item = dict.__setitem__
 store: Any = getattr(operator, "call", lambda function, argument: function(argument))
-copy_as = set_variable = store
-# Before Python 3.12 the collector can run inside `ContextVar.set`. A finalizer that opens a span then frees the
-# mapping that is being read, and the interpreter crashes, unless someone holds it.
-hold_variables: Any = contextvars.copy_context if sys.version_info < (3, 12) else tuple
+copy_as = store
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.held: list[object] = []
+        """Not empty while this thread is setting a variable."""
+
+
+_thread = _Thread()
+
+
+def _set_and_hold(setter: Any, value: Any) -> None:
+    """Before Python 3.12 the collector can run inside `ContextVar.set`.
+
+    A finalizer that opens a span would then free the mapping that is being read, and crash the interpreter. So
+    whoever interrupts a call holds what it displaces, until that call is over.
+    """
+    held = _thread.held
+    if held:
+        held.append(contextvars.copy_context())
+        setter(value)
+        return
+    try:
+        held.append(None)
+        setter(value)
+    finally:
+        held.clear()
+
+
+set_variable: Any = _set_and_hold if sys.version_info < (3, 12) else store
 
 
 def reseed(seed: bytes) -> None:

@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import context, recorder, values, wrap
 from instrument._capture.details import Details
-from instrument._capture.hot import Span, profile, state
+from instrument._capture.hot import Span, profile, put, state
 from instrument._capture.primitives import begin_record, clock, end_record, random_bits, thread_id
 from instrument._guard import failed, guarded
 from instrument._journal import attributes as codec
@@ -161,7 +161,7 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
         details.write_link(span, link, b"")
     if sink.nvtx is not None and details.start_time is None and not flags & format.MARK:
         details.range = sink.nvtx.open(name, attributes.get("cname"))
-    context.put(span.inner)
+    put(span.inner)
     return span
 
 
@@ -217,7 +217,7 @@ def leave(span: Span, error: BaseException | None, end_time: int | None = None) 
         current = current.outer and current.outer.get(context.SPAN_KEY)
     # Another library's span that was left current inside ours hides the chain.
     if span.outer is not None and (current is span or context.get().get(context.OWN_SPAN_KEY) is span):
-        context.put(span.outer)
+        put(span.outer)
     span.inner = span.outer = None
     try:
         if error is not None and is_open(span):

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from instrument._capture import context
+from instrument._capture.hot import put
 
 _OURS = ("instrument._capture", "instrument.integrations")
 
@@ -31,12 +32,12 @@ class Scope:
             if self._stepped:
                 self._manager._suspend()
             self._inner = context.get()
-            context.put(outer)
+            put(outer)
 
     def _resume(self) -> Any:
         outer = context.get()
         if self._inner is not None:
-            context.put(self._inner)
+            put(self._inner)
             if self._stepped:
                 self._manager._resume()
         else:
@@ -54,7 +55,7 @@ class Scope:
             try:
                 self._manager.__exit__(kind, error, traceback)
             finally:
-                context.put(outer)
+                put(outer)
 
 
 class Steps:
