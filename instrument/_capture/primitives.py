@@ -49,22 +49,15 @@ _BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.S
 # Private, because `random.seed(0)` in the program must not make ids repeat.
 _generator = _Generator()
 random_bits = _generator.getrandbits
-new_object = object.__new__
+new_object: Any = getattr(operator, "call", object.__new__)
 lookup: Any = dict.get
 byte_at = operator.getitem
 # A Context is a dict that refuses changes.
 set_item = dict.__setitem__
 store: Any = getattr(operator, "call", lambda function, argument: function(argument))
 copy_as = store
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.held: list[object] = []
-        """Not empty while this thread is setting a variable."""
-
-
-_thread = _Thread()
+# Its `held` is not empty while that thread is setting a variable.
+_thread = threading.local()
 
 
 def _set_and_hold(setter: Any, value: Any) -> None:
@@ -73,7 +66,10 @@ def _set_and_hold(setter: Any, value: Any) -> None:
     A finalizer that opens a span would then free the mapping that is being read, and crash the interpreter. So
     whoever interrupts a call holds what it displaces, until that call is over.
     """
-    held = _thread.held
+    try:
+        held = _thread.held
+    except AttributeError:
+        held = vars(_thread).setdefault("held", [])
     if held:
         held.append(contextvars.copy_context())
         setter(value)
