@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ _LEAK, _FEWEST_CALLS, _MOST_CALLS = 32 * _MIB, 5, 400
 _GPU_IDLE = 0.25
 _THROTTLED = 0.1
 _SLOWER = 1.1
+_MOST_CORES = 1 << 16
 # CPU time comes in ticks of 10 ms, so shorter windows would make one busy core look like more.
 _CPU_WINDOW = 0.5
 
@@ -114,9 +116,12 @@ def _cores_to_request(allocation: Allocation, step: float) -> int | None:
     """The fewest with which the job would be about as quick. A short, wide phase can hold most of the work."""
     if len(allocation.cores) * step < _SHORT / 2:
         return None
-    windows, cores = _windows(allocation, step), 1
-    while sum(steps * max(1, mean / cores) for mean, steps in windows) > _SLOWER * len(allocation.cores):
-        cores += 1 + cores // 256
+    windows = _windows(allocation, step)
+
+    def enough(cores: int) -> bool:
+        return sum(steps * max(1, mean / cores) for mean, steps in windows) <= _SLOWER * len(allocation.cores)
+
+    cores = 1 + bisect.bisect_left(range(1, _MOST_CORES), True, key=enough)
     # Under a quota that held it back, what it used is less than what it wanted.
     beyond = math.floor(allocation.cpu_quota or 0) + 1 if _is_throttled(allocation, step) else 0
     return max(cores, beyond)

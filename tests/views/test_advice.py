@@ -267,7 +267,9 @@ def test_a_job_that_crashed_is_not_told_that_what_it_had_used_is_enough(tmp_path
     assert ("request" in found["whole"], "request" in found["crashed"]) == (True, False)
 
 
-@pytest.mark.parametrize(("curve", "cores"), [([1] * 92 + [64] * 8, 29), ([1.05] * 100, 1), ([1] * 99 + [4], 1)])
+@pytest.mark.parametrize(
+    ("curve", "cores"), [([1] * 92 + [64] * 8, 29), ([1.05] * 100, 1), ([1] * 99 + [4], 1), ([1e300] * 9, 1 << 16)]
+)
 def test_the_cores_asked_for_keep_the_job_within_a_tenth_of_its_time(curve, cores):
     allocation = SimpleNamespace(cores=dict(enumerate(curve)), cpu_quota=None)
     assert _cores_to_request(allocation, 1.0) == cores
