@@ -24,11 +24,12 @@ import psutil
 from harness import HERE, clean_environment, print_table
 
 SECONDS = 0.01
-BATCH = 500
+BATCH, LAYER = 500, 50
 IDLE_SECONDS = 10
+WORK = {"sleep": "that wait", "burn": "that compute", "graph": "that compute, in a graph"}
 
 
-def burn(n):
+def burn(n, *inputs):
     end = time.thread_time() + SECONDS
     while time.thread_time() < end:
         sum(range(200))
@@ -38,6 +39,17 @@ def burn(n):
 def sleep(n):
     time.sleep(SECONDS)
     return n
+
+
+def submit(client, work, numbers):
+    if work != "graph":
+        return client.map({"burn": burn, "sleep": sleep}[work], numbers)
+    # Each task takes two results of the layer before, so that there are links and transfers to record.
+    futures = client.map(burn, numbers[:LAYER])
+    for start in range(LAYER, len(numbers), LAYER):
+        above = futures[-LAYER:]
+        futures += client.map(burn, numbers[start : start + LAYER], above, above[1:] + above[:1])
+    return futures
 
 
 def our_children():
@@ -82,7 +94,7 @@ def serve(record):
                 time.sleep(IDLE_SECONDS)
             else:
                 numbers = range(count, count := count + BATCH)
-                assert client.gather(client.map({"burn": burn, "sleep": sleep}[work], numbers)) == list(numbers)
+                assert client.gather(submit(client, work, numbers)) == list(numbers)
             found = {"wall": time.perf_counter() - began}
             assert not record or instrument.flush()
             found |= {part: now - used[part] for part, now in cpu(client).items()}
@@ -136,7 +148,8 @@ def column(work, plain, recording, tasks):
     return {
         "without recording": f"{sum(off['wall'] for off, _ in pairs):.1f} s",
         "with recording": f"{sum(on['wall'] for _, on in pairs):.1f} s",
-        "slowdown of the median batch": f"{middle:.1%}",
+        "slowdown": f"{sum(on['wall'] for _, on in pairs) / sum(off['wall'] for off, _ in pairs) - 1:.1%}",
+        "that of the median batch": f"{middle:.1%}",
         "its quartiles": f"{low:.1%} to {high:.1%}",
         "CPU added for each task: worker": f"{1e6 * added('workers'):.0f} µs",
         "scheduler and client": f"{1e6 * added('scheduler', 'client'):.0f} µs",
@@ -147,9 +160,10 @@ def column(work, plain, recording, tasks):
 
 def compare(tasks, variables):
     with cluster(False, {}) as plain, cluster(True, variables) as recording:
-        waits, computes = (column(work, plain, recording, tasks) for work in ("sleep", "burn"))
+        columns = [column(work, plain, recording, tasks) for work in WORK]
         idle = recording("idle")
-    print_table([f"{tasks:,} tasks of 10 ms", "that wait", "that compute"], [[k, waits[k], computes[k]] for k in waits])
+    rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
+    print_table([f"{tasks:,} tasks of 10 ms", *WORK.values()], rows)
     print(
         f"On an idle host our children take {idle['children'] / idle['wall']:.1%} of a core and "
         f"{idle['memory'] / 2**20:.0f} MiB, and record {idle['bytes'] / idle['wall']:.0f} bytes a second."

@@ -44,6 +44,7 @@ class Details:
     """Whether an attribute `name` is shown in place of the name. That is Ray's rule, and so only `profile`'s."""
     start_time: int | None = None
     links: tuple[SpanContext, ...] = ()
+    """For the delegate, whose sampler may ask for them as it starts."""
     _cleaner: values.Cleaner | None = None
     _status = StatusCode.UNSET
 
@@ -98,13 +99,10 @@ class Details:
 
     def add_link(self, span: Span, target: SpanContext, attributes: Mapping[Any, Any] | None) -> None:
         cleaned = values.clean(attributes)
-        self.write_link(span, target, codec.encode(cleaned))
+        ids = f"{target.trace_id:032x}{target.span_id:016x}"
+        span.sink.store(format.note(format.LINK, time.monotonic_ns(), span.id, ids, codec.encode(cleaned)))
         if self.delegate is not None:
             self.delegate.add_link(target, cleaned)
-
-    def write_link(self, span: Span, target: SpanContext, attributes: bytes) -> None:
-        ids = f"{target.trace_id:032x}{target.span_id:016x}"
-        span.sink.store(format.note(format.LINK, time.monotonic_ns(), span.id, ids, attributes))
 
     def update_name(self, span: Span, name: object) -> None:
         text = values.text(values.describe(name))

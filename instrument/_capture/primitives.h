@@ -3,7 +3,10 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_BEGIN_HEAD = 56, IN_CHECKSUM = 4 };
+enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_BEGIN_HEAD = 56, IN_NOTE_HEAD = 26, IN_CHECKSUM = 4 };
+/* The limits of simple attributes. */
+enum { IN_MOST_PAIRS = 64, IN_MOST_ITEMS = 256, IN_LONGEST_PAIR = 2 + 255 + 5 + 255 };
+enum { IN_MOST_BYTES = IN_MOST_PAIRS * IN_LONGEST_PAIR };
 
 static uint64_t in_state[2] = {1, 2};
 static uint32_t in_crc_table[8][256];
@@ -90,6 +93,21 @@ static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
     return record;
 }
 
+static inline PyObject *in_note_record(int kind, uint64_t time, uint64_t span, PyObject *text, PyObject *attributes) {
+    Py_ssize_t length;
+    const char *encoded = PyUnicode_AsUTF8AndSize(text, &length);
+    if (!encoded) return NULL;
+    Py_ssize_t size = IN_NOTE_HEAD + length + PyBytes_GET_SIZE(attributes) + IN_CHECKSUM;
+    PyObject *record = PyBytes_FromStringAndSize(NULL, size);
+    if (!record) return NULL;
+    uint32_t text_size = (uint32_t)length;
+    char *at = in_put_head(PyBytes_AS_STRING(record), kind, 0, (uint32_t)size, time, span);
+    at = in_put(in_put(at, &text_size, 4), encoded, (size_t)length);
+    at = in_put(at, PyBytes_AS_STRING(attributes), (size_t)PyBytes_GET_SIZE(attributes));
+    in_seal(PyBytes_AS_STRING(record), at);
+    return record;
+}
+
 /* `numbers` is a list or a tuple. */
 static inline PyObject *in_numbers_record(int kind, uint64_t time, uint64_t span, PyObject *numbers) {
     Py_ssize_t count = PySequence_Fast_GET_SIZE(numbers), size = IN_HEAD + 8 * count + IN_CHECKSUM;
@@ -113,32 +131,50 @@ static inline int in_is_short_ascii(PyObject *text) {
     return PyUnicode_CheckExact(text) && PyUnicode_IS_ASCII(text) && PyUnicode_GET_LENGTH(text) < 256;
 }
 
+/* Stores an integer or a text. NULL if `value` is neither, or is not a simple one. */
+static inline char *in_put_item(char *at, PyObject *value) {
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        return overflow ? NULL : in_put(in_put(at, "i", 1), &number, 8);
+    }
+    if (!in_is_short_ascii(value)) return NULL;
+    uint32_t size = (uint32_t)PyUnicode_GET_LENGTH(value);
+    return in_put(in_put(in_put(at, "s", 1), &size, 4), PyUnicode_DATA(value), size);
+}
+
+/* No item is begun past `full`. */
+static char *in_put_tuple(char *at, const char *full, PyObject *items) {
+    if (PyTuple_GET_SIZE(items) > IN_MOST_ITEMS) return NULL;
+    uint32_t count = (uint32_t)PyTuple_GET_SIZE(items);
+    at = in_put(in_put(at, "l", 1), &count, 4);
+    for (uint32_t index = 0; at && index < count; index++) {
+        PyObject *item = PyTuple_GET_ITEM(items, index);
+        if (at > full || Py_TYPE(item) != Py_TYPE(PyTuple_GET_ITEM(items, 0))) return NULL;
+        at = in_put_item(at, item);
+    }
+    return at;
+}
+
 static PyObject *in_simple_attributes(PyObject *data) {
-    char buffer[64 * (2 + 255 + 5 + 255)], *at = buffer;
+    char buffer[IN_MOST_BYTES + IN_LONGEST_PAIR], *at = buffer, *full = buffer + IN_MOST_BYTES;
     PyObject *key, *value;
     Py_ssize_t position = 0;
-    if (!PyDict_CheckExact(data) || PyDict_GET_SIZE(data) > 64) Py_RETURN_NONE;
+    if (!PyDict_CheckExact(data) || PyDict_GET_SIZE(data) > IN_MOST_PAIRS) Py_RETURN_NONE;
     while (PyDict_Next(data, &position, &key, &value)) {
         if (!in_is_short_ascii(key)) Py_RETURN_NONE;
         uint16_t key_size = (uint16_t)PyUnicode_GET_LENGTH(key);
         if (!key_size || (key_size == 4 && !memcmp(PyUnicode_DATA(key), "name", 4))) Py_RETURN_NONE;
         at = in_put(in_put(at, &key_size, 2), PyUnicode_DATA(key), key_size);
-        if (PyLong_CheckExact(value)) {
-            int overflow;
-            long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-            if (overflow) Py_RETURN_NONE;
-            at = in_put(in_put(at, "i", 1), &number, 8);
-        } else if (in_is_short_ascii(value)) {
-            uint32_t size = (uint32_t)PyUnicode_GET_LENGTH(value);
-            at = in_put(in_put(in_put(at, "s", 1), &size, 4), PyUnicode_DATA(value), size);
-        } else if (PyFloat_CheckExact(value)) {
+        if (PyFloat_CheckExact(value)) {
             double number = PyFloat_AS_DOUBLE(value);
             at = in_put(in_put(at, "d", 1), &number, 8);
         } else if (PyBool_Check(value)) {
             *at++ = value == Py_True ? 'T' : 'F';
         } else {
-            Py_RETURN_NONE;
+            at = PyTuple_CheckExact(value) ? in_put_tuple(at, full, value) : in_put_item(at, value);
         }
+        if (!at || at > full) Py_RETURN_NONE;
     }
     return PyBytes_FromStringAndSize(buffer, at - buffer);
 }

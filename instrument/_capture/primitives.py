@@ -26,6 +26,7 @@ __all__ = [
     "end_record",
     "lookup",
     "new_object",
+    "note_record",
     "numbers_record",
     "random_bits",
     "reseed",
@@ -45,6 +46,7 @@ _integer = struct.Struct("<cq").pack
 _float = struct.Struct("<cd").pack
 _BEGIN, _END = format.BEGIN, format.END
 _BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.SMALLEST
+_MOST_ITEMS, _MOST_BYTES = 256, 64 * (2 + 255 + 5 + 255)
 
 # Private, because `random.seed(0)` in the program must not make ids repeat.
 _generator = _Generator()
@@ -111,6 +113,7 @@ def end_record(time: int, span: int) -> bytes:
     return body + _checksum(crc32(body))
 
 
+note_record = format.note
 numbers_record = format.numbers
 
 
@@ -131,6 +134,19 @@ def simple_attributes(data: Any) -> bytes | None:
             encoded += _key(len(key)) + key.encode() + _float(b"d", value)
         elif kind is bool:
             encoded += _key(len(key)) + key.encode() + (b"T" if value else b"F")
+        elif kind is tuple and (items := _simple_items(value)) is not None:
+            encoded += _key(len(key)) + key.encode() + _sized(b"l", len(value)) + items
         else:
             return None
-    return encoded
+    return encoded if len(encoded) <= _MOST_BYTES else None
+
+
+def _simple_items(items: tuple[Any, ...]) -> bytes | None:
+    """A tuple that is all integers, such as a shape, or all texts."""
+    if len(items) > _MOST_ITEMS:
+        return None
+    if all(type(item) is int and -0x8000000000000000 <= item <= 0x7FFFFFFFFFFFFFFF for item in items):
+        return b"".join([_integer(b"i", item) for item in items])
+    if all(type(item) is str and len(item) < 256 and item.isascii() for item in items):
+        return b"".join([_sized(b"s", len(item)) + item.encode() for item in items])
+    return None

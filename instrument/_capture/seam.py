@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext
 
 from instrument import _settings
 from instrument._capture import context, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
+from instrument._capture.links import link_to
 from instrument._capture.task import Task
 from instrument._capture.wrap import hide_our_frames
 from instrument._guard import guarded
@@ -26,6 +26,7 @@ __all__ = [
     "Under",
     "carrier",
     "hide_our_frames",
+    "link_to",
     "name_worker",
     "record",
     "submitter",
@@ -65,22 +66,16 @@ class ExportVariables:
 
 
 class EngineTask(Task):
-    """A monitored task whose span has links."""
+    """A monitored task whose span has links, each as `link_to` gave it."""
 
-    def __init__(self, name: str, attributes: Mapping[str, Any], links: Sequence[SpanContext] = ()) -> None:
+    def __init__(self, name: str, attributes: Mapping[str, Any], links: Sequence[str] = ()) -> None:
         super().__init__(name, attributes)
-        self._links = tuple(links)
+        self._links = links
 
     @property
     def span(self) -> Span | None:
         """While the task is open and recorded."""
         span: Span | None = self._span
-        return span
-
-    def _make_span(self, name: str) -> Span:
-        span = super()._make_span(name)
-        if self._links:
-            spans.details_of(span).links = self._links
         return span
 
 

@@ -157,8 +157,6 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     span.inner = Context({**inside, context.SPAN_KEY: span, **own_span})
     if lineage:
         details.keep(span, format.LINEAGE, format.note(format.LINEAGE, start, span.id, "", codec.encode(lineage)))
-    for link in details.links:
-        details.write_link(span, link, b"")
     if sink.nvtx is not None and details.start_time is None and not flags & format.MARK:
         details.range = sink.nvtx.open(name, attributes.get("cname"))
     put(span.inner)

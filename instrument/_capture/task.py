@@ -6,12 +6,12 @@ import contextvars
 import functools
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from instrument import _settings
-from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
+from instrument._capture import context, gpu, links, nvtx, recorder, spans, values, wrap
 from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
 from instrument._capture.hot import Span, profile, state
 from instrument._capture.primitives import *  # noqa: F403
@@ -72,6 +72,7 @@ class Task:
         self._interval = interval
         self._sampler = sampler
         self._on_finish = on_finish
+        self._links: Sequence[str] = ()
         self._kind = PLAIN
         self._span: Any = None
         self._account: Account | None = None
@@ -121,6 +122,8 @@ class Task:
         span: Span = profile(name, self._attributes)
         if self._attributes is not None and "name" in self._attributes:
             spans.details_of(span).renames = False
+        if self._links and context.PROVIDER_SLOT.get(context.PROVIDER_NAME, True) is not None:
+            spans.details_of(span).links = tuple(map(links.parse, self._links))
         return span
 
     def _open(self, sink: Recorder, span: Span) -> None:
@@ -130,6 +133,8 @@ class Task:
         if span.__enter__() is not span:
             return
         self._span = span
+        if self._links:
+            _write_links(span, self._links)
         ledger, board = sink.ledger, sink.board
         interval = self._interval or sink.settings.interval
         if mode == "per-task" and board is not None:
@@ -218,7 +223,7 @@ class Task:
         if (span := self._span) is None or not span.sink.unforked[0]:
             return
         if span.details is None and (encoded := simple_attributes(attributes)) is not None:
-            _keep(span, format.note(format.ATTRIBUTES, 0, span.id, "", encoded))
+            _keep(span, note_record(format.ATTRIBUTES, 0, span.id, "", encoded))
         else:
             span.set_attributes(attributes)
 
@@ -252,6 +257,15 @@ class Task:
 def _keep(span: Span, records: bytes) -> None:
     """Store them, and have a new segment restate them along with the span's beginning."""
     span.record += records
+    _store(span, records)
+
+
+def _write_links(span: Span, targets: Sequence[str]) -> None:
+    now = time.monotonic_ns()
+    _store(span, b"".join([note_record(format.LINK, now, span.id, link[: links.IDS], b"") for link in targets]))
+
+
+def _store(span: Span, records: bytes) -> None:
     try:
         span.sink.write(records)
     except ValueError:

@@ -116,6 +116,7 @@ class Sample(NamedTuple):
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
+_STATUS_AT = SAMPLE_NUMBERS.index("status")
 _FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval"}
 
 
@@ -131,8 +132,9 @@ def sample_from_numbers(process_id: str, time: int, values: Sequence[float | Non
 
 
 def sample_numbers(sample: Sample) -> list[Any]:
-    status = STATUSES.index(sample.status) if sample.status in STATUSES else None
-    return list(sample._replace(status=status)[2:])  # type: ignore[arg-type]
+    numbers: list[Any] = list(sample[2:])
+    numbers[_STATUS_AT] = STATUSES.index(sample.status) if sample.status in STATUSES else None
+    return numbers
 
 
 class Reading(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 # At the default interval. Whoever asks for a shorter one gets more in proportion.
@@ -60,14 +61,18 @@ class Pace:
         """The budget held back the sample that is being taken."""
 
     def due(self, interval: float, budget: Budget) -> float:
-        wanted = 0.0 if self._last is None else self._last + max(interval, SHORTEST_INTERVAL)
-        return max(wanted, budget.resume_at(self.light))
+        return max(self._wanted(interval), budget.resume_at(self.light))
+
+    def _wanted(self, interval: float) -> float:
+        """The clock's next multiple of the interval that is not too close, so that one wake-up serves every series."""
+        step = max(interval, SHORTEST_INTERVAL)
+        return 0.0 if self._last is None else math.floor(self._last / step + 1.25) * step
 
     def take(self, interval: float, budget: Budget, *, anyway: bool = False) -> bool:
         """True if a sample is due, which then counts as taken."""
-        now, allowed = time.monotonic(), budget.resume_at(self.light)
-        # A little early is better than a wake-up of its own for each series.
-        if not anyway and now < max(allowed, self.due(interval, budget) - interval / 10):
+        now, wanted, allowed = time.monotonic(), self._wanted(interval), budget.resume_at(self.light)
+        # A little early is better than a wake-up of its own.
+        if not anyway and now < max(allowed, wanted - interval / 10):
             return False
         self.slowed = self._last is not None and min(now, allowed) > self._last + interval * 1.1
         self._last = now

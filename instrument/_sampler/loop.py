@@ -143,14 +143,16 @@ class Sampler:
 
     def _tick(self) -> float:
         """Sample what is due, and return how long to sleep."""
-        self._bury_the_dead()
         series = []
         if (log := self._log) is not None:
             for watched in self._watched.values():
-                with contained(self._control, "sampling a process"):
-                    series.append(self._sample(watched, log))
+                if not watched.board.flag(board.CLOSED):
+                    with contained(self._control, "sampling a process"):
+                        series.append(self._sample(watched, log))
             with contained(self._control, "sampling the host"):
                 series.append(self._sample_host(log))
+        # After the samples, which have just seen most processes alive.
+        self._bury_the_dead()
         self._budget.settle()
         self._singles.reap(self._watched.values())
         if any(watched.wants_gpu() for watched in self._watched.values()):

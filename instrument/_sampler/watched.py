@@ -84,13 +84,18 @@ class Watched:
             memory = self._tree.memory((root, *tree.alive)) - journal
         facts = self.member.facts
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
+        user, system = self._steady(user + tree.user, system + tree.system)
+        read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
         sample = Sample(
             "",
             now,
-            *self._steady(user + tree.user, system + tree.system),
-            memory,
-            *(plus(io, tree.io) if io else [None] * 4),
-        )._replace(
+            cpu_user=user,
+            cpu_system=system,
+            memory=memory,
+            read_bytes=read,
+            write_bytes=written,
+            disk_read_bytes=disk_read,
+            disk_write_bytes=disk_written,
             children=children,
             threads=threads,
             resident_memory=resident,

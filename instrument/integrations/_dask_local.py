@@ -35,7 +35,7 @@ def _before_task(key: Any, graph: dict[Any, Any], state: dict[str, Any]) -> None
         parent, spans = state[_OURS]
 
         def ending(attributes: dict[str, Any], span: Span) -> None:
-            spans[key] = span.get_span_context()
+            spans[key] = seam.link_to(span)
 
         dependencies = state["dependencies"][key]
         dependents = sorted(map(str, itertools.islice(state["dependents"][key], MOST_DEPENDENTS)))

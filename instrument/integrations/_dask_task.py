@@ -8,7 +8,6 @@ from typing import Any
 
 from dask._task_spec import GraphNode
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext
 
 from instrument._capture import nvtx, seam, wrap
 from instrument._capture.hot import Span
@@ -42,7 +41,7 @@ class Recorded(GraphNode):
         node: Any,
         name: str,
         attributes: dict[str, Any],
-        links: Sequence[SpanContext],
+        links: Sequence[str],
         parent: Context | seam.Carrier,
         ending: Ending | None = None,
     ) -> None:

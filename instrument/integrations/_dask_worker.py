@@ -13,14 +13,13 @@ from typing import Any
 
 from distributed.diagnostics.plugin import WorkerPlugin
 from opentelemetry.context import Context
-from opentelemetry.trace import SpanContext, TraceFlags
 
 from instrument import _settings
 from instrument._capture import lineage, recorder, seam
 from instrument._capture.hot import Span
 from instrument._capture.monitor import ResourceMonitor
 from instrument._guard import failed, guarded
-from instrument._journal import engine, format
+from instrument._journal import engine
 from instrument._kernel import process
 from instrument.integrations import _clock, _dask_client, _dask_scheduler
 from instrument.integrations._dask_data import Movements
@@ -48,6 +47,8 @@ class Tasks(WorkerPlugin):
         self._monitor: Any = None
         self._movements: Movements | None = None
         self._started = False
+        self._results: set[Any] = set()
+        """The keys of `worker.data`, whose own `len` takes two locks and a sixth of all that a task costs us."""
 
     async def setup(self, worker: Any) -> None:
         with guarded("preparing a Dask worker"):
@@ -57,7 +58,7 @@ class Tasks(WorkerPlugin):
                 self._carrier.adopt()
             if not _settings.current().enabled:
                 return
-            self._worker = worker
+            self._worker, self._results = worker, set(worker.data)
             self._movements = Movements(worker, self._parent_of)
             worker._get_client = functools.partial(_get_client, worker._get_client)
             # A preload waits for its first task: a client may yet name another run.
@@ -97,8 +98,13 @@ class Tasks(WorkerPlugin):
         if self._worker is None:
             return
         try:
-            if (task := self._worker.state.tasks.get(key)) is None:
+            state = self._worker.state
+            if start == "memory":
+                self._results.discard(key)
+            if (task := state.tasks.get(key)) is None:
                 return
+            if task.state == "memory" and key not in state.actors:
+                self._results.add(key)
             if task.state == "executing":
                 if not isinstance(task.run_spec, Recorded):
                     self._record(task)
@@ -113,15 +119,14 @@ class Tasks(WorkerPlugin):
             self._start()
         worker = self._worker
         if known := task.annotations.get(GRAPH):
-            attempt, spans, dependents = known
+            attempt, links, dependents = known
         else:
-            attempt, spans, dependents = None, [d.metadata[SPAN] for d in task.dependencies if SPAN in d.metadata], ()
+            attempt, links, dependents = None, [d.metadata[SPAN] for d in task.dependencies if SPAN in d.metadata], ()
         attributes = attributes_of(task.key, [each.key for each in task.dependencies], dependents)
         attributes[engine.WORKER] = str(worker.name)
         if attempt is not None:
             attributes[engine.TRY] = attempt
-        links = [SpanContext(int(s[:32], 16), int(s[32:48], 16), True, TraceFlags(int(s[48:], 16))) for s in spans]
-        ending = functools.partial(_ending, worker, task)
+        ending = functools.partial(_ending, worker, self._results, task)
         task.run_spec = Recorded(task.run_spec, task.prefix, attributes, links, self._parent_of(task), ending)
 
     def _parent_of(self, task: Any) -> Context:
@@ -159,16 +164,14 @@ def _context(submitter: str) -> Context:
     return lineage.extract(_dask_client.unpack(submitter))
 
 
-def _ending(worker: Any, task: Any, attributes: dict[str, Any], span: Span) -> None:
+def _ending(worker: Any, results: set[Any], task: Any, attributes: dict[str, Any], span: Span) -> None:
     if task.state == "cancelled":
         attributes[STATE] = "cancelled"
     # The worker takes the result in only after the span has ended, so it is added here.
     kept = attributes[STATE] == "memory"
     attributes[MANAGED_MEMORY] = worker.state.nbytes + kept * attributes.get(engine.RESULT_SIZE, 0)
-    attributes[TASK_COUNT] = len(worker.data) + kept
-    # Under a provider the id that the backend knows is its twin's.
-    number = span.get_span_context().span_id if span.flags & format.DELEGATED else span.id
-    task.metadata[SPAN] = f"{span.high:016x}{span.low:016x}{number:016x}{span.flags & format.SAMPLED:x}"
+    attributes[TASK_COUNT] = len(results) + kept
+    task.metadata[SPAN] = seam.link_to(span)
 
 
 def _get_client(get: Any, *args: Any, **kwargs: Any) -> Any:
