@@ -24,7 +24,7 @@ import psutil
 from harness import HERE, clean_environment, print_table
 
 SECONDS = 0.01
-BATCH, LAYER = 500, 50
+BATCH, LAYER = int(os.environ.get("B", 500)), 50
 IDLE_SECONDS = 10
 WORK = {"sleep": "that wait", "burn": "that compute", "graph": "that compute, in a graph"}
 

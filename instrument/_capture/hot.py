@@ -277,5 +277,10 @@ def put(value: Any) -> None:
     set_variable(_set_context, value)
 
 
+def encode_if_simple(attributes: Any) -> Any:
+    """Their bytes, or None if they need cleaning."""
+    return simple_attributes(attributes)
+
+
 def reseed_ids(seed: Any) -> None:
     reseed(seed)

@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import context, recorder, values, wrap
 from instrument._capture.details import Details
-from instrument._capture.hot import Span, profile, put, state
+from instrument._capture.hot import Span, encode_if_simple, profile, put, state
 from instrument._capture.primitives import begin_record, clock, end_record, random_bits, thread_id
 from instrument._guard import failed, guarded
 from instrument._journal import attributes as codec
@@ -103,11 +103,13 @@ def enter_afresh(span: Span) -> Any:
 
 def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     details = details_of(span)
-    name, attributes = values.text(span.label), values.clean(span.data)
+    simple = encode_if_simple(span.data)
+    name, attributes = values.text(span.label), values.clean(span.data) if simple is None else dict(span.data)
     if details.renames and "name" in attributes and span.data.get("name") is not None:
         attributes["instrument.event_type"], name = name, values.text(values.describe(attributes["name"]))
     if len(span.label) > format.MAX_NAME:
         attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
+        simple = None
     sink.attend()
     sink.wait_for_gpu()
 
@@ -144,11 +146,11 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
         details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
         flags |= format.HAS_TRACE_STATE
     if details.scope is not None:
-        attributes[format.SCOPE] = details.scope
+        attributes[format.SCOPE], simple = details.scope, None
     flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
 
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
-    start, encoded = sink.monotonic(details.start_time), codec.encode(attributes)
+    start, encoded = sink.monotonic(details.start_time), simple or codec.encode(attributes)
     span.record = begin_record(flags, start, span.id, parent_id, span.high, span.low, thread_id(), name, encoded)
     span.outer, span.sink = outer, sink
     sink.open.add(span)

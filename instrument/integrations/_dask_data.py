@@ -59,7 +59,7 @@ class Movements:
         end = time.time_ns()
         with guarded("recording a Dask worker's data"):
             tasks = [task for key in keys if (task := self._worker.state.tasks.get(key)) is not None]
-            attributes |= {KEYS: sorted(map(str, keys))[:_MOST_KEYS], engine.WORKER: str(self._worker.name)}
+            attributes |= {KEYS: tuple(sorted(map(str, keys))[:_MOST_KEYS]), engine.WORKER: str(self._worker.name)}
             if len(tasks) == len(keys) and all(task.nbytes is not None for task in tasks):
                 attributes[BYTES] = sum(task.nbytes for task in tasks)
             with seam.Under(self._parent_of(tasks[0] if tasks else None)):
