@@ -44,7 +44,7 @@ class Job(Task):
                 if own.board is not None:
                     own.board.set_flag(board.WRAPPER)
                 # A job of a few tenths of a second should be sampled too.
-                if own.sampled:
+                if own.membership.sampled:
                     own.wait_for_sampler(0.5)
         super().__enter__()
         # We have one thread, and whatever it reads or writes from here on is the wrapper's.

@@ -6,8 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from instrument._kernel import process
-from instrument._kernel.own import ProcFile
+from instrument._kernel.own import ProcFile, io_less
 from instrument._kernel.process import Io
 
 if TYPE_CHECKING:
@@ -70,8 +69,7 @@ class Lane:
 
     def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
         text = file.read()
-        raw, ours = process.parse_io(text), self._ours
-        found = raw and (raw[0] - ours[0], raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3])
+        found = io_less(text, self._ours, 0)
         reader.disown(0, len(text))
         return found
 

@@ -19,7 +19,7 @@ cdef class Ledger:
     cdef public object abandoned, process_peak, forks
     cdef public bint resets
     cdef public list newly_overlapped
-    cdef bint _sampler_trusts_mark, _has_proc
+    cdef bint _published_resets, _has_proc
     cdef object _journal_bytes, _board, _tree, _local, _sharing, _ours, _our_faults
     cdef double _our_user, _our_system
     cdef Own _own

@@ -14,20 +14,18 @@ import threading
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
 from instrument._capture.lanes import Aside, Farewell, Lane
 from instrument._capture.sharing import Sharing
+from instrument._control.board import RESETS, Board
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import Rusage
 from instrument._kernel.own import Own
 from instrument._kernel.process import Io
 from instrument._kernel.tree import Descendants, Tree
-
-if TYPE_CHECKING:
-    from instrument._control.board import Board
 
 # ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
@@ -45,7 +43,7 @@ class Ledger:
         """For the caller of `open` to take."""
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
-        self._sampler_trusts_mark = False
+        self._published_resets = False
         self.process_peak = 0
         self.forks = 0
         self._journal_bytes = journal_bytes
@@ -145,9 +143,9 @@ class Ledger:
             exact = exact or self._reset_mark(edge, lane)
             # Again, so that the cost of all this is not the task's.
             self._read_counters(edge, lane, any_child, None)
-        if self.resets != self._sampler_trusts_mark and board is not None:
-            board.set_resets(self.resets)
-            self._sampler_trusts_mark = self.resets
+        if self.resets != self._published_resets and board is not None:
+            board.set_flag(RESETS, self.resets)
+            self._published_resets = self.resets
 
         while parent is not None and parent not in self._open:
             parent = parent.parent

@@ -64,10 +64,6 @@ class Recorder(Sink):
             # A forked worker leaves through `os._exit`, which skips `atexit`.
             util.Finalize(None, flush.finish, exitpriority=-1000)
 
-    @property
-    def sampled(self) -> bool:
-        return self.membership.sampled
-
     def _open_journal(self, folder: str) -> None:
         for self.place in place.candidates(folder):
             with tolerated():
@@ -175,7 +171,7 @@ class Recorder(Sink):
                 with self.ledger.aside():
                     self.writer.check()
                 self._follow_writer()
-                if self.sampled:
+                if self.membership.sampled:
                     self.want_sampler()
 
     def wait_for_gpu(self) -> None:

@@ -128,7 +128,7 @@ class Task:
 
     def _open(self, sink: Recorder, span: Span) -> None:
         self._mode = mode = self._sampler or sink.settings.sampler
-        if mode != "off" and not sink.sampled:
+        if mode != "off" and not sink.membership.sampled:
             sink.want_sampler()
         if span.__enter__() is not span:
             return

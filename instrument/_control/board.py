@@ -6,6 +6,7 @@ busy journal to find the open tasks, and a task that ends has its sampled figure
 
 from __future__ import annotations
 
+import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -33,17 +34,15 @@ _SPAWNED, _SPAWNERS = 128, 112  # by thread id, the CPU seconds seen in the subp
 _NUMBER = struct.Struct("<d")
 
 _SLOT = 1024
-_REQUEST = struct.Struct("<Qd?H")  # task, interval, per-task, size of the GPU request that follows
+_REQUEST = struct.Struct("=Qd?H")  # task, interval, per-task, size of the GPU request that follows
 # Each answer has its own writer. It is the task's id, a size, that many bytes and a checksum.
 _GPU_ANSWER_AT = 400
 _ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
-_ANSWER = struct.Struct("<QH")
-_ANSWERED = struct.Struct(f"<{_GPU_ANSWER_AT}xQ{_ANSWER_AT - _GPU_ANSWER_AT - 8}xQ")  # the id in each answer
+_ANSWER = struct.Struct("=QH")
 _GPU_NUMBERS = 6
 _GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
-_ID = struct.Struct("<Q")
-_FREE = bytes(_ID.size)
+_ID = struct.Struct("=Q")
 _FIRST_SIZE = 8 * _SLOT
 
 
@@ -95,20 +94,21 @@ def _pack(values: Sequence[float | None]) -> bytes:
 class Board:
     def __init__(self, path: str, *, create: bool) -> None:
         self._path = path
-        self._area = mapping.create(path, _FIRST_SIZE) if create else mapping.attach(path)
+        self._map(mapping.create(path, _FIRST_SIZE) if create else mapping.attach(path))
+        self._posted: dict[int, tuple[float, bool, bytes]] = {}
         self._free: list[int] = []
         self._slots = 0
         self._ids = b""
         self._requests: list[Request] = []
+
+    def _map(self, area: mmap.mmap) -> None:
+        self._area, self._words = area, memoryview(area).cast("Q")
 
     def flag(self, at: int) -> bool:
         return self._area[at] != 0
 
     def set_flag(self, at: int, value: bool = True) -> None:
         self._area[at] = value
-
-    def set_resets(self, resets: bool) -> None:
-        self._area[RESETS] = resets
 
     def number(self, at: int) -> float:
         value: float = _NUMBER.unpack_from(self._area, at)[0]
@@ -132,27 +132,31 @@ class Board:
 
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()
-        request = _REQUEST.pack(task, interval, per_task, len(gpu)) + gpu
-        if len(request) > _GPU_ANSWER_AT:
-            request = _REQUEST.pack(task, interval, per_task, 0)
+        # Mostly a task asks for the same as the one before it.
+        if self._posted.get(slot) != (interval, per_task, gpu):
+            fitting = gpu if _REQUEST.size + len(gpu) <= _GPU_ANSWER_AT else b""
+            request = _REQUEST.pack(0, interval, per_task, len(fitting)) + fitting
+            self._area[slot : slot + len(request)] = request
+            self._posted[slot] = interval, per_task, gpu
         # The id last: it is what says that the slot is in use.
-        self._area[slot + 8 : slot + len(request)] = request[8:]
-        self._area[slot : slot + 8] = request[:8]
+        self._words[slot >> 3] = task
         return slot
 
     def _new_slot(self) -> int:
         slot = (self._slots + 1) * _SLOT
         if slot >= len(self._area):
-            self._area = mapping.create(self._path, 2 * slot)
+            self._map(mapping.create(self._path, 2 * slot))
         self._slots += 1
         self.set_number(SLOTS, self._slots)
         return slot
 
     def withdraw(self, slot: int, task: int) -> Seen | None:
-        self._area[slot : slot + 8] = _FREE
+        words = self._words
+        words[slot >> 3] = 0
         self._free.append(slot)
         # Most short tasks are never sampled.
-        return self.answered(slot, task) if task in _ANSWERED.unpack_from(self._area, slot) else None
+        sampled = task == words[(slot + _ANSWER_AT) >> 3] or task == words[(slot + _GPU_ANSWER_AT) >> 3]
+        return self.answered(slot, task) if sampled else None
 
     def answered(self, slot: int, task: int) -> Seen | None:
         numbers, on_gpu = self._read(slot + _ANSWER_AT, task), self._read(slot + _GPU_ANSWER_AT, task)
@@ -177,7 +181,7 @@ class Board:
 
     def is_forked(self, slot: int, task: int) -> bool:
         """Whether the task has a sampler of its own. This stays true after `withdraw`, until that one is gone."""
-        return bool(_ID.unpack_from(self._area, slot + _FORKED_AT)[0] == task)
+        return self._words[(slot + _FORKED_AT) >> 3] == task
 
     # The sampler's side.
 
@@ -185,8 +189,8 @@ class Board:
         """The open tasks. It is the same list for as long as they are the same."""
         end = (int(self.number(SLOTS)) + 1) * _SLOT
         if end > len(self._area) and os.path.exists(self._path):
-            self._area = mapping.attach(self._path)
-        ids = memoryview(self._area)[_SLOT:end].cast("Q")[:: _SLOT // _ID.size].tobytes()
+            self._map(mapping.attach(self._path))
+        ids = self._words[_SLOT >> 3 : end >> 3 : _SLOT >> 3].tobytes()
         if ids != self._ids:
             self._ids, self._requests = ids, list(self._parse(ids))
         return self._requests
@@ -200,7 +204,7 @@ class Board:
                 yield Request(slot, task, interval, per_task, self._area[at : at + size])
 
     def is_open(self, request: Request) -> bool:
-        return bool(_ID.unpack_from(self._area, request.slot)[0] == request.task)
+        return self._words[request.slot >> 3] == request.task
 
     def answer(self, request: Request, seen: Seen) -> None:
         self._write(request, _ANSWER_AT, _pack(seen[:3]))
@@ -218,4 +222,4 @@ class Board:
 
     def set_forked(self, request: Request, forked: bool = True) -> None:
         if forked or self.is_forked(request.slot, request.task):
-            self._area[request.slot + _FORKED_AT : request.slot + _SLOT] = _ID.pack(request.task * forked)
+            self._words[(request.slot + _FORKED_AT) >> 3] = request.task * forked

@@ -52,3 +52,26 @@ static inline PyObject *in_read_start(int descriptor) {
     ssize_t size = pread(descriptor, text, sizeof text, 0);
     return PyBytes_FromStringAndSize(text, size < 0 ? 0 : size);
 }
+
+static inline int in_is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+
+static inline PyObject *in_word_numbers(PyObject *text) {
+    long long numbers[16];
+    int count = 0;
+    const char *at = PyBytes_AS_STRING(text), *end = at + PyBytes_GET_SIZE(text);
+    for (; count < 16; count++) {
+        while (at < end && in_is_space(*at)) at++;
+        if (at == end) break;
+        long long number = 0;
+        for (int digits = 0; at < end && !in_is_space(*at); at++, digits++)
+            number = number < 0 || digits == 18 || *at < '0' || *at > '9' ? -1 : number * 10 + (*at - '0');
+        numbers[count] = number;
+    }
+    PyObject *words = PyTuple_New(count);
+    for (int index = 0; words && index < count; index++) {
+        PyObject *word = numbers[index] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(numbers[index]);
+        if (word) PyTuple_SET_ITEM(words, index, word);
+        else Py_CLEAR(words);
+    }
+    return words;
+}

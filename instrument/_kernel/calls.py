@@ -1,17 +1,21 @@
-"""The system calls at a task's edges. On Linux the compiled modules use their twins in `calls.h` instead."""
+"""The system calls and the parsing at a task's edges.
+
+On Linux the compiled modules use their twins in `calls.h` instead.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
 import time
+from typing import Any
 
 from instrument._kernel.files import raise_unless_the_kernels
 
 if sys.platform != "win32":
     from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
-__all__ = ["count_links", "has_children", "process_usage", "read_start", "reaped_usage", "thread_cpu"]
+__all__ = ["count_links", "has_children", "process_usage", "read_start", "reaped_usage", "thread_cpu", "word_numbers"]
 
 _RUSAGE_THREAD = 1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -28,6 +32,11 @@ def read_start(descriptor: int) -> bytes:
     except OSError as error:
         raise_unless_the_kernels(error)
         return b""
+
+
+def word_numbers(text: bytes) -> tuple[Any, ...]:
+    """The first 16 words, each as a whole number or as None."""
+    return tuple([int(word) if word.isdigit() and len(word) <= 18 else None for word in text.split(None, 16)[:16]])
 
 
 def count_links(descriptor: int, inode: int) -> int:

@@ -6,6 +6,10 @@ cdef extern from "calls.h":
     tuple process_usage "in_process_usage"()
     long long count_links "in_count_links"(int descriptor, unsigned long long inode)
     bytes read_start "in_read_start"(int descriptor)
+    tuple word_numbers "in_word_numbers"(bytes text)
+
+@cython.locals(at=tuple)
+cpdef tuple io_less(bytes text, ours, spent)
 
 cdef class ProcFile:
     cdef public int descriptor
@@ -19,15 +23,12 @@ cdef class ProcFile:
 cdef class Own:
     cdef long long spent, _floor, _mark_faults, _single_at
     cdef ProcFile _io, _statm, _status, _threads
-    cdef bytes _io_start, _io_end, _memory_text
-    cdef tuple _raw_io, _memory
     cdef object _mark
 
     @cython.locals(text=bytes)
     cdef bytes _read(self, ProcFile file)
-    @cython.locals(text=bytes, at=Py_ssize_t)
     cdef tuple io(self, ours)
-    @cython.locals(text=bytes)
+    @cython.locals(pages=tuple)
     cdef tuple memory(self)
     cdef object peak(self, tuple used)
     @cython.locals(folder=ProcFile, links=cython.longlong)

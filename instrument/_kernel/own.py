@@ -74,6 +74,16 @@ def _identity(descriptor: int) -> tuple[int, int] | None:
     return info.st_dev, info.st_ino
 
 
+def io_less(text: bytes, ours: Any, spent: int) -> Io | None:
+    """The counters in the text of an `io` file, less `ours`, and less `spent` bytes of reads."""
+    at = word_numbers(text)
+    if len(at) < 12 or not text.startswith(b"rchar:"):
+        return None
+    if at[1] is None or at[3] is None or at[9] is None or at[11] is None:
+        return None
+    return at[1] - ours[0] - spent, at[3] - ours[1], at[9] - ours[2], at[11] - ours[3]
+
+
 class Own:
     """Reads the counters. `spent` is the bytes that doing so has added to the kernel's count of reads."""
 
@@ -83,10 +93,6 @@ class Own:
         self._statm = ProcFile("/proc/self/statm")
         self._status = ProcFile("/proc/self/status")
         self._threads = ProcFile("/proc/self/task")
-        self._io_start = self._io_end = b"?"
-        self._raw_io = process.NO_IO
-        self._memory_text = b""
-        self._memory: tuple[int, int] | None = None
         # `ru_maxrss` is the peak mark, but never less than the size of whatever called `exec` to start us.
         # So it is the mark whenever it stands above the lowest that it has been seen at.
         self._floor = -1
@@ -100,26 +106,15 @@ class Own:
 
     def io(self, ours: Any) -> Io | None:
         """I/O of the process and the children that it reaped, less `ours` and what was `spent` before."""
-        spent, text = self.spent, self._read(self._io)
-        # Mostly only the bytes read and the count of reads have changed, and the latter we do not want.
-        at = text.find(b"\n")
-        if not (text.startswith(self._io_start, at) and text.endswith(self._io_end)):
-            if (raw := process.parse_io(text)) is None:
-                return self.io(ours) if self._io.recover() else None
-            self._raw_io = raw
-            self._io_start, self._io_end = text[at : text.find(b"syscr")], text[text.find(b"read_bytes") :]
-        raw = self._raw_io
-        return int(text[6:at]) - ours[0] - spent, raw[1] - ours[1], raw[2] - ours[2], raw[3] - ours[3]
+        spent = self.spent
+        found = io_less(self._read(self._io), ours, spent)
+        return self.io(ours) if found is None and self._io.recover() else found
 
     def memory(self) -> tuple[int, int] | None:
         """Resident bytes, and those of them that are backed by files."""
-        text = self._read(self._statm)
-        if text and text == self._memory_text:
-            return self._memory
-        words = text.split()
-        if len(words) == 7 and words[4] == words[6] == b"0":
-            self._memory_text, self._memory = text, (int(words[1]) * PAGE, int(words[2]) * PAGE)
-            return self._memory
+        pages = word_numbers(self._read(self._statm))
+        if len(pages) == 7 and pages[4] == pages[6] == 0 and pages[1] is not None and pages[2] is not None:
+            return pages[1] * PAGE, pages[2] * PAGE
         if self._statm.recover():
             return self.memory()
         state = self._stat()
