@@ -1,8 +1,9 @@
-"""What recording costs on Dask: `python benchmarks/dask_overhead.py [--tasks N] [--otlp]`.
+"""What recording costs on Dask: `python benchmarks/dask_overhead.py [--tasks N] [--rounds N] [--otlp]`.
 
 Two local clusters, one of which records, each have one single-threaded worker for each core. They take turns in
-batches, because a machine's speed drifts by more than what is measured here. CPU is that of the client, the scheduler,
-the workers and our children. `--otlp` also exports, to a receiver on loopback whose CPU is left out.
+batches, because a machine's speed drifts by more than what is measured here. Each round has a new pair, because two
+equal clusters can differ by 1%. CPU is that of the client, the scheduler, the workers and our children. `--otlp` also
+exports, to a receiver on loopback whose CPU is left out.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import psutil
 from harness import HERE, clean_environment, print_table
 
 SECONDS = 0.01
-BATCH, LAYER = int(os.environ.get("B", 500)), 50
+BATCH, LAYER = 500, 50
 IDLE_SECONDS = 10
 WORK = {"sleep": "that wait", "burn": "that compute", "graph": "that compute, in a graph"}
 
@@ -135,33 +136,40 @@ class Receiver(BaseHTTPRequestHandler):
         pass
 
 
-def column(work, plain, recording, tasks):
-    pairs, Receiver.received = [], 0
+def take_turns(work, plain, recording, tasks):
+    """For each batch, its figures without and with recording."""
     for number in range(tasks // BATCH):
+        before = Receiver.received
         runs = {side: side(work) for side in ((plain, recording) if number % 2 else (recording, plain))}
-        pairs.append((runs[plain], runs[recording]))
+        yield runs[plain] | {"sent": 0}, runs[recording] | {"sent": Receiver.received - before}
 
+
+def column(pairs, rounds):
     def added(*parts):
-        return statistics.median(sum(on[part] - off[part] for part in parts) for off, on in pairs) / BATCH
+        return statistics.mean(sum(on[part] - off[part] for part in parts) for off, on in pairs) / BATCH
 
-    low, middle, high = statistics.quantiles(on["wall"] / off["wall"] - 1 for off, on in pairs)
+    off, on = (sum(batch["wall"] for batch in side) / rounds for side in zip(*pairs, strict=True))
+    doubt = 2 * statistics.stdev(on["wall"] / off["wall"] for off, on in pairs) / len(pairs) ** 0.5
     return {
-        "without recording": f"{sum(off['wall'] for off, _ in pairs):.1f} s",
-        "with recording": f"{sum(on['wall'] for _, on in pairs):.1f} s",
-        "slowdown": f"{sum(on['wall'] for _, on in pairs) / sum(off['wall'] for off, _ in pairs) - 1:.1%}",
-        "that of the median batch": f"{middle:.1%}",
-        "its quartiles": f"{low:.1%} to {high:.1%}",
+        "without recording": f"{off:.1f} s",
+        "with recording": f"{on:.1f} s",
+        "slowdown": f"{on / off - 1:.1%}",
+        "give or take two standard errors": f"{doubt:.1%}",
         "CPU added for each task: worker": f"{1e6 * added('workers'):.0f} µs",
         "scheduler and client": f"{1e6 * added('scheduler', 'client'):.0f} µs",
         "sampler and any exporter": f"{1e6 * added('children'):.0f} µs",
         "bytes recorded for each task": f"{added('bytes'):.0f}",
-    } | ({"OTLP bytes for each task": f"{Receiver.received / len(pairs) / BATCH:.0f}"} if Receiver.received else {})
+    } | ({"OTLP bytes for each task": f"{added('sent'):.0f}"} if Receiver.received else {})
 
 
-def compare(tasks, variables):
-    with cluster(False, {}) as plain, cluster(True, variables) as recording:
-        columns = [column(work, plain, recording, tasks) for work in WORK]
-        idle = recording("idle")
+def compare(tasks, rounds, variables):
+    pairs = {work: [] for work in WORK}
+    for _ in range(rounds):
+        with cluster(False, {}) as plain, cluster(True, variables) as recording:
+            for work in WORK:
+                pairs[work] += take_turns(work, plain, recording, tasks)
+            idle = recording("idle")
+    columns = [column(each, rounds) for each in pairs.values()]
     rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
     print_table([f"{tasks:,} tasks of 10 ms", *WORK.values()], rows)
     print(
@@ -173,12 +181,13 @@ def compare(tasks, variables):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--otlp", action="store_true")
     options = parser.parse_args()
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
-        compare(options.tasks, endpoint if options.otlp else {})
+        compare(options.tasks, options.rounds, endpoint if options.otlp else {})
         server.shutdown()
 
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instrument import monitored, profile
-from instrument._capture import primitives, values
+from instrument._capture import hot, primitives, seam, values
 from instrument._journal import attributes as codec
 from instrument._journal import format
 from instrument.testing import capture
@@ -126,14 +126,60 @@ def test_the_hot_path_writes_the_same_bytes_as_the_general_one(seed):
     """With the compiled hot path, this holds `primitives.h` to `primitives.py`."""
     draw = numpy.random.default_rng(seed)
     choices = [True, False, 0, -(2**63), 2**63 - 1, 0.1, float("inf"), "", "text", "x" * 255]
+    choices += [(), (512, -(2**63)), ("a", "", "x" * 255)]
     with capture():
         for _ in range(100):
             name = "n" * int(draw.integers(40))
-            data = {"k" * int(draw.integers(1, 256)): choices[draw.integers(10)] for _ in range(draw.integers(65))}
+            data = {
+                "k" * int(draw.integers(1, 256)): choices[draw.integers(len(choices))] for _ in range(draw.integers(65))
+            }
             with profile(name, data) as span:
                 assert span.details is None
                 _, flags, _, *numbers, _ = format.BEGIN_HEAD.unpack_from(span.record)
                 assert span.record == primitives.begin_record(flags, *numbers, name, codec.encode(data))
+
+
+LONG = "x" * 255
+
+
+@pytest.mark.parametrize(
+    ("data", "simple"),
+    [
+        ({"a": (1,) * 256}, True),
+        ({"a": (1,) * 257}, False),
+        ({"a": (1, "b")}, False),
+        ({"a": (1, True)}, False),
+        ({"a": (1.5, 2.5)}, False),
+        ({"a": (1, 2**63)}, False),
+        ({"a": ("b", "é")}, False),
+        ({"a": ((1,), (2,))}, False),
+        ({"a": (LONG,) * 127}, True),
+        ({"a": (LONG,) * 256}, False),
+        ({"a": (LONG,) * 127 + ("x" * 55,)}, True),
+        ({"a": (LONG,) * 127 + ("x" * 56,)}, False),
+        ({"a": (LONG,) * 127 + ("x" * 55,), LONG: (LONG,)}, False),
+        ({"a": (LONG,) * 127 + ("x" * 55,), LONG: LONG}, False),
+    ],
+)
+def test_tuples_at_the_limits_of_the_hot_path(data, simple):
+    expected = codec.encode(data) if simple else None
+    assert hot.encode_if_simple(data) == primitives.simple_attributes(data) == expected
+    with capture() as captured, profile("span", data):
+        pass
+    assert captured.spans[0].attributes == values.clean(data)
+
+
+def test_a_task_writes_its_links_and_last_attributes_as_the_general_encoder_does():
+    with capture() as captured:
+        with profile("before") as before:
+            pass
+        with seam.EngineTask("task", {}, [seam.link_to(before)] * 2) as task:
+            task._conclude({"shape": (2, 3)})
+            span = task.span
+        assert span.details is None
+    assert format.note(format.ATTRIBUTES, 0, span.id, "", codec.encode({"shape": (2, 3)})) in span.record
+    first, second = captured.spans
+    assert second.links == ((first.trace_id, first.span_id, {}),) * 2
 
 
 def test_a_task_writes_its_numbers_as_the_general_encoder_does():

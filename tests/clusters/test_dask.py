@@ -136,6 +136,10 @@ if __name__ == "__main__":
             client.run(lambda dask_worker: dask_worker.executors.update(pool=ProcessPoolExecutor(1)))
             with dask.annotate(executor="pool"):
                 assert client.submit(abs, -5, key="pooled").result() == 5
+            wait_for(lambda: not any(client.run(lambda dask_worker: "pooled" in dask_worker.data).values()))
+            scattered = client.scatter([11, 12], broadcast=True)
+            counts = [client.submit(lambda: len(get_worker().data), key=f"held-{{n}}", workers=[n]) for n in (0, 1)]
+            seen["held"] = client.gather(counts)
         seen["executed"] = executed(client) - before
         seen["settings"] = list(client.run(lambda: instrument._settings.current().interval).values())
         seen["gathered"] = integration.gather(client)
@@ -228,6 +232,11 @@ def test_a_task_describes_itself_its_result_and_its_worker(recording):
     assert MiB <= held["instrument.dask.managed_memory"] < 2 * MiB
     assert held["instrument.dask.task_count"] >= 3
     assert any(span.attributes.get("instrument.dask.result_type", "").endswith("Series") for span in tasks(recording))
+
+
+def test_the_count_of_results_is_the_workers_own_after_spills_releases_and_an_actor(recording, seen):
+    ours = [task(recording, f"held-{n}").attributes["instrument.dask.task_count"] for n in (0, 1)]
+    assert ours == [count + 1 for count in seen["held"]]
 
 
 def test_dependencies_are_links_also_across_workers(recording):

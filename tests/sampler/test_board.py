@@ -24,6 +24,15 @@ def test_a_reused_slot_does_not_hand_on_the_last_tasks_answers(sides):
     assert program.withdraw(slot, 2) is None
 
 
+def test_each_task_in_a_slot_has_its_own_request(sides):
+    program, sampler = sides
+    asked = [(0.1, False, b"gpu"), (0.1, False, b"gpu"), (0.1, False, b""), (0.1, True, b""), (0.2, True, b"")]
+    for task, request in enumerate(asked, 2**64 - 10):
+        slot = program.post(task, *request)
+        assert sampler.requests() == [(slot, task, *request)]
+        program.withdraw(slot, task)
+
+
 def test_a_list_of_devices_that_does_not_fit_is_not_taken_for_the_whole(sides):
     program, sampler = sides
     slots = [program.post(task, 0.1, False, b"") for task in range(1, 101)]

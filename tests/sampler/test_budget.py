@@ -81,3 +81,14 @@ def test_a_dear_tree_and_light_series_do_not_starve_each_other(clock, light_cost
 
 def test_a_tiny_interval_does_not_spin(clock):
     assert len(sample_for(clock, 1, 1e-6, 1e-5)) <= 1002
+
+
+def test_series_that_began_apart_come_to_share_their_wake_ups(clock):
+    budget, paces, wakes = Budget(), [Pace() for _ in range(8)], []
+    for pace in paces:
+        clock.wall += 0.012
+        assert pace.take(0.1, budget)
+    while len(wakes) < 20:
+        clock.wall = min(pace.due(0.1, budget) for pace in paces) + 0.003
+        wakes.append(sum(pace.take(0.1, budget) for pace in paces))
+    assert wakes[1:] == [8] * 19

@@ -1,0 +1,67 @@
+"""The memory of a tree of real processes, read again and again."""
+
+import contextlib
+import subprocess
+import sys
+
+import pytest
+
+from instrument._kernel import process, tree
+from tests.jobs import MiB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is shared")
+
+OBEYS = """
+import mmap, os, sys
+def mapped(path):
+    with open(path, "r+b") as file:
+        area = mmap.mmap(file.fileno(), 0)
+    sum(area[::4096])
+    return area
+for line in sys.stdin:
+    exec(line)
+    print(flush=True)
+"""
+
+
+class Members:
+    def __init__(self, children):
+        self.children, self.tree = children, tree.Tree()
+
+    def do(self, code, *which):
+        for index in which:
+            print(code, file=self.children[index].stdin, flush=True)
+            assert self.children[index].stdout.readline()
+
+    def memory(self, reader=None):
+        return (reader or self.tree).memory([process.stat(child.pid) for child in self.children])
+
+
+@pytest.fixture
+def members():
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", OBEYS]
+        members = Members(
+            [stack.enter_context(subprocess.Popen(command, stdin=-1, stdout=-1, text=True)) for _ in "abc"]
+        )
+        members.do("semaphore = mmap.mmap(-1, 4096); semaphore[0] = 1", 0, 1, 2)
+        yield members
+
+
+def test_private_memory_is_followed_with_no_walk_of_page_tables(members, monkeypatch):
+    monkeypatch.setattr(tree, "_FOLLOW_SECONDS", 600)
+    start, paths, read = members.memory(), [], tree.read
+    monkeypatch.setattr(tree, "read", lambda path: paths.append(path) or read(path))
+    for code, which, growth in ("a = b'x' * (40 << 20)", (0, 1), 80), ("b = a + a", (1,), 160), ("del a", (0, 1), 80):
+        members.do(code, *which)
+        assert members.memory() - start == pytest.approx(growth * MiB, abs=2 * MiB)
+    assert paths and not any("smaps" in path for path in paths)
+    assert members.memory() == pytest.approx(members.memory(tree.Tree()), abs=2 * MiB)
+
+
+def test_a_file_that_they_come_to_share_counts_once(members, tmp_path):
+    (path := tmp_path / "data").write_bytes(b"x" * 40 * MiB)
+    start = members.memory()
+    for index in range(3):
+        members.do(f"area = mapped({str(path)!r})", index)
+        assert members.memory() - start == pytest.approx(40 * MiB, abs=3 * MiB)
