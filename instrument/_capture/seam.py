@@ -16,7 +16,6 @@ from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
 from instrument._capture.links import link_to
 from instrument._capture.task import Task
-from instrument._capture.wrap import hide_our_frames
 from instrument._guard import guarded
 
 __all__ = [
@@ -25,7 +24,6 @@ __all__ = [
     "ExportVariables",
     "Under",
     "carrier",
-    "hide_our_frames",
     "link_to",
     "name_worker",
     "record",

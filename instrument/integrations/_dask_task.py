@@ -74,7 +74,7 @@ class Recorded(GraphNode):
             with seam.Under(self._parent), _Try(self) as attempt:
                 attempt.result = self.node(data)
         except BaseException as error:
-            seam.hide_our_frames(error)
+            wrap.hide_our_frames(error)
             raise
         return attempt.result
 
@@ -88,7 +88,7 @@ class Recorded(GraphNode):
             with seam.Under(self._parent):
                 await wrap.wrap(run, lambda: attempt, stepped=True)()
         except BaseException as error:
-            seam.hide_our_frames(error)
+            wrap.hide_our_frames(error)
             raise
         return attempt.result
 

@@ -48,7 +48,7 @@ class Tasks(WorkerPlugin):
         self._movements: Movements | None = None
         self._started = False
         self._results: set[Any] = set()
-        """The keys of `worker.data`, whose own `len` takes two locks and a sixth of all that a task costs us."""
+        """The keys of `worker.data`, whose own `len` is slow and takes two locks."""
 
     async def setup(self, worker: Any) -> None:
         with guarded("preparing a Dask worker"):

@@ -92,3 +92,19 @@ def test_under_the_wrapper_the_programs_own_root_does_not_split_the_tree(job):
     """)
     job.cli("run", script)
     assert list(job.report()) == ["job.py", "job.py/task"]
+
+
+def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
+    recording = job.record(f"""{PROVIDER}
+        from instrument._capture import seam
+        install()
+        with profile("input") as span:
+            link = seam.link_to(span)
+        with seam.EngineTask("task", {{"needs": ("input",)}}, [link]):
+            pass
+        first, task = memory.get_finished_spans()
+        assert [each.context[:2] for each in task.links] == [first.context[:2]]
+        assert task.links[0].context.trace_flags.sampled and task.attributes["needs"] == ("input",)
+    """)
+    first = named(recording, "input")
+    assert named(recording, "task").links == ((first.trace_id, first.span_id, {}),)

@@ -24,7 +24,8 @@ from instrument.integrations import dask as integration
 
 def collections():
     import dask.array as da, dask.dataframe as dd, pandas as pd
-    x = da.random.default_rng(1).random((200, 200), chunks=100)
+    # Whole numbers: with floats, Dask's own results differ from run to run in the last bit.
+    x = da.random.default_rng(1).integers(1000, size=(200, 200), chunks=100)
     frame = pd.DataFrame({{"k": np.arange(400) % 7, "v": np.arange(400.0)}})
     return (x @ x.T).sum(axis=0), dd.from_pandas(frame, npartitions=4).groupby("k").v.mean()
 
