@@ -3,7 +3,8 @@
 Two local clusters, one of which records, each have one single-threaded worker for each core. They take turns in
 batches, because a machine's speed drifts by more than what is measured here. Each round has a new pair, because two
 equal clusters can differ by 1%. CPU is that of the client, the scheduler, the workers and our children. `--otlp` also
-exports, to a receiver on loopback whose CPU is left out.
+exports, to a receiver on loopback whose CPU is left out. The clock stops at the last result, before any
+wait for export.
 """
 
 import argparse
@@ -90,7 +91,7 @@ def serve(record):
             enable(client)
         count = 0
         for work in map(str.strip, sys.stdin):
-            used, size, began = cpu(client), recorded_bytes(), time.perf_counter()
+            size, used, began = recorded_bytes(), cpu(client), time.perf_counter()
             if work == "idle":
                 time.sleep(IDLE_SECONDS)
             else:
@@ -144,17 +145,19 @@ def take_turns(work, plain, recording, tasks):
         yield runs[plain] | {"sent": 0}, runs[recording] | {"sent": Receiver.received - before}
 
 
-def column(pairs, rounds):
+def column(rounds):
+    pairs = [pair for each in rounds for pair in each]
+
     def added(*parts):
         return statistics.mean(sum(on[part] - off[part] for part in parts) for off, on in pairs) / BATCH
 
-    off, on = (sum(batch["wall"] for batch in side) / rounds for side in zip(*pairs, strict=True))
-    doubt = 2 * statistics.stdev(on["wall"] / off["wall"] for off, on in pairs) / len(pairs) ** 0.5
+    walls = [[sum(batch["wall"] for batch in side) for side in zip(*each, strict=True)] for each in rounds]
+    off, on = map(statistics.mean, zip(*walls, strict=True))
     return {
         "without recording": f"{off:.1f} s",
         "with recording": f"{on:.1f} s",
         "slowdown": f"{on / off - 1:.1%}",
-        "give or take two standard errors": f"{doubt:.1%}",
+        "in each round": ", ".join(f"{on / off - 1:.1%}" for off, on in walls),
         "CPU added for each task: worker": f"{1e6 * added('workers'):.0f} µs",
         "scheduler and client": f"{1e6 * added('scheduler', 'client'):.0f} µs",
         "sampler and any exporter": f"{1e6 * added('children'):.0f} µs",
@@ -167,9 +170,9 @@ def compare(tasks, rounds, variables):
     for _ in range(rounds):
         with cluster(False, {}) as plain, cluster(True, variables) as recording:
             for work in WORK:
-                pairs[work] += take_turns(work, plain, recording, tasks)
+                pairs[work].append(list(take_turns(work, plain, recording, tasks)))
             idle = recording("idle")
-    columns = [column(each, rounds) for each in pairs.values()]
+    columns = [column(each) for each in pairs.values()]
     rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
     print_table([f"{tasks:,} tasks of 10 ms", *WORK.values()], rows)
     print(

@@ -15,8 +15,6 @@ WITNESS = "instrument-signal-witness"
 _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 # A proportional reading stays good until a process has changed by about this much.
 _STALE_BYTES = 256 << 10
-# Members can swap one file for another of its size, which changes what they share and shows in no counter.
-_FOLLOW_SECONDS = 5.0
 
 
 class Branch(NamedTuple):
@@ -46,9 +44,6 @@ class _Share(NamedTuple):
     resident_file: int
     shared_memory: int | None = None
     """Its proportional part of that. None where it may share anything with its parent."""
-    anonymous: int = 0
-    mapped: int = 0
-    """What is resident and not anonymous."""
 
 
 def _children(state: Stat) -> list[tuple[int, int]]:
@@ -90,7 +85,6 @@ class Tree:
         self._members: list[int] = []
         self._newest_pid = self._walked_at = b""
         self._shares: dict[int, _Share] = {}
-        self._follow_until = 0.0
         self._io: dict[int, tuple[tuple[float, float], Io]] = {}
         self._origins: dict[int, tuple[int, int]] = {}
         """For each member, the child that it is or is below, and the thread that started that child."""
@@ -197,16 +191,14 @@ class Tree:
         largest = max((state.resident for state in members), default=0)
         if len(members) < 2:
             return largest
-        # Sharing is mutual: when one process changes, the shares of its relatives change too.
-        changed = len(members) != len(self._shares) or sum(map(self._drift, members)) > _STALE_BYTES
-        if changed and not self._follow(members):
+        # Sharing is mutual: when one process changes, the shares of its relatives change too. Sizes alone do not
+        # tell, since a member can swap a file for another of the same size.
+        if len(members) != len(self._shares) or sum(map(self._drift, members)) > _STALE_BYTES:
             shares = [share for state in members[1:] if (share := _read_share(state))]
             # The first is often by far the largest, and reading its share takes time in proportion.
-            apart = _share_only_files(shares)
-            if first := _unshared(members[0], shares) if apart else _read_share(members[0]):
+            if first := _unshared(members[0], shares) if _share_only_files(shares) else _read_share(members[0]):
                 shares.append(first)
             self._shares = {share.state.pid: share for share in shares}
-            self._follow_until = time.monotonic() + _FOLLOW_SECONDS if apart else 0.0
             # If one left in mid-reading, those read after it were given its part of the shared pages again.
             if not all(_still_holds(share.state) for share in shares):
                 self._shares = {}
@@ -216,23 +208,6 @@ class Tree:
         # Libraries are also shared with strangers, whose part of them this tree would need on its own.
         all_files = max([files, *(share.resident_file for share in shares)])
         return max(largest, sum(share.proportional for share in shares) - files + all_files)
-
-    def _follow(self, members: Sequence[Stat]) -> bool:
-        """Update the shares with no walk of page tables. That can be done while only private memory changes."""
-        if len(members) != len(self._shares) or time.monotonic() > self._follow_until:
-            return False
-        shares, drift = {}, 0
-        for state in members:
-            share = self._shares.get(state.pid)
-            if share is None or share.state.start != state.start or (sizes := _sizes(state)) is None:
-                return False
-            anonymous, mapped = sizes
-            drift += abs(mapped - share.mapped)
-            proportional = share.proportional + anonymous - share.anonymous
-            shares[state.pid] = share._replace(state=state, proportional=proportional, anonymous=anonymous)
-        if drift <= _STALE_BYTES:
-            self._shares = shares
-        return drift <= _STALE_BYTES
 
     def _drift(self, state: Stat) -> int:
         share = self._shares.get(state.pid)
@@ -254,10 +229,7 @@ def _read_share(state: Stat) -> _Share | None:
     files = kibibytes(rollup, b"Pss_File:")
     if files is None:
         return _Share(state, proportional, 0, 0)
-    shared_memory = None if state.forked else kibibytes(rollup, b"Pss_Shmem:")
-    anonymous = kibibytes(rollup, b"Anonymous:") or 0
-    mapped = (kibibytes(rollup, b"Rss:") or 0) - anonymous
-    return _Share(state, proportional, files, _files(state), shared_memory, anonymous, mapped)
+    return _Share(state, proportional, files, _files(state), None if state.forked else kibibytes(rollup, b"Pss_Shmem:"))
 
 
 def _share_only_files(shares: list[_Share]) -> bool:
@@ -270,14 +242,7 @@ def _unshared(state: Stat, others: list[_Share]) -> _Share:
     """The share of a process that has only files in common with the others."""
     files = _files(state)
     common = min(files, sum(other.resident_file - other.proportional_file for other in others))
-    mapped = (_sizes(state) or (0, 0))[1]
-    return _Share(state, state.resident - common, files - common, files, None, state.resident - mapped, mapped)
-
-
-def _sizes(state: Stat) -> tuple[int, int] | None:
-    """Its anonymous memory and the rest of what is resident, from one reading."""
-    words = (read(f"/proc/{state.pid}/statm") or b"").split()
-    return ((int(words[1]) - int(words[2])) * PAGE, int(words[2]) * PAGE) if len(words) > 2 else None
+    return _Share(state, state.resident - common, files - common, files)
 
 
 def _files(state: Stat) -> int:

@@ -74,6 +74,6 @@ class Pace:
         # A little early is better than a wake-up of its own.
         if not anyway and now < max(allowed, wanted - interval / 10):
             return False
-        self.slowed = self._last is not None and min(now, allowed) > self._last + interval * 1.1
+        self.slowed = self._last is not None and min(now, allowed) > max(wanted, self._last + interval * 1.1)
         self._last = now
         return True

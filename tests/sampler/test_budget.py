@@ -92,3 +92,12 @@ def test_series_that_began_apart_come_to_share_their_wake_ups(clock):
         clock.wall = min(pace.due(0.1, budget) for pace in paces) + 0.003
         wakes.append(sum(pace.take(0.1, budget) for pace in paces))
     assert wakes[1:] == [8] * 19
+
+
+def test_waiting_for_the_shared_wake_up_is_not_being_slowed(clock, monkeypatch):
+    budget, pace = Budget(), Pace()
+    clock.wall = 1000.076
+    assert pace.take(0.1, budget)
+    monkeypatch.setattr(budget, "resume_at", lambda light: 1000.188)
+    clock.wall = pace.due(0.1, budget)
+    assert clock.wall == pytest.approx(1000.2, abs=1e-6) and pace.take(0.1, budget) and not pace.slowed

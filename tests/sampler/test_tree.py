@@ -33,8 +33,8 @@ class Members:
             print(code, file=self.children[index].stdin, flush=True)
             assert self.children[index].stdout.readline()
 
-    def memory(self, reader=None):
-        return (reader or self.tree).memory([process.stat(child.pid) for child in self.children])
+    def memory(self):
+        return self.tree.memory([process.stat(child.pid) for child in self.children])
 
 
 @pytest.fixture
@@ -48,15 +48,13 @@ def members():
         yield members
 
 
-def test_private_memory_is_followed_with_no_walk_of_page_tables(members, monkeypatch):
-    monkeypatch.setattr(tree, "_FOLLOW_SECONDS", 600)
+def test_a_few_shared_pages_do_not_cost_a_walk_of_the_first_process(members, monkeypatch):
     start, paths, read = members.memory(), [], tree.read
     monkeypatch.setattr(tree, "read", lambda path: paths.append(path) or read(path))
-    for code, which, growth in ("a = b'x' * (40 << 20)", (0, 1), 80), ("b = a + a", (1,), 160), ("del a", (0, 1), 80):
-        members.do(code, *which)
-        assert members.memory() - start == pytest.approx(growth * MiB, abs=2 * MiB)
-    assert paths and not any("smaps" in path for path in paths)
-    assert members.memory() == pytest.approx(members.memory(tree.Tree()), abs=2 * MiB)
+    members.do("a = b'x' * (40 << 20)", 0, 1)
+    assert members.memory() - start == pytest.approx(80 * MiB, abs=2 * MiB)
+    walked = {int(path.split("/")[2]) for path in paths if "smaps" in path}
+    assert walked == {child.pid for child in members.children[1:]}
 
 
 def test_a_file_that_they_come_to_share_counts_once(members, tmp_path):
@@ -65,3 +63,13 @@ def test_a_file_that_they_come_to_share_counts_once(members, tmp_path):
     for index in range(3):
         members.do(f"area = mapped({str(path)!r})", index)
         assert members.memory() - start == pytest.approx(40 * MiB, abs=3 * MiB)
+
+
+def test_a_file_swapped_for_another_of_its_size_shows_at_once(members, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(b"x" * 40 * MiB)
+    start = members.memory()
+    members.do(f"area = mapped({str(tmp_path / 'a')!r})", 1, 2)
+    for name, growth in ("a", 40), ("b", 80), ("a", 40):
+        members.do(f"area = mapped({str(tmp_path / name)!r}); private = b'x' * (1 << 20)", 2)
+        assert members.memory() - start == pytest.approx(growth * MiB, abs=5 * MiB)
