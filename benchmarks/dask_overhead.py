@@ -3,8 +3,8 @@
 Two local clusters, one of which records, each have one single-threaded worker for each core. They take turns in
 batches, because a machine's speed drifts by more than what is measured here. Each round has a new pair, because two
 equal clusters can differ by 1%. CPU is that of the client, the scheduler, the workers and our children. `--otlp` also
-exports, to a receiver on loopback whose CPU is left out. The clock stops at the last result, before any
-wait for export.
+exports, to a receiver on loopback whose CPU is left out. The clock stops at the last result, before any wait for
+export.
 """
 
 import argparse
