@@ -9,19 +9,21 @@ IDLE = 0.02
 
 
 def test_tasks_in_threads_each_get_their_own(job):
-    used, _ = measure(
+    used, truth = measure(
         job,
         """
         def round_of(prefix, wrap):
             gate = threading.Barrier(3)
             def one(name, cpu, size):
                 with task(prefix + name):
+                    began = time.thread_time()
                     burn(cpu / 2)
                     gate.wait()
                     with task(prefix + name + " inner"):
                         burn(cpu / 2)
                         move(size, 2 * size)
                     gate.wait()
+                    truth[prefix + name] = time.thread_time() - began
             jobs = ("a", 0.3, 1000), ("b", 0.1, 70_000), ("idle", 0, 0)
             together(*(wrap(lambda job=job: one(*job)) for job in jobs))
 
@@ -41,7 +43,9 @@ def test_tasks_in_threads_each_get_their_own(job):
     for prefix in ("", "bound ", "unbound "):
         for name, cpu, size in ("a", 0.3, 1000), ("b", 0.1, 70_000), ("idle", 0, 0):
             outer, inner = used[prefix + name], used[f"{prefix}{name} inner"]
-            assert (outer.cpu_time, inner.cpu_time) == (seconds(cpu), seconds(cpu / 2)), prefix + name
+            # The gate and the inner task's edges use a few milliseconds of the thread too.
+            whole = getattr(truth, prefix + name)
+            assert (outer.cpu_time, inner.cpu_time) == (seconds(whole), seconds(cpu / 2)), prefix + name
             assert moved(outer) == moved(inner) == (size, 2 * size), prefix + name
             assert outer.overlapped and inner.overlapped
     assert (used["bound"].cpu_time, used["bound"].overlapped) == (pytest.approx(0.56, abs=0.02), False)
