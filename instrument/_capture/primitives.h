@@ -3,7 +3,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_BEGIN_HEAD = 56, IN_NOTE_HEAD = 26, IN_CHECKSUM = 4 };
+enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_CHECKSUM = 4 };
 /* The limits of simple attributes. */
 enum { IN_MOST_PAIRS = 64, IN_MOST_ITEMS = 256, IN_LONGEST_PAIR = 2 + 255 + 5 + 255 };
 enum { IN_MOST_BYTES = IN_MOST_PAIRS * IN_LONGEST_PAIR };
@@ -68,21 +68,27 @@ static inline char *in_put_head(char *at, int kind, int flags, uint32_t size, ui
     return in_put(in_put(in_put(at, &size, 4), &time, 8), &span, 8);
 }
 
-static inline PyObject *in_begin_record(int flags, uint64_t time, uint64_t span, uint64_t parent, uint64_t high,
-                                        uint64_t low, uint64_t thread, PyObject *name, PyObject *attributes) {
+/* The head, `count` ids, the text's length in `width` bytes, the text and the attributes. */
+static inline PyObject *in_text_record(int kind, int flags, uint64_t time, uint64_t span, const uint64_t *ids, int count,
+                                       int width, PyObject *text, PyObject *attributes) {
     Py_ssize_t length;
-    const char *text = PyUnicode_AsUTF8AndSize(name, &length);
-    if (!text) return NULL;
-    Py_ssize_t size = IN_BEGIN_HEAD + length + PyBytes_GET_SIZE(attributes) + IN_CHECKSUM;
+    const char *encoded = PyUnicode_AsUTF8AndSize(text, &length);
+    if (!encoded) return NULL;
+    Py_ssize_t size = IN_HEAD + 8 * count + width + length + PyBytes_GET_SIZE(attributes) + IN_CHECKSUM;
     PyObject *record = PyBytes_FromStringAndSize(NULL, size);
     if (!record) return NULL;
-    uint64_t ids[4] = {parent, high, low, thread};
-    uint16_t name_size = (uint16_t)length;
-    char *at = in_put_head(PyBytes_AS_STRING(record), IN_BEGIN, flags, (uint32_t)size, time, span);
-    at = in_put(in_put(in_put(at, ids, sizeof ids), &name_size, 2), text, (size_t)length);
+    char *at = in_put_head(PyBytes_AS_STRING(record), kind, flags, (uint32_t)size, time, span);
+    if (count) at = in_put(at, ids, 8 * (size_t)count);
+    at = in_put(in_put(at, &length, (size_t)width), encoded, (size_t)length);
     at = in_put(at, PyBytes_AS_STRING(attributes), (size_t)PyBytes_GET_SIZE(attributes));
     in_seal(PyBytes_AS_STRING(record), at);
     return record;
+}
+
+static inline PyObject *in_begin_record(int flags, uint64_t time, uint64_t span, uint64_t parent, uint64_t high,
+                                        uint64_t low, uint64_t thread, PyObject *name, PyObject *attributes) {
+    uint64_t ids[4] = {parent, high, low, thread};
+    return in_text_record(IN_BEGIN, flags, time, span, ids, 4, 2, name, attributes);
 }
 
 static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
@@ -94,18 +100,7 @@ static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
 }
 
 static inline PyObject *in_note_record(int kind, uint64_t time, uint64_t span, PyObject *text, PyObject *attributes) {
-    Py_ssize_t length;
-    const char *encoded = PyUnicode_AsUTF8AndSize(text, &length);
-    if (!encoded) return NULL;
-    Py_ssize_t size = IN_NOTE_HEAD + length + PyBytes_GET_SIZE(attributes) + IN_CHECKSUM;
-    PyObject *record = PyBytes_FromStringAndSize(NULL, size);
-    if (!record) return NULL;
-    uint32_t text_size = (uint32_t)length;
-    char *at = in_put_head(PyBytes_AS_STRING(record), kind, 0, (uint32_t)size, time, span);
-    at = in_put(in_put(at, &text_size, 4), encoded, (size_t)length);
-    at = in_put(at, PyBytes_AS_STRING(attributes), (size_t)PyBytes_GET_SIZE(attributes));
-    in_seal(PyBytes_AS_STRING(record), at);
-    return record;
+    return in_text_record(kind, 0, time, span, NULL, 0, 4, text, attributes);
 }
 
 /* `numbers` is a list or a tuple. */

@@ -17,6 +17,7 @@ from typing import Any
 from zlib import crc32
 
 from instrument._journal import format
+from instrument._journal.attributes import encode_one
 
 __all__ = [
     "begin_record",
@@ -46,7 +47,8 @@ _integer = struct.Struct("<cq").pack
 _float = struct.Struct("<cd").pack
 _BEGIN, _END = format.BEGIN, format.END
 _BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.SMALLEST
-_MOST_ITEMS, _MOST_BYTES = 256, 64 * (2 + 255 + 5 + 255)
+_MOST_PAIRS, _MOST_ITEMS = 64, 256
+_MOST_BYTES = _MOST_PAIRS * (2 + 255 + 5 + 255)
 
 # Private, because `random.seed(0)` in the program must not make ids repeat.
 _generator = _Generator()
@@ -119,7 +121,7 @@ numbers_record = format.numbers
 
 def simple_attributes(data: Any) -> bytes | None:
     """Encoded attributes if they are few, short and of plain types, so that nothing needs cleaning."""
-    if type(data) is not dict or len(data) > 64:
+    if type(data) is not dict or len(data) > _MOST_PAIRS:
         return None
     encoded = b""
     for key, value in tuple(data.items()):
@@ -134,19 +136,16 @@ def simple_attributes(data: Any) -> bytes | None:
             encoded += _key(len(key)) + key.encode() + _float(b"d", value)
         elif kind is bool:
             encoded += _key(len(key)) + key.encode() + (b"T" if value else b"F")
-        elif kind is tuple and (items := _simple_items(value)) is not None:
-            encoded += _key(len(key)) + key.encode() + _sized(b"l", len(value)) + items
+        elif kind is tuple and _are_simple(value):
+            encoded += encode_one(key, value)
         else:
             return None
     return encoded if len(encoded) <= _MOST_BYTES else None
 
 
-def _simple_items(items: tuple[Any, ...]) -> bytes | None:
-    """A tuple that is all integers, such as a shape, or all texts."""
-    if len(items) > _MOST_ITEMS:
-        return None
-    if all(type(item) is int and -0x8000000000000000 <= item <= 0x7FFFFFFFFFFFFFFF for item in items):
-        return b"".join([_integer(b"i", item) for item in items])
-    if all(type(item) is str and len(item) < 256 and item.isascii() for item in items):
-        return b"".join([_sized(b"s", len(item)) + item.encode() for item in items])
-    return None
+def _are_simple(items: tuple[Any, ...]) -> bool:
+    """All integers, as in a shape, or all texts."""
+    return len(items) <= _MOST_ITEMS and (
+        all(type(item) is int and -0x8000000000000000 <= item <= 0x7FFFFFFFFFFFFFFF for item in items)
+        or all(type(item) is str and len(item) < 256 and item.isascii() for item in items)
+    )

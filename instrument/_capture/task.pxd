@@ -14,7 +14,6 @@ cdef extern from "primitives.h":
 cdef object _modules, _set_item, _TASK_KEY, _UNKNOWN
 
 cdef _keep(Span span, bytes records)
-cdef _store(Span span, bytes records)
 @cython.locals(link=str)
 cdef _write_links(Span span, targets)
 

@@ -257,19 +257,15 @@ class Task:
 def _keep(span: Span, records: bytes) -> None:
     """Store them, and have a new segment restate them along with the span's beginning."""
     span.record += records
-    _store(span, records)
-
-
-def _write_links(span: Span, targets: Sequence[str]) -> None:
-    now = time.monotonic_ns()
-    _store(span, b"".join([note_record(format.LINK, now, span.id, link[: links.IDS], b"") for link in targets]))
-
-
-def _store(span: Span, records: bytes) -> None:
     try:
         span.sink.write(records)
     except ValueError:
         span.sink.append(records, 0)
+
+
+def _write_links(span: Span, targets: Sequence[str]) -> None:
+    now = time.monotonic_ns()
+    span.sink.store(b"".join([note_record(format.LINK, now, span.id, link[: links.IDS], b"") for link in targets]))
 
 
 def _note_sharing(account: Account, flag: int) -> None:
