@@ -211,17 +211,20 @@ class Sharing:
             return
         self._last = edge
         io_moved, blind = edge.io != self._given_io, False
-        for other in list(self._lanes) if len(self._lanes) > 1 else ():
-            if other is not lane:
-                if (clock := calls.other_thread_cpu(other.native_id)) is not None:
-                    self._saw(other, clock, other.peek_io(lane) if io_moved else None)
-                elif not other.stack:
-                    self._saw(other, max(other.clock, other.last_clock or 0.0), None)
-                    del self._lanes[other]
-                else:
-                    blind = True
-        # The other threads ran on while we read files, so the process's figure must be as new as theirs.
-        now = calls.process_usage() if len(self._lanes) > 1 else edge.own
+        others = [other for other in self._lanes if other is not lane]
+        # Files first, since the other threads run on while we read them. Then their clocks and the process's figure
+        # together: what a thread uses between the two would pass for the workers'.
+        ios = [other.peek_io(lane) if io_moved else None for other in others]
+        clocks = [calls.other_thread_cpu(other.native_id) for other in others]
+        now = calls.process_usage() if others else edge.own
+        for other, clock, io in zip(others, clocks, ios, strict=True):
+            if clock is not None:
+                self._saw(other, clock, io)
+            elif not other.stack:
+                self._saw(other, max(other.clock, other.last_clock or 0.0), None)
+                del self._lanes[other]
+            else:
+                blind = True
         # Where we cannot read another task's thread, what it has used would pass for the workers'.
         workers = 0.0 if blind else max(0.0, now[0] + now[1] - self._given)
         self._given += workers

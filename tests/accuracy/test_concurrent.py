@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from instrument._kernel import own
 from tests.accuracy.measuring import measure, mebibytes, moved, seconds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
@@ -306,3 +307,29 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
         {"INSTRUMENT_SAMPLER": "off"},
     )
     assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)
+
+
+@pytest.mark.skipif(not own.__file__.endswith(".py"), reason="the compiled modules keep the GIL while they read")
+def test_what_another_thread_uses_while_we_read_files_is_charged_once(job):
+    used, truth = measure(
+        job,
+        """
+        pread, reading, ours = os.pread, threading.Event(), threading.get_ident()
+        def slow(*arguments):
+            if reading.is_set() and threading.get_ident() == ours:
+                pool.submit(burn, 0.05).result()
+            return pread(*arguments)
+        os.pread = slow
+        with ThreadPoolExecutor(1) as pool:
+            other = task("other")
+            began = pool.submit(lambda: (other.__enter__(), time.thread_time())[1]).result()
+            with task("reader"):
+                pool.submit(move, 1, 1).result()
+                reading.set()
+            reading.clear()
+            truth["other"] = pool.submit(time.thread_time).result() - began
+            pool.submit(other.__exit__, None, None, None).result()
+        """,
+    )
+    assert truth.other > 0.1
+    assert used["other"].cpu_time + used["reader"].cpu_time == pytest.approx(truth.other, abs=IDLE)
