@@ -1,8 +1,10 @@
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-from instrument._kernel import own
+import instrument
 from tests.accuracy.measuring import measure, mebibytes, moved, seconds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
@@ -309,8 +311,10 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
     assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)
 
 
-@pytest.mark.skipif(not own.__file__.endswith(".py"), reason="the compiled modules keep the GIL while they read")
-def test_what_another_thread_uses_while_we_read_files_is_charged_once(job):
+def test_what_another_thread_uses_while_we_read_files_is_charged_once(job, tmp_path):
+    # As plain Python: the compiled modules keep the GIL while they read.
+    plain = tmp_path / "plain"
+    shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=shutil.ignore_patterns("*.so"))
     used, truth = measure(
         job,
         """
@@ -330,6 +334,7 @@ def test_what_another_thread_uses_while_we_read_files_is_charged_once(job):
             truth["other"] = pool.submit(time.thread_time).result() - began
             pool.submit(other.__exit__, None, None, None).result()
         """,
+        {"PYTHONPATH": plain},
     )
     assert truth.other > 0.1
     assert used["other"].cpu_time + used["reader"].cpu_time == pytest.approx(truth.other, abs=IDLE)
