@@ -124,14 +124,17 @@ class _Timeline:
         name = process.threads.get(thread, f"thread {thread}")
         for lane in range(count):
             yield from _name("thread", pid, first + lane, f"{name} · lane {lane + 1}" if lane else name)
-        stacks: list[list[int]] = [[] for _ in range(count)]
+        # For each lane, the spans that may enclose the next: each one's row, and its start and end as drawn.
+        stacks: list[list[tuple[int, int, int]]] = [[] for _ in range(count)]
         for row in lanes.in_order(table, rows):
             start, end, stack = table.starts[row], table.ends[row], stacks[tids[row]]
-            while stack and stack[-1] < start:
+            while stack and (table.ids[stack[-1][0]] != table.parents[row] or table.ends[stack[-1][0]] < end):
                 stack.pop()
-            if stack and end > stack[-1] - _MARGIN_NS:
-                end = max(start, stack[-1] - _MARGIN_NS)
-            stack.append(end)
+            if stack and end > stack[-1][2] - _MARGIN_NS:
+                end = max(stack[-1][1], stack[-1][2] - _MARGIN_NS)
+                # A span that was killed as it began has no length, and lies at the very end of its parent.
+                start = min(start, end)
+            stack.append((row, start, end))
             tids[row] += first
             label = table.names[row]
             fields, arguments = extras.described.get(row) or (f'"cat":{_quote(label)}', "")

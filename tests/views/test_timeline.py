@@ -119,6 +119,34 @@ def test_a_short_span_late_in_a_long_run_keeps_its_nanoseconds(job):
     assert '"ts":2592000000000.007,"dur":0.123' in (job.folder / "trace.json").read_text()
 
 
+@pytest.mark.component
+def test_spans_that_were_killed_as_they_began_stay_under_their_parents(job):
+    from tests.components.browser import perfetto_query
+
+    code = """
+        with profile("job"), profile("doomed"), profile("inner"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        """
+    job.run(code, {"INSTRUMENT_SAMPLER": "off"}, status=-9)
+    job.cli("timeline", "-o", "trace.json")
+    (slices,) = perfetto_query(job.folder / "trace.json", ["select name, depth from slice order by depth"])
+    assert [(row["name"], row["depth"]) for row in slices] == [("job", 0), ("doomed", 1), ("inner", 2)]
+
+
+def test_a_span_keeps_its_length_when_it_follows_a_sibling_at_once_or_outlives_its_parent(job):
+    job.record("""
+        from instrument._capture import seam
+        with profile("parent"):
+            now = time.time_ns()
+            seam.record("first", now, now + 100)
+            seam.record("second", now + 100, now + 300)
+            seam.record("later", now + 60 * 10**9, now + 60 * 10**9 + 400)
+    """)
+    job.cli("timeline", "-o", "trace.json")
+    lengths = {event["name"]: event["dur"] for event in events_of(job) if event["ph"] == "X"}
+    assert (lengths["first"], lengths["second"], lengths["later"]) == (0.1, 0.2, 0.4)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_spans_on_one_lane_never_cross(seed):
     draw, count = random.Random(seed), 80
