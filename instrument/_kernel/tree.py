@@ -15,6 +15,7 @@ WITNESS = "instrument-signal-witness"
 _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 # A proportional reading stays good until a process has changed by about this much.
 _STALE_BYTES = 256 << 10
+_EXEC_TIME = 0.1
 
 
 class Branch(NamedTuple):
@@ -64,12 +65,22 @@ def _children(state: Stat) -> list[tuple[int, int]]:
 def is_ours(pid: int) -> bool:
     """Our sampler and exporter are adopted by the program where it is PID 1 or a subreaper."""
     if HAS_PROC:
-        arguments = os.fsdecode(read(f"/proc/{pid}/cmdline") or b"").split("\0")
+        arguments = os.fsdecode(_command_line(pid)).split("\0")
     else:
         from instrument._kernel import portable
 
         arguments = portable.arguments(pid)
     return WITNESS in arguments or ("-S" in arguments and not {SAMPLER_MODULE, EXPORTER_MODULE}.isdisjoint(arguments))
+
+
+def _command_line(pid: int) -> bytes:
+    """It is empty for a moment during `exec`, and for good once the process has given its memory back."""
+    deadline = time.monotonic() + _EXEC_TIME
+    while (text := read(f"/proc/{pid}/cmdline")) == b"" and time.monotonic() < deadline:
+        if (state := process.stat(pid)) is None or not state.virtual:
+            break
+        time.sleep(0.0001)
+    return text or b""
 
 
 class Tree:

@@ -1,12 +1,15 @@
 """What we do ourselves is no task's, and every place that shows a task agrees."""
 
 import dataclasses
+import os
+import signal
 import json
 import sys
 from textwrap import dedent
 
 import pytest
 
+from instrument._kernel import tree
 from tests.accuracy.measuring import TOOLS, measure, mebibytes, moved, seconds
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named
@@ -78,6 +81,17 @@ def test_a_sampler_that_the_program_adopts_is_not_its_child(job):
     for usage in used.values():
         assert (*moved(usage), usage.max_children, usage.memory_growth) == (0, 0, 0, mebibytes(0))
         assert usage.cpu_time < 0.02
+
+
+def test_a_child_of_ours_is_known_even_in_the_middle_of_its_exec():
+    for _ in range(200):
+        # This returns once the child has left our memory, which is before it has a command line.
+        pid = os.posix_spawnp("sleep", [tree.WITNESS, "60"], {})
+        try:
+            assert tree.is_ours(pid)
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def test_python_otlp_and_the_report_agree(job, receiver):
