@@ -26,6 +26,8 @@ _SPLIT_EVERY = 50e-6
 _LAST_STRETCH = 0.05
 # About what it costs a thread to start a subprocess and wait for it.
 _SPAWN_COST = 0.002
+# Less than the barest way to do so costs on a fast machine.
+_LEAST_SPAWN_COST = 20e-6
 _MUCH_IO = 1 << 20
 # Native workers run beside the thread that called them, so they use at most about this many times its CPU.
 _MOST_WORKERS = 2 * (os.cpu_count() or 1)
@@ -230,8 +232,9 @@ class Sharing:
         self._given += workers
         candidates = [account for account in self._open if account.running or account.kind != GENERATOR]
         candidates = [account for account in candidates if not account.children] or candidates
+        lately = {account: max(0.0, _used(account) - account.settled) for account in candidates}
         # Mostly by what each has just used. Among idle tasks, by what each did before, such as starting threads.
-        busy = {account: max(0.0, _used(account) - account.settled) + _used(account) * 0.01 for account in candidates}
+        busy = {account: seconds + _used(account) * 0.01 for account, seconds in lately.items()}
         for account, share in _shares(busy).items():
             account.shared += workers * share
             account.settled = _used(account)
@@ -240,7 +243,7 @@ class Sharing:
         takers: dict[Account, float] = {}
         self._suspects = []
         if edge.tree or last.tree or edge.reaped_faults != last.reaped_faults:
-            takers = self._split_children(edge, last, busy)
+            takers = self._split_children(edge, last, lately)
         if not takers and len(candidates) == 1 and not candidates[0].overlapped:
             takers = {candidates[0]: 1.0}
         if edge.io is not None and self._given_io is not None and edge.io != self._given_io:
@@ -255,7 +258,7 @@ class Sharing:
         for account in candidates if seconds > 0 and len(candidates) > 1 else ():
             self._doubt[account] = self._doubt.get(account, 0.0) + seconds
 
-    def _split_children(self, edge: Edge, last: Edge, busy: dict[Account, float]) -> dict[Account, float]:
+    def _split_children(self, edge: Edge, last: Edge, lately: dict[Account, float]) -> dict[Account, float]:
         """Returns the shares of those who got the CPU that was not certain. The I/O that is not goes the same way."""
         before, branches = _branches(last), _branches(edge)
         tops = {lane.native_id: lane.stack[-1] for lane in self._lanes if lane.stack}
@@ -278,8 +281,8 @@ class Sharing:
                 owner.claim = max(0.0, owner.claim) + _LAST_STRETCH
 
         # With nothing better to go by, the likeliest is a task that did a little work and then waited.
-        likely = _shares({one: (min(_used(one), _SPAWN_COST) ** 2 / (_used(one) + 0.01)) ** 2 for one in busy})
-        self._cast_doubt(list(busy), ownerless)
+        likely = _shares({one: (min(_used(one), _SPAWN_COST) ** 2 / (_used(one) + 0.01)) ** 2 for one in lately})
+        self._cast_doubt(list(lately), ownerless)
         for account, share in likely.items():
             account.shared += ownerless * share
         if edge.reaped_faults == last.reaped_faults:
@@ -287,7 +290,7 @@ class Sharing:
         takers = _shares({account: account.claim for account in self._open if account.claim > 0})
         if not takers:
             # It was started since the last look, by a task that has run for long enough to do that.
-            able = [account for account, seconds in busy.items() if seconds > _SPAWN_COST / 4]
+            able = [account for account, seconds in lately.items() if seconds > _LEAST_SPAWN_COST] or list(lately)
             takers = {able[0]: 1.0} if len(able) == 1 else likely
             self._suspects = able if len(able) > 1 else []
             self._cast_doubt(able, ended)

@@ -133,6 +133,29 @@ def test_a_subprocess_goes_to_the_task_that_started_it(job, sampler):
         assert used[f"{first} waits"].write_bytes == pytest.approx(1 << 20, rel=slack / 0.4)
 
 
+def test_an_unseen_subprocess_that_was_cheap_to_start_does_not_go_to_a_busier_task(job):
+    used, _ = measure(
+        job,
+        """
+        command = ["sh", "-c", "i=0; while [ $i -lt 300000 ]; do i=$((i + 1)); done"]
+        gate = threading.Barrier(2)
+        def waits():
+            with task("waits"):
+                gate.wait()
+                os.waitpid(os.posix_spawn("/bin/sh", command, {}), 0)
+            gate.wait()
+        def computes():
+            with task("computes"):
+                gate.wait()
+                burn(0.05)
+                gate.wait()
+        together(waits, computes)
+        """,
+        {"INSTRUMENT_SAMPLER": "off"},
+    )
+    assert (used["waits"].cpu_time, used["computes"].cpu_time) == (None, None)
+
+
 def test_two_tasks_with_a_subprocess_each(job):
     used, truth = measure(
         job,
