@@ -1,9 +1,9 @@
 """What we do ourselves is no task's, and every place that shows a task agrees."""
 
 import dataclasses
+import json
 import os
 import signal
-import json
 import sys
 from textwrap import dedent
 
