@@ -214,11 +214,13 @@ class Sharing:
         self._last = edge
         io_moved, blind = edge.io != self._given_io, False
         others = [other for other in self._lanes if other is not lane]
-        # Files first, since the other threads run on while we read them. Then their clocks and the process's figure
-        # together: what a thread uses between the two would pass for the workers'.
         ios = [other.peek_io(lane) if io_moved else None for other in others]
-        clocks = [calls.other_thread_cpu(other.native_id) for other in others]
+        # Reading a thread's clock brings its part of the process's figure up to date.
+        for other in others:
+            calls.other_thread_cpu(other.native_id)
         now = calls.process_usage() if others else edge.own
+        # The other threads can run at any point here. What they used after their clocks would pass for the workers'.
+        clocks = [calls.other_thread_cpu(other.native_id) for other in others]
         for other, clock, io in zip(others, clocks, ios, strict=True):
             if clock is not None:
                 self._saw(other, clock, io)

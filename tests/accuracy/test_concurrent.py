@@ -334,19 +334,22 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
     assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)
 
 
-def test_what_another_thread_uses_while_we_read_files_is_charged_once(job, tmp_path):
+def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job, tmp_path):
     # As plain Python: the compiled modules keep the GIL while they read.
     plain = tmp_path / "plain"
     shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=shutil.ignore_patterns("*.so"))
     used, truth = measure(
         job,
         """
-        pread, reading, ours = os.pread, threading.Event(), threading.get_ident()
-        def slow(*arguments):
-            if reading.is_set() and threading.get_ident() == ours:
-                pool.submit(burn, 0.05).result()
-            return pread(*arguments)
-        os.pread = slow
+        from instrument._kernel import calls
+        reading, ours = threading.Event(), threading.get_ident()
+        def slow(read):
+            def later(*arguments):
+                if reading.is_set() and threading.get_ident() == ours:
+                    pool.submit(burn, 0.05).result()
+                return read(*arguments)
+            return later
+        os.pread, calls.process_usage = slow(os.pread), slow(calls.process_usage)
         with ThreadPoolExecutor(1) as pool:
             other = task("other")
             began = pool.submit(lambda: (other.__enter__(), time.thread_time())[1]).result()
