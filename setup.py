@@ -14,7 +14,9 @@ COMPILED = [
     "instrument._capture.ledger",
     "instrument._capture.account",
     "instrument._capture.lanes",
+    "instrument._control.board",
     "instrument._kernel.own",
+    "instrument.integrations._dask_try",
 ]
 
 

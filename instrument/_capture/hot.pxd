@@ -13,6 +13,8 @@ cdef extern from "primitives.h":
         str name, bytes attributes,
     )
     bytes end_record "in_end_record"(uint64_t time, uint64_t span)
+    bytes note_record "in_note_record"(int kind, uint64_t time, uint64_t span, str text, bytes attributes)
+    str link_text "in_link_text"(uint64_t high, uint64_t low, uint64_t span, int flags)
     bytes simple_attributes "in_simple_attributes"(object data)
     object new_object "in_new_object"(object kind)
     object copy_as "in_copy_as"(object kind, object outer)
@@ -24,7 +26,7 @@ cdef extern from "primitives.h":
 
 cdef object _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
 cdef Py_ssize_t _MAX_NAME
-cdef int _SAMPLED, _RARE
+cdef int _SAMPLED, _RARE, _DELEGATED, _ATTRIBUTES, _LINK, _LINK_IDS
 
 cdef class Sink:
     cdef public object unforked, write
@@ -38,6 +40,9 @@ cdef class State:
     cdef public Sink recorder
     cdef public bint off
     cdef public object rare, null
+
+    @cython.locals(sink=Sink)
+    cpdef Sink started(self)
 
 cdef State _state
 
@@ -59,6 +64,15 @@ cdef class Span:
 
     @cython.locals(sink=Sink, record=bytes)
     cpdef object __exit__(self, kind, error, traceback)
+
+    cpdef bint _is_ours(self) except -1
+    cpdef _store(self, bytes records)
+    cpdef _keep(self, bytes records)
+    cpdef _conclude(self, attributes)
+    @cython.locals(number=uint64_t)
+    cpdef str _link(self)
+    @cython.locals(now=uint64_t, link=str)
+    cpdef _write_links(self, targets)
 
 @cython.locals(span=Span)
 cpdef object profile(event_type, extra_data=*)

@@ -22,6 +22,8 @@ _PROVIDER_SLOT = context.PROVIDER_SLOT
 _PROVIDER_NAME = context.PROVIDER_NAME
 _MAX_NAME = format.MAX_NAME
 _SAMPLED = format.SAMPLED
+_DELEGATED = format.DELEGATED
+_ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
 # A child of a span with one of these flags needs more than its ids.
 _RARE = format.DELEGATED | format.HAS_TRACE_STATE
 
@@ -64,6 +66,11 @@ class State:
         # Set by `spans.py`, which imports this module.
         self.rare: Any = None
         self.null: Any = None
+
+    def started(self) -> Any:
+        """The recorder, if this very process has started one."""
+        sink = self.recorder
+        return sink if sink is not None and byte_at(sink.unforked, 0) else None
 
 
 _state = State()
@@ -176,6 +183,40 @@ class Span:
             sink.ended += 1
         except BaseException as failure:
             _state.rare.interrupted(self, failure)
+
+    # For tasks.
+
+    def _is_ours(self) -> Any:
+        """False in a fork of the process that opened it."""
+        return byte_at(self.sink.unforked, 0) != 0
+
+    def _store(self, records: Any) -> None:
+        try:
+            store(self.sink.write, records)
+        except ValueError:
+            self.sink.append(records, 0)
+
+    def _keep(self, records: Any) -> None:
+        """Store them, and have a new segment restate them along with the span's beginning."""
+        self.record += records
+        self._store(records)
+
+    def _conclude(self, attributes: Any) -> None:
+        """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
+        if self.details is None and (encoded := simple_attributes(attributes)) is not None:
+            self._keep(note_record(_ATTRIBUTES, 0, self.id, "", encoded))
+        else:
+            self.set_attributes(attributes)
+
+    def _link(self) -> Any:
+        """Itself as a link's target."""
+        # Under a provider the id that the backend knows is its twin's.
+        number = self.get_span_context().span_id if self.flags & _DELEGATED else self.id
+        return link_text(self.high, self.low, number, self.flags & _SAMPLED)
+
+    def _write_links(self, targets: Any) -> None:
+        now = clock()
+        self._store(b"".join([note_record(_LINK, now, self.id, link[:_LINK_IDS], b"") for link in targets]))
 
     def __call__(self, function: Any) -> Any:
         return _state.rare.decorate(self, function)

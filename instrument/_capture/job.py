@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import StatusCode
 
 from instrument._capture import carry, recorder
-from instrument._capture.account import Edge
+from instrument._capture.account import Account, Edge
 from instrument._capture.lanes import Aside
 from instrument._capture.sink import Recorder
 from instrument._capture.task import Task
 from instrument._control import board, rendezvous
 from instrument._control.board import Seen
 from instrument._guard import guarded
-from instrument._journal import layout, reader, usage
+from instrument._journal import format, layout, reader, usage
 from instrument._kernel import cgroup, process
 
 # An `exec` hands the command our own peak as its starting mark.
@@ -44,7 +44,7 @@ class Job(Task):
                 if own.board is not None:
                     own.board.set_flag(board.WRAPPER)
                 # A job of a few tenths of a second should be sampled too.
-                if own.membership.sampled:
+                if own.sampled:
                     own.wait_for_sampler(0.5)
         super().__enter__()
         # We have one thread, and whatever it reads or writes from here on is the wrapper's.
@@ -52,8 +52,9 @@ class Job(Task):
         self._aside.__enter__()
         return self
 
-    def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*numbers[:2], 0, *numbers[3:7])
+    def _first_record(self, record: bytes) -> bytes:
+        numbers = format.numbers_in(record)
+        return format.with_numbers(record, (*numbers[:2], 0, *numbers[3:7]))
 
     def environ(self) -> dict[str, str]:
         return carry.environ() if self._span is not None else {}
@@ -88,8 +89,9 @@ class Job(Task):
             with guarded("waiting for the sampler"):
                 _let_the_sampler_see_deaths(own)
 
-    def _adjust(self, numbers: list[Any], seen: Seen | None, first: Edge, last: Edge) -> list[Any]:
-        figures, seen = dict(zip(usage.FIELDS, numbers, strict=True)), seen or Seen()
+    def _usage_record(self, record: bytes, account: Account, last: Edge) -> bytes:
+        figures = dict(zip(usage.FIELDS, format.numbers_in(record), strict=True))
+        first, seen = account.first, account.seen or Seen()
         own_peak = process.status(os.getpid()).peak or 0
         largest = self._ending.largest if (self._ending.largest or 0) > own_peak + _CLEARLY else None
         # A process that reset its mark told the kernel less than the truth, and its journal the truth.
@@ -97,8 +99,8 @@ class Job(Task):
         peak = max(largest or 0, int(seen.peak_memory or 0), *recorded) or None
         children = max(int(seen.max_children or 0), bool(self._ending.had_children))
         known = seen.max_children is not None or self._ending.had_children is not None
-        user = max(0.0, last.user - last.own[0] - (first.user - first.own[0]))
-        system = max(0.0, last.system - last.own[1] - (first.system - first.own[1]))
+        user = max(0.0, last.others_user - first.others_user)
+        system = max(0.0, last.others_system - first.others_system)
         # Windows keeps no totals for children that have ended.
         cpu = (None, None, None) if sys.platform == "win32" else (user, system, user + system)
         figures |= dict(zip(("cpu_user", "cpu_system", "cpu_time"), cpu, strict=True))
@@ -110,7 +112,7 @@ class Job(Task):
             "max_children": children if known else None,
             "max_threads": seen.max_threads,
         }
-        return list(figures.values())
+        return format.with_numbers(record, list(figures.values()))
 
 
 def _recorded_peaks(own: Recorder) -> list[int]:

@@ -2,13 +2,17 @@
 
 cimport cython
 
+from instrument._capture.account cimport Edge
+from instrument._kernel.calls cimport *
+
 @cython.final
 cdef class Lane:
     cdef public object native_id, stack, user, system, io, clock, seen_io, children, spawned, last_clock
-    cdef object _process_ours
-    cdef list _ours
+    cdef object _ours, _process_ours, _known
     cdef dict _files
-    cdef tuple _known
+    cdef double _known_at
 
-    cpdef disown(self, int index, count)
-    cpdef io_at(self, process_io)
+    cpdef disown(self, int index, long long count)
+    cpdef io_at(self, Edge edge)
+    @cython.locals(found=in_io)
+    cpdef _io_in(self, file, Lane reader)

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any
 
-from instrument._kernel.own import ProcFile, io_less
+from instrument._capture.account import Account, Edge
+from instrument._kernel.calls import *  # noqa: F403
+from instrument._kernel.own import ProcFile
 from instrument._kernel.process import Io
 
-if TYPE_CHECKING:
-    from instrument._capture.account import Account
-
+# ruff: noqa: F405
 # Beyond this many threads each opens its counters when it needs them, so that we never use up descriptors.
 _KEEP_OPEN = 32
 
 
+def no_io() -> memoryview:
+    """Four counts, in the order of `Io`."""
+    return memoryview(bytearray(32)).cast("q")
+
+
 class Lane:
-    def __init__(self, native_id: int, process_ours: Any) -> None:
+    def __init__(self, native_id: int, process_ours: memoryview) -> None:
         self.native_id = native_id
-        self._ours = [0, 0, 0, 0]
+        self._ours = no_io()
         self._process_ours = process_ours
         self._files: dict[str, ProcFile] = {}
-        self._known: tuple[Io | None, Io | None] = (None, None)
+        self._known: Io | None = None
+        self._known_at = -1.0
 
         # The rest is kept by `Sharing`.
         self.stack: list[Account] = []
@@ -40,8 +45,8 @@ class Lane:
 
     def disown(self, index: int, count: int) -> None:
         """Count bytes as ours, and so as no task's."""
-        self._ours[index] += count
-        self._process_ours[index] += count
+        add_to_word(self._ours, index, count)
+        add_to_word(self._process_ours, index, count)
 
     def _file(self, name: str) -> ProcFile:
         file = self._files.get(name)
@@ -57,21 +62,22 @@ class Lane:
         found = self._io_in(file, self)
         return self._io_in(file, self) if found is None and file.recover() else found
 
-    def io_at(self, process_io: Io | None) -> Io | None:
-        """As `read_io`, just after the process's was read. While that stands still, so does this."""
-        if process_io is None or process_io != self._known[0]:
-            self._known = process_io, self.read_io()
-        return self._known[1]
+    def io_at(self, edge: Edge) -> Io | None:
+        """As `read_io`, just after the edge was read. While the process's I/O stands still, so does this."""
+        if edge.own_io != self._known_at:
+            self._known, self._known_at = self.read_io(), edge.own_io
+        return self._known
 
     def peek_io(self, reader: Lane) -> Io | None:
         """As `read_io`, on the thread of `reader`."""
         return self._io_in(self._files.get("io") or ProcFile(f"/proc/self/task/{self.native_id}/io"), reader)
 
     def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
-        text = file.read()
-        found = io_less(text, self._ours, 0)
-        reader.disown(0, len(text))
-        return found
+        found = io_counts(file.descriptor, self._ours, 0)
+        reader.disown(0, found.size)
+        if isnan(found.read):
+            return None
+        return int(found.read), int(found.written), int(found.disk_read), int(found.disk_written)
 
     def read_children(self) -> bytes:
         """The pids of the children that this thread started and that nobody has waited for."""

@@ -11,20 +11,19 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from threading import get_ident
-from time import monotonic_ns
+from collections.abc import Iterator
 from typing import Any
 
 from instrument._capture.account import GENERATOR, PLAIN, Account, Edge
-from instrument._capture.lanes import Aside, Farewell, Lane
+from instrument._capture.lanes import Aside, Farewell, Lane, no_io
+from instrument._capture.primitives import *  # noqa: F403
 from instrument._capture.sharing import Sharing
 from instrument._control.board import RESETS, Board
+from instrument._journal.format import OVERLAPPED
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
-from instrument._kernel.calls import Rusage
+from instrument._kernel.calls import IoReading
 from instrument._kernel.own import Own
-from instrument._kernel.process import Io
 from instrument._kernel.tree import Descendants, Tree
 
 # ruff: noqa: F405
@@ -34,37 +33,36 @@ _PATIENCE = 5.0
 
 
 class Ledger:
-    def __init__(self, journal_bytes: Callable[[], int]) -> None:
+    def __init__(self) -> None:
         self._lock: Any = threading.RLock()
         self._turns, self._stuck_at, self._last_thread = 0, -1, 0
-        self.abandoned: list[tuple[Account, int, int]] = []
-        """Tasks that ended without the lock, each with its slot and its span's id."""
-        self.newly_overlapped: list[Account] = []
-        """For the caller of `open` to take."""
+        self._abandoned: list[Account] = []
+        """Tasks that ended without the lock."""
+        self.board: Board | None = None
+        self.journal_bytes = 0
+        """The resident memory that is our journal's."""
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
         self._published_resets = False
         self.process_peak = 0
         self.forks = 0
-        self._journal_bytes = journal_bytes
         self._own: Own = None  # type: ignore[assignment]
         self._main: Lane = None  # type: ignore[assignment]
-        self._board: Board | None = None
         self._tree = Tree(patience=0)
         self._local = threading.local()
         self._open: dict[Account, None] = {}
         self._innermost: Account | None = None
         self._sharing: Sharing | None = None
-        self._ours: Any = [0, 0, 0, 0]
+        self._ours = no_io()
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
         self._has_proc = False
 
-    def _start(self, board: Board | None) -> None:
+    def _start(self) -> None:
         """Put off until the first task, so that a program with only spans holds no descriptors."""
-        if board is not None:
+        if self.board is not None:
             # Kept where the sampler can take it out of its samples too.
-            self._board, self._ours = board, board.own_io()
+            self._ours = self.board.own_io()
         self._main = Lane(os.getpid(), self._ours)
         self._own = Own()
         self._has_proc = process.proc_is_ours()
@@ -74,7 +72,7 @@ class Ledger:
 
         That may be a daemon thread, frozen as the interpreter exits, or one whose signal handler waits for us.
         """
-        if (thread := get_ident()) != self._last_thread:
+        if (thread := thread_id()) != self._last_thread:
             self._wait_for_holder()
             self._last_thread = thread
         self._turns += 1
@@ -121,64 +119,85 @@ class Ledger:
             with Aside(lane):
                 yield
             after, io_after = reaped_usage(), self._process_io(lane)
-            if after != before:
-                self._our_user += after[0] - before[0]
-                self._our_system += after[1] - before[1]
-                self._our_faults += after[3] - before[3]
-                for index in range(4) if io_before and io_after else ():
-                    self._ours[index] += io_after[index] - io_before[index]  # type: ignore[index]
+            if after.faults != before.faults or after.user + after.system != before.user + before.system:
+                self._our_user += after.user - before.user
+                self._our_system += after.system - before.system
+                self._our_faults += after.faults - before.faults
+                if not isnan(io_before.read + io_after.read):
+                    self._ours[0] += int(io_after.read - io_before.read)
+                    self._ours[1] += int(io_after.written - io_before.written)
+                    self._ours[2] += int(io_after.disk_read - io_before.disk_read)
+                    self._ours[3] += int(io_after.disk_written - io_before.disk_written)
 
-    def open(self, kind: int, parent: Account | None, board: Board | None) -> Account:
-        """The caller has its `turn`, as for `close`."""
-        if self._own is None:
-            self._start(board)
-        if self.abandoned:
-            self.drop_abandoned()
-        lane, edge = self._lane(), Edge()
+    def open(self, account: Account, interval: float, per_task: bool, gpu: bytes) -> int:
+        """Asks for samples at this `interval`, unless that is 0. Returns the process's peak so far."""
+        with self.turn():
+            if self._own is None:
+                self._start()
+            if self._abandoned:
+                self._drop_abandoned()
+            lane = account.home = self._lane()
+            self._read_first(account, lane)
+            parent = account.parent
+            while parent is not None and parent not in self._open:
+                parent = account.parent = parent.parent
+            nested = account.kind == PLAIN and parent is self._innermost and (parent is None or parent.home is lane)
+            try:
+                account.is_open = True
+                if nested and self._sharing is None:
+                    self._innermost = account
+                else:
+                    for other in self._share(account).open(account):
+                        other.note_sharing(OVERLAPPED)
+                self._open[account] = None
+                # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
+                if interval and self.board is not None:
+                    account.slot = self.board.post(account.span_id, interval, per_task, gpu)
+            except BaseException:
+                self._drop(account)
+                raise
+        return self.process_peak
+
+    def _read_first(self, account: Account, lane: Lane) -> None:
+        edge = account.first = Edge.__new__(Edge)
         any_child = has_children()
-        self._read_counters(edge, lane, any_child, None)
+        self._read_counters(edge, lane, any_child)
+        self._read_own_usage(edge)
         self._read_memory(edge, lane)
-        exact = edge.mark is not None and edge.resident is not None and edge.mark <= edge.resident + _SLACK
-        if any_child or not exact:
-            exact = exact or self._reset_mark(edge, lane)
+        account.exact = edge.mark <= edge.resident + _SLACK
+        if any_child or not account.exact:
+            account.exact = account.exact or self._reset_mark(edge, lane)
             # Again, so that the cost of all this is not the task's.
-            self._read_counters(edge, lane, any_child, None)
-        if self.resets != self._published_resets and board is not None:
-            board.set_flag(RESETS, self.resets)
+            self._read_counters(edge, lane, any_child)
+            self._read_own_usage(edge)
+        if self.resets != self._published_resets and self.board is not None:
+            self.board.set_flag(RESETS, self.resets)
             self._published_resets = self.resets
+        cpu = thread_cpu(True)
+        account.thread_user, account.thread_system, account.thread_io = cpu.user, cpu.system, lane.io_at(edge)
 
-        while parent is not None and parent not in self._open:
-            parent = parent.parent
-        account = Account(kind, parent, lane, edge)
-        account.exact = exact
-        account.thread_cpu = thread_cpu(True)
-        account.thread_io = lane.io_at(edge.io)
-        nested = kind == PLAIN and parent is self._innermost and (parent is None or parent.home is lane)
-        try:
-            if nested and self._sharing is None:
-                self._innermost = account
-            else:
-                self.newly_overlapped += self._share(account).open(account)
-            self._open[account] = None
-        except BaseException:
-            self.drop(account)
-            raise
-        return account
-
-    def drop(self, account: Account) -> None:
+    def abandon(self, account: Account) -> None:
         """Forget a task whose edge was interrupted. Left open, it would overlap every later one."""
+        self._abandoned.append(account)
+        with self.turn():
+            self._drop_abandoned()
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            self._drop(self._abandoned.pop())
+
+    def _drop(self, account: Account) -> None:
         account.is_open, account.span = False, None
         self._open.pop(account, None)
         if self._sharing is not None:
             self._sharing.drop(account)
         self._stop_sharing_if_over()
+        self._withdraw(account)
 
-    def drop_abandoned(self) -> None:
-        while self.abandoned:
-            account, slot, span = self.abandoned.pop()
-            self.drop(account)
-            if slot and self._board is not None:
-                self._board.withdraw(slot, span)
+    def _withdraw(self, account: Account) -> None:
+        if (slot := account.slot) and self.board is not None:
+            account.slot = 0
+            account.seen = self.board.withdraw(slot, account.span_id)
 
     def _stop_sharing_if_over(self) -> None:
         if self._sharing is None or self._sharing.is_over():
@@ -186,27 +205,29 @@ class Ledger:
 
     def _share(self, newest: Account) -> Sharing:
         if self._sharing is None:
-            self._sharing = Sharing(self._open, self._innermost or newest, self._main, self._board)
+            self._sharing = Sharing(self._open, self._innermost or newest, self._main, self.board)
         return self._sharing
 
     def close(self, account: Account) -> Edge:
-        edge, first = Edge(), account.first
-        mine, edge.time = process_usage(), monotonic_ns()
-        lane = self._lane()
-        self._read_counters(edge, lane, has_children(), mine)
-        if self._sharing is None and account is self._innermost:
-            del self._open[account]
-            self._innermost = account.parent
-        else:
-            self._share(account).close(account, edge, lane)
-            self._stop_sharing_if_over()
-        account.is_open, account.span = False, None
+        edge, first = Edge.__new__(Edge), account.first
+        with self.turn():
+            self._read_own_usage(edge)
+            lane = self._lane()
+            self._read_counters(edge, lane, has_children())
+            if self._sharing is None and account is self._innermost:
+                del self._open[account]
+                self._innermost = account.parent
+            else:
+                self._share(account).close(account, edge, lane)
+                self._stop_sharing_if_over()
+            account.is_open, account.span = False, None
 
-        self._read_memory(edge, lane)
-        if edge.mark is not None and first.mark is not None and edge.mark > first.mark:
-            account.peak, account.exact = max(account.peak, edge.mark), True
-        elif edge.own[3] == first.own[3] and edge.own[3]:
-            account.exact = True  # With no page fault, nothing has become resident.
+            self._read_memory(edge, lane)
+            if edge.mark > first.mark:
+                account.peak, account.exact = max(account.peak, edge.mark), True
+            elif edge.faults == first.faults and edge.faults:
+                account.exact = True  # With no page fault, nothing has become resident.
+            self._withdraw(account)
         return edge
 
     def suspend(self, account: Account) -> None:
@@ -224,10 +245,11 @@ class Ledger:
         if account.kind != GENERATOR:
             return None
         edge = Edge()
-        self._read_counters(edge, lane, has_children(), None)
+        self._read_counters(edge, lane, has_children())
+        self._read_own_usage(edge)
         return edge
 
-    def _process_io(self, lane: Lane) -> Io | None:
+    def _process_io(self, lane: Lane) -> IoReading:
         found = self._own.io(self._ours)
         self._disown_reads(lane)
         return found
@@ -242,57 +264,58 @@ class Ledger:
             edge.blind = self._has_proc and root is None  # Such as with no descriptor to spare.
             return self._tree.descendants(root) if root else Descendants()
 
-    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool, mine: Rusage | None) -> None:
-        """Our own CPU is read on the task's side of the rest: last as it begins, and beforehand as it ends."""
-        reaped = reaped_usage()
+    def _read_own_usage(self, edge: Edge) -> None:
+        """On the task's side of the other counters: after them as it begins, and before them as it ends."""
+        mine, edge.time = process_usage(), clock()
+        edge.own_user, edge.own_system, edge.most_resident = mine.user, mine.system, mine.peak
+        edge.faults, edge.voluntary, edge.involuntary = mine.faults, mine.voluntary, mine.involuntary
+
+    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool) -> None:
+        """The I/O, and what children have used."""
+        reaped, tree = reaped_usage(), None
         if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
             for _ in range(5):
                 tree = self._descendants(edge, lane)
-                io, before, reaped = self._process_io(lane), reaped, reaped_usage()
-                if reaped == before:
+                io, faults, reaped = self._process_io(lane), reaped.faults, reaped_usage()
+                if reaped.faults == faults:
                     break
-            user, system = tree.user, tree.system
-            edge.tree, edge.children, edge.io = tree, len(tree.alive), io and process.plus(io, tree.io)
         else:
-            user = system = 0.0
-            edge.blind = False
-            edge.tree, edge.children, edge.io = None, 0, self._process_io(lane)
-        if mine is None:
-            edge.time, mine = monotonic_ns(), process_usage()
-        edge.own = mine
-        edge.reaped_peak, edge.reaped_faults = reaped[2], reaped[3] - self._our_faults
-        edge.user = mine[0] + reaped[0] - self._our_user + user
-        edge.system = mine[1] + reaped[1] - self._our_system + system
-        edge.forks = self.forks
+            edge.blind, io = False, self._process_io(lane)
+        edge.tree, edge.children, edge.forks = tree, 0, self.forks
+        edge.reaped_peak, edge.reaped_faults = reaped.peak, reaped.faults - self._our_faults
+        edge.others_user, edge.others_system = reaped.user - self._our_user, reaped.system - self._our_system
+        edge.read, edge.written, edge.disk_read, edge.disk_written = io.read, io.written, io.disk_read, io.disk_written
+        edge.own_io = io.read + io.written + io.disk_read + io.disk_written
+        if tree is not None:
+            edge.add_tree(tree)
 
     def _read_memory(self, edge: Edge, lane: Lane) -> None:
-        own, journal = self._own, self._journal_bytes()
-        memory, mark = own.memory(), own.peak(edge.own)
-        edge.threads, edge.child_marks = own.threads(edge.own[3]), None
+        own = self._own
+        edge.journal = journal = self.journal_bytes
+        resident, files = own.memory()
+        edge.memory = edge.resident = resident - journal
+        edge.resident_files = files - journal
+        edge.mark = own.peak(edge.most_resident, edge.faults) - journal
+        edge.threads, edge.child_marks = own.threads(edge.faults), None
         self._disown_reads(lane)
-        if memory is None:
-            edge.memory, edge.resident, edge.resident_files = None, None, 0
-        else:
-            edge.memory = edge.resident = memory[0] - journal
-            edge.resident_files = memory[1] - journal
-            if edge.tree is not None and edge.tree.alive:
-                with Aside(lane):
-                    if root := process.stat(os.getpid()):
-                        edge.memory = max(edge.resident, self._tree.memory((root, *edge.tree.alive)) - journal)
-                    edge.child_marks = self._tree.marks(edge.tree.alive)
-        if mark is None:
-            edge.mark = None
-        else:
-            edge.mark = mark = mark - journal
-            if mark > self.process_peak:
-                self.process_peak = mark
+        if edge.mark > self.process_peak:
+            self.process_peak = int(edge.mark)
+        if edge.children and not isnan(resident):
+            self._read_tree_memory(edge, lane)
+
+    def _read_tree_memory(self, edge: Edge, lane: Lane) -> None:
+        alive = edge.tree.alive if edge.tree else ()
+        with Aside(lane):
+            if root := process.stat(os.getpid()):
+                edge.memory = max(edge.resident, self._tree.memory((root, *alive)) - self.journal_bytes)
+            edge.child_marks = self._tree.marks(alive)
 
     def _reset_mark(self, edge: Edge, lane: Lane) -> bool:
         """Whether the mark now stands at what is resident."""
-        if edge.mark is None or not self.resets:
+        if isnan(edge.mark) or not self.resets:
             return False
-        own, journal = self._own, self._journal_bytes()
+        own, journal = self._own, self.journal_bytes
         old = own.reset_peak()
         self._disown_reads(lane)
         if old is None:
@@ -302,11 +325,12 @@ class Ledger:
         old -= journal
         self.process_peak = max(self.process_peak, old)
         for account in reversed(self._open):
-            if old > max(account.first.mark or 0, account.peak):
+            if old > account.peak and not old <= account.first.mark:
                 account.peak, account.exact = old, True
             elif account.peak >= old:
                 break  # Older tasks have seen all that this one has.
-        edge.mark = (own.peak(process_usage()) or 0) - journal
+        used = process_usage()
+        edge.mark = own.peak(used.peak, used.faults) - journal
         self._disown_reads(lane)
         # A kernel that only imitates Linux may take the write and do nothing.
         return edge.mark != old

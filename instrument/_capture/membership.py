@@ -23,8 +23,6 @@ class Membership:
     def __init__(self, ledger: Ledger) -> None:
         self.control: Control | None = None
         self.board: Board | None = None
-        self.sampled = False
-        """Something needs the sampler, so it is kept running."""
         self.waits = True
         """It began the run, or this host's part of it, and so waits for export at exit."""
         self._ledger = ledger
@@ -60,7 +58,6 @@ class Membership:
 
     def want_sampler(self) -> bool:
         """Start the sampler, or wake it, or replace it."""
-        self.sampled = True
         with guarded("starting the sampler"):
             if self.control is not None:
                 with self._ledger.aside():

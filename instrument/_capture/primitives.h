@@ -103,23 +103,30 @@ static inline PyObject *in_note_record(int kind, uint64_t time, uint64_t span, P
     return in_text_record(kind, 0, time, span, NULL, 0, 4, text, attributes);
 }
 
-/* `numbers` is a list or a tuple. */
-static inline PyObject *in_numbers_record(int kind, uint64_t time, uint64_t span, PyObject *numbers) {
-    Py_ssize_t count = PySequence_Fast_GET_SIZE(numbers), size = IN_HEAD + 8 * count + IN_CHECKSUM;
+static inline PyObject *in_doubles_record(int kind, uint64_t time, uint64_t span, const double *numbers, size_t bytes) {
+    Py_ssize_t size = IN_HEAD + (Py_ssize_t)bytes + IN_CHECKSUM;
     PyObject *record = PyBytes_FromStringAndSize(NULL, size);
     if (!record) return NULL;
-    char *at = in_put_head(PyBytes_AS_STRING(record), kind, 0, (uint32_t)size, time, span);
-    for (Py_ssize_t index = 0; index < count; index++) {
-        PyObject *item = PySequence_Fast_GET_ITEM(numbers, index);
-        double number = item == Py_None ? Py_NAN : PyLong_Check(item) ? PyLong_AsDouble(item) : PyFloat_AsDouble(item);
-        if (number == -1.0 && PyErr_Occurred()) {
-            Py_DECREF(record);
-            return NULL;
-        }
-        at = in_put(at, &number, 8);
-    }
-    in_seal(PyBytes_AS_STRING(record), at);
+    char *start = PyBytes_AS_STRING(record);
+    in_seal(start, in_put(in_put_head(start, kind, 0, (uint32_t)size, time, span), numbers, bytes));
     return record;
+}
+
+/* A macro, so that each number is converted from its own C type. */
+#define in_numbers_record(kind, time, span, ...) \
+    in_doubles_record(kind, time, span, (double[]){__VA_ARGS__}, sizeof((double[]){__VA_ARGS__}))
+
+static inline char *in_put_hex(char *at, uint64_t number, int digits) {
+    while (digits--) *at++ = "0123456789abcdef"[number >> 4 * digits & 15];
+    return at;
+}
+
+static inline PyObject *in_link_text(uint64_t high, uint64_t low, uint64_t span, int flags) {
+    PyObject *text = PyUnicode_New(3 * 16 + 2, 127);
+    if (!text) return NULL;
+    char *at = in_put_hex(in_put_hex(PyUnicode_DATA(text), high, 16), low, 16);
+    in_put_hex(in_put_hex(at, span, 16), (uint64_t)flags, 2);
+    return text;
 }
 
 static inline int in_is_short_ascii(PyObject *text) {
@@ -151,7 +158,7 @@ static char *in_put_tuple(char *at, const char *full, PyObject *items) {
     return at;
 }
 
-static PyObject *in_simple_attributes(PyObject *data) {
+static inline PyObject *in_simple_attributes(PyObject *data) {
     char buffer[IN_MOST_BYTES + IN_LONGEST_PAIR], *at = buffer, *full = buffer + IN_MOST_BYTES;
     PyObject *key, *value;
     Py_ssize_t position = 0;
@@ -223,7 +230,7 @@ static void in_check_mmap(void) {
     Py_XDECREF(module);
 }
 
-static void in_reseed(PyObject *seed) {
+static inline void in_reseed(PyObject *seed) {
     if (PyBytes_Check(seed) && PyBytes_GET_SIZE(seed) >= (Py_ssize_t)sizeof in_state)
         memcpy(in_state, PyBytes_AS_STRING(seed), sizeof in_state);
     in_state[0] |= 1; /* All zeros would stay all zeros. */

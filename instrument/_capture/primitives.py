@@ -12,6 +12,7 @@ import sys
 import threading
 from _random import Random as _Generator
 from _thread import get_ident as thread_id
+from math import isnan
 from time import monotonic_ns as clock
 from typing import Any
 from zlib import crc32
@@ -25,6 +26,8 @@ __all__ = [
     "clock",
     "copy_as",
     "end_record",
+    "isnan",
+    "link_text",
     "lookup",
     "new_object",
     "note_record",
@@ -116,7 +119,15 @@ def end_record(time: int, span: int) -> bytes:
 
 
 note_record = format.note
-numbers_record = format.numbers
+
+
+def numbers_record(kind: int, time: int, span: int, *numbers: float) -> bytes:
+    return format.record(kind, time, span, struct.pack(f"<{len(numbers)}d", *numbers))
+
+
+def link_text(high: int, low: int, span: int, flags: int) -> str:
+    """A link's target as it travels through an engine: the text of its record, and then the trace flags."""
+    return f"{high:016x}{low:016x}{span:016x}{flags:02x}"
 
 
 def simple_attributes(data: Any) -> bytes | None:

@@ -14,7 +14,6 @@ from instrument import _settings
 from instrument._capture import context, recorder, spans
 from instrument._capture.carry import Carrier, Under, carrier
 from instrument._capture.hot import Span, profile
-from instrument._capture.links import link_to
 from instrument._capture.task import Task
 from instrument._guard import guarded
 
@@ -24,7 +23,6 @@ __all__ = [
     "ExportVariables",
     "Under",
     "carrier",
-    "link_to",
     "name_worker",
     "record",
     "submitter",
@@ -64,7 +62,7 @@ class ExportVariables:
 
 
 class EngineTask(Task):
-    """A monitored task whose span has links, each as `link_to` gave it."""
+    """A monitored task whose span has links, each as `Span._link` gave it."""
 
     def __init__(self, name: str, attributes: Mapping[str, Any], links: Sequence[str] = ()) -> None:
         super().__init__(name, attributes)

@@ -41,7 +41,7 @@ class Sharing:
         self._board = board
         self._last = first = innermost.first
         # What was used on the threads in `_lanes`, and what else has been given out. The rest is still to be split.
-        self._given = first.own[0] + first.own[1]
+        self._given = first.own_user + first.own_system
         self._given_io = first.io
         self._suspects: list[Account] = []
         """Several tasks, any of which may have started a subprocess that came and went unseen."""
@@ -59,7 +59,7 @@ class Sharing:
 
         lane = innermost.home
         lane.stack = list(accounts)
-        lane.user, lane.system = innermost.thread_cpu
+        lane.user, lane.system = innermost.thread_user, innermost.thread_system
         lane.io = innermost.thread_io
         self._lanes: dict[Lane, None] = {}
         """The threads that run tasks or have run some. They are not anyone's workers."""
@@ -86,7 +86,7 @@ class Sharing:
     def open(self, account: Account) -> list[Account]:
         """Returns the tasks that have become overlapped."""
         lane, edge = account.home, account.first
-        self._charge(lane, account.thread_cpu, account.thread_io, edge.tree is not None)
+        self._charge(lane, (account.thread_user, account.thread_system), account.thread_io, edge.tree is not None)
         self._split(edge, lane)
         above, parent = set(), account.parent
         if parent is not None:
@@ -170,7 +170,7 @@ class Sharing:
         if edge is None:
             self._charge(lane, calls.thread_cpu(False), lane.read_io(), True)
         else:
-            self._charge(lane, calls.thread_cpu(True), lane.io_at(edge.io), edge.tree is not None)
+            self._charge(lane, calls.thread_cpu(True), lane.io_at(edge), edge.tree is not None)
             self._split(edge, lane)
 
     def _charge(self, lane: Lane, cpu: tuple[float, float], io: Io | None, any_child: bool) -> None:
@@ -212,13 +212,14 @@ class Sharing:
         if len(self._open) > 4 and edge.user + edge.system - last.user - last.system < _SPLIT_EVERY * len(self._open):
             return
         self._last = edge
-        io_moved, blind = edge.io != self._given_io, False
+        all_io = edge.io
+        io_moved, blind = all_io != self._given_io, False
         others = [other for other in self._lanes if other is not lane]
         ios = [other.peek_io(lane) if io_moved else None for other in others]
         # Reading a thread's clock brings its part of the process's figure up to date.
         for other in others:
             calls.other_thread_cpu(other.native_id)
-        now = calls.process_usage() if others else edge.own
+        used = sum(calls.process_usage()[:2]) if others else edge.own_user + edge.own_system
         # The other threads can run at any point here. What they used after their clocks would pass for the workers'.
         clocks = [calls.other_thread_cpu(other.native_id) for other in others]
         for other, clock, io in zip(others, clocks, ios, strict=True):
@@ -230,7 +231,7 @@ class Sharing:
             else:
                 blind = True
         # Where we cannot read another task's thread, what it has used would pass for the workers'.
-        workers = 0.0 if blind else max(0.0, now[0] + now[1] - self._given)
+        workers = 0.0 if blind else max(0.0, used - self._given)
         self._given += workers
         candidates = [account for account in self._open if account.running or account.kind != GENERATOR]
         candidates = [account for account in candidates if not account.children] or candidates
@@ -248,8 +249,8 @@ class Sharing:
             takers = self._split_children(edge, last, lately)
         if not takers and len(candidates) == 1 and not candidates[0].overlapped:
             takers = {candidates[0]: 1.0}
-        if edge.io is not None and self._given_io is not None and edge.io != self._given_io:
-            a, b, c, d = (max(0, count) for count in minus(edge.io, self._given_io))
+        if all_io is not None and self._given_io is not None and all_io != self._given_io:
+            a, b, c, d = (max(0, count) for count in minus(all_io, self._given_io))
             self._given_io = plus(self._given_io, (a, b, c, d))
             for account in self._suspects if max(a, b, c, d) > _MUCH_IO else ():
                 account.io = None
@@ -307,7 +308,7 @@ def _branches(edge: Edge) -> Mapping[int, Branch]:
 
 
 def _of_children(edge: Edge) -> float:
-    return edge.user + edge.system - edge.own[0] - edge.own[1]
+    return edge.others_user + edge.others_system
 
 
 def _used(account: Account) -> float:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 import os
 import sys
 import threading
@@ -15,9 +13,9 @@ from opentelemetry import trace
 
 from instrument import _settings
 from instrument._capture import context, facts, flush, gpu, lineage, nvtx, origin, place, recorder
-from instrument._capture.hot import Sink
 from instrument._capture.ledger import Ledger
 from instrument._capture.membership import Membership
+from instrument._capture.task import TaskSink
 from instrument._control import board
 from instrument._guard import guarded
 from instrument._journal import format, layout
@@ -31,7 +29,7 @@ _IDLE_INTERVAL = 1.0
 _PEAK_STEP = 1 << 20
 
 
-class Recorder(Sink):
+class Recorder(TaskSink):
     def __init__(self, settings: Settings, *, exports: bool = True) -> None:
         super().__init__(mapping.fork_flag())
         self.settings = settings
@@ -39,7 +37,8 @@ class Recorder(Sink):
         self.may_export = exports and not os.path.basename(settings.root).startswith(_settings.CAPTURE_PREFIX)
         self.exports = self.may_export and _settings.exporting()
         self.facts = facts.of_this_process() | {"exports": self.exports}
-        self.ledger = Ledger(functools.partial(operator.attrgetter("writer.mapped"), self))
+        self.ledger = Ledger()
+        self.sampled = False
         self.delegated: set[int] = set()
         self.nvtx: nvtx.Domain | None = None
         self._threads: dict[int, bytes] = {}
@@ -54,7 +53,7 @@ class Recorder(Sink):
         with guarded("preparing the sampler"):
             member.join(self.writer.journal, self.place, settings, self.facts)
         self.board, self.control, self.waits = member.board, member.control, member.waits
-        self.want_sampler, self.wait_for_sampler = member.want_sampler, member.wait_for_sampler
+        self.ledger.board, self.wait_for_sampler = member.board, member.wait_for_sampler
         self._prepare_roots()
         if nvtx.attached():
             with guarded("starting NVTX"):
@@ -93,7 +92,7 @@ class Recorder(Sink):
         """Take on new settings that leave the place of the recording as it is."""
         if settings.max_size != self.settings.max_size:
             self.writer.limit(settings.max_size)
-        self.settings = settings
+        self.settings, self.mode, self.interval = settings, settings.sampler, settings.interval
         self.plain = self.nvtx is None and not settings.gpu_sync
         self.gpu = gpu.wanted(settings)
         if self.board is not None:
@@ -107,6 +106,10 @@ class Recorder(Sink):
             self.want_sampler()
         self.due = time.monotonic_ns() + _CHECK_EVERY_NS
 
+    def want_sampler(self) -> bool:
+        self.sampled = True
+        return self.membership.want_sampler()
+
     def pause(self) -> None:
         """Recording was turned off, so only the tasks that are still open are sampled."""
         if self.unforked[0]:
@@ -114,6 +117,7 @@ class Recorder(Sink):
             self._publish()
 
     def _publish(self) -> None:
+        self.ledger.journal_bytes = self.writer.mapped
         if self.board is not None:
             idle = self.settings.enabled and self.settings.sampler != "off" and not self._unsampled_tasks
             self.board.set_number(board.IDLE_INTERVAL, idle * max(_IDLE_INTERVAL, self.settings.interval))
@@ -171,7 +175,7 @@ class Recorder(Sink):
                 with self.ledger.aside():
                     self.writer.check()
                 self._follow_writer()
-                if self.membership.sampled:
+                if self.sampled:
                     self.want_sampler()
 
     def wait_for_gpu(self) -> None:

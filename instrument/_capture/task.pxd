@@ -1,34 +1,45 @@
-# The C types of task.py.
+# The C types of task.py. The ledger is not among them, since that would load it at import.
 
 cimport cython
-from libc.stdint cimport uint64_t
 
 from instrument._capture.account cimport Account, Edge
-from instrument._capture.hot cimport Sink, Span
+from instrument._capture.hot cimport Sink, Span, State
 
 cdef extern from "primitives.h":
-    bytes note_record "in_note_record"(int kind, uint64_t time, uint64_t span, str text, bytes attributes)
-    bytes numbers_record "in_numbers_record"(int kind, uint64_t time, uint64_t span, object numbers)
-    bytes simple_attributes "in_simple_attributes"(object data)
+    int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1
+    object lookup "in_lookup"(object mapping, object key, object missing)
 
-cdef object _modules, _set_item, _TASK_KEY, _UNKNOWN
+cdef object _modules, _TASK_KEY, _UNKNOWN, _PROVIDER_SLOT, _PROVIDER_NAME, profile
+cdef State state
+cdef int PLAIN, GENERATOR, FIRST, FINAL
 
-cdef _keep(Span span, bytes records)
-@cython.locals(link=str)
-cdef _write_links(Span span, targets)
+cdef class TaskSink(Sink):
+    cdef public object ledger
+    cdef public str mode
+    cdef public double interval, peak_due
+    cdef public bint gpu, sampled
 
 cdef class Task:
-    cdef public object _name, _span, _links
-    cdef object _attributes, _interval, _sampler, _on_finish, _kind, _slot, _gpu, _mode, _turn, _numbers, _usage
-    cdef object __weakref__
+    cdef public object _name, _links
+    cdef public Span _span
     cdef public Account _account
+    cdef public bint _may_await
+    cdef object _attributes, _interval, _sampler, _on_finish, _gpu, _turn, _record, _usage
+    cdef str _mode
+    cdef int _kind
+    cdef object __weakref__
 
+    cdef _prepare(self, name, attributes, interval, sampler, on_finish)
+    cpdef __enter__(self)
+    @cython.locals(span=Span)
     cpdef _make_span(self, name)
+    @cython.locals(account=Account, mode=str, shared=bint, per_task=bint, interval=double, process_peak=double)
+    cdef _open(self, TaskSink sink, Span span)
+    @cython.locals(span=Span, account=Account, unclosed=bint, measured=bint)
+    cpdef __exit__(self, kind, error, traceback)
+    @cython.locals(last=Edge, slot=Py_ssize_t, record=bytes)
+    cpdef _close(self, TaskSink sink, Span span, Account account)
     @cython.locals(span=Span)
     cpdef _conclude(self, attributes)
-    @cython.locals(account=Account, first=Edge)
-    cdef _open(self, Sink sink, Span span)
-    @cython.locals(last=Edge)
-    cpdef _close(self, Sink sink, Span span, Account account)
-    cpdef _first_numbers(self, numbers)
-    cpdef _adjust(self, numbers, seen, first, last)
+    cpdef bytes _first_record(self, bytes record)
+    cpdef bytes _usage_record(self, bytes record, Account account, Edge last)

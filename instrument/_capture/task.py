@@ -10,17 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from opentelemetry.trace import SpanContext, TraceFlags
+
 from instrument import _settings
-from instrument._capture import context, gpu, links, nvtx, recorder, spans, values, wrap
+from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
 from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
-from instrument._capture.hot import Span, profile, state
+from instrument._capture.hot import Sink, Span, profile, state
 from instrument._capture.primitives import *  # noqa: F403
 from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
+from instrument._journal.format import FINAL, FIRST
 from instrument._journal.usage import Usage
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
+    from instrument._capture.ledger import Ledger
     from instrument._capture.sink import Recorder
 
 # ruff: noqa: F405
@@ -28,12 +32,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
 _modules = sys.modules
 _TASK_KEY = context.TASK_KEY
-_set_item = dict.__setitem__  # A context refuses to be changed, but nobody else has seen this one yet.
+_PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
 _GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
+
+
+class TaskSink(Sink):
+    """What every task needs from the recorder of its process, beyond what its span does."""
+
+    ledger: Ledger
+    mode: SamplerMode
+    interval: float
+    gpu: bool
+    sampled: bool
+    """Something needs the sampler, so it is kept running."""
+    peak_due: int
+    """The process's peak is recorded once it is above this."""
 
 
 class _Turn:
@@ -67,6 +84,16 @@ class Task:
         sampler: SamplerMode | None = None,
         on_finish: Callable[[Usage], object] | None = None,
     ) -> None:
+        self._prepare(name, attributes, interval, sampler, on_finish)
+
+    def _prepare(
+        self,
+        name: str | None,
+        attributes: Mapping[Any, Any] | None,
+        interval: float | None,
+        sampler: SamplerMode | None,
+        on_finish: Callable[[Usage], object] | None,
+    ) -> None:
         self._name = name
         self._attributes = attributes
         self._interval = interval
@@ -74,21 +101,20 @@ class Task:
         self._on_finish = on_finish
         self._links: Sequence[str] = ()
         self._kind = PLAIN
+        self._may_await = True
         self._span: Any = None
         self._account: Account | None = None
-        self._slot = 0
         self._gpu: gpu.TaskGpu | None = None
         self._mode: SamplerMode = "shared"
         self._turn: _Turn | None = None
-        self._numbers: list[Any] | None = None
+        self._record: bytes | None = None
         self._usage = _UNKNOWN
 
     @property
     def usage(self) -> Usage:
         """What the task used. Every figure is `None` until it has ended, and while recording is off."""
-        if (numbers := self._numbers) is not None:
-            self._usage = usage.from_numbers([None if number != number else number for number in numbers])
-            self._numbers = None
+        if (record := self._record) is not None:
+            self._usage, self._record = usage.from_numbers(format.numbers_in(record)), None
         return self._usage
 
     def __call__(self, function: F) -> F:
@@ -105,8 +131,8 @@ class Task:
         name = self._name if self._name is not None else sys._getframe(_CALLER).f_code.co_name
         try:
             try:
-                sink = state.recorder
-                if sink is None or not sink.unforked[0]:
+                sink = state.started()
+                if sink is None:
                     sink = recorder.current(sampled=self._sampler != "off")
                 if sink is not None:
                     self._open(sink, self._make_span(name))
@@ -122,45 +148,44 @@ class Task:
         span: Span = profile(name, self._attributes)
         if self._attributes is not None and "name" in self._attributes:
             spans.details_of(span).renames = False
-        if self._links and context.PROVIDER_SLOT.get(context.PROVIDER_NAME, True) is not None:
-            spans.details_of(span).links = tuple(map(links.parse, self._links))
+        if self._links and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is not None:
+            spans.details_of(span).links = tuple(map(_parse_link, self._links))
         return span
 
     def _open(self, sink: Recorder, span: Span) -> None:
-        self._mode = mode = self._sampler or sink.settings.sampler
-        if mode != "off" and not sink.membership.sampled:
+        self._mode = mode = self._sampler or sink.mode
+        shared = mode == "shared"
+        per_task = not shared and mode == "per-task"
+        if (shared or per_task) and not sink.sampled:
             sink.want_sampler()
         if span.__enter__() is not span:
             return
         self._span = span
         if self._links:
-            _write_links(span, self._links)
-        ledger, board = sink.ledger, sink.board
-        interval = self._interval or sink.settings.interval
-        if mode == "per-task" and board is not None:
+            span._write_links(self._links)
+        interval = sink.interval if self._interval is None else self._interval
+        if per_task and sink.board is not None:
             sink.wait_for_sampler(_BOOT_WAIT)
         if sink.gpu:
-            with guarded("reading the GPU"), ledger.aside():
-                self._gpu = gpu.TaskGpu()
-        with ledger.turn():
-            self._account = account = ledger.open(self._kind, span.inner.get(_TASK_KEY), board)
-            account.span = span
-            while ledger.newly_overlapped:
-                _note_sharing(ledger.newly_overlapped.pop(), format.OVERLAPPED)
-            # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
-            if mode != "off" and board is not None:
-                self._slot = board.post(span.id, interval, mode == "per-task", self._gpu.request if self._gpu else b"")
-        _set_item(span.inner, _TASK_KEY, account)
-        first = account.first
-        _keep(span, numbers_record(format.FIRST, first.time, span.id, self._first_numbers(first.numbers())))
+            self._open_gpu(sink)
+        account = Account.__new__(Account)
+        account.prepare(self._kind, lookup(span.inner, _TASK_KEY, None), span)
+        self._account, request = account, b"" if self._gpu is None else self._gpu.request
+        process_peak = sink.ledger.open(account, interval if shared or per_task else 0.0, per_task, request)
+        set_item(span.inner, _TASK_KEY, account)  # Nobody else has seen this context yet.
+        span._keep(self._first_record(account.first.record(FIRST, span.id)))
         if self._kind == GENERATOR:
-            _note_sharing(account, format.SUSPENDS)
-        if mode != "shared" or self._interval is not None or ledger.process_peak > sink.peak_due:
+            account.note_sharing(format.SUSPENDS)
+        if not shared or self._interval is not None or process_peak > sink.peak_due:
             sink.task_began(mode, interval)
-        if mode == "per-task":
-            _wait_for_fork(sink, self._slot, span, True)
-        loop = nvtx.running_loop() if "asyncio.events" in _modules and not account.stepped else None
+        if per_task:
+            _wait_for_fork(sink, account.slot, span, True)
+        loop = nvtx.running_loop() if self._may_await and not account.stepped and "asyncio.events" in _modules else None
         self._turn = _this_turn(loop) if loop else None
+
+    def _open_gpu(self, sink: Recorder) -> None:
+        with guarded("reading the GPU"), sink.ledger.aside():
+            self._gpu = gpu.TaskGpu()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -169,69 +194,59 @@ class Task:
         if span is None:
             return
         self._span = self._account = None
-        measured = False
+        unclosed = measured = False
         try:
-            if account is not None and span.sink.unforked[0]:
+            if account is not None and account.is_open and span._is_ours():
+                unclosed = True
                 self._close(span.sink, span, account)
-                measured = True
+                unclosed, measured = False, True
         except Exception as failure:
             failed("measuring a task", failure)
         finally:
-            if not measured and account is not None and span.sink.unforked[0]:
-                self._abandon(span.sink, span, account)
+            if unclosed:
+                _abandon(span, account)
             span.__exit__(kind, error, traceback)
         if measured and self._on_finish is not None:
-            try:
-                self._on_finish(self.usage)
-            except Exception as failure:
-                # The task's own result or exception comes first.
-                warn_once("on_finish", f"on_finish of {span.label!r} raised {type(failure).__name__}: {failure}")
+            self._finish(self._on_finish, span)
+
+    def _finish(self, on_finish: Callable[[Usage], object], span: Span) -> None:
+        try:
+            on_finish(self.usage)
+        except Exception as failure:
+            # The task's own result or exception comes first.
+            warn_once("on_finish", f"on_finish of {span.label!r} raised {type(failure).__name__}: {failure}")
 
     def _close(self, sink: Recorder, span: Span, account: Account) -> None:
         if not sink.plain:
             sink.wait_for_gpu()
-        ledger, slot, seen = sink.ledger, self._slot, None
         if self._turn is not None and self._turn.loop is None:
             account.blurred = True
-        with ledger.turn():
-            last = ledger.close(account)
-            if slot and sink.board is not None:
-                self._slot = 0
-                seen = sink.board.withdraw(slot, span.id)
-        numbers = self._adjust(account.usage(last, seen, sink.writer.mapped), seen, account.first, last)
+        slot = account.slot
+        last = sink.ledger.close(account)
+        record = self._usage_record(account.usage_record(last), account, last)
         if self._gpu is not None:
-            with guarded("reading the GPU"), ledger.aside():
-                numbers[_GPU_FIELDS] = self._gpu.finish(span, seen)
-        self._numbers = numbers
-        final = numbers_record(format.FINAL, last.time, span.id, last.numbers())
-        _keep(span, final + numbers_record(format.USAGE, last.time, span.id, numbers))
+            record = _with_gpu(record, self._gpu, span, account)
+        self._record = record
+        span._keep(last.record(FINAL, span.id) + record)
         if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
         if self._mode != "shared":
             sink.task_ended(self._mode)
-        if self._mode == "per-task":
-            _wait_for_fork(sink, slot, span, False)
-
-    def _abandon(self, sink: Recorder, span: Span, account: Account) -> None:
-        sink.ledger.abandoned.append((account, self._slot, span.id))
-        self._slot = 0
-        with guarded("measuring a task"), sink.ledger.turn():
-            sink.ledger.drop_abandoned()
+            if self._mode == "per-task":
+                _wait_for_fork(sink, slot, span, False)
 
     def _conclude(self, attributes: dict[str, Any]) -> None:
-        """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
-        if (span := self._span) is None or not span.sink.unforked[0]:
-            return
-        if span.details is None and (encoded := simple_attributes(attributes)) is not None:
-            _keep(span, note_record(format.ATTRIBUTES, 0, span.id, "", encoded))
-        else:
-            span.set_attributes(attributes)
+        """Set attributes once, just before the end."""
+        if (span := self._span) is not None and span._is_ours():
+            span._conclude(attributes)
 
-    def _first_numbers(self, numbers: tuple[Any, ...]) -> tuple[Any, ...]:
-        return numbers
+    # For a subclass that measures something else.
 
-    def _adjust(self, numbers: list[Any], seen: Any, first: Edge, last: Edge) -> list[Any]:
-        return numbers
+    def _first_record(self, record: bytes) -> bytes:
+        return record
+
+    def _usage_record(self, record: bytes, account: Account, last: Edge) -> bytes:
+        return record
 
     # For `wrap.Scope`, which drives generators and coroutines.
 
@@ -246,7 +261,7 @@ class Task:
 
     def _step(self, which: str) -> None:
         try:
-            if self._account is not None and self._span.sink.unforked[0]:
+            if self._account is not None and self._span._is_ours():
                 getattr(self._span.sink.ledger, which)(self._account)
         except Exception as error:
             if self._account is not None:
@@ -254,24 +269,21 @@ class Task:
             failed("measuring a task", error)
 
 
-def _keep(span: Span, records: bytes) -> None:
-    """Store them, and have a new segment restate them along with the span's beginning."""
-    span.record += records
-    try:
-        span.sink.write(records)
-    except ValueError:
-        span.sink.append(records, 0)
+def _parse_link(link: str) -> SpanContext:
+    ids, flags = link[: format.LINK_IDS], link[format.LINK_IDS :]
+    return SpanContext(int(ids[:32], 16), int(ids[32:], 16), True, TraceFlags(int(flags, 16)))
 
 
-def _write_links(span: Span, targets: Sequence[str]) -> None:
-    now = time.monotonic_ns()
-    span.sink.store(b"".join([note_record(format.LINK, now, span.id, link[: links.IDS], b"") for link in targets]))
+def _abandon(span: Span, account: Any) -> None:
+    with guarded("measuring a task"):
+        span.sink.ledger.abandon(account)
 
 
-def _note_sharing(account: Account, flag: int) -> None:
-    """Should the process die, its samples must not pass for this task's own."""
-    if (span := account.span) is not None:
-        _keep(span, format.record(format.FIRST, account.first.time, span.id, b"", flag))
+def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: Span, account: Account) -> bytes:
+    numbers = format.numbers_in(record)
+    with guarded("reading the GPU"), span.sink.ledger.aside():
+        numbers[_GPU_FIELDS] = on_gpu.finish(span, account.seen)
+    return format.with_numbers(record, numbers)
 
 
 def _wait_for_fork(sink: Recorder, slot: int, span: Span, forked: bool) -> None:

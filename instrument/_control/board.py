@@ -15,7 +15,9 @@ from zlib import crc32
 
 from instrument._journal import format
 from instrument._kernel import mapping
+from instrument._kernel.calls import *  # noqa: F403
 
+# ruff: noqa: F405
 # Single bytes
 EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run
@@ -95,7 +97,7 @@ class Board:
     def __init__(self, path: str, *, create: bool) -> None:
         self._path = path
         self._map(mapping.create(path, _FIRST_SIZE) if create else mapping.attach(path))
-        self._posted: dict[int, tuple[float, bool, bytes]] = {}
+        self._last_slot, self._last_interval = 0, 0.0
         self._free: list[int] = []
         self._slots = 0
         self._ids = b""
@@ -132,14 +134,15 @@ class Board:
 
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()
-        # Mostly a task asks for the same as the one before it.
-        if self._posted.get(slot) != (interval, per_task, gpu):
+        # Mostly a task gets the slot of the one before it, and asks for the same.
+        if slot != self._last_slot or interval != self._last_interval or per_task or gpu:
             fitting = gpu if _REQUEST.size + len(gpu) <= _GPU_ANSWER_AT else b""
             request = _REQUEST.pack(0, interval, per_task, len(fitting)) + fitting
+            self._last_slot = 0
             self._area[slot : slot + len(request)] = request
-            self._posted[slot] = interval, per_task, gpu
+            self._last_interval, self._last_slot = interval, 0 if per_task or gpu else slot
         # The id last: it is what says that the slot is in use.
-        self._words[slot >> 3] = task
+        set_word(self._words, slot >> 3, task)
         return slot
 
     def _new_slot(self) -> int:
@@ -152,10 +155,10 @@ class Board:
 
     def withdraw(self, slot: int, task: int) -> Seen | None:
         words = self._words
-        words[slot >> 3] = 0
+        set_word(words, slot >> 3, 0)
         self._free.append(slot)
         # Most short tasks are never sampled.
-        sampled = task == words[(slot + _ANSWER_AT) >> 3] or task == words[(slot + _GPU_ANSWER_AT) >> 3]
+        sampled = task in (word_at(words, (slot + _ANSWER_AT) >> 3), word_at(words, (slot + _GPU_ANSWER_AT) >> 3))
         return self.answered(slot, task) if sampled else None
 
     def answered(self, slot: int, task: int) -> Seen | None:

@@ -38,6 +38,7 @@ PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
 OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
 SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
 
+LINK_IDS = 48  # the text of a LINK: so many hex digits, of the trace's id and the span's
 MAX_NAME = 4096  # characters
 MAX_VALUE = 64 << 10  # characters or bytes in one value
 MAX_ITEMS = 4096  # in one list
@@ -89,6 +90,17 @@ def parse_numbers(payload: bytes, count: int) -> list[float | None]:
     present = min(count, len(payload) // 8)
     values = struct.unpack_from(f"<{present}d", payload)
     return [value if abs(value) < 1e30 else None for value in values] + [None] * (count - present)
+
+
+def numbers_in(whole: bytes) -> list[float | None]:
+    """Of a whole record."""
+    return parse_numbers(whole[HEAD.size :], (len(whole) - SMALLEST) // 8)
+
+
+def with_numbers(whole: bytes, values: Sequence[float | None]) -> bytes:
+    """That record with these numbers in place of its own."""
+    kind, _, _, time, subject = HEAD.unpack_from(whole)
+    return numbers(kind, time, subject, values)
 
 
 def facts(kind: int, time: int, subject: int, values: dict[str, Any]) -> bytes:

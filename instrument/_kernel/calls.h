@@ -1,40 +1,39 @@
 /* The twins of calls.py, for Linux. They keep the GIL: none of them waits, and a thread that gives the GIL up
-   beside a busy one gets it back only milliseconds later. */
+   beside a busy one gets it back only milliseconds later. They make no Python object. */
 
 #include <Python.h>
 #include <errno.h>
+#include <math.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
+typedef struct { double user, system; long long peak, faults, voluntary, involuntary; } in_rusage;
+typedef struct { double user, system; } in_cpu;
+typedef struct { long long size; double read, written, disk_read, disk_written; } in_io;
+typedef struct { long long size; double resident, files; } in_pages;
+
 static inline double in_seconds(struct timeval time) { return (double)time.tv_sec + time.tv_usec * 0.000001; }
 
-/* The first `count` fields of `Rusage`. */
-static inline PyObject *in_usage(int who, int count) {
-    struct rusage used;
-    if (getrusage(who, &used) != 0) return PyErr_SetFromErrno(PyExc_OSError);
-    double times[] = {in_seconds(used.ru_utime), in_seconds(used.ru_stime)};
-    long long counts[] = {used.ru_maxrss * 1024LL, (long long)used.ru_minflt + used.ru_majflt, used.ru_nvcsw,
-                          used.ru_nivcsw};
-    PyObject *fields = PyTuple_New(count);
-    for (int at = 0; fields && at < count; at++) {
-        PyObject *field = at < 2 ? PyFloat_FromDouble(times[at]) : PyLong_FromLongLong(counts[at - 2]);
-        if (field) PyTuple_SET_ITEM(fields, at, field);
-        else Py_CLEAR(fields);
-    }
-    return fields;
+static in_rusage in_usage(int who) {
+    struct rusage used = {0};
+    getrusage(who, &used);
+    return (in_rusage){in_seconds(used.ru_utime), in_seconds(used.ru_stime), used.ru_maxrss * 1024LL,
+                       (long long)used.ru_minflt + used.ru_majflt, used.ru_nvcsw, used.ru_nivcsw};
 }
 
-static inline PyObject *in_process_usage(void) { return in_usage(RUSAGE_SELF, 6); }
+static inline in_rusage in_process_usage(void) { return in_usage(RUSAGE_SELF); }
 
-static inline PyObject *in_reaped_usage(void) { return in_usage(RUSAGE_CHILDREN, 4); }
+static inline in_rusage in_reaped_usage(void) { return in_usage(RUSAGE_CHILDREN); }
 
-static inline PyObject *in_thread_cpu(int fresh) {
+static inline in_cpu in_thread_cpu(int fresh) {
     struct timespec now;
     if (!fresh) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return in_usage(RUSAGE_THREAD, 2);
+    in_rusage used = in_usage(RUSAGE_THREAD);
+    return (in_cpu){used.user, used.system};
 }
 
 static inline int in_has_children(void) {
@@ -53,25 +52,52 @@ static inline PyObject *in_read_start(int descriptor) {
     return PyBytes_FromStringAndSize(text, size < 0 ? 0 : size);
 }
 
+/* `view` is a memoryview of 64-bit integers that is never released. */
+static inline long long *in_words(PyObject *view) { return PyMemoryView_GET_BUFFER(view)->buf; }
+
+static inline unsigned long long in_word_at(PyObject *view, Py_ssize_t index) {
+    return (unsigned long long)__atomic_load_n(in_words(view) + index, __ATOMIC_ACQUIRE);
+}
+
+static inline void in_set_word(PyObject *view, Py_ssize_t index, unsigned long long word) {
+    __atomic_store_n(in_words(view) + index, (long long)word, __ATOMIC_RELEASE);
+}
+
+static inline void in_add_to_word(PyObject *view, Py_ssize_t index, long long count) { in_words(view)[index] += count; }
+
 static inline int in_is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
 
-static inline PyObject *in_word_numbers(PyObject *text) {
-    long long numbers[16];
-    int count = 0;
-    const char *at = PyBytes_AS_STRING(text), *end = at + PyBytes_GET_SIZE(text);
-    for (; count < 16; count++) {
+enum { IN_SHORT_FILE = 512, IN_WORDS = 12 };
+
+/* The start of a file, and its first words as whole numbers. -1 is a word that is none, and -2 is no word. */
+typedef struct { long long size, at[IN_WORDS]; char text[IN_SHORT_FILE]; } in_short_file;
+
+static inline void in_read_words(int descriptor, in_short_file *file) {
+    ssize_t size = pread(descriptor, file->text, sizeof file->text, 0);
+    file->size = size < 0 ? 0 : size;
+    const char *at = file->text, *end = at + file->size;
+    for (int count = 0; count < IN_WORDS; count++) {
         while (at < end && in_is_space(*at)) at++;
-        if (at == end) break;
-        long long number = 0;
+        long long number = at == end ? -2 : 0;
         for (int digits = 0; at < end && !in_is_space(*at); at++, digits++)
             number = number < 0 || digits == 18 || *at < '0' || *at > '9' ? -1 : number * 10 + (*at - '0');
-        numbers[count] = number;
+        file->at[count] = number;
     }
-    PyObject *words = PyTuple_New(count);
-    for (int index = 0; words && index < count; index++) {
-        PyObject *word = numbers[index] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(numbers[index]);
-        if (word) PyTuple_SET_ITEM(words, index, word);
-        else Py_CLEAR(words);
-    }
-    return words;
+}
+
+static inline in_io in_io_counts(int descriptor, PyObject *ours, long long spent) {
+    in_short_file file;
+    in_read_words(descriptor, &file);
+    const long long *at = file.at, *less = in_words(ours);
+    if (at[1] < 0 || at[3] < 0 || at[9] < 0 || at[11] < 0 || memcmp(file.text, "rchar:", 6))
+        return (in_io){file.size, NAN, NAN, NAN, NAN};
+    return (in_io){file.size, at[1] - less[0] - spent, at[3] - less[1], at[9] - less[2], at[11] - less[3]};
+}
+
+static inline in_pages in_page_counts(int descriptor) {
+    in_short_file file;
+    in_read_words(descriptor, &file);
+    const long long *at = file.at;
+    if (at[7] != -2 || at[4] || at[6] || at[1] < 0 || at[2] < 0) return (in_pages){file.size, NAN, NAN};
+    return (in_pages){file.size, at[1], at[2]};
 }

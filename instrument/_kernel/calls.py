@@ -5,38 +5,105 @@ On Linux the compiled modules use their twins in `calls.h` instead.
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 import time
-from typing import Any
+from math import isnan, nan
+from typing import Any, NamedTuple
 
 from instrument._kernel.files import raise_unless_the_kernels
 
 if sys.platform != "win32":
     from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
 
-__all__ = ["count_links", "has_children", "process_usage", "read_start", "reaped_usage", "thread_cpu", "word_numbers"]
+__all__ = [
+    "add_to_word",
+    "count_links",
+    "has_children",
+    "io_counts",
+    "isnan",
+    "page_counts",
+    "process_usage",
+    "read_start",
+    "reaped_usage",
+    "set_word",
+    "thread_cpu",
+    "word_at",
+]
 
 _RUSAGE_THREAD = 1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _ANY_CHILD = os.WEXITED | os.WNOHANG | os.WNOWAIT if hasattr(os, "waitid") else 0
-
-Rusage = tuple[float, float, int, int, int, int]
-"""User and system seconds, peak resident bytes, page faults, voluntary and involuntary switches."""
+_SHORT_FILE = 512
 
 
-def read_start(descriptor: int) -> bytes:
-    """The first page of an open file, whose position stays as it is. Empty if it cannot be read."""
+class Rusage(NamedTuple):
+    user: float
+    system: float
+    peak: int = 0
+    faults: int = 0
+    voluntary: int = 0
+    involuntary: int = 0
+
+
+class Cpu(NamedTuple):
+    user: float
+    system: float
+
+
+class IoReading(NamedTuple):
+    size: int
+    """The bytes that were read to get it."""
+    read: float = nan
+    written: float = nan
+    disk_read: float = nan
+    disk_written: float = nan
+
+
+class Pages(NamedTuple):
+    size: int
+    resident: float = nan
+    files: float = nan
+
+
+# Of a memoryview of 64-bit integers.
+word_at: Any = operator.getitem
+set_word: Any = operator.setitem
+
+
+def add_to_word(view: memoryview, index: int, count: int) -> None:
+    view[index] += count
+
+
+def read_start(descriptor: int, size: int = 4096) -> bytes:
+    """The start of an open file, whose position stays as it is. Empty if it cannot be read."""
     try:
-        return os.pread(descriptor, 4096, 0)
+        return os.pread(descriptor, size, 0) if descriptor >= 0 else b""
     except OSError as error:
         raise_unless_the_kernels(error)
         return b""
 
 
-def word_numbers(text: bytes) -> tuple[Any, ...]:
-    """The first 16 words, each as a whole number or as None."""
-    return tuple([int(word) if word.isdigit() and len(word) <= 18 else None for word in text.split(None, 16)[:16]])
+def _numbers(text: bytes) -> list[int]:
+    """The first 12 words, each as a whole number or as -1."""
+    return [int(word) if word.isdigit() and len(word) <= 18 else -1 for word in text.split(None, 12)[:12]]
+
+
+def io_counts(descriptor: int, ours: memoryview, spent: int) -> IoReading:
+    """The counters in an `io` file, less `ours`, and less `spent` bytes of reads. NaN if it is no such file."""
+    at = _numbers(text := read_start(descriptor, _SHORT_FILE))
+    if len(at) < 12 or min(at[1], at[3], at[9], at[11]) < 0 or not text.startswith(b"rchar:"):
+        return IoReading(len(text))
+    return IoReading(len(text), at[1] - ours[0] - spent, at[3] - ours[1], at[9] - ours[2], at[11] - ours[3])
+
+
+def page_counts(descriptor: int) -> Pages:
+    """The resident pages in a `statm` file, and those of them that are backed by files. NaN if it is no such file."""
+    at = _numbers(text := read_start(descriptor, _SHORT_FILE))
+    if len(at) != 7 or at[4] or at[6] or min(at[1], at[2]) < 0:
+        return Pages(len(text))
+    return Pages(len(text), at[1], at[2])
 
 
 def count_links(descriptor: int, inode: int) -> int:
@@ -49,29 +116,28 @@ def count_links(descriptor: int, inode: int) -> int:
     return info.st_nlink if info.st_ino == inode else 0
 
 
+def _usage(who: int) -> Rusage:
+    used = getrusage(who)
+    return Rusage(used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7], used[14], used[15])
+
+
 def process_usage() -> Rusage:
-    if sys.platform == "win32":
-        return (*os.times()[:2], 0, 0, 0, 0)
-    used = getrusage(RUSAGE_SELF)
-    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7], used[14], used[15]
+    return Rusage(*os.times()[:2]) if sys.platform == "win32" else _usage(RUSAGE_SELF)
 
 
-def reaped_usage() -> tuple[float, float, int, int]:
-    """As the start of `Rusage`, for the children that were waited for. The peak is the largest one's."""
-    if sys.platform == "win32":
-        return (0.0, 0.0, 0, 0)
-    used = getrusage(RUSAGE_CHILDREN)
-    return used[0], used[1], used[2] * _MAXRSS_UNIT, used[6] + used[7]
+def reaped_usage() -> Rusage:
+    """Of the children that were waited for. The peak is the largest one's."""
+    return Rusage(0.0, 0.0) if sys.platform == "win32" else _usage(RUSAGE_CHILDREN)
 
 
-def thread_cpu(fresh: bool) -> tuple[float, float]:
-    """User and system seconds of this thread. `fresh` says that `process_usage` has just been called."""
+def thread_cpu(fresh: bool) -> Cpu:
+    """`fresh` says that `process_usage` has just been called."""
     if sys.platform != "linux":
-        return time.thread_time(), 0.0
+        return Cpu(time.thread_time(), 0.0)
     if not fresh:
         time.thread_time()  # Brings the kernel's figure up to date; it can be a scheduler tick behind.
     used = getrusage(_RUSAGE_THREAD)
-    return used[0], used[1]
+    return Cpu(used[0], used[1])
 
 
 def other_thread_cpu(native_id: int) -> float | None:

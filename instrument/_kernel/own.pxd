@@ -2,18 +2,15 @@
 
 cimport cython
 
-cdef extern from "calls.h":
-    tuple process_usage "in_process_usage"()
-    long long count_links "in_count_links"(int descriptor, unsigned long long inode)
-    bytes read_start "in_read_start"(int descriptor)
-    tuple word_numbers "in_word_numbers"(bytes text)
+from instrument._kernel.calls cimport *
 
-@cython.locals(at=tuple)
-cpdef tuple io_less(bytes text, ours, spent)
+cdef double nan
+cdef long long PAGE
 
 cdef class ProcFile:
     cdef public int descriptor
-    cdef object inode, _device, _path, _tools, __weakref__
+    cdef unsigned long long inode
+    cdef object _device, _path, _tools, __weakref__
     cdef bint _missing
 
     cpdef bytes read(self)
@@ -23,14 +20,18 @@ cdef class ProcFile:
 cdef class Own:
     cdef long long spent, _floor, _mark_faults, _single_at
     cdef ProcFile _io, _statm, _status, _threads
-    cdef object _mark
+    cdef double _mark
 
     @cython.locals(text=bytes)
     cdef bytes _read(self, ProcFile file)
-    cdef tuple io(self, ours)
-    @cython.locals(pages=tuple)
-    cdef tuple memory(self)
-    cdef object peak(self, tuple used)
+    @cython.locals(found=in_io)
+    cdef in_io io(self, ours) except *
+    @cython.locals(pages=in_pages)
+    cdef (double, double) memory(self) except *
+    cdef double peak(self, long long most_resident, long long faults) except? -1
+    @cython.locals(used=in_rusage, mark=double, faults=cython.longlong)
+    cpdef reset_peak(self)
+    @cython.locals(count=double)
+    cdef double threads(self, long long faults) except -1
     @cython.locals(folder=ProcFile, links=cython.longlong)
-    cdef object _count_threads(self)
-    cdef object threads(self, long long faults)
+    cdef double _count_threads(self) except -1

@@ -1,18 +1,21 @@
-"""This process's own counters, read at the edges of every task, and so as cheaply as the kernel allows."""
+"""This process's own counters, read at the edges of every task, and so as cheaply as the kernel allows.
+
+A figure that is unknown is NaN, so that the compiled code needs no Python object for any.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 import weakref
+from math import nan
 from stat import S_ISREG
-from typing import Any
 
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
-from instrument._kernel.calls import Rusage
+from instrument._kernel.calls import IoReading
 from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels
-from instrument._kernel.process import PAGE, Io
+from instrument._kernel.process import PAGE
 
 # ruff: noqa: F405
 _holders: weakref.WeakValueDictionary[int, ProcFile] = weakref.WeakValueDictionary()
@@ -34,7 +37,7 @@ class ProcFile:
         self.recover()
 
     def read(self) -> bytes:
-        return read_start(self.descriptor) if self.descriptor >= 0 else b""
+        return read_start(self.descriptor)
 
     def recover(self) -> bool:
         """After a read that made no sense: open the file again if it was taken from us."""
@@ -74,16 +77,6 @@ def _identity(descriptor: int) -> tuple[int, int] | None:
     return info.st_dev, info.st_ino
 
 
-def io_less(text: bytes, ours: Any, spent: int) -> Io | None:
-    """The counters in the text of an `io` file, less `ours`, and less `spent` bytes of reads."""
-    at = word_numbers(text)
-    if len(at) < 12 or not text.startswith(b"rchar:"):
-        return None
-    if at[1] is None or at[3] is None or at[9] is None or at[11] is None:
-        return None
-    return at[1] - ours[0] - spent, at[3] - ours[1], at[9] - ours[2], at[11] - ours[3]
-
-
 class Own:
     """Reads the counters. `spent` is the bytes that doing so has added to the kernel's count of reads."""
 
@@ -96,7 +89,7 @@ class Own:
         # `ru_maxrss` is the peak mark, but never less than the size of whatever called `exec` to start us.
         # So it is the mark whenever it stands above the lowest that it has been seen at.
         self._floor = -1
-        self._mark: int | None = None
+        self._mark = nan
         self._mark_faults = self._single_at = -1
 
     def _read(self, file: ProcFile) -> bytes:
@@ -104,34 +97,35 @@ class Own:
         self.spent += len(text)
         return text
 
-    def io(self, ours: Any) -> Io | None:
+    def io(self, ours: memoryview) -> IoReading:
         """I/O of the process and the children that it reaped, less `ours` and what was `spent` before."""
-        spent = self.spent
-        found = io_less(self._read(self._io), ours, spent)
-        return self.io(ours) if found is None and self._io.recover() else found
+        found = io_counts(self._io.descriptor, ours, self.spent)
+        self.spent += found.size
+        return self.io(ours) if isnan(found.read) and self._io.recover() else found
 
-    def memory(self) -> tuple[int, int] | None:
+    def memory(self) -> tuple[float, float]:
         """Resident bytes, and those of them that are backed by files."""
-        pages = word_numbers(self._read(self._statm))
-        if len(pages) == 7 and pages[4] == pages[6] == 0 and pages[1] is not None and pages[2] is not None:
-            return pages[1] * PAGE, pages[2] * PAGE
+        pages = page_counts(self._statm.descriptor)
+        self.spent += pages.size
+        if not isnan(pages.resident):
+            return pages.resident * PAGE, pages.files * PAGE
         if self._statm.recover():
             return self.memory()
         state = self._stat()
-        return (state.resident, state.resident) if state else None
+        return (state.resident, state.resident) if state else (nan, nan)
 
-    def peak(self, used: Rusage) -> int | None:
-        """The kernel's peak mark, given a fresh `process_usage`, which mostly spares reading it."""
-        if 0 <= self._floor < used[2]:
-            return used[2]
+    def peak(self, most_resident: int, faults: int) -> float:
+        """The kernel's peak mark, given those figures of a fresh `process_usage`, which mostly spare reading it."""
+        if 0 <= self._floor < most_resident:
+            return most_resident
         # Nothing becomes resident without a page fault.
-        if used[3] != self._mark_faults:
+        if faults != self._mark_faults:
             mark = kibibytes(self._read(self._status), b"VmHWM:")
             if mark is None and self._status.recover():
                 mark = kibibytes(self._read(self._status), b"VmHWM:")
             if mark is not None:
-                self._floor = used[2]
-            self._mark, self._mark_faults = mark, used[3] or -1
+                self._floor = most_resident
+            self._mark, self._mark_faults = nan if mark is None else mark, faults or -1
         return self._mark
 
     def reset_peak(self) -> int | None:
@@ -149,20 +143,20 @@ class Own:
             # Other threads run while we open or read a file, and a spike of theirs must not be wiped unseen.
             used = process_usage()
             for _ in range(3):
-                mark, faults = self.peak(used), used[3]
+                mark, faults = self.peak(used.peak, used.faults), used.faults
                 used = process_usage()
-                if used[3] == faults:
+                if used.faults == faults:
                     break
             self._mark_faults = -1
             os.write(descriptor, b"5")
-            return max(mark or 0, used[2] if used[2] > self._floor else 0)
+            return max(0 if isnan(mark) else int(mark), used.peak if used.peak > self._floor else 0)
         except OSError as error:
             raise_unless_the_kernels(error)
             return None
         finally:
             os.close(descriptor)
 
-    def threads(self, faults: int) -> int | None:
+    def threads(self, faults: int) -> float:
         # A thread cannot be started without a page fault, but it can end without one.
         if faults == self._single_at:
             return 1
@@ -170,14 +164,14 @@ class Own:
         self._single_at = faults if count == 1 and faults else -1
         return count
 
-    def _count_threads(self) -> int | None:
+    def _count_threads(self) -> float:
         folder = self._threads
         links = count_links(folder.descriptor, folder.inode)
         if links > 2:
             return links - 2
         folder.recover()
         state = self._stat()
-        return state.threads if state else None
+        return state.threads if state else nan
 
     def _stat(self) -> process.Stat | None:
         if not HAS_PROC:

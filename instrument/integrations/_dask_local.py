@@ -9,7 +9,6 @@ from dask.callbacks import Callback
 from dask.utils import key_split
 
 from instrument._capture import seam
-from instrument._capture.hot import Span
 from instrument._guard import guarded
 from instrument._journal import engine
 from instrument.integrations._dask_task import MOST_DEPENDENTS, Recorded, attributes_of
@@ -34,8 +33,8 @@ def _before_task(key: Any, graph: dict[Any, Any], state: dict[str, Any]) -> None
     with guarded("recording a Dask task"):
         parent, spans = state[_OURS]
 
-        def ending(attributes: dict[str, Any], span: Span) -> None:
-            spans[key] = seam.link_to(span)
+        def ending(attributes: dict[str, Any], link: str) -> None:
+            spans[key] = link
 
         dependencies = state["dependencies"][key]
         dependents = sorted(map(str, itertools.islice(state["dependents"][key], MOST_DEPENDENTS)))

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from asyncio import _get_running_loop
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dask._task_spec import GraphNode
 from opentelemetry.context import Context
 
-from instrument._capture import nvtx, seam, wrap
-from instrument._capture.hot import Span
-from instrument._guard import failed, guarded
+from instrument._capture import seam, wrap
 from instrument._journal import engine
 from instrument._kernel import process
-from instrument.integrations import _dask_result
+from instrument.integrations._dask_try import Ending, Try
 
-STATE = "instrument.dask.state"
 DEPENDENTS = "instrument.dask.dependents"
 MOST_DEPENDENTS = 128
 """One value that is broadcast may have a million."""
 _HOST = process.host_name()
-
-Ending = Callable[[dict[str, Any], Span], None]
-"""Called as the task ends, with its last attributes, to add to, and its span."""
 
 
 def attributes_of(key: object, dependencies: Iterable[object], dependents: Sequence[str]) -> dict[str, Any]:
@@ -68,19 +62,16 @@ class Recorded(GraphNode):
         return Recorded, (self.node, self._name, self._attributes, self._links, parent)
 
     def __call__(self, data: Any = ()) -> Any:
-        if nvtx.running_loop() and self.node.is_coro:
-            return self._await(data)
+        attempt = Try(self._name, self._attributes, self._links, self._ending)
+        if _get_running_loop() is not None and self.node.is_coro:
+            return self._await(attempt, data)
         try:
-            with seam.Under(self._parent), _Try(self) as attempt:
-                attempt.result = self.node(data)
+            return attempt.run(self.node, data, self._parent)
         except BaseException as error:
             wrap.hide_our_frames(error)
             raise
-        return attempt.result
 
-    async def _await(self, data: Any) -> Any:
-        attempt = _Try(self)
-
+    async def _await(self, attempt: Try, data: Any) -> Any:
         async def run() -> None:
             attempt.result = await self.node(data)
 
@@ -91,36 +82,3 @@ class Recorded(GraphNode):
             wrap.hide_our_frames(error)
             raise
         return attempt.result
-
-
-class _Try(seam.EngineTask):
-    result: Any = None
-    _range: Any = None
-
-    def __init__(self, recorded: Recorded) -> None:
-        super().__init__(recorded._name, recorded._attributes, recorded._links)
-        self._recorded = recorded
-
-    def __enter__(self) -> _Try:
-        super().__enter__()
-        if self._span is not None and self._span.sink.nvtx is not None:
-            with guarded("opening an NVTX range"):
-                self._range = nvtx.domain("compute").open(self._recorded._name)
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        # A request to be run again later is no failure.
-        rescheduled = error is not None and isinstance(error, getattr(sys.modules.get("distributed"), "Reschedule", ()))
-        try:
-            if self._range is not None:
-                nvtx.domain("compute").close(self._range)
-            if (span := self._span) is not None:
-                last = _dask_result.describe(self.result) if error is None else {}
-                last[STATE] = "memory" if error is None else "rescheduled" if rescheduled else "error"
-                if self._recorded._ending is not None:
-                    self._recorded._ending(last, span)
-                self._conclude(last)
-        except Exception as failure:
-            failed("describing a Dask task", failure)
-        finally:
-            super().__exit__(*((None, None, None) if rescheduled else (kind, error, traceback)))

@@ -16,7 +16,6 @@ from opentelemetry.context import Context
 
 from instrument import _settings
 from instrument._capture import lineage, recorder, seam
-from instrument._capture.hot import Span
 from instrument._capture.monitor import ResourceMonitor
 from instrument._guard import failed, guarded
 from instrument._journal import engine
@@ -24,7 +23,8 @@ from instrument._kernel import process
 from instrument.integrations import _clock, _dask_client, _dask_scheduler
 from instrument.integrations._dask_data import Movements
 from instrument.integrations._dask_scheduler import GRAPH, SPAN, SUBMITTER
-from instrument.integrations._dask_task import STATE, Recorded, attributes_of
+from instrument.integrations._dask_task import Recorded, attributes_of
+from instrument.integrations._dask_try import STATE
 
 MANAGED_MEMORY = "instrument.dask.managed_memory"
 TASK_COUNT = "instrument.dask.task_count"
@@ -164,14 +164,14 @@ def _context(submitter: str) -> Context:
     return lineage.extract(_dask_client.unpack(submitter))
 
 
-def _ending(worker: Any, results: set[Any], task: Any, attributes: dict[str, Any], span: Span) -> None:
+def _ending(worker: Any, results: set[Any], task: Any, attributes: dict[str, Any], link: str) -> None:
     if task.state == "cancelled":
         attributes[STATE] = "cancelled"
     # The worker takes the result in only after the span has ended, so it is added here.
     kept = attributes[STATE] == "memory"
     attributes[MANAGED_MEMORY] = worker.state.nbytes + kept * attributes.get(engine.RESULT_SIZE, 0)
     attributes[TASK_COUNT] = len(results) + kept
-    task.metadata[SPAN] = seam.link_to(span)
+    task.metadata[SPAN] = link
 
 
 def _get_client(get: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,20 +1,37 @@
 """The parser at a task's edges. With the compiled modules, this holds `calls.h` to the plain one of the sampler."""
 
+import sys
+import tempfile
+
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from instrument._capture.lanes import Lane, no_io
 from instrument._kernel import own, process
 
-COUNTS = st.lists(st.integers(0, 10**18 - 1), min_size=7, max_size=7)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems have no such files")
+COUNTS = st.lists(st.integers(0, 2**53), min_size=7, max_size=7)
 TEXT = b"rchar: %d\nwchar: %d\nsyscr: %d\nsyscw: %d\nread_bytes: %d\nwrite_bytes: %d\ncancelled_write_bytes: %d\n"
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
+
+
+def counters_in(text, ours=(0, 0, 0, 0)):
+    lane = Lane(0, all_ours := no_io())
+    for index, count in enumerate(ours):
+        lane.disown(index, count)
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(text)
+        found = lane._io_in(own.ProcFile(file.name), lane)
+    assert all_ours.tolist() == [ours[0] + len(text), *ours[1:]]
+    return found
 
 
 @seeded
 @given(COUNTS)
 def test_the_counters_less_our_own(counts):
     text = TEXT % tuple(counts)
-    assert own.io_less(text, [1, 2, 3, 4], 10) == process.minus(process.parse_io(text), (11, 2, 3, 4))
+    assert counters_in(text, (1, 2, 3, 4)) == process.minus(process.parse_io(text), (1, 2, 3, 4))
 
 
 @seeded
@@ -23,7 +40,7 @@ def test_the_counters_less_our_own(counts):
 @example(b"-1", 1)
 def test_another_file_under_our_descriptor_gives_no_figure(word, which):
     words = (TEXT % ((5,) * 7)).split()
-    assert own.io_less(b" ".join(words[:11]), [0] * 4, 0) is None
-    assert own.io_less(b" ".join([word + b"?", *words[1:]]), [0] * 4, 0) is None
+    assert counters_in(b"") is counters_in(b" ".join(words[:11])) is None
+    assert counters_in(b" ".join([word + b"?", *words[1:]])) is None
     words[(1, 3, 9, 11)[which]] = word
-    assert own.io_less(b" ".join(words), [0] * 4, 0) is None
+    assert counters_in(b" ".join(words)) is None

@@ -99,7 +99,7 @@ def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
         from instrument._capture import seam
         install()
         with profile("input") as span:
-            link = seam.link_to(span)
+            link = span._link()
         with seam.EngineTask("task", {{"needs": ("input",)}}, [link]):
             pass
         first, task = memory.get_finished_spans()

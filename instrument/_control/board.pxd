@@ -1,0 +1,20 @@
+# The C types of board.py.
+
+cimport cython
+from libc.stdint cimport uint64_t
+
+from instrument._kernel.calls cimport *
+
+cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT
+
+@cython.final
+cdef class Board:
+    cdef object _path, _area, _words, _slots, _ids, _requests
+    cdef list _free
+    cdef Py_ssize_t _last_slot
+    cdef double _last_interval
+
+    @cython.locals(slot=Py_ssize_t)
+    cpdef Py_ssize_t post(self, uint64_t task, double interval, bint per_task, bytes gpu) except -1
+    @cython.locals(sampled=bint)
+    cpdef withdraw(self, Py_ssize_t slot, uint64_t task)
