@@ -34,7 +34,7 @@ def extensions():
             include_dirs=["instrument/_capture", "instrument/_kernel"],
             extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
         )
-        # The rest call Linux itself.
+        # The rest call Linux itself, or use the C types of those that do.
         for name in (COMPILED if sys.platform == "linux" else COMPILED[:1])
     ]
     # Annotations are for mypy. The C types are in the .pxd files.

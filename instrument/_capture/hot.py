@@ -191,6 +191,7 @@ class Span:
         return byte_at(self.sink.unforked, 0) != 0
 
     def _store(self, records: Any) -> None:
+        """As the recorder's `store`, with no Python call."""
         try:
             store(self.sink.write, records)
         except ValueError:

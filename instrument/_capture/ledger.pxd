@@ -46,7 +46,7 @@ cdef class Ledger:
     cdef in_io _process_io(self, Lane lane) except *
     cdef _disown_reads(self, Lane lane)
     @cython.locals(mine=in_rusage)
-    cdef _read_own_usage(self, Edge edge)
+    cdef _read_own_usage(self, Edge edge, bint ending)
     @cython.locals(reaped=in_rusage, io=in_io, faults=cython.longlong)
     cdef _read_counters(self, Edge edge, Lane lane, bint any_child)
     @cython.locals(own=Own, journal=cython.longlong, resident=double, files=double)

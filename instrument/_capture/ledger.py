@@ -162,14 +162,14 @@ class Ledger:
         edge = account.first = Edge.__new__(Edge)
         any_child = has_children()
         self._read_counters(edge, lane, any_child)
-        self._read_own_usage(edge)
+        self._read_own_usage(edge, False)
         self._read_memory(edge, lane)
         account.exact = edge.mark <= edge.resident + _SLACK
         if any_child or not account.exact:
             account.exact = account.exact or self._reset_mark(edge, lane)
             # Again, so that the cost of all this is not the task's.
             self._read_counters(edge, lane, any_child)
-            self._read_own_usage(edge)
+            self._read_own_usage(edge, False)
         if self.resets != self._published_resets and self.board is not None:
             self.board.set_flag(RESETS, self.resets)
             self._published_resets = self.resets
@@ -211,7 +211,7 @@ class Ledger:
     def close(self, account: Account) -> Edge:
         edge, first = Edge.__new__(Edge), account.first
         with self.turn():
-            self._read_own_usage(edge)
+            self._read_own_usage(edge, True)
             lane = self._lane()
             self._read_counters(edge, lane, has_children())
             if self._sharing is None and account is self._innermost:
@@ -246,7 +246,7 @@ class Ledger:
             return None
         edge = Edge()
         self._read_counters(edge, lane, has_children())
-        self._read_own_usage(edge)
+        self._read_own_usage(edge, False)
         return edge
 
     def _process_io(self, lane: Lane) -> IoReading:
@@ -264,9 +264,12 @@ class Ledger:
             edge.blind = self._has_proc and root is None  # Such as with no descriptor to spare.
             return self._tree.descendants(root) if root else Descendants()
 
-    def _read_own_usage(self, edge: Edge) -> None:
-        """On the task's side of the other counters: after them as it begins, and before them as it ends."""
-        mine, edge.time = process_usage(), clock()
+    def _read_own_usage(self, edge: Edge, ending: bool) -> None:
+        """Call it on the task's side of the other counters. The CPU is read on the task's side of the clock."""
+        if ending:
+            mine, edge.time = process_usage(), clock()
+        else:
+            edge.time, mine = clock(), process_usage()
         edge.own_user, edge.own_system, edge.most_resident = mine.user, mine.system, mine.peak
         edge.faults, edge.voluntary, edge.involuntary = mine.faults, mine.voluntary, mine.involuntary
 

@@ -1,11 +1,11 @@
-"""What the integrations need beyond the public API: a given parent, links, times and a worker's name."""
+"""What the integrations need beyond the public API: a given parent, times and a worker's name."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from opentelemetry.context import Context
@@ -62,12 +62,6 @@ class ExportVariables:
 
 
 class EngineTask(Task):
-    """A monitored task whose span has links, each as `Span._link` gave it."""
-
-    def __init__(self, name: str, attributes: Mapping[str, Any], links: Sequence[str] = ()) -> None:
-        super().__init__(name, attributes)
-        self._links = links
-
     @property
     def span(self) -> Span | None:
         """While the task is open and recorded."""

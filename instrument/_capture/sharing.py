@@ -86,7 +86,9 @@ class Sharing:
     def open(self, account: Account) -> list[Account]:
         """Returns the tasks that have become overlapped."""
         lane, edge = account.home, account.first
-        self._charge(lane, (account.thread_user, account.thread_system), account.thread_io, edge.tree is not None)
+        self._charge(
+            lane, calls.Cpu(account.thread_user, account.thread_system), account.thread_io, edge.tree is not None
+        )
         self._split(edge, lane)
         above, parent = set(), account.parent
         if parent is not None:
@@ -173,9 +175,9 @@ class Sharing:
             self._charge(lane, calls.thread_cpu(True), lane.io_at(edge), edge.tree is not None)
             self._split(edge, lane)
 
-    def _charge(self, lane: Lane, cpu: tuple[float, float], io: Io | None, any_child: bool) -> None:
+    def _charge(self, lane: Lane, cpu: calls.Cpu, io: Io | None, any_child: bool) -> None:
         """Give what this thread has used and started since it last looked to the task that is running on it."""
-        user, system = cpu
+        user, system = cpu.user, cpu.system
         top = lane.stack[-1] if lane.stack else None
         if top is not None:
             top.user += user - lane.user
@@ -219,7 +221,8 @@ class Sharing:
         # Reading a thread's clock brings its part of the process's figure up to date.
         for other in others:
             calls.other_thread_cpu(other.native_id)
-        used = sum(calls.process_usage()[:2]) if others else edge.own_user + edge.own_system
+        now = calls.process_usage() if others else None
+        used = now.user + now.system if now else edge.own_user + edge.own_system
         # The other threads can run at any point here. What they used after their clocks would pass for the workers'.
         clocks = [calls.other_thread_cpu(other.native_id) for other in others]
         for other, clock, io in zip(others, clocks, ios, strict=True):

@@ -35,7 +35,7 @@ cdef class Task:
     cpdef _make_span(self, name)
     @cython.locals(account=Account, mode=str, shared=bint, per_task=bint, interval=double, process_peak=double)
     cdef _open(self, TaskSink sink, Span span)
-    @cython.locals(span=Span, account=Account, unclosed=bint, measured=bint)
+    @cython.locals(span=Span, account=Account, measured=bint)
     cpdef __exit__(self, kind, error, traceback)
     @cython.locals(last=Edge, slot=Py_ssize_t, record=bytes)
     cpdef _close(self, TaskSink sink, Span span, Account account)

@@ -100,6 +100,7 @@ class Task:
         self._sampler = sampler
         self._on_finish = on_finish
         self._links: Sequence[str] = ()
+        """Each as `Span._link` gave it."""
         self._kind = PLAIN
         self._may_await = True
         self._span: Any = None
@@ -194,16 +195,15 @@ class Task:
         if span is None:
             return
         self._span = self._account = None
-        unclosed = measured = False
+        measured = False
         try:
             if account is not None and account.is_open and span._is_ours():
-                unclosed = True
                 self._close(span.sink, span, account)
-                unclosed, measured = False, True
+                measured = True
         except Exception as failure:
             failed("measuring a task", failure)
         finally:
-            if unclosed:
+            if not measured and account is not None and (account.is_open or account.slot) and span._is_ours():
                 _abandon(span, account)
             span.__exit__(kind, error, traceback)
         if measured and self._on_finish is not None:
@@ -261,7 +261,7 @@ class Task:
 
     def _step(self, which: str) -> None:
         try:
-            if self._account is not None and self._span._is_ours():
+            if self._account is not None and self._account.is_open and self._span._is_ours():
                 getattr(self._span.sink.ledger, which)(self._account)
         except Exception as error:
             if self._account is not None:

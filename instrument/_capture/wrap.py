@@ -29,10 +29,13 @@ class Scope:
         try:
             return advance(*arguments)
         finally:
-            if self._stepped:
-                self._manager._suspend()
+            # First, since it is what tells `__exit__` that there is something to end.
             self._inner = context.get()
-            put(outer)
+            try:
+                if self._stepped:
+                    self._manager._suspend()
+            finally:
+                put(outer)
 
     def _resume(self) -> Any:
         outer = context.get()
@@ -51,11 +54,14 @@ class Scope:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         if self._inner is not None:
-            outer = self._resume()
+            outer = context.get()
             try:
-                self._manager.__exit__(kind, error, traceback)
+                self._resume()
             finally:
-                put(outer)
+                try:
+                    self._manager.__exit__(kind, error, traceback)
+                finally:
+                    put(outer)
 
 
 class Steps:

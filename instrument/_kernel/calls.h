@@ -1,5 +1,5 @@
 /* The twins of calls.py, for Linux. They keep the GIL: none of them waits, and a thread that gives the GIL up
-   beside a busy one gets it back only milliseconds later. They make no Python object. */
+   beside a busy one gets it back only milliseconds later. */
 
 #include <Python.h>
 #include <errno.h>

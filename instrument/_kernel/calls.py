@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from math import isnan, nan
-from typing import Any, NamedTuple
+from typing import Any
 
 from instrument._kernel.files import raise_unless_the_kernels
 
@@ -38,33 +38,30 @@ _ANY_CHILD = os.WEXITED | os.WNOHANG | os.WNOWAIT if hasattr(os, "waitid") else 
 _SHORT_FILE = 512
 
 
-class Rusage(NamedTuple):
-    user: float
-    system: float
-    peak: int = 0
-    faults: int = 0
-    voluntary: int = 0
-    involuntary: int = 0
+# The structs of `calls.h`. As named tuples they would add half a millisecond to a program's first span.
 
 
-class Cpu(NamedTuple):
-    user: float
-    system: float
+class Rusage:
+    def __init__(self, user: float, system: float, peak: int, faults: int, voluntary: int, involuntary: int) -> None:
+        self.user, self.system, self.peak, self.faults = user, system, peak, faults
+        self.voluntary, self.involuntary = voluntary, involuntary
 
 
-class IoReading(NamedTuple):
-    size: int
-    """The bytes that were read to get it."""
-    read: float = nan
-    written: float = nan
-    disk_read: float = nan
-    disk_written: float = nan
+class Cpu:
+    def __init__(self, user: float, system: float) -> None:
+        self.user, self.system = user, system
 
 
-class Pages(NamedTuple):
-    size: int
-    resident: float = nan
-    files: float = nan
+class IoReading:
+    def __init__(self, size: int, read: float, written: float, disk_read: float, disk_written: float) -> None:
+        self.size = size
+        """The bytes that were read to get it."""
+        self.read, self.written, self.disk_read, self.disk_written = read, written, disk_read, disk_written
+
+
+class Pages:
+    def __init__(self, size: int, resident: float, files: float) -> None:
+        self.size, self.resident, self.files = size, resident, files
 
 
 # Of a memoryview of 64-bit integers.
@@ -94,7 +91,7 @@ def io_counts(descriptor: int, ours: memoryview, spent: int) -> IoReading:
     """The counters in an `io` file, less `ours`, and less `spent` bytes of reads. NaN if it is no such file."""
     at = _numbers(text := read_start(descriptor, _SHORT_FILE))
     if len(at) < 12 or min(at[1], at[3], at[9], at[11]) < 0 or not text.startswith(b"rchar:"):
-        return IoReading(len(text))
+        return IoReading(len(text), nan, nan, nan, nan)
     return IoReading(len(text), at[1] - ours[0] - spent, at[3] - ours[1], at[9] - ours[2], at[11] - ours[3])
 
 
@@ -102,7 +99,7 @@ def page_counts(descriptor: int) -> Pages:
     """The resident pages in a `statm` file, and those of them that are backed by files. NaN if it is no such file."""
     at = _numbers(text := read_start(descriptor, _SHORT_FILE))
     if len(at) != 7 or at[4] or at[6] or min(at[1], at[2]) < 0:
-        return Pages(len(text))
+        return Pages(len(text), nan, nan)
     return Pages(len(text), at[1], at[2])
 
 
@@ -122,12 +119,12 @@ def _usage(who: int) -> Rusage:
 
 
 def process_usage() -> Rusage:
-    return Rusage(*os.times()[:2]) if sys.platform == "win32" else _usage(RUSAGE_SELF)
+    return Rusage(*os.times()[:2], 0, 0, 0, 0) if sys.platform == "win32" else _usage(RUSAGE_SELF)
 
 
 def reaped_usage() -> Rusage:
     """Of the children that were waited for. The peak is the largest one's."""
-    return Rusage(0.0, 0.0) if sys.platform == "win32" else _usage(RUSAGE_CHILDREN)
+    return Rusage(0.0, 0.0, 0, 0, 0, 0) if sys.platform == "win32" else _usage(RUSAGE_CHILDREN)
 
 
 def thread_cpu(fresh: bool) -> Cpu:

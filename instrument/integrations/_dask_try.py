@@ -31,6 +31,7 @@ class Try(Task):
         self.result: Any = None
 
     def run(self, node: Any, data: Any, parent: Context | Carrier) -> Any:
+        """With `Under` spelled out, which saves three Python calls."""
         outer, self._may_await = _get_context(), False
         try:
             put(parent.adopt() if type(parent) is Carrier else parent)

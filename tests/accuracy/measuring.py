@@ -1,11 +1,14 @@
 """Programs that measure the truth by their own means, and hand it back beside our figures."""
 
 import json
+import shutil
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import instrument
 from instrument import Usage
 from tests.jobs import MiB
 
@@ -57,6 +60,13 @@ def measure(job, code, env=None, before="", **options):
     assert "instrument:" not in done.stderr, done.stderr
     used, truth = json.loads(done.stdout.splitlines()[-1])
     return {name: Usage(**fields) for name, fields in used.items()}, SimpleNamespace(**truth)
+
+
+def in_plain_python(job):
+    """Variables for a program that runs a copy without the compiled modules, so that a test can step into them."""
+    plain = job.folder / "plain"
+    shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=shutil.ignore_patterns("*.so"))
+    return {"PYTHONPATH": plain}
 
 
 def mebibytes(count):

@@ -1,11 +1,8 @@
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-import instrument
-from tests.accuracy.measuring import measure, mebibytes, moved, seconds
+from tests.accuracy.measuring import in_plain_python, measure, mebibytes, moved, seconds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
 IDLE = 0.02
@@ -334,10 +331,7 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
     assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)
 
 
-def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job, tmp_path):
-    # As plain Python: the compiled modules keep the GIL while they read.
-    plain = tmp_path / "plain"
-    shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=shutil.ignore_patterns("*.so"))
+def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job):
     used, truth = measure(
         job,
         """
@@ -360,7 +354,7 @@ def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job, tm
             truth["other"] = pool.submit(time.thread_time).result() - began
             pool.submit(other.__exit__, None, None, None).result()
         """,
-        {"PYTHONPATH": plain},
+        in_plain_python(job),
     )
     assert truth.other > 0.1
     assert used["other"].cpu_time + used["reader"].cpu_time == pytest.approx(truth.other, abs=IDLE)

@@ -100,7 +100,9 @@ def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
         install()
         with profile("input") as span:
             link = span._link()
-        with seam.EngineTask("task", {{"needs": ("input",)}}, [link]):
+        linked = seam.EngineTask("task", {{"needs": ("input",)}})
+        linked._links = [link]
+        with linked:
             pass
         first, task = memory.get_finished_spans()
         assert [each.context[:2] for each in task.links] == [first.context[:2]]

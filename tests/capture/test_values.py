@@ -173,7 +173,9 @@ def test_a_task_writes_its_links_and_last_attributes_as_the_general_encoder_does
     with capture() as captured:
         with profile("before") as before:
             pass
-        with seam.EngineTask("task", {}, [before._link()] * 2) as task:
+        task = seam.EngineTask("task", {})
+        task._links = [before._link()] * 2
+        with task:
             task._conclude({"shape": (2, 3)})
             span = task.span
         assert span.details is None
