@@ -14,7 +14,7 @@ def test_an_interrupt_at_any_call_of_ours_leaves_no_task_open(job, work):
     _, truth = measure(
         job,
         f"""
-        import itertools
+        import contextvars, inspect, itertools
         def block():
             with monitored("outer"), monitored("inner"):
                 pass
@@ -25,11 +25,13 @@ def test_an_interrupt_at_any_call_of_ours_leaves_no_task_open(job, work):
             list(steps())
 
         def interrupt(frame, event, argument):
-            # Nothing written in Python can guard the first instruction of `__exit__`.
-            if frame.f_globals["__name__"].startswith("instrument.") and frame.f_code.co_name != "__exit__":
-                if next(calls) == at:
-                    truth["at"].append(frame.f_code.co_name)
-                    raise KeyboardInterrupt
+            # Nothing written in Python can guard the first instruction of `__exit__`. And on 3.10 a tracer's
+            # exception, unlike a signal's, skips the handlers of a generator that is being resumed.
+            if frame.f_code.co_name == "__exit__" or frame.f_code.co_flags & inspect.CO_GENERATOR:
+                return
+            if frame.f_globals["__name__"].startswith("instrument.") and next(calls) == at:
+                truth["at"].append(frame.f_code.co_name)
+                raise KeyboardInterrupt
 
         {work}()
         truth.update(at=[], left_open=[])
@@ -49,7 +51,6 @@ def test_an_interrupt_at_any_call_of_ours_leaves_no_task_open(job, work):
                 break
         """,
         in_plain_python(job) | {"INSTRUMENT_SAMPLER": "off"},
-        before="import contextvars\n",
     )
     assert truth.left_open == []
     assert len(truth.at) > 50

@@ -41,6 +41,6 @@ def test_the_counters_less_our_own(counts):
 def test_another_file_under_our_descriptor_gives_no_figure(word, which):
     words = (TEXT % ((5,) * 7)).split()
     assert counters_in(b"") is counters_in(b" ".join(words[:11])) is None
-    assert counters_in(b" ".join([word + b"?", *words[1:]])) is None
+    assert counters_in(b" ".join([b"?" + word, *words[1:]])) is None
     words[(1, 3, 9, 11)[which]] = word
     assert counters_in(b" ".join(words)) is None
