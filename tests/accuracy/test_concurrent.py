@@ -157,6 +157,7 @@ def test_two_tasks_with_a_subprocess_each(job):
     used, truth = measure(
         job,
         """
+        wait_for_sampler()  # No edge sees the short one's subprocess, so a sample must.
         gate, first_over = threading.Barrier(2), threading.Event()
         @task("short")
         def short():
