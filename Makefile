@@ -9,7 +9,7 @@ TESTS ?= -n 3
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # The hot path is compiled in place, so a change to it must install again.
-BUILT := pyproject.toml setup.py $(wildcard instrument/*/*.h) $(foreach types,$(wildcard instrument/*/*.pxd),$(types) $(types:.pxd=.py))
+BUILT := pyproject.toml setup.py $(shell find instrument -name '*.[ch]') $(foreach types,$(shell find instrument -name '*.pxd'),$(types) $(types:.pxd=.py))
 
 .PHONY: demo test test-gpu lint bench bench-all clean
 
@@ -36,7 +36,7 @@ bench-all: bench
 	for name in accuracy sampler views memory dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
-	rm -rf $(VENV) build *.egg-info instrument/*/*.so
+	rm -rf $(VENV) build *.egg-info $(shell find instrument -name '*.so')
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

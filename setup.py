@@ -9,14 +9,14 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 COMPILED = [
-    "instrument._capture.hot",
+    "instrument._capture.core.hot",
     "instrument._capture.task",
-    "instrument._capture.ledger",
-    "instrument._capture.account",
-    "instrument._capture.lanes",
+    "instrument._capture.usage.edges",
+    "instrument._capture.usage.totals",
+    "instrument._capture.usage.threads",
     "instrument._control.board",
     "instrument._kernel.own",
-    "instrument.integrations._dask_try",
+    "instrument.integrations.dask._try",
 ]
 
 
@@ -31,7 +31,7 @@ def extensions():
         Extension(
             name,
             [name.replace(".", "/") + ".py"],
-            include_dirs=["instrument/_capture", "instrument/_kernel"],
+            include_dirs=["instrument/_capture/core", "instrument/_kernel"],
             extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
         )
         # The rest call Linux itself, or use the C types of those that do.

@@ -12,7 +12,7 @@ try_example() {
     "$1/bin/instrument" run "$checkout/examples/index_stdlib.py" --files 20 2>report
     grep -q "ast.parse  *20 " report || { cat report; exit 1; }
     "$1/bin/python" - <<PYTHON
-import importlib.resources, instrument._capture.hot as hot
+import importlib.resources, instrument._capture.core.hot as hot
 assert hot.__file__.startswith("$PWD") and hot.__file__.endswith("$2"), hot.__file__
 assert importlib.resources.files("instrument").joinpath("py.typed").is_file()
 PYTHON

@@ -10,7 +10,7 @@ import start
 import views
 from harness import fresh, print_table
 
-from instrument._capture import hot
+from instrument._capture.core import hot
 from instrument._units import duration
 
 SDK = "an SDK span"

@@ -1,7 +1,7 @@
 """A flight recorder for Python jobs: where the time went, what each task used, and what was running when it died."""
 
 from instrument._capture.api import configure, iterate, library, profile
-from instrument._capture.carry import bind, environ
+from instrument._capture.bind import bind, environ
 from instrument._capture.flush import flush
 from instrument._capture.monitor import ResourceMonitor
 from instrument._capture.spans import mark

@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Iterator
 
 from instrument import _settings
-from instrument._capture import flush, recorder
-from instrument._capture.sink import Recorder
+from instrument._capture import flush
+from instrument._capture.session import current as recorder
+from instrument._capture.session.recorder import Recorder
 from instrument._journal.model import Mark, Span
-from instrument._recording import Recording
+from instrument._load.recording import Recording
 
 __all__ = ["capture"]
 

@@ -13,8 +13,8 @@ from instrument import _units as units
 from instrument._analysis import deaths
 from instrument._analysis.curves import Allocation, Curves, trace
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.run import Run
 from instrument._journal.usage import Usage
+from instrument._recording.run import Run
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _SHORT, _LONG_ENOUGH_TO_IDLE = 2.0, 5.0

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from instrument._analysis import groups, spread, totals
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Summary
-from instrument._analysis.table import Table
 from instrument._journal.usage import Usage
+from instrument._recording.table import Table
 
 _MOST = 5
 # A straggler takes this many times its function's median, among enough calls, and long enough to matter.

@@ -11,7 +11,7 @@ from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Process, Reading, Sample
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 
 _MOST_BINS, _FEWEST_BINS, _MOST_CELLS = 1000, 20, 100_000
 

@@ -10,7 +10,7 @@ from instrument._analysis.advice import Advice, advise
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.groups import Balance, By
 from instrument._analysis.summary import Summary
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 
 
 class Findings(NamedTuple):

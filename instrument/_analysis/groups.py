@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from instrument._analysis import totals
 from instrument._analysis.summary import Node, Summary
-from instrument._analysis.table import Table
 from instrument._journal.model import Process
 from instrument._journal.usage import Usage
+from instrument._recording.table import Table
 
 By = Literal["rank", "host", "worker"]
 

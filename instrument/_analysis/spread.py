@@ -8,7 +8,7 @@ from operator import mul, sub
 from typing import NamedTuple
 
 from instrument._analysis.summary import Node
-from instrument._analysis.table import Table
+from instrument._recording.table import Table
 
 
 class Spread(NamedTuple):

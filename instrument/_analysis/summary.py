@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import compress, repeat
 from typing import Any
 
-from instrument._analysis import clocks, totals
-from instrument._analysis.table import Table
+from instrument._analysis import totals
 from instrument._journal.model import Process, Span
-from instrument._journal.run import Progress, Run
 from instrument._journal.usage import Usage
+from instrument._recording import clocks
+from instrument._recording.run import Progress, Run
+from instrument._recording.table import Table
 
 MAX_DEPTH = 1000
 """Deeper spans count as siblings at this depth."""

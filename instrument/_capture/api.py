@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
 from opentelemetry import trace
 
 from instrument import _settings
-from instrument._capture import hot, recorder, spans, values
+from instrument._capture import spans
+from instrument._capture.core import hot, values
+from instrument._capture.session import current as recorder
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:

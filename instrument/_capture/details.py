@@ -10,8 +10,8 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, TraceState
 
-from instrument._capture import values
-from instrument._capture.hot import Span
+from instrument._capture.core import values
+from instrument._capture.core.hot import Span
 from instrument._journal import attributes as codec
 from instrument._journal import format
 

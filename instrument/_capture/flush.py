@@ -13,11 +13,13 @@ import time
 from typing import TYPE_CHECKING
 
 from instrument import _settings
-from instrument._capture import context, origin, recorder
+from instrument._capture.core import context
+from instrument._capture.session import current as recorder
+from instrument._capture.session import root_process
 from instrument._guard import guarded, warn_once
 
 if TYPE_CHECKING:
-    from instrument._capture.sink import Recorder
+    from instrument._capture.session.recorder import Recorder
 
 _PROVIDER_TIMEOUT = 30.0
 
@@ -69,18 +71,18 @@ def _live_recorders() -> list[Recorder]:
 
 def _may_have_exporting_workers() -> bool:
     # In this order, so that a program that only imported us reads no setting, even at exit.
-    return origin.may_have_workers() and _settings.exporting() and _settings.current().enabled
+    return root_process.may_have_workers() and _settings.exporting() and _settings.current().enabled
 
 
 def _flush_workers(deadline: float, stall: float) -> bool:
-    from instrument._capture import waiting
+    from instrument._capture import export_wait
 
-    return waiting.for_workers(deadline, stall)
+    return export_wait.for_workers(deadline, stall)
 
 
 def _flush_recorder(own: Recorder, deadline: float, stall: float) -> bool:
     with own.ledger.aside():
-        from instrument._capture import waiting
+        from instrument._capture import export_wait
     copy_spool(own)
     if own.may_export and not own.exports and _settings.exporting() and context.provider() is None:
         remedy = f"Set them earlier, or send this run with: instrument export {own.place.folder}"
@@ -91,8 +93,8 @@ def _flush_recorder(own: Recorder, deadline: float, stall: float) -> bool:
     if own.exports and not own.want_sampler():
         return False
     with own.ledger.aside():
-        done = not own.exports or waiting.for_export(own.control, own.place.folder, deadline, stall)
-        waiting.print_for_children(own.control, own.place.folder)
+        done = not own.exports or export_wait.for_export(own.control, own.place.folder, deadline, stall)
+        export_wait.print_for_children(own.control, own.place.folder)
     return done
 
 

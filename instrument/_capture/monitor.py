@@ -6,11 +6,11 @@ import time
 from typing import TYPE_CHECKING
 
 from instrument import _settings
-from instrument._capture import recorder
+from instrument._capture.session import current as recorder
 from instrument._guard import guarded
 
 if TYPE_CHECKING:
-    from instrument._capture.sink import Recorder
+    from instrument._capture.session.recorder import Recorder
 
 # How long to wait for the reading at each end. The first may have to wait for the sampler to start.
 _FIRST_WAIT, _LAST_WAIT = 2.0, 0.5

@@ -12,16 +12,18 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from instrument import _settings
-from instrument._capture import context, recorder, values, wrap
+from instrument._capture import decorators
+from instrument._capture.core import context, values
+from instrument._capture.core.hot import Span, encode_if_simple, profile, put, state
+from instrument._capture.core.primitives import begin_record, clock, end_record, random_bits, thread_id
 from instrument._capture.details import Details
-from instrument._capture.hot import Span, encode_if_simple, profile, put, state
-from instrument._capture.primitives import begin_record, clock, end_record, random_bits, thread_id
+from instrument._capture.session import current as recorder
 from instrument._guard import failed, guarded
 from instrument._journal import attributes as codec
 from instrument._journal import format
 
 if TYPE_CHECKING:
-    from instrument._capture.sink import Recorder
+    from instrument._capture.session.recorder import Recorder
 
 SCOPE = "instrument"
 _LOW = (1 << 64) - 1
@@ -84,7 +86,7 @@ def _factory(span: Span) -> functools.partial[Any]:
 
 
 def decorate(span: Span, function: Any) -> Any:
-    return wrap.wrap(function, _factory(span), stepped=False)
+    return decorators.wrap(function, _factory(span), stepped=False)
 
 
 def enter_afresh(span: Span) -> Any:

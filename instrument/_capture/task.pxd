@@ -2,8 +2,8 @@
 
 cimport cython
 
-from instrument._capture.account cimport Account, Edge
-from instrument._capture.hot cimport Sink, Span, State
+from instrument._capture.usage.totals cimport Account, Edge
+from instrument._capture.core.hot cimport Sink, Span, State
 
 cdef extern from "primitives.h":
     int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from instrument import _settings
-from instrument._capture import context, gpu, nvtx, recorder, spans, values, wrap
-from instrument._capture.account import COROUTINE, GENERATOR, PLAIN, Account, Edge
-from instrument._capture.hot import Sink, Span, profile, state
-from instrument._capture.primitives import *  # noqa: F403
+from instrument._capture import decorators, spans
+from instrument._capture.core import context, nvtx, values
+from instrument._capture.core.hot import Sink, Span, profile, state
+from instrument._capture.core.primitives import *  # noqa: F403
+from instrument._capture.session import current as recorder
+from instrument._capture.usage import gpu
+from instrument._capture.usage.totals import COROUTINE, GENERATOR, PLAIN, Account, Edge
 from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
 from instrument._journal.format import FINAL, FIRST
@@ -24,8 +27,8 @@ from instrument._journal.usage import Usage
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
-    from instrument._capture.ledger import Ledger
-    from instrument._capture.sink import Recorder
+    from instrument._capture.session.recorder import Recorder
+    from instrument._capture.usage.edges import Ledger
 
 # ruff: noqa: F405
 F = TypeVar("F", bound=Callable[..., Any])
@@ -121,7 +124,7 @@ class Task:
     def __call__(self, function: F) -> F:
         name = self._name if self._name is not None else _name_of(function)
         make = functools.partial(Task, name, self._attributes, self._interval, self._sampler, self._on_finish)
-        wrapper: F = wrap.wrap(function, make, stepped=True)
+        wrapper: F = decorators.wrap(function, make, stepped=True)
         return wrapper
 
     def __enter__(self) -> Task:
@@ -248,7 +251,7 @@ class Task:
     def _usage_record(self, record: bytes, account: Account, last: Edge) -> bytes:
         return record
 
-    # For `wrap.Scope`, which drives generators and coroutines.
+    # For `decorators.Scope`, which drives generators and coroutines.
 
     def _stepped(self, *, awaits: bool) -> None:
         self._kind = COROUTINE if awaits else GENERATOR

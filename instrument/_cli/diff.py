@@ -18,7 +18,7 @@ from instrument._analysis.diff import METRICS, Limit, Metric
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from instrument._units import printable
 from instrument._views import diff as view
 from instrument._views import report_json

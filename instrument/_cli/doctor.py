@@ -13,7 +13,8 @@ from typing import Any
 
 from instrument import _settings
 from instrument import _units as units
-from instrument._capture import facts, hot, nvtx
+from instrument._capture.core import hot, nvtx
+from instrument._capture.session import facts
 from instrument._cli import _trial, gpus
 from instrument._cli.gpus import Check
 from instrument._errors import InstrumentError
@@ -186,7 +187,7 @@ def _export() -> Iterator[Check]:
 
 
 def _endpoint(signal: Any, exporter: str) -> Check:
-    from instrument._export import endpoint, transport
+    from instrument._export.otlp import endpoint, transport
 
     what = signal.lower()
     try:

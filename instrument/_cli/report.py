@@ -13,7 +13,7 @@ from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
 from instrument._cli._output import written
 from instrument._errors import InstrumentError
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.screen import Screen, progress_bar
 

@@ -7,7 +7,7 @@ import sys
 
 from instrument._cli import _arguments
 from instrument._cli._output import written
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from instrument._units import plural, printable
 from instrument._views import timeline
 from instrument._views.screen import progress_bar

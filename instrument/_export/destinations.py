@@ -8,12 +8,12 @@ from typing import Any
 
 from instrument import _settings
 from instrument._errors import InstrumentError
-from instrument._export import endpoint
-from instrument._export.endpoint import Signal
-from instrument._export.metrics_data import Group
-from instrument._export.outcome import ACCEPTED, Outcome
-from instrument._export.shape import Limits
-from instrument._export.transport import Transport, connect
+from instrument._export.metrics.data import Group
+from instrument._export.otlp import endpoint
+from instrument._export.otlp.endpoint import Signal
+from instrument._export.otlp.outcome import ACCEPTED, Outcome
+from instrument._export.otlp.transport import Transport, connect
+from instrument._export.spans.shape import Limits
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 
@@ -32,7 +32,7 @@ def for_spans(console: Console) -> list[Destination]:
     def destination(name: str) -> Destination:
         if connection := _connection("TRACES", name):
             return _spans_to_otlp(connection, limits)
-        from instrument._export import sdk
+        from instrument._export.spans import sdk
 
         export = _to_console(console, sdk.as_json) if name == "console" else _to_plugin("TRACES", name)
         return lambda resource, spans: export(sdk.readable(resource, spans, limits))
@@ -43,10 +43,10 @@ def for_spans(console: Console) -> list[Destination]:
 def for_metrics(console: Console) -> list[MetricDestination]:
     def destination(name: str) -> MetricDestination:
         if connection := _connection("METRICS", name):
-            from instrument._export import metrics_otlp
+            from instrument._export.metrics import protobuf as metrics_otlp
 
             return lambda groups: connection.send(metrics_otlp.encode(groups))
-        from instrument._export import metrics_sdk
+        from instrument._export.metrics import sdk as metrics_sdk
 
         export = _to_console(console, _metrics_as_json) if name == "console" else _to_plugin("METRICS", name)
         return lambda groups: export(metrics_sdk.metrics_data(groups))
@@ -67,7 +67,7 @@ def _connection(signal: Signal, name: str) -> Transport | None:
 
 
 def _spans_to_otlp(connection: Transport, limits: Limits) -> Destination:
-    from instrument._export import otlp
+    from instrument._export.spans import protobuf as otlp
 
     def send(resource: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
         request = otlp.encode(resource, spans, limits)

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 
 from instrument._control.progress import metrics_are_optional
 from instrument._errors import InstrumentError
-from instrument._export import cursor, destinations, metrics
-from instrument._export.backoff import Backoff
+from instrument._export import destinations
 from instrument._export.destinations import Console, Destination, MetricDestination
-from instrument._export.outcome import Outcome
-from instrument._export.shipper import Scope, Shipper
+from instrument._export.metrics import shipper as metrics
+from instrument._export.otlp.outcome import Outcome
+from instrument._export.otlp.retry import Backoff
+from instrument._export.spans import cursor
+from instrument._export.spans.shipper import Scope, Shipper
 from instrument._journal import layout, reader
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 
 # How long to go on trying without getting anywhere: a backend that is busy, and one that is not there.
 _PATIENCE, _PATIENCE_IF_DOWN = 30.0, 2.0

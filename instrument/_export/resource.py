@@ -8,7 +8,7 @@ import uuid
 
 from opentelemetry.version import __version__ as api_version
 
-from instrument._export.endpoint import pairs
+from instrument._export.otlp.endpoint import pairs
 from instrument._journal.attributes import Scalar
 from instrument._journal.model import Process
 from instrument._settings import variable

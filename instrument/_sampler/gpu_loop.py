@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from instrument import _settings
-from instrument._capture.gpu import parse_request
+from instrument._capture.usage.gpu import parse_request
 from instrument._control import board
 from instrument._control.board import Board, GpuSeen, Request, Seen
 from instrument._control.rendezvous import Control, Member

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from instrument._capture import facts
+from instrument._capture.session import facts
 from instrument._control.rendezvous import Member
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from instrument import _units as units
 from instrument._analysis import cluster
-from instrument._analysis.table import Table
+from instrument._recording.table import Table
 
 _CRITICAL = ', color="#c0392b", penwidth=2'
 

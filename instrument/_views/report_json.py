@@ -9,7 +9,7 @@ from instrument._analysis.cluster import Cluster
 from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
-from instrument._analysis.table import Table
+from instrument._recording.table import Table
 
 VERSION = 1
 

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
-from instrument._analysis import groups, lanes
+from instrument._analysis import groups
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary, summarize
 from instrument._journal.model import NO_NOTES, Mark, Process, Reading, Sample, Span
-from instrument._journal.run import Progress, Run
+from instrument._recording.run import Progress, Run
+from instrument._views.layout import lanes
 
 # Importers go through floating point, so two spans that end together could come out crossing by a nanosecond.
 _MARGIN_NS = 4

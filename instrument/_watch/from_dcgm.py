@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from instrument._errors import InstrumentError
-from instrument._export import points
-from instrument._export.points import Attributes, Metric, Point, Series
+from instrument._export.metrics import points
+from instrument._export.metrics.points import Attributes, Metric, Point, Series
 from instrument._watch.loop import Source
 from instrument.gpu import dcgm
 

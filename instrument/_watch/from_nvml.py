@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from instrument import gpu
-from instrument._export import points
-from instrument._export.points import Attributes, Point
+from instrument._export.metrics import points
+from instrument._export.metrics.points import Attributes, Point
 
 
 def read() -> list[Point]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from instrument._export import points
-from instrument._export.points import Point
+from instrument._export.metrics import points
+from instrument._export.metrics.points import Point
 
 _log = logging.getLogger(__name__)
 

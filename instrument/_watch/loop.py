@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from instrument._export.points import Point
+from instrument._export.metrics.points import Point
 
 Source = Callable[[], list[Point]]
 Sink = Callable[[list[Point]], None]

@@ -11,7 +11,7 @@ from opentelemetry.sdk.metrics.export import MetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from instrument._errors import InstrumentError
-from instrument._export.points import Metric, Point
+from instrument._export.metrics.points import Metric, Point
 
 
 class Instruments:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from opentelemetry.sdk.metrics.export import MetricExporter, PeriodicExportingMetricReader
 
 from instrument._errors import InstrumentError
-from instrument._export.points import Point
+from instrument._export.metrics.points import Point
 from instrument._settings import variable
 from instrument._watch.loop import Sink
 from instrument._watch.sdk import Instruments

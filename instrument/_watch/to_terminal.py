@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from instrument._export import points
-from instrument._export.points import Metric, Point, Series
+from instrument._export.metrics import points
+from instrument._export.metrics.points import Metric, Point, Series
 
 # A label, a divisor and a format.
 _GPU_COLUMNS = {

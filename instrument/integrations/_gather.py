@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from instrument._capture import flush, recorder, seam
-from instrument._capture.sink import Recorder
+from instrument._capture import engines, flush
+from instrument._capture.session import current as recorder
+from instrument._capture.session.recorder import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
 from instrument._journal import fate, format, layout, reader
@@ -46,7 +47,7 @@ class Listing(NamedTuple):
 
 
 class Request(NamedTuple):
-    carrier: seam.Carrier
+    carrier: engines.Carrier
     probe: str
     """A file in the caller's folder. A worker that sees it shares that folder."""
     listed: frozenset[str]
@@ -75,7 +76,7 @@ def serve(request: Request) -> Reply:
 
 
 def _serve(request: Request) -> Reply:
-    with seam.under(request.carrier):
+    with engines.under(request.carrier):
         own = recorder.current(sampled=False)
     if own is None:
         return Reply("", None, [])
@@ -147,7 +148,7 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
     own = recorder.current(sampled=False)
     if own is None or not workers:
         return True
-    folder, carrier = own.place.folder, seam.carrier()
+    folder, carrier = own.place.folder, engines.carrier()
     layout.make_run(folder)
     probe = f"gather.{os.urandom(8).hex()}.tmp"
     layout.write_file(os.path.join(folder, probe), b"")

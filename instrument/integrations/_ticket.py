@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry.context import Context, get_current
 
-from instrument._capture import seam
+from instrument._capture import engines
 from instrument._guard import guarded
 from instrument._journal import engine
 
@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 
 class Ticket(NamedTuple):
-    carrier: seam.Carrier
-    variables: seam.ExportVariables
+    carrier: engines.Carrier
+    variables: engines.ExportVariables
     attributes: dict[str, Any]
     local: Context | None = None
     """The submitter's own context, while the ticket stays in its process. It also names the enclosing task."""
@@ -42,37 +42,37 @@ def _unpack(data: bytes) -> Ticket:
 
 def issue(engine_name: str) -> Ticket:
     """A ticket for a task that is being submitted here and now. While recording is off, it tells the worker so."""
-    if (local := seam.submitter(engine_name)) is None:
+    if (local := engines.submitter(engine_name)) is None:
         local = get_current()
-    carrier = seam.carrier(local)
+    carrier = engines.carrier(local)
     return Ticket(carrier, _variables(carrier.folder), {engine.NAME: engine_name}, local)
 
 
 @functools.lru_cache(maxsize=1)
-def _variables(folder: str | None) -> seam.ExportVariables:
+def _variables(folder: str | None) -> engines.ExportVariables:
     """Read once for each run: going through the environment costs more than the rest of a ticket."""
-    return seam.ExportVariables()
+    return engines.ExportVariables()
 
 
-class Try(seam.EngineTask):
+class Try(engines.EngineTask):
     """One try of a task, under the span that submitted it. `worker` names the process, if it is the engine's."""
 
     def __init__(self, name: str, ticket: Ticket, worker: str | None) -> None:
         super().__init__(name, ticket.attributes)
         self._ticket = ticket
         self._worker = worker
-        self._under: seam.Under | None = None
+        self._under: engines.Under | None = None
 
     def __enter__(self) -> Try:
         ticket = self._ticket
         with guarded("joining the submitter's run"):
             if ticket.local is None:
                 ticket.variables.adopt()
-            under = seam.Under(ticket.carrier if ticket.local is None else ticket.local)
+            under = engines.Under(ticket.carrier if ticket.local is None else ticket.local)
             under.__enter__()
             self._under = under
             if self._worker is not None:
-                seam.name_worker(self._worker)
+                engines.name_worker(self._worker)
             super().__enter__()
         return self
 

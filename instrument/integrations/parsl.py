@@ -22,7 +22,7 @@ from parsl.dataflow.futures import AppFuture
 from parsl.executors import HighThroughputExecutor, ThreadPoolExecutor
 
 from instrument import _settings
-from instrument._capture import seam
+from instrument._capture import engines
 from instrument._guard import guarded, warn_once
 from instrument._journal import engine
 from instrument.integrations import _gather, _ticket
@@ -212,7 +212,7 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
     if not unheard:
         warn_once("gather", f"executor {executor.label!r} has no workers left. Call gather() before its blocks end.")
         return False
-    variables = seam.ExportVariables()
+    variables = engines.ExportVariables()
 
     def ask(request: _gather.Request) -> _gather.Reply:
         # Straight to the executor, so that the kernel does not count it as a task.
@@ -231,6 +231,6 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
     return whole and not unheard
 
 
-def _serve(variables: seam.ExportVariables, request: _gather.Request) -> tuple[str, _gather.Reply]:
+def _serve(variables: engines.ExportVariables, request: _gather.Request) -> tuple[str, _gather.Reply]:
     variables.adopt()  # This may be what starts the worker's recorder, and tasks may follow.
     return os.environ.get("PARSL_WORKER_POOL_ID", ""), _gather.serve(request)

@@ -61,9 +61,9 @@ def test_one_thread_uses_no_more_cpu_than_time_however_slow_the_reading(job):
         job,
         """
         with task("first"):
-            from instrument._capture import ledger
-        read = ledger.process_usage
-        ledger.process_usage = lambda: (burn(0.02), read(), burn(0.02))[1]
+            from instrument._capture.usage import edges
+        read = edges.process_usage
+        edges.process_usage = lambda: (burn(0.02), read(), burn(0.02))[1]
         with task("empty"):
             pass
         """,
@@ -76,8 +76,8 @@ def test_a_generator_whose_task_could_not_begin_runs_with_one_warning(job):
     done = job.run(
         """
         with monitored("first"):
-            from instrument._capture import ledger
-        ledger.has_children = lambda: os.close(-1)
+            from instrument._capture.usage import edges
+        edges.has_children = lambda: os.close(-1)
         print(list(monitored(lambda: (yield from range(3)))()))
         """,
         in_plain_python(job),

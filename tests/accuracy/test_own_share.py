@@ -186,7 +186,7 @@ def test_a_signal_handler_that_raises_in_mid_edge_is_heard_and_later_tasks_are_r
                 truth["heard"] += 1
             armed = False
         signal.setitimer(signal.ITIMER_REAL, 0)
-        truth["compiled"] = not sys.modules["instrument._capture.ledger"].__file__.endswith(".py")
+        truth["compiled"] = not sys.modules["instrument._capture.usage.edges"].__file__.endswith(".py")
         with task("later"):
             burn(0.05), move(1, 2)
         """,

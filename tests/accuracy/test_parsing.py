@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from instrument._capture.lanes import Lane, no_io
+from instrument._capture.usage.threads import Lane, no_io
 from instrument._kernel import own, process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems have no such files")

@@ -132,7 +132,7 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
         job,
         """
         import contextlib, resource
-        from instrument._capture import recorder
+        from instrument._capture.session import current as recorder
         wait_for_sampler()
         child = subprocess.Popen(["sh", "-c", '"$@"; read line', "sh", *burner(0.2)], stdin=-1, stdout=-1)
         child.stdout.readline()

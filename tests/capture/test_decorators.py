@@ -296,7 +296,7 @@ def test_a_generator_based_coroutine_can_still_be_awaited(decorate):
 
 
 def test_a_task_that_starts_its_own_successor_keeps_none_of_those_before_it():
-    from instrument._capture.account import Account
+    from instrument._capture.usage.totals import Account
 
     @monitored
     async def poll(left, done):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from instrument._capture import nvtx
+from instrument._capture.core import nvtx
 from tests.components import nsight
 
 
@@ -68,7 +68,7 @@ def test_nsight_records_nested_ranges_overlapping_coroutines_and_marks(job):
 def test_a_million_distinct_names_keep_memory_bounded(job):
     job.run("""
         import psutil
-        from instrument._capture import nvtx
+        from instrument._capture.core import nvtx
         domain, process = nvtx.domain(), psutil.Process()
         def ranges(names):
             for name in names:
@@ -81,7 +81,7 @@ def test_a_million_distinct_names_keep_memory_bounded(job):
 
 
 def test_colours_are_the_same_in_every_process(job):
-    code = "from instrument._capture.nvtx import color; print([color(name) for name in ('load', 'fit', 'save')])"
+    code = "from instrument._capture.core.nvtx import color; print([color(name) for name in ('load', 'fit', 'save')])"
     assert job.run(code, {"PYTHONHASHSEED": "7"}).stdout.strip() == str(
         [nvtx.color(n) for n in ("load", "fit", "save")]
     )

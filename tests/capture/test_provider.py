@@ -96,11 +96,11 @@ def test_under_the_wrapper_the_programs_own_root_does_not_split_the_tree(job):
 
 def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
     recording = job.record(f"""{PROVIDER}
-        from instrument._capture import seam
+        from instrument._capture import engines
         install()
         with profile("input") as span:
             link = span._link()
-        linked = seam.EngineTask("task", {{"needs": ("input",)}})
+        linked = engines.EngineTask("task", {{"needs": ("input",)}})
         linked._links = [link]
         with linked:
             pass

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instrument import monitored, profile
-from instrument._capture import hot, primitives, seam, values
+from instrument._capture import engines
+from instrument._capture.core import hot, primitives, values
 from instrument._journal import attributes as codec
 from instrument._journal import format
 from instrument.testing import capture
@@ -173,7 +174,7 @@ def test_a_task_writes_its_links_and_last_attributes_as_the_general_encoder_does
     with capture() as captured:
         with profile("before") as before:
             pass
-        task = seam.EngineTask("task", {})
+        task = engines.EngineTask("task", {})
         task._links = [before._link()] * 2
         with task:
             task._conclude({"shape": (2, 3)})

@@ -381,7 +381,7 @@ def test_a_worker_without_instrument_a_cancelled_task_and_a_second_backend(job):
     need_module("distributed")
     code = """
         from distributed import Client
-        from instrument._capture import seam
+        from instrument._capture import engines
         from instrument.integrations.dask import enable
 
         BARE = "import sys; sys.modules['instrument'] = None; from distributed.cli.dask_worker import main; main()"
@@ -409,7 +409,7 @@ def test_a_worker_without_instrument_a_cancelled_task_and_a_second_backend(job):
 
         def of_a_client(**values):
             os.environ.update(values)
-            found = seam.ExportVariables()
+            found = engines.ExportVariables()
             for name in values:
                 del os.environ[name]
             return found

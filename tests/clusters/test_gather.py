@@ -7,7 +7,7 @@ import instrument
 PROGRAM = """
 import itertools, multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from instrument._capture import seam
+from instrument._capture import engines
 from instrument.integrations import _gather
 
 def settle(folder):
@@ -16,7 +16,7 @@ def settle(folder):
         os.environ["INSTRUMENT_DIR"] = os.path.abspath(folder)
 
 def work(carrier, name, count):
-    with seam.under(carrier):
+    with engines.under(carrier):
         for n in range(count):
             with profile(name, {"n": n}):
                 pass
@@ -40,7 +40,7 @@ def copied():
     return sum(sizes)
 
 if __name__ == "__main__":
-    carrier = seam.carrier()
+    carrier = engines.carrier()
 """
 QUIET = {"INSTRUMENT_SAMPLER": "off"}
 

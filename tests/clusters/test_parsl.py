@@ -293,10 +293,10 @@ with enable(parsl.load(Config(executors=[ThreadPoolExecutor()]))):
     told["off"] = [double(1).result(), os.path.exists(".instrument")]
     instrument.configure(enabled=True)
     told["odd"] = type(python_app(lambda: Odd())().result()).__name__
-    from instrument._capture import seam
+    from instrument._capture import engines
     from instrument.integrations import parsl as ours
     told["broken"] = []
-    for owner, name in ((seam, "submitter"), (ours, "_describe"), (seam, "Under"), (seam.EngineTask, "_close")):
+    for owner, name in ((seam, "submitter"), (ours, "_describe"), (seam, "Under"), (engines.EngineTask, "_close")):
         good = getattr(owner, name)
         setattr(owner, name, None)
         told["broken"].append(double(double(1)).result())

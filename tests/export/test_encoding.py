@@ -15,9 +15,13 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
-from instrument._export import metrics_otlp, metrics_sdk, otlp, points, sdk
-from instrument._export.metrics_data import Datum, Group, Histogram
-from instrument._export.shape import Limits
+from instrument._export.metrics import points
+from instrument._export.metrics import protobuf as metrics_otlp
+from instrument._export.metrics import sdk as metrics_sdk
+from instrument._export.metrics.data import Datum, Group, Histogram
+from instrument._export.spans import protobuf as otlp
+from instrument._export.spans import sdk
+from instrument._export.spans.shape import Limits
 from instrument._journal import attributes as codec
 from instrument._journal import format
 from instrument._journal.model import NO_NOTES, Event, Link, Span

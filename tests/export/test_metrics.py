@@ -7,9 +7,9 @@ import pytest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE as CUMULATIVE
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_DELTA as DELTA
 
-from instrument._export import points
-from instrument._export.metrics_samples import Curve
-from instrument._export.metrics_tasks import MAX_NAMES
+from instrument._export.metrics import points
+from instrument._export.metrics.samples import Curve
+from instrument._export.metrics.tasks import MAX_NAMES
 from instrument._journal.model import Process, Reading, Sample
 from tests.components.deadline import wait_until
 from tests.export.conftest import SPANS, warnings

@@ -18,7 +18,7 @@ EXIT_BOUND = 3 + 1.5
 
 STARTED = """
 def exporter_has_started():
-    from instrument._capture import recorder
+    from instrument._capture.session import current as recorder
     from instrument._control import progress
     return progress.read(recorder.current().control).started
 

@@ -26,9 +26,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import instrument
 from instrument import _cli
 from instrument._errors import InstrumentError
-from instrument._export import manual, otlp
+from instrument._export import manual
 from instrument._export import resource as otlp_resource
-from instrument._export.shape import Limits
+from instrument._export.spans import protobuf as otlp
+from instrument._export.spans.shape import Limits
 from tests.fuzz import mutate
 from tests.journal.test_format_1 import FIXTURE
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from instrument._capture.primitives import begin_record, end_record
+from instrument._capture.core.primitives import begin_record, end_record
 from instrument._journal import format, layout
 
 JOURNAL = "p-0000000000000001"

@@ -182,7 +182,7 @@ def hold_mount(job):
 def test_the_report_collects_what_a_killed_sampler_had_not_copied(job):
     program = """
         import psutil
-        from instrument._capture import recorder
+        from instrument._capture.session import current as recorder
         with monitored("job"):
             control = recorder.current().control
             wait_for(control.wake)

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instrument._journal import attributes, format, layout
-from instrument._journal.run import Run
 from instrument._journal.writer import Writer
+from instrument._recording.run import Run
 from tests.journal import segments
 from tests.journal.segments import JOURNAL, begin, end
 

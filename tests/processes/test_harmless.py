@@ -272,7 +272,7 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
     job.run(
         """
         import threading
-        from instrument._capture import recorder
+        from instrument._capture.session import current as recorder
         @monitored
         def batches():
             yield 1

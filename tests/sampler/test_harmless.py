@@ -21,7 +21,7 @@ def test_tasks_return_while_the_sampler_is_stopped(job):
                     with monitored(mode, sampler=mode):
                         burn(0.02)
             # In time the pipe that wakes it fills up.
-            from instrument._capture.recorder import current
+            from instrument._capture.session.current import current
             pipe = os.open(current().control.wake_path, os.O_WRONLY | os.O_NONBLOCK)
             os.write(pipe, bytes(1 << 20))
             with monitored("full", interval="1ms"):
@@ -163,7 +163,7 @@ def test_the_sampler_outlives_a_signal_to_the_whole_job(job):
 
 def test_a_failure_with_one_process_does_not_stop_the_samples_of_another(job):
     code = """
-        from instrument._capture.recorder import current
+        from instrument._capture.session.current import current
         from instrument._control import board
 
         with monitored("healthy"):

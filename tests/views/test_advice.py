@@ -13,7 +13,7 @@ import pytest
 from instrument._analysis.advice import _cores_to_request, advise
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import summarize
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from tests.gpu.nvml_fixtures import machine, nvml_libraries  # noqa: F401
 from tests.jobs import Job, MiB
 from tests.sampler.test_limits import cgroup, inside  # noqa: F401

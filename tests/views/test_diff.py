@@ -8,11 +8,11 @@ import pytest
 from tests.jobs import Job, MiB
 
 PROGRAM = """
-    from instrument._capture import seam
+    from instrument._capture import engines
     slow = os.environ["INSTRUMENT_RUN_ID"] == "b"
     def took(name, *milliseconds):
         for each in milliseconds:
-            seam.record(name, (now := time.time_ns()), now + round(each * 1e6))
+            engines.record(name, (now := time.time_ns()), now + round(each * 1e6))
     took("step", *[150 if slow else 100] * 4)
     took("tiny", 2 if slow else 1)
     took("noisy", *([11, 32, 21] if slow else [10, 30, 20]))

@@ -9,9 +9,9 @@ from itertools import pairwise
 import pytest
 
 from instrument import _units as units
-from instrument._analysis import bars
 from instrument._analysis.summary import summarize
-from instrument._journal.run import Run
+from instrument._recording.run import Run
+from instrument._views.layout import bars
 from tests.components.browser import open_page
 from tests.jobs import Job
 from tests.missing import need_module

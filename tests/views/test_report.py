@@ -12,14 +12,15 @@ import pytest
 from instrument import Usage
 from instrument import _units as units
 from instrument._analysis import summary
-from instrument._analysis.table import Table
 from instrument._analysis.totals import combine
+from instrument._recording.table import Table
 from tests.jobs import Job, MiB, named
 from tests.views.terminal import in_terminal
 
 # Spans with given times, so that sums can be exact.
 TIMED = """
-from instrument._capture import seam, spans
+from instrument._capture import engines
+from instrument._capture import spans
 T0 = time.time_ns()
 at = lambda ms: T0 + ms * 1_000_000
 
@@ -107,7 +108,7 @@ def test_self_time_counts_overlapping_children_once_and_only_within_the_parent(j
     job.record(f"""{TIMED}
 with timed("parent", 0, 100):
     for start, end in [(10, 40), (20, 50), (30, 35), (90, 300)]:
-        seam.record("child", at(start), at(end))
+        engines.record("child", at(start), at(end))
 """)
     rows = job.report()
     assert (rows["parent"]["total_time"], rows["parent"]["self_time"]) == (0.1, 0.05)

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from instrument._analysis import lanes
 from instrument._cli._output import written
+from instrument._views.layout import lanes
 from tests.jobs import Job, named
 from tests.views.terminal import in_terminal
 
@@ -110,10 +110,10 @@ def test_gz_is_the_same_compressed(busy):
 
 def test_a_short_span_late_in_a_long_run_keeps_its_nanoseconds(job):
     job.record("""
-        from instrument._capture import seam
+        from instrument._capture import engines
         now = time.time_ns()
-        seam.record("first", now, now + 1)
-        seam.record("late", now + 30 * 86_400 * 10**9 + 7, now + 30 * 86_400 * 10**9 + 130)
+        engines.record("first", now, now + 1)
+        engines.record("late", now + 30 * 86_400 * 10**9 + 7, now + 30 * 86_400 * 10**9 + 130)
     """)
     job.cli("timeline", "-o", "trace.json")
     assert '"ts":2592000000000.007,"dur":0.123' in (job.folder / "trace.json").read_text()
@@ -135,12 +135,12 @@ def test_spans_that_were_killed_as_they_began_stay_under_their_parents(job):
 
 def test_a_span_keeps_its_length_when_it_follows_a_sibling_at_once_or_outlives_its_parent(job):
     job.record("""
-        from instrument._capture import seam
+        from instrument._capture import engines
         with profile("parent"):
             now = time.time_ns()
-            seam.record("first", now, now + 100)
-            seam.record("second", now + 100, now + 300)
-            seam.record("later", now + 60 * 10**9, now + 60 * 10**9 + 400)
+            engines.record("first", now, now + 100)
+            engines.record("second", now + 100, now + 300)
+            engines.record("later", now + 60 * 10**9, now + 60 * 10**9 + 400)
     """)
     job.cli("timeline", "-o", "trace.json")
     lengths = {event["name"]: event["dur"] for event in events_of(job) if event["ph"] == "X"}

@@ -11,7 +11,7 @@ from instrument._analysis import advice
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from instrument._views.html import chart, table, verdict
 from instrument._views.html.text import Colors, text
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from instrument import _units as units
-from instrument._analysis import bars
 from instrument._analysis.curves import Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.model import Mark
-from instrument._journal.run import Run
+from instrument._recording.run import Run
 from instrument._views.html.text import Colors, clip
+from instrument._views.layout import bars
 
 _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12
 _NAME_BUDGET, _DETAIL_BUDGET, _MARK_BUDGET = 400_000, 1_000_000, 200_000  # bytes

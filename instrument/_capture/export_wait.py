@@ -1,0 +1,92 @@
+"""The program's side of a flush: ask the exporter to catch up, wait while that is worth it, and say what is left."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import time
+
+from instrument import _settings
+from instrument._capture.session import run_folder as place
+from instrument._control import launch, progress, rendezvous
+from instrument._control.progress import Progress
+from instrument._control.rendezvous import Control
+from instrument._guard import warn_once
+from instrument._journal import layout
+
+# How long the backend may keep us waiting at exit, the least that a request is given, and how long the exporter
+# may take over its own work, such as starting on a busy machine.
+_STALL, _ONE_REQUEST, _OWN_WORK = 2.4, 1.5, 6.0
+
+
+def for_workers(deadline: float, stall: float) -> bool:
+    """A parent that records nothing itself still waits for the spans of its workers."""
+    if (base := rendezvous.control_base()) is None:
+        return True
+    folder = place.run_folder(_settings.current())
+    control = Control.of_run(base, folder)
+    if not os.path.isdir(control.path):
+        return True
+    member = next(filter(None, map(control.member, control.member_names())), None)
+    if member is not None and member.local != member.folder:
+        from instrument._journal.spool import Spool
+
+        Spool(member.local, member.folder, member.settings["max_size"]).copy()
+    return for_export(control, folder, deadline, stall)
+
+
+def for_export(control: Control, folder: str, deadline: float, stall: float) -> bool:
+    """`stall` is how long export may get nowhere. If it is infinite, even a backend that is down is waited for."""
+    asked = checked = time.monotonic()
+    stall, optional, spans_done = max(stall, _STALL), progress.metrics_are_optional(), 0.0
+    with contextlib.suppress(FileNotFoundError):
+        progress.ask_to_flush(control)
+    while True:
+        seen, now = progress.read(control), time.monotonic()
+        print_for_children(control, folder)
+        latest = max(asked, seen.advanced)
+        if seen.caught_up >= asked:
+            spans_done = spans_done or now
+            give_up = max(asked + _STALL if optional else latest + stall, max(spans_done, latest) + _ONE_REQUEST)
+            over = seen.metered >= asked
+        else:
+            give_up = max(latest + stall, seen.waiting + _ONE_REQUEST if seen.waiting else latest + _OWN_WORK)
+            over = seen.refused == math.inf or (seen.refused >= asked and stall < math.inf)
+        if over or now >= min(deadline, give_up):
+            if problem := _problem(seen, asked, folder, optional):
+                warn_once("export", problem)
+            return not problem
+        if now > checked + 0.5:
+            checked = now
+            if not os.path.isdir(control.path):
+                return not control.has_live_member()  # The sampler has finished the run and left.
+            launch.ensure_sampler(control)
+        time.sleep(0.01)
+
+
+def _problem(seen: Progress, asked: float, folder: str, metrics_are_optional: bool) -> str:
+    silent, remedy = "the backend has not answered in time", f"Send the rest with: instrument export {folder}"
+    if seen.caught_up < asked:
+        reason = seen.reason or seen.rejection or (silent if seen.waiting else "the exporter has not caught up")
+        return f"not everything was exported: {reason}. {remedy}"
+    if seen.rejected:
+        count = "1 span was" if seen.rejected == 1 else f"{seen.rejected:,} spans were"
+        return f"{count} not exported: {seen.rejection}." + f" {remedy}" * seen.resendable
+    if not metrics_are_optional and (seen.metrics_problem or seen.metered < asked):
+        return f"not all metrics were exported: {seen.metrics_problem or silent}. {remedy}"
+    return ""
+
+
+def print_for_children(control: Control, folder: str) -> None:
+    """The sampler and the exporter have no terminal."""
+    for topic, message in control.take_warnings():
+        warn_once(topic, message)
+    console = "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
+    for path in progress.console_files(folder) if console else ():
+        with contextlib.suppress(OSError, ValueError):
+            os.rename(path, taken := f"{path}.{os.getpid()}")
+            text = layout.read_file(taken, 1 << 30).decode()
+            layout.remove(taken)
+            print(text, end="", file=sys.stdout, flush=True)

@@ -1,0 +1,235 @@
+"""A process's part in one run: the journal that its spans go to, and the ledger and board of its tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from opentelemetry import trace
+
+from instrument import _settings
+from instrument._capture import flush
+from instrument._capture.core import context, nvtx, propagation
+from instrument._capture.session import current as recorder
+from instrument._capture.session import facts, root_process
+from instrument._capture.session import run_folder as place
+from instrument._capture.session.sampler_link import Membership
+from instrument._capture.task import TaskSink
+from instrument._capture.usage import gpu
+from instrument._capture.usage.edges import Ledger
+from instrument._control import board
+from instrument._guard import guarded
+from instrument._journal import format, layout
+from instrument._journal.writer import Writer
+from instrument._kernel import mapping
+from instrument._kernel.refusals import tolerated
+from instrument._settings import SamplerMode, Settings
+
+_CHECK_EVERY_NS = 1_000_000_000
+_IDLE_INTERVAL = 1.0
+_PEAK_STEP = 1 << 20
+
+
+class Recorder(TaskSink):
+    def __init__(self, settings: Settings, *, exports: bool = True) -> None:
+        super().__init__(mapping.fork_flag())
+        self.settings = settings
+        # A subprocess of `testing.capture()` knows of it only by the folder.
+        self.may_export = exports and not os.path.basename(settings.root).startswith(_settings.CAPTURE_PREFIX)
+        self.exports = self.may_export and _settings.exporting()
+        self.facts = facts.of_this_process() | {"exports": self.exports}
+        self.ledger = Ledger()
+        self.sampled = False
+        self.delegated: set[int] = set()
+        self.nvtx: nvtx.Domain | None = None
+        self._threads: dict[int, bytes] = {}
+        self._met = threading.local()
+        self._tracers: dict[str, tuple[object, trace.Tracer]] = {}
+        self.peak_due = _PEAK_STEP
+        self._unsampled_tasks = 0
+
+        self.wanted_folder = place.run_folder(settings)
+        self._open_journal(self.wanted_folder)
+        self.membership = member = Membership(self.ledger)
+        with guarded("preparing the sampler"):
+            member.join(self.writer.journal, self.place, settings, self.facts)
+        self.board, self.control, self.waits = member.board, member.control, member.waits
+        self.ledger.board, self.wait_for_sampler = member.board, member.wait_for_sampler
+        self._prepare_roots()
+        if nvtx.attached():
+            with guarded("starting NVTX"):
+                self.nvtx = nvtx.domain()
+        self.apply(settings)
+        if root_process.in_multiprocessing_child() and (util := sys.modules.get("multiprocessing.util")):
+            # A forked worker leaves through `os._exit`, which skips `atexit`.
+            util.Finalize(None, flush.finish, exitpriority=-1000)
+
+    def _open_journal(self, folder: str) -> None:
+        for self.place in place.candidates(folder):
+            with tolerated():
+                layout.make_run(self.place.local)
+                self.writer = Writer(self.place.local, layout.new_journal(layout.PROGRAM), self, self.settings.max_size)
+                self.writer.open()
+                self.write = self.writer.write
+                return
+        raise OSError(f"neither {os.path.dirname(folder)} nor a temporary folder can be written")
+
+    def _prepare_roots(self) -> None:
+        self.sampler = propagation.trace_sampler()
+        self.plain_remotes = self.sampler.parent_based
+        self.inherited = propagation.inherited()
+        parent = trace.get_current_span(self.inherited).get_span_context()
+        plain = set(self.inherited) <= {context.SPAN_KEY} and not parent.trace_state and context.provider() is None
+        if parent.is_valid:
+            self.root_high, self.root_low = divmod(parent.trace_id, 1 << 64)
+            self.root_parent = parent.span_id
+            self.root_flags = format.REMOTE_PARENT | format.SAMPLED * self.sampler.keeps(parent.trace_id, parent)
+        else:
+            self.root_flags = format.SAMPLED * (self.sampler.ratio == 1)
+            plain = plain and self.sampler.ratio in (0, 1)
+        self.plain_roots = plain
+
+    def apply(self, settings: Settings) -> None:
+        """Take on new settings that leave the place of the recording as it is."""
+        if settings.max_size != self.settings.max_size:
+            self.writer.limit(settings.max_size)
+        self.settings, self.mode, self.interval = settings, settings.sampler, settings.interval
+        self.plain = self.nvtx is None and not settings.gpu_sync
+        self.gpu = gpu.wanted(settings)
+        if self.board is not None:
+            self.board.set_flag(board.GPU, self.gpu)
+        self.ledger.resets = settings.exact_peak
+        self._publish()
+
+    def begin(self, sampled: bool) -> None:
+        """Spans come here from now on."""
+        if (sampled and self.settings.sampler != "off") or self.exports or self.place.local != self.place.folder:
+            self.want_sampler()
+        self.due = time.monotonic_ns() + _CHECK_EVERY_NS
+
+    def want_sampler(self) -> bool:
+        self.sampled = True
+        return self.membership.want_sampler()
+
+    def pause(self) -> None:
+        """Recording was turned off, so only the tasks that are still open are sampled."""
+        if self.unforked[0]:
+            self.settings = self.settings._replace(enabled=False)
+            self._publish()
+
+    def _publish(self) -> None:
+        self.ledger.journal_bytes = self.writer.mapped
+        if self.board is not None:
+            idle = self.settings.enabled and self.settings.sampler != "off" and not self._unsampled_tasks
+            self.board.set_number(board.IDLE_INTERVAL, idle * max(_IDLE_INTERVAL, self.settings.interval))
+            self.board.set_number(board.MAPPED, self.writer.mapped)
+
+    # The journal
+
+    def store(self, record: bytes) -> None:
+        try:
+            self.write(record)
+        except ValueError:
+            self.append(record, 0)
+
+    def append(self, record: bytes, spans: int) -> None:
+        with self.ledger.aside():
+            self.writer.append(record, spans)
+        self._follow_writer()
+
+    def _follow_writer(self) -> None:
+        self.write = self.writer.write
+        self._publish()
+
+    def restate(self) -> bytes:
+        records = [format.facts(format.PROCESS, time.monotonic_ns(), 0, self.facts)]
+        spans = sorted(self.open.copy(), key=lambda span: format.HEAD.unpack_from(span.record)[3])
+        if len(self._threads) > 1:
+            alive = sys._current_frames()
+            self._threads = {ident: record for ident, record in self._threads.copy().items() if ident in alive}
+        records += self._threads.copy().values()
+        for span in spans:
+            records += [span.record, b"" if span.details is None else span.details.restate(span)]
+        return b"".join(records)
+
+    def learn(self, **new: Any) -> None:
+        """Record facts about this process."""
+        self.facts = self.facts | new
+        self.store(format.facts(format.PROCESS, time.monotonic_ns(), 0, new))
+
+    def monotonic(self, wall: int | None) -> int:
+        """A time as OpenTelemetry gives them, or now, on the journal's clock."""
+        return time.monotonic_ns() if wall is None else min(max(0, int(wall) - self.writer.wall_offset), 1 << 62)
+
+    # What is done now and then, on the way into a span
+
+    def attend(self) -> None:
+        self.thread = ident = threading.get_ident()
+        if not hasattr(self._met, "yes"):
+            self._met.yes = True
+            name = threading.current_thread().name[:200].encode(errors="replace")
+            self._threads[ident] = record = format.record(format.THREAD, time.monotonic_ns(), ident, name)
+            self.store(record)
+        if (now := time.monotonic_ns()) > self.due:
+            self.due = now + _CHECK_EVERY_NS
+            with guarded("checking the recording"):
+                with self.ledger.aside():
+                    self.writer.check()
+                self._follow_writer()
+                if self.sampled:
+                    self.want_sampler()
+
+    def wait_for_gpu(self) -> None:
+        if self.settings.gpu_sync:
+            with guarded("waiting for the GPU"), self.ledger.aside():
+                gpu.synchronize()
+
+    def task_began(self, mode: SamplerMode, interval: float) -> None:
+        if self.ledger.process_peak > self.peak_due:
+            self.record_peak()
+        if mode == "off":
+            self._unsampled_tasks += 1
+            self._publish()
+        elif mode == "per-task" or interval < self.settings.interval:
+            self.want_sampler()  # Otherwise it comes by soon enough.
+
+    def task_ended(self, mode: SamplerMode) -> None:
+        if mode == "off":
+            self._unsampled_tasks -= 1
+            self._publish()
+        elif mode == "per-task":
+            self.want_sampler()
+
+    def record_peak(self) -> None:
+        """Resetting the kernel's mark loses the process's own peak, so the recording keeps it."""
+        self.peak_due = self.ledger.process_peak + _PEAK_STEP
+        self.learn(peak_memory=self.ledger.process_peak)
+
+    def leave(self) -> None:
+        """Leave the run while the process lives on."""
+        with contextlib.suppress(ValueError):
+            recorder.recorders.remove(self)
+        self.learn(exited=True)
+        # The sampler forgets us only when it next looks.
+        self.membership.renew(self.settings, leaving=True)
+        if self.board is not None:
+            self.board.set_flag(board.CLOSED)
+        self.membership.tidy_up(exiting=False)
+
+    def tidy_up(self) -> None:
+        """The last thing before the process exits."""
+        self.membership.tidy_up(exiting=True)
+
+    def tracer(self, provider: trace.TracerProvider, scope: str) -> trace.Tracer:
+        known = self._tracers.get(scope)
+        if known is None or known[0] is not provider:
+            known = self._tracers[scope] = provider, provider.get_tracer(scope)
+            # Killed spans are exported by us, and belong under the same resource as their parents.
+            resource = getattr(getattr(provider, "resource", None), "attributes", {})
+            plain = {k: v for k, v in resource.items() if isinstance(v, str | int | float) and len(str(v)) < 200}
+            self.learn(provider_resource=dict(list(plain.items())[:24]))
+        return known[1]

@@ -1,0 +1,91 @@
+"""Which run a process belongs to, and where on this host it can write."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from instrument import _settings
+from instrument._capture.session import ranks, root_process
+from instrument._control import rendezvous, spools
+from instrument._control.rendezvous import Control, Member
+from instrument._guard import warn_once
+from instrument._journal import layout
+from instrument._kernel import mounts, process
+from instrument._kernel.refusals import tolerated
+from instrument._settings import Settings
+
+# An answer outlasts a change of directory, and a forked child inherits it.
+_folders: dict[tuple[str, str | None], str] = {}
+
+
+class Place(NamedTuple):
+    folder: str
+    local: str
+    """Where the journal is mapped: `folder` itself if that is safe."""
+
+
+def run_folder(settings: Settings) -> str:
+    """The folder of the run that these settings mean."""
+    named = settings.dir and (_settings.configured.get("dir") or _settings.variable("INSTRUMENT_DIR") or settings.dir)
+    key = named or "", settings.run_id
+    if key not in _folders:
+        _folders[key] = _inherited(settings, key[0]) or _new(settings, key[0])
+    return _folders[key]
+
+
+def _inherited(settings: Settings, named: str) -> str | None:
+    # Before its first answer, a process may find its own earlier self, from before an `exec`.
+    for member in recording_ancestors(rendezvous.control_base(), os.getppid() if _folders else os.getpid()):
+        root, run = os.path.split(member.folder)
+        # A folder of its own means a recording of its own. A relative one was relative to where the job began.
+        same_root = not named or root == settings.root or root.endswith(os.sep + os.path.normpath(named))
+        if same_root and settings.run_id in (None, run):
+            return member.folder
+    return None
+
+
+def _new(settings: Settings, named: str) -> str:
+    first, relative = root_process.find(), os.path.expanduser(named or ".instrument")
+    # Workers that change directory still record beside the process that started them.
+    roots = [os.path.abspath(os.path.join(at, relative)) for at in (first.first_directory, first.directory()) if at]
+    root = roots[-1] if roots else settings.root
+    run = settings.run_id or ranks.shared_run(root) or ranks.dated(first)
+    begun = (folder for each in roots if os.path.isdir(folder := os.path.join(each, run)))
+    return next(begun, os.path.join(root, run))
+
+
+def recording_ancestors(base: str | None, pid: int) -> Iterator[Member]:
+    """From `pid` up. Of a process that is in several runs, the one that it turned to last comes first."""
+    members: dict[tuple[int, int], list[tuple[Control, str]]] = {}
+    for control in Control.all_under(base) if base else ():
+        for name in control.member_names():
+            members.setdefault(rendezvous.identity(name), []).append((control, name))
+    while members and pid > 0 and (state := process.stat(pid)):
+        found = filter(None, (control.member(name) for control, name in members.get((pid, state.start), ())))
+        yield from sorted((member for member in found if member.since), key=lambda member: -member.since)
+        pid = state.parent if state.parent != pid else 0
+
+
+def candidates(folder: str) -> Iterator[Place]:
+    """Places to record, best first. The caller goes on to the next when it cannot write to one."""
+    run = os.path.basename(folder)
+    if mounts.safe_to_map(folder):
+        yield Place(folder, folder)
+    elif _can_make(folder):
+        for private in rendezvous.private_folders(memory_first=False):
+            yield Place(folder, spools.local_folder(private, folder))
+    for private in rendezvous.private_folders(memory_first=False):
+        fallback = os.path.join(private, "runs", run)
+        warn_once(
+            "disk",
+            f"cannot write to {os.path.dirname(folder)}, so the recording goes to {fallback}. "
+            "Set INSTRUMENT_DIR to a folder that can be written.",
+        )
+        yield Place(fallback, fallback)
+
+
+def _can_make(folder: str) -> bool:
+    with tolerated():
+        layout.make_run(folder)
+        return True
+    return False

@@ -1,0 +1,106 @@
+"""A process's tie to the sampler of its run: joining, keeping a sampler there, and clearing up after it."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from instrument._capture.session import root_process
+from instrument._capture.session import run_folder as place
+from instrument._capture.session.run_folder import Place
+from instrument._capture.usage.edges import Ledger
+from instrument._control import board, launch, progress, rendezvous
+from instrument._control.board import Board
+from instrument._control.rendezvous import Control, Member
+from instrument._guard import guarded, warn_once
+from instrument._kernel import process
+from instrument._settings import Settings
+
+_DRAIN_TIME = 2.0
+
+
+class Membership:
+    def __init__(self, ledger: Ledger) -> None:
+        self.control: Control | None = None
+        self.board: Board | None = None
+        self.waits = True
+        """It began the run, or this host's part of it, and so waits for export at exit."""
+        self._ledger = ledger
+
+    def join(self, journal: str, where: Place, settings: Settings, facts: dict[str, Any]) -> None:
+        if "start" not in facts:
+            warn_once("proc", "/proc is not this pid namespace's, so there is no sampler and no export. Mount its own.")
+            return
+        base = rendezvous.control_base()
+        control = Control.of_run(base or where.local, where.folder)
+        self.waits = not root_process.is_worker() and not any(
+            member.folder == where.folder for member in place.recording_ancestors(base or where.local, os.getppid())
+        )
+        self._member = Member(os.getpid(), facts["start"], journal, *where, settings._asdict(), facts, time.monotonic())
+        # A sampler that is just leaving may remove the folder under us.
+        for attempt in range(5):
+            try:
+                control.make()
+                self.board = Board(control.board_path(self._member), create=True)
+                break
+            except FileNotFoundError:
+                if attempt == 4:
+                    raise
+        control.register(self._member)
+        self.control = control
+
+    def renew(self, settings: Settings, *, leaving: bool = False) -> None:
+        """Say that this is once more the run for subprocesses to join, or no longer."""
+        if self.control is not None:
+            self._member = self._member._replace(settings=settings._asdict(), since=0 if leaving else time.monotonic())
+            with guarded("rejoining the run"), self._ledger.aside():
+                self.control.register(self._member)
+
+    def want_sampler(self) -> bool:
+        """Start the sampler, or wake it, or replace it."""
+        with guarded("starting the sampler"):
+            if self.control is not None:
+                with self._ledger.aside():
+                    if self.control.wake():
+                        return True
+                with self._ledger.launching():
+                    return launch.ensure_sampler(self.control)
+        return False
+
+    def wait_for_sampler(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.control is not None and time.monotonic() < deadline:
+            with self._ledger.aside():
+                if self.control.wake():
+                    return
+            if not self.want_sampler():
+                return
+            time.sleep(0.005)
+
+    def tidy_up(self, *, exiting: bool) -> None:
+        """Clear the control folder where no sampler will. The process is leaving the run."""
+        if (control := self.control) is None:
+            return
+        last = exiting and os.getpid() == 1
+        if last:
+            self._let_the_sampler_finish(control)
+        elif control.wake() or launch.is_booting(control):
+            return
+        control.forget(self._member)
+        if last or not control.has_live_member():
+            for member in filter(None, map(control.member, control.member_names())):
+                control.forget(member)
+            control.remove()
+
+    def _let_the_sampler_finish(self, control: Control) -> None:
+        """A container ends with its first process. Its sampler may still be sending what earlier runs left."""
+        if self.board is not None:
+            self.board.set_flag(board.CLOSED)
+        others = (rendezvous.identity(name) for name in control.member_names() if name != self._member.name)
+        stalled = self._member.facts["exports"] and progress.read(control).caught_up < time.monotonic() - _DRAIN_TIME
+        if stalled or any(process.is_alive(*other) for other in others):
+            return
+        deadline = time.monotonic() + _DRAIN_TIME
+        while os.path.isdir(control.path) and time.monotonic() < deadline and control.wake():
+            time.sleep(0.01)

@@ -1,0 +1,82 @@
+"""A task's GPU figures, on the program's side. `instrument.gpu` is imported only where it has work to do."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from instrument._journal.format import USAGE_PREFIX
+
+if TYPE_CHECKING:
+    from instrument._capture.core.hot import Span
+    from instrument._control.board import Seen
+    from instrument._settings import Settings
+
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def wanted(settings: Settings) -> bool:
+    """Asked once for each recorder, so that tasks on a machine without a GPU pay nothing."""
+    return settings.gpu and _nvml_is_installed()
+
+
+@functools.cache
+def _nvml_is_installed() -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        import ctypes
+
+        # This searches for the library as `pynvml` would, and does not load it.
+        ctypes.CDLL("libnvidia-ml.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except ImportError:
+        return False
+    except OSError as error:
+        # The loader names a library that it cannot find, in any language, and is silent about one that it can.
+        return "libnvidia-ml" not in str(error)
+    return True
+
+
+def synchronize() -> None:
+    if "torch" in sys.modules:
+        from instrument.gpu import _torch
+
+        _torch.synchronize()
+
+
+def parse_request(request: bytes) -> tuple[int | None, list[str | None]]:
+    """When the task began, and its values of `_VARIABLES`. One that was too long for the board is empty."""
+    began, *values = (request or b"\0\0").split(b"\0")
+    return int(began) if began else None, [os.fsdecode(value[1:]) if value else None for value in values]
+
+
+class TaskGpu:
+    """Made as a task begins, before its counters are read."""
+
+    def __init__(self) -> None:
+        from instrument.gpu import _edge, _torch
+
+        # Frameworks set these for each task, so the sampler's own environment will not do.
+        values = ["" if value is None else f"={value}" for value in map(os.environ.get, _VARIABLES)]
+        self._marks = _torch.allocator_marks()
+        self._edge = _edge.read_edge()
+        self.request = os.fsencode("\0".join([str(time.monotonic_ns()), *values]))
+
+    def finish(self, span: Span, seen: Seen | None) -> tuple[float | None, float | None, float | None]:
+        """Peak memory, utilization and energy. Called after the task's counters are read."""
+        from instrument.gpu import _attribution, _edge, _meter, _torch
+
+        sampled = None
+        if seen is not None and seen.gpu is not None:
+            memory, utilization, energy, *_, reason, devices = seen.gpu.at(time.monotonic())
+            sampled = _meter.GpuUsage(None if memory is None else int(memory), utilization, energy, devices, reason)
+        usage = _edge.finish(self._edge, sampled)
+        if usage.reason not in (None, _attribution.UNUSED):
+            span.set_attribute(USAGE_PREFIX + "gpu_note", usage.reason)
+        if peak := _torch.allocator_peak(self._marks):
+            span.set_attribute(USAGE_PREFIX + "peak_torch_memory", peak.size)
+            span.set_attribute(USAGE_PREFIX + "peak_torch_memory_exact", peak.exact)
+        return usage.peak_gpu_memory, usage.gpu_utilization, usage.gpu_energy

@@ -1,0 +1,116 @@
+"""A thread that runs tasks, and the I/O that we ourselves do on it."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from instrument._capture.usage.totals import Account, Edge
+from instrument._kernel.calls import *  # noqa: F403
+from instrument._kernel.own import ProcFile
+from instrument._kernel.process import Io
+
+# ruff: noqa: F405
+# Beyond this many threads each opens its counters when it needs them, so that we never use up descriptors.
+_KEEP_OPEN = 32
+
+
+def no_io() -> memoryview:
+    """Four counts, in the order of `Io`."""
+    return memoryview(bytearray(32)).cast("q")
+
+
+class Lane:
+    def __init__(self, native_id: int, process_ours: memoryview) -> None:
+        self.native_id = native_id
+        self._ours = no_io()
+        self._process_ours = process_ours
+        self._files: dict[str, ProcFile] = {}
+        self._known: Io | None = None
+        self._known_at = -1.0
+
+        # The rest is kept by `Sharing`.
+        self.stack: list[Account] = []
+        """The accounts that are running on this thread, innermost last."""
+        self.user = self.system = 0.0
+        self.io: Io | None = None
+        """With `user` and `system`: the thread's counters when it last looked itself."""
+        self.clock = 0.0
+        self.seen_io: Io | None = None
+        """With `clock`: its counters when any thread last looked."""
+        self.children = b""
+        self.spawned = 0.0
+        self.last_clock: float | None = None
+        """The thread's CPU as it ended."""
+
+    def disown(self, index: int, count: int) -> None:
+        """Count bytes as ours, and so as no task's."""
+        add_to_word(self._ours, index, count)
+        add_to_word(self._process_ours, index, count)
+
+    def _file(self, name: str) -> ProcFile:
+        file = self._files.get(name)
+        if file is None:
+            file = ProcFile(f"/proc/thread-self/{name}")
+            if threading.active_count() <= _KEEP_OPEN:
+                self._files[name] = file
+        return file
+
+    def read_io(self) -> Io | None:
+        """This thread's I/O, less ours."""
+        file = self._file("io")
+        found = self._io_in(file, self)
+        return self._io_in(file, self) if found is None and file.recover() else found
+
+    def io_at(self, edge: Edge) -> Io | None:
+        """As `read_io`, just after the edge was read. While the process's I/O stands still, so does this."""
+        if edge.own_io != self._known_at:
+            self._known, self._known_at = self.read_io(), edge.own_io
+        return self._known
+
+    def peek_io(self, reader: Lane) -> Io | None:
+        """As `read_io`, on the thread of `reader`."""
+        return self._io_in(self._files.get("io") or ProcFile(f"/proc/self/task/{self.native_id}/io"), reader)
+
+    def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
+        found = io_counts(file.descriptor, self._ours, 0)
+        reader.disown(0, found.size)
+        if isnan(found.read):
+            return None
+        return int(found.read), int(found.written), int(found.disk_read), int(found.disk_written)
+
+    def read_children(self) -> bytes:
+        """The pids of the children that this thread started and that nobody has waited for."""
+        text = self._file("children").read()
+        self.disown(0, len(text))
+        return text
+
+
+class Farewell:
+    """Kept in a thread's local storage, which that thread clears as it ends. After that its clock cannot be read."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._tools = threading.get_native_id, time.thread_time  # The module's names may be gone by then.
+
+    def __del__(self) -> None:
+        thread, clock = self._tools
+        if thread() == self._lane.native_id:
+            self._lane.last_clock = clock()
+
+
+class Aside:
+    """Whatever I/O this thread does inside the block is ours."""
+
+    def __init__(self, lane: Lane | None) -> None:
+        self._lane = lane
+        self._before: Io | None = None
+
+    def __enter__(self) -> None:
+        if self._lane is not None:
+            self._before = self._lane.read_io()
+
+    def __exit__(self, *error: object) -> None:
+        if self._lane is not None and self._before is not None and (after := self._lane.read_io()):
+            for index in range(4):
+                self._lane.disown(index, after[index] - self._before[index])

@@ -1,0 +1,57 @@
+# The C types of totals.py.
+
+cimport cython
+from libc.math cimport isnan
+from libc.stdint cimport uint64_t
+
+from instrument._capture.core.hot cimport Span
+
+cdef extern from "primitives.h":
+    bytes numbers_record "in_numbers_record"(int kind, uint64_t time, uint64_t span, ...)
+
+cdef object _NO_IO
+cdef double nan
+cdef int USAGE, _PLAIN
+
+@cython.final
+@cython.freelist(8)
+@cython.no_gc
+cdef class Edge:
+    cdef public double others_user, others_system, read, written, disk_read, disk_written, memory
+    cdef public double own_user, own_system, own_io, resident, resident_files, mark, threads
+    cdef public long long time, children, reaped_peak, reaped_faults, forks
+    cdef public long long most_resident, faults, voluntary, involuntary, journal
+    cdef public bint blind
+    cdef public object tree, child_marks
+
+    cdef bytes record(self, int kind, uint64_t span)
+
+@cython.final
+@cython.freelist(8)
+cdef class Account:
+    cdef public int kind, children
+    cdef public Account parent
+    cdef public Edge first
+    cdef public Span span
+    cdef public uint64_t span_id
+    cdef public Py_ssize_t slot
+    cdef public bint is_open, exact, overlapped, blurred, stepped, running
+    cdef public double user, system, shared, settled, claim, peak, thread_user, thread_system
+    cdef public tuple io
+    cdef public object home, seen, thread_io, inside
+
+    cdef prepare(self, int kind, Account parent, Span span)
+    cpdef add_io(self, tuple after, tuple before)
+    @cython.locals(
+        first=Edge, reaped=bint, exact=bint, children=cython.longlong, threads=double, peak=double,
+        user=double, system=double, cpu=double, read=double, written=double, disk_read=double, disk_written=double,
+    )
+    cdef bytes usage_record(self, Edge last)
+    @cython.locals(first=Edge, user=double, system=double, own=double, total=double, in_kernel=double)
+    cdef (double, double, double) _cpu(self, Edge last) except *
+    @cython.locals(first=Edge, read=double, written=double, disk_read=double, disk_written=double)
+    cdef (double, double, double, double) _io(self, Edge last) except *
+    @cython.locals(first=Edge, own=double)
+    cdef double _peak(self, Edge last, bint reaped) except? -1
+
+cdef double _raised(double figure, sampled) except? -1

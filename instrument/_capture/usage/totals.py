@@ -1,0 +1,298 @@
+"""One task's running totals, and how they become its usage.
+
+Counters are floats, and NaN where they are unknown, as in the journal. So the compiled code needs no Python object
+for any, and what follows from an unknown figure is unknown too.
+"""
+
+from __future__ import annotations
+
+import sys
+from math import nan
+from mmap import PAGESIZE
+from typing import TYPE_CHECKING, Any
+
+from instrument._capture.core.primitives import *  # noqa: F403
+from instrument._journal import format
+from instrument._journal.format import USAGE
+
+if TYPE_CHECKING:
+    from instrument._capture.usage.threads import Lane
+    from instrument._control.board import Seen
+    from instrument._kernel.process import Io
+    from instrument._kernel.tree import Descendants
+
+# ruff: noqa: F405
+PLAIN, COROUTINE, GENERATOR = range(3)
+_PLAIN = PLAIN
+# An `exec` hands the child our peak mark as its own, so only a child's mark clearly above ours is its own.
+_CLEARLY = 2 << 20
+_LIBRARIES = 64 << 20
+_NO_IO = (0, 0, 0, 0)
+
+
+class Edge:
+    """The counters of the process and its descendants as a task begins or ends."""
+
+    time: int
+    others_user: float
+    others_system: float
+    """With the one before: the CPU of its descendants, alive or not."""
+    read: float
+    written: float
+    disk_read: float
+    disk_written: float
+    reaped_peak: int
+    reaped_faults: int
+    forks: int
+    blind: bool
+    """It has children, and they could not be read."""
+    tree: Descendants | None
+    """None if there is no child, alive or not yet reaped."""
+    children: int
+    child_marks: dict[tuple[int, int], int] | None
+    """Each descendant's peak mark, by its pid and start."""
+    memory: float
+
+    # Of the process alone.
+    own_user: float
+    own_system: float
+    own_io: float
+    """The sum of its four counts, with those of the children that it reaped."""
+    most_resident: int
+    faults: int
+    """0 where the system does not count them, nor switches."""
+    voluntary: int
+    involuntary: int
+    resident: float
+    resident_files: float
+    journal: int
+    """Our journal's bytes, which are left out of the memory."""
+    mark: float
+    threads: float
+
+    @property
+    def user(self) -> float:
+        return self.own_user + self.others_user
+
+    @property
+    def system(self) -> float:
+        return self.own_system + self.others_system
+
+    @property
+    def io(self) -> Io | None:
+        if isnan(self.read):
+            return None
+        return int(self.read), int(self.written), int(self.disk_read), int(self.disk_written)
+
+    def add_tree(self, tree: Descendants) -> None:
+        self.children = len(tree.alive)
+        self.others_user += tree.user
+        self.others_system += tree.system
+        self.read += tree.io[0]
+        self.written += tree.io[1]
+        self.disk_read += tree.io[2]
+        self.disk_written += tree.io[3]
+
+    def record(self, kind: int, span: int) -> bytes:
+        """In the order of `Sample`."""
+        return numbers_record(
+            kind,
+            self.time,
+            span,
+            self.own_user + self.others_user,
+            self.own_system + self.others_system,
+            self.memory,
+            self.read,
+            self.written,
+            self.disk_read,
+            self.disk_written,
+            self.children,
+            self.threads,
+            self.resident,
+            self.voluntary if self.faults else nan,
+            self.involuntary if self.faults else nan,
+        )
+
+
+class Account:
+    # From when the ledger opens it.
+    home: Lane
+    first: Edge
+    thread_user: float
+    thread_system: float
+    thread_io: Io | None
+    """With the two before: its thread's counters as it began."""
+
+    def prepare(self, kind: int, parent: Account | None, span: Any) -> None:
+        """In place of `__init__`, whose arguments would have to be Python objects."""
+        self.kind = kind
+        self.parent = parent
+        self.span = span
+        """Until it is closed."""
+        self.span_id: int = span.id
+        self.is_open = False
+        self.slot = 0
+        """On the board, while it is sampled."""
+        self.seen: Seen | None = None
+        self.peak = 0.0
+        self.exact = False
+
+        # The rest is kept by `Sharing`.
+        self.overlapped = False
+        self.blurred = False
+        """Its thread ran other work while it was open, at moments that we could not see."""
+        self.stepped = kind != _PLAIN
+        """It, or a task that it runs inside, is charged step by step."""
+        self.running = True
+        self.children = 0
+        self.inside: tuple[Account, ...] = ()
+        """While it is suspended, the tasks that were running inside it."""
+        self.user = self.system = self.shared = self.settled = 0.0
+        self.claim = 0.0
+        """CPU that was seen in its thread's subprocesses, and that it has not been given yet."""
+        self.io: Io | None = _NO_IO
+
+    def add_io(self, after: Io | None, before: Io | None) -> None:
+        io = self.io
+        if io is None or after is None or before is None:
+            self.io = None
+        elif after != before:
+            self.io = (
+                io[0] + after[0] - before[0],
+                io[1] + after[1] - before[1],
+                io[2] + after[2] - before[2],
+                io[3] + after[3] - before[3],
+            )
+
+    def note_sharing(self, flag: int) -> None:
+        """Should the process die, its samples must not pass for this task's own."""
+        if self.span is not None:
+            self.span._keep(format.record(format.FIRST, self.first.time, self.span_id, b"", flag))
+
+    def usage_record(self, last: Edge) -> bytes:
+        """In the order of `Usage`. The GPU's figures are left unknown."""
+        first, seen = self.first, self.seen
+        user = system = cpu = read = written = disk_read = disk_written = nan
+        if not (first.blind or last.blind):
+            user, system, cpu = self._cpu(last)
+            read, written, disk_read, disk_written = self._io(last)
+        reaped = last.reaped_faults != first.reaped_faults
+        children = max(first.children, last.children, 1 if reaped else 0)
+        threads = nan if isnan(first.threads + last.threads) else max(first.threads, last.threads)
+        peak = self._peak(last, reaped)
+        if seen is not None:
+            children = max(children, int(seen.max_children or 0))
+            threads = _raised(threads, seen.max_threads)
+        # The mark is exact, and a sample can be thrown off by our own journal changing segments.
+        exact = self.exact and not children and not isnan(peak)
+        if seen is not None and not exact:
+            peak = _raised(peak, seen.peak_memory)
+        return numbers_record(
+            USAGE,
+            last.time,
+            self.span_id,
+            (last.time - first.time) / 1e9,
+            user,
+            system,
+            cpu,
+            first.memory,
+            peak,
+            peak - first.memory,
+            exact,
+            read,
+            written,
+            disk_read,
+            disk_written,
+            children,
+            threads,
+            nan,
+            nan,
+            nan,
+            self.overlapped,
+        )
+
+    def _cpu(self, last: Edge) -> tuple[float, float, float]:
+        first = self.first
+        user, system = last.own_user - first.own_user, last.own_system - first.own_system
+        own = user + system
+        user += last.others_user - first.others_user
+        system += last.others_system - first.others_system
+        if not (self.overlapped or self.stepped):
+            # A descendant that was orphaned takes its past with it, which must not eat our own time.
+            total = max(user + system, own, 0.0)
+            system = min(total, max(0.0, system))
+            user = total - system
+        elif self.blurred:
+            return nan, nan, nan
+        elif sys.platform != "linux":
+            return nan, nan, self.user + self.system + self.shared
+        else:
+            in_kernel = self.shared * min(1.0, max(0.0, system / (user + system))) if user + system > 0 else 0.0
+            user, system = max(0.0, self.user + self.shared - in_kernel), max(0.0, self.system + in_kernel)
+        return user, system, user + system
+
+    def _io(self, last: Edge) -> tuple[float, float, float, float]:
+        first = self.first
+        read = written = disk_read = disk_written = nan
+        if not (self.overlapped or self.stepped):
+            read, written = last.read - first.read, last.written - first.written
+            disk_read, disk_written = last.disk_read - first.disk_read, last.disk_written - first.disk_written
+        elif not self.blurred and self.io is not None:
+            read, written, disk_read, disk_written = self.io
+        if min(read, written, disk_read, disk_written) < 0:
+            return nan, nan, nan, nan
+        # Once the kernel has written our segment out, our next store into it is charged to the thread again.
+        return read, written, disk_read, 0.0 if written == 0 and disk_written <= last.journal else disk_written
+
+    def _peak(self, last: Edge, reaped: bool) -> float:
+        first = self.first
+        if isnan(first.resident + last.resident):
+            return nan
+        own = max(self.peak, first.resident, last.resident)
+        return own if first.tree is None and last.tree is None and not reaped else _tree_peak(first, last, own)
+
+
+def _raised(figure: float, sampled: float | None) -> float:
+    return max(0.0 if isnan(figure) else figure, sampled or 0.0) or nan
+
+
+def _tree_peak(first: Edge, last: Edge, own: float) -> float:
+    others = min(first.memory - first.resident, last.memory - last.resident)
+    # A worker's spike may be pages that we map too. Beyond the size of libraries, take it that it is.
+    mapped = max(first.resident_files, last.resident_files)
+    spiked = min(first.memory, last.memory) + _largest_spike(first, last, int(own)) - mapped * (mapped > _LIBRARIES)
+    peak = max(own + others, first.memory, last.memory, spiked)
+    # A child too brief to be sampled left its mark with the kernel, if it beat every child before it.
+    child = last.reaped_peak
+    if child > max(first.reaped_peak, _raised(last.mark, own) + _CLEARLY) and _none_left(first, last):
+        # A forked child's mark includes the pages that it shared with us. Libraries are shared anyway.
+        private = min(first.resident - first.resident_files, last.resident - last.resident_files)
+        # What we faulted in without growing may have been given back while the child ran.
+        private -= max(0, (last.faults - first.faults) * PAGESIZE - max(0, last.resident - first.resident))
+        peak = max(peak, child + (max(0, private) if first.forks == last.forks else 0))
+    return peak
+
+
+def _none_left(first: Edge, last: Edge) -> bool:
+    """Whether every child that was reaped was also born meanwhile, so that its mark is not an earlier task's."""
+    if first.tree is None:
+        return True
+    return last.tree is not None and first.tree.branches.keys() <= last.tree.branches.keys()
+
+
+def _largest_spike(first: Edge, last: Edge, own_peak: int) -> int:
+    """The most that one surviving descendant took and gave back. It can be told where its mark has risen."""
+    if last.tree is None or not last.child_marks:
+        return 0
+    earlier = {(state.pid, state.start): state.resident for state in first.tree.alive} if first.tree else {}
+    largest = 0
+    for state in last.tree.alive:
+        key = state.pid, state.start
+        mark = last.child_marks.get(key, 0)
+        if key not in earlier:
+            # A fork starts out with its parent's pages, which we know only of our own process.
+            if not state.forked or state.pid in last.tree.branches:
+                largest = max(largest, mark - max(state.resident, own_peak if state.forked else 0))
+        elif mark > (first.child_marks or {}).get(key, mark):
+            largest = max(largest, mark - max(state.resident, earlier[key]))
+    return largest

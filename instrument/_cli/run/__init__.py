@@ -1,0 +1,109 @@
+"""`instrument run`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import errno
+import os
+import shutil
+import sys
+
+from instrument import _settings
+from instrument._capture import flush
+from instrument._capture.session import current as recorder
+from instrument._cli import _arguments
+from instrument._cli.run import supervisor
+from instrument._cli.run.task import Ending, Job
+from instrument._errors import InstrumentError
+from instrument._guard import guarded
+from instrument._journal.layout import read_file
+
+_TAKES_A_VALUE = ("--interval",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT.py | -m MODULE | -- COMMAND) [ARGUMENT ...]"
+    parser.allow_abbrev = False
+    parser.add_argument(
+        "--interval",
+        type=_arguments.checked(_settings.parse_interval),
+        help="sampling interval (default: 100ms)",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
+
+
+def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Everything from the program on is the program's, even what looks like our own options."""
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-") and arguments[at] not in ("-m", "--"):
+        at += 2 if arguments[at] in _TAKES_A_VALUE else 1
+    args, rest = parser.parse_args(arguments[:at]), arguments[at:]
+    if not rest or rest in (["-m"], ["--"]):
+        parser.error("name a script, -m and a module, or -- and a command")
+    if rest[0] == "-m":
+        args.name, args.command = rest[1], [sys.executable, *rest]
+    elif rest[0] != "--" and (rest[0].endswith((".py", ".pyz")) or not shutil.which(rest[0])):
+        if not os.path.exists(rest[0]):
+            raise InstrumentError(f"there is no script or command {rest[0]!r}. Check its name and path")
+        if _is_for_another_interpreter(rest[0]):
+            raise InstrumentError(f"{rest[0]!r} is not Python. Name its interpreter, as in: instrument run -- sh FILE")
+        args.name, args.command = os.path.basename(os.path.abspath(rest[0])), [sys.executable, *rest]
+    else:
+        args.command = rest[1:] if rest[0] == "--" else rest
+        args.name = _name_of(args.command)
+    return args
+
+
+def _is_for_another_interpreter(path: str) -> bool:
+    first = (read_file(path, 256) if os.path.isfile(path) else b"").partition(b"\n")[0]
+    foreign = path.endswith(".sh") or (first.startswith(b"#!") and b"python" not in first)
+    return foreign and not path.endswith((".py", ".pyz"))
+
+
+def _name_of(command: list[str]) -> str:
+    """Never an argument, which may be a secret; only the script that an interpreter is given."""
+    name = os.path.basename(command[0])
+    return (
+        os.path.basename(command[1])
+        if name.startswith("python") and command[1:] and command[1].endswith(".py")
+        else name
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.interval is not None:
+        _settings.update({"interval": args.interval})
+    try:
+        ending = _run(args.name, args.command)
+    except OSError as error:
+        raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
+    if recorder.recorders and not args.quiet:
+        # The command's exit status matters more than our report.
+        with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
+            _report(recorder.recorders[-1].place.folder)
+    return supervisor.exit_like(ending.status)
+
+
+def _run(name: str, command: list[str]) -> Ending:
+    # Before anything is recorded: a slip of the keyboard should not become the latest run.
+    if not shutil.which(command[0]):
+        number = errno.EACCES if os.sep in command[0] and os.path.exists(command[0]) else errno.ENOENT
+        raise OSError(number, os.strerror(number))
+    # With nothing to record, only a container's first process still has work to do.
+    if not _settings.current().enabled and os.getpid() != 1 and sys.platform != "win32":
+        supervisor.become(command)
+    with supervisor.Supervisor() as init:
+        with Job(name) as task:
+            ending = init.run(command, os.environ | task.environ())
+            task.ended(ending)
+        flush.finish()
+    return ending
+
+
+def _report(folder: str) -> None:
+    from instrument._cli import report
+
+    if sys.stderr is not None:
+        print(file=sys.stderr)
+        report.show(folder, sys.stderr)

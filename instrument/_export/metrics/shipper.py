@@ -1,0 +1,200 @@
+"""Sends the metrics of one host of a run, a batch at a time.
+
+As for spans, the journals are the queue: after an outage the curves are sent with their own times. Metrics have
+their own readers and their own state beside each journal, so that neither signal waits for the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import os
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from instrument._control.rendezvous import digest
+from instrument._export import resource
+from instrument._export.destinations import MetricDestination
+from instrument._export.metrics import data as metrics_data
+from instrument._export.metrics import samples as metrics_samples
+from instrument._export.metrics.data import Group
+from instrument._export.metrics.samples import Curve
+from instrument._export.metrics.tasks import Tasks
+from instrument._export.otlp.outcome import ACCEPTED, Outcome
+from instrument._export.spans import cursor
+from instrument._export.spans.shipper import Scope
+from instrument._journal import fate, layout, reader
+from instrument._journal.model import Process, Reading, Sample, State
+from instrument._journal.reader import Journal
+from instrument._kernel.locks import locked
+
+_BATCH_SAMPLES, _BATCH_POINTS = 200, 2000
+
+
+@contextlib.contextmanager
+def sole_sender(folder: str, pid_space: str) -> Iterator[bool]:
+    """Yields False if another exporter is sending the metrics of this host."""
+    with contextlib.ExitStack() as stack:
+        held = True  # A recording that is read-only can still be sent.
+        with contextlib.suppress(OSError):
+            path = os.path.join(folder, f"metrics-{digest(pid_space)}.lock")
+            held = stack.enter_context(locked(path, wait=False))
+        yield held
+
+
+class _Source:
+    """A program's journal with the samples of its process, or a sampler's with its readings of host and GPUs."""
+
+    def __init__(self, folder: str, process: Process, afresh: bool) -> None:
+        self.journal = Journal(folder, process.id)
+        self.journal.process = process
+        self.is_program = process.id.startswith(layout.PROGRAM)
+        self.path = os.path.join(folder, f"{process.id}.metrics")
+        self.fate: State = "unknown"
+        self.state = {} if afresh else layout.read_json(self.path)
+        """As of the last points that were taken."""
+        try:
+            self.tasks = Tasks(self.journal, self.state.get("tasks"))
+            self.curves = {subject: Curve(saved) for subject, saved in self.state.get("curves", {}).items()}
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+            self.state, self.tasks, self.curves = {}, Tasks(self.journal), {}
+
+    def add(self, item: Sample | Reading, interval: float) -> bool:
+        if (subject := metrics_samples.subject(item)) not in self.curves:
+            self.curves[subject] = Curve()
+        return self.curves[subject].add(item, interval)
+
+
+class Meter:
+    def __init__(
+        self, folder: str, pid_space: str, destinations: Sequence[MetricDestination], scope: Scope = "new"
+    ) -> None:
+        self.destinations = list(destinations)
+        """Those that turn out to take no metrics are dropped."""
+        self.accepted = 0
+        self._folder = folder
+        self._pid_space = pid_space
+        self._scope = scope
+        self._interval = metrics_data.interval()
+        self._sources: dict[str, _Source] = {}
+        self._passed: set[str] = set()
+        self._program: Process | None = None
+        self._batches: Iterator[None] = iter(())
+        self._groups: list[Group] = []
+        self._states: dict[str, dict[str, Any]] = {}
+        self._owed: list[MetricDestination] = []
+        self._outcome = ACCEPTED
+        self._lost = False
+
+    def look(self, watched: Container[str] = ()) -> None:
+        """Take in what has been written, once `ship` has used up the last look. `watched` are taken to be alive."""
+        self._batches = self._round(watched)
+
+    def ship(self) -> Outcome | None:
+        """Send one batch, or the same one again after a `retry`. None when there is nothing left."""
+        if not self._owed:
+            for _ in self._batches:
+                if self._groups:
+                    break
+                self._settle()
+            else:
+                return None
+            self._owed, self._outcome = list(self.destinations), ACCEPTED
+        while self._owed:
+            outcome = self._owed[0](self._groups)
+            if outcome.kind == "retry":
+                return outcome
+            if outcome.kind == "unsupported":
+                self.destinations.remove(self._owed[0])
+            self._outcome = self._outcome if outcome == ACCEPTED else outcome
+            del self._owed[0]
+        # What a backend rejects is left for `instrument export`, unless it accepts later values.
+        self._lost = self._outcome.kind != "accepted"
+        self.accepted += 0 if self._lost else max(0, self._size() - self._outcome.refused)
+        self._settle()
+        if not self.destinations:
+            self._batches = iter(())
+        return self._outcome
+
+    def _settle(self) -> None:
+        for path, state in () if self._lost else self._states.items():
+            with contextlib.suppress(OSError):
+                layout.write_json(path, state)
+        self._groups, self._states = [], {}
+
+    def _size(self) -> int:
+        return sum(len(data) for group in self._groups for data in group.metrics.values())
+
+    def _round(self, watched: Container[str]) -> Iterator[None]:
+        """Fills `_groups`, and pauses whenever they are to be sent."""
+        self._discover()
+        sources = list(self._sources.values())
+        for source in sources:
+            process = source.journal.process
+            source.fate = "running" if process.id in watched else fate.judge(self._folder, process).state
+        # Listed after the verdicts: a process may begin a segment just before it dies.
+        journals = layout.journals(self._folder)
+        edges = [s.tasks.read(journals.get(s.journal.name, [])) if s.is_program else None for s in sources]
+        samplers = (self._read(s, journals.get(s.journal.name, [])) for s in sources if not s.is_program)
+        waiting = 0
+        # A process's samples may be spread over the journals of the shared sampler and of `per-task` ones.
+        for source, item in heapq.merge(*samplers, key=lambda entry: entry[1].time):
+            waiting += source.add(item, self._interval)
+            if waiting >= _BATCH_SAMPLES:
+                for each in sources:
+                    self._take(each, tasks=False)
+                waiting = 0
+                yield
+        for source, edge in zip(sources, edges, strict=True):
+            facts = source.journal.process._facts
+            # So a program that is too short to be sampled has its figures too. `instrument run` is not the job.
+            if edge is not None:
+                source.add(edge._replace(memory=None, threads=None) if facts.get("wrapper") else edge, self._interval)
+            self._take(source, tasks=source.is_program)
+            if source.fate == "dead" or source.journal.name not in journals:
+                del self._sources[source.journal.name]
+            if self._size() >= _BATCH_POINTS:
+                yield
+        yield
+
+    def _discover(self) -> None:
+        journals = layout.journals(self._folder)
+        self._passed &= journals.keys()
+        for name, numbers in journals.items():
+            if name in self._passed or not (process := reader.first_facts(self._folder, name, numbers[-1]))._facts:
+                continue
+            self._passed.add(name)
+            if process._facts.get("pid_space") != self._pid_space:
+                continue
+            if self._scope == "new" and cursor.is_copy(self._folder, name):
+                continue
+            source = _Source(self._folder, process, afresh=self._scope == "all")
+            if source.is_program:
+                if self._scope == "new" and not process._facts.get("exports"):
+                    continue
+                self._program = self._program or process
+            if source.state.get("complete") is not True:
+                self._sources[name] = source
+
+    def _read(self, sampler: _Source, numbers: list[int]) -> Iterator[tuple[_Source, Sample | Reading]]:
+        for item in sampler.journal.read(numbers):
+            if isinstance(item, Reading):
+                yield sampler, item
+            elif isinstance(item, Sample) and item.process_id in self._sources:
+                yield self._sources[item.process_id], item
+
+    def _take(self, source: _Source, *, tasks: bool) -> None:
+        process, run_id = source.journal.process, os.path.basename(self._folder)
+        data = [datum for curve in source.curves.values() for datum in curve.take(process)]
+        state = source.state | {"curves": {subject: curve.saved() for subject, curve in source.curves.items()}}
+        if tasks:
+            process.state = fate.state_of(process, fate.Fate(source.fate))
+            data += source.tasks.take()
+            state |= {"tasks": source.tasks.saved(), "complete": process.state in ("dead", "exited")}
+        if data:
+            described = resource.attributes(process, run_id) if source.is_program else None
+            group = Group(described or resource.of_host(process, self._program or process, run_id), {})
+            for metric, datum in data:
+                group.metrics.setdefault(metric, []).append(datum)
+            self._groups.append(group)
+            self._states[source.path] = source.state = state

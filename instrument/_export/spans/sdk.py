@@ -1,0 +1,80 @@
+"""Recorded spans as the SDK's objects, for the `console` exporter and for those of third parties."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opentelemetry.attributes import BoundedAttributes
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan
+from opentelemetry.sdk.util import BoundedList
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
+
+from instrument._export.spans.shape import Limits, shape
+from instrument._journal import format
+from instrument._journal.attributes import Value
+from instrument._journal.model import Span
+
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
+
+
+def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits) -> list[ReadableSpan]:
+    source = Resource(resource)
+    found = []
+    for span in spans:
+        shaped, notes = shape(span, limits), span._notes
+        state = TraceState.from_header([shaped.trace_state]) if shaped.trace_state else None
+        remote = bool(span._flags & format.REMOTE_PARENT)
+        code = StatusCode[span.status.upper()]
+        events = [Event(e.name, _attributes(e.attributes, dropped), e.time) for e, dropped in shaped.events]
+        links = [
+            Link(SpanContext(link.trace_id, link.span_id, False), _attributes(link.attributes, dropped))
+            for link, dropped in shaped.links
+        ]
+        found.append(
+            ReadableSpan(
+                span.name,
+                SpanContext(span.trace_id, span.span_id, False, _SAMPLED, state),
+                SpanContext(span.trace_id, shaped.parent_id, remote, _SAMPLED) if shaped.parent_id else None,
+                source,
+                _attributes(shaped.attributes, shaped.dropped_attributes),
+                _items(events, shaped.dropped_events),
+                _items(links, shaped.dropped_links),
+                status=Status(code, notes.description or None if code is StatusCode.ERROR else None),
+                start_time=span.start_time,
+                end_time=span.end_time,
+                instrumentation_scope=InstrumentationScope(shaped.scope),
+            )
+        )
+    return found
+
+
+def _attributes(kept: Mapping[str, Value], dropped: int) -> Any:
+    """Exporters get the count of what was dropped from the SDK's bounded containers."""
+    if not dropped:
+        return kept
+    bounded = BoundedAttributes(attributes=kept)
+    bounded.dropped = dropped
+    return bounded
+
+
+def _items(kept: list[Any], dropped: int) -> Any:
+    if not dropped:
+        return kept
+    bounded = BoundedList.from_seq(None, kept)
+    bounded.dropped = dropped
+    return bounded
+
+
+def as_json(spans: Sequence[Any]) -> str:
+    """What the SDK's console exporter prints. It would fail on an attribute that is bytes."""
+    for span in spans:
+        for holder in (span, *span.events, *span.links):
+            holder._attributes = {k: repr(v) if _has_bytes(v) else v for k, v in (holder.attributes or {}).items()}
+    return "".join(f"{span.to_json()}\n" for span in spans)
+
+
+def _has_bytes(value: object) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, tuple) and any(isinstance(item, bytes) for item in value))

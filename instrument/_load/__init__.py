@@ -1,0 +1,27 @@
+"""`load`, apart from the recording's classes so that importing `instrument` does not import the reader."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from instrument import _settings
+from instrument._capture import flush
+from instrument._capture.session import current as recorder
+
+if TYPE_CHECKING:
+    from instrument._load.recording import Recording
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Recording:
+    """A recording, by its run's id or folder. By default this process's, or else the latest."""
+    from instrument._control import spools
+    from instrument._journal import layout
+    from instrument._load.recording import Recording
+
+    if path is None and recorder.recorders:
+        flush.copy_spool(own := recorder.recorders[-1])
+        return Recording(own.place.folder)
+    return Recording(
+        spools.collect(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
+    )

@@ -1,0 +1,1 @@
+"""Where each span goes in a picture of a run."""

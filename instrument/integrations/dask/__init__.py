@@ -1,0 +1,107 @@
+"""Records every Dask task as a monitored span: `enable(client)`, or `enable()` for the local schedulers.
+
+This module is also a preload: `dask worker --preload instrument.integrations.dask`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from typing import Any
+
+from instrument import _settings
+from instrument._capture import engines
+from instrument._guard import guarded, warn_once
+from instrument.integrations import _gather
+
+__all__ = ["enable", "gather"]
+
+_REPLY_TIMEOUT = 60
+
+
+def enable(client: Any = None) -> Any:
+    """Record the tasks of this client's cluster, on the workers that it has and on those that join later.
+
+    With no client, record those of the local schedulers. With an asynchronous client, await the result.
+    """
+    if client is None:
+        from instrument.integrations.dask import _local
+
+        return _local.enable()
+    _check(client, "enable")
+    return client.sync(_enable, client, engines.carrier())
+
+
+async def _enable(client: Any, carrier: engines.Carrier) -> None:
+    from instrument.integrations.dask import _client, _scheduler, _worker
+
+    ahead = None
+    if carrier.folder is not None:
+        _client.follow(client)
+        try:
+            await client.register_plugin(_scheduler.Graph())
+            ahead = await _scheduler.clock_ahead(client.scheduler)
+        except Exception as error:
+            warn_once(
+                "dask scheduler",
+                f"Dask's scheduler did not take our plugin ({error}), so tasks lack tries, dependents and some "
+                "links. Install instrument where the scheduler runs.",
+            )
+    try:
+        # Also while recording is off, since that setting must reach the workers too.
+        await client.register_plugin(_worker.Parcel(_worker.Tasks(carrier, ahead)))
+    except Exception as error:
+        warn_once("dask worker", f"not every Dask worker records ({error}). Call enable() again.")
+
+
+def gather(client: Any) -> Any:
+    """Copy what the workers' hosts have recorded into this process's run, through the client's connection.
+
+    True if all of it came. Call it while the workers are up, as often as you like. With an asynchronous client,
+    await the result.
+    """
+    _check(client, "gather")
+    return client.sync(_gather_all, client)
+
+
+async def _gather_all(client: Any) -> bool:
+    if not _settings.current().enabled:
+        return True
+    loop = asyncio.get_running_loop()
+
+    def ask(address: str, request: _gather.Request) -> Any:
+        async def run() -> Any:
+            replies = await asyncio.wait_for(client.run(_serve, request, workers=[address]), _REPLY_TIMEOUT)
+            return replies[address]
+
+        return asyncio.run_coroutine_threadsafe(run(), loop).result()
+
+    workers = {address: functools.partial(ask, address) for address in await client.nthreads()}
+    return await asyncio.to_thread(_gather.gather, workers)
+
+
+async def _serve(request: _gather.Request) -> _gather.Reply:
+    # Off the event loop, which must go on with its heartbeats.
+    return await asyncio.to_thread(_gather.serve, request)
+
+
+def _check(client: Any, caller: str) -> None:
+    from distributed import Client
+
+    if not isinstance(client, Client):
+        raise TypeError(f"{caller}() takes a distributed.Client, not {type(client).__name__}")
+    if client.status in ("closing", "closed"):
+        raise RuntimeError(f"{caller}() needs an open client. Call it before the client is closed")
+
+
+async def dask_setup(server: Any) -> None:
+    """Dask calls this when the module is the preload of a worker or a scheduler."""
+    from distributed import Scheduler, Worker
+
+    from instrument.integrations.dask import _scheduler, _worker
+
+    with guarded("preloading into Dask"):
+        if isinstance(server, Worker):
+            await server.plugin_add(plugin=_worker.Tasks())
+        elif isinstance(server, Scheduler):
+            await server.register_scheduler_plugin(_scheduler.Graph(), idempotent=True)

@@ -1,0 +1,66 @@
+"""Records a Dask worker's transfers and spills. Dask has no hook for either, so the worker's methods are wrapped."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from opentelemetry.context import Context
+
+from instrument._capture import engines
+from instrument._guard import guarded
+from instrument._journal import engine
+
+KEYS = "instrument.dask.keys"
+BYTES = "instrument.dask.bytes"
+SOURCE = "instrument.dask.source"
+_MOST_KEYS = 128
+
+
+class Movements:
+    def __init__(self, worker: Any, parent_of: Callable[[Any], Context]) -> None:
+        self._worker = worker
+        self._parent_of = parent_of
+        self._gather_dep, worker.gather_dep = worker.gather_dep, self._transfer
+        # Without a memory limit the worker keeps its results in a plain dict.
+        self._spills = hasattr(data := worker.data, "slow_to_fast")
+        if self._spills:
+            self._to_memory, data.slow_to_fast = data.slow_to_fast, self._unspill
+            self._to_disk, data.fast.on_evict = data.fast.on_evict, [self._spill]
+
+    def stop(self) -> None:
+        self._worker.gather_dep = self._gather_dep
+        if self._spills:
+            self._worker.data.slow_to_fast = self._to_memory
+            self._worker.data.fast.on_evict = self._to_disk
+
+    async def _transfer(self, worker: str, *args: Any, **kwargs: Any) -> Any:
+        start = time.time_ns()
+        outcome = await self._gather_dep(worker, *args, **kwargs)
+        # A peer that was busy or gone sent nothing.
+        if keys := getattr(outcome, "data", None):
+            self._record("dask.transfer", start, keys, {SOURCE: worker})
+        return outcome
+
+    def _spill(self, key: Any, value: Any) -> None:
+        start = time.time_ns()
+        for write in self._to_disk:
+            write(key, value)
+        self._record("dask.spill", start, [key], {})
+
+    def _unspill(self, key: Any) -> Any:
+        start = time.time_ns()
+        value = self._to_memory(key)
+        self._record("dask.unspill", start, [key], {})
+        return value
+
+    def _record(self, name: str, start: int, keys: Collection[Any], attributes: dict[str, Any]) -> None:
+        end = time.time_ns()
+        with guarded("recording a Dask worker's data"):
+            tasks = [task for key in keys if (task := self._worker.state.tasks.get(key)) is not None]
+            attributes |= {KEYS: tuple(sorted(map(str, keys))[:_MOST_KEYS]), engine.WORKER: str(self._worker.name)}
+            if len(tasks) == len(keys) and all(task.nbytes is not None for task in tasks):
+                attributes[BYTES] = sum(task.nbytes for task in tasks)
+            with engines.Under(self._parent_of(tasks[0] if tasks else None)):
+                engines.record(name, start, end, attributes)

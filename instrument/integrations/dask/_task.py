@@ -1,0 +1,84 @@
+"""Stands in for a node of a Dask graph while it runs, so that it is measured on the thread that runs it."""
+
+from __future__ import annotations
+
+from asyncio import _get_running_loop
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dask._task_spec import GraphNode
+from opentelemetry.context import Context
+
+from instrument._capture import decorators, engines
+from instrument._journal import engine
+from instrument._kernel import process
+from instrument.integrations.dask._try import Ending, Try
+
+DEPENDENTS = "instrument.dask.dependents"
+MOST_DEPENDENTS = 128
+"""One value that is broadcast may have a million."""
+_HOST = process.host_name()
+
+
+def attributes_of(key: object, dependencies: Iterable[object], dependents: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {engine.NAME: "dask", engine.TASK_ID: str(key), "host.name": _HOST}
+    if names := tuple(sorted(map(str, dependencies))):
+        found[engine.DEPENDENCIES] = names
+    if dependents:
+        found[DEPENDENTS] = tuple(dependents)
+    return found
+
+
+class Recorded(GraphNode):
+    def __init__(
+        self,
+        node: Any,
+        name: str,
+        attributes: dict[str, Any],
+        links: Sequence[str],
+        parent: Context | engines.Carrier,
+        ending: Ending | None = None,
+    ) -> None:
+        self.node, self.key, self._dependencies = node, node.key, node.dependencies
+        self._name = name
+        self._attributes = attributes
+        self._links = links
+        self._parent = parent
+        self._ending = ending
+
+    @property
+    def is_coro(self) -> bool:
+        return bool(self.node.is_coro)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.node, name)
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For an executor that is a process pool."""
+        parent = self._parent if isinstance(self._parent, engines.Carrier) else engines.carrier(self._parent)
+        return Recorded, (self.node, self._name, self._attributes, self._links, parent)
+
+    def __call__(self, data: Any = ()) -> Any:
+        attempt = Try(self._name, self._attributes, self._links, self._ending)
+        if _get_running_loop() is not None and self.node.is_coro:
+            return self._await(attempt, data)
+        try:
+            return attempt.run(self.node, data, self._parent)
+        except BaseException as error:
+            decorators.hide_our_frames(error)
+            raise
+
+    async def _await(self, attempt: Try, data: Any) -> Any:
+        async def run() -> None:
+            attempt.result = await self.node(data)
+
+        try:
+            with engines.Under(self._parent):
+                await decorators.wrap(run, lambda: attempt, stepped=True)()
+        except BaseException as error:
+            decorators.hide_our_frames(error)
+            raise
+        return attempt.result

@@ -1,0 +1,16 @@
+# The C types of _try.py.
+
+cimport cython
+
+from instrument._capture.core.hot cimport Span
+from instrument._capture.task cimport Task
+
+cdef object Carrier, describe, put, _get_context
+
+cdef class Try(Task):
+    cdef public object result
+    cdef object _ending, _range
+
+    cpdef __enter__(self)
+    @cython.locals(span=Span, last=dict, rescheduled=bint)
+    cpdef __exit__(self, kind, error, traceback)

@@ -1,0 +1,123 @@
+"""Both ends of one call in Ray: the caller adds a ticket to the arguments, and the worker takes it out again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+from instrument._capture import decorators
+from instrument._guard import guarded
+from instrument._journal import engine
+from instrument.integrations import _ticket
+from instrument.integrations._ticket import Ticket, Try
+
+_KEYWORD = "_instrument_ticket"
+# An object's id ends in an index. A task's results come first, and what it `put` comes after this one.
+_LAST_RESULT = 100_000_000
+
+Invocation = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+def accept_tickets(function: Any) -> None:
+    """Have Ray add a ticket to each call of `function`, and allow it when it checks the arguments."""
+    signature = inspect.signature(function)
+    ticket = inspect.Parameter(_KEYWORD, inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = sorted([*signature.parameters.values(), ticket], key=lambda parameter: parameter.kind)
+    function.__signature__ = signature.replace(parameters=parameters)
+    theirs = getattr(function, "__ray_invocation_decorator__", None)
+    function.__ray_invocation_decorator__ = functools.partial(_adding_a_ticket, theirs)
+
+
+def _adding_a_ticket(theirs: Callable[[Invocation], Invocation] | None, invoke: Invocation) -> Invocation:
+    def ours(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return invoke(args, with_ticket(args, kwargs))
+
+    return ours if theirs is None else theirs(ours)
+
+
+def with_ticket(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    with guarded("noting who submitted a Ray task"):
+        ticket = _ticket.issue("ray")
+        # Ray waits only for the references that are arguments themselves, not for those inside one.
+        references = (each for each in (*args, *kwargs.values()) if isinstance(each, ray.ObjectRef))
+        if dependencies := dict.fromkeys(each.task_id().hex() for each in references if _is_result(each)):
+            ticket = ticket.with_attributes({engine.DEPENDENCIES: tuple(dependencies)})
+        return {**kwargs, _KEYWORD: ticket}
+    return kwargs
+
+
+def _is_result(reference: Any) -> bool:
+    return int.from_bytes(reference.binary()[-4:], "little") <= _LAST_RESULT
+
+
+def recorded(function: Any, name: str, actor_class: str | None = None) -> Any:
+    """A function of the same kind, name and attributes, which records the calls that come with a ticket."""
+    call = _Call(function)
+    call.name, call.actor_class = name, actor_class
+    wrapper = decorators.wrap(call, contextlib.nullcontext, stepped=False)
+    vars(wrapper).clear()
+    return functools.update_wrapper(wrapper, function)
+
+
+class _Call(functools.partial[Any]):
+    """A `partial`, because `inspect` gives one the kind of its function."""
+
+    name: str
+    actor_class: str | None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        ticket, function, attempt = kwargs.pop(_KEYWORD, None), self.func, None
+        # An actor that calls its own method passes no ticket, and that is no task.
+        if ticket is not None:
+            with guarded("describing a Ray task"):
+                attempt = self._try(ticket)
+        try:
+            if attempt is None:
+                return function(*args, **kwargs)
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                return decorators.wrap(function, lambda: attempt, stepped=True)(*args, **kwargs)
+            if inspect.iscoroutinefunction(function):
+                return decorators.wrap(_awaited, lambda: attempt, stepped=True)(attempt, function, args, kwargs)
+            with attempt:
+                return attempt.returned(function(*args, **kwargs))
+        except BaseException as error:
+            decorators.hide_our_frames(error)
+            raise
+
+    def _try(self, ticket: Ticket) -> Try:
+        here: Any = ray.get_runtime_context()
+        attributes = {
+            engine.TASK_ID: here.get_task_id(),
+            engine.TRY: _attempt(here),
+            "instrument.ray.job_id": here.get_job_id(),
+            "instrument.ray.node_id": here.get_node_id(),
+            "instrument.ray.task_name": here.get_task_name() if hasattr(here, "get_task_name") else None,
+            "instrument.ray.actor_id": here.get_actor_id(),
+            "instrument.ray.actor_class": self.actor_class,
+            "code.function.name": f"{self.func.__module__}.{self.name}",
+            **{f"instrument.ray.resources.{name}": amount for name, amount in here.get_assigned_resources().items()},
+        }
+        known = {key: value for key, value in attributes.items() if value is not None}
+        return Try(self.name, ticket.with_attributes(known), here.get_worker_id()[:12])
+
+
+def _attempt(here: Any) -> int | None:
+    """Ray has no public call for this. On an async actor's event loop its private one says 0 whatever the attempt."""
+    try:
+        core = here.worker.core_worker
+        return None if core.current_actor_is_asyncio() else int(core.get_current_task_attempt_number())
+    except AttributeError:
+        return None
+
+
+async def _awaited(attempt: Try, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return attempt.returned(await function(*args, **kwargs))
+    except BaseException as error:
+        decorators.hide_our_frames(error)
+        raise
