@@ -8,7 +8,7 @@ from typing import Any
 
 from instrument import _settings
 from instrument._errors import InstrumentError
-from instrument._export.metrics.data import Group
+from instrument._export.metrics.data import MetricDestination as MetricDestination
 from instrument._export.otlp import endpoint
 from instrument._export.otlp.endpoint import Signal
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
@@ -18,7 +18,6 @@ from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 
 Destination = Callable[[Mapping[str, Value], Sequence[Span]], Outcome]
-MetricDestination = Callable[[Sequence[Group]], Outcome]
 Console = Callable[[str], bool]
 """Takes the `console` exporter's text, or returns False if it cannot just now."""
 
@@ -41,36 +40,34 @@ def for_spans(console: Console) -> list[Destination]:
 
 
 def for_metrics(console: Console) -> list[MetricDestination]:
-    def destination(name: str) -> MetricDestination:
-        if connection := _connection("METRICS", name):
-            from instrument._export.metrics import protobuf as metrics_otlp
-
-            return lambda groups: connection.send(metrics_otlp.encode(groups))
-        from instrument._export.metrics import sdk as metrics_sdk
-
-        export = _to_console(console, _metrics_as_json) if name == "console" else _to_plugin("METRICS", name)
-        return lambda groups: export(metrics_sdk.metrics_data(groups))
-
-    return [destination(name) for name in _settings.exporters("METRICS")]
+    return [metrics_to(name, console) for name in _settings.exporters("METRICS")]
 
 
-def _metrics_as_json(data: Any) -> str:
-    return f"{data.to_json()}\n"
+def metrics_to(name: str, console: Console = bool, warn: Callable[[str], None] | None = None) -> MetricDestination:
+    if connection := _connection("METRICS", name, warn):
+        from instrument._export.metrics import protobuf
+
+        return lambda groups: connection.send(protobuf.encode(groups))
+    from instrument._export.metrics import sdk
+
+    export = _to_console(console, lambda data: f"{data.to_json()}\n") if name == "console" else None
+    export = export or _to_plugin("METRICS", name)
+    return lambda groups: export(sdk.metrics_data(groups))
 
 
-def _connection(signal: Signal, name: str) -> Transport | None:
+def _connection(signal: Signal, name: str, warn: Callable[[str], None] | None = None) -> Transport | None:
     # Credential providers are plug-ins of the official exporters, so only those can use them.
     provided = any(k.startswith("OTEL_PYTHON_EXPORTER_OTLP_") and k.endswith("CREDENTIAL_PROVIDER") for k in os.environ)
     if name in ("otlp", "otlp_proto_http", "otlp_proto_grpc") and not provided:
-        return connect(endpoint.from_environment(signal, name))
+        return connect(endpoint.from_environment(signal, name, warn))
     return None
 
 
 def _spans_to_otlp(connection: Transport, limits: Limits) -> Destination:
-    from instrument._export.spans import protobuf as otlp
+    from instrument._export.spans import protobuf
 
     def send(resource: Mapping[str, Value], spans: Sequence[Span]) -> Outcome:
-        request = otlp.encode(resource, spans, limits)
+        request = protobuf.encode(resource, spans, limits)
         if len(request) > _LARGEST_REQUEST and len(spans) > 1:
             return Outcome("too_large", size=len(request))
         return connection.send(request)
@@ -89,7 +86,7 @@ def _to_plugin(signal: Signal, name: str) -> Callable[[Any], Outcome]:
     exporter = _load(signal, name)
 
     def send(data: Any) -> Outcome:
-        # It has done its own retrying, and does not say why it failed. The text of an error may hold a token.
+        # The exporter has done its own retrying. An error's text may hold a token, so only its type is shown.
         try:
             # Flushed at once, since the cursor moves on and this process may be ended at any moment.
             if exporter.export(data).name == "SUCCESS" and getattr(exporter, "force_flush", list)() is not False:
@@ -110,7 +107,7 @@ def _load(signal: Signal, name: str) -> Any:
             continue
         try:
             kind = entry.load()
-            # Checked first: Prometheus's reader would take the program's own port as it is made.
+            # Check before making one: Prometheus's reader would open the program's own port.
             if not isinstance(kind, type) or hasattr(kind, "export"):
                 return kind()
         except Exception as error:

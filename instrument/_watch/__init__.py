@@ -1,4 +1,4 @@
-"""`instrument watch`: sources read the host and its GPUs at an interval, and sinks publish what they read.
+"""`instrument watch`: sources read the host and its GPUs at an interval, and publishers pass that on.
 
-A reading is a list of points, and a figure that is unknown has no point. Nothing is recorded.
+The metrics and the OTLP connection are export's. A figure that is unknown has no point. Nothing is recorded.
 """

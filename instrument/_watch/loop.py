@@ -3,15 +3,24 @@
 import logging
 import queue
 import signal
+import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from instrument._export.metrics.points import Point
+from opentelemetry.version import __version__ as api_version
 
-Source = Callable[[], list[Point]]
-Sink = Callable[[list[Point]], None]
+from instrument._errors import InstrumentError
+from instrument._export.metrics.data import Counters, Group
+from instrument._export.metrics.points import Point
+from instrument._export.otlp.endpoint import pairs
+from instrument._settings import variable
+
+Source = Callable[[], Iterable[Point]]
+Publisher = Callable[[int, list[Point]], None]
+"""Takes the time of a reading, and its points."""
 
 _log = logging.getLogger(__name__)
 
@@ -20,9 +29,36 @@ _FIRST_READING_SECONDS = 0.2  # CPU utilization is a difference, so it needs som
 _STOP_SECONDS = 3.0
 
 
+class Stream:
+    """The readings of one publisher, as they are handed to a destination."""
+
+    def __init__(self, cumulative: bool = False) -> None:
+        if variable("OTEL_SDK_DISABLED").lower() == "true":
+            raise InstrumentError("OTEL_SDK_DISABLED is set, so nothing would be published. Unset it.")
+        self._cumulative = cumulative
+        self._counters = Counters(0, {})
+        self._resource = {
+            "service.name": "instrument-watch",
+            "service.instance.id": str(uuid.uuid4()),
+            "host.name": socket.gethostname(),
+            "telemetry.sdk.name": "instrument",
+            "telemetry.sdk.language": "python",
+            "telemetry.sdk.version": api_version,
+            **pairs(variable("OTEL_RESOURCE_ATTRIBUTES")),
+            **({"service.name": name} if (name := variable("OTEL_SERVICE_NAME")) else {}),
+        }
+
+    def stamp(self, taken: int, reading: list[Point]) -> Group:
+        group = Group(self._resource, {}, "instrument.watch")
+        found = {f"{point.metric.name} {point.attributes}": point for point in reading}
+        for metric, datum in self._counters.stamp(found, taken, self._cumulative):
+            group.metrics.setdefault(metric, []).append(datum)
+        return group
+
+
 def run(
     sources: Sequence[AbstractContextManager[Source]],
-    sinks: Sequence[AbstractContextManager[Sink]],
+    outputs: Sequence[AbstractContextManager[Publisher]],
     interval: float,
     count: int | None,
 ) -> None:
@@ -35,7 +71,7 @@ def run(
     def work() -> None:
         try:
             with ExitStack() as stack:
-                publishers = [stack.enter_context(sink) for sink in sinks]
+                publishers = [stack.enter_context(output) for output in outputs]
                 readers = [stack.enter_context(source) for source in sources]
                 _repeat(readers, publishers, interval, count, stop)
         except BaseException as error:
@@ -66,7 +102,7 @@ def _wait(wake: queue.SimpleQueue[None]) -> None:
 
 def _repeat(
     readers: Sequence[Source],
-    publishers: Sequence[Sink],
+    publishers: Sequence[Publisher],
     interval: float,
     count: int | None,
     stop: threading.Event,
@@ -76,7 +112,7 @@ def _repeat(
     while done != count and not stop.wait(max(0.0, due - time.monotonic())):
         reading = [point for read in readers for point in read()]
         for publish in publishers:
-            publish(reading)
+            publish(time.time_ns(), reading)
         for point in reading:
             _log.debug("%s %s = %s", point.metric.name, point.attributes, point.value)
         done += 1

@@ -1,4 +1,4 @@
-"""Chooses sources and sinks from the flags and the environment, and runs them."""
+"""Chooses sources and publishers from the flags and the environment, and runs them."""
 
 import argparse
 import logging
@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 from instrument import gpu
 from instrument._errors import InstrumentError
+from instrument._export.metrics import data
 from instrument._settings import exporters, variable
-from instrument._watch import from_dcgm, from_nvml, host, loop, to_terminal
-from instrument._watch.loop import Sink, Source
+from instrument._watch import from_dcgm, from_host, loop, to_otlp, to_terminal
+from instrument._watch.loop import Publisher, Source
 
 _log = logging.getLogger(__name__)
 
@@ -21,13 +22,13 @@ _EXPORTERS = {"otlp": "otlp", "prometheus": "prometheus", "console": "terminal"}
 
 def run(args: argparse.Namespace) -> None:
     _start_logging(args.log_file, args.log_level)
-    milliseconds = _number("OTEL_METRIC_EXPORT_INTERVAL", 1, 86_400_000)
-    interval = args.interval or (_DEFAULT_INTERVAL if milliseconds is None else milliseconds / 1000)
-    sinks = [_sink(name, args, interval) for name in _sink_names(args)]
-    host_source: AbstractContextManager[Source] = nullcontext(host.Host().read)
-    sources = [host_source, _gpu_source(args, interval)]
+    if variable("OTEL_METRIC_EXPORT_INTERVAL") and not data.interval(0):
+        _log.warning("ignoring OTEL_METRIC_EXPORT_INTERVAL: expected a number of milliseconds above 0")
+    interval = args.interval or data.interval(_DEFAULT_INTERVAL)
+    publishers = [_publisher(name, args, interval) for name in _publisher_names(args)]
+    host: AbstractContextManager[Source] = nullcontext(from_host.HostSource().read)
     try:
-        loop.run(sources, sinks, interval, args.count)
+        loop.run([host, _gpu_source(args, interval)], publishers, interval, args.count)
     except BrokenPipeError:
         # As in `instrument watch | head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,16 +45,16 @@ def _start_logging(path: str | None, level: int) -> None:
     logging.getLogger(__package__).setLevel(level)
 
 
-def _number(name: str, low: int, high: int) -> int | None:
-    text = variable(name)
-    if text.isdecimal() and low <= int(text) <= high:
+def _port() -> int:
+    text = variable("OTEL_EXPORTER_PROMETHEUS_PORT")
+    if text.isdecimal() and int(text) <= 0xFFFF:
         return int(text)
     if text:
-        _log.warning("ignoring %s=%r: expected a whole number from %d to %d", name, text, low, high)
-    return None
+        _log.warning("ignoring OTEL_EXPORTER_PROMETHEUS_PORT=%r: expected a whole number from 0 to 65535", text)
+    return _DEFAULT_PORT
 
 
-def _sink_names(args: argparse.Namespace) -> list[str]:
+def _publisher_names(args: argparse.Namespace) -> list[str]:
     names = list(args.to or ())
     if not args.to:
         for name in exporters("METRICS"):
@@ -66,18 +67,14 @@ def _sink_names(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(names)) or ["terminal"]
 
 
-def _sink(name: str, args: argparse.Namespace, interval: float) -> AbstractContextManager[Sink]:
-    # Imported here, so that the terminal does not wait for the SDK to load.
+def _publisher(name: str, args: argparse.Namespace, interval: float) -> AbstractContextManager[Publisher]:
     if name == "otlp":
-        from instrument._watch import to_otlp
-
-        return to_otlp.sink(interval)
+        return to_otlp.publisher()
     if name == "prometheus":
-        from instrument._watch import to_prometheus
+        from instrument._watch import to_prometheus  # It loads the SDK, which the others do without.
 
         hostname = args.publish_hostname or variable("OTEL_EXPORTER_PROMETHEUS_HOST") or "127.0.0.1"
-        ports = (args.publish_port, _number("OTEL_EXPORTER_PROMETHEUS_PORT", 0, 0xFFFF), _DEFAULT_PORT)
-        return to_prometheus.sink(hostname, next(port for port in ports if port is not None), interval)
+        return to_prometheus.publisher(hostname, _port() if args.publish_port is None else args.publish_port, interval)
     return nullcontext(to_terminal.publish)
 
 
@@ -93,4 +90,4 @@ def _gpu_source(args: argparse.Namespace, interval: float) -> AbstractContextMan
         if args.source == "nvml":
             raise InstrumentError(f"cannot read GPUs: {status.reason}. Drop --source to watch the host alone.")
         _log.debug("no GPU readings: %s", status.reason)
-    return nullcontext(from_nvml.read)
+    return nullcontext(from_host.read_gpus)

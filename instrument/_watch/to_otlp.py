@@ -1,83 +1,52 @@
-"""Sends each reading with the official OTLP exporter, which the standard variables configure."""
+"""Sends each reading over the connection that export uses."""
 
 import logging
-import math
 import queue
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opentelemetry.sdk.metrics.export import MetricExporter, PeriodicExportingMetricReader
-
-from instrument._errors import InstrumentError
+from instrument._export import destinations
 from instrument._export.metrics.points import Point
-from instrument._settings import variable
-from instrument._watch.loop import Sink
-from instrument._watch.sdk import Instruments
+from instrument._watch.loop import Publisher, Stream
 
 _log = logging.getLogger(__name__)
 
+_RETRY_SECONDS = 1.0
 _LAST_EXPORT_SECONDS = 2.0
 
 
 @contextmanager
-def sink(interval: float) -> Iterator[Sink]:
-    # The reader keeps no clock of its own: on one, it would repeat some readings and skip others.
-    reader = PeriodicExportingMetricReader(_exporter(), export_interval_millis=math.inf)
-    instruments = Instruments(reader, interval)
-    waiting: queue.SimpleQueue[list[Point] | None] = queue.SimpleQueue()
+def publisher() -> Iterator[Publisher]:
+    stream, destination = Stream(), destinations.metrics_to("otlp", warn=_log.warning)
+    waiting: queue.SimpleQueue[tuple[int, list[Point]] | None] = queue.SimpleQueue()
 
     def send() -> None:
-        while True:
-            batch = [waiting.get()]
-            while not waiting.empty():
-                batch.append(waiting.get())
-            # Readings are stamped when they are sent, so after a slow export only the newest is true.
-            if readings := [each for each in batch if each is not None]:
-                instruments.show(readings[-1])
-                reader.collect()
-            if None in batch:
-                return
+        problem = ""
+        backlog: list[tuple[int, list[Point]] | None] = []
+        while None not in backlog:
+            backlog = [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
+            # After a slow request, only the newest reading is sent.
+            batch = [stream.stamp(*reading) for reading in [each for each in backlog if each][-1:]]
+            while batch:
+                outcome = destination(batch)
+                if outcome.reason != problem:
+                    problem = outcome.reason
+                    _log.log(logging.WARNING if problem else logging.INFO, "OTLP: %s", problem or "sending again")
+                if outcome.kind == "retry" and None not in backlog:
+                    time.sleep(outcome.retry_after or _RETRY_SECONDS)
+                if outcome.kind != "retry" or None in backlog or not waiting.empty():
+                    break
 
-    # On a thread, so that a collector that is down delays neither the other sinks nor the exit.
+    # On a thread, so that a collector that is down delays neither the other publishers nor the exit.
     thread = threading.Thread(target=send, name="instrument-watch-otlp", daemon=True)
     thread.start()
     _log.info("sending to OTLP")
     try:
-        yield waiting.put
+        yield lambda taken, reading: waiting.put((taken, reading))
     finally:
         waiting.put(None)
         thread.join(_LAST_EXPORT_SECONDS)
         if thread.is_alive():
             _log.warning("the OTLP endpoint has not taken the last reading")
-
-
-def _exporter() -> MetricExporter:
-    logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
-    protocol = variable("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL") or variable("OTEL_EXPORTER_OTLP_PROTOCOL")
-    create = _exporter_class(protocol.lower())
-    try:
-        return create()
-    except Exception as error:  # Each bad variable has its own type, and some have a bare Exception.
-        message = f"cannot set up OTLP: {error}. Check the OTEL_EXPORTER_OTLP_* variables."
-        raise InstrumentError(message) from None
-
-
-def _exporter_class(protocol: str) -> Callable[[], MetricExporter]:
-    if protocol in ("", "http/protobuf"):
-        from opentelemetry.exporter.otlp.proto.http import metric_exporter as http
-
-        return http.OTLPMetricExporter
-    if protocol != "grpc":
-        raise InstrumentError(f"the OTLP protocol {protocol!r} is not supported. Use http/protobuf or grpc.")
-    try:
-        from opentelemetry.exporter.otlp.proto.grpc import metric_exporter as grpc
-    except ImportError:
-        raise InstrumentError("OTLP over gRPC is not installed. Install instrument-sdk[grpc].") from None
-    return grpc.OTLPMetricExporter
-
-
-def _hide_header(record: logging.LogRecord) -> bool:
-    """The SDK quotes a header that it cannot parse, and headers hold tokens."""
-    record.msg, record.args = "ignoring a malformed header in OTEL_EXPORTER_OTLP_*HEADERS", ()
-    return True

@@ -2,26 +2,42 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from instrument._errors import InstrumentError
-from instrument._watch.loop import Sink
-from instrument._watch.sdk import Instruments
+from instrument._export.metrics import sdk
+from instrument._export.metrics.data import Group
+from instrument._export.metrics.points import Point
+from instrument._watch.loop import Publisher, Stream
 
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def sink(hostname: str, port: int, interval: float) -> Iterator[Sink]:
+def publisher(hostname: str, port: int, interval: float) -> Iterator[Publisher]:
     try:
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
         from prometheus_client import REGISTRY, CollectorRegistry, start_http_server
     except ImportError:
         raise InstrumentError("the Prometheus exporter is not installed. Install instrument-sdk[prometheus].") from None
 
-    instruments = Instruments(PrometheusMetricReader(), interval)
+    stream = Stream(cumulative=True)
+    latest: tuple[list[Group], float] = ([], 0.0)
+
+    def publish(taken: int, reading: list[Point]) -> None:
+        nonlocal latest
+        latest = [stream.stamp(taken, reading)], time.monotonic() + max(3 * interval, 2.0)
+
+    def collect(*_: object, **__: object) -> object:
+        groups, expiry = latest
+        # While a driver call hangs there is no new reading, and the old one must not pass for new.
+        return sdk.metrics_data(groups, cumulative=True) if time.monotonic() < expiry else None
+
+    # This is how a `MeterProvider` attaches itself to a reader.
+    PrometheusMetricReader()._set_collect_callback(collect)  # type: ignore[arg-type]
     registry = CollectorRegistry()
     registry.register(_OneAtATime(REGISTRY))
     try:
@@ -33,7 +49,7 @@ def sink(hostname: str, port: int, interval: float) -> Iterator[Sink]:
     bound = str(server.server_address[0])
     _log.info("serving http://%s:%d/metrics", f"[{bound}]" if ":" in bound else bound, server.server_port)
     try:
-        yield instruments.show
+        yield publish
     finally:
         server.shutdown()
         server.server_close()

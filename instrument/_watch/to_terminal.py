@@ -22,12 +22,12 @@ _GPU_COLUMNS = {
 }
 
 
-def publish(reading: list[Point]) -> None:
+def publish(taken: int, reading: list[Point]) -> None:
     rows = {"host": list(_host_cells(reading))}
     for point in reading:
         if "hw.name" in point.attributes:
             rows.setdefault(str(point.attributes["hw.name"]), []).append(_gpu_cell(point))
-    now = time.strftime("%H:%M:%S")
+    now = time.strftime("%H:%M:%S", time.localtime(taken / 1e9))
     print("\n".join("  ".join([now, name, *cells]) for name, cells in rows.items()), flush=True)
 
 

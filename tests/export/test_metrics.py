@@ -199,3 +199,23 @@ def test_utilization_is_of_the_cpus_available_and_a_counter_never_goes_back():
     assert [datum.value for metric, datum in found if metric is points.PROCESS_CPU_TIME] == [1, 3, 3]
     assert [datum.value for metric, datum in found if metric is points.PROCESS_CPU_UTILIZATION] == [0.25, 0.5, 0]
     assert len(found) == 6
+
+
+@pytest.mark.parametrize(
+    ("recorded", "states"),
+    [
+        ({"memory_free": 10, "memory_buffers": 5}, {"used": 40, "free": 10, "buffers": 5, "cached": 45}),
+        ({"memory_free": 62, "memory_buffers": 5}, {"used": 40, "free": 60, "buffers": 0, "cached": 0}),
+        ({}, {"used": 40}),
+    ],
+)
+def test_available_memory_is_not_called_free(recorded, states):
+    found = taken([Reading("host", "host", SECOND, {"memory_used": 40, "memory_available": 60} | recorded)])
+    assert {datum.attributes["system.memory.state"]: datum.value for _, datum in found} == states
+
+
+def test_nice_and_interrupts_are_cpu_modes_of_their_own():
+    values = {"cpu_user": 5, "cpu_nice": 1, "cpu_system": 3, "cpu_interrupt": 1, "cpu_idle": 2}
+    found = taken(Reading("host", "host", n * SECOND, {key: n * v for key, v in values.items()}) for n in (1, 2))
+    shares = {d.attributes["cpu.mode"]: d.value for metric, d in found if metric is points.HOST_CPU_UTILIZATION}
+    assert shares == {"user": 0.4, "nice": 0.1, "system": 0.2, "interrupt": 0.1, "idle": 0.2}

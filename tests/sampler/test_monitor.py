@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import instrument
-from instrument._sampler import host
+from instrument._kernel import host
 from tests.jobs import MiB
 from tests.sampler.programs import program
 
@@ -60,7 +60,7 @@ def test_network_bytes_are_counted_once_without_loopback_and_never_fall(monkeypa
         return reader._read_network()
 
     monkeypatch.setattr(host, "_is_hardware", hardware.__contains__)
-    reader = host.Host()
+    reader = host.HostCounters()
     assert read(lo=1000, eth0=10, eth1=20, bond0=30) == {"network_sent_bytes": sent, "network_received_bytes": 2 * sent}
     assert read(lo=2000, eth0=15)["network_sent_bytes"] == sent + 5
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from instrument._export.metrics.points import Attributes, Metric
+from instrument._export.metrics.points import Attributes, Metric, Point
+from instrument._export.otlp.outcome import Outcome
 from instrument._journal.attributes import Value
 from instrument._settings import variable
 
-_DEFAULT_INTERVAL, _SHORTEST_INTERVAL = 5.0, 0.05
+_SHORTEST_INTERVAL = 0.05
 
 
 @dataclass
@@ -36,19 +37,41 @@ class Datum(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The metrics of one resource."""
-
     resource: Mapping[str, Value]
     metrics: dict[Metric, list[Datum]]
+    scope: str = "instrument"
 
 
-def interval() -> float:
+MetricDestination = Callable[[Sequence[Group]], Outcome]
+
+
+@dataclass
+class Counters:
+    """Turns the successive points of one subject into data, as totals or as deltas."""
+
+    start: int
+    last: dict[str, tuple[int, float]]
+    """The time and the total of each counter when it was last stamped."""
+
+    def stamp(self, found: Mapping[str, Point], time: int, cumulative: bool = False) -> Iterator[tuple[Metric, Datum]]:
+        self.start = self.start or time
+        for key, point in found.items():
+            since, before = self.last.get(key, (time, point.value))
+            if point.metric.kind == "counter":
+                self.last[key] = time, point.value
+            if cumulative or not is_delta(point.metric):
+                yield point.metric, Datum(point.attributes, self.start, time, point.value)
+            elif time > since:
+                yield point.metric, Datum(point.attributes, since, time, max(point.value, before) - before)
+
+
+def interval(default: float = 5.0) -> float:
     try:
         seconds = float(variable("OTEL_METRIC_EXPORT_INTERVAL")) / 1000
     except ValueError:
-        return _DEFAULT_INTERVAL
+        return default
     # The SDK takes "inf" to mean only at a flush.
-    return min(max(seconds, _SHORTEST_INTERVAL), 1e6) if seconds > 0 else _DEFAULT_INTERVAL
+    return min(max(seconds, _SHORTEST_INTERVAL), 1e6) if seconds > 0 else default
 
 
 def is_delta(metric: Metric) -> bool:

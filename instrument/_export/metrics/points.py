@@ -19,6 +19,8 @@ class Metric:
 
 @dataclass(frozen=True)
 class Point:
+    """A value as it was read. `data.Counters` gives it its times and its temporality."""
+
     metric: Metric
     value: float
     attributes: Attributes
@@ -36,12 +38,7 @@ class Series:
 
 
 def gpu_attributes(uuid: str, index: int | str, model: str | None) -> Attributes:
-    return {
-        "hw.id": uuid,
-        "hw.name": f"gpu{index}",
-        "hw.type": "gpu",
-        **({"hw.model": model} if model else {}),
-    }
+    return {"hw.id": uuid, "hw.name": f"gpu{index}", "hw.type": "gpu", **({"hw.model": model} if model else {})}
 
 
 _SECONDS = (*(step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)), 120, 300, 900, 3600, 14400, 86400)
@@ -71,6 +68,10 @@ HOST_DISK_IO = Metric("system.disk.io", "counter", "By", "Bytes read from and wr
 HOST_FILESYSTEM_USAGE = Metric("system.filesystem.usage", "updowncounter", "By", "File system space in each state")
 HOST_NETWORK_IO = Metric("system.network.io", "counter", "By", "Bytes received and sent")
 HOST_UPTIME = Metric("system.uptime", "gauge", "s", "Time since boot")
+
+DISK_READ, DISK_WRITE = (Series(HOST_DISK_IO, ("disk.io.direction", way)) for way in ("read", "write"))
+NETWORK_RECEIVED = Series(HOST_NETWORK_IO, ("network.io.direction", "receive"))
+NETWORK_SENT = Series(HOST_NETWORK_IO, ("network.io.direction", "transmit"))
 
 _UTILIZATION = Metric("hw.gpu.utilization", "gauge", "1", "Share of the time that the GPU was busy")
 _TEMPERATURE = Metric("hw.temperature", "gauge", "Cel", "Temperature")

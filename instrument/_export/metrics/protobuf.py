@@ -10,7 +10,6 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_C
 
 from instrument._export.metrics.data import Datum, Group, Histogram, is_delta
 from instrument._export.metrics.points import Metric
-from instrument._export.spans.shape import SCOPE
 
 _FIELDS = {str: "string_value", bool: "bool_value", int: "int_value", float: "double_value"}
 
@@ -20,7 +19,7 @@ def encode(groups: Sequence[Group]) -> bytes:
     for group in groups:
         out = request.resource_metrics.add()
         _fill(out.resource.attributes, group.resource)
-        scope = out.scope_metrics.add(scope={"name": SCOPE})
+        scope = out.scope_metrics.add(scope={"name": group.scope})
         for metric, data in group.metrics.items():
             _add(scope.metrics.add(name=metric.name, unit=metric.unit, description=metric.description), metric, data)
     return request.SerializeToString()

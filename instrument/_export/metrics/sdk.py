@@ -1,4 +1,4 @@
-"""Metrics as the SDK's objects, for the `console` exporter and for those of third parties."""
+"""Metrics as the SDK's objects, for the `console` exporter, Prometheus's and those of third parties."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from instrument._export.metrics.data import Datum, Group, Histogram, is_delta
 from instrument._export.metrics.points import Metric
-from instrument._export.spans.shape import SCOPE
 
 
-def metrics_data(groups: Sequence[Group]) -> export.MetricsData:
+def metrics_data(groups: Sequence[Group], cumulative: bool = False) -> export.MetricsData:
     found = []
     for group in groups:
-        metrics = [export.Metric(m.name, m.description, m.unit, _body(m, data)) for m, data in group.metrics.items()]
-        scope = export.ScopeMetrics(InstrumentationScope(SCOPE), metrics, "")
+        bodies = {metric: _body(metric, data, cumulative) for metric, data in group.metrics.items()}
+        metrics = [export.Metric(m.name, m.description, m.unit, body) for m, body in bodies.items()]
+        scope = export.ScopeMetrics(InstrumentationScope(group.scope), metrics, "")
         found.append(export.ResourceMetrics(Resource(group.resource), [scope], ""))
     return export.MetricsData(found)
 
 
-def _body(metric: Metric, data: list[Datum]) -> export.Gauge | export.Sum | export.Histogram:
-    temporality = export.AggregationTemporality["DELTA" if is_delta(metric) else "CUMULATIVE"]
+def _body(metric: Metric, data: list[Datum], cumulative: bool) -> export.Gauge | export.Sum | export.Histogram:
+    temporality = export.AggregationTemporality["DELTA" if is_delta(metric) and not cumulative else "CUMULATIVE"]
     found = [_point(metric, datum) for datum in data]
     if metric.kind == "gauge":
         return export.Gauge(found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -44,7 +45,8 @@ def setting(signal: Signal, name: str) -> str:
     return variable(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or variable(f"OTEL_EXPORTER_OTLP_{name}")
 
 
-def from_environment(signal: Signal, exporter: str = "otlp") -> Endpoint:
+def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str], None] | None = None) -> Endpoint:
+    """With `warn`, a malformed header is left out and is no error."""
     protocol = {"otlp_proto_grpc": "grpc", "otlp_proto_http": "http/protobuf"}.get(exporter)
     protocol = protocol or setting(signal, "PROTOCOL").lower() or "http/protobuf"
     if protocol not in ("grpc", "http/protobuf"):
@@ -67,7 +69,7 @@ def from_environment(signal: Signal, exporter: str = "otlp") -> Endpoint:
         signal,
         "grpc" if grpc else "http",
         url,
-        _headers(setting(signal, "HEADERS")),
+        _headers(setting(signal, "HEADERS"), warn),
         "gzip" if compression == "gzip" else "deflate" if compression == "deflate" else "none",
         _timeout(setting(signal, "TIMEOUT")),
         scheme != "https" and (insecure == "true" if insecure else scheme == "http"),
@@ -83,14 +85,18 @@ def pairs(text: str) -> dict[str, str]:
     return {unquote(key).strip(): unquote(value).strip() for key, equals, value in split if equals and key.strip()}
 
 
-def _headers(text: str) -> dict[str, str]:
+def _headers(text: str, warn: Callable[[str], None] | None) -> dict[str, str]:
     # Not the SDK's parser, which logs a malformed header with its value.
-    split = (item.partition("=") for item in text.split(",") if item.strip())
-    # A value with a space in it was not percent-encoded, so a percent sign in it is itself.
-    headers = {k.strip().lower(): v.strip() if " " in v.strip() else unquote(v).strip() for k, _, v in split}
-    well_formed = all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", k, re.A) and v.isprintable() for k, v in headers.items())
-    if not well_formed or any(item.strip() and "=" not in item for item in text.split(",")):
-        raise InstrumentError("OTEL_EXPORTER_OTLP_HEADERS is malformed. Write it like name=value,other=value")
+    headers, problem = {}, "OTEL_EXPORTER_OTLP_HEADERS is malformed. Write it like name=value,other=value"
+    for name, equals, value in (map(str.strip, item.partition("=")) for item in text.split(",") if item.strip()):
+        # A value with a space in it was not percent-encoded, so a percent sign in it is itself.
+        value = value if " " in value else unquote(value).strip()
+        if equals and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.A) and value.isprintable():
+            headers[name.lower()] = value
+        elif warn:
+            warn(problem)
+        else:
+            raise InstrumentError(problem)
     return headers
 
 

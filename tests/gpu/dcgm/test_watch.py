@@ -244,3 +244,43 @@ def test_a_real_prometheus_scrapes_it():
             assert [each.value for each in server.query("hw_energy_joules_total")] == [9000.5]
             assert [each.value for each in server.query("dcgm_xid_errors")] == [79]
             assert server.query("sum(system_memory_usage_bytes)")[0].value == psutil.virtual_memory().total
+
+
+def test_a_timeout_of_1000_or_more_is_in_milliseconds_as_in_export(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "1000",
+        }
+        with watching.start(tmp_path / "log", env=variables) as watcher:
+            wait_until(lambda: "did not answer within 1 s" in watcher.log(), watcher.log, 30)
+
+
+def test_watch_and_export_mean_the_same_by_the_hosts_metrics(job, receiver):
+    def received():
+        memory = {p.attributes["system.memory.state"]: p.value for p in receiver.points("system.memory.usage")}
+        shares = {p.attributes["cpu.mode"]: p.value for p in receiver.points("system.cpu.utilization")}
+        assert sum(memory.values()) == psutil.virtual_memory().total
+        assert sum(shares.values()) == pytest.approx(1)
+        resource = receiver.points("system.memory.usage")[0].resource
+        temporality = {m.name: m.sum.aggregation_temporality for m in receiver.metrics}["system.cpu.time"]
+        receiver.requests.clear()
+        return set(memory), set(shares), temporality, resource["team"], resource["telemetry.sdk.name"]
+
+    variables = receiver.environ() | {
+        "OTEL_RESOURCE_ATTRIBUTES": "team=a%20b",
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta",
+        "OTEL_METRIC_EXPORT_INTERVAL": "50",
+    }
+    job.record("with instrument.ResourceMonitor(0.1):\n    wait_for(lambda: instrument.load().readings[2:])", variables)
+    job.wait_until_quiet()
+    exported = received()
+    assert run("--count", "2", env=variables).returncode == 0
+    assert received() == exported
+
+
+def test_prometheus_gets_totals_whatever_the_temporality(tmp_path):
+    need_module("opentelemetry.exporter.prometheus")
+    variables = {"OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta"}
+    with watching.start(tmp_path / "log", "-e", "-p", "0", "-i", "0.05", env=variables) as watcher:
+        assert watcher.scrape_until(lambda found: POWER in found)["hw_energy_joules_total", "GPU-000"] == 9000.5
