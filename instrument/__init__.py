@@ -2,8 +2,8 @@
 
 from instrument._capture.api import configure, iterate, library, profile
 from instrument._capture.bind import bind, environ
-from instrument._capture.flush import flush
 from instrument._capture.monitor import ResourceMonitor
+from instrument._capture.session.flush import flush
 from instrument._capture.spans import mark
 from instrument._capture.task import monitored
 from instrument._journal.usage import Usage

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 from instrument._guard import warn_once
 
 SamplerMode = Literal["shared", "per-task", "off"]
-CAPTURE_PREFIX = "instrument-capture-"
 
 
 class Settings(NamedTuple):

@@ -8,9 +8,10 @@ import tempfile
 from collections.abc import Iterator
 
 from instrument import _settings
-from instrument._capture import flush
-from instrument._capture.session import current as recorder
+from instrument._capture.session import flush
+from instrument._capture.session.current import reconsider, start
 from instrument._capture.session.recorder import Recorder
+from instrument._capture.session.state import session
 from instrument._journal.model import Mark, Span
 from instrument._load.recording import Recording
 
@@ -20,15 +21,15 @@ __all__ = ["capture"]
 class Captured:
     """What has been recorded so far, and after the block all of it."""
 
-    def __init__(self, own: Recorder) -> None:
-        self._own = own
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._final: Recording | None = None
 
     def _read(self) -> Recording:
         if self._final is not None:
             return self._final
-        flush.copy_spool(self._own)
-        return Recording(self._own.place.folder)
+        flush.copy_spool(self._recorder)
+        return Recording(self._recorder.folder)
 
     @property
     def spans(self) -> list[Span]:
@@ -50,20 +51,21 @@ class Captured:
 @contextlib.contextmanager
 def capture() -> Iterator[Captured]:
     """Record the block into a temporary run, even if recording is off. Nothing is exported."""
-    folder, before = tempfile.mkdtemp(prefix=_settings.CAPTURE_PREFIX), dict(_settings.configured)
+    folder, before = tempfile.mkdtemp(prefix="instrument-capture-"), dict(_settings.configured)
     _settings.update({"enabled": True, "dir": folder, "run_id": "capture"})
     try:
-        own = Recorder(_settings.current(), exports=False)
-        recorder.reconsider()
-        recorder.start(own, _settings.current(), sampled=False)
-        captured = Captured(own)
+        session.unexported.add(_settings.current().root)
+        recorder = Recorder(_settings.current())
+        reconsider()
+        start(recorder, _settings.current(), sampled=False)
+        captured = Captured(recorder)
         try:
             yield captured
         finally:
-            if own.unforked[0]:
+            if recorder.unforked[0]:
                 captured._final = captured._read()
-                own.leave()
+                recorder.leave()
     finally:
         _settings.update(dict.fromkeys(_settings.configured) | before)
-        recorder.reconsider()
+        reconsider()
         shutil.rmtree(folder, ignore_errors=True)

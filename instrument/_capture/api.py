@@ -13,7 +13,7 @@ from opentelemetry import trace
 from instrument import _settings
 from instrument._capture import spans
 from instrument._capture.core import hot, values
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import reconsider
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
@@ -124,4 +124,4 @@ class _Settings(TypedDict, total=False):
 def configure(**settings: Unpack[_Settings]) -> None:
     """Set any `INSTRUMENT_*` setting from code, by its lower-case name. `None` hands it back to the environment."""
     _settings.update(settings)
-    recorder.reconsider()
+    reconsider()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -13,9 +14,9 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import decorators
 from instrument._capture.core import context, propagation
-from instrument._capture.core.hot import put, state
-from instrument._capture.session import current as recorder
-from instrument._capture.session import root_process
+from instrument._capture.core.hot import put
+from instrument._capture.session.current import current_recorder, reconsider
+from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._settings import Settings, variable
 
@@ -30,17 +31,22 @@ class Carrier(NamedTuple):
     folder: str | None
     """The run's folder, or None if recording is off."""
     settings: dict[str, Any]
-    # The sender's variables. A worker's own beat the carrier, but not those that it merely inherited.
+    # The sender's variables. A worker's variable beats the carrier, unless it was only inherited from the sender.
     dir_variable: str = ""
     enabled_variable: str = ""
 
+    @property
+    def may_export(self) -> bool:
+        """Not a field of its own, which the carriers that an earlier version pickled would lack."""
+        return "unexported" not in self.settings
+
     def adopt(self) -> Context:
         """Make this process part of the run, and return the context to work under."""
-        with recorder.lock:
-            active = state.recorder
-            if active is None or not active.unforked[0] or active.place.folder != self.folder:
+        with session.lock:
+            active = session.recorder
+            if active is None or not active.unforked[0] or active.folder != self.folder:
                 with guarded("joining the caller's run"):
-                    _loan.take(self)
+                    _borrow_settings(self)
             return propagation.extract(self.headers)
 
     def as_settings(self) -> dict[str, Any]:
@@ -53,64 +59,57 @@ class Carrier(NamedTuple):
         return known | {"dir": root, "run_id": run}
 
 
-class _Loan:
-    """The settings that this process has taken from a carrier, and its own that they displaced."""
-
-    def __init__(self) -> None:
-        self._taken: dict[str, Any] = {}
-        self._own: dict[str, Any] = {}
-        self._is_brief = False
-        self.calls = 0
-        """Bound calls that are running."""
-
-    def take(self, source: Carrier) -> None:
-        wanted = source.as_settings()
-        if wanted == self._taken and wanted.items() <= _settings.configured.items():
-            return
-        first = not self._taken
-        self._give_back()
-        own = _settings.current()
-        inherited = variable("INSTRUMENT_ENABLED") == source.enabled_variable != ""
-        if not own.enabled and (not inherited or "enabled" in _settings.configured):
-            return
-        if first:
-            self._is_brief = bool(recorder.recorders or own.run_id or _settings.configured)
-        self._taken, self._own = wanted, {name: _settings.configured.get(name) for name in wanted}
-        _settings.update(wanted)
-        root_process.serves_others = True
-        recorder.reconsider()
-
-    def end_call(self) -> None:
-        """A worker with a run of its own goes back to it, and none stays off for a caller's sake."""
-        self.calls -= 1
-        if not self.calls and (self._is_brief or self._taken.get("enabled") is False):
-            self._give_back()
-
-    def _give_back(self) -> None:
-        if self._taken:
-            # What the worker has configured since then stands.
-            now = _settings.configured
-            _settings.update({name: old for name, old in self._own.items() if now.get(name) == self._taken[name]})
-            self._taken, root_process.serves_others = {}, False
-            recorder.reconsider()
+def _borrow_settings(source: Carrier) -> None:
+    wanted = source.as_settings()
+    if wanted == session.borrowed_settings and wanted.items() <= _settings.configured.items():
+        return
+    first = not session.borrowed_settings
+    _restore_settings()
+    before = _settings.current()
+    inherited = variable("INSTRUMENT_ENABLED") == source.enabled_variable != ""
+    if not before.enabled and (not inherited or "enabled" in _settings.configured):
+        return
+    if first:
+        session.has_own_run = bool(session.recorders or before.run_id or _settings.configured)
+    if not source.may_export:
+        session.unexported.add(wanted["dir"])
+    session.borrowed_settings = wanted
+    session.displaced_settings = {name: _settings.configured.get(name) for name in wanted}
+    _settings.update(wanted)
+    reconsider()
 
 
-_loan = _Loan()
+def _end_call() -> None:
+    """After its last bound call, a worker goes back to its own run, or turns recording back on."""
+    session.bound_calls -= 1
+    if not session.bound_calls and (session.has_own_run or session.borrowed_settings.get("enabled") is False):
+        _restore_settings()
+
+
+def _restore_settings() -> None:
+    if borrowed := session.borrowed_settings:
+        # Keep whatever the worker has configured since it borrowed them.
+        now, displaced = _settings.configured, session.displaced_settings
+        _settings.update({name: old for name, old in displaced.items() if now.get(name) == borrowed[name]})
+        session.borrowed_settings = {}
+        reconsider()
 
 
 def carrier(current: Context | None = None) -> Carrier:
-    own = recorder.current()
-    if own is None:
+    recorder = current_recorder()
+    if recorder is None:
         return Carrier({}, None, {})
     current = context.get() if current is None else current
     if context.SPAN_KEY not in current:
-        current = Context({**own.inherited, **current})
+        current = Context({**recorder.inherited, **current})
     defaults = Settings._field_defaults
-    settings = {k: v for k, v in own.settings._asdict().items() if v != defaults[k] or k in _settings.configured}
+    settings = {k: v for k, v in recorder.settings._asdict().items() if v != defaults[k] or k in _settings.configured}
     # The first call imports. That is no task's I/O, and a pool pickles in one thread while it forks in another.
-    with recorder.lock, contextlib.nullcontext() if propagation.can_inject() else own.ledger.aside():
+    with session.lock, contextlib.nullcontext() if propagation.can_inject() else recorder.edges.aside():
         headers = propagation.inject(current)
-    return Carrier(headers, own.place.folder, settings, variable("INSTRUMENT_DIR"), variable("INSTRUMENT_ENABLED"))
+    if not recorder.may_export:
+        settings["unexported"] = True
+    return Carrier(headers, recorder.folder, settings, variable("INSTRUMENT_DIR"), variable("INSTRUMENT_ENABLED"))
 
 
 class Under:
@@ -138,15 +137,15 @@ class Call(Under):
 
     def __enter__(self) -> None:
         if isinstance(self._source, Carrier):
-            with recorder.lock:
-                _loan.calls += 1
+            with session.lock:
+                session.bound_calls += 1
         super().__enter__()
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         if isinstance(self._source, Carrier):
-            with guarded("leaving the caller's run"), recorder.lock:
-                _loan.end_call()
+            with guarded("leaving the caller's run"), session.lock:
+                _end_call()
 
 
 class Bound(functools.partial[Any]):
@@ -180,4 +179,12 @@ def environ() -> dict[str, str]:
     if found.folder is None:
         return {"INSTRUMENT_ENABLED": "0"}
     variables = {f"INSTRUMENT_{name.upper()}": str(value) for name, value in found.as_settings().items()}
+    if not found.may_export:
+        from instrument._capture.session import run_folder
+
+        variables[run_folder.UNEXPORTED] = variables["INSTRUMENT_DIR"]
     return variables | {name.upper(): value for name, value in found.headers.items()}
+
+
+# A bound callable that an earlier version pickled, and that still waits in a queue, names this module.
+sys.modules["instrument._capture.carry"] = sys.modules[__name__]

@@ -15,7 +15,7 @@ from instrument._capture.core.hot import put
 _OURS = ("instrument._capture", "instrument.integrations")  # and the packages inside them
 
 
-class Scope:
+class StepScope:
     """Makes a span current for each step of a generator or coroutine, and for nothing in between."""
 
     def __init__(self, manager: Any, *, awaits: bool) -> None:
@@ -49,7 +49,7 @@ class Scope:
             self._manager.__enter__()
         return outer
 
-    def __enter__(self) -> Scope:
+    def __enter__(self) -> StepScope:
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -67,7 +67,7 @@ class Scope:
 class Steps:
     """A generator or awaitable, driven inside a scope. `yield from` and `await` pass everything through it."""
 
-    def __init__(self, inner: Any, scope: Scope) -> None:
+    def __init__(self, inner: Any, scope: StepScope) -> None:
         self._inner = inner
         self._step = scope.step
 
@@ -145,7 +145,7 @@ def _coroutine(function: Any, make: Callable[[], Any]) -> Any:
 def _stepped_coroutine(function: Any, make: Callable[[], Any]) -> Any:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            with Scope(make(), awaits=True) as scope:
+            with StepScope(make(), awaits=True) as scope:
                 return await Steps(function(*args, **kwargs).__await__(), scope)
         except BaseException as error:
             hide_our_frames(error)
@@ -157,7 +157,7 @@ def _stepped_coroutine(function: Any, make: Callable[[], Any]) -> Any:
 def _generator(function: Any, make: Callable[[], Any]) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         try:
-            with Scope(make(), awaits=False) as scope:
+            with StepScope(make(), awaits=False) as scope:
                 return (yield from Steps(function(*args, **kwargs), scope))
         except BaseException as error:
             hide_our_frames(error)
@@ -179,7 +179,7 @@ def first_step(inner: AsyncGenerator[Any, Any]) -> Any:
 def _async_generator(function: Any, make: Callable[[], Any]) -> Any:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         try:
-            with Scope(make(), awaits=True) as scope:
+            with StepScope(make(), awaits=True) as scope:
                 inner = function(*args, **kwargs)
                 step = first_step(inner)
                 while True:

@@ -6,7 +6,8 @@ import time
 from typing import TYPE_CHECKING
 
 from instrument import _settings
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import current_recorder
+from instrument._capture.session.state import session
 from instrument._guard import guarded
 
 if TYPE_CHECKING:
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 
 # How long to wait for the reading at each end. The first may have to wait for the sampler to start.
 _FIRST_WAIT, _LAST_WAIT = 2.0, 0.5
-
-_running: dict[ResourceMonitor, Recorder] = {}
 
 
 class ResourceMonitor:
@@ -30,21 +29,21 @@ class ResourceMonitor:
     def start(self) -> None:
         """Start taking readings. Does nothing if this monitor is running, or while recording is off."""
         with guarded("starting a ResourceMonitor"):
-            before = _running.get(self)
-            if (before is None or not before.unforked[0]) and (own := recorder.current()) is not None:
-                _running[self] = own
-                _publish(own)
-                _take_reading(own, _FIRST_WAIT)
+            before = session.monitors.get(self)
+            if (before is None or not before.unforked[0]) and (recorder := current_recorder()) is not None:
+                session.monitors[self] = recorder
+                _publish(recorder)
+                _take_reading(recorder, _FIRST_WAIT)
 
     def stop(self) -> None:
         """Take a last reading and stop. Does nothing if this monitor is not running."""
         with guarded("stopping a ResourceMonitor"):
             # In a forked child the monitor, and the board, are still the parent's.
-            if (own := _running.pop(self, None)) is not None and own.unforked[0]:
+            if (recorder := session.monitors.pop(self, None)) is not None and recorder.unforked[0]:
                 try:
-                    _take_reading(own, _LAST_WAIT)
+                    _take_reading(recorder, _LAST_WAIT)
                 finally:
-                    _publish(own)
+                    _publish(recorder)
 
     def __enter__(self) -> ResourceMonitor:
         self.start()
@@ -54,21 +53,21 @@ class ResourceMonitor:
         self.stop()
 
 
-def _publish(own: Recorder) -> None:
+def _publish(recorder: Recorder) -> None:
     from instrument._control import board
 
-    if own.board is not None:
-        with own.ledger.turn():
-            intervals = [monitor._interval for monitor, sink in _running.copy().items() if sink is own]
-            own.board.set_number(board.HOST_INTERVAL, min(intervals, default=0))
+    if recorder.board is not None:
+        with recorder.edges.turn():
+            intervals = [monitor._interval for monitor, each in session.monitors.copy().items() if each is recorder]
+            recorder.board.set_number(board.HOST_INTERVAL, min(intervals, default=0))
 
 
-def _take_reading(own: Recorder, patience: float) -> None:
+def _take_reading(recorder: Recorder, patience: float) -> None:
     from instrument._control import board
 
-    if own.board is None:
+    if recorder.board is None:
         return
-    own.board.set_number(board.HOST_ASKED, asked := time.monotonic())
-    if own.want_sampler():
-        while own.board.number(board.HOST_READ) < asked and time.monotonic() < asked + patience:
+    recorder.board.set_number(board.HOST_ASKED, asked := time.monotonic())
+    if recorder.want_sampler():
+        while recorder.board.number(board.HOST_READ) < asked and time.monotonic() < asked + patience:
             time.sleep(0.002)

@@ -14,10 +14,11 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import decorators
 from instrument._capture.core import context, values
-from instrument._capture.core.hot import Span, encode_if_simple, profile, put, state
+from instrument._capture.core.hot import LiveSpan, connect, encode_if_simple, profile, put
 from instrument._capture.core.primitives import begin_record, clock, end_record, random_bits, thread_id
 from instrument._capture.details import Details
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import application_records, current_recorder
+from instrument._capture.session.state import session
 from instrument._guard import failed, guarded
 from instrument._journal import attributes as codec
 from instrument._journal import format
@@ -34,23 +35,25 @@ class NullSpan(trace.NonRecordingSpan):
         """As on Ray's profile events."""
 
 
-def details_of(span: Span) -> Details:
+NULL_SPAN = NullSpan(trace.INVALID_SPAN_CONTEXT)
+
+
+def details_of(span: LiveSpan) -> Details:
     if span.details is None:
         span.details = Details()
-    found: Details = span.details
-    return found
+    return span.details
 
 
-def of_delegate(span: Span, name: str) -> Any:
+def of_delegate(span: LiveSpan, name: str) -> Any:
     if span.details is None or span.details.delegate is None:
         raise AttributeError(f"a span has {name!r} only under the program's own TracerProvider")
     return getattr(span.details.delegate, name)
 
 
-def is_open(span: Span) -> bool:
+def is_open(span: LiveSpan) -> bool:
     """False also for a span inherited through a fork: that one is the parent's to record and to end."""
-    sink = span.sink
-    return sink is not None and bool(sink.unforked[0]) and span in sink.open
+    recorder = span.recorder
+    return recorder is not None and bool(recorder.unforked[0]) and span in recorder.open
 
 
 def check_arguments(caller: str, name: object, attributes: object) -> None:
@@ -74,28 +77,28 @@ def profile_unusual(event_type: object, extra_data: object) -> Any:
 
 def scoped_profile(scope: str, event_type: str, extra_data: object = None) -> Any:
     span = profile(event_type, extra_data)
-    if type(span) is Span:
+    if type(span) is LiveSpan:
         details_of(span).scope = scope
     return span
 
 
-def _factory(span: Span) -> functools.partial[Any]:
+def _factory(span: LiveSpan) -> functools.partial[Any]:
     if span.details is not None and span.details.scope is not None:
         return functools.partial(scoped_profile, span.details.scope, span.label, span.data)
     return functools.partial(profile, span.label, span.data)
 
 
-def decorate(span: Span, function: Any) -> Any:
+def decorate(span: LiveSpan, function: Any) -> Any:
     return decorators.wrap(function, _factory(span), stepped=False)
 
 
-def enter_afresh(span: Span) -> Any:
+def enter_afresh(span: LiveSpan) -> Any:
     """Enter a span when no recorder is running yet, or when this `profile()` object has been used before."""
-    if span.details is not None and span.details.scope is not None and not recorder.application_records():
-        return state.null
-    if recorder.current() is None:
-        return state.null
-    if span.sink is not None:
+    if span.details is not None and span.details.scope is not None and not application_records():
+        return NULL_SPAN
+    if current_recorder() is None:
+        return NULL_SPAN
+    if span.recorder is not None:
         # Others may still hold the first use as their parent, so each later use is a span of its own.
         details_of(span)
         origin, span = span, _factory(span)()
@@ -103,7 +106,8 @@ def enter_afresh(span: Span) -> Any:
     return span.__enter__()
 
 
-def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
+def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) -> Context:
+    """As `LiveSpan._begin`, for every span that it passes on."""
     details = details_of(span)
     simple = encode_if_simple(span.data)
     name, attributes = values.text(span.label), values.clean(span.data) if simple is None else dict(span.data)
@@ -112,38 +116,40 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     if len(span.label) > format.MAX_NAME:
         attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
         simple = None
-    sink.attend()
-    sink.wait_for_gpu()
+    recorder.attend()
+    recorder.wait_for_gpu()
 
-    inside = outer if context.SPAN_KEY in outer else Context({**sink.inherited, **outer})
+    inside = outer if context.SPAN_KEY in outer else Context({**recorder.inherited, **outer})
     above = trace.get_current_span(inside)
     parent = found if (found := above.get_span_context()).is_valid else None
     ours: Any = above
     # Decided at the root only, so that a provider set in mid-trace does not split the trace.
-    if type(ours) is not Span or ours.flags & format.DELEGATED:
+    if type(ours) is not LiveSpan or ours.flags & format.DELEGATED:
         with guarded("starting a span through the program's TracerProvider"):
-            _delegate(details, name, attributes, inside)
+            _delegate(recorder, details, name, attributes, inside)
     if details.delegate is not None:
         own = details.delegate.get_span_context()
         trace_id, sampled, trace_state = own.trace_id, own.trace_flags.sampled, own.trace_state
         # The SDK draws from `random`, so after `random.seed()` it can repeat the id of an open span.
-        span.id = random_bits(64) if own.span_id in sink.delegated else own.span_id
-        sink.delegated.add(span.id)
+        span.id = random_bits(64) if own.span_id in recorder.delegated else own.span_id
+        recorder.delegated.add(span.id)
         flags |= format.DELEGATED
     else:
         trace_id = parent.trace_id if parent else random_bits(128) or 1
-        sampled = bool(ours.flags & format.SAMPLED) if type(ours) is Span else sink.sampler.keeps(trace_id, parent)
+        sampled = (
+            bool(ours.flags & format.SAMPLED) if type(ours) is LiveSpan else recorder.sampler.keeps(trace_id, parent)
+        )
         trace_state = parent.trace_state if parent else None
         span.id = random_bits(64) or 1
 
-    parent_id = ours.id if type(ours) is Span else parent.span_id if parent else 0
+    parent_id = ours.id if type(ours) is LiveSpan else parent.span_id if parent else 0
     lineage: dict[str, codec.Value] = {}
     nearest: Any = outer.get(context.OWN_SPAN_KEY)
     if nearest is not None and nearest is not ours and nearest.high << 64 | nearest.low == trace_id:
         lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
-    elif nearest is None and sink.root_parent and type(ours) is not Span and parent and not parent.is_remote:
+    elif nearest is None and recorder.root_parent and type(ours) is not LiveSpan and parent and not parent.is_remote:
         # The program's own root span is not in the recording, but the one that started the program is.
-        lineage["parent"], parent_id = f"{parent_id:016x}", sink.root_parent
+        lineage["parent"], parent_id = f"{parent_id:016x}", recorder.root_parent
     if trace_state:
         details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
         flags |= format.HAS_TRACE_STATE
@@ -152,33 +158,32 @@ def enter(span: Span, sink: Recorder, outer: Context, flags: int = 0) -> Span:
     flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
 
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
-    start, encoded = sink.monotonic(details.start_time), simple or codec.encode(attributes)
+    start, encoded = recorder.monotonic(details.start_time), simple or codec.encode(attributes)
     span.record = begin_record(flags, start, span.id, parent_id, span.high, span.low, thread_id(), name, encoded)
-    span.outer, span.sink = outer, sink
-    sink.open.add(span)
-    sink.store(span.record)
-    own_span = {context.OWN_SPAN_KEY: span} if details.delegate is not None else {}
-    span.inner = Context({**inside, context.SPAN_KEY: span, **own_span})
+    span.recorder = recorder
+    recorder.open.add(span)
+    recorder.store(span.record)
     if lineage:
         details.keep(span, format.LINEAGE, format.note(format.LINEAGE, start, span.id, "", codec.encode(lineage)))
-    if sink.nvtx is not None and details.start_time is None and not flags & format.MARK:
-        details.range = sink.nvtx.open(name, attributes.get("cname"))
-    put(span.inner)
-    return span
+    if recorder.nvtx is not None and details.start_time is None and not flags & format.MARK:
+        details.range = recorder.nvtx.open(name, attributes.get("cname"))
+    return inside if details.delegate is None else Context({**inside, context.OWN_SPAN_KEY: span})
 
 
-def _delegate(details: Details, name: str, attributes: dict[str, codec.Value], inside: Context) -> None:
+def _delegate(
+    recorder: Recorder, details: Details, name: str, attributes: dict[str, codec.Value], inside: Context
+) -> None:
     if (provider := context.provider()) is None:
         return
     links = [trace.Link(target) for target in details.links]
-    tracer = state.recorder.tracer(provider, details.scope or SCOPE)
+    tracer = recorder.tracer(provider, details.scope or SCOPE)
     twin = tracer.start_span(name, inside, attributes=attributes, links=links, start_time=details.start_time)
     own = twin.get_span_context()
     if own.is_valid and own != trace.get_current_span(inside).get_span_context():
         details.delegate = twin
 
 
-def annotate(span: Span, method: str, *arguments: Any) -> None:
+def annotate(span: LiveSpan, method: str, *arguments: Any) -> None:
     try:
         if is_open(span):
             getattr(details_of(span), method)(span, *arguments)
@@ -186,33 +191,33 @@ def annotate(span: Span, method: str, *arguments: Any) -> None:
         failed(f"{method}()", error)
 
 
-def end(span: Span, end_time: int | None = None) -> None:
+def end(span: LiveSpan, end_time: int | None = None) -> None:
     if not is_open(span):
         return
-    sink, details = span.sink, details_of(span)
-    sink.wait_for_gpu()
-    record = end_record(clock() if end_time is None else sink.monotonic(end_time), span.id)
-    sink.open.discard(span)
+    recorder, details = span.recorder, details_of(span)
+    recorder.wait_for_gpu()
+    record = end_record(clock() if end_time is None else recorder.monotonic(end_time), span.id)
+    recorder.open.discard(span)
     try:
-        sink.write(record)
+        recorder.write(record)
     except ValueError:
-        sink.append(span.record + details.restate(span) + record, 1)
-    sink.ended += 1
-    if details.range is not None:
-        sink.nvtx.close(details.range)
+        recorder.append(span.record + details.restate(span) + record, 1)
+    recorder.ended += 1
+    if details.range is not None and recorder.nvtx is not None:
+        recorder.nvtx.close(details.range)
     if details.delegate is not None:
-        sink.delegated.discard(span.id)
+        recorder.delegated.discard(span.id)
         with guarded("ending a span through the program's TracerProvider"):
             details.delegate.end(end_time)
 
 
-def leave(span: Span, error: BaseException | None, end_time: int | None = None) -> None:
+def leave(span: LiveSpan, error: BaseException | None) -> None:
     """End a span and put back the context from before it, if it is current here.
 
     It is not when a generator is closed from somewhere else, and then that place's context must stay as it is.
     """
     current: Any = context.get().get(context.SPAN_KEY)
-    while type(current) is Span and current is not span:
+    while type(current) is LiveSpan and current is not span:
         if current.details is not None and current.details.origin is span:
             span = current
             break
@@ -225,10 +230,10 @@ def leave(span: Span, error: BaseException | None, end_time: int | None = None) 
         if error is not None and is_open(span):
             details_of(span).fail(span, error)
     finally:
-        end(span, end_time)
+        end(span)
 
 
-def interrupted(span: Span, error: BaseException) -> None:
+def interrupted(span: LiveSpan, error: BaseException) -> None:
     """`error` came up inside our own code. The span must not stay open or current, whoever's error it is."""
     with contextlib.suppress(Exception):
         if is_open(span):
@@ -240,26 +245,28 @@ def interrupted(span: Span, error: BaseException) -> None:
 
 def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
     """Record an instant: an event on the current span, or a span of no length where there is none."""
-    if state.off:
+    if session.off:
         return
     if _settings.current().enabled:
         check_arguments("mark", name, attributes)
     with guarded("recording a mark"):
-        if (sink := recorder.current()) is None:
+        if (recorder := current_recorder()) is None:
             return
         outer = context.get()
         current: Any = outer.get(context.SPAN_KEY)
-        if type(current) is Span and is_open(current):
+        if type(current) is LiveSpan and is_open(current):
             details_of(current).add_event(current, name, attributes, None, format.MARK)
         else:
             span = profile(name, attributes)
             details_of(span).renames = False
-            details_of(span).start_time = now = clock() + sink.writer.wall_offset
-            leave(enter(span, sink, outer, format.MARK), None, now)
-        if sink.nvtx is not None:
-            sink.nvtx.mark(values.text(name), attributes and attributes.get("cname"))
+            details_of(span).start_time = now = clock() + recorder.writer.wall_offset
+            begin(span, recorder, outer, format.MARK)
+            end(span, now)
+        if recorder.nvtx is not None:
+            recorder.nvtx.mark(values.text(name), attributes and attributes.get("cname"))
 
 
-trace.Span.register(Span)
-state.rare = sys.modules[__name__]
-state.null = NullSpan(trace.INVALID_SPAN_CONTEXT)
+trace.Span.register(LiveSpan)
+connect(session, sys.modules[__name__])
+# A pickled `profile()` from an earlier version names this module.
+sys.modules["instrument._capture.hot"] = sys.modules[LiveSpan.__module__]

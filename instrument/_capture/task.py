@@ -15,11 +15,12 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from instrument import _settings
 from instrument._capture import decorators, spans
 from instrument._capture.core import context, nvtx, values
-from instrument._capture.core.hot import Sink, Span, profile, state
+from instrument._capture.core.hot import LiveSpan, profile
 from instrument._capture.core.primitives import *  # noqa: F403
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import current_recorder
+from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
-from instrument._capture.usage.totals import COROUTINE, GENERATOR, PLAIN, Account, Edge
+from instrument._capture.usage.totals import COROUTINE, GENERATOR, PLAIN, Edge, TaskTotals, amend
 from instrument._guard import failed, guarded, warn_once
 from instrument._journal import format, usage
 from instrument._journal.format import FINAL, FIRST
@@ -28,7 +29,6 @@ from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
-    from instrument._capture.usage.edges import Ledger
 
 # ruff: noqa: F405
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,22 +38,8 @@ _TASK_KEY = context.TASK_KEY
 _PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
-_GPU_FIELDS = slice(usage.FIELDS.index("peak_gpu_memory"), usage.FIELDS.index("gpu_energy") + 1)
 # How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
-
-
-class TaskSink(Sink):
-    """What every task needs from the recorder of its process, beyond what its span does."""
-
-    ledger: Ledger
-    mode: SamplerMode
-    interval: float
-    gpu: bool
-    sampled: bool
-    """Something needs the sampler, so it is kept running."""
-    peak_due: int
-    """The process's peak is recorded once it is above this."""
 
 
 class _Turn:
@@ -103,11 +89,11 @@ class Task:
         self._sampler = sampler
         self._on_finish = on_finish
         self._links: Sequence[str] = ()
-        """Each as `Span._link` gave it."""
+        """Each as `LiveSpan._link` gave it."""
         self._kind = PLAIN
         self._may_await = True
         self._span: Any = None
-        self._account: Account | None = None
+        self._totals: TaskTotals | None = None
         self._gpu: gpu.TaskGpu | None = None
         self._mode: SamplerMode = "shared"
         self._turn: _Turn | None = None
@@ -128,18 +114,18 @@ class Task:
         return wrapper
 
     def __enter__(self) -> Task:
-        if state.off:
+        if session.off:
             return self
         if self._span is not None:
             raise RuntimeError("this monitored() is already open. Call monitored() once for each block")
         name = self._name if self._name is not None else sys._getframe(_CALLER).f_code.co_name
         try:
             try:
-                sink = state.started()
-                if sink is None:
-                    sink = recorder.current(sampled=self._sampler != "off")
-                if sink is not None:
-                    self._open(sink, self._make_span(name))
+                recorder = session.started()
+                if recorder is None:
+                    recorder = current_recorder(sampled=self._sampler != "off")
+                if recorder is not None:
+                    self._open(recorder, self._make_span(name))
             except Exception as error:
                 failed("starting a task", error)
         except BaseException as error:
@@ -148,95 +134,95 @@ class Task:
             raise
         return self
 
-    def _make_span(self, name: str) -> Span:
-        span: Span = profile(name, self._attributes)
+    def _make_span(self, name: str) -> LiveSpan:
+        span: LiveSpan = profile(name, self._attributes)
         if self._attributes is not None and "name" in self._attributes:
             spans.details_of(span).renames = False
         if self._links and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is not None:
             spans.details_of(span).links = tuple(map(_parse_link, self._links))
         return span
 
-    def _open(self, sink: Recorder, span: Span) -> None:
-        self._mode = mode = self._sampler or sink.mode
+    def _open(self, recorder: Recorder, span: LiveSpan) -> None:
+        self._mode = mode = self._sampler or recorder.mode
         shared = mode == "shared"
         per_task = not shared and mode == "per-task"
-        if (shared or per_task) and not sink.sampled:
-            sink.want_sampler()
+        if (shared or per_task) and not recorder.sampled:
+            recorder.want_sampler()
         if span.__enter__() is not span:
             return
         self._span = span
         if self._links:
             span._write_links(self._links)
-        interval = sink.interval if self._interval is None else self._interval
-        if per_task and sink.board is not None:
-            sink.wait_for_sampler(_BOOT_WAIT)
-        if sink.gpu:
-            self._open_gpu(sink)
-        account = Account.__new__(Account)
-        account.prepare(self._kind, lookup(span.inner, _TASK_KEY, None), span)
-        self._account, request = account, b"" if self._gpu is None else self._gpu.request
-        process_peak = sink.ledger.open(account, interval if shared or per_task else 0.0, per_task, request)
-        set_item(span.inner, _TASK_KEY, account)  # Nobody else has seen this context yet.
-        span._keep(self._first_record(account.first.record(FIRST, span.id)))
+        interval = recorder.interval if self._interval is None else self._interval
+        if per_task and recorder.board is not None:
+            recorder.wait_for_sampler(_BOOT_WAIT)
+        if recorder.gpu:
+            self._open_gpu(recorder)
+        totals = TaskTotals.__new__(TaskTotals)
+        totals.prepare(self._kind, lookup(span.inner, _TASK_KEY, None), span)
+        self._totals, request = totals, b"" if self._gpu is None else self._gpu.request
+        process_peak = recorder.edges.open(totals, interval if shared or per_task else 0.0, per_task, request)
+        set_item(span.inner, _TASK_KEY, totals)  # Nobody else has seen this context yet.
+        span._keep(self._first_record(totals.first.record(FIRST, span.id)))
         if self._kind == GENERATOR:
-            account.note_sharing(format.SUSPENDS)
-        if not shared or self._interval is not None or process_peak > sink.peak_due:
-            sink.task_began(mode, interval)
+            totals.note_sharing(format.SUSPENDS)
+        if not shared or self._interval is not None or process_peak > recorder.peak_due:
+            recorder.task_began(mode, interval)
         if per_task:
-            _wait_for_fork(sink, account.slot, span, True)
-        loop = nvtx.running_loop() if self._may_await and not account.stepped and "asyncio.events" in _modules else None
+            _wait_for_fork(recorder, totals.slot, span, True)
+        loop = nvtx.running_loop() if self._may_await and not totals.stepped and "asyncio.events" in _modules else None
         self._turn = _this_turn(loop) if loop else None
 
-    def _open_gpu(self, sink: Recorder) -> None:
-        with guarded("reading the GPU"), sink.ledger.aside():
+    def _open_gpu(self, recorder: Recorder) -> None:
+        with guarded("reading the GPU"), recorder.edges.aside():
             self._gpu = gpu.TaskGpu()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        span, account = self._span, self._account
+        span, totals = self._span, self._totals
         if span is None:
             return
-        self._span = self._account = None
+        self._span = self._totals = None
         measured = False
         try:
-            if account is not None and account.is_open and span._is_ours():
-                self._close(span.sink, span, account)
+            if totals is not None and totals.is_open and span._is_ours():
+                self._close(span.recorder, span, totals)
                 measured = True
         except Exception as failure:
             failed("measuring a task", failure)
         finally:
-            if not measured and account is not None and (account.is_open or account.slot) and span._is_ours():
-                _abandon(span, account)
+            if not measured and totals is not None and (totals.is_open or totals.slot) and span._is_ours():
+                _abandon(span, totals)
             span.__exit__(kind, error, traceback)
         if measured and self._on_finish is not None:
             self._finish(self._on_finish, span)
 
-    def _finish(self, on_finish: Callable[[Usage], object], span: Span) -> None:
+    def _finish(self, on_finish: Callable[[Usage], object], span: LiveSpan) -> None:
         try:
             on_finish(self.usage)
         except Exception as failure:
             # The task's own result or exception comes first.
             warn_once("on_finish", f"on_finish of {span.label!r} raised {type(failure).__name__}: {failure}")
 
-    def _close(self, sink: Recorder, span: Span, account: Account) -> None:
-        if not sink.plain:
-            sink.wait_for_gpu()
+    def _close(self, recorder: Recorder, span: LiveSpan, totals: TaskTotals) -> None:
+        if not recorder.plain:
+            recorder.wait_for_gpu()
         if self._turn is not None and self._turn.loop is None:
-            account.blurred = True
-        slot = account.slot
-        last = sink.ledger.close(account)
-        record = self._usage_record(account.usage_record(last), account, last)
+            totals.blurred = True
+        slot = totals.slot
+        last = recorder.edges.close(totals)
+        record = self._usage_record(totals.usage_record(last), totals, last)
         if self._gpu is not None:
-            record = _with_gpu(record, self._gpu, span, account)
+            record = _with_gpu(record, self._gpu, span, totals)
         self._record = record
         span._keep(last.record(FINAL, span.id) + record)
         if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
         if self._mode != "shared":
-            sink.task_ended(self._mode)
+            recorder.task_ended(self._mode)
             if self._mode == "per-task":
-                _wait_for_fork(sink, slot, span, False)
+                _wait_for_fork(recorder, slot, span, False)
 
     def _conclude(self, attributes: dict[str, Any]) -> None:
         """Set attributes once, just before the end."""
@@ -248,10 +234,10 @@ class Task:
     def _first_record(self, record: bytes) -> bytes:
         return record
 
-    def _usage_record(self, record: bytes, account: Account, last: Edge) -> bytes:
+    def _usage_record(self, record: bytes, totals: TaskTotals, last: Edge) -> bytes:
         return record
 
-    # For `decorators.Scope`, which drives generators and coroutines.
+    # For `decorators.StepScope`, which drives generators and coroutines.
 
     def _stepped(self, *, awaits: bool) -> None:
         self._kind = COROUTINE if awaits else GENERATOR
@@ -264,11 +250,11 @@ class Task:
 
     def _step(self, which: str) -> None:
         try:
-            if self._account is not None and self._account.is_open and self._span._is_ours():
-                getattr(self._span.sink.ledger, which)(self._account)
+            if self._totals is not None and self._totals.is_open and self._span._is_ours():
+                getattr(self._span.recorder.edges, which)(self._totals)
         except Exception as error:
-            if self._account is not None:
-                self._account.blurred = True
+            if self._totals is not None:
+                self._totals.blurred = True
             failed("measuring a task", error)
 
 
@@ -277,22 +263,21 @@ def _parse_link(link: str) -> SpanContext:
     return SpanContext(int(ids[:32], 16), int(ids[32:], 16), True, TraceFlags(int(flags, 16)))
 
 
-def _abandon(span: Span, account: Any) -> None:
+def _abandon(span: LiveSpan, totals: Any) -> None:
     with guarded("measuring a task"):
-        span.sink.ledger.abandon(account)
+        span.recorder.edges.abandon(totals)
 
 
-def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: Span, account: Account) -> bytes:
-    numbers = format.numbers_in(record)
-    with guarded("reading the GPU"), span.sink.ledger.aside():
-        numbers[_GPU_FIELDS] = on_gpu.finish(span, account.seen)
-    return format.with_numbers(record, numbers)
+def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: LiveSpan, totals: TaskTotals) -> bytes:
+    with guarded("reading the GPU"), span.recorder.edges.aside():
+        record = amend(record, usage.FIELDS, **on_gpu.finish(span, totals.seen))
+    return record
 
 
-def _wait_for_fork(sink: Recorder, slot: int, span: Span, forked: bool) -> None:
+def _wait_for_fork(recorder: Recorder, slot: int, span: LiveSpan, forked: bool) -> None:
     """Until the task's own sampler has come, or has gone."""
     deadline = time.monotonic() + _FORK_WAIT
-    while slot and sink.board and sink.board.is_forked(slot, span.id) != forked and time.monotonic() < deadline:
+    while slot and recorder.board and recorder.board.is_forked(slot, span.id) != forked and time.monotonic() < deadline:
         time.sleep(0.0005)
 
 

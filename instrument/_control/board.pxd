@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 
 from instrument._kernel.calls cimport *
 
-cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT
+cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT, _SWITCHES
 
 @cython.final
 cdef class Board:
@@ -14,6 +14,8 @@ cdef class Board:
     cdef Py_ssize_t _last_slot
     cdef double _last_interval
 
+    cpdef set_flag(self, at, value=*)
+    cpdef post_switches(self, uint64_t voluntary, uint64_t involuntary)
     @cython.locals(slot=Py_ssize_t)
     cpdef Py_ssize_t post(self, uint64_t task, double interval, bint per_task, bytes gpu) except -1
     @cython.locals(sampled=bint)

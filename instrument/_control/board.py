@@ -21,7 +21,7 @@ from instrument._kernel.calls import *  # noqa: F403
 # Single bytes
 EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run
-WRAPPER = 2  # it is `instrument run`, whose own memory is not the job's
+DESCENDANTS_ONLY = 2  # its own memory and threads are left out of its samples
 RESETS = 3  # its peak mark is reset when a task begins, and so is true of every open task
 GPU = 4  # it wants GPU readings, and NVML is installed
 # Numbers
@@ -32,6 +32,7 @@ IDLE_INTERVAL = 32  # how often to sample while no task asks; 0 for never
 HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on the monotonic clock
 HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
 _OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in the order of `Io`
+_SWITCHES = 96  # two integers: its voluntary and involuntary context switches at the latest edge of a task
 _SPAWNED, _SPAWNERS = 128, 112  # by thread id, the CPU seconds seen in the subprocesses that it started
 _NUMBER = struct.Struct("<d")
 
@@ -88,6 +89,14 @@ class Seen(NamedTuple):
     max_threads: float | None = None
     gpu: GpuSeen | None = None
 
+    def raised_to(self, other: Seen) -> Seen:
+        """The larger of each figure, without the GPU's."""
+        return Seen(
+            max(self.peak_memory or 0, other.peak_memory or 0),
+            max(self.max_children or 0, other.max_children or 0),
+            max(self.max_threads or 0, other.max_threads or 0),
+        )
+
 
 def _pack(values: Sequence[float | None]) -> bytes:
     return struct.pack(f"<{len(values)}d", *[format.NAN if value is None else value for value in values])
@@ -124,13 +133,20 @@ class Board:
         """The program holds this view for good, so an area is never closed."""
         return memoryview(self._area)[_OWN_IO : _OWN_IO + 32].cast("q")
 
+    def switches(self) -> tuple[int, int]:
+        return self._words[_SWITCHES >> 3], self._words[(_SWITCHES >> 3) + 1]
+
     def spawned(self, thread: int) -> float:
         return self.number(_SPAWNED + thread % _SPAWNERS * 8)
 
     def add_spawned(self, thread: int, seconds: float) -> None:
         self.set_number(_SPAWNED + thread % _SPAWNERS * 8, self.spawned(thread) + seconds)
 
-    # The program's side. Its callers hold the ledger's lock.
+    # The program's side. Its callers hold the lock of the `EdgeReader`.
+
+    def post_switches(self, voluntary: int, involuntary: int) -> None:
+        set_word(self._words, _SWITCHES >> 3, voluntary)
+        set_word(self._words, (_SWITCHES >> 3) + 1, involuntary)
 
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()
@@ -210,7 +226,7 @@ class Board:
         return self._words[request.slot >> 3] == request.task
 
     def answer(self, request: Request, seen: Seen) -> None:
-        self._write(request, _ANSWER_AT, _pack(seen[:3]))
+        self._write(request, _ANSWER_AT, _pack((seen.peak_memory, seen.max_children, seen.max_threads)))
 
     def answer_gpu(self, request: Request, seen: GpuSeen) -> None:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.

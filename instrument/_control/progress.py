@@ -9,7 +9,7 @@ from instrument._control.rendezvous import Control
 from instrument._journal import layout
 
 
-class Progress(NamedTuple):
+class ExportProgress(NamedTuple):
     caught_up: float = 0.0
     """Every span that ended before this moment has been dealt with."""
     drained: float = 0.0
@@ -33,14 +33,14 @@ class Progress(NamedTuple):
     metrics_problem: str = ""
 
 
-def read(control: Control) -> Progress:
+def read(control: Control) -> ExportProgress:
     try:
-        return Progress(**layout.read_json(control.file("progress.json")))
+        return ExportProgress(**layout.read_json(control.file("progress.json")))
     except TypeError:
-        return Progress()
+        return ExportProgress()
 
 
-def write(control: Control, progress: Progress) -> None:
+def write(control: Control, progress: ExportProgress) -> None:
     with contextlib.suppress(OSError):
         layout.write_json(control.file("progress.json"), progress._asdict())
 

@@ -30,6 +30,9 @@ class Member(NamedTuple):
     facts: dict[str, Any]
     since: float = 0.0
     """When it last turned to this run, on the monotonic clock."""
+    may_export: bool = True
+    left: bool = False
+    """The process lives on, but its new subprocesses do not join this run."""
 
     @property
     def name(self) -> str:

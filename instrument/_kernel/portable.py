@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import psutil
 
-from instrument._kernel.process import Stat, Status
+if TYPE_CHECKING:
+    from instrument._kernel.process import Stat
 
 
-def stat(pid: int) -> Stat | None:
+def stat(pid: int, make: type[Stat]) -> Stat | None:
     try:
         process = psutil.Process(pid)
         with process.oneshot():
             times, memory = process.cpu_times(), process.memory_info()
-            return Stat(
+            return make(
                 pid=pid,
                 start=round(process.create_time() * 100),
                 parent=process.ppid(),
@@ -31,11 +34,11 @@ def stat(pid: int) -> Stat | None:
         return None
 
 
-def status(pid: int) -> Status:
+def switches(pid: int) -> tuple[int | None, int | None]:
     try:
-        return Status(None, *psutil.Process(pid).num_ctx_switches())
+        return psutil.Process(pid).num_ctx_switches()
     except (psutil.Error, OSError):
-        return Status()
+        return None, None
 
 
 def children(pid: int) -> list[int]:

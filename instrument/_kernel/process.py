@@ -55,7 +55,7 @@ class Stat(NamedTuple):
     """It has not called `exec`, or may not have, and so may share pages with its parent."""
 
 
-class Status(NamedTuple):
+class ProcessStatus(NamedTuple):
     peak: int | None = None
     voluntary_switches: int | None = None
     involuntary_switches: int | None = None
@@ -66,7 +66,7 @@ def stat(pid: int) -> Stat | None:
     if not HAS_PROC:
         from instrument._kernel import portable
 
-        return portable.stat(pid)
+        return portable.stat(pid, Stat)
     return parse_stat(pid, read(f"/proc/{pid}/stat"))
 
 
@@ -118,17 +118,27 @@ def cpu(state: Stat) -> tuple[float, float]:
     return user + state.reaped_user, system + state.reaped_system
 
 
-def status(pid: int) -> Status:
+def status(pid: int) -> ProcessStatus:
     if not HAS_PROC:
         from instrument._kernel import portable
 
-        return portable.status(pid)
+        return ProcessStatus(None, *portable.switches(pid))
     text = read(f"/proc/{pid}/status")
-    return Status(
+    return ProcessStatus(
         kibibytes(text, b"VmHWM:"),
         field(text, b"voluntary_ctxt_switches:"),
         field(text, b"nonvoluntary_ctxt_switches:"),
     )
+
+
+def other_threads(state: Stat) -> dict[int, ProcessStatus]:
+    """The status of each thread but the main one. Without `/proc` there is none, and `status` covers them all."""
+    try:
+        threads = os.listdir(f"/proc/{state.pid}/task") if HAS_PROC and state.threads > 1 else []
+    except OSError as error:
+        raise_unless_the_kernels(error)
+        return {}
+    return {thread: status(thread) for thread in map(int, threads) if thread != state.pid}
 
 
 def parse_io(text: bytes | None) -> Io | None:

@@ -6,8 +6,8 @@ import os
 from typing import TYPE_CHECKING
 
 from instrument import _settings
-from instrument._capture import flush
-from instrument._capture.session import current as recorder
+from instrument._capture.session import flush
+from instrument._capture.session.state import session
 
 if TYPE_CHECKING:
     from instrument._load.recording import Recording
@@ -19,9 +19,9 @@ def load(path: str | os.PathLike[str] | None = None) -> Recording:
     from instrument._journal import layout
     from instrument._load.recording import Recording
 
-    if path is None and recorder.recorders:
-        flush.copy_spool(own := recorder.recorders[-1])
-        return Recording(own.place.folder)
+    if path is None and session.recorders:
+        flush.copy_spool(recorder := session.recorders[-1])
+        return Recording(recorder.folder)
     return Recording(
         spools.collect(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
     )

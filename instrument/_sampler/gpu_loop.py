@@ -20,7 +20,7 @@ from instrument._sampler.contained import contained
 from instrument._sampler.log import Log
 from instrument._sampler.watched import state_of
 from instrument.gpu._attribution import UNUSED, Attribution, Share
-from instrument.gpu._meter import Meter
+from instrument.gpu._meter import GpuMeter
 from instrument.gpu._probe import Probe, Snapshot
 
 _LONGEST_NAP = 0.05
@@ -162,7 +162,7 @@ class _User:
 class _Task:
     def __init__(self, shared: Board, request: Request, now: int) -> None:
         began, variables = parse_request(request.gpu)
-        self.meter = Meter(*variables)
+        self.meter = GpuMeter(*variables)
         self._missed = (now - (began or now)) / 1e9
         self._earlier = (shared.answered(request.slot, request.task) or Seen()).gpu
 

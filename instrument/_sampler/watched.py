@@ -11,7 +11,7 @@ from instrument._control.rendezvous import Member
 from instrument._journal import format, layout, model
 from instrument._journal.model import Sample
 from instrument._kernel import cgroup, process
-from instrument._kernel.process import NO_IO, Io, Stat, plus
+from instrument._kernel.process import NO_IO, Io, ProcessStatus, Stat, plus
 from instrument._kernel.tree import Tree
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
@@ -21,6 +21,29 @@ def state_of(member: Member) -> Stat | None:
     """None once the process has died."""
     state = process.stat(member.pid)
     return None if state is None or state.start != member.start or state.status == "zombie" else state
+
+
+class _Switches:
+    """Context switches of all threads, as a task's edges count them. `/proc` has them only for each live thread."""
+
+    def __init__(self) -> None:
+        self._threads: dict[int, ProcessStatus] = {}
+        self._voluntary = self._involuntary = 0
+        self._due = 0.0
+
+    def read(self, root: Stat, main: ProcessStatus, at_edge: tuple[int, int]) -> tuple[int | None, int | None]:
+        """`at_edge` was read before `main`. It includes threads that ended before they could be read."""
+        if main.voluntary_switches is None:
+            return None, None
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + 0.005 * (root.threads - 1)  # Each thread is a file to read, so many are read less often.
+            known, self._threads = self._threads, {root.pid: main} | process.other_threads(root)
+            for thread, status in self._threads.items():
+                before = known.get(thread) or ProcessStatus()
+                self._voluntary += max(0, (status.voluntary_switches or 0) - (before.voluntary_switches or 0))
+                self._involuntary += max(0, (status.involuntary_switches or 0) - (before.involuntary_switches or 0))
+            self._voluntary, self._involuntary = max(self._voluntary, at_edge[0]), max(self._involuntary, at_edge[1])
+        return max(self._voluntary, at_edge[0]), max(self._involuntary, at_edge[1])
 
 
 class Watched:
@@ -33,6 +56,7 @@ class Watched:
         self._tree = Tree()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
+        self._switches = _Switches()
         self._seen: dict[int, Seen] = {}
         self._told: tuple[list[Request], Seen] = [], Seen()
         self._oom_kills = self._outlived = member.facts.get("oom_kills")
@@ -60,7 +84,9 @@ class Watched:
         now, pid = time.monotonic_ns(), self.member.pid
         if (root := self.state()) is None:
             return
-        (user, system), io, status = process.cpu(root), self._read_io(), process.status(pid)
+        (user, system), io, at_edge = process.cpu(root), self._read_io(), self.board.switches()
+        status = process.status(pid)
+        voluntary, involuntary = self._switches.read(root, status, at_edge)
         tree = self._tree.descendants(root)
         self.pace.light = not tree.alive
         for thread, seconds in tree.grown.items():
@@ -70,16 +96,11 @@ class Watched:
         journal = int(self.board.number(board.MAPPED))
         peak = status.peak - journal if status.peak and self.board.flag(board.RESETS) else None
         resident, children, threads = root.resident - journal, len(tree.alive), root.threads
-        if self.board.flag(board.WRAPPER):
-            # Until the command has called `exec`, it has the wrapper's memory.
+        if self.board.flag(board.DESCENDANTS_ONLY):
+            # Until the child has called `exec`, it has its parent's memory.
             if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
                 return
-            memory, peak, children, threads = (
-                self._tree.memory(tree.alive),
-                None,
-                children - 1,
-                tree.alive[0].threads,
-            )
+            memory, peak, children, threads = self._tree.memory(tree.alive), None, children - 1, tree.alive[0].threads
         else:
             memory = self._tree.memory((root, *tree.alive)) - journal
         facts = self.member.facts
@@ -99,8 +120,8 @@ class Watched:
             children=children,
             threads=threads,
             resident_memory=resident,
-            voluntary_switches=status.voluntary_switches,
-            involuntary_switches=status.involuntary_switches,
+            voluntary_switches=voluntary,
+            involuntary_switches=involuntary,
             virtual_memory=root.virtual,
             peak_memory=peak,
             memory_percent=100 * memory / total if total else None,
@@ -135,24 +156,24 @@ class Watched:
 
     def _answer(self, requests: list[Request], now: Seen) -> None:
         told, least = self._told
-        if requests == told and all((a or 0) <= (b or 0) for a, b in zip(now[:3], least[:3], strict=True)):
+        if requests == told and least.raised_to(now) == least:
             return
         self._told = requests, now
         known, self._seen = self._seen, {}
         raised: dict[Seen, Seen] = {}  # A thousand tasks have seen much the same.
         for request in requests:
-            before = known.get(request.task)
             # After a restart, go on from what the previous sampler had seen.
-            before = before or Seen(*(self.board.answered(request.slot, request.task) or Seen())[:3])
+            before = known.get(request.task) or Seen().raised_to(
+                self.board.answered(request.slot, request.task) or Seen()
+            )
             if (seen := raised.get(before)) is None:
-                peak, children, threads = (max(a or 0, b or 0) for a, b in zip(before[:3], now[:3], strict=True))
-                seen = raised[before] = Seen(peak, children, threads)
+                seen = raised[before] = before.raised_to(now)
             self._seen[request.task] = seen
             if seen != before:
                 self.board.answer(request, seen)
 
     def note_oom_kills(self) -> None:
-        """Kills that it outlives are not its own. It must outlive one for two looks: a victim takes a while to go."""
+        """Ignore an OOM kill if this process is still alive two checks later. A victim takes a while to go."""
         count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
         if count != self._oom_kills and self._outlived == count and self.state() is not None:
             self._oom_kills = count

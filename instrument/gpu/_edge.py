@@ -23,13 +23,13 @@ TOO_SHORT = "the task was not sampled on the GPU"
 
 
 @dataclass(frozen=True)
-class Edge:
+class GpuEdge:
     time_ns: int
     sensors: Mapping[Device, tuple[float | None, float | None]]
     """Power and the energy counter of each device on which the process holds a context."""
 
 
-def read_edge() -> Edge | None:
+def read_edge() -> GpuEdge | None:
     """`None` unless this process holds a CUDA context."""
     global _rest_until
     uuids = _cuda.held() if _switch.enabled() and time.monotonic_ns() > _rest_until else ()
@@ -39,7 +39,7 @@ def read_edge() -> Edge | None:
     # This is the program's own thread, so a driver in trouble is left to the sampler for a while.
     if (now := time.monotonic_ns()) - began > _SLOW_NS:
         _rest_until = now + 100 * (now - began)
-    return Edge(now, sensors) if sensors else None
+    return GpuEdge(now, sensors) if sensors else None
 
 
 @functools.lru_cache(maxsize=16)
@@ -47,8 +47,8 @@ def _resolve(uuids: tuple[str, ...]) -> tuple[Device, ...]:
     return _visible.from_cuda(_devices.devices(), uuids)
 
 
-def finish(start: Edge | None, sampled: GpuUsage | None = None) -> GpuUsage:
-    """Read the task's last edge, and join both edges with what the sampler's `Meter` gave, if anything."""
+def finish(start: GpuEdge | None, sampled: GpuUsage | None = None) -> GpuUsage:
+    """Read the task's last edge, and join both edges with what the sampler's `GpuMeter` gave, if anything."""
     sampled = sampled or GpuUsage()
     end = read_edge()
     if end is None:
@@ -69,7 +69,7 @@ def finish(start: Edge | None, sampled: GpuUsage | None = None) -> GpuUsage:
     return GpuUsage(peak, sampled.gpu_utilization, energy, tuple(sorted(held.union(sampled.devices))), reason)
 
 
-def _energy_between(start: Edge, end: Edge) -> float | None:
+def _energy_between(start: GpuEdge, end: GpuEdge) -> float | None:
     parts = []
     for device, (power, counter) in end.sensors.items():
         first_power, first_counter = start.sensors.get(device, (None, None))
@@ -82,7 +82,7 @@ def _energy_between(start: Edge, end: Edge) -> float | None:
     return _meter.total(parts)
 
 
-def _own_memory(edge: Edge) -> tuple[int | None, str | None]:
+def _own_memory(edge: GpuEdge) -> tuple[int | None, str | None]:
     by_pid = _clients.pids_are_the_hosts()
     memory = 0
     for device in edge.sensors:

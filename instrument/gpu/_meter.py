@@ -67,7 +67,7 @@ class _Track:
         return self._busy / self._watched if self._watched else self._latest
 
 
-class Meter:
+class GpuMeter:
     """Takes the two variables as the task's process had them when the task started; `None` is unset."""
 
     def __init__(self, cuda_visible_devices: str | None, cuda_device_order: str | None) -> None:

@@ -13,7 +13,7 @@ from instrument.gpu import _switch
 
 
 @dataclass(frozen=True)
-class Mark:
+class AllocatorMark:
     """One device's allocator at a task's edge, in bytes of tensors."""
 
     current: int = 0
@@ -36,7 +36,7 @@ def _started() -> Any:
     return torch if is_initialized is not None and is_initialized() else None
 
 
-def allocator_marks() -> dict[int, Mark]:
+def allocator_marks() -> dict[int, AllocatorMark]:
     """Call at a task's start, and keep the result for `allocator_peak`."""
     torch = _started()
     if torch is None or not _switch.enabled():
@@ -47,18 +47,18 @@ def allocator_marks() -> dict[int, Mark]:
             stats = torch.cuda.memory_stats_as_nested_dict(index)["allocated_bytes"]["all"]
         except (RuntimeError, KeyError):
             continue  # A plugged-in allocator, such as RMM, keeps no statistics.
-        marks[index] = Mark(stats["current"], stats["peak"], stats["allocated"])
+        marks[index] = AllocatorMark(stats["current"], stats["peak"], stats["allocated"])
     return marks
 
 
-def allocator_peak(start: Mapping[int, Mark]) -> AllocatorPeak | None:
+def allocator_peak(start: Mapping[int, AllocatorMark]) -> AllocatorPeak | None:
     """Call at the task's end. `None` if nothing is known to have been allocated."""
-    bounds = [_bounds(start.get(index, Mark()), end) for index, end in allocator_marks().items()]
+    bounds = [_bounds(start.get(index, AllocatorMark()), end) for index, end in allocator_marks().items()]
     least = max((low for low, _ in bounds), default=0)
     return AllocatorPeak(least, all(high <= least for _, high in bounds)) if least else None
 
 
-def _bounds(start: Mark, end: Mark) -> tuple[int, float]:
+def _bounds(start: AllocatorMark, end: AllocatorMark) -> tuple[int, float]:
     """The least and the most that the task's peak on one device can be."""
     if end.peak > start.peak:
         return end.peak, end.peak

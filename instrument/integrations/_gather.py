@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from instrument._capture import engines, flush
-from instrument._capture.session import current as recorder
+from instrument._capture import engines
+from instrument._capture.session import flush
+from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
@@ -46,7 +47,7 @@ class Listing(NamedTuple):
     pid_space: str
 
 
-class Request(NamedTuple):
+class GatherRequest(NamedTuple):
     carrier: engines.Carrier
     probe: str
     """A file in the caller's folder. A worker that sees it shares that folder."""
@@ -65,25 +66,25 @@ class Reply(NamedTuple):
     answered: int = 0
 
 
-Ask = Callable[[Request], Reply]
+Ask = Callable[[GatherRequest], Reply]
 """Runs `serve(request)` on a worker, and returns its result."""
 
 
-def serve(request: Request) -> Reply:
+def serve(request: GatherRequest) -> Reply:
     """List this host's part of the run, or read from it."""
     arrived = time.time_ns()
     return _serve(request)._replace(arrived=arrived, answered=time.time_ns())
 
 
-def _serve(request: Request) -> Reply:
+def _serve(request: GatherRequest) -> Reply:
     with engines.under(request.carrier):
-        own = recorder.current(sampled=False)
-    if own is None:
+        recorder = current_recorder(sampled=False)
+    if recorder is None:
         return Reply("", None, [])
-    folder = own.place.folder
+    folder = recorder.folder
     source = rendezvous.digest(f"{process.pid_space()} {folder}")
     if source not in request.listed:
-        return Reply(source, _list(own, shared=os.path.exists(os.path.join(folder, request.probe))), [])
+        return Reply(source, _list(recorder, shared=os.path.exists(os.path.join(folder, request.probe))), [])
     pieces: list[tuple[Segment, bytes | None]] = []
     room, journals = CHUNK, layout.journals(folder)
     for segment, at in request.wanted:
@@ -102,9 +103,9 @@ def _read(folder: str, journal: str, number: int, limit: int = format.MAX_SEGMEN
         return b""
 
 
-def _list(own: Recorder, *, shared: bool) -> Listing:
-    folder = own.place.folder
-    flush.copy_spool(own)
+def _list(recorder: Recorder, *, shared: bool) -> Listing:
+    folder = recorder.folder
+    flush.copy_spool(recorder)
     # Only its own host can tell that a process is dead. Judged first, so that its journal is whole when listed.
     deaths = {}
     for journal, numbers in layout.journals(folder).items():
@@ -112,7 +113,7 @@ def _list(own: Recorder, *, shared: bool) -> Listing:
         if verdict.state == "dead":
             witnessed = layout.read_json(layout.death_path(folder, journal))
             deaths[journal] = witnessed or {"cause": verdict.cause}
-    flush.copy_spool(own)
+    flush.copy_spool(recorder)
     if shared:
         return Listing([], deaths, {}, 0, {}, process.pid_space())
     segments, cursors = [], {}
@@ -145,16 +146,16 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
 
     An engine that cannot choose the worker gives `patience`: how many replies in a row may bring nothing new.
     """
-    own = recorder.current(sampled=False)
-    if own is None or not workers:
+    recorder = current_recorder(sampled=False)
+    if recorder is None or not workers:
         return True
-    folder, carrier = own.place.folder, engines.carrier()
+    folder, carrier = recorder.folder, engines.carrier()
     layout.make_run(folder)
     probe = f"gather.{os.urandom(8).hex()}.tmp"
     layout.write_file(os.path.join(folder, probe), b"")
     request, retention = (
-        Request(carrier, probe, frozenset(), []),
-        Retention(os.path.dirname(folder), own.settings.max_size),
+        GatherRequest(carrier, probe, frozenset(), []),
+        Retention(os.path.dirname(folder), recorder.settings.max_size),
     )
     claims: dict[str, _Pull] = {}
     try:
@@ -172,7 +173,7 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
 class _Pull:
     """The conversation with one worker."""
 
-    def __init__(self, folder: str, retention: Retention, request: Request, claims: dict[str, _Pull]) -> None:
+    def __init__(self, folder: str, retention: Retention, request: GatherRequest, claims: dict[str, _Pull]) -> None:
         self._folder = folder
         self._retention = retention
         self._request = request

@@ -54,7 +54,7 @@ def _variables(folder: str | None) -> engines.ExportVariables:
     return engines.ExportVariables()
 
 
-class Try(engines.EngineTask):
+class Try(engines.TaskWithSpan):
     """One try of a task, under the span that submitted it. `worker` names the process, if it is the engine's."""
 
     def __init__(self, name: str, ticket: Ticket, worker: str | None) -> None:

@@ -214,7 +214,7 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
         return False
     variables = engines.ExportVariables()
 
-    def ask(request: _gather.Request) -> _gather.Reply:
+    def ask(request: _gather.GatherRequest) -> _gather.Reply:
         # Straight to the executor, so that the kernel does not count it as a task.
         future: Future[tuple[str, _gather.Reply]] = executor.submit(_serve, {}, variables, request)
         pool, reply = future.result(timeout)
@@ -231,6 +231,6 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
     return whole and not unheard
 
 
-def _serve(variables: engines.ExportVariables, request: _gather.Request) -> tuple[str, _gather.Reply]:
+def _serve(variables: engines.ExportVariables, request: _gather.GatherRequest) -> tuple[str, _gather.Reply]:
     variables.adopt()  # This may be what starts the worker's recorder, and tasks may follow.
     return os.environ.get("PARSL_WORKER_POOL_ID", ""), _gather.serve(request)

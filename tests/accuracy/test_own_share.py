@@ -168,7 +168,7 @@ def test_a_signal_handler_that_raises_in_mid_edge_is_heard_and_later_tasks_are_r
         armed = False
         def interrupt(number, frame):
             global armed
-            edges = "ledger", "sharing", "account", "lanes", "own", "calls"
+            edges = "edges", "overlap", "totals", "threads", "own", "calls"
             if armed and frame.f_globals["__name__"].endswith(edges):
                 armed = False
                 truth["raised"] += 1

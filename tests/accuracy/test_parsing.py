@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from instrument._capture.usage.threads import Lane, no_io
+from instrument._capture.usage.threads import TaskThread, no_io
 from instrument._kernel import own, process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems have no such files")
@@ -17,12 +17,12 @@ seeded = settings(derandomize=True, deadline=None, max_examples=100, database=No
 
 
 def counters_in(text, ours=(0, 0, 0, 0)):
-    lane = Lane(0, all_ours := no_io())
+    thread = TaskThread(0, all_ours := no_io())
     for index, count in enumerate(ours):
-        lane.disown(index, count)
+        thread.disown(index, count)
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(text)
-        found = lane._io_in(own.ProcFile(file.name), lane)
+        found = thread._io_in(own.ProcFile(file.name), thread)
     assert all_ours.tolist() == [ours[0] + len(text), *ours[1:]]
     return found
 

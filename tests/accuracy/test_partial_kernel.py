@@ -132,13 +132,13 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
         job,
         """
         import contextlib, resource
-        from instrument._capture.session import current as recorder
+        from instrument._capture.session.current import current_recorder
         wait_for_sampler()
         child = subprocess.Popen(["sh", "-c", '"$@"; read line', "sh", *burner(0.2)], stdin=-1, stdout=-1)
         child.stdout.readline()
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         files = []
-        recorder.current().due = 1 << 62  # Its look at the sampler, once a second, would need a descriptor too.
+        current_recorder().due = 1 << 62  # Its look at the sampler, once a second, would need a descriptor too.
         with contextlib.suppress(OSError):
             while True:
                 files.append(open(os.devnull))

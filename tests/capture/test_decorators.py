@@ -296,7 +296,7 @@ def test_a_generator_based_coroutine_can_still_be_awaited(decorate):
 
 
 def test_a_task_that_starts_its_own_successor_keeps_none_of_those_before_it():
-    from instrument._capture.usage.totals import Account
+    from instrument._capture.usage.totals import TaskTotals
 
     @monitored
     async def poll(left, done):
@@ -306,7 +306,7 @@ def test_a_task_that_starts_its_own_successor_keeps_none_of_those_before_it():
         else:
             running.clear()
             gc.collect()
-            done.set_result(sum(type(each) is Account for each in gc.get_objects()))
+            done.set_result(sum(type(each) is TaskTotals for each in gc.get_objects()))
 
     async def main():
         done = asyncio.get_running_loop().create_future()

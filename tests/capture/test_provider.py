@@ -100,7 +100,7 @@ def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
         install()
         with profile("input") as span:
             link = span._link()
-        linked = engines.EngineTask("task", {{"needs": ("input",)}})
+        linked = engines.TaskWithSpan("task", {{"needs": ("input",)}})
         linked._links = [link]
         with linked:
             pass
@@ -110,3 +110,18 @@ def test_an_engine_tasks_links_reach_the_provider_and_the_journal_once(job):
     """)
     first = named(recording, "input")
     assert named(recording, "task").links == ((first.trace_id, first.span_id, {}),)
+
+
+def test_a_span_reaches_the_provider_while_another_thread_configures(job):
+    job.run(f"""{PROVIDER}
+        install()
+        import threading
+        class Configures:
+            def __repr__(self):  # Called in the midst of opening the span.
+                other = threading.Thread(target=instrument.configure, kwargs=dict(interval="50ms"))
+                other.start(), other.join()
+                return "done"
+        with profile("step", {{"value": Configures()}}):
+            pass
+        assert [(span.name, span.attributes["value"]) for span in memory.get_finished_spans()] == [("step", "done")]
+    """)

@@ -174,7 +174,7 @@ def test_a_task_writes_its_links_and_last_attributes_as_the_general_encoder_does
     with capture() as captured:
         with profile("before") as before:
             pass
-        task = engines.EngineTask("task", {})
+        task = engines.TaskWithSpan("task", {})
         task._links = [before._link()] * 2
         with task:
             task._conclude({"shape": (2, 3)})

@@ -296,7 +296,8 @@ with enable(parsl.load(Config(executors=[ThreadPoolExecutor()]))):
     from instrument._capture import engines
     from instrument.integrations import parsl as ours
     told["broken"] = []
-    for owner, name in ((seam, "submitter"), (ours, "_describe"), (seam, "Under"), (engines.EngineTask, "_close")):
+    task = engines.TaskWithSpan
+    for owner, name in ((engines, "submitter"), (ours, "_describe"), (engines, "Under"), (task, "_close")):
         good = getattr(owner, name)
         setattr(owner, name, None)
         told["broken"].append(double(double(1)).result())

@@ -18,9 +18,9 @@ EXIT_BOUND = 3 + 1.5
 
 STARTED = """
 def exporter_has_started():
-    from instrument._capture.session import current as recorder
+    from instrument._capture.session.current import current_recorder
     from instrument._control import progress
-    return progress.read(recorder.current().control).started
+    return progress.read(current_recorder().control).started
 
 for _ in range(50):
     with profile("step"):

@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 from instrument.gpu._attribution import Attribution
-from instrument.gpu._meter import Meter
+from instrument.gpu._meter import GpuMeter
 from instrument.gpu._probe import Probe
 
 
 class Task:
     def __init__(self):
-        self.meter = Meter(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+        self.meter = GpuMeter(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
         self._attribution = Attribution()
         self.pids = [os.getpid()]
         self._probe, self._seconds, self._children = Probe(), 0, []

@@ -182,9 +182,9 @@ def hold_mount(job):
 def test_the_report_collects_what_a_killed_sampler_had_not_copied(job):
     program = """
         import psutil
-        from instrument._capture.session import current as recorder
+        from instrument._capture.session.current import current_recorder
         with monitored("job"):
-            control = recorder.current().control
+            control = current_recorder().control
             wait_for(control.wake)
             for process in psutil.process_iter(["cmdline"]):
                 if control.path in (process.info["cmdline"] or ()):

@@ -272,14 +272,14 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
     job.run(
         """
         import threading
-        from instrument._capture.session import current as recorder
+        from instrument._capture.session.current import current_recorder
         @monitored
         def batches():
             yield 1
         next(unfinished := batches())
         inside = threading.Event()
         def stall():
-            with recorder.current().ledger.turn():
+            with current_recorder().edges.turn():
                 inside.set()
                 threading.Event().wait()
         # Its frames must not keep the program's globals, and so the generator, alive.

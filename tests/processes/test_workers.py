@@ -401,13 +401,13 @@ def test_a_worker_with_a_folder_of_its_own_records_the_callers_run_there(job):
 
 def test_a_subprocess_does_not_join_a_run_that_its_parent_has_left(job):
     recording = job.record("""
-        from instrument._capture.session import current as recorder
+        from instrument._capture.session.current import current_recorder
         from instrument.testing import capture
         import psutil
         with capture():
             with monitored("captured"):
                 wait_for(lambda: instrument.load().samples())
-            control = recorder.current().control.path
+            control = current_recorder().control.path
             (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if control in (p.info["cmdline"] or ()))
             sampler.suspend()
         try:

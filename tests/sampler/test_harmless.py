@@ -21,8 +21,8 @@ def test_tasks_return_while_the_sampler_is_stopped(job):
                     with monitored(mode, sampler=mode):
                         burn(0.02)
             # In time the pipe that wakes it fills up.
-            from instrument._capture.session.current import current
-            pipe = os.open(current().control.wake_path, os.O_WRONLY | os.O_NONBLOCK)
+            from instrument._capture.session.current import current_recorder
+            pipe = os.open(current_recorder().control.wake_path, os.O_WRONLY | os.O_NONBLOCK)
             os.write(pipe, bytes(1 << 20))
             with monitored("full", interval="1ms"):
                 pass
@@ -163,15 +163,15 @@ def test_the_sampler_outlives_a_signal_to_the_whole_job(job):
 
 def test_a_failure_with_one_process_does_not_stop_the_samples_of_another(job):
     code = """
-        from instrument._capture.session.current import current
+        from instrument._capture.session.current import current_recorder
         from instrument._control import board
 
         with monitored("healthy"):
             wait_for_samples(1)
             before, damaged = samplers(), os.pipe()
             if not (child := os.fork()):
-                current().board.set_number(board.SLOTS, float("nan"))  # As a wild store of native code might.
-                current().control.wake()
+                current_recorder().board.set_number(board.SLOTS, float("nan"))  # As a wild store of native code might.
+                current_recorder().control.wake()
                 os.write(damaged[1], b"!")
                 time.sleep(600)
             os.read(damaged[0], 1)

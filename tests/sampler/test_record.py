@@ -18,6 +18,7 @@ def test_the_whole_record_of_a_task(job):
         os.nice(3)
         cpu = max(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpu})
+        import resource
         me = psutil.Process()
         with monitored("task", attributes={"task_id": 7, "try_id": 2}):
             held = hold(100)
@@ -31,7 +32,8 @@ def test_the_whole_record_of_a_task(job):
                 threading.Thread(target=done.wait).start()
             child = subprocess.Popen(["sleep", "600"])
             truth = me.as_dict(["pid", "ppid", "cwd", "username", "create_time", "nice", "num_threads"])
-            truth |= {"memory": me.memory_info()[:2], "switches": me.num_ctx_switches(), "cpu": cpu}
+            truth |= {"memory": me.memory_info()[:2], "cpu": cpu}
+            truth["switches"] = resource.getrusage(resource.RUSAGE_SELF)[-2:]
             truth |= {"times": me.cpu_times()[:2], "executable": sys.executable, "time": time.time_ns()}
             print(json.dumps(truth), flush=True)
             sys.stdin.read()
@@ -88,6 +90,28 @@ def test_running_totals_never_fall(job):
     for name in ("cpu_user", "cpu_system", "read_bytes", "write_bytes", "voluntary_switches"):
         values = [getattr(sample, name) for sample in samples]
         assert values == sorted(values), name
+
+
+def test_edges_and_samples_count_the_context_switches_of_all_threads(job):
+    code = """
+        import threading
+        def nap():
+            for _ in range(500):
+                time.sleep(1e-5)
+        earlier = threading.Thread(target=nap)
+        earlier.start(), earlier.join()
+        with monitored("task", interval="20ms"):
+            wait_for_samples(1)
+            napped, done = threading.Event(), threading.Event()
+            threading.Thread(target=lambda: (nap(), nap(), napped.set(), done.wait())).start()
+            napped.wait()
+            wait_for_samples(len(samples()) + 3)
+            done.set()
+    """
+    recording = job.record(program(code))
+    counts = [sample.voluntary_switches for sample in recording.samples(recording.task("task"))]
+    assert counts == sorted(counts) and counts[0] > 250
+    assert counts[-2] - counts[0] > 0.75 * (counts[-1] - counts[0]) > 400
 
 
 @pytest.mark.parametrize(

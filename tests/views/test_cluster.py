@@ -15,7 +15,7 @@ import contextvars
 from opentelemetry.trace import StatusCode
 from instrument._journal import engine
 
-class Task(seam.EngineTask):
+class Task(engines.TaskWithSpan):
     def _make_span(self, name):
         span = super()._make_span(name)
         spans.details_of(span).start_time = self.start
@@ -30,8 +30,8 @@ def task(name, key, start, end, worker, needs=(), attempt=0, size=None, mebibyte
         span = one._span
         if fails:
             span.set_status(StatusCode.ERROR)
-        one._close(span.sink, span, one._account)
-        one._account = None
+        one._close(span.recorder, span, one._totals)
+        one._totals = None
         span.end(at(end))
 
 for n in range(6):
@@ -78,8 +78,8 @@ def test_by_rank_finds_the_rank_that_the_others_wait_for(job, work, straggler):
         code = f"""{TIMED}
 T0 = int(os.environ["T0"])
 with timed("step", 0, 310):
-    seam.record("compute", at(0), at({took}))
-    seam.record("exchange", at({took}), at(310))
+    engines.record("compute", at(0), at({took}))
+    engines.record("exchange", at({took}), at(310))
 """
         job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
     found = json.loads(job.cli("report", "--json", "--by", "rank").stdout)["by"]
@@ -123,8 +123,8 @@ def test_a_checkpoint_that_one_rank_writes_is_not_blamed_on_those_that_wait(job)
 T0 = int(os.environ["T0"])
 with timed("train", 0, 400):
     if {rank} == 0:
-        seam.record("checkpoint", at(0), at(200))
-    seam.record("backward", at(200 - 200 * {rank}), at(400))
+        engines.record("checkpoint", at(0), at(200))
+    engines.record("backward", at(200 - 200 * {rank}), at(400))
 """
         job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
     assert "Straggler: rank 0 spent 200 ms in train › checkpoint" in job.cli("report", "--by", "rank").stdout
@@ -134,7 +134,7 @@ def test_computing_again_is_no_retry_and_a_path_counts_no_moment_twice(job):
     job.record(
         GRAPH.partition("for n in range")[0]
         + """
-seam.name_worker("unused")
+engines.name_worker("unused")
 task("load", "load", 0, 100, "w")
 task("load", "load", 200, 700, "w", attempt=1)
 task("stream", "stream", 300, 800, "w", ["load"])

@@ -31,7 +31,8 @@ class timed:
     def __enter__(self):
         return self.span.__enter__()
     def __exit__(self, *error):
-        spans.leave(self.span, None, self.end)
+        self.span.end(self.end)
+        self.span.__exit__(*error)
 """
 
 

@@ -24,46 +24,51 @@ cdef extern from "primitives.h":
     object set_variable "in_set_variable"(object setter, object value)
     object lookup "in_lookup"(object mapping, object key, object missing)
 
-cdef object _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
+cdef object _slow, _null, _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
 cdef Py_ssize_t _MAX_NAME
 cdef int _SAMPLED, _RARE, _DELEGATED, _ATTRIBUTES, _LINK, _LINK_IDS
 
-cdef class Sink:
+cdef class BaseRecorder:
     cdef public object unforked, write
     cdef public set open
     cdef public uint64_t ended, due, thread, root_high, root_low, root_parent
     cdef public bint plain, plain_roots, plain_remotes
     cdef public int root_flags
+    cdef public object edges
+    cdef public str mode
+    cdef public double interval, peak_due
+    cdef public bint gpu, sampled
 
-@cython.final
-cdef class State:
-    cdef public Sink recorder
+cdef class Switch:
+    cdef public BaseRecorder recorder
     cdef public bint off
-    cdef public object rare, null
 
-    @cython.locals(sink=Sink)
-    cpdef Sink started(self)
+    @cython.locals(recorder=BaseRecorder)
+    cpdef BaseRecorder started(self)
 
-cdef State _state
+cdef Switch _session
 
 @cython.final
 @cython.freelist(16)
 @cython.no_gc
-cdef class Span:
+cdef class LiveSpan:
     cdef public object label, data, details, outer, inner
-    cdef public Sink sink
+    cdef public BaseRecorder recorder
     cdef public bytes record
     cdef public uint64_t id, high, low
     cdef public int flags
 
+    @cython.locals(recorder=BaseRecorder)
+    cpdef object __enter__(self)
+    @cython.locals(recorder=BaseRecorder)
+    cpdef object __exit__(self, kind, error, traceback)
     @cython.locals(
-        sink=Sink, above=Span, name=str, attributes=bytes, record=bytes, flags=int,
+        above=LiveSpan, name=str, attributes=bytes, record=bytes, flags=int,
         high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t, thread=uint64_t,
     )
-    cpdef object __enter__(self)
-
-    @cython.locals(sink=Sink, record=bytes)
-    cpdef object __exit__(self, kind, error, traceback)
+    cpdef object _begin(self, BaseRecorder recorder, outer)
+    @cython.locals(record=bytes)
+    cpdef _end(self, BaseRecorder recorder)
 
     cpdef bint _is_ours(self) except -1
     cpdef _store(self, bytes records)
@@ -74,5 +79,5 @@ cdef class Span:
     @cython.locals(now=uint64_t, link=str)
     cpdef _write_links(self, targets)
 
-@cython.locals(span=Span)
+@cython.locals(span=LiveSpan)
 cpdef object profile(event_type, extra_data=*)

@@ -1,16 +1,26 @@
 """The hot path: the beginning and the end of a span.
 
 This file runs as plain Python, and Cython compiles it with the types in `hot.pxd`. The common span is handled
-here whole. Whatever is rare goes to `spans.py` and to the span's `Details`.
+here whole. Whatever is rare goes to the slow path, `spans.py`, and to the span's `Details`. That module imports this
+one, so it hands itself to `connect`, and mypy checks the calls through the type-only import.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
 from instrument._capture.core import context
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._journal import format
+
+if TYPE_CHECKING:
+    from instrument._capture import spans as _slow
+    from instrument._capture.details import Details
+    from instrument._capture.session.recorder import Recorder
+    from instrument._capture.usage.edges import EdgeReader
+    from instrument._settings import SamplerMode
 
 # ruff: noqa: F405
 _get_context = context.get
@@ -28,13 +38,22 @@ _ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
 _RARE = format.DELEGATED | format.HAS_TRACE_STATE
 
 
-class Sink:
-    """What a span needs from the recorder of its process."""
+class BaseRecorder:
+    """The fields of `Recorder` that compiled code reads for every span and task."""
+
+    edges: EdgeReader
+    mode: SamplerMode
+    interval: float
+    gpu: bool
+    sampled: bool
+    """Something needs the sampler, so it is kept running."""
+    peak_due: int
+    """The process's peak is recorded once it is above this."""
 
     def __init__(self, unforked: Any) -> None:
         self.unforked = unforked
         self.write: Any = None
-        self.open: set[Span] = set()
+        self.open: set[LiveSpan] = set()
         self.ended = 0
         # `attend` is called after this moment, and when the thread changes.
         self.due = 0
@@ -50,34 +69,29 @@ class Sink:
         # A child of another process's span is exported if that one is.
         self.plain_remotes = False
 
-    def attend(self) -> None:
-        raise NotImplementedError
 
-    def append(self, record: Any, spans: Any) -> None:
-        raise NotImplementedError
+class Switch:
+    """The fields of `Session` that compiled code reads."""
 
+    recorder: Recorder | None
+    off: bool
 
-class State:
-    """The process-wide switch."""
-
-    def __init__(self) -> None:
-        self.recorder: Any = None
-        self.off = False
-        # Set by `spans.py`, which imports this module.
-        self.rare: Any = None
-        self.null: Any = None
-
-    def started(self) -> Any:
+    def started(self) -> Recorder | None:
         """The recorder, if this very process has started one."""
-        sink = self.recorder
-        return sink if sink is not None and byte_at(sink.unforked, 0) else None
+        recorder = self.recorder
+        return recorder if recorder is not None and byte_at(recorder.unforked, 0) else None
 
 
-_state = State()
-state = _state
+_session = Switch()
+_null: Any = None
 
 
-class Span:
+def connect(session: Switch, slow_path: Any) -> None:
+    global _session, _slow, _null
+    _session, _slow, _null = session, slow_path, slow_path.NULL_SPAN
+
+
+class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
     __slots__ = (
@@ -91,12 +105,13 @@ class Span:
         "low",
         "outer",
         "record",
-        "sink",
+        "recorder",
     )
     label: Any
     data: Any
-    details: Any
-    sink: Any
+    # Both are None until they are needed. With `Any` in place of `None`, mypy checks each use but asks for no test.
+    details: Details | Any
+    recorder: Recorder | Any
     outer: Any
     inner: Any
     record: Any
@@ -106,96 +121,110 @@ class Span:
     flags: int
 
     def __enter__(self) -> Any:
-        sink = _state.recorder
-        if sink is None or not byte_at(sink.unforked, 0) or self.sink is not None:
-            return _state.null if _state.off else _state.rare.enter_afresh(self)
+        recorder = _session.recorder
+        if recorder is None or not byte_at(recorder.unforked, 0) or self.recorder is not None:
+            return _null if _session.off else _slow.enter_afresh(self)
         try:
             outer = _get_context()
-            parent = lookup(outer, _SPAN_KEY, None)
-            name = self.label
-            attributes = b"" if self.data is None else simple_attributes(self.data)
-            if attributes is None or self.details is not None or not sink.plain:
-                return _state.rare.enter(self, sink, outer)
-            if len(name) > _MAX_NAME or not name.isascii():
-                return _state.rare.enter(self, sink, outer)
-            if type(parent) is Span:
-                above = parent
-                if above.flags & _RARE:
-                    return _state.rare.enter(self, sink, outer)
-                high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _SAMPLED
-            elif parent is None and sink.plain_roots and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None:
-                parent_id, flags = sink.root_parent, sink.root_flags
-                if parent_id:
-                    high, low = sink.root_high, sink.root_low
-                else:
-                    high, low = random_bits(64), random_bits(64) or 1
-            elif (
-                type(parent) is _Remote and sink.plain_remotes and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None
-            ):
-                high, low, parent_id, flags = parent.ids
-            else:
-                return _state.rare.enter(self, sink, outer)
-            now = clock()
-            thread = thread_id()
-            if now > sink.due or thread != sink.thread:
-                sink.attend()
-                now = clock()
-            self.id = random_bits(64) or 1
-            self.high, self.low, self.flags = high, low, flags
-            self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread, name, attributes)
-            self.outer, self.sink = outer, sink
-            # Open first, so that a segment that another thread begins just now restates it.
-            sink.open.add(self)
-            try:
-                store(sink.write, record)
-            except ValueError:
-                sink.append(record, 0)
-            self.inner = inner = copy_as(_Context, outer)
+            inner = copy_as(_Context, self._begin(recorder, outer))
             set_item(inner, _SPAN_KEY, self)
+            self.outer, self.inner = outer, inner
             set_variable(_set_context, inner)
             return self
         except BaseException as error:
-            _state.rare.interrupted(self, error)
-            return _state.null
+            _slow.interrupted(self, error)
+            return _null
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        sink = self.sink
-        if sink is None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        recorder = self.recorder
+        if recorder is None:
             return
         try:
             if (
                 kind is not None
                 or self.details is not None
-                or not byte_at(sink.unforked, 0)
+                or not byte_at(recorder.unforked, 0)
                 or _get_context() is not self.inner
             ):
-                _state.rare.leave(self, error)
+                _slow.leave(self, error)
                 return
-            record = end_record(clock(), self.id)
             set_variable(_set_context, self.outer)
             self.inner = self.outer = None
-            # Closed first, so that a new segment cannot restate a span that ended in the old one.
-            sink.open.discard(self)
-            try:
-                store(sink.write, record)
-            except ValueError:
-                sink.append(self.record + record, 1)
-            sink.ended += 1
+            self._end(recorder)
         except BaseException as failure:
-            _state.rare.interrupted(self, failure)
+            _slow.interrupted(self, failure)
+
+    def _begin(self, recorder: Recorder, outer: Context) -> Context:
+        """Record the beginning, under the span of `outer`, and leave the current context as it is.
+
+        Returns the context to add this span to, for a caller that goes on to make it current.
+        """
+        parent = lookup(outer, _SPAN_KEY, None)
+        name = self.label
+        attributes = b"" if self.data is None else simple_attributes(self.data)
+        if attributes is None or self.details is not None or not recorder.plain:
+            return _slow.begin(self, recorder, outer)
+        if len(name) > _MAX_NAME or not name.isascii():
+            return _slow.begin(self, recorder, outer)
+        if type(parent) is LiveSpan:
+            above = parent
+            if above.flags & _RARE:
+                return _slow.begin(self, recorder, outer)
+            high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _SAMPLED
+        elif parent is None and recorder.plain_roots and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None:
+            parent_id, flags = recorder.root_parent, recorder.root_flags
+            if parent_id:
+                high, low = recorder.root_high, recorder.root_low
+            else:
+                high, low = random_bits(64), random_bits(64) or 1
+        elif (
+            type(parent) is _Remote and recorder.plain_remotes and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None
+        ):
+            high, low, parent_id, flags = parent.ids
+        else:
+            return _slow.begin(self, recorder, outer)
+        now = clock()
+        thread = thread_id()
+        if now > recorder.due or thread != recorder.thread:
+            recorder.attend()
+            now = clock()
+        self.id = random_bits(64) or 1
+        self.high, self.low, self.flags = high, low, flags
+        self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread, name, attributes)
+        self.recorder = recorder
+        # Open first, so that a segment that another thread begins just now restates it.
+        recorder.open.add(self)
+        try:
+            store(recorder.write, record)
+        except ValueError:
+            recorder.append(record, 0)
+        return outer
+
+    def _end(self, recorder: Recorder) -> None:
+        """Record the end of a span that has no details, from any thread."""
+        record = end_record(clock(), self.id)
+        try:
+            # Closed first, so that a new segment cannot restate a span that ended in the old one.
+            recorder.open.remove(self)
+            store(recorder.write, record)
+        except KeyError:
+            return  # It has ended already.
+        except ValueError:
+            recorder.append(self.record + record, 1)
+        recorder.ended += 1
 
     # For tasks.
 
     def _is_ours(self) -> Any:
         """False in a fork of the process that opened it."""
-        return byte_at(self.sink.unforked, 0) != 0
+        return byte_at(self.recorder.unforked, 0) != 0
 
     def _store(self, records: Any) -> None:
         """As the recorder's `store`, with no Python call."""
         try:
-            store(self.sink.write, records)
+            store(self.recorder.write, records)
         except ValueError:
-            self.sink.append(records, 0)
+            self.recorder.append(records, 0)
 
     def _keep(self, records: Any) -> None:
         """Store them, and have a new segment restate them along with the span's beginning."""
@@ -220,83 +249,86 @@ class Span:
         self._store(b"".join([note_record(_LINK, now, self.id, link[:_LINK_IDS], b"") for link in targets]))
 
     def __call__(self, function: Any) -> Any:
-        return _state.rare.decorate(self, function)
+        return _slow.decorate(self, function)
 
     def __reduce__(self) -> Any:
         return profile, (self.label, self.data)
 
     def get_span_context(self) -> Any:
-        return _state.rare.details_of(self).span_context(self)
+        return _slow.details_of(self).span_context(self)
 
     # What programs and processors read from an SDK span. A `__getattr__` would slow every span.
 
     @property
     def name(self) -> Any:
-        return _state.rare.of_delegate(self, "name")
+        return _slow.of_delegate(self, "name")
 
     @property
     def attributes(self) -> Any:
-        return _state.rare.of_delegate(self, "attributes")
+        return _slow.of_delegate(self, "attributes")
 
     @property
     def context(self) -> Any:
-        return _state.rare.of_delegate(self, "context")
+        return _slow.of_delegate(self, "context")
 
     @property
     def parent(self) -> Any:
-        return _state.rare.of_delegate(self, "parent")
+        return _slow.of_delegate(self, "parent")
 
     @property
     def kind(self) -> Any:
-        return _state.rare.of_delegate(self, "kind")
+        return _slow.of_delegate(self, "kind")
 
     @property
     def resource(self) -> Any:
-        return _state.rare.of_delegate(self, "resource")
+        return _slow.of_delegate(self, "resource")
 
     @property
     def start_time(self) -> Any:
-        return _state.rare.of_delegate(self, "start_time")
+        return _slow.of_delegate(self, "start_time")
 
     @property
     def status(self) -> Any:
-        return _state.rare.of_delegate(self, "status")
+        return _slow.of_delegate(self, "status")
 
     @property
     def instrumentation_scope(self) -> Any:
-        return _state.rare.of_delegate(self, "instrumentation_scope")
+        return _slow.of_delegate(self, "instrumentation_scope")
 
     def is_recording(self) -> Any:
-        return _state.rare.is_open(self)
+        return _slow.is_open(self)
 
     def set_attribute(self, key: Any, value: Any) -> None:
-        _state.rare.annotate(self, "set_attributes", {key: value})
+        _slow.annotate(self, "set_attributes", {key: value})
 
     def set_attributes(self, attributes: Any) -> None:
-        _state.rare.annotate(self, "set_attributes", attributes)
+        _slow.annotate(self, "set_attributes", attributes)
 
     def set_extra_data(self, extra_data: Any) -> None:
-        _state.rare.annotate(self, "set_extra_data", extra_data)
+        _slow.annotate(self, "set_extra_data", extra_data)
 
     def add_event(self, name: Any, attributes: Any = None, timestamp: Any = None) -> None:
-        _state.rare.annotate(self, "add_event", name, attributes, timestamp)
+        _slow.annotate(self, "add_event", name, attributes, timestamp)
 
     def add_link(self, context: Any, attributes: Any = None) -> None:
-        _state.rare.annotate(self, "add_link", context, attributes)
+        _slow.annotate(self, "add_link", context, attributes)
 
     def update_name(self, name: Any) -> None:
-        _state.rare.annotate(self, "update_name", name)
+        _slow.annotate(self, "update_name", name)
 
     def set_status(self, status: Any, description: Any = None) -> None:
-        _state.rare.annotate(self, "set_status", status, description)
+        _slow.annotate(self, "set_status", status, description)
 
     def record_exception(
         self, exception: Any, attributes: Any = None, timestamp: Any = None, escaped: Any = False
     ) -> None:
-        _state.rare.annotate(self, "record_exception", exception, attributes, timestamp, escaped)
+        _slow.annotate(self, "record_exception", exception, attributes, timestamp, escaped)
 
     def end(self, end_time: Any = None) -> None:
-        _state.rare.end(self, end_time)
+        if end_time is None and self.details is None and self.recorder is not None and self._is_ours():
+            self._end(self.recorder)
+        else:
+            _slow.end(self, end_time)
 
 
 def profile(event_type: Any, extra_data: Any = None) -> Any:
@@ -306,11 +338,11 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     `cname` the colour.
     """
     if type(event_type) is not str or (extra_data is not None and type(extra_data) is not dict):
-        return _state.rare.profile_unusual(event_type, extra_data)
-    span = new_object(Span)
+        return _slow.profile_unusual(event_type, extra_data)
+    span = new_object(LiveSpan)
     span.label = event_type
     span.data = extra_data
-    span.details = span.sink = None
+    span.details = span.recorder = span.outer = None
     return span
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.core import hot, primitives
-from instrument._capture.core.hot import state
 from instrument._capture.session import root_process
+from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._settings import Settings
 
@@ -24,48 +24,39 @@ if TYPE_CHECKING:
 # A long-lived worker stays in this many runs at most, so that the samplers of the older ones can leave.
 _MOST_RUNS = 3
 
-recorders: list[Recorder] = []
-"""Every recorder that this process has started and not left, the one last used at the end."""
-lock = threading.RLock()
-"""Held while the recorder changes. A fork waits for it: a child cannot finish another thread's import."""
-_starting = False
-_parent_records: bool | None = None
 
-
-def current(*, sampled: bool = True) -> Recorder | None:
+def current_recorder(*, sampled: bool = True) -> Recorder | None:
     """The recorder, started if need be. None while recording is off."""
-    found: Recorder | None = state.recorder
+    found = session.recorder
     if found is not None and not found.unforked[0]:
         after_fork()  # A fork from native code runs no hooks.
-    elif found is not None or state.off:
+    elif found is not None or session.off:
         return found
-    global _starting
-    with lock:
+    with session.lock:
         # A signal handler or finalizer may open a span while we start, or after imports have stopped working.
-        if state.recorder is None and not _starting and not sys.is_finalizing():
+        if session.recorder is None and not session.starting and not sys.is_finalizing():
             try:
-                _starting = True
+                session.starting = True
                 if (settings := _settings.current()).enabled:
                     with guarded("starting to record"):
                         start(_recorder_for(settings), settings, sampled=sampled)
-                state.off = state.recorder is None
+                session.off = session.recorder is None
             finally:
-                _starting = False
-        started: Recorder | None = state.recorder
-    return started
+                session.starting = False
+        return session.recorder
 
 
 def _recorder_for(settings: Settings) -> Recorder:
-    from instrument._capture.session import run_folder as place
+    from instrument._capture.session import run_folder
     from instrument._capture.session.recorder import Recorder
 
-    if not all(each.unforked[0] for each in recorders):
+    if not all(each.unforked[0] for each in session.recorders):
         _disown()
-    folder = place.run_folder(settings)
-    for each in recorders:
-        if folder in (each.wanted_folder, each.place.folder):
-            recorders.remove(each)
-            each.membership.renew(settings)
+    folder = run_folder.find(settings)
+    for each in session.recorders:
+        if folder in (each.wanted_folder, each.folder):
+            session.recorders.remove(each)
+            each.sampler_link.renew(settings)
             return each
     return Recorder(settings)
 
@@ -75,43 +66,42 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
     primitives.reseed(seed[:16])
     hot.reseed_ids(seed[16:])
     recorder.apply(settings)
-    if any(each.open for each in recorders):
-        recorder.ledger.resets = False  # The peak mark is the process's, and a task of another run may be using it.
-    recorders.append(recorder)
+    if any(each.open for each in session.recorders):
+        recorder.edges.resets = False  # The peak mark is the process's, and a task of another run may be using it.
+    session.recorders.append(recorder)
     recorder.begin(sampled)
-    state.recorder = recorder
-    for idle in [each for each in recorders[:-_MOST_RUNS] if not each.open]:
+    session.recorder = recorder
+    for idle in [each for each in session.recorders[:-_MOST_RUNS] if not each.open]:
         idle.leave()
 
 
 def reconsider() -> None:
     """The settings or the run have changed. The next span looks again; open ones end where they began."""
-    with lock:
-        state.recorder, state.off = None, False
-        if recorders and not _settings.current().enabled:
-            for each in recorders:
+    with session.lock:
+        session.recorder, session.off = None, False
+        if session.recorders and not _settings.current().enabled:
+            for each in session.recorders:
                 each.pause()
 
 
 def application_records() -> bool:
     """Whether the application, as opposed to a library in it, has asked for a recording."""
-    global _parent_records
-    if recorders or _settings.configured or _settings.current().run_id:
+    if session.recorders or _settings.configured or _settings.current().run_id:
         return True
-    if _parent_records is None and root_process.in_multiprocessing_child():
-        _parent_records = False
-        with guarded("looking for the application's run"), lock:
-            from instrument._capture.session import run_folder as place
+    if session.parent_records is None and root_process.in_multiprocessing_child():
+        session.parent_records = False
+        with guarded("looking for the application's run"), session.lock:
+            from instrument._capture.session import run_folder
             from instrument._control import rendezvous
 
-            _parent_records = any(place.recording_ancestors(rendezvous.control_base(), os.getppid()))
-    return bool(_parent_records)
+            session.parent_records = any(run_folder.recording_ancestors(rendezvous.control_base(), os.getppid()))
+    return bool(session.parent_records)
 
 
 def _before_fork() -> None:
-    lock.acquire(timeout=10)
-    if recorders:
-        recorders[-1].ledger.forks += 1
+    session.lock.acquire(timeout=10)
+    if session.recorders:
+        session.recorders[-1].edges.forks += 1
     else:
         with guarded("preparing for a fork"):
             root_process.find()
@@ -119,23 +109,21 @@ def _before_fork() -> None:
 
 def _after_fork_in_parent() -> None:
     with contextlib.suppress(RuntimeError):
-        lock.release()
+        session.lock.release()
 
 
 def after_fork() -> None:
     """The child gets a journal of its own, in the same run. The spans that it inherited stay its parent's."""
-    global lock, _starting
-    lock, _starting = threading.RLock(), False
+    session.lock, session.starting = threading.RLock(), False
     _disown()
 
 
 def _disown() -> None:
-    global _parent_records
-    for recorder in recorders:
+    for recorder in session.recorders:
         recorder.unforked[0] = 0
-        _parent_records = True
-    recorders.clear()
-    state.recorder = None
+        session.parent_records = True
+    session.recorders.clear()
+    session.recorder = None
 
 
 if sys.platform != "win32":

@@ -6,7 +6,7 @@ import os
 import time
 
 from instrument._capture.session import root_process
-from instrument._capture.session.root_process import Origin
+from instrument._capture.session.root_process import RootProcess
 from instrument._control.rendezvous import digest
 from instrument._journal import layout
 from instrument._kernel import process
@@ -32,7 +32,7 @@ def shared_run(root: str) -> str | None:
     return prefix + str(_launch_number(root, prefix, agent))
 
 
-def dated(first: Origin) -> str:
+def dated(first: RootProcess) -> str:
     """An id that follows from one process."""
     return time.strftime("%Y%m%d-%H%M%S-", time.localtime(first.created)) + digest(first.identity)[:6]
 
@@ -47,17 +47,17 @@ def _slurm_step() -> str | None:
     return f"slurm-{job}.{step}" + (f"-{restart}" if restart.isdecimal() else "")
 
 
-def _agent() -> Origin | None:
+def _agent() -> RootProcess | None:
     """This node's torchrun: the nearest process above that did not itself start with a rank's variables."""
     pid = root_process.find().pid
     while process.proc_is_ours() and (variables := read(f"/proc/{pid}/environ")) and (state := process.stat(pid)):
         if b"\0TORCHELASTIC_RUN_ID=" not in b"\0" + variables:
-            return Origin(pid)
+            return RootProcess(pid)
         pid = state.parent
     return None
 
 
-def _launch_number(root: str, prefix: str, agent: Origin | None) -> int:
+def _launch_number(root: str, prefix: str, agent: RootProcess | None) -> int:
     """The same command gives the same variables every time, so launches are told apart by when they began.
 
     No rank starts until every node's torchrun has. So this launch's run is younger than this node's torchrun,

@@ -1,4 +1,4 @@
-"""A process's part in one run: the journal that its spans go to, and the ledger and board of its tasks."""
+"""A process's part in one run: the journal that its spans go to, and what measures its tasks."""
 
 from __future__ import annotations
 
@@ -12,15 +12,13 @@ from typing import Any
 from opentelemetry import trace
 
 from instrument import _settings
-from instrument._capture import flush
 from instrument._capture.core import context, nvtx, propagation
-from instrument._capture.session import current as recorder
-from instrument._capture.session import facts, root_process
-from instrument._capture.session import run_folder as place
-from instrument._capture.session.sampler_link import Membership
-from instrument._capture.task import TaskSink
+from instrument._capture.core.hot import BaseRecorder
+from instrument._capture.session import facts, flush, root_process, run_folder
+from instrument._capture.session.sampler_link import SamplerLink
+from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
-from instrument._capture.usage.edges import Ledger
+from instrument._capture.usage.edges import EdgeReader
 from instrument._control import board
 from instrument._guard import guarded
 from instrument._journal import format, layout
@@ -34,15 +32,15 @@ _IDLE_INTERVAL = 1.0
 _PEAK_STEP = 1 << 20
 
 
-class Recorder(TaskSink):
-    def __init__(self, settings: Settings, *, exports: bool = True) -> None:
+class Recorder(BaseRecorder):
+    def __init__(self, settings: Settings) -> None:
         super().__init__(mapping.fork_flag())
         self.settings = settings
-        # A subprocess of `testing.capture()` knows of it only by the folder.
-        self.may_export = exports and not os.path.basename(settings.root).startswith(_settings.CAPTURE_PREFIX)
+        self.wanted_folder = run_folder.find(settings)
+        self.may_export = run_folder.may_export(self.wanted_folder)
         self.exports = self.may_export and _settings.exporting()
         self.facts = facts.of_this_process() | {"exports": self.exports}
-        self.ledger = Ledger()
+        self.edges = EdgeReader()
         self.sampled = False
         self.delegated: set[int] = set()
         self.nvtx: nvtx.Domain | None = None
@@ -52,13 +50,12 @@ class Recorder(TaskSink):
         self.peak_due = _PEAK_STEP
         self._unsampled_tasks = 0
 
-        self.wanted_folder = place.run_folder(settings)
         self._open_journal(self.wanted_folder)
-        self.membership = member = Membership(self.ledger)
+        self.sampler_link = link = SamplerLink(self.edges)
         with guarded("preparing the sampler"):
-            member.join(self.writer.journal, self.place, settings, self.facts)
-        self.board, self.control, self.waits = member.board, member.control, member.waits
-        self.ledger.board, self.wait_for_sampler = member.board, member.wait_for_sampler
+            link.join(self)
+        self.board, self.control, self.waits = link.board, link.control, link.waits
+        self.edges.board, self.wait_for_sampler = link.board, link.wait_for_sampler
         self._prepare_roots()
         if nvtx.attached():
             with guarded("starting NVTX"):
@@ -69,10 +66,12 @@ class Recorder(TaskSink):
             util.Finalize(None, flush.finish, exitpriority=-1000)
 
     def _open_journal(self, folder: str) -> None:
-        for self.place in place.candidates(folder):
+        for self.folder, self.local_folder in run_folder.candidates(folder):
             with tolerated():
-                layout.make_run(self.place.local)
-                self.writer = Writer(self.place.local, layout.new_journal(layout.PROGRAM), self, self.settings.max_size)
+                layout.make_run(self.local_folder)
+                self.writer = Writer(
+                    self.local_folder, layout.new_journal(layout.PROGRAM), self, self.settings.max_size
+                )
                 self.writer.open()
                 self.write = self.writer.write
                 return
@@ -102,18 +101,18 @@ class Recorder(TaskSink):
         self.gpu = gpu.wanted(settings)
         if self.board is not None:
             self.board.set_flag(board.GPU, self.gpu)
-        self.ledger.resets = settings.exact_peak
+        self.edges.resets = settings.exact_peak
         self._publish()
 
     def begin(self, sampled: bool) -> None:
         """Spans come here from now on."""
-        if (sampled and self.settings.sampler != "off") or self.exports or self.place.local != self.place.folder:
+        if (sampled and self.settings.sampler != "off") or self.exports or self.local_folder != self.folder:
             self.want_sampler()
         self.due = time.monotonic_ns() + _CHECK_EVERY_NS
 
     def want_sampler(self) -> bool:
         self.sampled = True
-        return self.membership.want_sampler()
+        return self.sampler_link.want_sampler()
 
     def pause(self) -> None:
         """Recording was turned off, so only the tasks that are still open are sampled."""
@@ -122,7 +121,7 @@ class Recorder(TaskSink):
             self._publish()
 
     def _publish(self) -> None:
-        self.ledger.journal_bytes = self.writer.mapped
+        self.edges.journal_bytes = self.writer.mapped
         if self.board is not None:
             idle = self.settings.enabled and self.settings.sampler != "off" and not self._unsampled_tasks
             self.board.set_number(board.IDLE_INTERVAL, idle * max(_IDLE_INTERVAL, self.settings.interval))
@@ -137,7 +136,7 @@ class Recorder(TaskSink):
             self.append(record, 0)
 
     def append(self, record: bytes, spans: int) -> None:
-        with self.ledger.aside():
+        with self.edges.aside():
             self.writer.append(record, spans)
         self._follow_writer()
 
@@ -177,7 +176,7 @@ class Recorder(TaskSink):
         if (now := time.monotonic_ns()) > self.due:
             self.due = now + _CHECK_EVERY_NS
             with guarded("checking the recording"):
-                with self.ledger.aside():
+                with self.edges.aside():
                     self.writer.check()
                 self._follow_writer()
                 if self.sampled:
@@ -185,17 +184,17 @@ class Recorder(TaskSink):
 
     def wait_for_gpu(self) -> None:
         if self.settings.gpu_sync:
-            with guarded("waiting for the GPU"), self.ledger.aside():
+            with guarded("waiting for the GPU"), self.edges.aside():
                 gpu.synchronize()
 
     def task_began(self, mode: SamplerMode, interval: float) -> None:
-        if self.ledger.process_peak > self.peak_due:
+        if self.edges.process_peak > self.peak_due:
             self.record_peak()
         if mode == "off":
             self._unsampled_tasks += 1
             self._publish()
         elif mode == "per-task" or interval < self.settings.interval:
-            self.want_sampler()  # Otherwise it comes by soon enough.
+            self.want_sampler()  # Otherwise its next regular sample is soon enough.
 
     def task_ended(self, mode: SamplerMode) -> None:
         if mode == "off":
@@ -206,23 +205,23 @@ class Recorder(TaskSink):
 
     def record_peak(self) -> None:
         """Resetting the kernel's mark loses the process's own peak, so the recording keeps it."""
-        self.peak_due = self.ledger.process_peak + _PEAK_STEP
-        self.learn(peak_memory=self.ledger.process_peak)
+        self.peak_due = self.edges.process_peak + _PEAK_STEP
+        self.learn(peak_memory=self.edges.process_peak)
 
     def leave(self) -> None:
         """Leave the run while the process lives on."""
         with contextlib.suppress(ValueError):
-            recorder.recorders.remove(self)
+            session.recorders.remove(self)
         self.learn(exited=True)
-        # The sampler forgets us only when it next looks.
-        self.membership.renew(self.settings, leaving=True)
+        # The sampler takes a moment to forget this process, and no subprocess may join through it meanwhile.
+        self.sampler_link.renew(self.settings, leaving=True)
         if self.board is not None:
             self.board.set_flag(board.CLOSED)
-        self.membership.tidy_up(exiting=False)
+        self.sampler_link.tidy_up(exiting=False)
 
     def tidy_up(self) -> None:
         """The last thing before the process exits."""
-        self.membership.tidy_up(exiting=True)
+        self.sampler_link.tidy_up(exiting=True)
 
     def tracer(self, provider: trace.TracerProvider, scope: str) -> trace.Tracer:
         known = self._tracers.get(scope)

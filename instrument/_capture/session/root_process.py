@@ -6,11 +6,13 @@ import os
 import sys
 import time
 
+from instrument._capture.session.state import session
+
 # On the command line of a worker, or fork server, that multiprocessing or joblib has spawned.
 _WORKER_MARKS = (b"\0--multiprocessing-fork\0", b"from multiprocessing.forkserver import", b".popen_loky_posix\0")
 
 
-class Origin:
+class RootProcess:
     def __init__(self, pid: int) -> None:
         from instrument._kernel import process
 
@@ -40,17 +42,11 @@ class Origin:
         return None
 
 
-_found: Origin | None = None
-serves_others = False
-"""This process is in the run of another that sent it work."""
-
-
-def find() -> Origin:
+def find() -> RootProcess:
     """Forked children inherit the answer, so it holds for a daemon whose parents are gone."""
-    global _found
-    if _found is None:
-        _found = Origin(_first_process())
-    return _found
+    if session.root_process is None:
+        session.root_process = RootProcess(_first_process())
+    return session.root_process
 
 
 def _first_process() -> int:
@@ -82,7 +78,7 @@ def _works_for(pid: int, parent: int) -> bool:
 
 def is_worker() -> bool:
     """Whether this process works for another that is still there."""
-    return serves_others or (find().pid != os.getpid() and find().is_alive())
+    return bool(session.borrowed_settings) or (find().pid != os.getpid() and find().is_alive())
 
 
 def in_multiprocessing_child() -> bool:
@@ -92,6 +88,6 @@ def in_multiprocessing_child() -> bool:
 
 def may_have_workers() -> bool:
     """Whether this process, which is no worker itself, has forked or may have spawned. It reads no file."""
-    if _found is not None:
-        return _found.pid == os.getpid()
+    if session.root_process is not None:
+        return session.root_process.pid == os.getpid()
     return "multiprocessing.process" in sys.modules and not in_multiprocessing_child()

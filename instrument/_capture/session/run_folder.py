@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
+from instrument._capture.session.state import session
 from instrument._control import rendezvous, spools
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import warn_once
@@ -14,32 +14,33 @@ from instrument._kernel import mounts, process
 from instrument._kernel.refusals import tolerated
 from instrument._settings import Settings
 
-# An answer outlasts a change of directory, and a forked child inherits it.
-_folders: dict[tuple[str, str | None], str] = {}
+UNEXPORTED = "_INSTRUMENT_UNEXPORTED"
+"""The variable in which `environ()` names a folder whose runs are never exported."""
 
 
-class Place(NamedTuple):
-    folder: str
-    local: str
-    """Where the journal is mapped: `folder` itself if that is safe."""
-
-
-def run_folder(settings: Settings) -> str:
+def find(settings: Settings) -> str:
     """The folder of the run that these settings mean."""
     named = settings.dir and (_settings.configured.get("dir") or _settings.variable("INSTRUMENT_DIR") or settings.dir)
     key = named or "", settings.run_id
-    if key not in _folders:
-        _folders[key] = _inherited(settings, key[0]) or _new(settings, key[0])
-    return _folders[key]
+    if key not in session.run_folders:
+        session.run_folders[key] = _inherited(settings, key[0]) or _new(settings, key[0])
+    return session.run_folders[key]
+
+
+def may_export(folder: str) -> bool:
+    root = os.path.dirname(folder)
+    return root not in session.unexported and root != os.environ.get(UNEXPORTED)
 
 
 def _inherited(settings: Settings, named: str) -> str | None:
     # Before its first answer, a process may find its own earlier self, from before an `exec`.
-    for member in recording_ancestors(rendezvous.control_base(), os.getppid() if _folders else os.getpid()):
+    for member in recording_ancestors(rendezvous.control_base(), os.getppid() if session.run_folders else os.getpid()):
         root, run = os.path.split(member.folder)
         # A folder of its own means a recording of its own. A relative one was relative to where the job began.
         same_root = not named or root == settings.root or root.endswith(os.sep + os.path.normpath(named))
         if same_root and settings.run_id in (None, run):
+            if not member.may_export:
+                session.unexported.add(root)
             return member.folder
     return None
 
@@ -62,18 +63,18 @@ def recording_ancestors(base: str | None, pid: int) -> Iterator[Member]:
             members.setdefault(rendezvous.identity(name), []).append((control, name))
     while members and pid > 0 and (state := process.stat(pid)):
         found = filter(None, (control.member(name) for control, name in members.get((pid, state.start), ())))
-        yield from sorted((member for member in found if member.since), key=lambda member: -member.since)
+        yield from sorted((member for member in found if not member.left), key=lambda member: -member.since)
         pid = state.parent if state.parent != pid else 0
 
 
-def candidates(folder: str) -> Iterator[Place]:
-    """Places to record, best first. The caller goes on to the next when it cannot write to one."""
+def candidates(folder: str) -> Iterator[tuple[str, str]]:
+    """Pairs of the run's folder and the folder in which to map the journal, best first."""
     run = os.path.basename(folder)
     if mounts.safe_to_map(folder):
-        yield Place(folder, folder)
+        yield folder, folder
     elif _can_make(folder):
         for private in rendezvous.private_folders(memory_first=False):
-            yield Place(folder, spools.local_folder(private, folder))
+            yield folder, spools.local_folder(private, folder)
     for private in rendezvous.private_folders(memory_first=False):
         fallback = os.path.join(private, "runs", run)
         warn_once(
@@ -81,7 +82,7 @@ def candidates(folder: str) -> Iterator[Place]:
             f"cannot write to {os.path.dirname(folder)}, so the recording goes to {fallback}. "
             "Set INSTRUMENT_DIR to a folder that can be written.",
         )
-        yield Place(fallback, fallback)
+        yield fallback, fallback
 
 
 def _can_make(folder: str) -> bool:

@@ -1,15 +1,13 @@
-"""A process's tie to the sampler of its run: joining, keeping a sampler there, and clearing up after it."""
+"""A process's link to the sampler of its run: joining, keeping a sampler there, and clearing up after it."""
 
 from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
-from instrument._capture.session import root_process
-from instrument._capture.session import run_folder as place
-from instrument._capture.session.run_folder import Place
-from instrument._capture.usage.edges import Ledger
+from instrument._capture.session import root_process, run_folder
+from instrument._capture.usage.edges import EdgeReader
 from instrument._control import board, launch, progress, rendezvous
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
@@ -17,27 +15,34 @@ from instrument._guard import guarded, warn_once
 from instrument._kernel import process
 from instrument._settings import Settings
 
+if TYPE_CHECKING:
+    from instrument._capture.session.recorder import Recorder
+
 _DRAIN_TIME = 2.0
 
 
-class Membership:
-    def __init__(self, ledger: Ledger) -> None:
+class SamplerLink:
+    def __init__(self, edges: EdgeReader) -> None:
         self.control: Control | None = None
         self.board: Board | None = None
         self.waits = True
-        """It began the run, or this host's part of it, and so waits for export at exit."""
-        self._ledger = ledger
+        """This process began the run, or this host's part of it, and so waits for export at exit."""
+        self._edges = edges
 
-    def join(self, journal: str, where: Place, settings: Settings, facts: dict[str, Any]) -> None:
+    def join(self, recorder: Recorder) -> None:
+        facts, folder, local = recorder.facts, recorder.folder, recorder.local_folder
         if "start" not in facts:
             warn_once("proc", "/proc is not this pid namespace's, so there is no sampler and no export. Mount its own.")
             return
         base = rendezvous.control_base()
-        control = Control.of_run(base or where.local, where.folder)
+        control = Control.of_run(base or local, folder)
         self.waits = not root_process.is_worker() and not any(
-            member.folder == where.folder for member in place.recording_ancestors(base or where.local, os.getppid())
+            member.folder == folder for member in run_folder.recording_ancestors(base or local, os.getppid())
         )
-        self._member = Member(os.getpid(), facts["start"], journal, *where, settings._asdict(), facts, time.monotonic())
+        journal, settings = recorder.writer.journal, recorder.settings._asdict()
+        self._member = Member(
+            os.getpid(), facts["start"], journal, folder, local, settings, facts, time.monotonic(), recorder.may_export
+        )
         # A sampler that is just leaving may remove the folder under us.
         for attempt in range(5):
             try:
@@ -53,25 +58,25 @@ class Membership:
     def renew(self, settings: Settings, *, leaving: bool = False) -> None:
         """Say that this is once more the run for subprocesses to join, or no longer."""
         if self.control is not None:
-            self._member = self._member._replace(settings=settings._asdict(), since=0 if leaving else time.monotonic())
-            with guarded("rejoining the run"), self._ledger.aside():
+            self._member = self._member._replace(settings=settings._asdict(), since=time.monotonic(), left=leaving)
+            with guarded("rejoining the run"), self._edges.aside():
                 self.control.register(self._member)
 
     def want_sampler(self) -> bool:
         """Start the sampler, or wake it, or replace it."""
         with guarded("starting the sampler"):
             if self.control is not None:
-                with self._ledger.aside():
+                with self._edges.aside():
                     if self.control.wake():
                         return True
-                with self._ledger.launching():
+                with self._edges.launching():
                     return launch.ensure_sampler(self.control)
         return False
 
     def wait_for_sampler(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self.control is not None and time.monotonic() < deadline:
-            with self._ledger.aside():
+            with self._edges.aside():
                 if self.control.wake():
                     return
             if not self.want_sampler():

@@ -1,7 +1,7 @@
 """Reads the kernel's counters at the edges of tasks.
 
 A task that has the process to itself gets the process's counters. While the open tasks are plain ones, nested on
-one thread, that is all there is to it; otherwise `Sharing` decides what is whose. The peak mark belongs to the
+one thread, that is all there is to it; otherwise `Overlap` decides what is whose. The peak mark belongs to the
 whole process, so it is folded into every open task before it is reset.
 """
 
@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from instrument._capture.core.primitives import *  # noqa: F403
-from instrument._capture.usage.overlap import Sharing
-from instrument._capture.usage.threads import Aside, Farewell, Lane, no_io
-from instrument._capture.usage.totals import GENERATOR, PLAIN, Account, Edge
+from instrument._capture.usage.overlap import Overlap
+from instrument._capture.usage.threads import Aside, Farewell, TaskThread, no_io
+from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
 from instrument._control.board import RESETS, Board
 from instrument._journal.format import OVERLAPPED
 from instrument._kernel import process
@@ -32,27 +32,28 @@ _SLACK = 512 << 10
 _PATIENCE = 5.0
 
 
-class Ledger:
+class EdgeReader:
+    """The open tasks of one recorder, and the lock under which their edges are read."""
+
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
         self._turns, self._stuck_at, self._last_thread = 0, -1, 0
-        self._abandoned: list[Account] = []
+        self._abandoned: list[TaskTotals] = []
         """Tasks that ended without the lock."""
         self.board: Board | None = None
         self.journal_bytes = 0
         """The resident memory that is our journal's."""
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
-        self._published_resets = False
         self.process_peak = 0
         self.forks = 0
         self._own: Own = None  # type: ignore[assignment]
-        self._main: Lane = None  # type: ignore[assignment]
+        self._main: TaskThread = None  # type: ignore[assignment]
         self._tree = Tree(patience=0)
         self._local = threading.local()
-        self._open: dict[Account, None] = {}
-        self._innermost: Account | None = None
-        self._sharing: Sharing | None = None
+        self._open: dict[TaskTotals, None] = {}
+        self._innermost: TaskTotals | None = None
+        self._overlap: Overlap | None = None
         self._ours = no_io()
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
@@ -63,12 +64,12 @@ class Ledger:
         if self.board is not None:
             # Kept where the sampler can take it out of its samples too.
             self._ours = self.board.own_io()
-        self._main = Lane(os.getpid(), self._ours)
+        self._main = TaskThread(os.getpid(), self._ours)
         self._own = Own()
         self._has_proc = process.proc_is_ours()
 
     def turn(self) -> Any:
-        """`with ledger.turn():` is the lock, but gives up on a holder that gets nowhere.
+        """`with edges.turn():` is the lock, but gives up on a holder that gets nowhere.
 
         That may be a daemon thread, frozen as the interpreter exits, or one whose signal handler waits for us.
         """
@@ -94,18 +95,18 @@ class Ledger:
             if self._lock._is_owned():
                 self._lock.release()
 
-    def _lane(self) -> Lane:
+    def _thread(self) -> TaskThread:
         try:
-            lane: Lane = self._local.lane
+            thread: TaskThread = self._local.thread
         except AttributeError:
-            thread = threading.get_native_id()
-            lane = self._local.lane = self._main if thread == self._main.native_id else Lane(thread, self._ours)
-            self._local.farewell = Farewell(lane)
-        return lane
+            ident = threading.get_native_id()
+            thread = self._local.thread = self._main if ident == self._main.native_id else TaskThread(ident, self._ours)
+            self._local.farewell = Farewell(thread)
+        return thread
 
     def aside(self) -> Aside:
-        """`with ledger.aside():` keeps our own I/O out of the open tasks."""
-        return Aside(self._lane() if self._open else None)
+        """`with edges.aside():` keeps our own I/O out of the open tasks."""
+        return Aside(self._thread() if self._open else None)
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
@@ -114,11 +115,11 @@ class Ledger:
             yield
             return
         with self.turn():
-            lane = self._lane()
-            before, io_before = reaped_usage(), self._process_io(lane)
-            with Aside(lane):
+            thread = self._thread()
+            before, io_before = reaped_usage(), self._process_io(thread)
+            with Aside(thread):
                 yield
-            after, io_after = reaped_usage(), self._process_io(lane)
+            after, io_after = reaped_usage(), self._process_io(thread)
             if after.faults != before.faults or after.user + after.system != before.user + before.system:
                 self._our_user += after.user - before.user
                 self._our_system += after.system - before.system
@@ -129,56 +130,55 @@ class Ledger:
                     self._ours[2] += int(io_after.disk_read - io_before.disk_read)
                     self._ours[3] += int(io_after.disk_written - io_before.disk_written)
 
-    def open(self, account: Account, interval: float, per_task: bool, gpu: bytes) -> int:
+    def open(self, totals: TaskTotals, interval: float, per_task: bool, gpu: bytes) -> int:
         """Asks for samples at this `interval`, unless that is 0. Returns the process's peak so far."""
         with self.turn():
             if self._own is None:
                 self._start()
             if self._abandoned:
                 self._drop_abandoned()
-            lane = account.home = self._lane()
-            self._read_first(account, lane)
-            parent = account.parent
+            thread = totals.home = self._thread()
+            self._read_first(totals, thread)
+            parent = totals.parent
             while parent is not None and parent not in self._open:
-                parent = account.parent = parent.parent
-            nested = account.kind == PLAIN and parent is self._innermost and (parent is None or parent.home is lane)
+                parent = totals.parent = parent.parent
+            nested = totals.kind == PLAIN and parent is self._innermost and (parent is None or parent.home is thread)
             try:
-                account.is_open = True
-                if nested and self._sharing is None:
-                    self._innermost = account
+                totals.is_open = True
+                if nested and self._overlap is None:
+                    self._innermost = totals
                 else:
-                    for other in self._share(account).open(account):
+                    for other in self._share(totals).open(totals):
                         other.note_sharing(OVERLAPPED)
-                self._open[account] = None
+                self._open[totals] = None
                 # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
                 if interval and self.board is not None:
-                    account.slot = self.board.post(account.span_id, interval, per_task, gpu)
+                    totals.slot = self.board.post(totals.span_id, interval, per_task, gpu)
             except BaseException:
-                self._drop(account)
+                self._drop(totals)
                 raise
         return self.process_peak
 
-    def _read_first(self, account: Account, lane: Lane) -> None:
-        edge = account.first = Edge.__new__(Edge)
+    def _read_first(self, totals: TaskTotals, thread: TaskThread) -> None:
+        edge = totals.first = Edge.__new__(Edge)
         any_child = has_children()
-        self._read_counters(edge, lane, any_child)
+        self._read_counters(edge, thread, any_child)
         self._read_own_usage(edge, False)
-        self._read_memory(edge, lane)
-        account.exact = edge.mark <= edge.resident + _SLACK
-        if any_child or not account.exact:
-            account.exact = account.exact or self._reset_mark(edge, lane)
+        self._read_memory(edge, thread)
+        totals.exact = edge.mark <= edge.resident + _SLACK
+        if any_child or not totals.exact:
+            totals.exact = totals.exact or self._reset_mark(edge, thread)
             # Again, so that the cost of all this is not the task's.
-            self._read_counters(edge, lane, any_child)
+            self._read_counters(edge, thread, any_child)
             self._read_own_usage(edge, False)
-        if self.resets != self._published_resets and self.board is not None:
+        if self.board is not None:
             self.board.set_flag(RESETS, self.resets)
-            self._published_resets = self.resets
         cpu = thread_cpu(True)
-        account.thread_user, account.thread_system, account.thread_io = cpu.user, cpu.system, lane.io_at(edge)
+        totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.io_at(edge)
 
-    def abandon(self, account: Account) -> None:
+    def abandon(self, totals: TaskTotals) -> None:
         """Forget a task whose edge was interrupted. Left open, it would overlap every later one."""
-        self._abandoned.append(account)
+        self._abandoned.append(totals)
         with self.turn():
             self._drop_abandoned()
 
@@ -186,105 +186,107 @@ class Ledger:
         while self._abandoned:
             self._drop(self._abandoned.pop())
 
-    def _drop(self, account: Account) -> None:
-        account.is_open, account.span = False, None
-        self._open.pop(account, None)
-        if self._sharing is not None:
-            self._sharing.drop(account)
-        self._stop_sharing_if_over()
-        self._withdraw(account)
+    def _drop(self, totals: TaskTotals) -> None:
+        totals.is_open, totals.span = False, None
+        self._open.pop(totals, None)
+        if self._overlap is not None:
+            self._overlap.drop(totals)
+        self._end_overlap_if_over()
+        self._withdraw(totals)
 
-    def _withdraw(self, account: Account) -> None:
-        if (slot := account.slot) and self.board is not None:
-            account.slot = 0
-            account.seen = self.board.withdraw(slot, account.span_id)
+    def _withdraw(self, totals: TaskTotals) -> None:
+        if (slot := totals.slot) and self.board is not None:
+            totals.slot = 0
+            totals.seen = self.board.withdraw(slot, totals.span_id)
 
-    def _stop_sharing_if_over(self) -> None:
-        if self._sharing is None or self._sharing.is_over():
-            self._sharing, self._innermost = None, next(reversed(self._open), None)
+    def _end_overlap_if_over(self) -> None:
+        if self._overlap is None or self._overlap.is_over():
+            self._overlap, self._innermost = None, next(reversed(self._open), None)
 
-    def _share(self, newest: Account) -> Sharing:
-        if self._sharing is None:
-            self._sharing = Sharing(self._open, self._innermost or newest, self._main, self.board)
-        return self._sharing
+    def _share(self, newest: TaskTotals) -> Overlap:
+        if self._overlap is None:
+            self._overlap = Overlap(self._open, self._innermost or newest, self._main, self.board)
+        return self._overlap
 
-    def close(self, account: Account) -> Edge:
-        edge, first = Edge.__new__(Edge), account.first
+    def close(self, totals: TaskTotals) -> Edge:
+        edge, first = Edge.__new__(Edge), totals.first
         with self.turn():
             self._read_own_usage(edge, True)
-            lane = self._lane()
-            self._read_counters(edge, lane, has_children())
-            if self._sharing is None and account is self._innermost:
-                del self._open[account]
-                self._innermost = account.parent
+            thread = self._thread()
+            self._read_counters(edge, thread, has_children())
+            if self._overlap is None and totals is self._innermost:
+                del self._open[totals]
+                self._innermost = totals.parent
             else:
-                self._share(account).close(account, edge, lane)
-                self._stop_sharing_if_over()
-            account.is_open, account.span = False, None
+                self._share(totals).close(totals, edge, thread)
+                self._end_overlap_if_over()
+            totals.is_open, totals.span = False, None
 
-            self._read_memory(edge, lane)
+            self._read_memory(edge, thread)
             if edge.mark > first.mark:
-                account.peak, account.exact = max(account.peak, edge.mark), True
+                totals.peak, totals.exact = max(totals.peak, edge.mark), True
             elif edge.faults == first.faults and edge.faults:
-                account.exact = True  # With no page fault, nothing has become resident.
-            self._withdraw(account)
+                totals.exact = True  # With no page fault, nothing has become resident.
+            self._withdraw(totals)
         return edge
 
-    def suspend(self, account: Account) -> None:
+    def suspend(self, totals: TaskTotals) -> None:
         with self.turn():
-            lane = self._lane()
-            self._share(account).suspend(account, self._step_edge(account, lane), lane)
+            thread = self._thread()
+            self._share(totals).suspend(totals, self._step_edge(totals, thread), thread)
 
-    def resume(self, account: Account) -> None:
+    def resume(self, totals: TaskTotals) -> None:
         with self.turn():
-            lane = self._lane()
-            self._share(account).resume(account, self._step_edge(account, lane), lane)
+            thread = self._thread()
+            self._share(totals).resume(totals, self._step_edge(totals, thread), thread)
 
-    def _step_edge(self, account: Account, lane: Lane) -> Edge | None:
+    def _step_edge(self, totals: TaskTotals, thread: TaskThread) -> Edge | None:
         # What other threads and children use between a generator's steps is its consumer's.
-        if account.kind != GENERATOR:
+        if totals.kind != GENERATOR:
             return None
         edge = Edge()
-        self._read_counters(edge, lane, has_children())
+        self._read_counters(edge, thread, has_children())
         self._read_own_usage(edge, False)
         return edge
 
-    def _process_io(self, lane: Lane) -> IoReading:
+    def _process_io(self, thread: TaskThread) -> IoReading:
         found = self._own.io(self._ours)
-        self._disown_reads(lane)
+        self._disown_reads(thread)
         return found
 
-    def _disown_reads(self, lane: Lane) -> None:
-        lane.disown(0, self._own.spent)
+    def _disown_reads(self, thread: TaskThread) -> None:
+        thread.disown(0, self._own.spent)
         self._own.spent = 0
 
-    def _descendants(self, edge: Edge, lane: Lane) -> Descendants:
-        with Aside(lane):
+    def _descendants(self, edge: Edge, thread: TaskThread) -> Descendants:
+        with Aside(thread):
             root = process.stat(os.getpid()) if self._has_proc else None
             edge.blind = self._has_proc and root is None  # Such as with no descriptor to spare.
             return self._tree.descendants(root) if root else Descendants()
 
     def _read_own_usage(self, edge: Edge, ending: bool) -> None:
-        """Call it on the task's side of the other counters. The CPU is read on the task's side of the clock."""
+        """Call it last as a task begins and first as it ends, so that the other readings are not the task's CPU."""
         if ending:
             mine, edge.time = process_usage(), clock()
         else:
             edge.time, mine = clock(), process_usage()
         edge.own_user, edge.own_system, edge.most_resident = mine.user, mine.system, mine.peak
         edge.faults, edge.voluntary, edge.involuntary = mine.faults, mine.voluntary, mine.involuntary
+        if self.board is not None:
+            self.board.post_switches(edge.voluntary, edge.involuntary)
 
-    def _read_counters(self, edge: Edge, lane: Lane, any_child: bool) -> None:
+    def _read_counters(self, edge: Edge, thread: TaskThread, any_child: bool) -> None:
         """The I/O, and what children have used."""
         reaped, tree = reaped_usage(), None
         if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
             for _ in range(5):
-                tree = self._descendants(edge, lane)
-                io, faults, reaped = self._process_io(lane), reaped.faults, reaped_usage()
+                tree = self._descendants(edge, thread)
+                io, faults, reaped = self._process_io(thread), reaped.faults, reaped_usage()
                 if reaped.faults == faults:
                     break
         else:
-            edge.blind, io = False, self._process_io(lane)
+            edge.blind, io = False, self._process_io(thread)
         edge.tree, edge.children, edge.forks = tree, 0, self.forks
         edge.reaped_peak, edge.reaped_faults = reaped.peak, reaped.faults - self._our_faults
         edge.others_user, edge.others_system = reaped.user - self._our_user, reaped.system - self._our_system
@@ -293,7 +295,7 @@ class Ledger:
         if tree is not None:
             edge.add_tree(tree)
 
-    def _read_memory(self, edge: Edge, lane: Lane) -> None:
+    def _read_memory(self, edge: Edge, thread: TaskThread) -> None:
         own = self._own
         edge.journal = journal = self.journal_bytes
         resident, files = own.memory()
@@ -301,39 +303,39 @@ class Ledger:
         edge.resident_files = files - journal
         edge.mark = own.peak(edge.most_resident, edge.faults) - journal
         edge.threads, edge.child_marks = own.threads(edge.faults), None
-        self._disown_reads(lane)
+        self._disown_reads(thread)
         if edge.mark > self.process_peak:
             self.process_peak = int(edge.mark)
         if edge.children and not isnan(resident):
-            self._read_tree_memory(edge, lane)
+            self._read_tree_memory(edge, thread)
 
-    def _read_tree_memory(self, edge: Edge, lane: Lane) -> None:
+    def _read_tree_memory(self, edge: Edge, thread: TaskThread) -> None:
         alive = edge.tree.alive if edge.tree else ()
-        with Aside(lane):
+        with Aside(thread):
             if root := process.stat(os.getpid()):
                 edge.memory = max(edge.resident, self._tree.memory((root, *alive)) - self.journal_bytes)
             edge.child_marks = self._tree.marks(alive)
 
-    def _reset_mark(self, edge: Edge, lane: Lane) -> bool:
+    def _reset_mark(self, edge: Edge, thread: TaskThread) -> bool:
         """Whether the mark now stands at what is resident."""
         if isnan(edge.mark) or not self.resets:
             return False
         own, journal = self._own, self.journal_bytes
         old = own.reset_peak()
-        self._disown_reads(lane)
+        self._disown_reads(thread)
         if old is None:
             self.resets = False
             return False
-        lane.disown(1, 1)
+        thread.disown(1, 1)
         old -= journal
         self.process_peak = max(self.process_peak, old)
-        for account in reversed(self._open):
-            if old > account.peak and not old <= account.first.mark:
-                account.peak, account.exact = old, True
-            elif account.peak >= old:
+        for totals in reversed(self._open):
+            if old > totals.peak and not old <= totals.first.mark:
+                totals.peak, totals.exact = old, True
+            elif totals.peak >= old:
                 break  # Older tasks have seen all that this one has.
         used = process_usage()
         edge.mark = own.peak(used.peak, used.faults) - journal
-        self._disown_reads(lane)
+        self._disown_reads(thread)
         # A kernel that only imitates Linux may take the write and do nothing.
         return edge.mark != old

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from instrument._journal.format import USAGE_PREFIX
 
 if TYPE_CHECKING:
-    from instrument._capture.core.hot import Span
+    from instrument._capture.core.hot import LiveSpan
     from instrument._control.board import Seen
     from instrument._settings import Settings
 
@@ -65,8 +65,8 @@ class TaskGpu:
         self._edge = _edge.read_edge()
         self.request = os.fsencode("\0".join([str(time.monotonic_ns()), *values]))
 
-    def finish(self, span: Span, seen: Seen | None) -> tuple[float | None, float | None, float | None]:
-        """Peak memory, utilization and energy. Called after the task's counters are read."""
+    def finish(self, span: LiveSpan, seen: Seen | None) -> dict[str, float | None]:
+        """The GPU's fields of `Usage`. Called after the task's counters are read."""
         from instrument.gpu import _attribution, _edge, _meter, _torch
 
         sampled = None
@@ -79,4 +79,4 @@ class TaskGpu:
         if peak := _torch.allocator_peak(self._marks):
             span.set_attribute(USAGE_PREFIX + "peak_torch_memory", peak.size)
             span.set_attribute(USAGE_PREFIX + "peak_torch_memory_exact", peak.exact)
-        return usage.peak_gpu_memory, usage.gpu_utilization, usage.gpu_energy
+        return {name: getattr(usage, name) for name in ("peak_gpu_memory", "gpu_utilization", "gpu_energy")}

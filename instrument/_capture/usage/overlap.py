@@ -11,8 +11,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from instrument._capture.usage.threads import Lane
-from instrument._capture.usage.totals import GENERATOR, PLAIN, Account, Edge
+from instrument._capture.usage.threads import TaskThread
+from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
 from instrument._kernel import calls
 from instrument._kernel.process import NO_IO, Io, minus, plus
 from instrument._kernel.tree import Branch
@@ -33,45 +33,45 @@ _MUCH_IO = 1 << 20
 _MOST_WORKERS = 2 * (os.cpu_count() or 1)
 
 
-class Sharing:
-    def __init__(self, accounts: dict[Account, None], innermost: Account, main: Lane, board: Board | None) -> None:
-        """`accounts` are the open tasks, so far all nested. We go on as if we had begun with the innermost."""
-        self._open = accounts
-        self._alone = list(accounts)
+class Overlap:
+    def __init__(
+        self, tasks: dict[TaskTotals, None], innermost: TaskTotals, main: TaskThread, board: Board | None
+    ) -> None:
+        """`tasks` are the open tasks, so far all nested. We go on as if we had begun with the innermost."""
+        self._open = tasks
+        self._alone = list(tasks)
         self._board = board
         self._last = first = innermost.first
-        # What was used on the threads in `_lanes`, and what else has been given out. The rest is still to be split.
+        # What was used on the threads in `_threads`, and what else has been given out. The rest is still to be split.
         self._given = first.own_user + first.own_system
         self._given_io = first.io
-        self._suspects: list[Account] = []
-        """Several tasks, any of which may have started a subprocess that came and went unseen."""
-        self._doubt: dict[Account, float] = {}
+        self._doubt: dict[TaskTotals, float] = {}
         """CPU that may be this task's or another's, with nothing to tell which."""
-        self._owners: dict[int, Account | None] = dict.fromkeys(_branches(first))
-        for account in accounts:
-            account.user = account.system = account.shared = account.settled = account.claim = 0.0
-            account.io, account.children = NO_IO, 0
-        for outer, inner in itertools.pairwise(accounts):
+        self._owners: dict[int, TaskTotals | None] = dict.fromkeys(_branches(first))
+        for totals in tasks:
+            totals.user = totals.system = totals.shared = totals.settled = totals.claim = 0.0
+            totals.io, totals.children = NO_IO, 0
+        for outer, inner in itertools.pairwise(tasks):
             outer.user, outer.system = inner.first.user - outer.first.user, inner.first.system - outer.first.system
             outer.settled, outer.children = outer.user + outer.system, 1
             outer.add_io(inner.first.io, outer.first.io)
             self._owners |= dict.fromkeys(_branches(inner.first).keys() - _branches(outer.first).keys(), outer)
 
-        lane = innermost.home
-        lane.stack = list(accounts)
-        lane.user, lane.system = innermost.thread_user, innermost.thread_system
-        lane.io = innermost.thread_io
-        self._lanes: dict[Lane, None] = {}
+        thread = innermost.home
+        thread.stack = list(tasks)
+        thread.user, thread.system = innermost.thread_user, innermost.thread_system
+        thread.io = innermost.thread_io
+        self._threads: dict[TaskThread, None] = {}
         """The threads that run tasks or have run some. They are not anyone's workers."""
-        self._admit(lane, lane.user + lane.system, lane.io)
+        self._admit(thread, thread.user + thread.system, thread.io)
         # Nor is the main thread.
-        if main is not lane and (clock := calls.other_thread_cpu(main.native_id)) is not None:
+        if main is not thread and (clock := calls.other_thread_cpu(main.native_id)) is not None:
             self._admit(main, clock, None)
 
-    def _admit(self, lane: Lane, clock: float, io: Io | None) -> None:
-        self._lanes[lane] = None
-        lane.clock, lane.seen_io, lane.children = clock, io, b""
-        lane.spawned = self._board.spawned(lane.native_id) if self._board else 0.0
+    def _admit(self, thread: TaskThread, clock: float, io: Io | None) -> None:
+        self._threads[thread] = None
+        thread.clock, thread.seen_io, thread.children = clock, io, b""
+        thread.spawned = self._board.spawned(thread.native_id) if self._board else 0.0
 
     def is_over(self) -> bool:
         """Whether the open tasks are once more plain ones, nested on one thread."""
@@ -79,18 +79,18 @@ class Sharing:
             return False
         if self._alone and (self._alone[-1].home.stack != self._alone or any(one.stepped for one in self._alone)):
             return False
-        for lane in self._lanes:
-            lane.stack = []
+        for thread in self._threads:
+            thread.stack = []
         return True
 
-    def open(self, account: Account) -> list[Account]:
+    def open(self, totals: TaskTotals) -> list[TaskTotals]:
         """Returns the tasks that have become overlapped."""
-        lane, edge = account.home, account.first
+        thread, edge = totals.home, totals.first
         self._charge(
-            lane, calls.Cpu(account.thread_user, account.thread_system), account.thread_io, edge.tree is not None
+            thread, calls.Cpu(totals.thread_user, totals.thread_system), totals.thread_io, edge.tree is not None
         )
-        self._split(edge, lane)
-        above, parent = set(), account.parent
+        self._split(edge, thread)
+        above, parent = set(), totals.parent
         if parent is not None:
             parent.children += 1
         while parent is not None:
@@ -100,115 +100,115 @@ class Sharing:
             parent = parent.parent
         overlapped = []
         if len(above) < len(self._open):
-            account.overlapped = True
+            totals.overlapped = True
             for other in self._alone:
                 other.overlapped = other not in above
-            overlapped = [account, *(other for other in self._alone if other.overlapped)]
+            overlapped = [totals, *(other for other in self._alone if other.overlapped)]
             self._alone = [other for other in self._alone if not other.overlapped]
         else:
-            self._alone.append(account)
-        if lane.stack:
-            top = lane.stack[-1]
-            account.stepped = account.stepped or top.stepped
+            self._alone.append(totals)
+        if thread.stack:
+            top = thread.stack[-1]
+            totals.stepped = totals.stepped or top.stepped
             # A block that is not above us, and still on this thread, has yielded without our seeing it.
-            top.blurred = top.blurred or (top not in above and account.kind == PLAIN and top.kind == PLAIN)
-        lane.stack.append(account)
+            top.blurred = top.blurred or (top not in above and totals.kind == PLAIN and top.kind == PLAIN)
+        thread.stack.append(totals)
         return overlapped
 
-    def close(self, account: Account, edge: Edge, lane: Lane) -> None:
-        self._look(edge, lane)
-        stack = account.home.stack
-        if stack and stack[-1] is account and account.home is lane:
+    def close(self, totals: TaskTotals, edge: Edge, thread: TaskThread) -> None:
+        self._look(edge, thread)
+        stack = totals.home.stack
+        if stack and stack[-1] is totals and totals.home is thread:
             stack.pop()
-        elif account.running:
-            at = stack.index(account)
+        elif totals.running:
+            at = stack.index(totals)
             # Those above it were opened while it had yielded, and it came back while they had.
-            for other in stack[at:] if not (account.blurred and stack[-1].blurred) else ():
+            for other in stack[at:] if not (totals.blurred and stack[-1].blurred) else ():
                 other.blurred = True
             del stack[at]
-        del self._open[account]
-        if self._doubt.pop(account, 0.0) > 0.05 + 0.03 * (account.user + account.system):
-            account.blurred = True
-        if not account.overlapped:
-            self._alone.remove(account)
-        if (parent := _nearest_open(account.parent)) is not None:
-            parent.children += account.children - 1
-            parent.user += account.user
-            parent.system += account.system
-            parent.shared += account.shared
-            parent.settled += account.user + account.system
-            parent.add_io(account.io, NO_IO)
-            parent.blurred = parent.blurred or account.blurred
-            if parent.home is not lane and not (stack or account.overlapped or account.stepped):
-                self._lanes.pop(lane, None)  # This thread works for the parent, and may go on to do so.
+        del self._open[totals]
+        if self._doubt.pop(totals, 0.0) > 0.05 + 0.03 * (totals.user + totals.system):
+            totals.blurred = True
+        if not totals.overlapped:
+            self._alone.remove(totals)
+        if (parent := _nearest_open(totals.parent)) is not None:
+            parent.children += totals.children - 1
+            parent.user += totals.user
+            parent.system += totals.system
+            parent.shared += totals.shared
+            parent.settled += totals.user + totals.system
+            parent.add_io(totals.io, NO_IO)
+            parent.blurred = parent.blurred or totals.blurred
+            if parent.home is not thread and not (stack or totals.overlapped or totals.stepped):
+                self._threads.pop(thread, None)  # This thread works for the parent, and may go on to do so.
 
-    def drop(self, account: Account) -> None:
-        self._doubt.pop(account, None)
-        for accounts in (account.home.stack, self._alone):
-            if account in accounts:
-                accounts.remove(account)
-        if (parent := _nearest_open(account.parent)) is not None:
+    def drop(self, totals: TaskTotals) -> None:
+        self._doubt.pop(totals, None)
+        for tasks in (totals.home.stack, self._alone):
+            if totals in tasks:
+                tasks.remove(totals)
+        if (parent := _nearest_open(totals.parent)) is not None:
             parent.children = sum(_nearest_open(other.parent) is parent for other in self._open)
 
-    def suspend(self, account: Account, edge: Edge | None, lane: Lane) -> None:
-        self._look(edge, lane)
-        if account.running and account.home is lane:
-            at = len(lane.stack) - 1 if lane.stack[-1] is account else lane.stack.index(account)
-            account.inside = tuple(lane.stack[at:])
-            del lane.stack[at:]
-            for each in account.inside:
+    def suspend(self, totals: TaskTotals, edge: Edge | None, thread: TaskThread) -> None:
+        self._look(edge, thread)
+        if totals.running and totals.home is thread:
+            at = len(thread.stack) - 1 if thread.stack[-1] is totals else thread.stack.index(totals)
+            totals.inside = tuple(thread.stack[at:])
+            del thread.stack[at:]
+            for each in totals.inside:
                 each.running = False
 
-    def resume(self, account: Account, edge: Edge | None, lane: Lane) -> None:
-        self._look(edge, lane)
-        for each in account.inside:
+    def resume(self, totals: TaskTotals, edge: Edge | None, thread: TaskThread) -> None:
+        self._look(edge, thread)
+        for each in totals.inside:
             if each.is_open:
-                each.running, each.home = True, lane
-                lane.stack.append(each)
-        account.inside = ()
+                each.running, each.home = True, thread
+                thread.stack.append(each)
+        totals.inside = ()
 
-    def _look(self, edge: Edge | None, lane: Lane) -> None:
+    def _look(self, edge: Edge | None, thread: TaskThread) -> None:
         """With no edge, at this thread alone: that is enough between the steps of a coroutine."""
         if edge is None:
-            self._charge(lane, calls.thread_cpu(False), lane.read_io(), True)
+            self._charge(thread, calls.thread_cpu(False), thread.read_io(), True)
         else:
-            self._charge(lane, calls.thread_cpu(True), lane.io_at(edge), edge.tree is not None)
-            self._split(edge, lane)
+            self._charge(thread, calls.thread_cpu(True), thread.io_at(edge), edge.tree is not None)
+            self._split(edge, thread)
 
-    def _charge(self, lane: Lane, cpu: calls.Cpu, io: Io | None, any_child: bool) -> None:
+    def _charge(self, thread: TaskThread, cpu: calls.Cpu, io: Io | None, any_child: bool) -> None:
         """Give what this thread has used and started since it last looked to the task that is running on it."""
         user, system = cpu.user, cpu.system
-        top = lane.stack[-1] if lane.stack else None
+        top = thread.stack[-1] if thread.stack else None
         if top is not None:
-            top.user += user - lane.user
-            top.system += system - lane.system
-            top.add_io(io, lane.io)
-        lane.user, lane.system, lane.io = user, system, io
-        if lane in self._lanes:
-            self._saw(lane, user + system, io)
+            top.user += user - thread.user
+            top.system += system - thread.system
+            top.add_io(io, thread.io)
+        thread.user, thread.system, thread.io = user, system, io
+        if thread in self._threads:
+            self._saw(thread, user + system, io)
         else:
-            self._admit(lane, user + system, io)
-        children = lane.read_children() if any_child else b""
-        if children != lane.children:
-            for pid in set(children.split()) - set(lane.children.split()):
+            self._admit(thread, user + system, io)
+        children = thread.read_children() if any_child else b""
+        if children != thread.children:
+            for pid in set(children.split()) - set(thread.children.split()):
                 if pid.isdigit():
                     self._owners.setdefault(int(pid), top)
-            lane.children = children
+            thread.children = children
 
-    def _saw(self, lane: Lane, clock: float, io: Io | None) -> None:
-        self._given += clock - lane.clock
-        lane.clock = clock
-        if io is not None and io != lane.seen_io:
-            if lane.seen_io is not None and self._given_io is not None:
-                self._given_io = plus(self._given_io, minus(io, lane.seen_io))
-            lane.seen_io = io
-        if self._board is not None and (spawned := self._board.spawned(lane.native_id)) != lane.spawned:
+    def _saw(self, thread: TaskThread, clock: float, io: Io | None) -> None:
+        self._given += clock - thread.clock
+        thread.clock = clock
+        if io is not None and io != thread.seen_io:
+            if thread.seen_io is not None and self._given_io is not None:
+                self._given_io = plus(self._given_io, minus(io, thread.seen_io))
+            thread.seen_io = io
+        if self._board is not None and (spawned := self._board.spawned(thread.native_id)) != thread.spawned:
             # Between its steps a coroutine's subprocess runs on, and is seen during the steps of others.
-            if lane.stack and not (lane.stack[-1].stepped and lane.children):
-                lane.stack[-1].claim += spawned - lane.spawned
-            lane.spawned = spawned
+            if thread.stack and not (thread.stack[-1].stepped and thread.children):
+                thread.stack[-1].claim += spawned - thread.spawned
+            thread.spawned = spawned
 
-    def _split(self, edge: Edge, lane: Lane) -> None:
+    def _split(self, edge: Edge, thread: TaskThread) -> None:
         """Share out what has been used, since the last time, on no thread that runs tasks."""
         last = self._last
         if len(self._open) > 4 and edge.user + edge.system - last.user - last.system < _SPLIT_EVERY * len(self._open):
@@ -216,8 +216,8 @@ class Sharing:
         self._last = edge
         all_io = edge.io
         io_moved, blind = all_io != self._given_io, False
-        others = [other for other in self._lanes if other is not lane]
-        ios = [other.peek_io(lane) if io_moved else None for other in others]
+        others = [other for other in self._threads if other is not thread]
+        ios = [other.peek_io(thread) if io_moved else None for other in others]
         # Reading a thread's clock brings its part of the process's figure up to date.
         for other in others:
             calls.other_thread_cpu(other.native_id)
@@ -230,44 +230,46 @@ class Sharing:
                 self._saw(other, clock, io)
             elif not other.stack:
                 self._saw(other, max(other.clock, other.last_clock or 0.0), None)
-                del self._lanes[other]
+                del self._threads[other]
             else:
                 blind = True
         # Where we cannot read another task's thread, what it has used would pass for the workers'.
         workers = 0.0 if blind else max(0.0, used - self._given)
         self._given += workers
-        candidates = [account for account in self._open if account.running or account.kind != GENERATOR]
-        candidates = [account for account in candidates if not account.children] or candidates
-        lately = {account: max(0.0, _used(account) - account.settled) for account in candidates}
+        candidates = [totals for totals in self._open if totals.running or totals.kind != GENERATOR]
+        candidates = [totals for totals in candidates if not totals.children] or candidates
+        lately = {totals: max(0.0, _used(totals) - totals.settled) for totals in candidates}
         # Mostly by what each has just used. Among idle tasks, by what each did before, such as starting threads.
-        busy = {account: seconds + _used(account) * 0.01 for account, seconds in lately.items()}
-        for account, share in _shares(busy).items():
-            account.shared += workers * share
-            account.settled = _used(account)
+        busy = {totals: seconds + _used(totals) * 0.01 for totals, seconds in lately.items()}
+        for totals, share in _shares(busy).items():
+            totals.shared += workers * share
+            totals.settled = _used(totals)
         self._cast_doubt(candidates, workers - _MOST_WORKERS * sum(busy.values()))
 
-        takers: dict[Account, float] = {}
-        self._suspects = []
+        takers: dict[TaskTotals, float] = {}
+        suspects: list[TaskTotals] = []
         if edge.tree or last.tree or edge.reaped_faults != last.reaped_faults:
-            takers = self._split_children(edge, last, lately)
+            takers, suspects = self._split_children(edge, last, lately)
         if not takers and len(candidates) == 1 and not candidates[0].overlapped:
             takers = {candidates[0]: 1.0}
         if all_io is not None and self._given_io is not None and all_io != self._given_io:
             a, b, c, d = (max(0, count) for count in minus(all_io, self._given_io))
             self._given_io = plus(self._given_io, (a, b, c, d))
-            for account in self._suspects if max(a, b, c, d) > _MUCH_IO else ():
-                account.io = None
-            for account, share in takers.items():
-                account.add_io((round(a * share), round(b * share), round(c * share), round(d * share)), NO_IO)
+            for totals in suspects if max(a, b, c, d) > _MUCH_IO else ():
+                totals.io = None
+            for totals, share in takers.items():
+                totals.add_io((round(a * share), round(b * share), round(c * share), round(d * share)), NO_IO)
 
-    def _cast_doubt(self, candidates: list[Account], seconds: float) -> None:
-        for account in candidates if seconds > 0 and len(candidates) > 1 else ():
-            self._doubt[account] = self._doubt.get(account, 0.0) + seconds
+    def _cast_doubt(self, candidates: list[TaskTotals], seconds: float) -> None:
+        for totals in candidates if seconds > 0 and len(candidates) > 1 else ():
+            self._doubt[totals] = self._doubt.get(totals, 0.0) + seconds
 
-    def _split_children(self, edge: Edge, last: Edge, lately: dict[Account, float]) -> dict[Account, float]:
-        """Returns the shares of those who got the CPU that was not certain. The I/O that is not goes the same way."""
+    def _split_children(
+        self, edge: Edge, last: Edge, lately: dict[TaskTotals, float]
+    ) -> tuple[dict[TaskTotals, float], list[TaskTotals]]:
+        """Returns each task's share of the CPU that had to be guessed, and the tasks that the guess was between."""
         before, branches = _branches(last), _branches(edge)
-        tops = {lane.native_id: lane.stack[-1] for lane in self._lanes if lane.stack}
+        tops = {thread.native_id: thread.stack[-1] for thread in self._threads if thread.stack}
         ended = _of_children(edge) - _of_children(last)
         ownerless = 0.0
         for pid, branch in branches.items():
@@ -289,21 +291,22 @@ class Sharing:
         # With nothing better to go by, the likeliest is a task that did a little work and then waited.
         likely = _shares({one: (min(_used(one), _SPAWN_COST) ** 2 / (_used(one) + 0.01)) ** 2 for one in lately})
         self._cast_doubt(list(lately), ownerless)
-        for account, share in likely.items():
-            account.shared += ownerless * share
+        for totals, share in likely.items():
+            totals.shared += ownerless * share
         if edge.reaped_faults == last.reaped_faults:
-            return likely if ownerless else {}
-        takers = _shares({account: account.claim for account in self._open if account.claim > 0})
+            return likely if ownerless else {}, []
+        takers = _shares({totals: totals.claim for totals in self._open if totals.claim > 0})
+        suspects = []
         if not takers:
             # It was started since the last look, by a task that has run for long enough to do that.
-            able = [account for account, seconds in lately.items() if seconds > _LEAST_SPAWN_COST] or list(lately)
+            able = [totals for totals, seconds in lately.items() if seconds > _LEAST_SPAWN_COST] or list(lately)
             takers = {able[0]: 1.0} if len(able) == 1 else likely
-            self._suspects = able if len(able) > 1 else []
+            suspects = able if len(able) > 1 else []
             self._cast_doubt(able, ended)
-        for account, share in takers.items():
-            account.shared += max(0.0, ended) * share
-            account.claim = min(0.0, account.claim)
-        return takers
+        for totals, share in takers.items():
+            totals.shared += max(0.0, ended) * share
+            totals.claim = min(0.0, totals.claim)
+        return takers, suspects
 
 
 def _branches(edge: Edge) -> Mapping[int, Branch]:
@@ -314,19 +317,19 @@ def _of_children(edge: Edge) -> float:
     return edge.others_user + edge.others_system
 
 
-def _used(account: Account) -> float:
+def _used(totals: TaskTotals) -> float:
     """Its own CPU so far, with what its thread has used since that last looked."""
-    home = account.home
-    unseen = home.clock - home.user - home.system if home.stack and home.stack[-1] is account else 0.0
-    return account.user + account.system + unseen
+    home = totals.home
+    unseen = home.clock - home.user - home.system if home.stack and home.stack[-1] is totals else 0.0
+    return totals.user + totals.system + unseen
 
 
-def _nearest_open(account: Account | None) -> Account | None:
-    while account is not None and not account.is_open:
-        account = account.parent
-    return account
+def _nearest_open(totals: TaskTotals | None) -> TaskTotals | None:
+    while totals is not None and not totals.is_open:
+        totals = totals.parent
+    return totals
 
 
-def _shares(weights: dict[Account, float]) -> dict[Account, float]:
+def _shares(weights: dict[TaskTotals, float]) -> dict[TaskTotals, float]:
     whole = sum(weights.values())
-    return {account: weight / whole if whole > 0 else 1 / len(weights) for account, weight in weights.items()}
+    return {totals: weight / whole if whole > 0 else 1 / len(weights) for totals, weight in weights.items()}

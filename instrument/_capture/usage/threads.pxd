@@ -6,7 +6,7 @@ from instrument._capture.usage.totals cimport Edge
 from instrument._kernel.calls cimport *
 
 @cython.final
-cdef class Lane:
+cdef class TaskThread:
     cdef public object native_id, stack, user, system, io, clock, seen_io, children, spawned, last_clock
     cdef object _ours, _process_ours, _known
     cdef dict _files
@@ -15,4 +15,4 @@ cdef class Lane:
     cpdef disown(self, int index, long long count)
     cpdef io_at(self, Edge edge)
     @cython.locals(found=in_io)
-    cpdef _io_in(self, file, Lane reader)
+    cpdef _io_in(self, file, TaskThread reader)

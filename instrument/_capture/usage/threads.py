@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
-from instrument._capture.usage.totals import Account, Edge
+from instrument._capture.usage.totals import Edge, TaskTotals
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.own import ProcFile
 from instrument._kernel.process import Io
@@ -20,7 +20,7 @@ def no_io() -> memoryview:
     return memoryview(bytearray(32)).cast("q")
 
 
-class Lane:
+class TaskThread:
     def __init__(self, native_id: int, process_ours: memoryview) -> None:
         self.native_id = native_id
         self._ours = no_io()
@@ -29,15 +29,15 @@ class Lane:
         self._known: Io | None = None
         self._known_at = -1.0
 
-        # The rest is kept by `Sharing`.
-        self.stack: list[Account] = []
-        """The accounts that are running on this thread, innermost last."""
+        # The rest is kept by `Overlap`.
+        self.stack: list[TaskTotals] = []
+        """The tasks that are running on this thread, innermost last."""
         self.user = self.system = 0.0
         self.io: Io | None = None
-        """With `user` and `system`: the thread's counters when it last looked itself."""
+        """`user`, `system` and `io` are the thread's counters as it last read them itself."""
         self.clock = 0.0
         self.seen_io: Io | None = None
-        """With `clock`: its counters when any thread last looked."""
+        """`clock` and `seen_io` are its counters as any thread last read them."""
         self.children = b""
         self.spawned = 0.0
         self.last_clock: float | None = None
@@ -68,11 +68,11 @@ class Lane:
             self._known, self._known_at = self.read_io(), edge.own_io
         return self._known
 
-    def peek_io(self, reader: Lane) -> Io | None:
+    def peek_io(self, reader: TaskThread) -> Io | None:
         """As `read_io`, on the thread of `reader`."""
         return self._io_in(self._files.get("io") or ProcFile(f"/proc/self/task/{self.native_id}/io"), reader)
 
-    def _io_in(self, file: ProcFile, reader: Lane) -> Io | None:
+    def _io_in(self, file: ProcFile, reader: TaskThread) -> Io | None:
         found = io_counts(file.descriptor, self._ours, 0)
         reader.disown(0, found.size)
         if isnan(found.read):
@@ -89,28 +89,28 @@ class Lane:
 class Farewell:
     """Kept in a thread's local storage, which that thread clears as it ends. After that its clock cannot be read."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, thread: TaskThread) -> None:
+        self._thread = thread
         self._tools = threading.get_native_id, time.thread_time  # The module's names may be gone by then.
 
     def __del__(self) -> None:
-        thread, clock = self._tools
-        if thread() == self._lane.native_id:
-            self._lane.last_clock = clock()
+        native_id, clock = self._tools
+        if native_id() == self._thread.native_id:
+            self._thread.last_clock = clock()
 
 
 class Aside:
     """Whatever I/O this thread does inside the block is ours."""
 
-    def __init__(self, lane: Lane | None) -> None:
-        self._lane = lane
+    def __init__(self, thread: TaskThread | None) -> None:
+        self._thread = thread
         self._before: Io | None = None
 
     def __enter__(self) -> None:
-        if self._lane is not None:
-            self._before = self._lane.read_io()
+        if self._thread is not None:
+            self._before = self._thread.read_io()
 
     def __exit__(self, *error: object) -> None:
-        if self._lane is not None and self._before is not None and (after := self._lane.read_io()):
+        if self._thread is not None and self._before is not None and (after := self._thread.read_io()):
             for index in range(4):
-                self._lane.disown(index, after[index] - self._before[index])
+                self._thread.disown(index, after[index] - self._before[index])

@@ -4,7 +4,7 @@ cimport cython
 from libc.math cimport isnan
 from libc.stdint cimport uint64_t
 
-from instrument._capture.core.hot cimport Span
+from instrument._capture.core.hot cimport LiveSpan
 
 cdef extern from "primitives.h":
     bytes numbers_record "in_numbers_record"(int kind, uint64_t time, uint64_t span, ...)
@@ -28,11 +28,11 @@ cdef class Edge:
 
 @cython.final
 @cython.freelist(8)
-cdef class Account:
+cdef class TaskTotals:
     cdef public int kind, children
-    cdef public Account parent
+    cdef public TaskTotals parent
     cdef public Edge first
-    cdef public Span span
+    cdef public LiveSpan span
     cdef public uint64_t span_id
     cdef public Py_ssize_t slot
     cdef public bint is_open, exact, overlapped, blurred, stepped, running
@@ -40,11 +40,13 @@ cdef class Account:
     cdef public tuple io
     cdef public object home, seen, thread_io, inside
 
-    cdef prepare(self, int kind, Account parent, Span span)
+    cdef prepare(self, int kind, TaskTotals parent, LiveSpan span)
     cpdef add_io(self, tuple after, tuple before)
     @cython.locals(
-        first=Edge, reaped=bint, exact=bint, children=cython.longlong, threads=double, peak=double,
-        user=double, system=double, cpu=double, read=double, written=double, disk_read=double, disk_written=double,
+        first=Edge, reaped=bint, peak_exact=bint, max_children=cython.longlong, max_threads=double, wall_time=double,
+        cpu_user=double, cpu_system=double, cpu_time=double, start_memory=double, peak_memory=double,
+        memory_growth=double, read_bytes=double, write_bytes=double, disk_read_bytes=double, disk_write_bytes=double,
+        peak_gpu_memory=double, gpu_utilization=double, gpu_energy=double,
     )
     cdef bytes usage_record(self, Edge last)
     @cython.locals(first=Edge, user=double, system=double, own=double, total=double, in_kernel=double)

@@ -7,6 +7,7 @@ for any, and what follows from an unknown figure is unknown too.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from math import nan
 from mmap import PAGESIZE
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from instrument._journal import format
 from instrument._journal.format import USAGE
 
 if TYPE_CHECKING:
-    from instrument._capture.usage.threads import Lane
+    from instrument._capture.usage.threads import TaskThread
     from instrument._control.board import Seen
     from instrument._kernel.process import Io
     from instrument._kernel.tree import Descendants
@@ -36,7 +37,7 @@ class Edge:
     time: int
     others_user: float
     others_system: float
-    """With the one before: the CPU of its descendants, alive or not."""
+    """`others_user` and `others_system` are the CPU of its descendants, alive or not."""
     read: float
     written: float
     disk_read: float
@@ -114,16 +115,18 @@ class Edge:
         )
 
 
-class Account:
-    # From when the ledger opens it.
-    home: Lane
+class TaskTotals:
+    """What is known of one open task's usage."""
+
+    # Set by `EdgeReader.open`.
+    home: TaskThread
     first: Edge
     thread_user: float
     thread_system: float
     thread_io: Io | None
-    """With the two before: its thread's counters as it began."""
+    """The `thread_` fields are its thread's counters as the task began."""
 
-    def prepare(self, kind: int, parent: Account | None, span: Any) -> None:
+    def prepare(self, kind: int, parent: TaskTotals | None, span: Any) -> None:
         """In place of `__init__`, whose arguments would have to be Python objects."""
         self.kind = kind
         self.parent = parent
@@ -137,7 +140,7 @@ class Account:
         self.peak = 0.0
         self.exact = False
 
-        # The rest is kept by `Sharing`.
+        # The rest is kept by `Overlap`.
         self.overlapped = False
         self.blurred = False
         """Its thread ran other work while it was open, at moments that we could not see."""
@@ -145,7 +148,7 @@ class Account:
         """It, or a task that it runs inside, is charged step by step."""
         self.running = True
         self.children = 0
-        self.inside: tuple[Account, ...] = ()
+        self.inside: tuple[TaskTotals, ...] = ()
         """While it is suspended, the tasks that were running inside it."""
         self.user = self.system = self.shared = self.settled = 0.0
         self.claim = 0.0
@@ -165,51 +168,40 @@ class Account:
             )
 
     def note_sharing(self, flag: int) -> None:
-        """Should the process die, its samples must not pass for this task's own."""
+        """Record that the process's samples are not this task's alone, in case the process dies."""
         if self.span is not None:
             self.span._keep(format.record(format.FIRST, self.first.time, self.span_id, b"", flag))
 
     def usage_record(self, last: Edge) -> bytes:
-        """In the order of `Usage`. The GPU's figures are left unknown."""
+        """The numbers are named as the fields of `Usage`, and a test holds them to its order."""
         first, seen = self.first, self.seen
-        user = system = cpu = read = written = disk_read = disk_written = nan
+        cpu_user = cpu_system = cpu_time = read_bytes = write_bytes = disk_read_bytes = disk_write_bytes = nan
         if not (first.blind or last.blind):
-            user, system, cpu = self._cpu(last)
-            read, written, disk_read, disk_written = self._io(last)
+            cpu_user, cpu_system, cpu_time = self._cpu(last)
+            read_bytes, write_bytes, disk_read_bytes, disk_write_bytes = self._io(last)
         reaped = last.reaped_faults != first.reaped_faults
-        children = max(first.children, last.children, 1 if reaped else 0)
-        threads = nan if isnan(first.threads + last.threads) else max(first.threads, last.threads)
-        peak = self._peak(last, reaped)
+        max_children = max(first.children, last.children, 1 if reaped else 0)
+        max_threads = nan if isnan(first.threads + last.threads) else max(first.threads, last.threads)
+        peak_memory = self._peak(last, reaped)
         if seen is not None:
-            children = max(children, int(seen.max_children or 0))
-            threads = _raised(threads, seen.max_threads)
-        # The mark is exact, and a sample can be thrown off by our own journal changing segments.
-        exact = self.exact and not children and not isnan(peak)
-        if seen is not None and not exact:
-            peak = _raised(peak, seen.peak_memory)
-        return numbers_record(
-            USAGE,
-            last.time,
-            self.span_id,
+            max_children = max(max_children, int(seen.max_children or 0))
+            max_threads = _raised(max_threads, seen.max_threads)
+        # The kernel's mark is exact, while a sample can be thrown off by our own journal changing segments.
+        peak_exact = self.exact and not max_children and not isnan(peak_memory)
+        if seen is not None and not peak_exact:
+            peak_memory = _raised(peak_memory, seen.peak_memory)
+        wall_time, start_memory, memory_growth = (
             (last.time - first.time) / 1e9,
-            user,
-            system,
-            cpu,
             first.memory,
-            peak,
-            peak - first.memory,
-            exact,
-            read,
-            written,
-            disk_read,
-            disk_written,
-            children,
-            threads,
-            nan,
-            nan,
-            nan,
-            self.overlapped,
+            peak_memory - first.memory,
         )
+        peak_gpu_memory = gpu_utilization = gpu_energy = nan  # The task amends them.
+        return numbers_record(
+            USAGE, last.time, self.span_id,
+            wall_time, cpu_user, cpu_system, cpu_time, start_memory, peak_memory, memory_growth, peak_exact,
+            read_bytes, write_bytes, disk_read_bytes, disk_write_bytes, max_children, max_threads,
+            peak_gpu_memory, gpu_utilization, gpu_energy, self.overlapped,
+        )  # fmt: skip
 
     def _cpu(self, last: Edge) -> tuple[float, float, float]:
         first = self.first
@@ -250,6 +242,14 @@ class Account:
             return nan
         own = max(self.peak, first.resident, last.resident)
         return own if first.tree is None and last.tree is None and not reaped else _tree_peak(first, last, own)
+
+
+def amend(record: bytes, fields: Sequence[str], **figures: float | None) -> bytes:
+    """A record of numbers with some of them replaced. `fields` names them all, in order."""
+    numbers = format.numbers_in(record)
+    for name, value in figures.items():
+        numbers[fields.index(name)] = value
+    return format.with_numbers(record, numbers)
 
 
 def _raised(figure: float, sampled: float | None) -> float:

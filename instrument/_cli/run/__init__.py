@@ -10,8 +10,8 @@ import shutil
 import sys
 
 from instrument import _settings
-from instrument._capture import flush
-from instrument._capture.session import current as recorder
+from instrument._capture.session import flush
+from instrument._capture.session.state import session
 from instrument._cli import _arguments
 from instrument._cli.run import supervisor
 from instrument._cli.run.task import Ending, Job
@@ -78,10 +78,10 @@ def main(args: argparse.Namespace) -> int:
         ending = _run(args.name, args.command)
     except OSError as error:
         raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
-    if recorder.recorders and not args.quiet:
+    if session.recorders and not args.quiet:
         # The command's exit status matters more than our report.
         with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
-            _report(recorder.recorders[-1].place.folder)
+            _report(session.recorders[-1].folder)
     return supervisor.exit_like(ending.status)
 
 

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import StatusCode
 
 from instrument._capture import bind
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
+from instrument._capture.session.state import session
 from instrument._capture.task import Task
 from instrument._capture.usage.threads import Aside
-from instrument._capture.usage.totals import Account, Edge
+from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._control import board, rendezvous
 from instrument._control.board import Seen
 from instrument._guard import guarded
-from instrument._journal import format, layout, reader, usage
+from instrument._journal import layout, model, reader, usage
 from instrument._kernel import cgroup, process
 
 # An `exec` hands the command our own peak as its starting mark.
@@ -39,23 +40,23 @@ class Job(Task):
 
     def __enter__(self) -> Job:
         with guarded("starting to record"):
-            if (own := recorder.current()) is not None:
-                own.learn(name=self._name, wrapper=True)
-                own.ledger.resets = False
-                if own.board is not None:
-                    own.board.set_flag(board.WRAPPER)
+            if (recorder := current_recorder()) is not None:
+                recorder.learn(name=self._name, wrapper=True)
+                recorder.edges.resets = False
+                if recorder.board is not None:
+                    recorder.board.set_flag(board.DESCENDANTS_ONLY)
                 # A job of a few tenths of a second should be sampled too.
-                if own.sampled:
-                    own.wait_for_sampler(0.5)
+                if recorder.sampled:
+                    recorder.wait_for_sampler(0.5)
         super().__enter__()
         # We have one thread, and whatever it reads or writes from here on is the wrapper's.
-        self._aside = self._span.sink.ledger.aside() if self._span is not None else Aside(None)
+        self._aside = self._span.recorder.edges.aside() if self._span is not None else Aside(None)
         self._aside.__enter__()
         return self
 
     def _first_record(self, record: bytes) -> bytes:
-        numbers = format.numbers_in(record)
-        return format.with_numbers(record, (*numbers[:2], 0, *numbers[3:7]))
+        the_wrappers = "children", "threads", "resident_memory", "voluntary_switches", "involuntary_switches"
+        return amend(record, model.SAMPLE_NUMBERS, memory=0, **dict.fromkeys(the_wrappers))
 
     def environ(self) -> dict[str, str]:
         return bind.environ() if self._span is not None else {}
@@ -74,29 +75,28 @@ class Job(Task):
                 else f"signal {-ending.status}"
             )
             span.set_attribute("instrument.signal", how)
-            facts = span.sink.facts
+            facts = span.recorder.facts
             oom = how == "SIGKILL" and (cgroup.oom_kills(facts.get("memory_cgroup")) or 0) > facts.get("oom_kills", 0)
             kind = "oom_killed" if oom else "KeyboardInterrupt" if how == "SIGINT" else "killed"
         if ending.status:
-            span.sink.learn(ending="killed" if kind.endswith("killed") else "failed")
+            span.recorder.learn(ending="killed" if kind.endswith("killed") else "failed")
             span.set_attribute("error.type", kind)
             span.set_status(StatusCode.ERROR, how)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        own = self._span and self._span.sink
+        recorder = self._span and self._span.recorder
         self._aside.__exit__()
         super().__exit__(kind, error, traceback)
-        if own:
+        if recorder:
             with guarded("waiting for the sampler"):
-                _let_the_sampler_see_deaths(own)
+                _let_the_sampler_see_deaths(recorder)
 
-    def _usage_record(self, record: bytes, account: Account, last: Edge) -> bytes:
-        figures = dict(zip(usage.FIELDS, format.numbers_in(record), strict=True))
-        first, seen = account.first, account.seen or Seen()
+    def _usage_record(self, record: bytes, totals: TaskTotals, last: Edge) -> bytes:
+        first, seen = totals.first, totals.seen or Seen()
         own_peak = process.status(os.getpid()).peak or 0
         largest = self._ending.largest if (self._ending.largest or 0) > own_peak + _CLEARLY else None
         # A process that reset its mark told the kernel less than the truth, and its journal the truth.
-        recorded = _recorded_peaks(recorder.recorders[-1])
+        recorded = _recorded_peaks(session.recorders[-1])
         peak = max(largest or 0, int(seen.peak_memory or 0), *recorded) or None
         children = max(int(seen.max_children or 0), bool(self._ending.had_children))
         known = seen.max_children is not None or self._ending.had_children is not None
@@ -104,34 +104,35 @@ class Job(Task):
         system = max(0.0, last.others_system - first.others_system)
         # Windows keeps no totals for children that have ended.
         cpu = (None, None, None) if sys.platform == "win32" else (user, system, user + system)
-        figures |= dict(zip(("cpu_user", "cpu_system", "cpu_time"), cpu, strict=True))
-        figures |= {
-            "start_memory": 0,
-            "peak_memory": peak,
-            "memory_growth": peak,
-            "peak_exact": bool(largest or recorded) and not children and self._ending.had_children is False,
-            "max_children": children if known else None,
-            "max_threads": seen.max_threads,
-        }
-        return format.with_numbers(record, list(figures.values()))
+        return amend(
+            record,
+            usage.FIELDS,
+            **dict(zip(("cpu_user", "cpu_system", "cpu_time"), cpu, strict=True)),
+            start_memory=0,
+            peak_memory=peak,
+            memory_growth=peak,
+            peak_exact=bool(largest or recorded) and not children and self._ending.had_children is False,
+            max_children=children if known else None,
+            max_threads=seen.max_threads,
+        )
 
 
-def _recorded_peaks(own: Recorder) -> list[int]:
+def _recorded_peaks(recorder: Recorder) -> list[int]:
     """The command's true peak, if it recorded one."""
     peaks = []
-    for name, numbers in layout.journals(own.place.folder).items():
-        if name.startswith(layout.PROGRAM) and name != own.writer.journal:
-            facts = reader.first_facts(own.place.folder, name, numbers[-1])._facts
-            if facts.get("pid_space") == own.facts["pid_space"] and facts.get("parent_pid") == os.getpid():
-                peaks.append(reader.last_segment(own.place.folder, name, numbers).process.peak_memory or 0)
+    for name, numbers in layout.journals(recorder.folder).items():
+        if name.startswith(layout.PROGRAM) and name != recorder.writer.journal:
+            facts = reader.first_facts(recorder.folder, name, numbers[-1])._facts
+            if facts.get("pid_space") == recorder.facts["pid_space"] and facts.get("parent_pid") == os.getpid():
+                peaks.append(reader.last_segment(recorder.folder, name, numbers).process.peak_memory or 0)
     return peaks
 
 
-def _let_the_sampler_see_deaths(own: Recorder) -> None:
+def _let_the_sampler_see_deaths(recorder: Recorder) -> None:
     """It knows their cause, and the report is next."""
     deadline = time.monotonic() + 0.5
-    while own.control is not None and time.monotonic() < deadline:
-        members = map(rendezvous.identity, own.control.member_names())
-        if all(process.is_alive(*member) for member in members) or not own.control.wake():
+    while recorder.control is not None and time.monotonic() < deadline:
+        members = map(rendezvous.identity, recorder.control.member_names())
+        if all(process.is_alive(*member) for member in members) or not recorder.control.wake():
             return
         time.sleep(0.005)

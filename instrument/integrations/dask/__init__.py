@@ -49,7 +49,7 @@ async def _enable(client: Any, carrier: engines.Carrier) -> None:
             )
     try:
         # Also while recording is off, since that setting must reach the workers too.
-        await client.register_plugin(_worker.Parcel(_worker.Tasks(carrier, ahead)))
+        await client.register_plugin(_worker.Parcel(_worker.TaskPlugin(carrier, ahead)))
     except Exception as error:
         warn_once("dask worker", f"not every Dask worker records ({error}). Call enable() again.")
 
@@ -69,7 +69,7 @@ async def _gather_all(client: Any) -> bool:
         return True
     loop = asyncio.get_running_loop()
 
-    def ask(address: str, request: _gather.Request) -> Any:
+    def ask(address: str, request: _gather.GatherRequest) -> Any:
         async def run() -> Any:
             replies = await asyncio.wait_for(client.run(_serve, request, workers=[address]), _REPLY_TIMEOUT)
             return replies[address]
@@ -80,7 +80,7 @@ async def _gather_all(client: Any) -> bool:
     return await asyncio.to_thread(_gather.gather, workers)
 
 
-async def _serve(request: _gather.Request) -> _gather.Reply:
+async def _serve(request: _gather.GatherRequest) -> _gather.Reply:
     # Off the event loop, which must go on with its heartbeats.
     return await asyncio.to_thread(_gather.serve, request)
 
@@ -102,6 +102,6 @@ async def dask_setup(server: Any) -> None:
 
     with guarded("preloading into Dask"):
         if isinstance(server, Worker):
-            await server.plugin_add(plugin=_worker.Tasks())
+            await server.plugin_add(plugin=_worker.TaskPlugin())
         elif isinstance(server, Scheduler):
             await server.register_scheduler_plugin(_scheduler.Graph(), idempotent=True)

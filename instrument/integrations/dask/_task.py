@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 from instrument._capture import decorators, engines
 from instrument._journal import engine
 from instrument._kernel import process
-from instrument.integrations.dask._try import Ending, Try
+from instrument.integrations.dask._try import DaskTry, OnEnd
 
 DEPENDENTS = "instrument.dask.dependents"
 MOST_DEPENDENTS = 128
@@ -37,7 +37,7 @@ class Recorded(GraphNode):
         attributes: dict[str, Any],
         links: Sequence[str],
         parent: Context | engines.Carrier,
-        ending: Ending | None = None,
+        ending: OnEnd | None = None,
     ) -> None:
         self.node, self.key, self._dependencies = node, node.key, node.dependencies
         self._name = name
@@ -62,7 +62,7 @@ class Recorded(GraphNode):
         return Recorded, (self.node, self._name, self._attributes, self._links, parent)
 
     def __call__(self, data: Any = ()) -> Any:
-        attempt = Try(self._name, self._attributes, self._links, self._ending)
+        attempt = DaskTry(self._name, self._attributes, self._links, self._ending)
         if _get_running_loop() is not None and self.node.is_coro:
             return self._await(attempt, data)
         try:
@@ -71,7 +71,7 @@ class Recorded(GraphNode):
             decorators.hide_our_frames(error)
             raise
 
-    async def _await(self, attempt: Try, data: Any) -> Any:
+    async def _await(self, attempt: DaskTry, data: Any) -> Any:
         async def run() -> None:
             attempt.result = await self.node(data)
 

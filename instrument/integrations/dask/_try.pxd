@@ -2,15 +2,15 @@
 
 cimport cython
 
-from instrument._capture.core.hot cimport Span
+from instrument._capture.core.hot cimport LiveSpan
 from instrument._capture.task cimport Task
 
 cdef object Carrier, describe, put, _get_context
 
-cdef class Try(Task):
+cdef class DaskTry(Task):
     cdef public object result
     cdef object _ending, _range
 
     cpdef __enter__(self)
-    @cython.locals(span=Span, last=dict, rescheduled=bint)
+    @cython.locals(span=LiveSpan, last=dict, rescheduled=bint)
     cpdef __exit__(self, kind, error, traceback)

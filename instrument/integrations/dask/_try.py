@@ -18,12 +18,12 @@ from instrument.integrations.dask._result import describe
 STATE = "instrument.dask.state"
 _get_context = context.get
 
-Ending = Callable[[dict[str, Any], str], None]
+OnEnd = Callable[[dict[str, Any], str], None]
 """Called as the task ends, with its last attributes, to add to, and the link to its span."""
 
 
-class Try(Task):
-    def __init__(self, name: str, attributes: dict[str, Any], links: Sequence[str], ending: Ending | None) -> None:
+class DaskTry(Task):
+    def __init__(self, name: str, attributes: dict[str, Any], links: Sequence[str], ending: OnEnd | None) -> None:
         self._prepare(name, attributes, None, None, None)
         self._links = links
         self._ending = ending
@@ -41,14 +41,14 @@ class Try(Task):
             put(outer)
         return self.result
 
-    def __enter__(self) -> Try:
+    def __enter__(self) -> DaskTry:
         Task.__enter__(self)
-        if self._span is not None and not self._span.sink.plain:
+        if self._span is not None and not self._span.recorder.plain:
             self._open_range(self._span.label)
         return self
 
     def _open_range(self, name: str) -> None:
-        if self._span.sink.nvtx is not None:
+        if self._span.recorder.nvtx is not None:
             with guarded("opening an NVTX range"):
                 self._range = nvtx.domain("compute").open(name)
 

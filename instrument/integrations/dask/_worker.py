@@ -18,7 +18,7 @@ from instrument import _settings
 from instrument._capture import engines
 from instrument._capture.core import propagation
 from instrument._capture.monitor import ResourceMonitor
-from instrument._capture.session import current as recorder
+from instrument._capture.session.current import current_recorder
 from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
@@ -36,7 +36,7 @@ _HOST_INTERVAL = 1.0
 _aside = ThreadPoolExecutor(1, "instrument")
 
 
-class Tasks(WorkerPlugin):
+class TaskPlugin(WorkerPlugin):
     """Without a carrier it is a preload's, and the worker's own settings say where it records."""
 
     name = _scheduler.NAME
@@ -73,8 +73,8 @@ class Tasks(WorkerPlugin):
     async def _note_clock(self) -> None:
         if self._scheduler_ahead is not None and not self._in_client:
             ahead = self._scheduler_ahead.less(await _scheduler.clock_ahead(self._worker.scheduler))
-            if (own := recorder.current(sampled=False)) is not None:
-                _clock.note(own.place.folder, process.pid_space(), ahead)
+            if (recorder := current_recorder(sampled=False)) is not None:
+                _clock.note(recorder.folder, process.pid_space(), ahead)
 
     def _start(self) -> Future[None]:
         self._started = True
@@ -146,7 +146,7 @@ class Parcel(WorkerPlugin):
 
     name = _scheduler.NAME
 
-    def __init__(self, plugin: Tasks) -> None:
+    def __init__(self, plugin: TaskPlugin) -> None:
         self._pickled = pickle.dumps(plugin)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -122,7 +122,7 @@ def gather(*, timeout: float | str = 60) -> bool:
     serve: Any = ray.remote(_serve)
     variables = engines.ExportVariables()
 
-    def ask(node: str, request: _gather.Request) -> Any:
+    def ask(node: str, request: _gather.GatherRequest) -> Any:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         # No CPU, so that it runs on a node that is full.
         task = serve.options(name="instrument.gather", num_cpus=0, scheduling_strategy=there)
@@ -134,6 +134,6 @@ def gather(*, timeout: float | str = 60) -> bool:
     return whole
 
 
-def _serve(variables: engines.ExportVariables, request: _gather.Request) -> _gather.Reply:
+def _serve(variables: engines.ExportVariables, request: _gather.GatherRequest) -> _gather.Reply:
     variables.adopt()  # This may be what starts the worker's recorder, and tasks may follow.
     return _gather.serve(request)

@@ -9,9 +9,9 @@ import sys
 import time
 
 from instrument import _settings
-from instrument._capture.session import run_folder as place
+from instrument._capture.session import run_folder
 from instrument._control import launch, progress, rendezvous
-from instrument._control.progress import Progress
+from instrument._control.progress import ExportProgress
 from instrument._control.rendezvous import Control
 from instrument._guard import warn_once
 from instrument._journal import layout
@@ -25,7 +25,7 @@ def for_workers(deadline: float, stall: float) -> bool:
     """A parent that records nothing itself still waits for the spans of its workers."""
     if (base := rendezvous.control_base()) is None:
         return True
-    folder = place.run_folder(_settings.current())
+    folder = run_folder.find(_settings.current())
     control = Control.of_run(base, folder)
     if not os.path.isdir(control.path):
         return True
@@ -66,7 +66,7 @@ def for_export(control: Control, folder: str, deadline: float, stall: float) -> 
         time.sleep(0.01)
 
 
-def _problem(seen: Progress, asked: float, folder: str, metrics_are_optional: bool) -> str:
+def _problem(seen: ExportProgress, asked: float, folder: str, metrics_are_optional: bool) -> str:
     silent, remedy = "the backend has not answered in time", f"Send the rest with: instrument export {folder}"
     if seen.caught_up < asked:
         reason = seen.reason or seen.rejection or (silent if seen.waiting else "the exporter has not caught up")

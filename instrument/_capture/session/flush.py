@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.core import context
-from instrument._capture.session import current as recorder
 from instrument._capture.session import root_process
+from instrument._capture.session.state import session
 from instrument._guard import guarded, warn_once
 
 if TYPE_CHECKING:
@@ -48,25 +48,25 @@ def flush(timeout: float | None = None) -> bool:
 def finish() -> None:
     """Note that the process is ending in good order, and wait a little for export. Safe to call twice."""
     with guarded("finishing the recording"), contextlib.suppress(KeyboardInterrupt):
-        if recorder.recorders or _may_have_exporting_workers():
+        if session.recorders or _may_have_exporting_workers():
             deadline = time.monotonic() + _settings.current().exit_timeout
-            if not recorder.recorders:
+            if not session.recorders:
                 _flush_workers(deadline, 0)
-            for own in _live_recorders():
-                if not own.facts.get("exited"):
-                    _finish_recorder(own, deadline)
+            for recorder in _live_recorders():
+                if not recorder.facts.get("exited"):
+                    _finish_recorder(recorder, deadline)
 
 
-def copy_spool(own: Recorder) -> None:
-    if own.place.local != own.place.folder:
+def copy_spool(recorder: Recorder) -> None:
+    if recorder.local_folder != recorder.folder:
         from instrument._journal.spool import Spool
 
-        with own.ledger.aside():
-            Spool(own.place.local, own.place.folder, own.settings.max_size).copy()
+        with recorder.edges.aside():
+            Spool(recorder.local_folder, recorder.folder, recorder.settings.max_size).copy()
 
 
 def _live_recorders() -> list[Recorder]:
-    return [each for each in recorder.recorders if each.unforked[0]]
+    return [each for each in session.recorders if each.unforked[0]]
 
 
 def _may_have_exporting_workers() -> bool:
@@ -75,44 +75,44 @@ def _may_have_exporting_workers() -> bool:
 
 
 def _flush_workers(deadline: float, stall: float) -> bool:
-    from instrument._capture import export_wait
+    from instrument._capture.session import export_wait
 
     return export_wait.for_workers(deadline, stall)
 
 
-def _flush_recorder(own: Recorder, deadline: float, stall: float) -> bool:
-    with own.ledger.aside():
-        from instrument._capture import export_wait
-    copy_spool(own)
-    if own.may_export and not own.exports and _settings.exporting() and context.provider() is None:
-        remedy = f"Set them earlier, or send this run with: instrument export {own.place.folder}"
+def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
+    with recorder.edges.aside():
+        from instrument._capture.session import export_wait
+    copy_spool(recorder)
+    if recorder.may_export and not recorder.exports and _settings.exporting() and context.provider() is None:
+        remedy = f"Set them earlier, or send this run with: instrument export {recorder.folder}"
         warn_once("export", f"nothing was exported: the OTEL_* variables were set after the first span. {remedy}")
         return False
-    if own.control is None:
-        return not own.exports
-    if own.exports and not own.want_sampler():
+    if recorder.control is None:
+        return not recorder.exports
+    if recorder.exports and not recorder.want_sampler():
         return False
-    with own.ledger.aside():
-        done = not own.exports or export_wait.for_export(own.control, own.place.folder, deadline, stall)
-        export_wait.print_for_children(own.control, own.place.folder)
+    with recorder.edges.aside():
+        done = not recorder.exports or export_wait.for_export(recorder.control, recorder.folder, deadline, stall)
+        export_wait.print_for_children(recorder.control, recorder.folder)
     return done
 
 
-def _finish_recorder(own: Recorder, deadline: float) -> None:
+def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     from instrument._control import board
     from instrument._kernel import process
 
-    own.writer.warn_if_deleted()
+    recorder.writer.warn_if_deleted()
     mark = process.status(os.getpid()).peak if process.proc_is_ours() else None
-    peak = max(own.ledger.process_peak, mark - own.writer.mapped if mark else 0)
-    own.learn(exited=True, peak_memory=peak or None)
-    if own.board is not None:
-        own.board.set_flag(board.EXITED)
-    if own.waits:
-        _flush_recorder(own, deadline, 0)
+    peak = max(recorder.edges.process_peak, mark - recorder.writer.mapped if mark else 0)
+    recorder.learn(exited=True, peak_memory=peak or None)
+    if recorder.board is not None:
+        recorder.board.set_flag(board.EXITED)
+    if recorder.waits:
+        _flush_recorder(recorder, deadline, 0)
     else:
-        copy_spool(own)
-    own.tidy_up()
+        copy_spool(recorder)
+    recorder.tidy_up()
 
 
 # Registered on import, so that it runs after the program's own handlers, which may still open spans.

@@ -1,0 +1,52 @@
+"""All that this process remembers between one span and the next, in one object."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from instrument._capture.core.hot import Switch
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+
+    from instrument._capture.monitor import ResourceMonitor
+    from instrument._capture.session.recorder import Recorder
+    from instrument._capture.session.root_process import RootProcess
+
+
+class Session(Switch):
+    """A forked child inherits it, except for what `current.after_fork` resets."""
+
+    def __init__(self) -> None:
+        self.recorder, self.off = None, False
+        self.recorders: list[Recorder] = []
+        """Every recorder that this process has started and not left, the one last used at the end."""
+        self.lock = threading.RLock()
+        """Held while the recorder changes. A fork waits for it: a child cannot finish another thread's import."""
+        self.starting = False
+        self.parent_records: bool | None = None
+        self.root_process: RootProcess | None = None
+        self.run_folders: dict[tuple[str, str | None], str] = {}
+        """By the `dir` and `run_id` settings. Remembered, so that a change of directory does not start a new run."""
+        self.unexported: set[str] = set()
+        """Folders whose runs are never exported, such as that of `testing.capture()`."""
+        self.monitors: dict[ResourceMonitor, Recorder] = {}
+
+        # A worker that runs another process's calls.
+        self.borrowed_settings: dict[str, Any] = {}
+        """Taken from the caller's carrier. Empty unless this process is in the caller's run."""
+        self.displaced_settings: dict[str, Any] = {}
+        self.has_own_run = False
+        self.bound_calls = 0
+        self.offered_variables: dict[str, str] = {}
+        self.taken_variables: dict[str, str] = {}
+        """Those of the offered `OTEL_*` variables that were put into the environment."""
+
+        # A client that submits tasks outside any span.
+        self.engine_roots: dict[tuple[str, str], Context] = {}
+        """The span that such tasks go under, by engine and run folder."""
+        self.engine_roots_lock = threading.Lock()
+
+
+session = Session()
