@@ -283,7 +283,7 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
                 inside.set()
                 threading.Event().wait()
         # Its frames must not keep the program's globals, and so the generator, alive.
-        scope = {"recorder": recorder, "inside": inside, "threading": threading}
+        scope = {"current_recorder": current_recorder, "inside": inside, "threading": threading}
         threading.Thread(target=type(stall)(stall.__code__, scope), daemon=True).start()
         inside.wait()
         """,

@@ -91,6 +91,10 @@ def connect(session: Switch, slow_path: Any) -> None:
     _session, _slow, _null = session, slow_path, slow_path.NULL_SPAN
 
 
+def _of_delegate(name: str) -> Any:
+    return property(lambda span: _slow.of_delegate(span, name))
+
+
 class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
@@ -258,42 +262,15 @@ class LiveSpan:
         return _slow.details_of(self).span_context(self)
 
     # What programs and processors read from an SDK span. A `__getattr__` would slow every span.
-
-    @property
-    def name(self) -> Any:
-        return _slow.of_delegate(self, "name")
-
-    @property
-    def attributes(self) -> Any:
-        return _slow.of_delegate(self, "attributes")
-
-    @property
-    def context(self) -> Any:
-        return _slow.of_delegate(self, "context")
-
-    @property
-    def parent(self) -> Any:
-        return _slow.of_delegate(self, "parent")
-
-    @property
-    def kind(self) -> Any:
-        return _slow.of_delegate(self, "kind")
-
-    @property
-    def resource(self) -> Any:
-        return _slow.of_delegate(self, "resource")
-
-    @property
-    def start_time(self) -> Any:
-        return _slow.of_delegate(self, "start_time")
-
-    @property
-    def status(self) -> Any:
-        return _slow.of_delegate(self, "status")
-
-    @property
-    def instrumentation_scope(self) -> Any:
-        return _slow.of_delegate(self, "instrumentation_scope")
+    name = _of_delegate("name")
+    attributes = _of_delegate("attributes")
+    context = _of_delegate("context")
+    parent = _of_delegate("parent")
+    kind = _of_delegate("kind")
+    resource = _of_delegate("resource")
+    start_time = _of_delegate("start_time")
+    status = _of_delegate("status")
+    instrumentation_scope = _of_delegate("instrumentation_scope")
 
     def is_recording(self) -> Any:
         return _slow.is_open(self)
