@@ -7,10 +7,11 @@ import os
 import time
 from typing import Literal, NamedTuple
 
-from instrument._journal import fate, layout, reader
+from instrument._journal import layout, reader
 from instrument._journal.model import State
+from instrument._recording.journal import journals
 
-Status = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
+RunStatus = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
 
 
 class Entry(NamedTuple):
@@ -18,7 +19,7 @@ class Entry(NamedTuple):
     path: str
     name: str | None
     """The program that started it."""
-    status: Status
+    status: RunStatus
     start_time: float | None
     duration: float | None
     processes: int
@@ -30,35 +31,30 @@ def describe(folder: str) -> Entry:
     for name in layout.names_in(folder):
         with contextlib.suppress(OSError):
             size += os.path.getsize(os.path.join(folder, name))
-    journals, states, killed = [], set(), False
     try:
-        for name, numbers in layout.journals(folder).items():
-            if name.startswith(layout.PROGRAM):
-                verdict = fate.judge(folder, reader.first_facts(folder, name, numbers[-1]))
-                journals.append(journal := reader.last_segment(folder, name, numbers))
-                journal.last_time = max(journal.last_time, verdict.time)
-                states.add(state := fate.state_of(journal.process, verdict))
-                killed = killed or (state == "dead" and bool(journal.open) and not journal.incomplete)
+        programs = [journal.skim() for journal in journals(folder, layout.PROGRAM)]
     except reader.NewerFormat:
-        journals = []
-    if not journals:
+        programs = []
+    if not programs:
         return Entry(os.path.basename(folder), folder, None, "unreadable", None, None, 0, size)
-    first = min((journal.process for journal in journals), key=lambda process: process.start_time or 1 << 63)
+    states = {journal.process.state for journal in programs}
+    killed = any(each.process.state == "dead" and each.open and not each.incomplete for each in programs)
+    first = min((journal.process for journal in programs), key=lambda process: process.start_time or 1 << 63)
     start = first.start_time
-    end = time.time_ns() if "running" in states else max(journal.last_time for journal in journals)
+    end = time.time_ns() if "running" in states else max(max(j.last_time, j.liveness.time) for j in programs)
     return Entry(
         os.path.basename(folder),
         folder,
         first.name,
-        _status(states, killed, {journal.process._fact("ending", "str") for journal in journals}),
+        _status(states, killed, {journal.facts.ending for journal in programs}),
         start and start / 1e9,
         start and max(0, end - start) / 1e9,
-        len(journals),
+        len(programs),
         size,
     )
 
 
-def _status(states: set[State], killed: bool, endings: set[str | None]) -> Status:
+def _status(states: set[State], killed: bool, endings: set[str | None]) -> RunStatus:
     """`endings` are what `instrument run` saw of its command."""
     if "running" in states:
         return "running"
@@ -70,8 +66,4 @@ def _status(states: set[State], killed: bool, endings: set[str | None]) -> Statu
 
 
 def is_running(folder: str) -> bool:
-    return any(
-        fate.judge(folder, reader.first_facts(folder, name, numbers[-1])).state == "running"
-        for name, numbers in layout.journals(folder).items()
-        if name.startswith(layout.PROGRAM)
-    )
+    return any(journal.judge() == "running" for journal in journals(folder, layout.PROGRAM))

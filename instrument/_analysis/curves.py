@@ -10,7 +10,7 @@ from itertools import accumulate
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary
-from instrument._journal.model import Process, Reading, Sample
+from instrument._journal.model import Process, Reading, Sample, facts_of
 from instrument._recording.run import Run
 
 _MOST_BINS, _FEWEST_BINS, _MOST_CELLS = 1000, 20, 100_000
@@ -47,7 +47,7 @@ class Allocation:
 
 
 @dataclass
-class Device:
+class GpuCurves:
     name: str
     held: bool = False
     """The run is known to use it. A `ResourceMonitor` also reads the GPUs of others."""
@@ -66,7 +66,7 @@ class Curves:
     """The width of a bin in seconds. Bin 0 begins with the run's first span."""
     allocations: list[Allocation]
     """The one with the highest peak first."""
-    devices: list[Device]
+    devices: list[GpuCurves]
 
 
 class _Gauge:
@@ -106,17 +106,17 @@ def trace(summary: Summary, run: Run) -> Curves:
     bins = max(_FEWEST_BINS, min(_MOST_BINS, _MOST_CELLS // max(1, len(summary.processes))))
     step = max(summary.duration, 1e-6) / bins
     gauges = {process.id: _Gauge(bins) for process in summary.processes}
-    shifts = {process.host: summary.shifts.get(process.id, 0) for process in summary.processes}
+    hosts = {process.host for process in summary.processes}
     previous: dict[str, Sample] = {}
     throttled: dict[str, tuple[float, float]] = {}
-    devices: dict[str, tuple[Device, _Gauge]] = {}
+    devices: dict[str, tuple[GpuCurves, _Gauge]] = {}
     monitored = False
     for item in run.samples():
         if isinstance(item, Sample):
             if (gauge := gauges.get(item.process_id)) is None:
                 continue
             before, previous[item.process_id] = previous.get(item.process_id), item
-            at = (item.time + summary.shifts.get(item.process_id, 0) - zero) / 1e9 / step
+            at = (item.time - zero) / 1e9 / step
             gauge.add(at, item.memory, cores_between(before, item) if before else None)
             if (total := item.throttled_time) is not None:
                 low, high = throttled.get(item.process_id, (total, total))
@@ -125,9 +125,9 @@ def trace(summary: Summary, run: Run) -> Curves:
             monitored = True
         else:
             key = str(item.values.get("uuid"))
-            device, gauge = devices.get(key) or devices.setdefault(key, (_device(item, len(shifts) > 1), _Gauge(bins)))
+            device, gauge = devices.get(key) or devices.setdefault(key, (_device(item, len(hosts) > 1), _Gauge(bins)))
             device.held = device.held or bool(item.values.get("process_memory"))
-            at = (item.time + shifts.get(item.host, 0) - zero) / 1e9 / step
+            at = (item.time - zero) / 1e9 / step
             gauge.add(at, _number(item, "memory_used"), _number(item, "utilization"))
     for device, gauge in devices.values():
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
@@ -150,10 +150,10 @@ def _number(reading: Reading, key: str) -> float | None:
     return value if isinstance(value, int | float) and 0 <= value < 1e30 else None
 
 
-def _device(reading: Reading, with_host: bool) -> Device:
+def _device(reading: Reading, with_host: bool) -> GpuCurves:
     numbers = (_number(reading, key) for key in ("index", "mig_index"))
     name = "GPU " + ":".join(f"{number:.0f}" for number in numbers if number is not None)
-    return Device(name + f" on {reading.host}" * with_host, memory_total=_number(reading, "memory_total"))
+    return GpuCurves(name + f" on {reading.host}" * with_host, memory_total=_number(reading, "memory_total"))
 
 
 def _allocations(summary: Summary) -> list[Allocation]:
@@ -162,15 +162,14 @@ def _allocations(summary: Summary) -> list[Allocation]:
     for process in summary.processes:
         # Slurm gives each rank a group of its own, below the job's, which holds the limit.
         apart = process.memory_limit and process.scheduler != "slurm"
-        key = hosts[process.id], process.memory_limit, process._fact("memory_cgroup", "str") if apart else None
+        key = hosts[process.id], process.memory_limit, facts_of(process).memory_cgroup if apart else None
         found.setdefault(key, Allocation(hosts[process.id], [])).processes.append(process)
     return list(found.values())
 
 
 def _ancestors(process: Process, by_pid: dict[int | None, list[Process]]) -> list[Process]:
     """Those that record. Their samples include this process."""
-    listed = process._facts.get("ancestors")
-    pids = [pid for pid in listed if isinstance(pid, int)] if isinstance(listed, list) else []
+    pids = [pid for pid in facts_of(process).ancestors or () if isinstance(pid, int)]
     pids += filter(None, [process.parent_pid])
     found: list[Process] = []
     seen = {process.pid}
@@ -210,7 +209,7 @@ def _fill_curves(allocation: Allocation, gauges: dict[str, _Gauge], ends: dict[P
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:
     table, own = summary.table, set(allocation.processes)
     peaks = [int(max(allocation.memory.values(), default=0))]
-    peaks += [process.peak_memory or 0 for process in own if not process._facts.get("wrapper")]
+    peaks += [process.peak_memory or 0 for process in own if not facts_of(process).wrapper]
     for process, rows in table.stretches:
         if process in own:
             usages = filter(None, map(table.usage, filter(table.tasks.__contains__, rows)))

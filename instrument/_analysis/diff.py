@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-Metric = Literal["time", "cpu", "memory"]
-METRICS: tuple[Metric, ...] = ("time", "cpu", "memory")
+Measure = Literal["time", "cpu", "memory"]
+METRICS: tuple[Measure, ...] = ("time", "cpu", "memory")
 Path = tuple[str, ...]
 _FIELDS = {"time": "time", "cpu": "cpu_time", "memory": "peak_memory"}
 
@@ -28,19 +28,19 @@ class Change(NamedTuple):
         return self.difference / self.before if self.difference is not None and self.before else None
 
 
-class Row(NamedTuple):
+class PathChange(NamedTuple):
     path: Path
     status: Literal["both", "new", "vanished"]
     counts: tuple[int, int]
-    changes: dict[Metric, Change]
+    changes: dict[Measure, Change]
 
 
 class Limit(NamedTuple):
     ratio: float
-    metrics: Iterable[Metric]
-    least: Mapping[Metric, float]
+    metrics: Iterable[Measure]
+    least: Mapping[Measure, float]
 
-    def exceeded(self, row: Row) -> list[Metric]:
+    def exceeded(self, row: PathChange) -> list[Measure]:
         found = []
         for metric in self.metrics:
             change = row.changes[metric]
@@ -56,11 +56,11 @@ def _number(holder: Any, *keys: str) -> float | None:
     return holder if type(holder) in (int, float) and abs(holder) < 1e30 and math.isfinite(holder) else None
 
 
-def _value(row: Any, metric: Metric) -> float | None:
+def _value(row: Any, metric: Measure) -> float | None:
     return _number(row, "total_time") if metric == "time" else _number(row, "usage", _FIELDS[metric])
 
 
-def _change(before: Any, after: Any, metric: Metric) -> Change:
+def _change(before: Any, after: Any, metric: Measure) -> Change:
     change = Change(_value(before, metric), _value(after, metric))
     deviations = [_number(row, "spread", _FIELDS[metric], "stdev") for row in (before, after)]
     calls = _number(before, "count")
@@ -77,13 +77,13 @@ def _by_path(rows: list[dict[str, Any]]) -> dict[Path, dict[str, Any]]:
     return {tuple(map(str, row["path"])): row for row in rows}
 
 
-def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[Row]:
+def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[PathChange]:
     """From the `spans` of two reports. In the order of the second run's tree, with vanished paths in their place."""
     old, new = _by_path(before), _by_path(after)
     order = {path: at for at, path in enumerate(dict.fromkeys([*new, *old]))}
     paths = sorted(order, key=lambda path: [order.get(path[:depth], 0) for depth in range(1, len(path) + 1)])
     return [
-        Row(
+        PathChange(
             path,
             "new" if path not in old else "vanished" if path not in new else "both",
             (int(_number(old.get(path), "count") or 0), int(_number(new.get(path), "count") or 0)),

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from instrument._analysis import totals
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.model import Process
+from instrument._journal.model import Process, facts_of
 from instrument._journal.usage import Usage
 from instrument._recording.table import Table
 
@@ -49,12 +49,12 @@ class Balance(NamedTuple):
 def host_names(processes: Iterable[Process]) -> dict[str, str]:
     """By process id. Hosts that share a name are told apart by their boot and pid namespace."""
     spaces: dict[str, dict[object, int]] = defaultdict(dict)
-    ordered = sorted(processes, key=lambda process: process.start_time or 0)
+    ordered = sorted(processes, key=lambda process: (facts_of(process).shift != 0, process.start_time or 0))
     for process in ordered:
         known = spaces[process.host or "?"]
-        known.setdefault(process._fact("pid_space", "str"), len(known) + 1)
+        known.setdefault(facts_of(process).pid_space, len(known) + 1)
     return {
-        process.id: host + (f" #{spaces[host][process._fact('pid_space', 'str')]}" if len(spaces[host]) > 1 else "")
+        process.id: host + (f" #{spaces[host][facts_of(process).pid_space]}" if len(spaces[host]) > 1 else "")
         for process in ordered
         for host in [process.host or "?"]
     }
@@ -64,7 +64,7 @@ def _members(summary: Summary, by: By) -> dict[str, list[int]]:
     table, hosts = summary.table, host_names(summary.processes)
     members: dict[str, list[int]] = defaultdict(list)
     for process, rows in table.stretches:
-        if process._facts.get("wrapper") or (by == "rank" and process.rank is None):
+        if facts_of(process).wrapper or (by == "rank" and process.rank is None):
             continue
         name = {"rank": str(process.rank), "host": hosts[process.id]}.get(by)
         if name is not None or not table.engine_tasks:

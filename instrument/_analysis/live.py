@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from instrument._journal import fate, layout, reader
-from instrument._journal.model import Process, Reading, Sample, Span
+from instrument._journal.model import Process, Reading, Sample, Span, notes_of
+from instrument._journal.reader import Item
+from instrument._recording.journal import Journal, journals
 
 _RATE_OVER_NS = 1_000_000_000
 _FRESH_NS = 10_000_000_000
@@ -32,31 +34,25 @@ class Live:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._journals: dict[str, reader.Journal] = {}
-        self._over: set[str] = set()
+        self._journals: dict[str, Journal] = {}
+        self._seen: set[str] = set()
         self._samples: dict[str, deque[Sample]] = defaultdict(deque)
         self._gpus: dict[object, Reading] = {}
 
     def look(self) -> list[Activity]:
         found = []
-        for name, numbers in sorted(layout.journals(self.folder).items(), reverse=True):  # Samplers come first.
-            if name in self._over:
+        self._journals |= {journal.name: journal for journal in journals(self.folder, skip=self._seen)}
+        self._seen.update(self._journals)
+        for journal in sorted(self._journals.values(), key=lambda journal: journal.is_program):  # Samplers first.
+            if journal.judge() == "dead":
+                del self._journals[journal.name]
                 continue
-            process = reader.first_facts(self.folder, name, numbers[-1])
-            verdict = fate.judge(self.folder, process)
-            if verdict.state == "dead":
-                self._over.add(name)
-                self._journals.pop(name, None)
-                continue
-            journal = self._journals.setdefault(name, reader.Journal(self.folder, name))
-            # Each segment restates the open spans. A sampler's last may have only just begun.
-            for item in journal.read(numbers[-2:] if name.startswith(layout.SAMPLER) else numbers[-1:]):
+            for item in _latest(journal):
                 if isinstance(item, Sample):
                     self._remember(item)
                 elif isinstance(item, Reading) and item.kind == "gpu":
                     self._gpus[str(item.values.get("uuid"))] = item
-            journal.process.state = fate.state_of(journal.process, verdict)
-            if name.startswith(layout.PROGRAM) and journal.process.state != "exited":
+            if journal.is_program and journal.process.state in ("running", "unknown"):
                 found += self._activities(journal)
         return sorted(found, key=lambda one: (one.span is None, one.span.start_time if one.span else 0))
 
@@ -66,7 +62,7 @@ class Live:
         while len(recent) > 2 and recent[1].time <= sample.time - _RATE_OVER_NS:
             recent.popleft()
 
-    def _activities(self, journal: reader.Journal) -> list[Activity]:
+    def _activities(self, journal: Journal) -> list[Activity]:
         process, recent, now = journal.process, self._samples[journal.name], time.time_ns()
         cores = memory = gpu_memory = busy = None
         # Another host's clock may differ, so only our own samples can be told to be stale.
@@ -81,11 +77,16 @@ class Live:
                     gpu_memory = (gpu_memory or 0) + own
                     if isinstance(utilization := reading.values.get("utilization"), int | float):
                         busy = max(busy or 0.0, utilization)
-        parents = {span._parent for span in journal.open.values()}
+        parents = {span.parent_id for span in journal.open.values()}
         leaves = [span for span in journal.open.values() if span.span_id not in parents]
         rows = [(_task_above(span, journal), span) for span in leaves] or [(None, None)]  # type: ignore[list-item]
         old = age / 1e9 if memory is not None and age >= _FRESH_NS else 0.0
         return [Activity(process, task, span, cores, memory, gpu_memory, busy, old) for task, span in rows]
+
+
+def _latest(journal: Journal) -> Iterator[Item]:
+    # Each segment restates the open spans. A sampler's last may have only just begun.
+    return journal.read(lambda number: not journal.is_program and number == journal.segments[-2])
 
 
 def cores_between(earlier: Sample, later: Sample) -> float | None:
@@ -96,10 +97,10 @@ def cores_between(earlier: Sample, later: Sample) -> float | None:
     return max(0.0, c + d - a - b) / (later.time - earlier.time) * 1e9
 
 
-def _task_above(span: Span, journal: reader.Journal) -> Span | None:
+def _task_above(span: Span, journal: Journal) -> Span | None:
     link: Span | None = span
     for _ in journal.open:
-        if link is None or link._notes.first is not None:
+        if link is None or notes_of(link).first is not None:
             return link
-        link = journal.open.get(link._parent)
+        link = journal.open.get(link.parent_id or 0)
     return None

@@ -9,9 +9,8 @@ from itertools import compress, repeat
 from typing import Any
 
 from instrument._analysis import totals
-from instrument._journal.model import Process, Span
+from instrument._journal.model import Process, Span, facts_of
 from instrument._journal.usage import Usage
-from instrument._recording import clocks
 from instrument._recording.run import Progress, Run
 from instrument._recording.table import Table
 
@@ -89,10 +88,7 @@ class Summary:
     row_of: dict[int, int]
     """The row of each span that is a parent, by its id."""
     shifts: dict[str, int]
-    """Nanoseconds that were added to the times of a process whose host's clock is off, by the process's id.
-
-    They are in `table` already. Add them to the times of samples and marks.
-    """
+    """Nanoseconds that were added to the times of a process whose host's clock is off, by the process's id."""
 
     @property
     def start_time(self) -> int | None:
@@ -107,8 +103,8 @@ def summarize(
     run: Run, progress: Progress | None = None, visit: Callable[[int, Span], None] | None = None, *, marks: bool = False
 ) -> Summary:
     table = Table(run.spans(marks=marks, progress=progress), visit)
-    row_of = _rows_of_parents(table)
-    shifts = clocks.align(table, row_of)
+    row_of = table.rows_of_parents()
+    shifts = {process.id: shift for process in run.processes if (shift := facts_of(process).shift)}
     root = Node("", None)
     parents = array("i", map(row_of.get, table.parents, repeat(-1)))
     nodes = _place(table.names, parents, root)
@@ -121,11 +117,6 @@ def summarize(
     for node in {nodes[row] for row in table.tasks}:
         node.usage = totals.combine(filter(None, map(table.usage, node.rows)))
     return Summary(run.id, run.folder, table, root, nodes, run.processes, run.dropped, run.problems, row_of, shifts)
-
-
-def _rows_of_parents(table: Table) -> dict[int, int]:
-    wanted = set(table.parents) - {0}
-    return {table.ids[row]: row for row in compress(range(len(table)), map(wanted.__contains__, table.ids))}
 
 
 def _place(names: list[str], parents: array[int], root: Node) -> list[Node]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from instrument import _settings
 from instrument._analysis import diff
-from instrument._analysis.diff import METRICS, Limit, Metric
+from instrument._analysis.diff import METRICS, Limit, Measure
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
@@ -33,15 +33,15 @@ def _percentage(text: str) -> float:
     return value / 100
 
 
-def _metrics(text: str) -> list[Metric]:
-    known: dict[str, Metric] = {"total_time": "time", "cpu_time": "cpu", "peak_memory": "memory"}
+def _metrics(text: str) -> list[Measure]:
+    known: dict[str, Measure] = {"total_time": "time", "cpu_time": "cpu", "peak_memory": "memory"}
     try:
         return [(known | {m: m for m in METRICS})[name.strip().lower()] for name in text.split(",")]
     except KeyError:
         raise ValueError("expected time, cpu or memory") from None
 
 
-def _least_change(text: str) -> dict[Metric, float]:
+def _least_change(text: str) -> dict[Measure, float]:
     # Here a bare M is memory. Minutes are "min".
     if re.search(r"(b|[kmgt]i?)$", text.strip(), re.IGNORECASE):
         return {"memory": _settings.parse_size(text)}

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from instrument._control.rendezvous import Control
-from instrument._guard import warn_once
+from instrument._guard import Restarts, warn_once
 from instrument._journal import layout
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
@@ -73,17 +73,13 @@ def ensure_sampler(control: Control) -> bool:
         if not elected:
             return True
         last = layout.read_json(path)
-        since = time.monotonic() - last.get("time", -1e9)
-        failures = last.get("failures", -1) + 1 if since < 60 else 0
-        booting = not last.get("ready", True)
-        if booting and since < _BOOT_TIME:
+        if is_booting(control):
             return True
-        if booting:
+        if not last.get("ready", True):
             warn_once("sampler", "the sampler did not start. See why with: instrument doctor")
-        # The first few replacements come at once. A sampler that keeps dying is restarted less and less often.
-        if failures > 3 and since < min(2.0 ** (failures - 4), 30):
+        if not (now := Restarts(last.get("time", -1e9), last.get("failures", 0)).due(time.monotonic())):
             return False
-        layout.write_json(path, {"time": time.monotonic(), "failures": failures, "ready": False})
+        layout.write_json(path, now._asdict() | {"ready": False})
         _spawn(python, control)
     return True
 

@@ -19,10 +19,11 @@ from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
 from instrument._export.spans import cursor
 from instrument._export.spans.shipper import Shipper
-from instrument._journal import fate, layout, reader
+from instrument._journal import layout
 from instrument._journal.attributes import Value
-from instrument._journal.model import Process, Span
+from instrument._journal.model import Span
 from instrument._kernel import process as kernel
+from instrument._recording.journal import Journal, journals
 from instrument._settings import exporting, variable
 
 _NAP = 0.04
@@ -111,11 +112,10 @@ class Follower:
     def _catch_up(self, began: float) -> bool:
         """Send what had ended by `began`. False if it was cut short."""
         watched = progress.watched(self._control)
-        journals = layout.journals(self._folder)
-        self._discover(journals)
+        self._discover()
         busy = list(self._shippers.values())
         for shipper in busy:
-            shipper.look(journals.get(shipper.name, []) if shipper.name in watched else None)
+            shipper.look(alive=shipper.name in watched)
         # In turn, so that one busy process does not hold up the others.
         while busy:
             busy = [shipper for shipper in busy if self._ship(shipper)]
@@ -131,16 +131,13 @@ class Follower:
         self._report()
         return True
 
-    def _discover(self, journals: dict[str, list[int]]) -> None:
-        self._passed &= journals.keys()
-        for name, numbers in journals.items():
-            if name.startswith(layout.PROGRAM) and name not in self._passed and self._destinations:
-                facts = reader.first_facts(self._folder, name, numbers[-1])._facts
-                if facts:
-                    self._passed.add(name)
-                ours = facts.get("pid_space") == kernel.pid_space() and facts.get("exports")
-                if ours and not cursor.is_copy(self._folder, name) and not cursor.load(self._folder, name).complete:
-                    self._shippers[name] = Shipper(self._folder, name, self._destinations)
+    def _discover(self) -> None:
+        self._passed &= layout.journals(self._folder).keys()
+        for journal in journals(self._folder, layout.PROGRAM, skip=self._passed) if self._destinations else ():
+            if journal.facts.pid_space:
+                self._passed.add(journal.name)
+            if journal.facts.pid_space == kernel.pid_space() and _is_ours_to_send(journal):
+                self._shippers[journal.name] = Shipper(journal, self._destinations)
 
     def _ship(self, shipper: Shipper, *, own: bool = True) -> bool:
         """Whether there may be more to send."""
@@ -169,19 +166,14 @@ class Follower:
 
         It pauses after each step, so that the live run comes first.
         """
-        services = {resource.service(process) for process in _exporting_processes(self._folder)}
+        programs = journals(self._folder, layout.PROGRAM)
+        services = {resource.service(journal.process) for journal in programs if journal.facts.exports}
         for folder in layout.runs(os.path.dirname(self._folder)) if self._destinations else ():
-            for process in _exporting_processes(folder, unfinished=True):
-                if (
-                    resource.service(process) not in services
-                    or process.id in self._passed
-                    or cursor.is_copy(folder, process.id)
-                ):
-                    continue
+            for journal in filter(_is_ours_to_send, journals(folder, layout.PROGRAM, skip=self._passed)):
                 # From another pid namespace its state is unknown. The journal's lock makes it safe to try.
-                state = fate.judge(folder, process).state
-                if state == "dead" or (state == "unknown" and folder != self._folder):
-                    shipper = Shipper(folder, process.id, self._destinations)
+                over = ("dead",) if folder == self._folder else ("dead", "unknown")
+                if resource.service(journal.process) in services and journal.judge() in over:
+                    shipper = Shipper(journal, self._destinations)
                     shipper.look()
                     while self._ship(shipper, own=False):
                         yield
@@ -210,10 +202,6 @@ class Follower:
             progress.write(self._control, self._progress)
 
 
-def _exporting_processes(folder: str, *, unfinished: bool = False) -> list[Process]:
-    return [
-        process
-        for name, numbers in layout.journals(folder).items()
-        if name.startswith(layout.PROGRAM) and not (unfinished and cursor.load(folder, name).complete)
-        if (process := reader.first_facts(folder, name, numbers[-1]))._facts.get("exports")
-    ]
+def _is_ours_to_send(journal: Journal) -> bool:
+    where = journal.folder, journal.name
+    return bool(journal.facts.exports) and not cursor.is_copy(*where) and not cursor.load(*where).complete

@@ -15,13 +15,14 @@ from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
 from instrument._export.spans import cursor
 from instrument._export.spans.shipper import Scope, Shipper
-from instrument._journal import layout, reader
+from instrument._journal import layout
+from instrument._recording.journal import journals
 from instrument._recording.run import Run
 
 # How long to go on trying without getting anywhere: a backend that is busy, and one that is not there.
 _PATIENCE, _PATIENCE_IF_DOWN = 30.0, 2.0
 
-Progress = Callable[[int, int, int], None]
+OnProgress = Callable[[int, int, int], None]
 """Gets the segments done, all of them, and the spans accepted so far."""
 
 
@@ -38,7 +39,8 @@ class Result:
     problems: list[str] = field(default_factory=list)
 
 
-def export(folder: str, *, everything: bool, console: Console, progress: Progress) -> Result:
+def export(folder: str, *, everything: bool, console: Console, progress: OnProgress) -> Result:
+    Run(folder)  # It refuses a newer format.
     result, optional = Result(), metrics_are_optional()
     scope: Scope = "all" if everything else "unsent"
     given_up = False
@@ -71,25 +73,26 @@ def _attempts(ship: Callable[[], Outcome | None], *, patient: bool = True) -> It
 
 
 def _export_spans(
-    folder: str, targets: Sequence[Destination], scope: Scope, progress: Progress, result: Result
+    folder: str, targets: Sequence[Destination], scope: Scope, progress: OnProgress, result: Result
 ) -> bool:
     """True if it gave up on the backend."""
-    journals = Run(folder).journals(layout.PROGRAM)
-    done, total, given_up = 0, sum(map(len, journals.values())), False
+    programs = journals(folder, layout.PROGRAM)
+    done, total, given_up = 0, sum(len(journal.segments) for journal in programs), False
     progress(done, total, 0)
-    for name, numbers in journals.items():
-        if scope == "all" or not cursor.load(folder, name).complete:
-            shipper = Shipper(folder, name, targets, scope)
+    for journal in programs:
+        numbers = journal.segments.copy()
+        if scope == "all" or not cursor.load(folder, journal.name).complete:
+            shipper = Shipper(journal, targets, scope)
             shipper.look()
             for outcome in () if given_up else _attempts(shipper.ship):
                 given_up = outcome.kind == "retry"
                 result.reason = result.reason if outcome.kind == "too_large" else outcome.reason or result.reason
-                read = sum(number < shipper.journal.position[0] for number in numbers)
+                read = sum(number < journal.position[0] for number in numbers)
                 progress(done + read, total, result.accepted + shipper.accepted)
             result.accepted += shipper.accepted
             result.unsent += shipper.rejected + shipper.count_unsent()
             result.dropped += shipper.dropped
-            result.problems += shipper.journal.problems
+            result.problems += journal.problems
             result.unnoted |= shipper.unnoted and shipper.accepted > 0
         done += len(numbers)
         progress(done, total, result.accepted)
@@ -99,11 +102,8 @@ def _export_spans(
 def _export_metrics(
     folder: str, targets: Sequence[MetricDestination], scope: Scope, result: Result, *, patient: bool
 ) -> None:
-    journals = Run(folder).journals(layout.PROGRAM) if targets else {}
-    hosts = {
-        reader.first_facts(folder, name, numbers[-1])._fact("pid_space", "str") for name, numbers in journals.items()
-    }
-    for pid_space in sorted(hosts - {None}):
+    hosts = {journal.facts.pid_space for journal in journals(folder, layout.PROGRAM)} if targets else ()
+    for pid_space in sorted(filter(None, hosts)):
         with metrics.sole_sender(folder, pid_space) as held:
             if not held:
                 continue  # A live exporter has them.

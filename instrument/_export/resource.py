@@ -10,13 +10,13 @@ from opentelemetry.version import __version__ as api_version
 
 from instrument._export.otlp.endpoint import pairs
 from instrument._journal.attributes import Scalar
-from instrument._journal.model import Process
+from instrument._journal.model import Process, facts_of
 from instrument._settings import variable
 
 
 def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
     """The variables that the process ran under come before those of whoever exports it later."""
-    created = None
+    created, facts = None, facts_of(process)
     if process.start_time is not None and 0 < process.start_time < 1 << 62:
         moment = datetime.datetime.fromtimestamp(process.start_time / 1e9, datetime.timezone.utc)
         created = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
@@ -36,7 +36,7 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
         "process.executable.path": process.executable,
         "process.working_directory": process.working_directory,
         "process.owner": process.user,
-        "process.runtime.version": process._fact("python", "str"),
+        "process.runtime.version": facts.python,
         "instrument.run.id": run_id,
         "instrument.scheduler": process.scheduler,
         "instrument.job.id": process.job_id,
@@ -50,11 +50,10 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
     }
     for listed, service in (
         (variable("OTEL_RESOURCE_ATTRIBUTES"), variable("OTEL_SERVICE_NAME")),
-        (process._fact("resource", "str"), process._fact("service", "str")),
+        (facts.resource, facts.service),
     ):
         found |= pairs(listed or "") | ({"service.name": service} if service else {})
-    provided = process._facts.get("provider_resource")
-    for key, value in provided.items() if isinstance(provided, dict) else ():
+    for key, value in (facts.provider_resource or {}).items():
         if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63):
             found[key] = value
     return {_carriable(k): _carriable(v) if isinstance(v, str) else v for k, v in found.items() if v is not None}
@@ -77,5 +76,5 @@ def _carriable(text: str) -> str:
 
 def service(process: Process) -> tuple[object, ...]:
     """What makes two runs the same service: its name, or failing that the program's."""
-    named = process._facts.get("service") or pairs(process._fact("resource", "str") or "").get("service.name")
+    named = facts_of(process).service or pairs(facts_of(process).resource or "").get("service.name")
     return (named,) if named else (process.name, process.working_directory)

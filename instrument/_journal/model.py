@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,7 +14,38 @@ from instrument._journal.attributes import Value
 from instrument._journal.usage import Usage
 
 State = Literal["running", "exited", "dead", "unknown"]
-_KINDS: dict[str, tuple[type, ...]] = {"str": (str,), "int": (int,), "float": (int, float), "bool": (bool,)}
+_KINDS: dict[str, Any] = {
+    "str": (str,),
+    "int": (int,),
+    "float": (int, float),
+    "bool": (bool,),
+    "list": (list,),
+    "dict": (dict,),
+}
+
+
+@dataclass
+class Facts:
+    """What a process recorded about itself for our own use. The public facts are the fields of `Process`."""
+
+    pid_space: str | None = None
+    start: int | None = None
+    """In clock ticks after boot."""
+    ancestors: list[object] | None = None
+    python: str | None = None
+    service: str | None = None
+    resource: str | None = None
+    provider_resource: dict[str, object] | None = None
+    memory_cgroup: str | None = None
+    oom_kills: int | None = None
+    exports: bool | None = None
+    exited: bool | None = None
+    wrapper: bool | None = None
+    """It is `instrument run`, whose own memory is not the job's."""
+    ending: str | None = None
+    """How the command of `instrument run` ended, if not well."""
+    shift: int = 0
+    """Not recorded: the nanoseconds that were added to its times, because they were impossible as they stood."""
 
 
 @dataclass(eq=False)
@@ -43,25 +75,25 @@ class Process:
     rank: int | None = None
     worker: str | None = None
     threads: dict[int, str] = field(default_factory=dict, repr=False)
-    _facts: dict[str, Any] = field(default_factory=dict, repr=False)
-
-    def _learn(self, facts: Mapping[str, Any]) -> None:
-        self._facts.update(facts)
-        for name, kind in _FACT_KINDS.items():
-            if name in facts:
-                setattr(self, name, self._fact(name, kind))
-
-    def _fact(self, name: str, kind: str) -> Any:
-        """A recorded fact, if it has the type that it should: a recording may come from anywhere."""
-        value: Any = self._facts.get(name)
-        if type(value) not in _KINDS[kind]:
-            return None
-        if kind == "str":
-            return value.encode(errors="backslashreplace").decode()
-        return value if abs(value) < 1 << 63 else None
+    _facts: Facts = field(default_factory=Facts, repr=False)
 
 
-_FACT_KINDS = {f.name: str(f.type).split()[0] for f in dataclasses.fields(Process) if f.default is None}
+def _kinds(holder: type) -> dict[str, tuple[type, ...]]:
+    declared = (each for each in dataclasses.fields(holder) if each.default is None)
+    return {each.name: _KINDS[re.split(r"\W", str(each.type))[0]] for each in declared}
+
+
+_PUBLIC_FACTS, _PRIVATE_FACTS = _kinds(Process), _kinds(Facts)
+
+
+def learn(process: Process, recorded: Mapping[str, Any]) -> None:
+    """Take in recorded facts. One of the wrong type is unknown: a recording may come from anywhere."""
+    for holder, kinds in ((process, _PUBLIC_FACTS), (process._facts, _PRIVATE_FACTS)):
+        for name in kinds.keys() & recorded.keys():
+            value = recorded[name]
+            if type(value) not in kinds[name] or (isinstance(value, int | float) and not abs(value) < 1 << 63):
+                value = None
+            setattr(holder, name, value.encode(errors="backslashreplace").decode() if type(value) is str else value)
 
 
 class Event(NamedTuple):
@@ -260,13 +292,34 @@ class Span:
             notes.usage = usage.from_numbers(format.parse_numbers(notes.used, len(usage.FIELDS)))
         return notes.usage
 
-    def _edge(self, edge: tuple[int, bytes] | None) -> Sample | None:
-        """The counters that a task read as it began or ended."""
-        if edge is None:
-            return None
-        values = format.parse_numbers(edge[1], len(SAMPLE_NUMBERS))
-        return sample_from_numbers(self.process.id, edge[0], values)
-
     def __repr__(self) -> str:
         fate = " (killed)" if self.killed else "" if self.ended else f" ({self._notes.fate})"
         return f"<Span {self.name!r}{fate} {self.duration:.6f} s>"
+
+
+# `Span` and `Process` are public, so what only we need of them is reached through these.
+
+
+def facts_of(process: Process) -> Facts:
+    return process._facts
+
+
+def notes_of(span: Span) -> Notes:
+    return span._notes
+
+
+def flags_of(span: Span) -> int:
+    return span._flags
+
+
+def head_of(span: Span) -> tuple[int, int, int, int, bool]:
+    """The halves of its trace id, its parent's id or 0, its flags, and whether it has attributes or notes."""
+    return span._high, span._low, span._parent, span._flags, bool(span._encoded) or span._notes is not NO_NOTES
+
+
+def edges_of(span: Span) -> list[Sample | None]:
+    """The counters that a task read as it began, and as it ended."""
+    return [
+        edge and sample_from_numbers(span.process.id, edge[0], format.parse_numbers(edge[1], len(SAMPLE_NUMBERS)))
+        for edge in (span._notes.first, span._notes.final)
+    ]

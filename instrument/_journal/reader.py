@@ -1,17 +1,18 @@
-"""Reads one journal, whether its process is long gone or still writing. Every view reads through this."""
+"""Parses the segments of one journal, whether its process is long gone or still writing."""
 
 from __future__ import annotations
 
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from zlib import crc32
 
 from instrument._errors import InstrumentError
 from instrument._journal import attributes, format, layout, model
 from instrument._journal.format import BEGIN, BEGIN_HEAD, END, HEAD, SMALLEST, WHOLE
 from instrument._journal.model import NO_NOTES, Event, Link, Mark, Process, Reading, Sample, Span
+from instrument._kernel.refusals import tolerated
 
 Item = Span | Mark | Sample | Reading
 Position = tuple[int, int]
@@ -33,7 +34,7 @@ class NewerFormat(InstrumentError):
         return InstrumentError, self.args
 
 
-class Journal:
+class Reader:
     def __init__(self, folder: str, name: str) -> None:
         self.folder = folder
         self.name = name
@@ -45,17 +46,18 @@ class Journal:
         self.incomplete = False
         """Part of the latest segment is missing, so a span that is open here may well have ended."""
         self.clock_ahead = 0
-        """How far its host's wall clock was found to be ahead of the run's. Times are corrected by this."""
+        """How far its host's wall clock is ahead of the run's. Every time is corrected by this."""
         self._number = self._at = 0
         self._done = True
         self._wall_offset: int | None = None
         self._ended = self._missing = self._lost = 0
         self._doubtful: dict[int, Span] = {}
         self._followed = False
+        self._threads: dict[int, int] = {}
 
     @property
     def position(self) -> Position:
-        """Just past the last record that `read` has dealt with."""
+        """Just past the last record that was read."""
         return self._number, self._at
 
     @property
@@ -63,7 +65,18 @@ class Journal:
         """Spans that ended and are not in what was read: retention, damage or a full disk took them."""
         return self._missing + self._lost
 
-    def read(self, numbers: list[int]) -> Iterator[Item]:
+    def peek(self, number: int) -> Process:
+        """Learn the facts that a segment opens with, without reading the rest of it."""
+        path = layout.segment_path(self.folder, self.name, number)
+        with tolerated():
+            data = layout.read_file(path, 4096, format.RECORDS_AT)
+            if len(data) >= HEAD.size and len(data) < (size := HEAD.unpack_from(data)[2]) <= format.MAX_RECORD:
+                data = layout.read_file(path, size, format.RECORDS_AT)
+            if (size := format.whole_size(data, 0)) and data[0] == format.PROCESS:
+                self._other(format.PROCESS, 0, 0, 0, data[HEAD.size : size - 4])
+        return self.process
+
+    def read_segments(self, numbers: list[int], progress: Callable[[], object] | None = None) -> Iterator[Item]:
         """What has been written since the last call, given the segments that there are now.
 
         A span comes when it ends. Those that have not ended are in `open`.
@@ -73,6 +86,8 @@ class Journal:
         for number in numbers:
             if number > self._number:
                 yield from self._begin_segment(number, sealed=number != numbers[-1])
+                if progress:
+                    progress()
 
     def _begin_segment(self, number: int, sealed: bool) -> Iterator[Item]:
         whole_so_far, end = not self.incomplete and number == self._number + 1, self._at
@@ -84,8 +99,6 @@ class Journal:
             return self._unreadable(error)
         if header is None and self._wall_offset is None:
             return  # With no anchor, its times mean nothing.
-        if self._wall_offset is None:
-            self.clock_ahead = _clock_ahead(self.folder, first_facts(self.folder, self.name, number))
         size, self._wall_offset, spans_before, previous_end = header or (0, self._wall_offset, 0, 0)
         if whole_so_far and end < previous_end:
             self._problem(f"lacks its records from offset {end}", previous)
@@ -171,7 +184,7 @@ class Journal:
 
     def _records(self, data: bytes, base: int) -> Iterator[Item]:
         """The hot loop of every report and export: spans are dealt with inline."""
-        open_spans, doubtful, process = self.open, self._doubtful, self.process
+        open_spans, doubtful, process, threads = self.open, self._doubtful, self.process, self._threads
         offset = (self._wall_offset or 0) - self.clock_ahead
         read_head, read_begin, new = HEAD.unpack_from, BEGIN_HEAD.unpack_from, Span.__new__
         names: dict[bytes, str] = {}
@@ -197,7 +210,7 @@ class Journal:
                         span.span_id = subject
                         span.start_time = time + offset
                         span.process = process
-                        span.thread = thread
+                        span.thread = threads.get(thread, thread) if threads else thread
                         span._parent = parent
                         span._high = high
                         span._low = low
@@ -245,12 +258,11 @@ class Journal:
                 "host" if kind == format.HOST else "gpu", self.process.host, time, layout.parse_json(payload)
             )
         if kind == format.PROCESS:
-            self.process._learn(facts := layout.parse_json(payload))
+            model.learn(self.process, facts := layout.parse_json(payload))
             if "start_time" in facts and self.process.start_time is not None:
                 self.process.start_time -= self.clock_ahead
         elif kind == format.THREAD:
-            if len(self.process.threads) < _MAX_THREADS:
-                self.process.threads[subject] = payload[: format.MAX_NAME].decode(errors="replace")
+            self._name_thread(subject, payload[: format.MAX_NAME].decode(errors="replace"))
         elif span := self.open.get(subject):
             if kind == format.FIRST and not payload:
                 span._annotate().shares |= flags
@@ -266,11 +278,13 @@ class Journal:
                 return _note(span, kind, flags, time, text, attributes.decode(payload[text_end:]))
         return None
 
-
-def _clock_ahead(folder: str, process: Process) -> int:
-    space = process._fact("pid_space", "str") or ""
-    ahead = layout.read_json(os.path.join(folder, f"clock.{space}.json")).get("ahead") if space.isalnum() else 0
-    return ahead if type(ahead) is int and abs(ahead) < 1 << 62 else 0
+    def _name_thread(self, ident: int, name: str) -> None:
+        """The system reuses the id of a thread that has ended, so a later thread gets a count above its 48 bits."""
+        names, key = self.process.threads, self._threads.get(ident, ident)
+        if names.get(key, name) != name:
+            key = self._threads[ident] = ident + (len(names) << 48)
+        if len(names) < _MAX_THREADS:
+            names[key] = name
 
 
 def _find_record(data: bytes, start: int, budget: int) -> tuple[int, int]:
@@ -318,28 +332,6 @@ def _note(span: Span, kind: int, flags: int, time: int, text: str, values: dict[
         if flags & format.MARK:
             return Mark(text, time, values, span.span_id, span.process, span.thread)
     return None
-
-
-def last_segment(folder: str, name: str, numbers: list[int]) -> Journal:
-    """A journal read from its last segment alone, which has the process's facts and its open spans."""
-    journal = Journal(folder, name)
-    for _ in journal.read(numbers[-1:]):
-        pass
-    return journal
-
-
-def first_facts(folder: str, name: str, number: int) -> Process:
-    """The facts that a segment opens with, without reading the rest of it."""
-    process, path = Process(name), layout.segment_path(folder, name, number)
-    try:
-        data = layout.read_file(path, 4096, format.RECORDS_AT)
-        if len(data) >= HEAD.size and len(data) < (size := HEAD.unpack_from(data)[2]) <= format.MAX_RECORD:
-            data = layout.read_file(path, size, format.RECORDS_AT)
-    except OSError:
-        return process
-    if (size := format.whole_size(data, 0)) and data[0] == format.PROCESS:
-        process._learn(layout.parse_json(data[HEAD.size : size - 4]))
-    return process
 
 
 def count_spans(folder: str, name: str, number: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
 
 from instrument._guard import warn_once
 from instrument._journal import format, layout
@@ -15,10 +14,9 @@ _PATIENCE = 2.0
 
 
 class Spool:
-    def __init__(self, local: str, folder: str, max_size: int, warn: Callable[[str, str], None] = warn_once) -> None:
+    def __init__(self, local: str, folder: str, max_size: int) -> None:
         self._local = local
         self._folder = folder
-        self._warn = warn
         self._retention = Retention(os.path.dirname(folder), max_size)
         self._copied: dict[str, tuple[int, int, bytes]] = {}
 
@@ -39,7 +37,7 @@ class Spool:
         except OSError as error:
             if not os.path.isdir(self._local):
                 return True
-            self._warn(
+            warn_once(
                 "disk",
                 f"cannot copy the recording to {self._folder} ({error.strerror}), so the rest of it is in "
                 f"{self._local}. Free some space or set INSTRUMENT_DIR.",
@@ -48,7 +46,7 @@ class Spool:
         return True
 
     def _start_again(self) -> None:
-        self._warn("disk", f"{self._folder} was deleted while recording; earlier spans are gone.")
+        warn_once("disk", f"{self._folder} was deleted while recording; earlier spans are gone.")
         self._copied.clear()
         layout.remake_run(self._folder)
 

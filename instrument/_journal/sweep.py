@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from instrument._journal import fate, format, layout, reader
+from instrument._journal import format, layout, liveness, reader
 from instrument._journal.layout import BLOCK, whole_blocks
 from instrument._journal.model import State
 from instrument._kernel.locks import locked
@@ -71,7 +71,7 @@ class _Run:
             if not journal.segments:
                 continue
             last = journal.segments[-1]
-            journal.state = fate.judge(self.folder, reader.first_facts(self.folder, name, last.number)).state
+            journal.state = liveness.judge(self.folder, reader.Reader(self.folder, name).peek(last.number)).state
             cursor = layout.cursor_path(self.folder, name)
             complete = exports and layout.read_json(cursor).get("complete") is True
             if journal.state == "unknown" and (complete or time.time() - last.written > _ABANDONED):

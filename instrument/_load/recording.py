@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from instrument._journal.model import Mark, Process, Reading, Sample, Span
+from instrument._journal.model import Mark, Process, Reading, Sample, Span, edges_of
 from instrument._load import rows
 from instrument._recording.run import Progress, Run
 
@@ -69,7 +69,7 @@ class Recording:
         """Every sample of the run, or those of one task between its first record and its final one."""
         if task is None:
             return sorted((s for samples in self._sampled[0].values() for s in samples), key=lambda s: s.time)
-        first, final = task._edge(task._notes.first), task._edge(task._notes.final)
+        first, final = edges_of(task)
         samples = self._sampled[0].get(task.process.id, [])
         start = bisect.bisect_left(samples, first.time if first else task.start_time, key=lambda s: s.time)
         end = bisect.bisect_right(samples, final.time if final else task.end_time, key=lambda s: s.time)

@@ -1,50 +1,61 @@
-"""Puts the spans of hosts whose clocks differ into an order that can have happened.
+"""The one correction for hosts whose clocks differ. It is applied as a journal is read, so all readers agree.
 
-Each host stamps its spans by its own wall clock, and a host is moved only when its times are impossible: a span
-began before its parent on another host, or an engine's tasks began after the program that submitted them ended.
+Where an engine's connection measured a host's clock, its note is subtracted. Beyond that a host is moved only when
+its times are impossible: a span began before its parent on another host, or an engine's tasks began after the
+program that submitted them ended.
 """
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 
-from instrument._journal.model import Process
+from instrument._journal import layout
+from instrument._journal.model import Process, facts_of
 from instrument._recording.table import Table
 
 Clock = tuple[object, object]
+Shifts = dict[Clock, int]
+"""Nanoseconds to add to the times of each clock."""
 # Less than this is within what clock synchronization promises, and not worth a remark.
 _NOTICEABLE = 1_000_000
 
 
-def _clock(process: Process) -> Clock:
-    return process.host, process._fact("pid_space", "str")
+def clock_of(process: Process) -> Clock:
+    return process.host, facts_of(process).pid_space
 
 
-def align(table: Table, row_of: dict[int, int]) -> dict[str, int]:
-    """Shift the times in `table`, and return the shift of each process that was moved."""
+def ahead(folder: str, process: Process) -> int:
+    """The nanoseconds to subtract from a process's times."""
+    space = facts_of(process).pid_space or ""
+    noted = layout.read_json(os.path.join(folder, f"clock.{space}.json")).get("ahead") if space.isalnum() else 0
+    return (noted if type(noted) is int and abs(noted) < 1 << 62 else 0) - facts_of(process).shift
+
+
+def infer(table: Table) -> Shifts:
+    """The shifts that make the times in `table` possible. The table is changed on the way."""
+    row_of = table.rows_of_parents()
     stretches: dict[Clock, list[tuple[Process, range]]] = defaultdict(list)
     for process, rows in table.stretches:
-        stretches[_clock(process)].append((process, rows))
-    if len(stretches) < 2:
-        return {}
+        stretches[clock_of(process)].append((process, rows))
     # For each clock, the spans on other clocks whose parents are on it.
     below: dict[Clock, dict[Clock, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
-    clock_of = {span_id: _clock(table.process(row)) for span_id, row in row_of.items()}
+    clocks = {span_id: clock_of(table.process(row)) for span_id, row in row_of.items()}
     for clock, own in stretches.items():
         for row in (row for _, rows in own for row in rows):
-            if clock_of.get(parent := table.parents[row], clock) != clock:
-                below[clock_of[parent]][clock].append((row_of[parent], row))
+            if clocks.get(parent := table.parents[row], clock) != clock:
+                below[clocks[parent]][clock].append((row_of[parent], row))
     followers = {clock for children in below.values() for clock in children}
-    settled = [clock for clock in stretches if clock not in followers] or [next(iter(stretches))]
-    shifts: dict[str, int] = {}
+    settled = [clock for clock in stretches if clock not in followers] or list(stretches)[:1]
+    shifts: Shifts = {}
     for leader in settled:
         for clock, pairs in below[leader].items():
             if clock in settled:
                 continue
             settled.append(clock)
             if shift := _shift(table, pairs, stretches[leader]):
-                for process, rows in stretches[clock]:
-                    shifts[process.id] = shift
+                shifts[clock] = shift
+                for _, rows in stretches[clock]:
                     for row in rows:
                         table.starts[row] = min(max(0, table.starts[row] + shift), 1 << 62)
                         table.ends[row] = min(max(0, table.ends[row] + shift), 1 << 62)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterator
 
-from instrument._journal import fate, format, layout, reader
+from instrument._journal import format, layout, reader
 from instrument._journal.model import Mark, Process, Reading, Sample, Span
-from instrument._journal.reader import Journal
+from instrument._recording import clocks, unended
+from instrument._recording.journal import Journal, journals
+from instrument._recording.table import Table
 
 Progress = Callable[[int, int], None]
 """Called with the segments read so far, and all of them."""
@@ -25,15 +27,14 @@ class Run:
         self.marks: list[Mark] = []
         self.dropped = 0
         self._problems: dict[str, None] = {}
-        self._journals = layout.journals(folder)
-        self._refuse_newer()
+        self._refuse_newer(layout.journals(folder))
 
-    def _refuse_newer(self) -> None:
+    def _refuse_newer(self, segments: dict[str, list[int]]) -> None:
         version = layout.version_of(self.folder) or 0
-        paths = (layout.segment_path(self.folder, name, n) for name, numbers in self._journals.items() for n in numbers)
+        paths = (layout.segment_path(self.folder, name, n) for name, numbers in segments.items() for n in numbers)
         # One newer version among ours, in a header that is not whole, is more likely damage.
         claims = itertools.takewhile(lambda claim: claim > format.VERSION, map(reader.claimed_version, paths))
-        if (newer := list(claims)) and len(newer) == sum(map(len, self._journals.values())):
+        if (newer := list(claims)) and len(newer) == sum(map(len, segments.values())):
             version = max(version, *newer)
         if version > format.VERSION:
             raise reader.NewerFormat(self.folder, version)
@@ -42,65 +43,38 @@ class Run:
     def problems(self) -> list[str]:
         return list(self._problems)
 
-    def journals(self, role: str) -> dict[str, list[int]]:
-        return {name: numbers for name, numbers in self._journals.items() if name.startswith(role)}
+    @functools.cached_property
+    def shifts(self) -> clocks.Shifts:
+        """What is added to the times of hosts whose clocks are off. With several hosts, finding out takes a reading."""
+        programs = journals(self.folder, layout.PROGRAM)
+        if len({clocks.clock_of(journal.process) for journal in programs}) < 2:
+            return {}
+        ended = (item for journal in programs for item in journal.read() if type(item) is Span)
+        return clocks.infer(Table(itertools.chain(ended, unended.spans(programs))))
+
+    def journals(self, role: str) -> list[Journal]:
+        return journals(self.folder, role, shifts=self.shifts)
 
     def spans(self, *, marks: bool = False, progress: Progress | None = None) -> Iterator[Span]:
         """Every span, journal by journal in the order that they ended, then those that did not."""
-        self.processes, self.marks = [], []
+        programs = self.journals(layout.PROGRAM)
+        self.processes, self.marks = [journal.process for journal in programs], []
         self.dropped = dropped_with_journals(self.folder)
-        journals = self.journals(layout.PROGRAM)
-        verdicts = {
-            name: fate.judge(self.folder, reader.first_facts(self.folder, name, numbers[-1]))
-            for name, numbers in journals.items()
-        }
-        # Listed again: a process may have begun a segment between the first listing and its death.
-        self._journals = layout.journals(self.folder)
-        done, total = 0, sum(map(len, journals.values()))
-        unended = []
-        for name, verdict in verdicts.items():
-            journal = Journal(self.folder, name)
-            numbers = self._journals.get(name, [])
-            for count in range(len(numbers)):
-                for item in journal.read(numbers[count : count + 1]):
-                    if type(item) is Span and not item._flags & format.MARK:
-                        yield item
-                    elif marks and (mark := _as_mark(item)):
-                        self.marks.append(mark)
-                done += 1
-                if progress:
-                    progress(done, total)
-            journal.process.state = fate.state_of(journal.process, verdict)
-            self.processes.append(journal.process)
+        done, total = itertools.count(1), sum(len(journal.segments) for journal in programs)
+        for journal in programs:
+            for item in journal.read(progress=(lambda: progress(next(done), total)) if progress else None):
+                if type(item) is Span and not item._flags & format.MARK:
+                    yield item
+                elif marks and (mark := _as_mark(item)):
+                    self.marks.append(mark)
             self.dropped += journal.dropped
             self._problems.update(dict.fromkeys(journal.problems))
-            if journal.open:
-                unended.append(journal)
-        yield from self._unended(unended, verdicts)
-
-    def _unended(self, journals: list[Journal], verdicts: dict[str, fate.Fate]) -> Iterator[Span]:
-        summaries = self.sample_summaries(journals) if journals else {}
-        for journal in journals:
-            spans = fate.close_open_spans(journal, verdicts[journal.name], summaries[journal.name], time.time_ns())
-            yield from (span for span in spans if not span._flags & format.MARK)
-
-    def sample_summaries(self, journals: list[Journal]) -> dict[str, list[Sample]]:
-        """For each journal, the few samples that its open spans need: the last, and each that holds a maximum."""
-        kept: dict[str, dict[str, list[Sample]]] = {journal.name: {} for journal in journals}
-        for sample in self.samples():
-            if isinstance(sample, Sample) and (stacks := kept.get(sample.process_id)) is not None:
-                for name in ("memory", "peak_memory", "children", "threads", "time"):
-                    stack, value = stacks.setdefault(name, []), getattr(sample, name) or 0
-                    while stack and stack[-1].time <= sample.time and (getattr(stack[-1], name) or 0) <= value:
-                        stack.pop()
-                    stack.append(sample)
-        return {name: [s for stack in stacks.values() for s in stack] for name, stacks in kept.items()}
+        yield from (span for span in unended.spans(programs, self.shifts) if not span._flags & format.MARK)
 
     def samples(self) -> Iterator[Sample | Reading]:
         """Everything that the samplers recorded, each sampler's in order."""
-        for name, numbers in self.journals(layout.SAMPLER).items():
-            journal = Journal(self.folder, name)
-            yield from (item for item in journal.read(numbers) if isinstance(item, Sample | Reading))
+        for journal in self.journals(layout.SAMPLER):
+            yield from (item for item in journal.read() if isinstance(item, Sample | Reading))
             self._problems.update(dict.fromkeys(journal.problems))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import NamedTuple
 
 from instrument._journal import engine
@@ -88,6 +89,11 @@ class Table:
             self._usages.extend([_NAN if value is None else value for value in vars(usage).values()])
             if _ENGINE_KEY in span._encoded or engine.NAME in span._notes.attributes:
                 self.engine_tasks[row] = _engine_task(span)
+
+    def rows_of_parents(self) -> dict[int, int]:
+        """The row of each span that is a parent, by its id."""
+        wanted = set(self.parents) - {0}
+        return {self.ids[row]: row for row in compress(range(len(self)), map(wanted.__contains__, self.ids))}
 
     def process(self, row: int) -> Process:
         return self.stretches[bisect_right(self.stretches, row, key=lambda stretch: stretch[1].start) - 1][0]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 
-from instrument._control.rendezvous import Control
-from instrument._sampler.contained import contained
+from instrument._guard import guarded
 
 Wanted = Callable[[], bool]
 """Turns false in the child if the sampler dies."""
@@ -14,7 +13,7 @@ Work = Callable[[Wanted], None]
 Fork = Callable[[Work], int]
 
 
-def fork(control: Control, descriptors: Iterable[int], work: Work) -> int:
+def fork(descriptors: Iterable[int], work: Work) -> int:
     """Run `work` in a child and return its pid.
 
     `descriptors` are the sampler's lock and pipe, which must die with the sampler.
@@ -25,7 +24,7 @@ def fork(control: Control, descriptors: Iterable[int], work: Work) -> int:
     try:
         for descriptor in descriptors:
             os.close(descriptor)
-        with contained(control, "a child of the sampler"):
+        with guarded("a child of the sampler"):
             work(lambda: os.getppid() == sampler)
             status = 0
     finally:

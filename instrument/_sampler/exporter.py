@@ -9,6 +9,7 @@ import time
 
 from instrument._control import progress
 from instrument._control.rendezvous import Control
+from instrument._guard import Restarts
 from instrument._kernel.tree import EXPORTER_MODULE
 
 # Once the job is over: how long export may get nowhere.
@@ -20,28 +21,13 @@ class Exporter:
         self._control = control
         self._folder = folder
         self._child: subprocess.Popen[bytes] | None = None
-        self._started = 0.0
-        self._failures = 0
+        self._restarts = Restarts()
         self._asked: float | None = None
 
     def keep_running(self) -> None:
-        now = time.monotonic()
-        if self._child is not None:
-            if self._child.poll() is None:
-                return
-            self._child, self._failures = None, self._failures + 1 if now - self._started < 30 else 1
-        # The first few replacements come at once.
-        if self._failures <= 3 or now - self._started > min(2.0 ** (self._failures - 4), 30):
-            command = [
-                sys.executable,
-                "-S",
-                "-m",
-                EXPORTER_MODULE,
-                self._control.path,
-                self._folder,
-                str(os.getpid()),
-            ]
-            self._child, self._started = subprocess.Popen(command), now
+        if (self._child is None or self._child.poll() is not None) and (now := self._restarts.due(time.monotonic())):
+            self._restarts, arguments = now, [self._control.path, self._folder, str(os.getpid())]
+            self._child = subprocess.Popen([sys.executable, "-S", "-m", EXPORTER_MODULE, *arguments])
 
     def is_drained(self, limit: float) -> bool:
         """Call this again and again once the job is over. True when there is nothing more to wait for."""

@@ -11,6 +11,7 @@ import signal
 import time
 
 from instrument._control.rendezvous import Control
+from instrument._guard import Restarts
 from instrument._sampler.child import Fork, Wanted
 
 
@@ -19,20 +20,15 @@ class GpuChild:
         self._control = control
         self._fork = fork
         self._pid = 0
-        self._start_at = 0.0
-        self._pause = 0.5
+        self._restarts = Restarts()
+        self._no_gpu = False
 
     def keep_running(self) -> None:
-        now = time.monotonic()
-        if self._pid:
-            ended, status = os.waitpid(self._pid, os.WNOHANG)
-            if not ended:
-                return
+        if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
             # It leaves of its own accord only where there is no GPU.
-            self._pid, self._start_at = 0, now + self._pause if status else float("inf")
-            self._pause = min(2 * self._pause, 60)
-        if now >= self._start_at:
-            self._start_at = now + self._pause  # Should the fork fail.
+            self._pid, self._no_gpu = 0, not ended[1]
+        if not (self._pid or self._no_gpu) and (now := self._restarts.due(time.monotonic())):
+            self._restarts = now
             self._pid = self._fork(self._work)
 
     def _work(self, wanted: Wanted) -> None:

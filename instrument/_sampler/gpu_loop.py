@@ -12,11 +12,11 @@ from instrument._capture.usage.gpu import parse_request
 from instrument._control import board
 from instrument._control.board import Board, GpuSeen, Request, Seen
 from instrument._control.rendezvous import Control, Member
+from instrument._guard import guarded
 from instrument._journal import format
 from instrument._kernel.tree import Tree
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.child import Wanted
-from instrument._sampler.contained import contained
 from instrument._sampler.log import Log
 from instrument._sampler.watched import state_of
 from instrument.gpu._attribution import UNUSED, Attribution, Share
@@ -87,7 +87,7 @@ class _Gpus:
             return
         now, shares = time.monotonic_ns(), {}
         for user, requests in asking.items():
-            with contained(self._control, "reading a process's GPU use"):
+            with guarded("reading a process's GPU use"):
                 shares[user] = user.share(snapshot)
                 user.measure(requests, now, snapshot, shares[user])
         self._budget.charge(interval, cpu)

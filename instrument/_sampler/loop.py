@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from instrument._control import board, launch
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
+from instrument._guard import guarded, relay_warnings
 from instrument._journal.spool import Spool
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
-from instrument._sampler.contained import contained
 from instrument._sampler.exporter import Exporter
 from instrument._sampler.gpu import GpuChild
 from instrument._sampler.log import Log
@@ -39,6 +39,7 @@ _Series = tuple[Pace, float]
 
 
 def serve(control: Control) -> None:
+    relay_warnings(control.leave_warning)
     # A scheduler sends these to every process of a job. We must outlive it, to record how it ended.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
@@ -51,11 +52,11 @@ def serve(control: Control) -> None:
         return
     sampler = Sampler(control, lock)
     launch.report_ready(control)
-    with contained(control, "clearing up after earlier runs"):
+    with guarded("clearing up after earlier runs"):
         election.sweep(control)
     while True:
         sampler.run()
-        # Deaf first, then a last look: whoever joins after it finds no sampler and starts one.
+        # Close the wake pipe, then check once more for new processes. One that joins later starts a new sampler.
         sampler.stop_listening()
         if not sampler.admit():
             break
@@ -89,7 +90,7 @@ class Sampler:
         os.close(self._pipe)
 
     def _fork(self, work: child.Work) -> int:
-        return child.fork(self._control, (self._lock, self._pipe), work)
+        return child.fork((self._lock, self._pipe), work)
 
     def admit(self) -> bool:
         """Take on the processes that have joined. True if there is any to watch."""
@@ -100,14 +101,14 @@ class Sampler:
                 except (OSError, ValueError, LookupError, TypeError):
                     self._control.forget(member)
                     continue
-                with contained(self._control, "taking on a process"):
+                with guarded("taking on a process"):
                     self._prepare_for(member)
         return bool(self._watched)
 
     def _prepare_for(self, member: Member) -> None:
         self._log = self._log or Log(member)
         if member.local != member.folder and self._spool is None:
-            self._spool = Spool(member.local, member.folder, member.settings["max_size"], self._control.leave_warning)
+            self._spool = Spool(member.local, member.folder, member.settings["max_size"])
         if member.facts["exports"] and self._exporter is None:
             self._exporter = Exporter(self._control, member.folder)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
@@ -124,7 +125,7 @@ class Sampler:
         woken = False
         while True:
             if self._exporter is not None:
-                with contained(self._control, "starting the exporter"):
+                with guarded("starting the exporter"):
                     self._exporter.keep_running()
             self._do_chores()
             nap = self._tick()
@@ -147,16 +148,16 @@ class Sampler:
         if (log := self._log) is not None:
             for watched in self._watched.values():
                 if not watched.board.flag(board.CLOSED):
-                    with contained(self._control, "sampling a process"):
+                    with guarded("sampling a process"):
                         series.append(self._sample(watched, log))
-            with contained(self._control, "sampling the host"):
+            with guarded("sampling the host"):
                 series.append(self._sample_host(log))
         # After the samples, which have just seen most processes alive.
         self._bury_the_dead()
         self._budget.settle()
         self._singles.reap(self._watched.values())
         if any(watched.wants_gpu() for watched in self._watched.values()):
-            with contained(self._control, "starting to read the GPUs"):
+            with guarded("starting to read the GPUs"):
                 self._gpu.keep_running()
         # A task at its process's own interval does not wake us, so we must come by that often.
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
@@ -206,7 +207,7 @@ class Sampler:
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
-        with contained(self._control, "recording a process's end"), contextlib.suppress(OSError):
+        with guarded("recording a process's end"), contextlib.suppress(OSError):
             # Drained first: whoever sees the death must also see every span that ended before it.
             if self._spool is not None:
                 self._spool.copy()
@@ -221,14 +222,14 @@ class Sampler:
         self._chores_at = now + _CHORES_EVERY
         self.admit()
         for watched in self._watched.values():
-            with contained(self._control, "sampling a process"):
+            with guarded("sampling a process"):
                 watched.note_oom_kills()
         if self._log is not None:
-            with contained(self._control, "checking the sampler's journal"):
+            with guarded("checking the sampler's journal"):
                 self._log.check()
         if self._spool is not None and now > self._copied_at + _COPY_EVERY - 0.5:
             self._copied_at = now
-            with contained(self._control, "copying the recording"):
+            with guarded("copying the recording"):
                 self._spool.copy()
 
     def finish(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis.diff import METRICS, Change, Limit, Metric, Row
+from instrument._analysis.diff import METRICS, Change, Limit, Measure, PathChange
 from instrument._units import plural, printable
 from instrument._views.screen import Cell, Screen
 
@@ -15,7 +15,7 @@ _TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory"}
 _NOTABLE, _MOST_LISTED = 0.05, 10
 
 
-def _figure(metric: Metric, value: float | None) -> str:
+def _figure(metric: Measure, value: float | None) -> str:
     return units.size(value) if metric == "memory" else units.duration(value)
 
 
@@ -28,7 +28,7 @@ def _percent(change: Change) -> Text:
     return Text(text, "" if abs(ratio) < _NOTABLE else "red" if ratio > 0 else "green")
 
 
-def show(names: tuple[str, str], rows: list[Row], limit: Limit | None, screen: Screen) -> None:
+def show(names: tuple[str, str], rows: list[PathChange], limit: Limit | None, screen: Screen) -> None:
     screen.paragraph(f"From {printable(names[0])} to {printable(names[1])}", "bold")
     for metric in METRICS:
         cells: list[list[Cell]] = []
@@ -67,7 +67,7 @@ def show(names: tuple[str, str], rows: list[Row], limit: Limit | None, screen: S
         screen.paragraph(f"  {printable(' › '.join(row.path))}: {figures_text}", indent="    ")
 
 
-def as_json(names: tuple[str, str], rows: list[Row], limit: Limit | None) -> dict[str, Any]:
+def as_json(names: tuple[str, str], rows: list[PathChange], limit: Limit | None) -> dict[str, Any]:
     def figures(change: Change) -> dict[str, Any] | None:
         if (change.before, change.after) == (None, None):
             return None

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from instrument._analysis import groups
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary, summarize
-from instrument._journal.model import NO_NOTES, Mark, Process, Reading, Sample, Span
+from instrument._journal.model import Mark, Process, Reading, Sample, Span, head_of, notes_of
 from instrument._recording.run import Progress, Run
 from instrument._views.layout import lanes
 
@@ -57,12 +57,13 @@ class _Extras:
 
     def visit(self, row: int, span: Span) -> None:
         self.threads[span.process, span.thread].append(row)
-        self.traces.extend((span._high, span._low))
-        if span._notes is NO_NOTES and not span._encoded:
+        high, low, _, _, detailed = head_of(span)
+        self.traces.extend((high, low))
+        if not detailed:
             return
         attributes: dict[str, Any] = dict(span.attributes)
         if span.status == "error":
-            attributes["error"] = span._notes.description or span.error_type
+            attributes["error"] = notes_of(span).description or span.error_type
         if span.killed or not span.ended:
             attributes["killed" if span.killed else "open"] = True
         fields = {"cat": str(attributes.get("instrument.event_type", span.name))}
@@ -93,7 +94,7 @@ def write(run: Run, out: TextIO, progress: Progress) -> int:
 class _Timeline:
     def __init__(self, run: Run, summary: Summary, extras: _Extras) -> None:
         self._run, self._summary, self._table, self._extras = run, summary, summary.table, extras
-        moments = [mark.time + summary.shifts.get(mark.process.id, 0) for mark in run.marks]
+        moments = [mark.time for mark in run.marks]
         self._zero = min([*moments, *filter(None, [summary.start_time])], default=0)
         self._hosts = groups.host_names(summary.processes)
         order = sorted(summary.processes, key=lambda p: (self._hosts[p.id], p.rank or 0, p.start_time or 0, p.pid or 0))
@@ -147,12 +148,12 @@ class _Timeline:
                 f'"span_id":"{table.ids[row]:016x}"{parent}{arguments}}}}}'
             )
 
-    def _when(self, process_id: str, time: int) -> str:
-        return _microseconds(time + self._summary.shifts.get(process_id, 0) - self._zero)
+    def _when(self, time: int) -> str:
+        return _microseconds(time - self._zero)
 
     def _mark(self, mark: Mark) -> str:
         where = f'"pid":{self._pids[mark.process.id]},"tid":{self._first_tids[mark.process, mark.thread]}'
-        when = self._when(mark.process.id, mark.time)
+        when = self._when(mark.time)
         what = f'"name":{_quote(mark.name)},"args":{_json(mark.attributes)}'
         return f'{{"ph":"i","s":"t","cat":"mark",{what},{where},"ts":{when}}}'
 
@@ -182,7 +183,6 @@ class _Timeline:
     def _counters(self) -> Iterator[str]:
         previous: dict[str, Sample] = {}
         machines: dict[str | None, int] = {}
-        on_host = {process.host: process.id for process in self._processes}
         for item in self._run.samples():
             if isinstance(item, Reading):
                 if item.host not in machines:
@@ -190,14 +190,14 @@ class _Timeline:
                     yield from _name("process", machines[item.host], None, f"{item.host} · whole host")
                 device = f"GPU {item.values.get('index', '')} " if item.kind == "gpu" else ""
                 for key, label in _READINGS[item.kind].items():
-                    when = self._when(on_host.get(item.host, ""), item.time)
+                    when = self._when(item.time)
                     yield from _counter(device + label, machines[item.host], when, item.values.get(key))
             elif (pid := self._pids.get(item.process_id)) is not None:
-                yield from _counter("memory (bytes)", pid, self._when(item.process_id, item.time), item.memory)
+                yield from _counter("memory (bytes)", pid, self._when(item.time), item.memory)
                 before, previous[item.process_id] = previous.get(item.process_id), item
                 if before is not None and item.time > before.time:
                     # A rate holds from the earlier sample on.
-                    when = self._when(item.process_id, before.time)
+                    when = self._when(before.time)
                     yield from _counter("CPU (cores)", pid, when, cores_between(before, item))
                     for key, label in _IO_RATES.items():
                         if (a := getattr(before, key)) is not None and (b := getattr(item, key)) is not None:

@@ -20,9 +20,10 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
-from instrument._journal import fate, format, layout, reader
+from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._kernel import process
+from instrument._recording.journal import journals
 from instrument.integrations import _clock
 
 CHUNK = 4 << 20
@@ -86,10 +87,10 @@ def _serve(request: GatherRequest) -> Reply:
     if source not in request.listed:
         return Reply(source, _list(recorder, shared=os.path.exists(os.path.join(folder, request.probe))), [])
     pieces: list[tuple[Segment, bytes | None]] = []
-    room, journals = CHUNK, layout.journals(folder)
+    room, here = CHUNK, layout.journals(folder)
     for segment, at in request.wanted:
         # With one source, a journal that is not here is gone. With more, it may be another host's.
-        if room > 0 and (segment.journal in journals or len(request.listed) == 1):
+        if room > 0 and (segment.journal in here or len(request.listed) == 1):
             data = _read(folder, segment.journal, segment.number, min(room, segment.used - at), at)
             pieces.append((segment, data or None))
             room -= len(data)
@@ -108,11 +109,10 @@ def _list(recorder: Recorder, *, shared: bool) -> Listing:
     flush.copy_spool(recorder)
     # Only its own host can tell that a process is dead. Judged first, so that its journal is whole when listed.
     deaths = {}
-    for journal, numbers in layout.journals(folder).items():
-        verdict = fate.judge(folder, reader.first_facts(folder, journal, numbers[-1]))
-        if verdict.state == "dead":
-            witnessed = layout.read_json(layout.death_path(folder, journal))
-            deaths[journal] = witnessed or {"cause": verdict.cause}
+    for each in journals(folder):
+        if each.judge() == "dead":
+            witnessed = layout.read_json(layout.death_path(folder, each.name))
+            deaths[each.name] = witnessed or {"cause": each.liveness.cause}
     flush.copy_spool(recorder)
     if shared:
         return Listing([], deaths, {}, 0, {}, process.pid_space())

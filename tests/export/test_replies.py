@@ -12,6 +12,7 @@ from instrument._export import destinations
 from instrument._export.spans import cursor
 from instrument._export.spans.shipper import Shipper
 from instrument._journal import layout
+from instrument._recording.journal import journals
 from tests.export.conftest import SPANS, once_each
 from tests.receiver import Receiver, Reply
 
@@ -142,7 +143,7 @@ def test_a_replaced_exporter_leaves_what_was_rejected_before_it_for_a_later_expo
     (journal,) = (name for name in layout.journals(recorded) if name.startswith(layout.PROGRAM))
     receiver.replies.append(Reply(400))
     for batches in (range(2), itertools.count()):
-        shipper = Shipper(str(recorded), journal, destinations.for_spans(print))
+        shipper = Shipper(journals(str(recorded), layout.PROGRAM)[0], destinations.for_spans(print))
         shipper.look()
         for _ in batches:
             if shipper.ship() is None:

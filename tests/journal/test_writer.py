@@ -7,7 +7,7 @@ from collections import Counter
 import instrument
 from instrument._journal import layout
 from instrument._journal.model import Span
-from instrument._journal.reader import Journal
+from instrument._journal.reader import Reader
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named
 
@@ -215,10 +215,12 @@ def test_a_live_reader_sees_every_span_once_and_in_order(job):
     )
     folder = str(wait_until(job.runs, "the run")[0])
     (name,) = wait_until(lambda: layout.journals(folder), "the journal")
-    journal, seen, released, over = Journal(folder, name), [], 0, False
+    journal, seen, released, over = Reader(folder, name), [], 0, False
     while not over:
         over = program.poll() is not None
-        seen += [s.attributes.get("n") for s in journal.read(layout.journals(folder)[name]) if isinstance(s, Span)]
+        seen += [
+            s.attributes.get("n") for s in journal.read_segments(layout.journals(folder)[name]) if isinstance(s, Span)
+        ]
         if len(seen) == 5000 + 10_000 * released:
             assert [span.name for span in journal.open.values()] in (["root"], ["root", "step"])
             print(file=program.stdin, flush=True)

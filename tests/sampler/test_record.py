@@ -55,7 +55,7 @@ def test_the_whole_record_of_a_task(job):
     assert (recording.id, task.attributes["task_id"], task.attributes["try_id"]) == ("record", 7, 2)
     assert (facts.host, facts.block_id, facts.state) == (socket.gethostname(), "4", "exited")
     assert (facts.pid, facts.parent_pid, facts.name) == (truth["pid"], os.getpid(), "job.py")
-    assert facts._facts["ancestors"] == [os.getpid(), *(each.pid for each in psutil.Process().parents())][:32]
+    assert facts._facts.ancestors == [os.getpid(), *(each.pid for each in psutil.Process().parents())][:32]
     assert (facts.executable, facts.working_directory) == (truth["executable"], truth["cwd"])
     assert (facts.user, facts.nice) == (truth["username"], truth["nice"])
     assert facts.start_time / 1e9 == pytest.approx(truth["create_time"], abs=1)

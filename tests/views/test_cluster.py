@@ -115,6 +115,11 @@ def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     assert whole["self_time"] == pytest.approx(whole["total_time"] - task["total_time"])
     assert [group["name"][-2:] for group in report["by"]["groups"]] == ["#2"]
     assert ("clock" in job.cli("report").stdout) == bool(skew)
+    recording = job.load()
+    outer, inner = recording.spans
+    assert outer.start_time <= inner.start_time < inner.end_time <= outer.end_time and inner.name == "task"
+    assert [row["start_time"] for row in recording.rows()] == [outer.start_time, inner.start_time]
+    assert all(outer.start_time <= edge.time <= outer.end_time for edge in recording.samples(inner))
 
 
 def test_a_checkpoint_that_one_rank_writes_is_not_blamed_on_those_that_wait(job):

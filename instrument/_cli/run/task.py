@@ -20,8 +20,9 @@ from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._control import board, rendezvous
 from instrument._control.board import Seen
 from instrument._guard import guarded
-from instrument._journal import layout, model, reader, usage
+from instrument._journal import layout, model, usage
 from instrument._kernel import cgroup, process
+from instrument._recording.journal import journals
 
 # An `exec` hands the command our own peak as its starting mark.
 _CLEARLY = 1 << 20
@@ -119,13 +120,11 @@ class Job(Task):
 
 def _recorded_peaks(recorder: Recorder) -> list[int]:
     """The command's true peak, if it recorded one."""
-    peaks = []
-    for name, numbers in layout.journals(recorder.folder).items():
-        if name.startswith(layout.PROGRAM) and name != recorder.writer.journal:
-            facts = reader.first_facts(recorder.folder, name, numbers[-1])._facts
-            if facts.get("pid_space") == recorder.facts["pid_space"] and facts.get("parent_pid") == os.getpid():
-                peaks.append(reader.last_segment(recorder.folder, name, numbers).process.peak_memory or 0)
-    return peaks
+    return [
+        journal.skim().process.peak_memory or 0
+        for journal in journals(recorder.folder, layout.PROGRAM)
+        if journal.facts.pid_space == recorder.facts["pid_space"] and journal.process.parent_pid == os.getpid()
+    ]
 
 
 def _let_the_sampler_see_deaths(recorder: Recorder) -> None:

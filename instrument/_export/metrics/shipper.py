@@ -23,10 +23,10 @@ from instrument._export.metrics.tasks import Tasks
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.spans import cursor
 from instrument._export.spans.shipper import Scope
-from instrument._journal import fate, layout, reader
-from instrument._journal.model import Process, Reading, Sample, State
-from instrument._journal.reader import Journal
+from instrument._journal import layout
+from instrument._journal.model import Process, Reading, Sample
 from instrument._kernel.locks import locked
+from instrument._recording.journal import Journal, journals
 
 _BATCH_SAMPLES, _BATCH_POINTS = 200, 2000
 
@@ -45,12 +45,9 @@ def sole_sender(folder: str, pid_space: str) -> Iterator[bool]:
 class _Source:
     """A program's journal with the samples of its process, or a sampler's with its readings of host and GPUs."""
 
-    def __init__(self, folder: str, process: Process, afresh: bool) -> None:
-        self.journal = Journal(folder, process.id)
-        self.journal.process = process
-        self.is_program = process.id.startswith(layout.PROGRAM)
-        self.path = os.path.join(folder, f"{process.id}.metrics")
-        self.fate: State = "unknown"
+    def __init__(self, journal: Journal, afresh: bool) -> None:
+        self.journal, self.is_program = journal, journal.is_program
+        self.path = os.path.join(journal.folder, f"{journal.name}.metrics")
         self.state = {} if afresh else layout.read_json(self.path)
         """As of the last points that were taken."""
         try:
@@ -129,13 +126,8 @@ class Meter:
         """Fills `_groups`, and pauses whenever they are to be sent."""
         self._discover()
         sources = list(self._sources.values())
-        for source in sources:
-            process = source.journal.process
-            source.fate = "running" if process.id in watched else fate.judge(self._folder, process).state
-        # Listed after the verdicts: a process may begin a segment just before it dies.
-        journals = layout.journals(self._folder)
-        edges = [s.tasks.read(journals.get(s.journal.name, [])) if s.is_program else None for s in sources]
-        samplers = (self._read(s, journals.get(s.journal.name, [])) for s in sources if not s.is_program)
+        edges = [s.tasks.read(alive=s.journal.name in watched) if s.is_program else None for s in sources]
+        samplers = (self._read(source) for source in sources if not source.is_program)
         waiting = 0
         # A process's samples may be spread over the journals of the shared sampler and of `per-task` ones.
         for source, item in heapq.merge(*samplers, key=lambda entry: entry[1].time):
@@ -146,38 +138,37 @@ class Meter:
                 waiting = 0
                 yield
         for source, edge in zip(sources, edges, strict=True):
-            facts = source.journal.process._facts
+            facts = source.journal.facts
             # So a program that is too short to be sampled has its figures too. `instrument run` is not the job.
             if edge is not None:
-                source.add(edge._replace(memory=None, threads=None) if facts.get("wrapper") else edge, self._interval)
+                source.add(edge._replace(memory=None, threads=None) if facts.wrapper else edge, self._interval)
             self._take(source, tasks=source.is_program)
-            if source.fate == "dead" or source.journal.name not in journals:
+            if source.journal.liveness.state == "dead":
                 del self._sources[source.journal.name]
             if self._size() >= _BATCH_POINTS:
                 yield
         yield
 
     def _discover(self) -> None:
-        journals = layout.journals(self._folder)
-        self._passed &= journals.keys()
-        for name, numbers in journals.items():
-            if name in self._passed or not (process := reader.first_facts(self._folder, name, numbers[-1]))._facts:
-                continue
-            self._passed.add(name)
-            if process._facts.get("pid_space") != self._pid_space:
+        self._passed &= layout.journals(self._folder).keys()
+        for journal in journals(self._folder, skip=self._passed):
+            name, process = journal.name, journal.process
+            if journal.facts.pid_space:
+                self._passed.add(name)
+            if journal.facts.pid_space != self._pid_space:
                 continue
             if self._scope == "new" and cursor.is_copy(self._folder, name):
                 continue
-            source = _Source(self._folder, process, afresh=self._scope == "all")
+            source = _Source(journal, afresh=self._scope == "all")
             if source.is_program:
-                if self._scope == "new" and not process._facts.get("exports"):
+                if self._scope == "new" and not journal.facts.exports:
                     continue
                 self._program = self._program or process
             if source.state.get("complete") is not True:
                 self._sources[name] = source
 
-    def _read(self, sampler: _Source, numbers: list[int]) -> Iterator[tuple[_Source, Sample | Reading]]:
-        for item in sampler.journal.read(numbers):
+    def _read(self, sampler: _Source) -> Iterator[tuple[_Source, Sample | Reading]]:
+        for item in sampler.journal.read():
             if isinstance(item, Reading):
                 yield sampler, item
             elif isinstance(item, Sample) and item.process_id in self._sources:
@@ -188,7 +179,6 @@ class Meter:
         data = [datum for curve in source.curves.values() for datum in curve.take(process)]
         state = source.state | {"curves": {subject: curve.saved() for subject, curve in source.curves.items()}}
         if tasks:
-            process.state = fate.state_of(process, fate.Fate(source.fate))
             data += source.tasks.take()
             state |= {"tasks": source.tasks.saved(), "complete": process.state in ("dead", "exited")}
         if data:

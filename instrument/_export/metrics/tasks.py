@@ -13,8 +13,9 @@ from instrument._export.metrics import points
 from instrument._export.metrics.data import Datum, Histogram, is_delta
 from instrument._export.metrics.points import Attributes, Metric
 from instrument._journal import format, layout
-from instrument._journal.model import Sample, Span
-from instrument._journal.reader import Journal, Position
+from instrument._journal.model import Sample, Span, edges_of, notes_of
+from instrument._journal.reader import Position
+from instrument._recording.journal import Journal
 
 MAX_NAMES, _MAX_NAME = 200, 200
 _OVERFLOW = "\0"
@@ -45,14 +46,13 @@ class Tasks:
         }
         return {"segment": self._counted[0], "offset": self._counted[1], "time": self._time, "names": names}
 
-    def read(self, numbers: list[int]) -> Sample | None:
+    def read(self, *, alive: bool) -> Sample | None:
         """Count the tasks that have ended since. Returns the process's counters as the last of them saw them."""
         journal, last = self.journal, None
         first = max(self._counted[0], journal.position[0] + 1)
         # The latest segment has the tasks that are running. Of the others, most hold plain spans only.
-        wanted = [number for number in numbers[:-1] if number >= first and self._ends_a_task(number)]
-        for span in journal.read(wanted + numbers[-1:]):
-            if type(span) is Span and span._notes.used is not None and journal.position > self._counted:
+        for span in journal.read(lambda number: number >= first and self._ends_a_task(number), alive=alive):
+            if type(span) is Span and span.usage is not None and journal.position > self._counted:
                 self._counted, last, usage = journal.position, span, span.usage
                 histograms = self._names[self._label(span.name)]
                 for field, metric in _HISTOGRAMS.items():
@@ -60,7 +60,7 @@ class Tasks:
                         if field not in histograms:
                             histograms[field] = Histogram([0] * (len(metric.bounds) + 1))
                         histograms[field].add(value, metric.bounds)
-        return last._edge(last._notes.final) if last else None
+        return edges_of(last)[1] if last else None
 
     def _ends_a_task(self, number: int) -> bool:
         path = layout.segment_path(self.journal.folder, self.journal.name, number)
@@ -83,7 +83,7 @@ class Tasks:
             return
         now = time_ns() if state == "running" else journal.last_time
         spans = () if state in ("dead", "exited") else journal.open.values()
-        running = collections.Counter(self._label(span.name) for span in spans if span._notes.first is not None)
+        running = collections.Counter(self._label(span.name) for span in spans if notes_of(span).first is not None)
         # Backends keep milliseconds, and refuse a second value for the same moment.
         time = min(max(now, self._time + 1_000_000), (1 << 63) - 1)
         start = min(max(journal.process.start_time or time, 0), time)

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from instrument._export.spans.shape import SCOPE, Limits, Shape, shape
 from instrument._journal import format
 from instrument._journal.attributes import Value
-from instrument._journal.model import NO_NOTES, Span
+from instrument._journal.model import NO_NOTES, Span, head_of, notes_of
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 _LATEST = (1 << 64) - 1
@@ -101,7 +101,7 @@ def _outline(name: str, remote: int) -> bytes:
 
 
 def _details(span: Span, shaped: Shape) -> bytes:
-    attributes, notes = _attributes(9, shaped.attributes) + _count(10, shaped.dropped_attributes), span._notes
+    attributes, notes = _attributes(9, shaped.attributes) + _count(10, shaped.dropped_attributes), notes_of(span)
     if notes is NO_NOTES:
         return attributes + _NO_STATUS
     parts = [attributes, _sized(3, shaped.trace_state.encode())]
@@ -120,16 +120,17 @@ def _details(span: Span, shaped: Shape) -> bytes:
 def encode(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits) -> bytes:
     scopes: collections.defaultdict[str, list[bytes]] = collections.defaultdict(list)
     for span in spans:
-        rest = _outline(span.name, span._flags & format.REMOTE_PARENT)
-        if span._encoded or span._notes is not NO_NOTES:
+        high, low, parent, flags, detailed = head_of(span)
+        rest = _outline(span.name, flags & format.REMOTE_PARENT)
+        if detailed:
             shaped = shape(span, limits)
             scope, parent, rest = shaped.scope, shaped.parent_id, rest + _details(span, shaped)
         else:
-            scope, parent, rest = SCOPE, span._parent, rest + _NO_STATUS
+            scope, rest = SCOPE, rest + _NO_STATUS
         if parent:
-            ids = _child_ids(_TRACE_ID, span._high, span._low, _SPAN_ID, span.span_id, _PARENT_ID, parent)
+            ids = _child_ids(_TRACE_ID, high, low, _SPAN_ID, span.span_id, _PARENT_ID, parent)
         else:
-            ids = _root_ids(_TRACE_ID, span._high, span._low, _SPAN_ID, span.span_id)
+            ids = _root_ids(_TRACE_ID, high, low, _SPAN_ID, span.span_id)
         try:
             body = ids + _times(_START, span.start_time, _END, span.end_time) + rest
         except struct.error:

@@ -15,7 +15,7 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlag
 from instrument._export.spans.shape import Limits, shape
 from instrument._journal import format
 from instrument._journal.attributes import Value
-from instrument._journal.model import Span
+from instrument._journal.model import Span, flags_of, notes_of
 
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
@@ -24,9 +24,9 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
     source = Resource(resource)
     found = []
     for span in spans:
-        shaped, notes = shape(span, limits), span._notes
+        shaped, notes = shape(span, limits), notes_of(span)
         state = TraceState.from_header([shaped.trace_state]) if shaped.trace_state else None
-        remote = bool(span._flags & format.REMOTE_PARENT)
+        remote = bool(flags_of(span) & format.REMOTE_PARENT)
         code = StatusCode[span.status.upper()]
         events = [Event(e.name, _attributes(e.attributes, dropped), e.time) for e, dropped in shaped.events]
         links = [

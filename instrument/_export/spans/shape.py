@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from instrument._journal import format
 from instrument._journal.attributes import Value
-from instrument._journal.model import NO_NOTES, Event, Link, Span
+from instrument._journal.model import NO_NOTES, Event, Link, Span, notes_of
 from instrument._settings import variable
 
 SCOPE = "instrument"
@@ -79,17 +80,16 @@ def _trim(item: Attached, count: int | None, length: int | None) -> tuple[Attach
 
 
 def shape(span: Span, limits: Limits) -> Shape:
-    notes, attributes = span._notes, span.attributes
+    notes, attributes, parent = notes_of(span), span.attributes, span.parent_id or 0
     scope = str(attributes.pop(format.SCOPE, SCOPE))
     kept = _within(attributes, limits.attributes, limits.length)
     if notes is NO_NOTES:
-        return Shape(scope, span._parent, "", kept, (), (), len(attributes) - len(kept), 0, 0)
+        return Shape(scope, parent, "", kept, (), (), len(attributes) - len(kept), 0, 0)
     events = [_trim(event, limits.event_attributes, limits.length) for event in _newest(notes.events, limits.events)]
     links = [_trim(link, limits.link_attributes, limits.length) for link in _newest(notes.links, limits.links)]
-    try:
-        parent = int(str(notes.lineage["parent"]), 16) % (1 << 64) if "parent" in notes.lineage else span._parent
-    except ValueError:
-        parent = span._parent
+    if "parent" in notes.lineage:
+        with contextlib.suppress(ValueError):
+            parent = int(str(notes.lineage["parent"]), 16) % (1 << 64)
     return Shape(
         scope,
         parent,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
@@ -14,26 +13,25 @@ from instrument._export.destinations import Destination
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.spans import cursor
 from instrument._export.spans.cursor import AFTER_THE_END
-from instrument._journal import fate, format, layout, reader
-from instrument._journal.model import Span
-from instrument._journal.reader import Journal, Position
+from instrument._journal import format
+from instrument._journal.model import Span, flags_of
+from instrument._journal.reader import Position
 from instrument._kernel.locks import locked
-from instrument._recording.run import Run
+from instrument._recording import unended
+from instrument._recording.journal import Journal
 from instrument._settings import variable
 
 Scope = Literal["new", "unsent", "all"]
 """`unsent` adds what the backend once rejected, and `all` sends everything, even a provider's spans."""
-Entry = tuple[Position, Span]
+Queued = tuple[Position, Span]
 
 _SMALL_REQUEST = 4096
 _GROW_AFTER = 32
 
 
 class Shipper:
-    def __init__(self, folder: str, name: str, destinations: Sequence[Destination], scope: Scope = "new") -> None:
-        self.folder = folder
-        self.name = name
-        self.journal = Journal(folder, name)
+    def __init__(self, journal: Journal, destinations: Sequence[Destination], scope: Scope = "new") -> None:
+        self.journal, self.folder, self.name = journal, journal.folder, journal.name
         self.finished = False
         """The process has ended, and all its spans have been dealt with."""
         self.accepted = self.rejected = 0
@@ -41,12 +39,12 @@ class Shipper:
         """The cursor could not be written, so another exporter would send the same spans again."""
         self._destinations = destinations
         self._scope = scope
-        self._cursor = cursor.load(folder, name)
+        self._cursor = cursor.load(self.folder, self.name)
         # Each segment stands alone, so those that have been dealt with need not be read.
         self._first = {"new": self._cursor.sent, "unsent": self._cursor.first_unsent, "all": (0, 0)}[scope][0]
-        self._source: Iterator[Entry] = iter(())
-        self._next_source: Callable[[], Iterator[Entry]] | None = None
-        self._queue: list[Entry] = []
+        self._source: Iterator[Queued] = iter(())
+        self._next_source: Callable[[], Iterator[Queued]] | None = None
+        self._queue: list[Queued] = []
         self._after: Position = (0, 0)
         self._over = False
         self._delivered = 0
@@ -60,45 +58,31 @@ class Shipper:
     @property
     def dropped(self) -> int:
         """Spans that the recording lost before we could read them, unless they were a provider's to send."""
-        if self._skipped is None or "provider_resource" in self.journal.process._facts:
+        if self._skipped is None or self.journal.facts.provider_resource is not None:
             return 0
         return max(0, self.journal.dropped - self._skipped)
 
-    def look(self, alive_with: list[int] | None = None) -> None:
-        """Take in what has been written up to now. `ship` then sends it.
+    def look(self, *, alive: bool = False) -> None:
+        """Take in what has been written up to now. `ship` then sends it."""
+        self._next_source = lambda: self._spans(alive)
 
-        A caller that knows the process to be alive gives its segments, and spares us the verdict.
-        """
-        self._next_source = lambda: self._spans(alive_with)
-
-    def _spans(self, numbers: list[int] | None) -> Iterator[Entry]:
-        journal, verdict = self.journal, fate.Fate("running")
-        if numbers is None:
-            if listed := self._numbers():
-                verdict = fate.judge(self.folder, reader.first_facts(self.folder, self.name, listed[-1]))
-            else:
-                verdict = fate.Fate("dead")  # Retention has removed the whole journal.
-                journal.open.clear()
-            numbers = self._numbers()
+    def _spans(self, alive: bool) -> Iterator[Queued]:
+        journal = self.journal
         # The program's own provider has sent the spans that it was able to end.
         sampled = format.SAMPLED
         mask = sampled if self._scope == "all" else sampled | format.DELEGATED
-        for item in journal.read([number for number in numbers[:-1] if number >= self._first] + numbers[-1:]):
+        for item in journal.read(lambda number: number >= self._first, alive=alive):
             if self._skipped is None:
                 self._skipped = journal.dropped
-            if type(item) is Span and item._flags & mask == sampled:
+            if type(item) is Span and flags_of(item) & mask == sampled:
                 yield journal.position, item
-        if fate.state_of(journal.process, verdict) in ("dead", "exited"):
-            samples = Run(self.folder).sample_summaries([journal])[self.name] if journal.open else []
-            for index, span in enumerate(fate.close_open_spans(journal, verdict, samples, time.time_ns()), 1):
-                if span._flags & sampled:
+        if journal.process.state in ("dead", "exited"):
+            for index, span in enumerate(unended.spans([journal]), 1):
+                if flags_of(span) & sampled:
                     yield (AFTER_THE_END, index), span
             self._over = True
 
-    def _numbers(self) -> list[int]:
-        return layout.journals(self.folder).get(self.name, [])
-
-    def _due(self, entries: list[Entry]) -> list[Entry]:
+    def _due(self, entries: list[Queued]) -> list[Queued]:
         sent, holes = self._cursor.sent, self._scope == "unsent"
         if self._scope == "all" or not entries or entries[0][0] > sent:
             return entries

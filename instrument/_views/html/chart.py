@@ -11,7 +11,7 @@ from instrument._analysis.curves import Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._journal.format import USAGE_PREFIX
-from instrument._journal.model import Mark
+from instrument._journal.model import Mark, facts_of, notes_of
 from instrument._recording.run import Run
 from instrument._views.html.text import Colors, clip
 from instrument._views.layout import bars
@@ -69,7 +69,7 @@ def build(summary: Summary, run: Run, curves: Curves, colors: Colors) -> tuple[d
         "marks": [
             [
                 track_of.get(mark.process.id, 0),
-                (mark.time + summary.shifts.get(mark.process.id, 0) - zero) / 1e9,
+                (mark.time - zero) / 1e9,
                 marked.number("\n".join([clip(mark.name), *_lines(mark.attributes)])),
             ]
             for mark in marks[:_MOST_MARKS]
@@ -102,7 +102,7 @@ def _read_again(summary: Summary, run: Run, wanted: set[int]) -> tuple[dict[int,
     if len(summary.table) > _READ_TWICE_UP_TO:
         return {}, []
     found = {
-        span.span_id: "\n".join([*_lines(span.attributes), clip(span._notes.description)]).strip()
+        span.span_id: "\n".join([*_lines(span.attributes), clip(notes_of(span).description)]).strip()
         for span in run.spans(marks=True)
         if span.span_id in wanted
     }
@@ -126,7 +126,7 @@ def _details(summary: Summary, row: int, attributes: dict[int, str]) -> Iterator
 def _label(track: bars.Track, hosts: dict[str, str]) -> str:
     process = track.processes[0]
     own = f"rank {process.rank}" if process.rank is not None else process.worker or f"pid {process.pid}"
-    if process._facts.get("wrapper"):
+    if facts_of(process).wrapper:
         own = "instrument run"
     more = f" +{len(track.processes) - 1}" if len(track.processes) > 1 else ""
     return clip(own, 60) + more + (f" · {clip(hosts[process.id], 60)}" if len(set(hosts.values())) > 1 else "")

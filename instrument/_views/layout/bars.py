@@ -63,7 +63,7 @@ def lay_out(summary: Summary) -> list[Track]:
 
 
 def _share(wishes: list[int], total: int) -> int:
-    """The most that any one may have, if those who wish for less get it all."""
+    """The max-min fair cap: requests below it are met in full."""
     for served, wish in enumerate(sorted(wishes)):
         if wish > (fair := total // (len(wishes) - served)):
             return fair

@@ -1,86 +1,70 @@
-"""Whether a journal's process is dead, and what became of the spans that it left open."""
+"""What became of the spans that a process left open."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
 import itertools
-import os
-from collections.abc import Container, Iterable
-from typing import NamedTuple
+import time
+from collections.abc import Container, Iterable, Iterator
 
 from instrument._journal import format, layout
-from instrument._journal.model import Process, Sample, Span, State
-from instrument._journal.reader import Journal
+from instrument._journal.model import Sample, Span, edges_of
 from instrument._journal.usage import Usage
-from instrument._kernel import cgroup
-from instrument._kernel import process as kernel
+from instrument._recording.clocks import Shifts
+from instrument._recording.journal import Journal, journals
 
 _COUNTERS = ("cpu_user", "cpu_system", "read_bytes", "write_bytes", "disk_read_bytes", "disk_write_bytes")
 _MAXIMA = ("memory", "peak_memory", "children", "threads")
 
 
-class Fate(NamedTuple):
-    state: State
-    cause: str = "killed"
-    time: int = 0
-    """When the sampler last saw the process alive."""
-    witnessed: bool = False
-    gpu: object = None
-    """The sampler's last GPU figures for each open task, as they were found in the file."""
+def spans(programs: list[Journal], shifts: Shifts | None = None) -> Iterator[Span]:
+    """The open spans of journals that have been read, innermost first, each with its fate and last known usage."""
+    if programs := [journal for journal in programs if journal.open]:
+        samples = _key_samples(programs, shifts)
+        for journal in programs:
+            yield from _close(journal, samples[journal.name])
 
 
-def judge(folder: str, process: Process) -> Fate:
-    """Call this before reading the rest of the journal: a span may end between a read and the death."""
-    if death := layout.read_json(layout.death_path(folder, process.id)):
-        time = death.get("time")
-        cause = "oom_killed" if death.get("cause") == "oom_killed" else "killed"
-        return Fate("dead", cause, time if type(time) is int and 0 < time < 1 << 63 else 0, True, death.get("gpu"))
-    start = process._fact("start", "int")
-    if process.pid is None or start is None or process._facts.get("pid_space") != kernel.pid_space():
-        return Fate("unknown")
-    if kernel.is_alive(process.pid, start):
-        return Fate("running")
-    # No sampler saw it die. In a group with a limit, the OOM killer may have taken both.
-    before = process._fact("oom_kills", "int")
-    group = process._fact("memory_cgroup", "str") or ""
-    now = cgroup.oom_kills(group) if process.memory_limit and os.path.isdir(group) else None
-    return Fate("dead", "oom_killed" if now is not None and before is not None and now > before else "killed")
+def _key_samples(programs: list[Journal], shifts: Shifts | None) -> dict[str, list[Sample]]:
+    """For each journal, the few samples that its open spans need: the last, and each that holds a maximum."""
+    kept: dict[str, dict[str, list[Sample]]] = {journal.name: {} for journal in programs}
+    for sampler in journals(programs[0].folder, layout.SAMPLER, shifts=shifts):
+        for sample in sampler.read():
+            if isinstance(sample, Sample) and (stacks := kept.get(sample.process_id)) is not None:
+                for name in (*_MAXIMA, "time"):
+                    stack, value = stacks.setdefault(name, []), getattr(sample, name) or 0
+                    while stack and stack[-1].time <= sample.time and (getattr(stack[-1], name) or 0) <= value:
+                        stack.pop()
+                    stack.append(sample)
+    return {name: [s for stack in stacks.values() for s in stack] for name, stacks in kept.items()}
 
 
-def state_of(process: Process, fate: Fate) -> State:
-    exited = process._facts.get("exited") is True
-    return "exited" if exited and fate.state != "running" else fate.state
-
-
-def close_open_spans(journal: Journal, fate: Fate, samples: Iterable[Sample], now: int) -> list[Span]:
-    """The journal's open spans, innermost first, each with its fate and its last known usage."""
-    journal.process.state = state = state_of(journal.process, fate)
+def _close(journal: Journal, samples: Iterable[Sample]) -> list[Span]:
+    state, end, now = journal.process.state, journal.liveness, time.time_ns()
     spans = list(reversed(journal.open.values()))
-    if not spans:
-        return []
     history = _History(samples)
-    last_seen = max(journal.last_time, fate.time and fate.time - journal.clock_ahead, *history.times[-1:])
+    last_seen = max(journal.last_time, end.time and end.time - journal.clock_ahead, *history.times[-1:])
     for span in spans:
         notes = span._annotate()
         span.end_time = max(span.start_time, now - journal.clock_ahead if state == "running" else last_seen)
         if state == "dead" and not journal.incomplete:
             notes.fate, notes.status = "killed", 2
-            notes.description = "the process ran out of memory" if fate.cause == "oom_killed" else "the process died"
-            notes.attributes["error.type"] = fate.cause
+            notes.description = "the process ran out of memory" if end.cause == "oom_killed" else "the process died"
+            notes.attributes["error.type"] = end.cause
         elif state in ("dead", "exited"):
             notes.fate = "unfinished"
             notes.attributes["instrument.unfinished"] = True
         else:
             notes.fate = "open"
-    tasks = {span.span_id: first for span in spans if (first := span._edge(span._notes.first))}
+    tasks = {span.span_id: first for span in spans if (first := edges_of(span)[0])}
     relatives = _relatives(journal.open, tasks)
     for span in spans:
         if span.span_id in tasks and span._notes.used is None:
             overlapped = relatives[span.span_id] < len(tasks) or bool(span._notes.shares & format.OVERLAPPED)
             used = history.usage(span, tasks[span.span_id], overlapped)
             span._notes.usage = _with_gpu(
-                used, fate.gpu.get(f"{span.span_id:016x}") if isinstance(fate.gpu, dict) else None
+                used, end.gpu.get(f"{span.span_id:016x}") if isinstance(end.gpu, dict) else None
             )
     return spans
 
