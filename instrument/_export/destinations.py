@@ -8,16 +8,16 @@ from typing import Any
 
 from instrument import _settings
 from instrument._errors import InstrumentError
-from instrument._export.metrics.data import MetricDestination as MetricDestination
+from instrument._export.metrics.data import MetricDestination
 from instrument._export.otlp import endpoint
 from instrument._export.otlp.endpoint import Signal
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.otlp.transport import Transport, connect
 from instrument._export.spans.shape import Limits
+from instrument._export.spans.shipper import Destination
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 
-Destination = Callable[[Mapping[str, Value], Sequence[Span]], Outcome]
 Console = Callable[[str], bool]
 """Takes the `console` exporter's text, or returns False if it cannot just now."""
 

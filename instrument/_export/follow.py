@@ -12,13 +12,12 @@ from typing import Any
 from instrument._control import progress, rendezvous
 from instrument._control.rendezvous import Control
 from instrument._errors import InstrumentError
-from instrument._export import destinations, resource
-from instrument._export.destinations import Destination
+from instrument._export import destinations
 from instrument._export.metrics.follow import MetricsFollower
+from instrument._export.otlp import cursor, resource
 from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
-from instrument._export.spans import cursor
-from instrument._export.spans.shipper import Shipper
+from instrument._export.spans.shipper import Destination, Shipper
 from instrument._journal import layout
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span

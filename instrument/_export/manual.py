@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from instrument._control.progress import metrics_are_optional
 from instrument._errors import InstrumentError
 from instrument._export import destinations
-from instrument._export.destinations import Console, Destination, MetricDestination
-from instrument._export.metrics import shipper as metrics
+from instrument._export.destinations import Console
+from instrument._export.metrics.data import MetricDestination
+from instrument._export.metrics.shipper import Meter, sole_sender
+from instrument._export.otlp import cursor
+from instrument._export.otlp.cursor import Scope
 from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
-from instrument._export.spans import cursor
-from instrument._export.spans.shipper import Scope, Shipper
+from instrument._export.spans.shipper import Destination, Shipper
 from instrument._journal import layout
 from instrument._recording.journal import journals
 from instrument._recording.run import Run
@@ -104,10 +106,10 @@ def _export_metrics(
 ) -> None:
     hosts = {journal.facts.pid_space for journal in journals(folder, layout.PROGRAM)} if targets else ()
     for pid_space in sorted(filter(None, hosts)):
-        with metrics.sole_sender(folder, pid_space) as held:
+        with sole_sender(folder, pid_space) as held:
             if not held:
                 continue  # A live exporter has them.
-            meter = metrics.Meter(folder, pid_space, targets, scope)
+            meter = Meter(folder, pid_space, targets, scope)
             meter.look()
             for outcome in _attempts(meter.ship, patient=patient):
                 result.metrics_problem = outcome.reason or result.metrics_problem

@@ -53,3 +53,7 @@ def arguments(pid: int) -> list[str]:
         return psutil.Process(pid).cmdline()
     except (psutil.Error, OSError):
         return []
+
+
+def total_memory() -> int:
+    return psutil.virtual_memory().total

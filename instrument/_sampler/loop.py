@@ -14,6 +14,7 @@ from instrument._control import board, launch
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded, relay_warnings
+from instrument._journal import format
 from instrument._journal.spool import Spool
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
@@ -24,7 +25,7 @@ from instrument._sampler.single import Singles
 from instrument._sampler.watched import Watched
 
 if TYPE_CHECKING:
-    from instrument._sampler.host import Host
+    from instrument._kernel.host import HostCounters
 
 _LONGEST_NAP, _SHORTEST_IDLE_NAP = 0.1, 0.005
 # A program may wake us for each of ten thousand tasks a second.
@@ -71,7 +72,7 @@ class Sampler:
         self._watched: dict[str, Watched] = {}
         self._singles = Singles(self._fork)
         self._gpu = GpuChild(control, self._fork)
-        self._host: Host | None = None
+        self._host: HostCounters | None = None
         self._host_pace = Pace(light=True)
         self._log: Log | None = None
         self._spool: Spool | None = None
@@ -185,10 +186,13 @@ class Sampler:
         if not interval:
             self._host, self._host_pace = None, Pace(light=True)  # A restart does not look back over the gap.
         if interval > 0 and self._host_pace.take(interval, self._budget, anyway=at_once):
-            from instrument._sampler.host import Host  # psutil, which most runs do without
+            from instrument._kernel.host import HostCounters  # psutil, which most runs do without
 
-            cpu, self._host = time.process_time(), self._host or Host()
-            self._host.sample(log, interval, self._host_pace.slowed)
+            cpu, self._host = time.process_time(), self._host or HostCounters()
+            now, values = time.monotonic_ns(), {"interval": interval, **self._host.read()}
+            log.write(
+                format.facts(format.HOST, now, 0, values | {"slowed": True} if self._host_pace.slowed else values)
+            )
             self._budget.charge(interval, cpu, light=True)
             for each, when in asked:
                 each.set_number(board.HOST_READ, when)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from instrument._errors import InstrumentError
 from instrument._export.metrics import points
-from instrument._export.metrics.points import Attributes, Metric, Point, Series
+from instrument._export.metrics.points import Metric, Point, PointAttributes, Series
 from instrument._watch.loop import Source
 from instrument.gpu import dcgm
 
@@ -73,7 +73,7 @@ def _publishable(engine: dcgm.Engine, field_ids: Sequence[int] | None) -> list[d
     return fields
 
 
-def _origin(address: str | None) -> Attributes:
+def _origin(address: str | None) -> PointAttributes:
     """The resource names this host, so GPUs that are elsewhere must say where."""
     local = r"/.*|unix://.*|(tcp://)?(localhost|127\.[\d.]+|\[::1\])(:\d+)?"
     return {} if address is None or re.fullmatch(local, address) else {"server.address": address}
@@ -86,7 +86,9 @@ def _raw_metric(field: dcgm.Field) -> Metric:
 
 
 class _Reader:
-    def __init__(self, engine: dcgm.Engine, fields: Sequence[dcgm.Field], interval: float, origin: Attributes) -> None:
+    def __init__(
+        self, engine: dcgm.Engine, fields: Sequence[dcgm.Field], interval: float, origin: PointAttributes
+    ) -> None:
         self._engine = engine
         self._origin = origin
         self._raw = {field.id: _raw_metric(field) for field in fields if field.id not in _CONVERTED}

@@ -3,19 +3,15 @@
 import logging
 import queue
 import signal
-import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from opentelemetry.version import __version__ as api_version
-
 from instrument._errors import InstrumentError
-from instrument._export.metrics.data import Counters, Group
+from instrument._export.metrics.data import Counters, ResourceData
 from instrument._export.metrics.points import Point
-from instrument._export.otlp.endpoint import pairs
+from instrument._export.otlp import resource
 from instrument._settings import variable
 
 Source = Callable[[], Iterable[Point]]
@@ -37,19 +33,10 @@ class Stream:
             raise InstrumentError("OTEL_SDK_DISABLED is set, so nothing would be published. Unset it.")
         self._cumulative = cumulative
         self._counters = Counters(0, {})
-        self._resource = {
-            "service.name": "instrument-watch",
-            "service.instance.id": str(uuid.uuid4()),
-            "host.name": socket.gethostname(),
-            "telemetry.sdk.name": "instrument",
-            "telemetry.sdk.language": "python",
-            "telemetry.sdk.version": api_version,
-            **pairs(variable("OTEL_RESOURCE_ATTRIBUTES")),
-            **({"service.name": name} if (name := variable("OTEL_SERVICE_NAME")) else {}),
-        }
+        self._resource = resource.of_watch()
 
-    def stamp(self, taken: int, reading: list[Point]) -> Group:
-        group = Group(self._resource, {}, "instrument.watch")
+    def stamp(self, taken: int, reading: list[Point]) -> ResourceData:
+        group = ResourceData(self._resource, {}, "instrument.watch")
         found = {f"{point.metric.name} {point.attributes}": point for point in reading}
         for metric, datum in self._counters.stamp(found, taken, self._cumulative):
             group.metrics.setdefault(metric, []).append(datum)

@@ -9,7 +9,7 @@ from typing import Any
 
 from instrument._errors import InstrumentError
 from instrument._export.metrics import sdk
-from instrument._export.metrics.data import Group
+from instrument._export.metrics.data import ResourceData
 from instrument._export.metrics.points import Point
 from instrument._watch.loop import Publisher, Stream
 
@@ -25,7 +25,7 @@ def publisher(hostname: str, port: int, interval: float) -> Iterator[Publisher]:
         raise InstrumentError("the Prometheus exporter is not installed. Install instrument-sdk[prometheus].") from None
 
     stream = Stream(cumulative=True)
-    latest: tuple[list[Group], float] = ([], 0.0)
+    latest: tuple[list[ResourceData], float] = ([], 0.0)
 
     def publish(taken: int, reading: list[Point]) -> None:
         nonlocal latest

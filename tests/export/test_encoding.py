@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from instrument._export.metrics import points
 from instrument._export.metrics import protobuf as metrics_otlp
 from instrument._export.metrics import sdk as metrics_sdk
-from instrument._export.metrics.data import Datum, Group, Histogram
+from instrument._export.metrics.data import Datum, Histogram, ResourceData
 from instrument._export.spans import protobuf as otlp
 from instrument._export.spans import sdk
 from instrument._export.spans.shape import Limits
@@ -146,7 +146,7 @@ def test_our_metrics_request_equals_the_official_encoders(setenv, temporality):
         points.TASKS_RUNNING: [Datum({"otel.metric.overflow": True}, 1, 2, 0)],
         points.TASK_DURATION: [Datum({"instrument.task.name": "é"}, 1, 2, histogram)],
     }
-    groups = [Group(RESOURCE, metrics), Group({"process.pid": 8}, metrics)]
+    groups = [ResourceData(RESOURCE, metrics), ResourceData({"process.pid": 8}, metrics)]
     official = encode_metrics(metrics_sdk.metrics_data(groups))
     ours = ExportMetricsServiceRequest.FromString(metrics_otlp.encode(groups))
     for request in (official, ours):

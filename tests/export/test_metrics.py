@@ -8,7 +8,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_C
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_DELTA as DELTA
 
 from instrument._export.metrics import points
-from instrument._export.metrics.samples import Curve
+from instrument._export.metrics.samples import SampleQueue
 from instrument._export.metrics.tasks import MAX_NAMES
 from instrument._journal.model import Process, Reading, Sample
 from tests.components.deadline import wait_until
@@ -174,7 +174,7 @@ def test_the_exporter_variable_turns_metrics_off_and_a_scraped_one_is_refused(re
 
 
 def taken(items, process=None):
-    curve = Curve()
+    curve = SampleQueue()
     for item in items:
         curve.add(item, 1.0)
     return list(curve.take(process or Process("p")))

@@ -9,7 +9,7 @@ from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from instrument._export import destinations
-from instrument._export.spans import cursor
+from instrument._export.otlp import cursor
 from instrument._export.spans.shipper import Shipper
 from instrument._journal import layout
 from instrument._recording.journal import journals

@@ -27,7 +27,7 @@ import instrument
 from instrument import _cli
 from instrument._errors import InstrumentError
 from instrument._export import manual
-from instrument._export import resource as otlp_resource
+from instrument._export.otlp import resource as otlp_resource
 from instrument._export.spans import protobuf as otlp
 from instrument._export.spans.shape import Limits
 from tests.fuzz import mutate

@@ -88,9 +88,9 @@ def _limits() -> dict[str, Any]:
     memory_folder = group.memory[0] if group.memory else None
     total = kibibytes(read("/proc/meminfo"), b"MemTotal:")
     if total is None and sys.platform != "linux":
-        import psutil
+        from instrument._kernel import portable
 
-        total = psutil.virtual_memory().total
+        total = portable.total_memory()
     return {
         "cpu_count": os.cpu_count(),
         "cpu_affinity": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,

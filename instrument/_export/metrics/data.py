@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from instrument._export.metrics.points import Attributes, Metric, Point
+from instrument._export.metrics.points import Metric, Point, PointAttributes
 from instrument._export.otlp.outcome import Outcome
 from instrument._journal.attributes import Value
 from instrument._settings import variable
@@ -30,19 +30,19 @@ class Histogram:
 
 
 class Datum(NamedTuple):
-    attributes: Attributes
+    attributes: PointAttributes
     start: int
     time: int
     value: float | Histogram
 
 
-class Group(NamedTuple):
+class ResourceData(NamedTuple):
     resource: Mapping[str, Value]
     metrics: dict[Metric, list[Datum]]
     scope: str = "instrument"
 
 
-MetricDestination = Callable[[Sequence[Group]], Outcome]
+MetricDestination = Callable[[Sequence[ResourceData]], Outcome]
 
 
 @dataclass

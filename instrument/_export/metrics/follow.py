@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 
 from instrument._control import progress
 from instrument._control.rendezvous import Control
-from instrument._export.destinations import MetricDestination
-from instrument._export.metrics import data as metrics_data
-from instrument._export.metrics import shipper as metrics
+from instrument._export.metrics import data, shipper
+from instrument._export.metrics.data import MetricDestination
 from instrument._export.otlp.retry import Backoff
 from instrument._kernel import process as kernel
 
@@ -28,7 +27,7 @@ class MetricsFollower:
     ) -> None:
         self._control = control
         self._folder = folder
-        self._meter = metrics.Meter(folder, kernel.pid_space(), destinations)
+        self._meter = shipper.Meter(folder, kernel.pid_space(), destinations)
         self._report = report
         self._optional = progress.metrics_are_optional()
         self._backoff = Backoff()
@@ -44,7 +43,7 @@ class MetricsFollower:
     def _run(self) -> None:
         try:
             while self._meter.destinations:
-                with metrics.sole_sender(self._folder, kernel.pid_space()) as held:
+                with shipper.sole_sender(self._folder, kernel.pid_space()) as held:
                     if held:
                         self._follow()
                         break
@@ -54,7 +53,7 @@ class MetricsFollower:
         self._report(metered=math.inf)
 
     def _follow(self) -> None:
-        interval, began = metrics_data.interval(), 0.0
+        interval, began = data.interval(), 0.0
         due = time.monotonic() + min(interval, _FIRST_ROUND)
         while self._meter.destinations:
             if self._asked <= began and (left := due - time.monotonic()) > 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Attributes = Mapping[str, str | int]
+PointAttributes = Mapping[str, str | int]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Point:
 
     metric: Metric
     value: float
-    attributes: Attributes
+    attributes: PointAttributes
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Series:
     metric: Metric
     attribute: tuple[str, str] | None = None
 
-    def point(self, value: float, device: Attributes) -> Point:
+    def point(self, value: float, device: PointAttributes) -> Point:
         return Point(self.metric, value, {**device, **dict([self.attribute] if self.attribute else [])})
 
 
-def gpu_attributes(uuid: str, index: int | str, model: str | None) -> Attributes:
+def gpu_attributes(uuid: str, index: int | str, model: str | None) -> PointAttributes:
     return {"hw.id": uuid, "hw.name": f"gpu{index}", "hw.type": "gpu", **({"hw.model": model} if model else {})}
 
 

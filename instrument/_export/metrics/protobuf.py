@@ -8,13 +8,13 @@ from typing import Any
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE, AGGREGATION_TEMPORALITY_DELTA
 
-from instrument._export.metrics.data import Datum, Group, Histogram, is_delta
+from instrument._export.metrics.data import Datum, Histogram, ResourceData, is_delta
 from instrument._export.metrics.points import Metric
 
 _FIELDS = {str: "string_value", bool: "bool_value", int: "int_value", float: "double_value"}
 
 
-def encode(groups: Sequence[Group]) -> bytes:
+def encode(groups: Sequence[ResourceData]) -> bytes:
     request = ExportMetricsServiceRequest()
     for group in groups:
         out = request.resource_metrics.add()

@@ -7,7 +7,7 @@ from typing import Any
 
 from instrument._export.metrics import points
 from instrument._export.metrics.data import Counters, Datum
-from instrument._export.metrics.points import Attributes, Metric, Point, Series
+from instrument._export.metrics.points import Metric, Point, PointAttributes, Series
 from instrument._journal.model import Process, Reading, Sample
 
 # Each field of a sample, or key of a reading, and what it is published as.
@@ -71,7 +71,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in values.items() if type(value) in (int, float) and abs(value) < 1 << 63}
 
 
-def _points(table: dict[str, Series], numbers: Mapping[str, float], attributes: Attributes) -> dict[str, Point]:
+def _points(table: dict[str, Series], numbers: Mapping[str, float], attributes: PointAttributes) -> dict[str, Point]:
     return {key: series.point(numbers[key], attributes) for key, series in table.items() if key in numbers}
 
 
@@ -104,7 +104,7 @@ def of_gpu(values: Mapping[str, Any]) -> dict[str, Point]:
     return _points(_GPU, numbers, {**named, **({"hw.parent": _text(values["parent"])} if values.get("parent") else {})})
 
 
-class Curve:
+class SampleQueue:
     """The samples of one subject, thinned to one in each export interval and the latest."""
 
     def __init__(self, saved: Any = None) -> None:

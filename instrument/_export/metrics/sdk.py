@@ -9,11 +9,11 @@ from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from instrument._export.metrics.data import Datum, Group, Histogram, is_delta
+from instrument._export.metrics.data import Datum, Histogram, ResourceData, is_delta
 from instrument._export.metrics.points import Metric
 
 
-def metrics_data(groups: Sequence[Group], cumulative: bool = False) -> export.MetricsData:
+def metrics_data(groups: Sequence[ResourceData], cumulative: bool = False) -> export.MetricsData:
     found = []
     for group in groups:
         bodies = {metric: _body(metric, data, cumulative) for metric, data in group.metrics.items()}

@@ -13,16 +13,13 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from instrument._control.rendezvous import digest
-from instrument._export import resource
-from instrument._export.destinations import MetricDestination
-from instrument._export.metrics import data as metrics_data
-from instrument._export.metrics import samples as metrics_samples
-from instrument._export.metrics.data import Group
-from instrument._export.metrics.samples import Curve
+from instrument._export.metrics import samples
+from instrument._export.metrics.data import MetricDestination, ResourceData, interval
+from instrument._export.metrics.samples import SampleQueue
 from instrument._export.metrics.tasks import Tasks
+from instrument._export.otlp import cursor, resource
+from instrument._export.otlp.cursor import Scope
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
-from instrument._export.spans import cursor
-from instrument._export.spans.shipper import Scope
 from instrument._journal import layout
 from instrument._journal.model import Process, Reading, Sample
 from instrument._kernel.locks import locked
@@ -52,13 +49,13 @@ class _Source:
         """As of the last points that were taken."""
         try:
             self.tasks = Tasks(self.journal, self.state.get("tasks"))
-            self.curves = {subject: Curve(saved) for subject, saved in self.state.get("curves", {}).items()}
+            self.curves = {subject: SampleQueue(saved) for subject, saved in self.state.get("curves", {}).items()}
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
             self.state, self.tasks, self.curves = {}, Tasks(self.journal), {}
 
     def add(self, item: Sample | Reading, interval: float) -> bool:
-        if (subject := metrics_samples.subject(item)) not in self.curves:
-            self.curves[subject] = Curve()
+        if (subject := samples.subject(item)) not in self.curves:
+            self.curves[subject] = SampleQueue()
         return self.curves[subject].add(item, interval)
 
 
@@ -72,12 +69,12 @@ class Meter:
         self._folder = folder
         self._pid_space = pid_space
         self._scope = scope
-        self._interval = metrics_data.interval()
+        self._interval = interval()
         self._sources: dict[str, _Source] = {}
         self._passed: set[str] = set()
         self._program: Process | None = None
         self._batches: Iterator[None] = iter(())
-        self._groups: list[Group] = []
+        self._groups: list[ResourceData] = []
         self._states: dict[str, dict[str, Any]] = {}
         self._owed: list[MetricDestination] = []
         self._outcome = ACCEPTED
@@ -183,7 +180,7 @@ class Meter:
             state |= {"tasks": source.tasks.saved(), "complete": process.state in ("dead", "exited")}
         if data:
             described = resource.attributes(process, run_id) if source.is_program else None
-            group = Group(described or resource.of_host(process, self._program or process, run_id), {})
+            group = ResourceData(described or resource.of_host(process, self._program or process, run_id), {})
             for metric, datum in data:
                 group.metrics.setdefault(metric, []).append(datum)
             self._groups.append(group)

@@ -11,7 +11,7 @@ from typing import Any
 
 from instrument._export.metrics import points
 from instrument._export.metrics.data import Datum, Histogram, is_delta
-from instrument._export.metrics.points import Attributes, Metric
+from instrument._export.metrics.points import Metric, PointAttributes
 from instrument._journal import format, layout
 from instrument._journal.model import Sample, Span, edges_of, notes_of
 from instrument._journal.reader import Position
@@ -89,7 +89,9 @@ class Tasks:
         start = min(max(journal.process.start_time or time, 0), time)
         since, self._time = self._time or start, time
         for name, histograms in self._names.items():
-            named: Attributes = {"otel.metric.overflow": True} if name == _OVERFLOW else {"instrument.task.name": name}
+            named: PointAttributes = (
+                {"otel.metric.overflow": True} if name == _OVERFLOW else {"instrument.task.name": name}
+            )
             yield points.TASKS_RUNNING, Datum(named, start, time, running[name])
             for field, histogram in list(histograms.items()):
                 if is_delta(metric := _HISTOGRAMS[field]):

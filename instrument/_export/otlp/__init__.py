@@ -1,1 +1,1 @@
-"""The OTLP connection that spans and metrics share: its settings, one request, and when to try again."""
+"""What spans and metrics share: the OTLP connection, its retries, the resource, and what was acknowledged."""

@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from instrument._export import resource
-from instrument._export.destinations import Destination
+from instrument._export.otlp import cursor, resource
+from instrument._export.otlp.cursor import AFTER_THE_END, Scope
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
-from instrument._export.spans import cursor
-from instrument._export.spans.cursor import AFTER_THE_END
 from instrument._journal import format
+from instrument._journal.attributes import Value
 from instrument._journal.model import Span, flags_of
 from instrument._journal.reader import Position
 from instrument._kernel.locks import locked
@@ -21,8 +19,7 @@ from instrument._recording import unended
 from instrument._recording.journal import Journal
 from instrument._settings import variable
 
-Scope = Literal["new", "unsent", "all"]
-"""`unsent` adds what the backend once rejected, and `all` sends everything, even a provider's spans."""
+Destination = Callable[[Mapping[str, Value], Sequence[Span]], Outcome]
 Queued = tuple[Position, Span]
 
 _SMALL_REQUEST = 4096

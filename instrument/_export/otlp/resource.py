@@ -1,10 +1,11 @@
-"""A recorded process as an OpenTelemetry resource."""
+"""A recorded process, or `instrument watch`, as an OpenTelemetry resource."""
 
 from __future__ import annotations
 
 import datetime
 import os
 import uuid
+from socket import gethostname
 
 from opentelemetry.version import __version__ as api_version
 
@@ -12,6 +13,8 @@ from instrument._export.otlp.endpoint import pairs
 from instrument._journal.attributes import Scalar
 from instrument._journal.model import Process, facts_of
 from instrument._settings import variable
+
+_SDK = {"telemetry.sdk.name": "instrument", "telemetry.sdk.language": "python", "telemetry.sdk.version": api_version}
 
 
 def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
@@ -24,9 +27,7 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
     found: dict[str, Scalar | None] = {
         "service.name": f"unknown_service:{executable}",
         "service.instance.id": _instance(process),
-        "telemetry.sdk.name": "instrument",
-        "telemetry.sdk.language": "python",
-        "telemetry.sdk.version": api_version,
+        **_SDK,
         "host.name": process.host,
         "process.pid": process.pid,
         "process.parent_pid": process.parent_pid,
@@ -48,11 +49,7 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
         "instrument.cpu.quota": process.cpu_quota,
         "instrument.memory.limit": process.memory_limit,
     }
-    for listed, service in (
-        (variable("OTEL_RESOURCE_ATTRIBUTES"), variable("OTEL_SERVICE_NAME")),
-        (facts.resource, facts.service),
-    ):
-        found |= pairs(listed or "") | ({"service.name": service} if service else {})
+    found |= _from_environment() | _named(facts.resource, facts.service)
     for key, value in (facts.provider_resource or {}).items():
         if isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63):
             found[key] = value
@@ -64,6 +61,19 @@ def of_host(sampler: Process, program: Process, run_id: str) -> dict[str, Scalar
     own = ("process.", "instrument.rank", "instrument.worker")
     shared = {key: value for key, value in attributes(program, run_id).items() if not key.startswith(own)}
     return shared | {"service.instance.id": _instance(sampler)}
+
+
+def of_watch() -> dict[str, Scalar]:
+    own = {"service.name": "instrument-watch", "service.instance.id": str(uuid.uuid4()), "host.name": gethostname()}
+    return {_carriable(key): _carriable(value) for key, value in (own | _SDK | _from_environment()).items()}
+
+
+def _from_environment() -> dict[str, str]:
+    return _named(variable("OTEL_RESOURCE_ATTRIBUTES"), variable("OTEL_SERVICE_NAME"))
+
+
+def _named(listed: str | None, service: str | None) -> dict[str, str]:
+    return pairs(listed or "") | ({"service.name": service} if service else {})
 
 
 def _instance(process: Process) -> str:

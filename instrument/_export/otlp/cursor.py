@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Literal
 
 from instrument._journal import layout
 from instrument._journal.reader import Position
+
+Scope = Literal["new", "unsent", "all"]
+"""`unsent` adds what the backend once rejected, and `all` sends everything, even a provider's spans."""
 
 # Spans that were open when the process died come after every segment.
 AFTER_THE_END = 10**12
