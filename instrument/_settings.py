@@ -30,18 +30,7 @@ class Settings(NamedTuple):
 
 
 _QUANTITY = r"\+?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµμ]*)"
-_SECONDS = {
-    "": 1,
-    "s": 1,
-    "sec": 1,
-    "ms": 1e-3,
-    "us": 1e-6,
-    "µs": 1e-6,
-    "μs": 1e-6,
-    "m": 60,
-    "min": 60,
-    "h": 3600,
-}
+_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "m": 60, "min": 60, "h": 3600}
 # A bare K, M or G is binary, as in Slurm and Docker. KB, MB and GB are decimal.
 _BYTES: dict[str, float] = {"": 1, "b": 1} | {
     prefix + suffix: base**power

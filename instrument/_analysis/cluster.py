@@ -81,7 +81,7 @@ def analyze(summary: Summary) -> Cluster | None:
         heapq.nlargest(_MOST, peaks, key=peaks.__getitem__),
         heapq.nlargest(_MOST, sizes, key=sizes.__getitem__),
         heapq.nlargest(_MOST, stragglers, key=lambda item: table.duration(item[0]) - item[1]),
-        critical_path(table),
+        critical_path(table, graph(table, retries)),
     )
 
 
@@ -99,13 +99,13 @@ def _retries(table: Table) -> set[int]:
     return found
 
 
-def graph(table: Table) -> dict[int, list[int]]:
+def graph(table: Table, retries: set[int] | None = None) -> dict[int, list[int]]:
     """For each task, in order of start, the tasks that it needed: its inputs and its own previous try.
 
     An id may come again, in a retry or a later computation. An input is then the latest that began before.
     """
     latest: dict[str, int] = {}
-    needs, retries = {}, _retries(table)
+    needs, retries = {}, _retries(table) if retries is None else retries
     for row in sorted(table.engine_tasks, key=table.starts.__getitem__):
         task = table.engine_tasks[row]
         wanted = (*task.dependencies, task.id) if row in retries else task.dependencies
@@ -114,11 +114,11 @@ def graph(table: Table) -> dict[int, list[int]]:
     return needs
 
 
-def critical_path(table: Table) -> list[int]:
+def critical_path(table: Table, needs: dict[int, list[int]]) -> list[int]:
     """The chain of dependent tasks that ran longest: no number of workers makes the run shorter than this."""
     length: dict[int, float] = {}
     previous: dict[int, int | None] = {}
-    for row, needed in graph(table).items():
+    for row, needed in needs.items():
         previous[row] = before = max(needed, key=length.__getitem__, default=None)
         # A task may begin on a generator's first item, long before that input has ended.
         length[row] = table.duration(row)

@@ -30,11 +30,7 @@ class Profiled(Protocol):
     def __enter__(self) -> trace.Span: ...
 
     def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-        /,
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
     ) -> None: ...
 
     def __call__(self, function: F, /) -> F: ...

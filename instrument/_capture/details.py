@@ -84,12 +84,7 @@ class Details:
             self.update_name(span, extra_data["name"])
 
     def add_event(
-        self,
-        span: LiveSpan,
-        name: object,
-        attributes: Mapping[Any, Any] | None,
-        timestamp: int | None,
-        flags: int = 0,
+        self, span: LiveSpan, name: object, attributes: Mapping[Any, Any] | None, timestamp: int | None, flags: int = 0
     ) -> None:
         text, cleaned = values.text(values.describe(name)), values.clean(attributes)
         moment = span.recorder.monotonic(timestamp)
@@ -118,11 +113,7 @@ class Details:
         self._status = code
         text = (description if isinstance(status, StatusCode) else status.description) or ""
         text = values.text(values.describe(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
-        self.keep(
-            span,
-            format.STATUS,
-            format.note(format.STATUS, time.monotonic_ns(), span.id, text, flags=code.value),
-        )
+        self.keep(span, format.STATUS, format.note(format.STATUS, time.monotonic_ns(), span.id, text, flags=code.value))
         if self.delegate is not None:
             self.delegate.set_status(Status(code, text or None))
 

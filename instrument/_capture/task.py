@@ -312,12 +312,7 @@ def monitored(
 
 
 def monitored(
-    name: Any = None,
-    *,
-    attributes: Any = None,
-    interval: Any = None,
-    sampler: Any = None,
-    on_finish: Any = None,
+    name: Any = None, *, attributes: Any = None, interval: Any = None, sampler: Any = None, on_finish: Any = None
 ) -> Any:
     """Measure what a task uses: `@monitored`, `@monitored("name", ...)` or `with monitored("name") as task:`.
 
@@ -335,12 +330,6 @@ def monitored(
     except (TypeError, ValueError):
         if _settings.current().enabled:
             raise
-        name, attributes, interval, sampler, on_finish = (
-            name and values.describe(name),
-            None,
-            None,
-            None,
-            None,
-        )
+        name, attributes, interval, sampler, on_finish = (name and values.describe(name), None, None, None, None)
     task = Task(name, attributes, interval, sampler, on_finish)
     return task if function is None else task(function)

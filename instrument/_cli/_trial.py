@@ -58,9 +58,7 @@ def _try(python: str, root: str, control: rendezvous.Control) -> Trial:
     deadline = time.monotonic() + _PATIENCE
     while (os.path.isdir(control.path) if sampled else control.wake()) and time.monotonic() < deadline:
         time.sleep(0.02)
-    for member in filter(None, map(control.member, control.member_names())):
-        control.forget(member)
-    control.remove()
+    control.remove(forget=True)
     if sampled:
         return Trial(usage)
     # The sampler has no terminal, so its error is found by importing it as it does.

@@ -3,6 +3,7 @@
 import argparse
 import logging
 
+from instrument._cli._arguments import checked
 from instrument._settings import parse_duration
 
 _LEVELS = ("critical", "error", "warning", "info", "debug")
@@ -12,7 +13,7 @@ _MAX_FIELDS = 126
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-i", "--interval", type=_interval, metavar="SECONDS", help="time between readings (default: 10)"
+        "-i", "--interval", type=checked(_interval), metavar="SECONDS", help="time between readings (default: 10)"
     )
     parser.add_argument("--count", type=_count, metavar="N", help="stop after N readings")
 
@@ -24,11 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="may be repeated (default: what the OTEL_* variables, -p and -t ask for, else the terminal)",
     )
     to.add_argument(
-        "-p",
-        "--publish-port",
-        type=_port,
-        metavar="PORT",
-        help="serve Prometheus on this port (default: 8000)",
+        "-p", "--publish-port", type=_port, metavar="PORT", help="serve Prometheus on this port (default: 8000)"
     )
     to.add_argument(
         "-t",
@@ -101,12 +98,8 @@ def _address(text: str) -> str:
 
 
 def _interval(text: str) -> float:
-    try:
-        seconds = parse_duration(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
-    if not 0.001 <= seconds <= 86400:
-        raise argparse.ArgumentTypeError(f"expected from 1 ms to a day, not {text!r}")
+    if not 0.001 <= (seconds := parse_duration(text)) <= 86400:
+        raise ValueError("expected from 1 ms to a day")
     return seconds
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
@@ -96,10 +96,6 @@ class Seen(NamedTuple):
             max(self.max_children or 0, other.max_children or 0),
             max(self.max_threads or 0, other.max_threads or 0),
         )
-
-
-def _pack(values: Sequence[float | None]) -> bytes:
-    return struct.pack(f"<{len(values)}d", *[format.NAN if value is None else value for value in values])
 
 
 class Board:
@@ -226,13 +222,13 @@ class Board:
         return self._words[request.slot >> 3] == request.task
 
     def answer(self, request: Request, seen: Seen) -> None:
-        self._write(request, _ANSWER_AT, _pack((seen.peak_memory, seen.max_children, seen.max_threads)))
+        self._write(request, _ANSWER_AT, format.pack_numbers((seen.peak_memory, seen.max_children, seen.max_threads)))
 
     def answer_gpu(self, request: Request, seen: GpuSeen) -> None:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.
         text = "\n".join([seen.reason or "", *seen.devices]).encode(errors="replace")
         text = text if len(text) <= _GPU_TEXT else text[: text.rfind(b"\n", 0, _GPU_TEXT - 1) + 1] + b"?"
-        self._write(request, _GPU_ANSWER_AT, _pack(seen[:6]) + text)
+        self._write(request, _GPU_ANSWER_AT, format.pack_numbers(seen[:6]) + text)
 
     def _write(self, request: Request, offset: int, body: bytes) -> None:
         answer, at = format.seal(_ANSWER.pack(request.task, len(body)) + body), request.slot + offset

@@ -129,6 +129,9 @@ class Control:
         except TypeError:
             return None
 
+    def members(self) -> list[Member]:
+        return list(filter(None, map(self.member, self.member_names())))
+
     def has_live_member(self) -> bool:
         return any(kernel.is_alive(*identity(name)) for name in self.member_names())
 
@@ -159,8 +162,10 @@ class Control:
                 layout.remove(self.file(name))
                 yield warning["topic"], warning["message"]
 
-    def remove(self) -> None:
-        """Remove the folder, unless a process is just joining."""
+    def remove(self, *, forget: bool = False) -> None:
+        """Remove the folder, unless a process is just joining. `forget` says that its members are gone."""
+        for member in self.members() if forget else ():
+            self.forget(member)
         names = layout.names_in(self.path)
         # A board with no member is that of a process that is joining, or was killed as it joined.
         if any(n.endswith(".member") or (n.endswith(".board") and kernel.is_alive(*identity(n))) for n in names):

@@ -79,10 +79,13 @@ def note(kind: int, time: int, span: int, text: str = "", attributes: bytes = b"
     return seal(NOTE_HEAD.pack(kind, flags, size, time, span, len(encoded)) + encoded + attributes)
 
 
-def numbers(kind: int, time: int, subject: int, values: Sequence[float | None]) -> bytes:
+def pack_numbers(values: Sequence[float | None]) -> bytes:
     """Doubles hold every count of bytes exactly, and NaN stands for unknown."""
-    payload = struct.pack(f"<{len(values)}d", *[NAN if value is None else value for value in values])
-    return record(kind, time, subject, payload)
+    return struct.pack(f"<{len(values)}d", *[NAN if value is None else value for value in values])
+
+
+def numbers(kind: int, time: int, subject: int, values: Sequence[float | None]) -> bytes:
+    return record(kind, time, subject, pack_numbers(values))
 
 
 def parse_numbers(payload: bytes, count: int) -> list[float | None]:
@@ -95,12 +98,6 @@ def parse_numbers(payload: bytes, count: int) -> list[float | None]:
 def numbers_in(whole: bytes) -> list[float | None]:
     """Of a whole record."""
     return parse_numbers(whole[HEAD.size :], (len(whole) - SMALLEST) // 8)
-
-
-def with_numbers(whole: bytes, values: Sequence[float | None]) -> bytes:
-    """That record with these numbers in place of its own."""
-    kind, _, _, time, subject = HEAD.unpack_from(whole)
-    return numbers(kind, time, subject, values)
 
 
 def facts(kind: int, time: int, subject: int, values: dict[str, Any]) -> bytes:
@@ -116,3 +113,10 @@ def whole_size(data: bytes, at: int) -> int:
     size: int = HEAD.unpack_from(data, at)[2]
     fits = SMALLEST <= size <= min(MAX_RECORD, len(data) - at)
     return size if fits and crc32(data[at : at + size]) == WHOLE else 0
+
+
+def end_of_records(data: bytes, at: int = RECORDS_AT) -> int:
+    """Where a segment's whole records end. Its writer may be in the middle of the next."""
+    while size := whole_size(data, at):
+        at += size
+    return at

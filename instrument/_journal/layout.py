@@ -45,6 +45,10 @@ def cursor_path(folder: str, journal: str) -> str:
     return os.path.join(folder, f"{journal}.sent")
 
 
+def clock_path(folder: str, pid_space: str) -> str:
+    return os.path.join(folder, f"clock.{pid_space}.json")
+
+
 def names_in(folder: str) -> list[str]:
     with tolerated(), contextlib.suppress(ValueError):
         return os.listdir(folder)
@@ -141,10 +145,9 @@ def _hide_from_git(folder: str) -> None:
 
 def hidden_from_git(folder: str) -> bool:
     """Whether the folder has a `.gitignore` like ours."""
-    try:
+    with tolerated():
         return read_file(os.path.join(folder, IGNORE), 3) == b"*\n"
-    except OSError:
-        return False
+    return False
 
 
 def version_of(folder: str) -> int | None:

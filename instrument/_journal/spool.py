@@ -56,10 +56,7 @@ class Spool:
         except FileNotFoundError:
             return  # The cap holds for the local folder too.
         known = self._copied.get(journal, (0, 0, b""))
-        end = known[1] if known[0] == number else format.RECORDS_AT
-        # Whole records only: the writer may be in mid-store.
-        while size := format.whole_size(data, end):
-            end += size
+        end = format.end_of_records(data, known[1] if known[0] == number else format.RECORDS_AT)
         if (state := (number, end, data[: format.RECORDS_AT])) != known:
             if not os.path.exists(path := layout.segment_path(self._folder, journal, number)):
                 self._retention.claim(self._folder, len(data), first=number == 1)

@@ -12,6 +12,7 @@ import time
 from math import isnan, nan
 from typing import Any
 
+from instrument._kernel import process
 from instrument._kernel.files import raise_unless_the_kernels
 
 if sys.platform != "win32":
@@ -139,12 +140,7 @@ def thread_cpu(fresh: bool) -> Cpu:
 
 def other_thread_cpu(native_id: int) -> float | None:
     """None once the thread has ended, and where the system cannot tell."""
-    if sys.platform == "linux":
-        try:
-            return time.clock_gettime(~native_id << 3 | 6)
-        except OSError as error:
-            raise_unless_the_kernels(error)
-    return None
+    return process.clock(native_id, thread=True)
 
 
 def has_children() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import psutil
@@ -9,9 +10,11 @@ import psutil
 if TYPE_CHECKING:
     from instrument._kernel.process import Stat
 
+_refused = contextlib.suppress(psutil.Error, OSError)
+
 
 def stat(pid: int, make: type[Stat]) -> Stat | None:
-    try:
+    with _refused:
         process = psutil.Process(pid)
         with process.oneshot():
             times, memory = process.cpu_times(), process.memory_info()
@@ -30,29 +33,25 @@ def stat(pid: int, make: type[Stat]) -> Stat | None:
                 faults=0,
                 nice=int(process.nice()),
             )
-    except (psutil.Error, OSError):
-        return None
+    return None
 
 
 def switches(pid: int) -> tuple[int | None, int | None]:
-    try:
+    with _refused:
         return psutil.Process(pid).num_ctx_switches()
-    except (psutil.Error, OSError):
-        return None, None
+    return None, None
 
 
 def children(pid: int) -> list[int]:
-    try:
+    with _refused:
         return [child.pid for child in psutil.Process(pid).children()]
-    except (psutil.Error, OSError):
-        return []
+    return []
 
 
 def arguments(pid: int) -> list[str]:
-    try:
+    with _refused:
         return psutil.Process(pid).cmdline()
-    except (psutil.Error, OSError):
-        return []
+    return []
 
 
 def total_memory() -> int:

@@ -12,14 +12,7 @@ from instrument._kernel.files import HAS_PROC, field, kibibytes, raise_unless_th
 PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01
 _FORKED_WITHOUT_EXEC = 0x40
-_STATES = {
-    b"R": "running",
-    b"S": "sleeping",
-    b"D": "disk-sleep",
-    b"T": "stopped",
-    b"t": "stopped",
-    b"I": "idle",
-}
+_STATES = {b"R": "running", b"S": "sleeping", b"D": "disk-sleep", b"T": "stopped", b"t": "stopped", b"I": "idle"}
 
 Io = tuple[int, int, int, int]
 """Bytes through read calls, through write calls, from storage and to storage."""
@@ -98,11 +91,11 @@ def parse_stat(pid: int, text: bytes | None) -> Stat | None:
     )
 
 
-def clock(pid: int) -> float | None:
-    """The process's own CPU time. While it is running, this can be a scheduler tick behind."""
+def clock(pid: int, *, thread: bool = False) -> float | None:
+    """The CPU time of a process, or of one of our threads. While it runs, this can be a scheduler tick behind."""
     if sys.platform == "linux":
         try:
-            return time.clock_gettime(~pid << 3 | 2)
+            return time.clock_gettime(~pid << 3 | (6 if thread else 2))
         except OSError as error:
             raise_unless_the_kernels(error)
     return None

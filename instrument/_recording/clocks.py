@@ -7,7 +7,6 @@ program that submitted them ended.
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 
 from instrument._journal import layout
@@ -28,7 +27,7 @@ def clock_of(process: Process) -> Clock:
 def ahead(folder: str, process: Process) -> int:
     """The nanoseconds to subtract from a process's times."""
     space = facts_of(process).pid_space or ""
-    noted = layout.read_json(os.path.join(folder, f"clock.{space}.json")).get("ahead") if space.isalnum() else 0
+    noted = layout.read_json(layout.clock_path(folder, space)).get("ahead") if space.isalnum() else 0
     return (noted if type(noted) is int and abs(noted) < 1 << 62 else 0) - facts_of(process).shift
 
 

@@ -36,7 +36,7 @@ def sweep(own: Control) -> None:
     for control in Control.all_under(os.path.dirname(own.path)):
         with contextlib.suppress(OSError):
             if time.time() - os.stat(control.path).st_mtime > 60 and not (control.has_live_member() or control.wake()):
-                for member in filter(None, map(control.member, control.member_names())):
+                for member in control.members():
                     if member.local != member.folder:
                         Spool(member.local, member.folder, member.settings["max_size"]).forget(member.journal)
                     control.forget(member)

@@ -20,10 +20,10 @@ def _label(*lines: str) -> str:
 
 
 def lines(table: Table) -> Iterator[str]:
-    path = cluster.critical_path(table)
+    path = cluster.critical_path(table, needs := cluster.graph(table))
     on_path, steps = set(path), set(pairwise(path))
     yield "digraph tasks {\n  rankdir=LR\n  node [shape=box, style=rounded]\n"
-    for row, needed in cluster.graph(table).items():
+    for row, needed in needs.items():
         task, usage = table.engine_tasks[row], table.usage(row)
         figures = [units.duration(table.duration(row))]
         if task.result_size is not None:

@@ -25,7 +25,8 @@ _BAR = 10
 def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
     found = deaths.find(summary)
     for death in found[:_MOST_DEATHS]:
-        _death(death, screen)
+        for at, line in enumerate(death_lines(death)):
+            screen.paragraph("  " * bool(at) + line, "" if at else "bold red", indent="  ")
     if len(found) > _MOST_DEATHS:
         screen.line(f"… and {plural(len(found) - _MOST_DEATHS, 'more killed span')}", "red")
     if found:
@@ -47,33 +48,31 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
         screen.paragraph(f"  {printable(advice.evidence)}", "dim", indent="  ")
         for system, flags in advice.spellings:
             screen.line(f"    {system:<12}{flags}", "cyan")
-    _caveats(summary, screen)
+    if notes := caveats(summary):
+        screen.line()
+    for note in notes:
+        screen.paragraph(note, "yellow", indent="  ")
 
 
-def _death(death: deaths.Death, screen: Screen) -> None:
+def death_lines(death: deaths.Death) -> tuple[str, str, str]:
+    """The cause and the place, the memory, and when it was last seen. The HTML report shows the same."""
     process = death.span.process
     cause = "Out of memory" if death.span.error_type == "oom_killed" else "Killed"
     how = f" by {printable(death.signal)}" if death.signal and cause == "Killed" else ""
     path = " › ".join(shorten(printable(name), 40) for name in death.path[-6:])
-    screen.paragraph(f"{cause}{how} in {path}", "bold red", indent="  ")
     memory = "not known" if death.peak_memory is None else units.peak(death.peak_memory, death.peak_exact)
     limit = f"limit {units.size(process.memory_limit)}" if process.memory_limit else "no limit"
     if not process.memory_limit and process.memory_total:
         limit += f" (the host has {units.size(process.memory_total)})"
-    screen.paragraph(f"  peak memory {memory} · {limit}", indent="  ")
     where = "" if death.span.ended else f", in pid {process.pid} on {printable(process.host or '?')}"
-    screen.paragraph(
-        f"  last seen alive {units.duration(death.age)} into {shorten(printable(death.task), 30)}{where}", indent="  "
-    )
+    seen = f"last seen alive {units.duration(death.age)} into {shorten(printable(death.task), 30)}{where}"
+    return f"{cause}{how} in {path}", f"peak memory {memory} · {limit}", seen
 
 
 def _heading(summary: Summary, screen: Screen) -> None:
     parts = [f"Run {printable(summary.id)}"]
     if (start := summary.start_time) is not None:
-        parts += [
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)),
-            units.duration(summary.duration),
-        ]
+        parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
     parts.append(plural(len(summary.table), "span"))
     if len(summary.processes) > 1:
         parts.append(plural(len(summary.processes), "process"))
@@ -135,15 +134,7 @@ def _tree(summary: Summary, screen: Screen, full: bool) -> None:
         label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
         halves = round(2 * _BAR * entry.self_time / most)
         bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
-        rows.append(
-            [
-                label,
-                f"{entry.count:,}",
-                units.duration(entry.total_time),
-                units.duration(entry.self_time),
-                bar,
-            ]
-        )
+        rows.append([label, f"{entry.count:,}", units.duration(entry.total_time), units.duration(entry.self_time), bar])
     screen.table(["span", "count", "total", "self", ""], rows)
 
 
@@ -187,12 +178,7 @@ def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
     if any(usage.overlapped for _, usage in tasks):
         screen.line("* ran beside other tasks: the peak is the whole process's", "dim")
     gpu = [
-        [
-            label(node, u),
-            units.size(u.peak_gpu_memory),
-            units.percent(u.gpu_utilization),
-            units.energy(u.gpu_energy),
-        ]
+        [label(node, u), units.size(u.peak_gpu_memory), units.percent(u.gpu_utilization), units.energy(u.gpu_energy)]
         for node, u in tasks
         if (u.peak_gpu_memory, u.gpu_utilization, u.gpu_energy) != (None, None, None)
     ]
@@ -201,7 +187,7 @@ def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
         screen.table(["task", "GPU memory", "GPU busy", "GPU energy"], gpu)
 
 
-def _caveats(summary: Summary, screen: Screen) -> None:
+def caveats(summary: Summary) -> list[str]:
     notes = [f"Not read: {printable(problem)}" for problem in summary.problems[:5]]
     if len(summary.problems) > 5:
         notes.append(f"… and {plural(len(summary.problems) - 5, 'more problem')}; --json lists them")
@@ -215,7 +201,4 @@ def _caveats(summary: Summary, screen: Screen) -> None:
     for host, shift in list({hosts[name]: shift for name, shift in summary.shifts.items()}.items())[:5]:
         off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"
         notes.append(f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents.")
-    if notes:
-        screen.line()
-    for note in notes:
-        screen.paragraph(note, "yellow", indent="  ")
+    return notes

@@ -7,14 +7,4 @@ Importing this starts nothing. On a machine without a GPU the lists are empty, n
 from instrument.gpu._devices import Device, Process, Reading, Status, device, devices, status
 from instrument.gpu._visible import contexts, visible_devices
 
-__all__ = [
-    "Device",
-    "Process",
-    "Reading",
-    "Status",
-    "contexts",
-    "device",
-    "devices",
-    "status",
-    "visible_devices",
-]
+__all__ = ["Device", "Process", "Reading", "Status", "contexts", "device", "devices", "status", "visible_devices"]

@@ -6,10 +6,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from instrument._kernel import process
 from instrument.gpu import _nvml
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO, a constant of the kernel
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _DEVICE_FILE = re.compile(rb"/dev/nvidia(ctl|-uvm|[0-9]+)$", re.MULTILINE)
 _LONGEST_MEMORY_NS = 5_000_000_000
 
@@ -51,9 +51,8 @@ def _mapped(pid: int) -> set[bytes]:
 
 def _inherited(pid: int) -> bool:
     """A fork, such as a data loader's worker, may show its parent's mappings, and has no context."""
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    parent, flags = int(fields[1]), int(fields[6])
-    return bool(flags & _FORKED_WITHOUT_EXEC) and parent > 0 and b"-uvm" in _mapped(parent)
+    state = process.stat(pid)
+    return state is not None and state.forked and state.parent > 0 and b"-uvm" in _mapped(state.parent)
 
 
 class Clients:

@@ -26,17 +26,13 @@ class Ahead(NamedTuple):
         return Ahead(self.least - other.most, self.most - other.least)
 
 
-def path(folder: str, pid_space: str) -> str:
-    return os.path.join(folder, f"clock.{pid_space}.json")
-
-
 def notes(folder: str) -> dict[str, dict[str, Any]]:
     found = (re.fullmatch(r"clock\.([0-9a-f]+)\.json", name) for name in layout.names_in(folder))
-    return {match[1]: layout.read_json(path(folder, match[1])) for match in found if match}
+    return {match[1]: layout.read_json(layout.clock_path(folder, match[1])) for match in found if match}
 
 
 def note(folder: str, pid_space: str, ahead: Ahead) -> None:
     """The first note stays, so that a span has the same times whenever it is read."""
     differs = ahead.least > _TOLERANCE or ahead.most < -_TOLERANCE
-    if differs and not os.path.exists(path(folder, pid_space)):
-        layout.write_json(path(folder, pid_space), {"ahead": (ahead.least + ahead.most) // 2})
+    if differs and not os.path.exists(layout.clock_path(folder, pid_space)):
+        layout.write_json(layout.clock_path(folder, pid_space), {"ahead": (ahead.least + ahead.most) // 2})

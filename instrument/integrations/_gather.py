@@ -123,18 +123,11 @@ def _list(recorder: Recorder, *, shared: bool) -> Listing:
         for number in numbers:
             if data := _read(folder, journal, number):
                 live = number == numbers[-1] and journal not in deaths
-                segments.append(Segment(journal, number, _used(_whole_records(data) if live else data), len(data)))
-    dropped = layout.read_json(os.path.join(folder, layout.DROPPED)).get("spans")
-    dropped = dropped if type(dropped) is int else 0
+                segments.append(
+                    Segment(journal, number, _used(data[: format.end_of_records(data)] if live else data), len(data))
+                )
+    dropped = layout.read_count(os.path.join(folder, layout.DROPPED), "spans")
     return Listing(segments, deaths, cursors, dropped, _clock.notes(folder), process.pid_space())
-
-
-def _whole_records(data: bytes) -> bytes:
-    """The writer may be in mid-store."""
-    end = format.RECORDS_AT
-    while size := format.whole_size(data, end):
-        end += size
-    return data[:end]
 
 
 def _used(data: bytes) -> int:
@@ -223,7 +216,7 @@ class _Pull:
             if _progress(cursor) > _progress(layout.read_json(path)):
                 layout.write_json(path, cursor)
         for pid_space, note in listing.clocks.items():
-            if not os.path.exists(path := _clock.path(self._folder, pid_space)):
+            if not os.path.exists(path := layout.clock_path(self._folder, pid_space)):
                 layout.write_json(path, note)
         _clock.note(self._folder, listing.pid_space, ahead)
         if listing.dropped:

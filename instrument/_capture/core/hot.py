@@ -98,19 +98,7 @@ def _of_delegate(name: str) -> Any:
 class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
-    __slots__ = (
-        "data",
-        "details",
-        "flags",
-        "high",
-        "id",
-        "inner",
-        "label",
-        "low",
-        "outer",
-        "record",
-        "recorder",
-    )
+    __slots__ = ("data", "details", "flags", "high", "id", "inner", "label", "low", "outer", "record", "recorder")
     label: Any
     data: Any
     # Both are None until they are needed. With `Any` in place of `None`, mypy checks each use but asks for no test.

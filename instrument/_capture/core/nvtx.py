@@ -17,18 +17,7 @@ from typing import Any
 
 DOMAIN = "instrument"
 _SUSPENDS = 0x20 | 0x80 | 0x100 | 0x200  # code flags of generators, coroutines and async generators
-_PALETTE = (
-    0x4E79A7,
-    0xF28E2B,
-    0x59A14F,
-    0xB07AA1,
-    0x76B7B2,
-    0xEDC948,
-    0xFF9DA7,
-    0x9C755F,
-    0x86BCB6,
-    0x8CD17D,
-)
+_PALETTE = (0x4E79A7, 0xF28E2B, 0x59A14F, 0xB07AA1, 0x76B7B2, 0xEDC948, 0xFF9DA7, 0x9C755F, 0x86BCB6, 0x8CD17D)
 # Ray's `cname` takes the colour names of chrome://tracing.
 _NAMED = {
     "good": 0x007D00,

@@ -96,15 +96,7 @@ def reseed(seed: bytes) -> None:
 
 
 def begin_record(
-    flags: int,
-    time: int,
-    span: int,
-    parent: int,
-    high: int,
-    low: int,
-    thread: int,
-    name: str,
-    attributes: bytes,
+    flags: int, time: int, span: int, parent: int, high: int, low: int, thread: int, name: str, attributes: bytes
 ) -> bytes:
     text = name.encode()
     size = len(text)

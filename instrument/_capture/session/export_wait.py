@@ -29,7 +29,7 @@ def for_workers(deadline: float, stall: float) -> bool:
     control = Control.of_run(base, folder)
     if not os.path.isdir(control.path):
         return True
-    member = next(filter(None, map(control.member, control.member_names())), None)
+    member = next(iter(control.members()), None)
     if member is not None and member.local != member.folder:
         from instrument._journal.spool import Spool
 

@@ -94,9 +94,7 @@ class SamplerLink:
             return
         control.forget(self._member)
         if last or not control.has_live_member():
-            for member in filter(None, map(control.member, control.member_names())):
-                control.forget(member)
-            control.remove()
+            control.remove(forget=True)
 
     def _let_the_sampler_finish(self, control: Control) -> None:
         """A container ends with its first process. Its sampler may still be sending what earlier runs left."""

@@ -249,7 +249,8 @@ def amend(record: bytes, fields: Sequence[str], **figures: float | None) -> byte
     numbers = format.numbers_in(record)
     for name, value in figures.items():
         numbers[fields.index(name)] = value
-    return format.with_numbers(record, numbers)
+    kind, _, _, time, subject = format.HEAD.unpack_from(record)
+    return format.numbers(kind, time, subject, numbers)
 
 
 def _raised(figure: float, sampled: float | None) -> float:

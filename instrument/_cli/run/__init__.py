@@ -26,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT.py | -m MODULE | -- COMMAND) [ARGUMENT ...]"
     parser.allow_abbrev = False
     parser.add_argument(
-        "--interval",
-        type=_arguments.checked(_settings.parse_interval),
-        help="sampling interval (default: 100ms)",
+        "--interval", type=_arguments.checked(_settings.parse_interval), help="sampling interval (default: 100ms)"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
 

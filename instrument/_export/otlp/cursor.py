@@ -65,10 +65,5 @@ def load(folder: str, journal: str) -> Cursor:
 
 def save(folder: str, journal: str, cursor: Cursor) -> None:
     holes = [[*start, *end] for start, end in cursor.holes]
-    values = {
-        "segment": cursor.sent[0],
-        "offset": cursor.sent[1],
-        "holes": holes,
-        "complete": cursor.complete,
-    }
+    values = {"segment": cursor.sent[0], "offset": cursor.sent[1], "holes": holes, "complete": cursor.complete}
     layout.write_json(layout.cursor_path(folder, journal), values)

@@ -14,9 +14,10 @@ from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._units import plural
+from instrument._views import report
 from instrument._views.html.text import Colors, clip, path_of, text
 
-_MOST_DEATHS, _MOST_PATHS, _MOST_PROBLEMS = 5, 5, 5
+_MOST_DEATHS, _MOST_PATHS = 5, 5
 
 
 def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Colors) -> str:
@@ -24,7 +25,7 @@ def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Color
     parts = [_heading(summary, bool(died)), *(_death(death) for death in died[:_MOST_DEATHS])]
     if len(died) > _MOST_DEATHS:
         parts.append(f'<p class="bad">… and {plural(len(died) - _MOST_DEATHS, "more killed span")}</p>')
-    parts += (f'<p class="caveat">{text(note, 400)}</p>' for note in _caveats(summary))
+    parts += (f'<p class="caveat">{text(note, 400)}</p>' for note in report.caveats(summary))
     if not len(summary.table):
         return "".join(parts) + "<section><p>This run has no spans.</p></section>"
     parts.append(f'<div class="tiles">{"".join(_tiles(summary, curves))}</div>')
@@ -56,28 +57,8 @@ def _heading(summary: Summary, died: bool) -> str:
 
 
 def _death(death: deaths.Death) -> str:
-    process = death.span.process
-    cause = "Out of memory" if death.span.error_type == "oom_killed" else "Killed"
-    cause += f" by {clip(death.signal, 20)}" if death.signal and cause == "Killed" else ""
-    memory = "not known" if death.peak_memory is None else units.peak(death.peak_memory, death.peak_exact)
-    limit = f"limit {units.size(process.memory_limit)}" if process.memory_limit else "no limit"
-    where = "" if death.span.ended else f", in pid {process.pid} on {clip(process.host or '?')}"
-    seen = f"last seen alive {units.duration(death.age)} into {clip(death.task, 60)}{where}"
-    return (
-        f'<div class="death"><b>{escape(f"{cause} in {path_of(death.path)}")}</b>'
-        f"<p>{escape(f'Peak memory {memory} · {limit} · {seen}')}</p></div>"
-    )
-
-
-def _caveats(summary: Summary) -> Iterator[str]:
-    if summary.dropped:
-        dropped = plural(summary.dropped, "span")
-        yield f"These totals are partial: {dropped} dropped, by INSTRUMENT_MAX_SIZE, a full disk or damage."
-    yield from (f"Not read: {problem}" for problem in summary.problems[:_MOST_PROBLEMS])
-    if len(summary.problems) > _MOST_PROBLEMS:
-        yield f"… and {plural(len(summary.problems) - _MOST_PROBLEMS, 'more problem')}; report --json lists them"
-    if summary.shifts:
-        yield "The hosts' clocks differ. Spans were moved to follow their parents."
+    headline, memory, seen = map(escape, report.death_lines(death))
+    return f'<div class="death"><b>{headline}</b><p>{memory[0].upper()}{memory[1:]} · {seen}</p></div>'
 
 
 def _tile(label: str, value: str, note: str = "", share: float | None = None, alarm: bool = False) -> str:

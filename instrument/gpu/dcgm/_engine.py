@@ -1,6 +1,6 @@
 """A host engine, in this process or another, and all that can be asked of it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from ctypes import byref, c_int, c_uint, c_uint64
 
@@ -217,9 +217,11 @@ class Engine:
 
     def pause_profiling(self) -> AbstractContextManager[object]:
         """Leaves the GPU's counters to Nsight, until `resume_profiling` or the end of a `with` block."""
-        self._connection.call("dcgmProfPause")
-        paused = ExitStack()
-        paused.callback(self.resume_profiling)
+        return self._pause("dcgmProfPause", self.resume_profiling)
+
+    def _pause(self, call: str, resume: Callable[[], None]) -> ExitStack:
+        self._connection.call(call)
+        (paused := ExitStack()).callback(resume)
         return paused
 
     def resume_profiling(self) -> None:
@@ -227,10 +229,7 @@ class Engine:
 
     def pause_telemetry(self) -> AbstractContextManager[object]:
         """Stops updates for a diagnostic, until `resume_telemetry` or the end of a `with` block."""
-        self._connection.call("dcgmPauseTelemetryForDiag")
-        paused = ExitStack()
-        paused.callback(self.resume_telemetry)
-        return paused
+        return self._pause("dcgmPauseTelemetryForDiag", self.resume_telemetry)
 
     def resume_telemetry(self) -> None:
         self._connection.call("dcgmResumeTelemetryForDiag")

@@ -64,17 +64,10 @@ class _Resource(ABC):
     def _destroy(self) -> None: ...
 
 
-class Group(_Resource):
-    """Entities that are watched together. Made by `Engine.group` and `Engine.default_group`."""
-
-    def __init__(self, connection: Connection, name: str, group_id: int = 0) -> None:
+class _Named(_Resource):
+    def __init__(self, connection: Connection, name: str, group_id: int) -> None:
         super().__init__(connection)
-        self._name = name
-        self._id = group_id
-        self._members: list[tuple[int, int]] = []
-
-    def __repr__(self) -> str:
-        return f"Group(id={self._id}, name={self._name!r})"
+        self._name, self._id = name, group_id
 
     @property
     def id(self) -> int:
@@ -84,6 +77,17 @@ class Group(_Resource):
     @property
     def name(self) -> str:
         return self._name
+
+
+class Group(_Named):
+    """Entities that are watched together. Made by `Engine.group` and `Engine.default_group`."""
+
+    def __init__(self, connection: Connection, name: str, group_id: int = 0) -> None:
+        super().__init__(connection, name, group_id)
+        self._members: list[tuple[int, int]] = []
+
+    def __repr__(self) -> str:
+        return f"Group(id={self._id}, name={self._name!r})"
 
     def members(self) -> list[Entity]:
         self._check(self._connection)
@@ -133,26 +137,15 @@ class Group(_Resource):
         self._connection.free("dcgmGroupDestroy", self._id)
 
 
-class FieldGroup(_Resource):
+class FieldGroup(_Named):
     """Fields that are watched together. Made by `Engine.field_group`, or listed by `Engine.field_groups`."""
 
     def __init__(self, connection: Connection, name: str, field_ids: Iterable[int], group_id: int = 0) -> None:
-        super().__init__(connection)
-        self._name = name
+        super().__init__(connection, name, group_id)
         self._field_ids = tuple(field_ids)
-        self._id = group_id
 
     def __repr__(self) -> str:
         return f"FieldGroup(id={self._id}, name={self._name!r}, field_ids={self._field_ids})"
-
-    @property
-    def id(self) -> int:
-        """DCGM's id. It changes with a reconnection."""
-        return self._id
-
-    @property
-    def name(self) -> str:
-        return self._name
 
     @property
     def field_ids(self) -> tuple[int, ...]:
