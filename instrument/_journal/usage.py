@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -36,6 +36,8 @@ class Usage:
 
 FIELDS = tuple(field.name for field in fields(Usage))
 _TYPES = [{"f": float, "i": int, "b": bool}[str(field.type)[0]] for field in fields(Usage)]
+# A task's attributes: why a GPU figure is missing, and the names of those that are estimates.
+GPU_NOTE, GPU_ROUGH = USAGE_PREFIX + "gpu_note", USAGE_PREFIX + "gpu_rough"
 
 
 def from_numbers(values: Sequence[float | None]) -> Usage:
@@ -47,3 +49,20 @@ def from_numbers(values: Sequence[float | None]) -> Usage:
 
 def as_attributes(usage: Usage) -> dict[str, bool | int | float]:
     return {USAGE_PREFIX + name: value for name, value in vars(usage).items() if value is not None}
+
+
+def gpu_caveats(attributes: Mapping[str, object]) -> set[str]:
+    """A task's GPU note and the names of its rough figures, in one set so that calls can be merged."""
+    rough = attributes.get(GPU_ROUGH)
+    found = (attributes.get(GPU_NOTE), *(rough if isinstance(rough, tuple) else ()))
+    return {each for each in found if isinstance(each, str)}
+
+
+def rough_gpu_figures(seconds: float, utilization: float | None, energy: float | None, counted: float) -> list[str]:
+    """The names of the figures that may be off by over a tenth.
+
+    `counted` is how many of the task's `seconds` the device's energy counter is sure to have covered.
+    """
+    # NVML's utilization is a mean over up to a second, so a short task's is partly that of the work before it.
+    rough = ["gpu_utilization"] if utilization is not None and seconds < 5 else []
+    return rough + ["gpu_energy"] * (energy is not None and counted < 0.9 * seconds)
