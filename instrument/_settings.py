@@ -22,6 +22,9 @@ class Settings(NamedTuple):
     exact_peak: bool = True
     gpu: bool = True
     gpu_sync: bool = False
+    name: str | None = None
+    tags: str = ""
+    """As `INSTRUMENT_TAGS` is written, so that it travels like any other setting. `parse_tags` reads it."""
 
     @property
     def root(self) -> str:
@@ -39,6 +42,7 @@ _BYTES: dict[str, float] = {"": 1, "b": 1} | {
 }
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _MIN_SIZE = 64 << 10
+_MAX_NAME, _MAX_TAGS = 200, 2000
 
 
 def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
@@ -98,6 +102,37 @@ def _parse_run_id(value: object) -> str:
     return text
 
 
+def parse_name(value: object) -> str:
+    if not (text := str(value).strip()) or len(text) > _MAX_NAME or not text.isprintable():
+        raise ValueError(f"expected a name of up to {_MAX_NAME} printable characters")
+    return text
+
+
+def parse_tags(value: object) -> dict[str, str]:
+    """From a mapping, or from `a=1,b=2`, which may be percent-encoded."""
+    if isinstance(value, Mapping):
+        pairs = [(str(key), str(item)) for key, item in value.items()]
+    else:
+        from urllib.parse import unquote
+
+        split = [item.partition("=") for item in str(value).split(",") if item.strip()]
+        if not all(equals for _, equals, _ in split):
+            raise ValueError("expected pairs such as size=large,lr=0.1, with %2C for a comma in a value")
+        pairs = [(unquote(key), unquote(item)) for key, _, item in split]
+    tags = {key.strip(): item.strip() for key, item in pairs}
+    if "" in tags or not "".join([*tags, *tags.values()]).isprintable():
+        raise ValueError("expected tags with a key each, and only printable characters")
+    return tags
+
+
+def _tags_as_text(value: object) -> str:
+    escaped = {ord(each): f"%{ord(each):02X}" for each in "%,="}
+    text = ",".join(f"{key.translate(escaped)}={item.translate(escaped)}" for key, item in parse_tags(value).items())
+    if len(text) > _MAX_TAGS:
+        raise ValueError(f"expected at most {_MAX_TAGS:,} characters of tags")
+    return text
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "enabled": parse_bool,
     "dir": _parse_dir,
@@ -109,6 +144,8 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "exact_peak": parse_bool,
     "gpu": parse_bool,
     "gpu_sync": parse_bool,
+    "name": parse_name,
+    "tags": _tags_as_text,
 }
 
 configured: dict[str, Any] = {}

@@ -32,6 +32,8 @@ class Facts:
     start: int | None = None
     """In clock ticks after boot."""
     ancestors: list[object] | None = None
+    run_name: str | None = None
+    tags: str | None = None
     python: str | None = None
     service: str | None = None
     resource: str | None = None
