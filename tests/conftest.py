@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from tests.components.guest import boot
 from tests.jobs import Job
 from tests.receiver import Receiver
 
@@ -20,6 +21,13 @@ def job(tmp_path):
     """Runs programs in a folder of their own, and fails the test if a process of ours outlives them."""
     with Job(tmp_path) as runner:
         yield runner
+
+
+@pytest.fixture(scope="session")
+def guest():
+    """A Linux guest with cgroup v2. Each pytest process boots it once."""
+    with boot() as machine:
+        yield machine
 
 
 @pytest.fixture
