@@ -60,6 +60,10 @@ def in_memory(path: str) -> bool:
     return file_system(path) in _IN_MEMORY
 
 
+def is_in_memory(mount: Mount) -> bool:
+    return mount.kind in _IN_MEMORY
+
+
 def spare_bytes(path: str) -> int | None:
     """What can be written to this file system while leaving the program some room for its own files."""
     if sys.platform == "win32":

@@ -45,6 +45,13 @@ class _Share(NamedTuple):
     resident_file: int
     shared_memory: int | None = None
     """Its proportional part of that. None where it may share anything with its parent."""
+    status: bytes | None = None
+    rollup: bytes | None = None
+
+
+def children_of(state: Stat) -> list[int]:
+    """Ours too, which a `Tree` leaves out."""
+    return [pid for pid, _ in _children(state)]
 
 
 def _children(state: Stat) -> list[tuple[int, int]]:
@@ -220,6 +227,10 @@ class Tree:
         all_files = max([files, *(share.resident_file for share in shares)])
         return max(largest, sum(share.proportional for share in shares) - files + all_files)
 
+    def shares(self) -> list[tuple[Stat, bytes | None, bytes | None]]:
+        """What `memory` last went by, for several members: each one's `status` and, if it was read, `smaps_rollup`."""
+        return [(share.state, share.status, share.rollup) for share in self._shares.values()]
+
     def _drift(self, state: Stat) -> int:
         share = self._shares.get(state.pid)
         if share is None or share.state.start != state.start:
@@ -237,10 +248,11 @@ def _read_share(state: Stat) -> _Share | None:
     proportional = kibibytes(rollup, b"Pss:")
     if proportional is None or _borrows_memory(state):
         return None
-    files = kibibytes(rollup, b"Pss_File:")
+    files, status = kibibytes(rollup, b"Pss_File:"), read(f"/proc/{state.pid}/status")
     if files is None:
-        return _Share(state, proportional, 0, 0)
-    return _Share(state, proportional, files, _files(state), None if state.forked else kibibytes(rollup, b"Pss_Shmem:"))
+        return _Share(state, proportional, 0, 0, None, status, rollup)
+    shared = None if state.forked else kibibytes(rollup, b"Pss_Shmem:")
+    return _Share(state, proportional, files, kibibytes(status, b"RssFile:") or 0, shared, status, rollup)
 
 
 def _share_only_files(shares: list[_Share]) -> bool:
@@ -251,13 +263,10 @@ def _share_only_files(shares: list[_Share]) -> bool:
 
 def _unshared(state: Stat, others: list[_Share]) -> _Share:
     """The share of a process that has only files in common with the others."""
-    files = _files(state)
+    status = read(f"/proc/{state.pid}/status")
+    files = kibibytes(status, b"RssFile:") or 0
     common = min(files, sum(other.resident_file - other.proportional_file for other in others))
-    return _Share(state, state.resident - common, files - common, files)
-
-
-def _files(state: Stat) -> int:
-    return kibibytes(read(f"/proc/{state.pid}/status"), b"RssFile:") or 0
+    return _Share(state, state.resident - common, files - common, files, None, status)
 
 
 def _borrows_memory(state: Stat) -> bool:

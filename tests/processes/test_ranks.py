@@ -99,3 +99,32 @@ def test_real_torchrun_on_two_nodes_twice_in_one_slurm_step_is_two_runs(job):
             nodes = [([*options, f"--node-rank={n}", script], STEP | {"SLURM_PROCID": n}) for n in range(2)]
             finish(*[torchrun(job, network, *arguments, env=env) for arguments, env in nodes])
     assert list(ranks(job).values()) == [[0, 1, 2, 3]] * 2
+
+
+def test_an_array_job_has_the_id_that_its_user_knows(job):
+    job.command([sys.executable, "-c", RANK], STEP | {"SLURM_ARRAY_JOB_ID": 70, "SLURM_ARRAY_TASK_ID": 7})
+    job.command([sys.executable, "-c", RANK], STEP | {"SLURM_JOB_ID": 78})
+    found = {run.name: instrument.load(run).processes[0].job_id for run in job.runs()}
+    assert found == {"slurm-70_7.0": "70_7", "slurm-78.0": "78"}
+
+
+@pytest.mark.parametrize("name", ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"])
+def test_each_mpirun_in_a_batch_script_is_a_run_with_its_true_ranks(job, name):
+    mpirun = f'for rank in "$@"; do {name}=$rank "$0" -c "{RANK}"; done'
+    for launched in ([0, 1], [2]):
+        job.command(["sh", "-c", mpirun, sys.executable, *launched], {"SLURM_JOB_ID": 77, "SLURM_PROCID": 0})
+    assert sorted(ranks(job).values()) == [[0, 1], [2]]
+
+
+def test_mpirun_on_two_nodes_is_one_run_though_only_one_node_is_in_a_step(job):
+    world = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_SIZE": 1, "PMIX_NAMESPACE": "prterun-node-9@1"}
+    for rank, step in enumerate([None, 0]):
+        variables = STEP | world | {"SLURM_STEP_ID": step, "SLURM_PROCID": 0, "OMPI_COMM_WORLD_RANK": rank}
+        job.command([sys.executable, "-c", RANK], variables)
+    assert list(ranks(job).values()) == [[0, 1]]
+
+
+def test_the_ranks_of_srun_with_pmix_stay_in_their_step(job):
+    for rank in 0, 1:
+        job.command([sys.executable, "-c", RANK], STEP | {"SLURM_PROCID": rank, "PMIX_RANK": rank})
+    assert ranks(job) == {"slurm-77.0": [0, 1]}

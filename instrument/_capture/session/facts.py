@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from instrument import _settings
+from instrument._capture.session import ranks, root_process
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
 from instrument._settings import variable
@@ -104,9 +105,14 @@ def _limits() -> dict[str, Any]:
 
 
 def _job() -> dict[str, Any]:
-    rank = variable("RANK") or variable("SLURM_PROCID") or variable("OMPI_COMM_WORLD_RANK")
-    facts = {"block_id": variable("PARSL_WORKER_BLOCK_ID"), "rank": int(rank) if rank.isdecimal() else None}
-    if job := variable("SLURM_JOB_ID"):
+    launcher = ranks.launcher() or root_process.find().pid
+    facts = {
+        "block_id": variable("PARSL_WORKER_BLOCK_ID"),
+        "rank": ranks.rank(),
+        "slurm_task": ranks.slurm_task(),
+        "launcher": None if launcher == os.getpid() else launcher,
+    }
+    if job := ranks.slurm_job():
         return facts | {"scheduler": "slurm", "job_id": job}
     if variable("KUBERNETES_SERVICE_HOST"):
         # A pod's host name is its name, unless the downward API says otherwise.

@@ -1,0 +1,196 @@
+"""What a scheduler would charge for a job's processes: the memory that the kernel cannot take back without swap.
+
+That is anonymous memory, shared memory and tmpfs files whether mapped or not, and page tables. Resident memory is
+no measure of it: it has the clean pages of mapped files, and lacks what is in tmpfs and not mapped.
+
+`TreeMeter` reads one process tree. `JobMeter` adds up trees, and adds the files that they made and our own processes.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from instrument._kernel import process
+from instrument._kernel.files import HAS_PROC, field, kibibytes, read
+from instrument._kernel.process import PAGE, Stat
+from instrument._kernel.tmpfs import MadeFiles
+from instrument._kernel.tree import Tree
+
+_HUGE_PAGE = PAGE * (PAGE // 8)
+# The peak mark comes from coarser counters than the resident size.
+_SLACK = 4 << 20
+
+
+class Charge(NamedTuple):
+    """In bytes, with pages that processes share counted once."""
+
+    anonymous: int = 0
+    shared: int = 0
+    """Shared memory and tmpfs files."""
+    page_tables: int = 0
+    own: int = 0
+    """Our sampler, exporter and wrapper."""
+    spike: int = 0
+    """How far above `total` it went since the reading before, as far as the kernel's peak marks tell."""
+    mapped_files: int = 0
+    """Resident, but not charged for good: the kernel drops them when memory is short."""
+    unattributed: int = 0
+    """Tmpfs files that this user made meanwhile, with no sign that the job did. They are not in `total`."""
+    rough: bool = False
+    """The kernel does not tell what is shared or what is a file, so `total` may be too high."""
+
+    @property
+    def total(self) -> int:
+        return self.anonymous + self.shared + self.page_tables + self.own
+
+
+class TreeReading(NamedTuple):
+    charge: Charge
+    """Of what its processes have mapped."""
+    pids: frozenset[int]
+    above_resident: int
+    """How far the peak marks went above its resident memory, mapped files included."""
+    produced: int
+    """A running total of the bytes that it can have put into tmpfs: what it wrote, and faulted in beside its heap."""
+
+
+class _Memory(NamedTuple):
+    state: Stat
+    mark: int
+    charge: Charge
+    status: bytes | None
+
+
+def _parse(state: Stat, status: bytes | None, rollup: bytes | None) -> _Memory:
+    """With `rollup`, pages that it shares with other processes count in proportion."""
+    mark, tables = kibibytes(status, b"VmHWM:") or 0, kibibytes(status, b"VmPTE:") or 0
+    if (anonymous := kibibytes(status, b"RssAnon:")) is None:
+        return _Memory(state, mark, Charge(state.resident, page_tables=tables, rough=True), status)
+    shared, files, swapped = (kibibytes(status, label) or 0 for label in (b"RssShmem:", b"RssFile:", b"VmSwap:"))
+    if (proportional := kibibytes(rollup, b"Pss:")) is not None:
+        swapped = kibibytes(rollup, b"SwapPss:") or 0
+        if (part := kibibytes(rollup, b"Pss_Anon:")) is not None:
+            anonymous, shared = part, kibibytes(rollup, b"Pss_Shmem:") or 0
+        else:  # Before Linux 5.3 the share is not split by kind.
+            anonymous = min(anonymous, proportional)
+            shared = min(shared, proportional - anonymous)
+    return _Memory(state, mark, Charge(anonymous + swapped, shared, tables, mapped_files=files), status)
+
+
+def _status(pid: int) -> bytes | None:
+    return read(f"/proc/{pid}/status") if HAS_PROC else None
+
+
+def _add(charges: Sequence[Charge]) -> Charge:
+    if len(charges) == 1:
+        return charges[0]
+    return Charge(
+        sum(each.anonymous for each in charges),
+        sum(each.shared for each in charges),
+        sum(each.page_tables for each in charges),
+        spike=sum(each.spike for each in charges),
+        # Processes of one job mostly map the same files.
+        mapped_files=max((each.mapped_files for each in charges), default=0),
+        rough=any(each.rough for each in charges),
+    )
+
+
+def of_processes(pids: Iterable[int]) -> int:
+    """The charge for a few processes that have little in common, such as ours."""
+    return sum(_parse(state, _status(pid), None).charge.total for pid in pids if (state := process.stat(pid)))
+
+
+class TreeMeter:
+    """Reads one process tree again and again."""
+
+    def __init__(self) -> None:
+        self._members: dict[int, _Memory] = {}
+        self._last = Charge()
+        self._faults = self._written = self._produced = 0
+        self._huge_faults, self._huge_faults_due = 0, 0.0
+
+    def read(self, tree: Tree, members: Sequence[Stat], written: int) -> TreeReading:
+        """Call it after `tree.memory(members)`, whose dear readings it uses. `written` is the tree's running total."""
+        before, self._members = self._members, {}
+        now = self._read_members(tree, members, before)
+
+        faults = sum(state.faults + state.reaped_faults for state in members)
+        faulted, last = max(0, faults - self._faults) * PAGE, self._last
+        self._produced += max(0, written - self._written) + max(0, faulted - max(0, now.anonymous - last.anonymous))
+        self._faults, self._written, self._last = faults, written, now
+
+        above = sum(_unseen(each, before.get(pid)) for pid, each in self._members.items())
+        huge = self._huge_pages_faulted(at_once=above > 0)
+        # A mark counts mapped files too. But those come many pages to a fault, and anonymous memory only one.
+        peak = min(max(last.total, now.total) + above, last.total + faulted + huge if faults else 1 << 62)
+        charge = now._replace(spike=max(0, peak - now.total) if above else 0)
+        return TreeReading(charge, frozenset(state.pid for state in members), above, self._produced)
+
+    def _read_members(self, tree: Tree, members: Sequence[Stat], before: dict[int, _Memory]) -> Charge:
+        for state, status, rollup in tree.shares() if len(members) > 1 else ():
+            known = before.get(state.pid)
+            self._members[state.pid] = known if known and known.status is status else _parse(state, status, rollup)
+        # A member with no share is dying or has not called `exec` yet, or else the kernel keeps its share from us.
+        hidden = [state for state in members if state.pid not in self._members] if len(members) > 1 else []
+        hidden = [state for state in hidden if _hides_its_share(state)]
+        if self._members:
+            self._members |= {state.pid: _parse(state, _status(state.pid), None) for state in hidden}
+            now = _add([each.charge for each in self._members.values()])
+            return now._replace(rough=now.rough or any(state.forked for state in hidden))
+        for state in members:
+            known = before.get(state.pid)
+            same = known is not None and len(before) == len(members) and _key(known.state) == _key(state)
+            self._members[state.pid] = known if known and same else _parse(state, _status(state.pid), None)
+        charges = [each.charge for each in self._members.values()]
+        if len(members) < 2:
+            return _add(charges)
+        if len(hidden) == len(members):
+            return _add(charges)._replace(rough=True)
+        # A member left in mid-reading, so what is shared cannot be told this once.
+        return max([self._last, *charges], key=lambda each: each.total)
+
+    def _huge_pages_faulted(self, at_once: bool) -> int:
+        """At least the bytes since the reading before. The kernel counts them only for the whole host."""
+        if not at_once and time.monotonic() < self._huge_faults_due:
+            return 0
+        earlier, self._huge_faults_due = self._huge_faults, time.monotonic() + 2
+        count = field(read("/proc/vmstat"), b"thp_fault_alloc ")
+        self._huge_faults = count or 0
+        return (self._huge_faults - earlier) * _HUGE_PAGE
+
+
+def _hides_its_share(state: Stat) -> bool:
+    if read(f"/proc/{state.pid}/smaps_rollup"):
+        return False
+    return (now := process.stat(state.pid)) is not None and now.resident > 0
+
+
+def _key(state: Stat) -> tuple[int, int, int]:
+    return state.start, state.resident, state.faults
+
+
+def _unseen(now: _Memory, before: _Memory | None) -> int:
+    """What a process took and gave back between two readings. It shows only where its peak mark has moved."""
+    if before is not None and before.mark == now.mark:
+        return 0
+    above = now.mark - max(now.state.resident, before.state.resident if before else 0)
+    return above if above > _SLACK else 0
+
+
+class JobMeter:
+    """Reads the charge for trees that share a memory limit, none of which is inside another."""
+
+    def __init__(self, began: float, memory_cgroup: str | None) -> None:
+        """`began` is when the job's first process started, in seconds since the epoch."""
+        self._files = MadeFiles(began, memory_cgroup)
+        self._produced: dict[object, int] = {}
+
+    def read(self, trees: dict[object, TreeReading], own: int = 0) -> Charge:
+        """The latest reading of each tree, under any key that stays the same."""
+        mapped = _add([tree.charge for tree in trees.values()])
+        known, self._produced = self._produced, {key: tree.produced for key, tree in trees.items()}
+        produced = sum(total - known.get(key, 0) for key, total in self._produced.items())
+        shared, unattributed = self._files.read([tree.pids for tree in trees.values()], mapped.shared, produced)
+        return mapped._replace(shared=shared, own=own, unattributed=unattributed)
