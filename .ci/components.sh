@@ -47,6 +47,13 @@ install_phoenix() {
     "$uv" pip install --python "$root/phoenix" arize-phoenix==20.26.1 'opentelemetry-sdk<1.45'
 }
 
+# Apart, and with an SDK of their own: each release pins the OpenTelemetry API, and would downgrade ours.
+install_instrumentations() {
+    rm -rf "$root/instrumentations"
+    "$uv" pip install --python "$root/uv" --target "$root/instrumentations" \
+        opentelemetry-{distro,exporter-otlp-proto-http} opentelemetry-instrumentation-{fastapi,requests,sqlite3,threading}
+}
+
 # Unpacked, since installing it pulls in a GPU driver.
 install_nsight() {
     unpack_debs nsight nsight-systems nsight-systems-target libssh-4
@@ -165,7 +172,7 @@ wait_for_started() {
 from_pypi() {
     local started=()
     ensure uv
-    ensure_together phoenix rotel perfetto nvml
+    ensure_together phoenix rotel perfetto nvml instrumentations
 }
 
 from_debian() {

@@ -1,0 +1,25 @@
+"""The hooks that pytest and `opentelemetry-instrument` load in every run, wherever this package is installed.
+
+They stand outside the package, so that a run that has not asked for a recording does not import it.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("instrument").addoption(
+        "--instrument", action="store_true", help="record each test as a task, and list those that used most memory"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("instrument"):
+        from instrument.integrations._pytest import register
+
+        register(config)
