@@ -5,7 +5,6 @@ They stand outside the package, so that a run that has not asked for a recording
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,8 +17,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("instrument"):
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if session.config.getoption("instrument") and not session.config.getoption("collectonly"):
         from instrument.integrations._pytest import register
 
-        register(config)
+        register(session.config)

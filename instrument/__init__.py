@@ -1,4 +1,7 @@
-"""A flight recorder for Python jobs: where the time went, what each task used, and what was running when it died."""
+"""A flight recorder for Python jobs: where the time went, what each task used, and what was running when it died.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever this package was imported before pytest started.
+"""
 
 from instrument._capture.api import configure, iterate, library, profile
 from instrument._capture.bind import bind, environ

@@ -25,6 +25,7 @@ __all__ = [
     "TaskWithSpan",
     "Under",
     "carrier",
+    "name_rank",
     "name_worker",
     "record",
     "submitter",
@@ -108,3 +109,10 @@ def name_worker(name: str) -> None:
     with guarded("recording a worker's name"):
         if (recorder := current_recorder()) is not None and recorder.facts.get("worker") != name:
             recorder.learn(worker=name)
+
+
+def name_rank(rank: int) -> None:
+    """For a framework that starts its own ranks, and sets no variable that names them."""
+    with guarded("recording a rank"):
+        if (recorder := current_recorder()) is not None and recorder.facts.get("rank") != rank:
+            recorder.learn(rank=rank)

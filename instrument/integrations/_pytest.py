@@ -27,6 +27,8 @@ _USAGE = "instrument_usage"
 def register(config: pytest.Config) -> None:
     if given := getattr(config, "workerinput", {}).get("instrument"):
         configure(**given)
+    elif _settings.current().name is None:
+        configure(name="pytest")
     # Started before collection, so that the memory that imports take is the process's and no test's.
     if (folder := engines.carrier().folder) is not None:
         config.pluginmanager.register(_Tasks(), "instrument-tasks")
