@@ -25,10 +25,8 @@ _USAGE = "instrument_usage"
 
 
 def register(config: pytest.Config) -> None:
-    if given := getattr(config, "workerinput", {}).get("instrument"):
-        configure(**given)
-    elif _settings.current().name is None:
-        configure(name="pytest")
+    own = {"name": _settings.current().name or "pytest"}
+    configure(**getattr(config, "workerinput", {}).get("instrument", own))
     # Started before collection, so that the memory that imports take is the process's and no test's.
     if (folder := engines.carrier().folder) is not None:
         config.pluginmanager.register(_Tasks(), "instrument-tasks")

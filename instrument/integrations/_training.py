@@ -9,7 +9,6 @@ from typing import Any
 
 from instrument._capture import engines
 from instrument._capture.api import profile
-from instrument._capture.task import Task
 
 TRAIN, EPOCH, STEP, PHASE = range(4)
 """The levels at which spans nest. Whatever happens between the steps of an epoch is at the level of a step."""
@@ -28,7 +27,7 @@ class _Loop(threading.local):
         self.end(level)
         manager: Any = engines.TaskWithSpan(name, attributes) if task else profile(name, attributes)
         entered = manager.__enter__()
-        self._open.append((level, name, manager, entered.span if isinstance(entered, Task) else entered))
+        self._open.append((level, name, manager, entered.span if task else entered))
 
     def end(self, level: int, error: BaseException | None = None) -> None:
         while self._open and self._open[-1][0] >= level:
