@@ -3,6 +3,8 @@ import sys
 import pytest
 
 from tests.accuracy.measuring import in_plain_python, measure, mebibytes, moved, seconds
+from tests.jobs import MiB
+from tests.missing import need_module
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
 IDLE = 0.02
@@ -359,3 +361,43 @@ def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job):
     )
     assert truth.other > 0.1
     assert used["other"].cpu_time + used["reader"].cpu_time == pytest.approx(truth.other, abs=IDLE)
+
+
+def test_a_pool_of_threads_that_works_for_a_sleeping_caller_is_not_charged_to_a_busy_one(job):
+    used, _ = measure(
+        job,
+        """
+        def side_by_side(prefix, work):
+            gate = threading.Barrier(2)
+            waits = lambda: (gate.wait(), together(work), gate.wait())
+            computes = lambda: (gate.wait(), burn(0.2), gate.wait())
+            together(task(prefix + " waits")(waits), task(prefix + " computes")(computes))
+        side_by_side("cpu", lambda: burn(0.2))
+        side_by_side("io", lambda: move(8 * MiB, 0))
+        side_by_side("little", lambda: (burn(0.002), move(100, 0)))
+        """,
+    )
+    assert (used["cpu waits"].cpu_time, used["cpu computes"].cpu_time) == (None, None)
+    assert (used["io waits"].read_bytes, used["io computes"].read_bytes) == (None, None)
+    assert (used["little computes"].cpu_time, used["little computes"].read_bytes) == (pytest.approx(0.2, abs=IDLE), 0)
+
+
+@pytest.mark.component
+def test_polars_and_duckdb_have_their_own_figures_or_none(job):
+    need_module("polars"), need_module("duckdb")
+    used, _ = measure(
+        job,
+        """
+        import duckdb, polars
+        polars.select(x=polars.int_range(2_000_000).shuffle(1)).write_csv("rows.csv")
+        frame = lambda: [polars.read_csv("rows.csv").sort("x") for _ in range(3)]
+        query = lambda: duckdb.connect().sql("select count(distinct x) from 'rows.csv'").fetchall()
+        task("polars alone")(frame)(), task("duckdb alone")(query)()
+        together(task("polars")(frame), task("duckdb")(query))
+        """,
+    )
+    for name in "polars", "duckdb":
+        alone, beside = used[f"{name} alone"], used[name]
+        assert alone.cpu_time > 0.05 and alone.read_bytes is not None
+        assert beside.cpu_time in (None, pytest.approx(alone.cpu_time, rel=0.5))
+        assert beside.read_bytes in (None, mebibytes(alone.read_bytes / MiB))

@@ -1,13 +1,12 @@
 """Decides which task used what, while tasks overlap or run step by step.
 
 Each thread's own counters go to the task that is running on it, and a subprocess goes to the task that started it.
-Only what is left, such as native worker threads, is split by guesswork.
+What is left, such as the work of native threads, is split by a guess while it is small, and is otherwise unknown.
 """
 
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -29,8 +28,8 @@ _SPAWN_COST = 0.002
 # Less than the barest way to do so costs on a fast machine.
 _LEAST_SPAWN_COST = 20e-6
 _MUCH_IO = 1 << 20
-# Native workers run beside the thread that called them, so they use at most about this many times its CPU.
-_MOST_WORKERS = 2 * (os.cpu_count() or 1)
+# Threads that run no task are never quite idle: they start up, or profile and poll beside busy tasks.
+_THREAD_START, _BACKGROUND = 0.001, 0.05
 
 
 class Overlap:
@@ -47,6 +46,8 @@ class Overlap:
         self._given_io = first.io
         self._doubt: dict[TaskTotals, float] = {}
         """CPU that may be this task's or another's, with nothing to tell which."""
+        self._io_doubt: dict[TaskTotals, int] = {}
+        """Likewise, bytes."""
         self._owners: dict[int, TaskTotals | None] = dict.fromkeys(_branches(first))
         for totals in tasks:
             totals.user = totals.system = totals.shared = totals.settled = totals.claim = 0.0
@@ -129,6 +130,8 @@ class Overlap:
         del self._open[totals]
         if self._doubt.pop(totals, 0.0) > 0.05 + 0.03 * (totals.user + totals.system):
             totals.blurred = True
+        if self._io_doubt.pop(totals, 0) > _MUCH_IO:
+            totals.io = None
         if not totals.overlapped:
             self._alone.remove(totals)
         if (parent := _nearest_open(totals.parent)) is not None:
@@ -144,6 +147,7 @@ class Overlap:
 
     def drop(self, totals: TaskTotals) -> None:
         self._doubt.pop(totals, None)
+        self._io_doubt.pop(totals, None)
         for tasks in (totals.home.stack, self._alone):
             if totals in tasks:
                 tasks.remove(totals)
@@ -244,7 +248,8 @@ class Overlap:
         for totals, share in _shares(busy).items():
             totals.shared += workers * share
             totals.settled = _used(totals)
-        self._cast_doubt(candidates, workers - _MOST_WORKERS * sum(busy.values()))
+        # How busy a caller is tells nothing: BLAS keeps it at work, while Polars has it sleep.
+        self._cast_doubt(candidates, workers - _BACKGROUND * sum(busy.values()) - _THREAD_START * len(candidates))
 
         takers: dict[TaskTotals, float] = {}
         suspects: list[TaskTotals] = []
@@ -257,6 +262,8 @@ class Overlap:
             self._given_io = plus(self._given_io, (a, b, c, d))
             for totals in suspects if max(a, b, c, d) > _MUCH_IO else ():
                 totals.io = None
+            for totals in candidates if workers > _LEAST_SPAWN_COST and not takers else ():
+                self._io_doubt[totals] = self._io_doubt.get(totals, 0) + max(a, b, c, d)
             for totals, share in takers.items():
                 totals.add_io((round(a * share), round(b * share), round(c * share), round(d * share)), NO_IO)
 
