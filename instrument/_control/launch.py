@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from instrument._control.rendezvous import Control
+from instrument._control.routes import Offer
 from instrument._guard import Restarts, warn_once
 from instrument._journal import layout
 from instrument._kernel.locks import locked
@@ -38,9 +39,6 @@ def _environment() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_PROFILER_VARIABLES)}
     if "NVTX_INJECTION64_PATH" in os.environ:
         variables.pop("LD_PRELOAD", None)
-    for name, value in variables.items():
-        if name.startswith("OTEL_") and name.endswith(("_CERTIFICATE", "_CLIENT_KEY")) and value.strip():
-            variables[name] = os.path.abspath(value.strip())  # The children do not share our working directory.
     variables["PYTHONPATH"] = os.pathsep.join(_module_path())
     for name in ("PYTHONINSPECT", "PYTHONTRACEMALLOC", "PYTHONWARNINGS"):
         variables.pop(name, None)
@@ -56,8 +54,18 @@ def _module_path() -> list[str]:
     return list(dict.fromkeys([*standard, *([] if ours in installed else [ours]), *installed, *paths]))
 
 
-def ensure_sampler(control: Control) -> bool:
-    """Wake the sampler, or start one. False if none is running or on its way."""
+def make_offer(route: str, journal: str = "") -> Offer:
+    """What an exporter needs in order to see what this process sees now."""
+    directory = "/"
+    with tolerated():
+        directory = os.getcwd()
+    return Offer(
+        route, os.path.abspath(python) if (python := interpreter()) else "", directory, _environment(), journal
+    )
+
+
+def ensure_sampler(control: Control, offer: Offer | None) -> bool:
+    """Wake the sampler, or start one that has `offer`. False if none is running or on its way."""
     if control.wake():
         return True
     python = interpreter()
@@ -79,8 +87,8 @@ def ensure_sampler(control: Control) -> bool:
             warn_once("sampler", "the sampler did not start. See why with: instrument doctor")
         if not (now := Restarts(last.get("time", -1e9), last.get("failures", 0)).due(time.monotonic())):
             return False
-        layout.write_json(path, now._asdict() | {"ready": False})
-        _spawn(python, control)
+        layout.write_json(path, now._asdict() | {"ready": False, "route": offer and offer.route})
+        _spawn(python, control, offer.environment() if offer else _environment())
     return True
 
 
@@ -89,12 +97,17 @@ def is_booting(control: Control) -> bool:
     return not last.get("ready", True) and time.monotonic() - last.get("time", 0) < _BOOT_TIME
 
 
+def route_on_its_way(control: Control) -> str | None:
+    """That of a sampler which is booting."""
+    return layout.read_json(control.file("launch.json")).get("route") if is_booting(control) else None
+
+
 def report_ready(control: Control) -> None:
     path = control.file("launch.json")
     layout.write_json(path, layout.read_json(path) | {"ready": True})
 
 
-def _spawn(python: str, control: Control) -> None:
+def _spawn(python: str, control: Control, variables: dict[str, str]) -> None:
     """Not through `subprocess`, which takes longer to import than all of this takes to run."""
     # -S: no `sitecustomize` or `.pth` file gets to start threads or instrument our child.
     command = [os.path.abspath(python), "-S", "-m", SAMPLER_MODULE, control.path]
@@ -108,10 +121,10 @@ def _spawn(python: str, control: Control) -> None:
     actions += [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in range(3)]
     options: dict[str, Any] = {"file_actions": actions, "setsigmask": ()}
     try:
-        pid = os.posix_spawn(command[0], command, _environment(), setsid=True, **options)
+        pid = os.posix_spawn(command[0], command, variables, setsid=True, **options)
     except NotImplementedError:
         # A Python built against an old C library. The sampler's own group keeps a terminal's signals from it.
-        pid = os.posix_spawn(command[0], command, _environment(), setpgroup=0, **options)
+        pid = os.posix_spawn(command[0], command, variables, setpgroup=0, **options)
     with contextlib.suppress(ChildProcessError):  # The program ignores SIGCHLD, or has reaped it already.
         os.waitpid(pid, 0)
 

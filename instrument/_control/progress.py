@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from instrument import _settings
+from instrument._control import routes
 from instrument._control.rendezvous import Control
 from instrument._journal import layout
 
@@ -31,18 +32,23 @@ class ExportProgress(NamedTuple):
     metered: float = 0.0
     """As `caught_up`, for metrics: they have been sent, or `metrics_problem` says why not."""
     metrics_problem: str = ""
+    metrics_optional: bool = True
+    """As `metrics_are_optional` says in the exporter, whose variables may not be those of the process that waits."""
+    console: bool = False
 
 
-def read(control: Control) -> ExportProgress:
+def read(control: Control, route: str | None = None) -> ExportProgress:
+    """Of the first exporter, unless a route is named."""
+    route = route or next(iter(routes.table(control).routes), "")
     try:
-        return ExportProgress(**layout.read_json(control.file("progress.json")))
+        return ExportProgress(**layout.read_json(control.file(f"progress-{route}.json")))
     except TypeError:
         return ExportProgress()
 
 
-def write(control: Control, progress: ExportProgress) -> None:
+def write(control: Control, route: str, progress: ExportProgress) -> None:
     with contextlib.suppress(OSError):
-        layout.write_json(control.file("progress.json"), progress._asdict())
+        layout.write_json(control.file(f"progress-{route}.json"), progress._asdict())
 
 
 def ask_to_flush(control: Control) -> None:

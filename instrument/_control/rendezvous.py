@@ -135,18 +135,19 @@ class Control:
     def has_live_member(self) -> bool:
         return any(kernel.is_alive(*identity(name)) for name in self.member_names())
 
-    def wake(self) -> bool:
+    def wake(self, message: bytes = b"!") -> bool:
         """Make the sampler look up now. False if there is none: a pipe with no reader refuses to open."""
         if sys.platform == "win32":
             return False
         listening = False
         with tolerated():
             os.close(os.open(self.wake_path, os.O_WRONLY | os.O_NONBLOCK))
-            listening = True
+            listening = message == b"!"  # A full pipe wakes it anyway, but takes no other message.
             # Being a reader too rules out SIGPIPE, should the sampler die just now.
             descriptor = os.open(self.wake_path, os.O_RDWR | os.O_NONBLOCK)
             try:
-                os.write(descriptor, b"!")
+                os.write(descriptor, message)
+                listening = True
             finally:
                 os.close(descriptor)
         return listening

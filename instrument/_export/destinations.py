@@ -9,6 +9,7 @@ from typing import Any
 from instrument import _settings
 from instrument._errors import InstrumentError
 from instrument._export.metrics.data import MetricDestination
+from instrument._export.metrics.halving import Halving
 from instrument._export.otlp import endpoint
 from instrument._export.otlp.endpoint import Signal
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
@@ -47,7 +48,7 @@ def metrics_to(name: str, console: Console = bool, warn: Callable[[str], None] |
     if connection := _connection("METRICS", name, warn):
         from instrument._export.metrics import protobuf
 
-        return lambda groups: connection.send(protobuf.encode(groups))
+        return Halving(lambda groups: connection.send(protobuf.encode(groups)))
     from instrument._export.metrics import sdk
 
     export = _to_console(console, lambda data: f"{data.to_json()}\n") if name == "console" else None
@@ -99,8 +100,14 @@ def _to_plugin(signal: Signal, name: str) -> Callable[[Any], Outcome]:
 
 
 def _load(signal: Signal, name: str) -> Any:
+    import site
+    import sys
     from importlib.metadata import entry_points
 
+    # Our child starts without `.pth` files, and a package that is installed for editing is found through one.
+    for folder in sys.path.copy() if sys.flags.no_site else ():
+        if folder.endswith(("site-packages", "dist-packages")):
+            site.addsitedir(folder)
     remedy = f"correct OTEL_{signal}_EXPORTER"
     for entry in entry_points(group=f"opentelemetry_{signal.lower()}_exporter"):
         if entry.name.lower() != name:

@@ -17,26 +17,29 @@ from instrument._export.metrics.follow import MetricsFollower
 from instrument._export.otlp import cursor, resource
 from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
+from instrument._export.otlp.share import Share
 from instrument._export.spans.shipper import Destination, Shipper
 from instrument._journal import layout
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 from instrument._kernel import process as kernel
 from instrument._recording.journal import Journal, journals
-from instrument._settings import exporting, variable
+from instrument._settings import exporters, variable
 
 _NAP = 0.04
 _CONSOLE_BACKLOG = 32 << 20
 _BURIAL = 1.0
-_UNSET = "the first process of the run had no OTEL_* variables. Set them before it starts"
 _DROPPED = "the recording dropped them first; raise INSTRUMENT_MAX_SIZE or free some disk space"
 
 
 class Follower:
-    def __init__(self, control: Control, folder: str) -> None:
+    def __init__(self, control: Control, folder: str, route: str) -> None:
         self._control = control
         self._folder = folder
-        self._progress = progress.read(control)._replace(metered=0.0, waiting=0.0)
+        self._share = Share(control, route)
+        console, optional = "console" in exporters("TRACES") + exporters("METRICS"), progress.metrics_are_optional()
+        earlier = progress.read(control, route)
+        self._progress = earlier._replace(metered=0.0, waiting=0.0, console=console, metrics_optional=optional)
         self._reporting = threading.Lock()
         self._backoff = Backoff()
         self._shippers: dict[str, Shipper] = {}
@@ -52,9 +55,6 @@ class Follower:
         """Until the sampler ends us, or dies."""
         self._start_metrics()
         try:
-            if not exporting():
-                self._control.leave_warning("export", f"nothing was exported: {_UNSET}.")
-                raise InstrumentError(_UNSET)
             self._destinations = [self._timed(each) for each in destinations.for_spans(self._to_console)]
         except InstrumentError as error:
             self._report(started=time.monotonic(), refused=math.inf, reason=str(error).rstrip("."))
@@ -93,7 +93,9 @@ class Follower:
         except InstrumentError as error:
             targets, problem = [], str(error)
         if targets:
-            self._metrics = MetricsFollower(self._control, self._folder, targets, self._report_metrics)
+            self._metrics = MetricsFollower(
+                self._control, self._folder, self._share.route, targets, self._report_metrics
+            )
         else:
             self._report(metered=math.inf, metrics_problem=problem)
 
@@ -132,10 +134,14 @@ class Follower:
 
     def _discover(self) -> None:
         self._passed &= layout.journals(self._folder).keys()
+        for name in self._share.refresh():
+            self._passed.discard(name)
+            self._shippers.pop(name, None)
+        here = kernel.pid_space()
         for journal in journals(self._folder, layout.PROGRAM, skip=self._passed) if self._destinations else ():
             if journal.facts.pid_space:
                 self._passed.add(journal.name)
-            if journal.facts.pid_space == kernel.pid_space() and _is_ours_to_send(journal):
+            if journal.facts.pid_space == here and self._share.has(journal) and _is_unsent(journal):
                 self._shippers[journal.name] = Shipper(journal, self._destinations)
 
     def _ship(self, shipper: Shipper, *, own: bool = True) -> bool:
@@ -166,9 +172,11 @@ class Follower:
         It pauses after each step, so that the live run comes first.
         """
         programs = journals(self._folder, layout.PROGRAM)
-        services = {resource.service(journal.process) for journal in programs if journal.facts.exports}
+        services = {resource.service(journal.process) for journal in programs if self._share.has(journal)}
         for folder in layout.runs(os.path.dirname(self._folder)) if self._destinations else ():
-            for journal in filter(_is_ours_to_send, journals(folder, layout.PROGRAM, skip=self._passed)):
+            for journal in journals(folder, layout.PROGRAM, skip=self._shippers.keys()):
+                if not journal.facts.exports or self._share.is_anothers(journal) or not _is_unsent(journal):
+                    continue
                 # From another pid namespace its state is unknown. The journal's lock makes it safe to try.
                 over = ("dead",) if folder == self._folder else ("dead", "unknown")
                 if resource.service(journal.process) in services and journal.judge() in over:
@@ -198,9 +206,9 @@ class Follower:
         with self._reporting:
             new = self._progress._replace(**changes)
             self._progress = new._replace(drained=min(self._drained, new.metered))
-            progress.write(self._control, self._progress)
+            progress.write(self._control, self._share.route, self._progress)
 
 
-def _is_ours_to_send(journal: Journal) -> bool:
+def _is_unsent(journal: Journal) -> bool:
     where = journal.folder, journal.name
-    return bool(journal.facts.exports) and not cursor.is_copy(*where) and not cursor.load(*where).complete
+    return not cursor.is_copy(*where) and not cursor.load(*where).complete

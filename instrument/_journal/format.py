@@ -37,6 +37,7 @@ PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
 # Flags of BEGIN. MARK also applies to EVENT.
 OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
 SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
+LINK_TRACE_FLAGS, LINK_REMOTE = 0x03, 0x80  # flags of a LINK: those of its target's context
 
 LINK_IDS = 48  # the text of a LINK: so many hex digits, of the trace's id and the span's
 MAX_NAME = 4096  # characters

@@ -41,6 +41,8 @@ class Facts:
     memory_cgroup: str | None = None
     oom_kills: int | None = None
     exports: bool | None = None
+    route: str | None = None
+    """Which of a live run's exporters sends it."""
     exited: bool | None = None
     wrapper: bool | None = None
     """It is `instrument run`, whose own memory is not the job's."""
@@ -187,6 +189,8 @@ class Notes:
         self.attributes: dict[str, Value] = {}
         self.events: list[Event] = []
         self.links: list[Link] = []
+        self.link_flags: dict[tuple[int, int], int] = {}
+        """By the ids of a link's target."""
         self.dropped_events = self.dropped_links = 0
         self.status = 0
         self.description = ""

@@ -322,6 +322,7 @@ def _note(span: Span, kind: int, flags: int, time: int, text: str, values: dict[
             notes.dropped_links += 1
         elif re.fullmatch("[0-9a-f]{48}", text):
             notes.links.append(Link(int(text[:32], 16), int(text[32:], 16), values))
+            notes.link_flags[notes.links[-1][:2]] = flags
     else:
         # The newest stay, as in the SDK: the last event is often the exception.
         if len(notes.events) >= format.MAX_EVENTS:

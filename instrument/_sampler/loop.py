@@ -18,7 +18,7 @@ from instrument._journal import format
 from instrument._journal.spool import Spool
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
-from instrument._sampler.exporter import Exporter
+from instrument._sampler.exporter import Exporters
 from instrument._sampler.gpu import GpuChild
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
@@ -76,7 +76,7 @@ class Sampler:
         self._host_pace = Pace(light=True)
         self._log: Log | None = None
         self._spool: Spool | None = None
-        self._exporter: Exporter | None = None
+        self._exporters = Exporters(control)
         self._exit_timeout = 0.0
         self._budget = Budget()
         self._chores_at = self._copied_at = 0.0
@@ -110,8 +110,7 @@ class Sampler:
         self._log = self._log or Log(member)
         if member.local != member.folder and self._spool is None:
             self._spool = Spool(member.local, member.folder, member.settings["max_size"])
-        if member.facts["exports"] and self._exporter is None:
-            self._exporter = Exporter(self._control, member.folder)
+        self._exporters.admit(member)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
         # A process that has called `exec` joins again, and its old self will never end its spans.
         for name, other in list(self._watched.items()):
@@ -125,22 +124,21 @@ class Sampler:
         self.admit()
         woken = False
         while True:
-            if self._exporter is not None:
-                with guarded("starting the exporter"):
-                    self._exporter.keep_running()
+            with guarded("starting the exporter"):
+                self._exporters.keep_running()
             self._do_chores()
             nap = self._tick()
-            if self._exporter is not None and self._watched:
-                self._exporter.carry_on()
-            elif not self._watched:
-                if self._exporter is None or self._exporter.is_drained(self._exit_timeout):
-                    return
+            if self._watched:
+                self._exporters.carry_on()
+            elif self._exporters.are_drained(self._exit_timeout):
+                return
+            else:
                 nap = 0.02
             rest = min(nap, _REST_AFTER_WAKING) if woken else 0.0
             if rest:
                 time.sleep(rest)
             if woken := bool(select.select([self._pipe], [], [], nap - rest)[0]):
-                os.read(self._pipe, 1 << 16)
+                self._exporters.receive(os.read(self._pipe, 1 << 16))
                 self.admit()
 
     def _tick(self) -> float:
@@ -238,8 +236,7 @@ class Sampler:
 
     def finish(self) -> None:
         self._gpu.stop()
-        if self._exporter is not None:
-            self._exporter.stop()
+        self._exporters.stop()
         if self._spool is not None:
             with contextlib.suppress(OSError):
                 self._spool.finish()

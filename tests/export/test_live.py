@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import textwrap
 
 import pytest
@@ -232,20 +231,6 @@ def test_a_run_on_a_network_folder_is_exported_at_exit_like_any_other(job, recei
         receiver.environ() | {"OTEL_BSP_SCHEDULE_DELAY": "600000"},
     )
     assert (done.stdout, done.stderr, receiver.names) == ("True 6\n", "", ["work"] * 12)
-
-
-@pytest.mark.parametrize("wrapped", [False, True], ids=["after the first span", "inside instrument run"])
-def test_an_endpoint_that_comes_too_late_is_not_passed_over_in_silence(job, receiver, wrapped):
-    script = job.script(f"""
-        if not {wrapped}:
-            mark("early")
-        os.environ.update({receiver.environ()!r})
-        with profile("span"):
-            pass
-        print(instrument.flush(float("inf")))
-    """)
-    done = job.cli("run", "-q", script) if wrapped else job.command([sys.executable, script])
-    assert (done.stdout, done.stderr.count("instrument: "), "OTEL_*" in done.stderr) == ("False\n", 1, True)
 
 
 def test_a_subprocess_of_a_captured_block_exports_nothing(job, receiver):

@@ -10,9 +10,11 @@ import time
 
 from instrument import _settings
 from instrument._capture.session import run_folder
-from instrument._control import launch, progress, rendezvous
+from instrument._capture.session.export_link import ExportLink
+from instrument._control import launch, progress, rendezvous, routes
 from instrument._control.progress import ExportProgress
 from instrument._control.rendezvous import Control
+from instrument._control.routes import Offer
 from instrument._guard import warn_once
 from instrument._journal import layout
 
@@ -34,19 +36,38 @@ def for_workers(deadline: float, stall: float) -> bool:
         from instrument._journal.spool import Spool
 
         Spool(member.local, member.folder, member.settings["max_size"]).copy()
-    return for_export(control, folder, deadline, stall)
+    waited = routes_to_wait_for(control, None, "", everyone=True)
+    return for_export(control, folder, waited, ExportLink(True).offer, deadline, stall)
 
 
-def for_export(control: Control, folder: str, deadline: float, stall: float) -> bool:
+def routes_to_wait_for(control: Control, own: Offer | None, journal: str, *, everyone: bool) -> list[str]:
+    """The process that began the run also waits for those of its descendants, whose variables may be different."""
+    # In this order, since a sampler writes its table before it says that it is ready.
+    booting, table = launch.route_on_its_way(control), routes.table(control)
+    found = [table.route_of(journal, own.route if own else None), *([booting, *table.routes] if everyone else ())]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def for_export(
+    control: Control, folder: str, waited: list[str], own: Offer | None, deadline: float, stall: float
+) -> bool:
     """`stall` is how long export may get nowhere. If it is infinite, even a backend that is down is waited for."""
-    asked = checked = time.monotonic()
-    stall, optional, spans_done = max(stall, _STALL), progress.metrics_are_optional(), 0.0
-    with contextlib.suppress(FileNotFoundError):
-        progress.ask_to_flush(control)
+    asked = time.monotonic()
+    if waited:
+        with contextlib.suppress(FileNotFoundError):
+            progress.ask_to_flush(control)
+    results = [_for_route(control, folder, route, own, asked, deadline, max(stall, _STALL)) for route in waited]
+    return all(results)
+
+
+def _for_route(
+    control: Control, folder: str, route: str, own: Offer | None, asked: float, deadline: float, stall: float
+) -> bool:
+    checked, spans_done = asked, 0.0
     while True:
-        seen, now = progress.read(control), time.monotonic()
-        print_for_children(control, folder)
-        latest = max(asked, seen.advanced)
+        seen, now = progress.read(control, route), time.monotonic()
+        print_for_children(control, folder, seen.console)
+        latest, optional = max(asked, seen.advanced), seen.metrics_optional
         if seen.caught_up >= asked:
             spans_done = spans_done or now
             give_up = max(asked + _STALL if optional else latest + stall, max(spans_done, latest) + _ONE_REQUEST)
@@ -62,7 +83,7 @@ def for_export(control: Control, folder: str, deadline: float, stall: float) -> 
             checked = now
             if not os.path.isdir(control.path):
                 return not control.has_live_member()  # The sampler has finished the run and left.
-            launch.ensure_sampler(control)
+            launch.ensure_sampler(control, own)
         time.sleep(0.01)
 
 
@@ -79,11 +100,11 @@ def _problem(seen: ExportProgress, asked: float, folder: str, metrics_are_option
     return ""
 
 
-def print_for_children(control: Control, folder: str) -> None:
+def print_for_children(control: Control, folder: str, console: bool = False) -> None:
     """The sampler and the exporter have no terminal."""
     for topic, message in control.take_warnings():
         warn_once(topic, message)
-    console = "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
+    console = console or "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
     for path in progress.console_files(folder) if console else ():
         with contextlib.suppress(OSError, ValueError):
             os.rename(path, taken := f"{path}.{os.getpid()}")

@@ -16,7 +16,7 @@ from instrument import _settings
 from instrument._capture.core import context
 from instrument._capture.session import root_process
 from instrument._capture.session.state import session
-from instrument._guard import guarded, warn_once
+from instrument._guard import guarded
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
@@ -84,16 +84,15 @@ def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
     with recorder.edges.aside():
         from instrument._capture.session import export_wait
     copy_spool(recorder)
-    if recorder.may_export and not recorder.exports and _settings.exporting() and context.provider() is None:
-        remedy = f"Set them earlier, or send this run with: instrument export {recorder.folder}"
-        warn_once("export", f"nothing was exported: the OTEL_* variables were set after the first span. {remedy}")
-        return False
+    recorder.follow_export_variables()
     if recorder.control is None:
         return not recorder.exports
-    if recorder.exports and not recorder.want_sampler():
+    if recorder.exports and not recorder.want_exporter():
         return False
     with recorder.edges.aside():
-        done = not recorder.exports or export_wait.for_export(recorder.control, recorder.folder, deadline, stall)
+        offer, journal = recorder.export_link.offer, recorder.writer.journal
+        waited = export_wait.routes_to_wait_for(recorder.control, offer, journal, everyone=recorder.waits)
+        done = export_wait.for_export(recorder.control, recorder.folder, waited, offer, deadline, stall)
         export_wait.print_for_children(recorder.control, recorder.folder)
     return done
 
@@ -108,10 +107,13 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     recorder.learn(exited=True, peak_memory=peak or None)
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)
+    recorder.follow_export_variables()
     if recorder.waits:
         _flush_recorder(recorder, deadline, 0)
     else:
         copy_spool(recorder)
+        if recorder.exports:
+            recorder.want_exporter()
     recorder.tidy_up()
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from opentelemetry import trace
 
-from instrument import _settings
 from instrument._capture.core import context, nvtx, propagation
 from instrument._capture.core.hot import BaseRecorder
 from instrument._capture.session import facts, flush, root_process, run_folder
+from instrument._capture.session.export_link import ExportLink
 from instrument._capture.session.sampler_link import SamplerLink
 from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
@@ -38,8 +38,8 @@ class Recorder(BaseRecorder):
         self.settings = settings
         self.wanted_folder = run_folder.find(settings)
         self.may_export = run_folder.may_export(self.wanted_folder)
-        self.exports = self.may_export and _settings.exporting()
-        self.facts = facts.of_this_process() | {"exports": self.exports}
+        self.export_link = ExportLink(self.may_export)
+        self.facts = facts.of_this_process() | self._export_facts() | ({"wrapper": True} if session.is_wrapper else {})
         self.edges = EdgeReader()
         self.sampled = False
         self.delegated: set[int] = set()
@@ -51,7 +51,7 @@ class Recorder(BaseRecorder):
         self._unsampled_tasks = 0
 
         self._open_journal(self.wanted_folder)
-        self.sampler_link = link = SamplerLink(self.edges)
+        self.sampler_link = link = SamplerLink(self.edges, self.export_link)
         with guarded("preparing the sampler"):
             link.join(self)
         self.board, self.control, self.waits = link.board, link.control, link.waits
@@ -64,6 +64,24 @@ class Recorder(BaseRecorder):
         if root_process.in_multiprocessing_child() and (util := sys.modules.get("multiprocessing.util")):
             # A forked worker leaves through `os._exit`, which skips `atexit`.
             util.Finalize(None, flush.finish, exitpriority=-1000)
+
+    @property
+    def exports(self) -> bool:
+        return self.export_link.offer is not None
+
+    def _export_facts(self) -> dict[str, Any]:
+        offer = self.export_link.offer
+        return {"exports": True, "route": offer.route} if offer else {"exports": False}
+
+    def follow_export_variables(self) -> None:
+        """Those that an engine has set are for the run of its latest client, and were in place before that began."""
+        if session.recorder is self and not session.taken_variables:
+            with self.edges.aside():
+                changed = self.export_link.take_up_variables(self.writer.journal)
+                now = facts.of_this_process() if changed else {}
+            if changed:
+                service = {name: value for name, value in now.items() if name in ("service", "resource")}
+                self.learn(**self._export_facts(), **service)
 
     def _open_journal(self, folder: str) -> None:
         for self.folder, self.local_folder in run_folder.candidates(folder):
@@ -107,12 +125,16 @@ class Recorder(BaseRecorder):
     def begin(self, sampled: bool) -> None:
         """Spans come here from now on."""
         if (sampled and self.settings.sampler != "off") or self.exports or self.local_folder != self.folder:
-            self.want_sampler()
+            self.want_exporter()
         self.due = time.monotonic_ns() + _CHECK_EVERY_NS
 
     def want_sampler(self) -> bool:
         self.sampled = True
         return self.sampler_link.want_sampler()
+
+    def want_exporter(self) -> bool:
+        self.sampled = True
+        return self.sampler_link.want_exporter()
 
     def pause(self) -> None:
         """Recording was turned off, so only the tasks that are still open are sampled."""
@@ -179,8 +201,9 @@ class Recorder(BaseRecorder):
                 with self.edges.aside():
                     self.writer.check()
                 self._follow_writer()
-                if self.sampled:
-                    self.want_sampler()
+                self.follow_export_variables()
+                if self.sampled or self.exports:
+                    self.want_exporter()
 
     def wait_for_gpu(self) -> None:
         if self.settings.gpu_sync:

@@ -7,8 +7,9 @@ import time
 from typing import TYPE_CHECKING
 
 from instrument._capture.session import root_process, run_folder
+from instrument._capture.session.export_link import ExportLink
 from instrument._capture.usage.edges import EdgeReader
-from instrument._control import board, launch, progress, rendezvous
+from instrument._control import board, launch, progress, rendezvous, routes
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded, warn_once
@@ -22,12 +23,13 @@ _DRAIN_TIME = 2.0
 
 
 class SamplerLink:
-    def __init__(self, edges: EdgeReader) -> None:
+    def __init__(self, edges: EdgeReader, export: ExportLink) -> None:
         self.control: Control | None = None
         self.board: Board | None = None
         self.waits = True
         """This process began the run, or this host's part of it, and so waits for export at exit."""
         self._edges = edges
+        self._export = export
 
     def join(self, recorder: Recorder) -> None:
         facts, folder, local = recorder.facts, recorder.folder, recorder.local_folder
@@ -70,8 +72,15 @@ class SamplerLink:
                     if self.control.wake():
                         return True
                 with self._edges.launching():
-                    return launch.ensure_sampler(self.control)
+                    return launch.ensure_sampler(self.control, self._export.offer)
         return False
+
+    def want_exporter(self) -> bool:
+        """As `want_sampler`, and see to it that the sampler has an exporter for this process."""
+        if (wanted := self.want_sampler()) and self.control is not None:
+            with guarded("starting the exporter"), self._edges.aside():
+                self._export.hand_over(self.control, self._member.journal)
+        return wanted
 
     def wait_for_sampler(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -101,7 +110,8 @@ class SamplerLink:
         if self.board is not None:
             self.board.set_flag(board.CLOSED)
         others = (rendezvous.identity(name) for name in control.member_names() if name != self._member.name)
-        stalled = self._member.facts["exports"] and progress.read(control).caught_up < time.monotonic() - _DRAIN_TIME
+        lately = time.monotonic() - _DRAIN_TIME
+        stalled = any(progress.read(control, route).caught_up < lately for route in routes.table(control).routes)
         if stalled or any(process.is_alive(*other) for other in others):
             return
         deadline = time.monotonic() + _DRAIN_TIME

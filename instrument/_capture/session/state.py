@@ -25,6 +25,8 @@ class Session(Switch):
         self.lock = threading.RLock()
         """Held while the recorder changes. A fork waits for it: a child cannot finish another thread's import."""
         self.starting = False
+        self.is_wrapper = False
+        """This process is `instrument run`."""
         self.parent_records: bool | None = None
         self.root_process: RootProcess | None = None
         self.run_folders: dict[tuple[str, str | None], str] = {}

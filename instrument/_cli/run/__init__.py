@@ -91,6 +91,7 @@ def _run(name: str, command: list[str]) -> Ending:
     # With nothing to record, only a container's first process still has work to do.
     if not _settings.current().enabled and os.getpid() != 1 and sys.platform != "win32":
         supervisor.become(command)
+    session.is_wrapper = True
     with supervisor.Supervisor() as init:
         with Job(name) as task:
             ending = init.run(command, os.environ | task.environ())

@@ -15,6 +15,7 @@ from instrument._control.rendezvous import Control
 from instrument._export.metrics import data, shipper
 from instrument._export.metrics.data import MetricDestination
 from instrument._export.otlp.retry import Backoff
+from instrument._export.otlp.share import Share
 from instrument._kernel import process as kernel
 
 # A task that is running should show soon, whatever the interval.
@@ -23,11 +24,17 @@ _FIRST_ROUND = 1.0
 
 class MetricsFollower:
     def __init__(
-        self, control: Control, folder: str, destinations: Sequence[MetricDestination], report: Callable[..., None]
+        self,
+        control: Control,
+        folder: str,
+        route: str,
+        destinations: Sequence[MetricDestination],
+        report: Callable[..., None],
     ) -> None:
         self._control = control
         self._folder = folder
-        self._meter = shipper.Meter(folder, kernel.pid_space(), destinations)
+        self._share = Share(control, route)
+        self._meter = shipper.Meter(folder, kernel.pid_space(), destinations, share=self._share)
         self._report = report
         self._optional = progress.metrics_are_optional()
         self._backoff = Backoff()
@@ -41,9 +48,10 @@ class MetricsFollower:
         self._wake.set()
 
     def _run(self) -> None:
+        subject = kernel.pid_space() + ("" if self._share.has_host else self._share.route)
         try:
             while self._meter.destinations:
-                with shipper.sole_sender(self._folder, kernel.pid_space()) as held:
+                with shipper.sole_sender(self._folder, subject) as held:
                     if held:
                         self._follow()
                         break

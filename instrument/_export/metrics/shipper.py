@@ -20,6 +20,7 @@ from instrument._export.metrics.tasks import Tasks
 from instrument._export.otlp import cursor, resource
 from instrument._export.otlp.cursor import Scope
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
+from instrument._export.otlp.share import Share
 from instrument._journal import layout
 from instrument._journal.model import Process, Reading, Sample
 from instrument._kernel.locks import locked
@@ -61,14 +62,21 @@ class _Source:
 
 class Meter:
     def __init__(
-        self, folder: str, pid_space: str, destinations: Sequence[MetricDestination], scope: Scope = "new"
+        self,
+        folder: str,
+        pid_space: str,
+        destinations: Sequence[MetricDestination],
+        scope: Scope = "new",
+        share: Share | None = None,
     ) -> None:
+        """A live exporter has a `share`, and sends no more than that."""
         self.destinations = list(destinations)
         """Those that turn out to take no metrics are dropped."""
         self.accepted = 0
         self._folder = folder
         self._pid_space = pid_space
         self._scope = scope
+        self._share = share
         self._interval = interval()
         self._sources: dict[str, _Source] = {}
         self._passed: set[str] = set()
@@ -148,6 +156,9 @@ class Meter:
 
     def _discover(self) -> None:
         self._passed &= layout.journals(self._folder).keys()
+        for name in self._share.refresh() if self._share else ():
+            self._passed.discard(name)
+            self._sources.pop(name, None)
         for journal in journals(self._folder, skip=self._passed):
             name, process = journal.name, journal.process
             if journal.facts.pid_space:
@@ -158,7 +169,7 @@ class Meter:
                 continue
             source = _Source(journal, afresh=self._scope == "all")
             if source.is_program:
-                if self._scope == "new" and not journal.facts.exports:
+                if self._share and not self._share.has(journal):
                     continue
                 self._program = self._program or process
             if source.state.get("complete") is not True:
@@ -166,7 +177,7 @@ class Meter:
 
     def _read(self, sampler: _Source) -> Iterator[tuple[_Source, Sample | Reading]]:
         for item in sampler.journal.read():
-            if isinstance(item, Reading):
+            if isinstance(item, Reading) and (self._share is None or self._share.has_host):
                 yield sampler, item
             elif isinstance(item, Sample) and item.process_id in self._sources:
                 yield self._sources[item.process_id], item

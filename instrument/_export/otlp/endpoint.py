@@ -11,6 +11,7 @@ from instrument._errors import InstrumentError
 from instrument._settings import variable
 
 Signal = Literal["TRACES", "METRICS"]
+_LONGEST_MESSAGE = 500
 
 
 class Endpoint(NamedTuple):
@@ -34,11 +35,16 @@ class Endpoint(NamedTuple):
         return f"<Endpoint {self.shown}>"
 
     def scrub(self, text: str) -> str:
-        """A backend's message, fit to print. Some quote the credentials that they did not like."""
-        for value in self.headers.values():
-            for secret in filter(None, [value, *(word for word in value.split() if len(word) > 6)]):
-                text = text.replace(secret, "…")
-        return "".join(c if c.isprintable() else " " for c in text[:200]).strip()
+        """A backend's message, fit to print. Some quote the headers or the URL that they did not like."""
+        place = self.url.replace(self.shown, " ").removesuffix(f"/v1/{self.signal.lower()}")
+        words = " ".join(self.headers.values()).split() + re.split(r"[ /?&=:@]", f"{place} {unquote(place)}")
+        for value in filter(None, self.headers.values()):
+            # A short value, such as the tenant "1", is hidden only where it stands alone.
+            text = re.sub(re.escape(value) if len(value) > 6 else rf"(?<!\w){re.escape(value)}(?!\w)", "…", text)
+        for secret in sorted((word for word in words if len(word) > 6), key=len, reverse=True):
+            text = text.replace(secret, "…")
+        shown = "".join(c if c.isprintable() else " " for c in text[:_LONGEST_MESSAGE]).strip()
+        return shown + "…" * (len(text) > _LONGEST_MESSAGE)
 
 
 def setting(signal: Signal, name: str) -> str:
@@ -63,7 +69,7 @@ def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str
         scheme = ""
     if not grpc and scheme not in ("http", "https"):
         raise InstrumentError("the OTLP endpoint is not a URL. Write it like http://localhost:4318")
-    insecure = setting(signal, "INSECURE").lower()
+    insecure = scheme == "http" if scheme in ("http", "https") else setting(signal, "INSECURE").lower() == "true"
     compression = setting(signal, "COMPRESSION").lower()
     return Endpoint(
         signal,
@@ -72,7 +78,7 @@ def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str
         _headers(setting(signal, "HEADERS"), warn),
         "gzip" if compression == "gzip" else "deflate" if compression == "deflate" else "none",
         _timeout(setting(signal, "TIMEOUT")),
-        scheme != "https" and (insecure == "true" if insecure else scheme == "http"),
+        insecure,
         setting(signal, "CERTIFICATE") or None,
         setting(signal, "CLIENT_KEY") or None,
         setting(signal, "CLIENT_CERTIFICATE") or None,

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import functools
 import os
 import uuid
+from importlib import metadata
 from socket import gethostname
-
-from opentelemetry.version import __version__ as api_version
 
 from instrument._export.otlp.endpoint import pairs
 from instrument._journal.attributes import Scalar
 from instrument._journal.model import Process, facts_of
 from instrument._settings import variable
 
-_SDK = {"telemetry.sdk.name": "instrument", "telemetry.sdk.language": "python", "telemetry.sdk.version": api_version}
+
+@functools.cache
+def _sdk() -> dict[str, str]:
+    found = {"telemetry.sdk.name": "instrument", "telemetry.sdk.language": "python"}
+    # A copy that is only on the module path has no version.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        found["telemetry.sdk.version"] = metadata.version("instrument-sdk")
+    return found
 
 
 def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
@@ -27,7 +35,7 @@ def attributes(process: Process, run_id: str) -> dict[str, Scalar]:
     found: dict[str, Scalar | None] = {
         "service.name": f"unknown_service:{executable}",
         "service.instance.id": _instance(process),
-        **_SDK,
+        **_sdk(),
         "host.name": process.host,
         "process.pid": process.pid,
         "process.parent_pid": process.parent_pid,
@@ -65,7 +73,7 @@ def of_host(sampler: Process, program: Process, run_id: str) -> dict[str, Scalar
 
 def of_watch() -> dict[str, Scalar]:
     own = {"service.name": "instrument-watch", "service.instance.id": str(uuid.uuid4()), "host.name": gethostname()}
-    return {_carriable(key): _carriable(value) for key, value in (own | _SDK | _from_environment()).items()}
+    return {_carriable(key): _carriable(value) for key, value in (own | _sdk() | _from_environment()).items()}
 
 
 def _from_environment() -> dict[str, str]:

@@ -14,13 +14,17 @@ import time
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 from instrument._errors import InstrumentError
 from instrument._export.otlp.endpoint import Endpoint
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
+from instrument._guard import warn_once
+from instrument._journal.layout import parse_json
 
 _USER_AGENT = "instrument-sdk"
 _CHECK_HEADERS = "; check OTEL_EXPORTER_OTLP_HEADERS"
+_LARGEST_REPLY = 4 << 20
 
 
 class Transport(Protocol):
@@ -46,7 +50,41 @@ def _accepted(endpoint: Endpoint, reply: bytes) -> Outcome:
         if partial.rejected_spans > 0:
             reason = f"{endpoint.shown} kept only part of a batch ({endpoint.scrub(partial.error_message)})"
             return Outcome("accepted", reason, refused=partial.rejected_spans)
+        if words := endpoint.scrub(partial.error_message):
+            what = endpoint.signal.lower()
+            warn_once(f"backend's {what}", f"{endpoint.shown} accepted the {what}, and warns: {words}")
     return ACCEPTED
+
+
+def _quoted(endpoint: Endpoint, message: str) -> str:
+    return f" (it said: {words})" if (words := endpoint.scrub(message)) else ""
+
+
+def _explanation(body: bytes, content_type: str) -> str:
+    """The message of a failed reply. OTLP asks for a `Status`, and gateways send JSON or plain text instead."""
+    from google.protobuf.message import DecodeError
+    from google.rpc.status_pb2 import Status
+
+    if fields := parse_json(body):
+        return str(
+            fields.get("message") or fields.get("error") or fields.get("detail") or body.decode(errors="replace")
+        )
+    if not content_type.startswith("text/"):
+        with contextlib.suppress(DecodeError):
+            message = Status.FromString(body).message
+            if message or "protobuf" in content_type:
+                return str(message)
+    return "" if _is_a_page(body) else body.decode(errors="replace").strip()
+
+
+def _is_a_page(body: bytes) -> bool:
+    return body.lstrip()[:9].lower().startswith((b"<html", b"<!doctype"))
+
+
+def _reply_too_large(to: Endpoint) -> Outcome:
+    return Outcome(
+        "rejected", f"{to.shown} answered with more than {_LARGEST_REPLY >> 20} MiB; check the endpoint's URL"
+    )
 
 
 def _tls_failed(to: Endpoint) -> Outcome:
@@ -54,12 +92,46 @@ def _tls_failed(to: Endpoint) -> Outcome:
     return Outcome("retry", reason, down=True)
 
 
+def _session(endpoint: Endpoint) -> Any:
+    import requests
+
+    class WithoutNetrc(requests.Session):
+        """`requests` would put a login from `~/.netrc` in place of the user's, and again after a redirect."""
+
+        def rebuild_auth(self, request: Any, response: Any) -> None:
+            if self.should_strip_auth(response.request.url, request.url):  # type: ignore[no-untyped-call, unused-ignore]
+                request.headers.pop("Authorization", None)
+
+    if "authorization" not in endpoint.headers and not urlsplit(endpoint.url).username:
+        return requests.Session()
+    session = WithoutNetrc()
+    in_header = "authorization" in endpoint.headers
+    session.auth = (lambda request: request) if in_header else requests.utils.get_auth_from_url(endpoint.url)
+    return session
+
+
+def _skip_a_redirects_body(reply: Any, **options: object) -> None:
+    """`requests` would read all of it, however long."""
+    if reply.is_redirect:
+        reply.close()
+
+
+def _read_body(reply: Any) -> bytes:
+    """Unpacked, and cut off just past the limit."""
+    body = bytearray()
+    with reply:
+        for chunk in reply.iter_content(1 << 16):
+            body += chunk
+            if len(body) > _LARGEST_REPLY:
+                break
+    return bytes(body)
+
+
 class Http:
     def __init__(self, endpoint: Endpoint) -> None:
-        import requests
-
         self._endpoint = endpoint
-        self._session = requests.Session()
+        self._session = _session(endpoint)
+        self._session.hooks["response"].append(_skip_a_redirects_body)
         self._session.headers.update({"User-Agent": _USER_AGENT, "Content-Type": "application/x-protobuf"})
         self._session.headers.update(endpoint.headers)
         if endpoint.compression != "none":
@@ -76,7 +148,8 @@ class Http:
             request = gzip.compress(request, 1) if to.compression == "gzip" else zlib.compress(request, 1)
         # The messages of these errors hold the whole URL, so they are never passed on.
         try:
-            reply = self._session.post(to.url, request, timeout=to.timeout, verify=to.certificate or True)
+            reply = self._session.post(to.url, request, timeout=to.timeout, verify=to.certificate or True, stream=True)
+            body = _read_body(reply)
         except requests.exceptions.SSLError:
             return _tls_failed(to)
         except requests.Timeout:
@@ -88,12 +161,15 @@ class Http:
         status = reply.status_code
         if reply.request.method != "POST":
             return Outcome("rejected", f"{to.shown} redirects to a page; check the endpoint's URL")
+        if len(body) > _LARGEST_REPLY:
+            return _reply_too_large(to)
         if 200 <= status < 300:
             # A sign-in page, or a backend's own web interface, which answers any path.
-            if reply.content.lstrip()[:9].lower().startswith((b"<html", b"<!doctype")):
+            if _is_a_page(body):
                 return Outcome("unsupported", f"{to.shown} answered with a web page; check the endpoint's URL")
-            return _accepted(to, reply.content)
+            return _accepted(to, body)
         reason = f"{to.shown} answered {status}" + _CHECK_HEADERS * (status in (401, 403))
+        reason += _quoted(to, _explanation(body, reply.headers.get("Content-Type", "")))
         if status in (429, 502, 503, 504):
             return Outcome("retry", reason, _retry_after(reply.headers.get("Retry-After", "")))
         if status == 413:
@@ -131,7 +207,7 @@ class Grpc:
         grpc, to = self._grpc, self._endpoint
         target = to.shown if to.url.startswith(("http://", "https://")) else to.url
         compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(to.compression)
-        options = [("grpc.primary_user_agent", _USER_AGENT)]
+        options = [("grpc.primary_user_agent", _USER_AGENT), ("grpc.max_receive_message_length", _LARGEST_REPLY)]
         if to.insecure:
             return grpc.insecure_channel(target, options, compression)
         # gRPC aborts the process if it gets one without the other. As over HTTP, one file may hold both.
@@ -152,7 +228,10 @@ class Grpc:
         except ValueError:
             return Outcome("rejected", f"gRPC cannot carry these headers{_CHECK_HEADERS}")
         except self._grpc.RpcError as error:
-            code, delay, details = error.code().name, _retry_delay(error), (error.details() or "").lower()
+            code, delay, message = error.code().name, _retry_delay(error), error.details() or ""
+        details = message.lower()
+        if code == "RESOURCE_EXHAUSTED" and "client: received message larger" in details:
+            return _reply_too_large(to)
         down = code == "UNAVAILABLE" and any(
             text in details for text in ("failed to connect", "dns", "errors resolving")
         )
@@ -164,6 +243,7 @@ class Grpc:
                 _tls_failed(to) if "handshake" in details else Outcome("retry", f"cannot reach {to.shown}", down=True)
             )
         reason = f"{to.shown} answered {code}" + _CHECK_HEADERS * (code in ("UNAUTHENTICATED", "PERMISSION_DENIED"))
+        reason += _quoted(to, message)
         if code in self._RETRIED or (code == "RESOURCE_EXHAUSTED" and delay is not None):
             return Outcome("retry", reason, delay)
         # The same code means a quota, which smaller requests would only use up faster.

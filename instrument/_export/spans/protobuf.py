@@ -84,7 +84,9 @@ _root_ids = struct.Struct(">2sQQ2sQ").pack
 _child_ids = struct.Struct(">2sQQ2sQ2sQ").pack
 _START, _END = _key(7, _FIXED64), _key(8, _FIXED64)
 _times = struct.Struct("<cQcQ").pack
-_LOCAL, _REMOTE = struct.pack("<I", 0x100), struct.pack("<I", 0x300)
+# The low byte is W3C's trace flags. Only spans of sampled traces are sent.
+_SAMPLED, _LOCAL, _REMOTE = 0x01, 0x100, 0x300
+_flags = struct.Struct("<I").pack
 _INTERNAL = _count(6, 1)
 _NO_STATUS = _sized(15, b"")
 _SPANS = _key(2, _SIZED)
@@ -96,7 +98,7 @@ def _time(nanoseconds: int) -> int:
 
 @functools.lru_cache(1024)
 def _outline(name: str, remote: int) -> bytes:
-    flags = _key(16, _FIXED32) + (_REMOTE if remote else _LOCAL)
+    flags = _key(16, _FIXED32) + _flags(_SAMPLED | (_REMOTE if remote else _LOCAL))
     return _sized(5, name.encode()) + _INTERNAL + flags
 
 
@@ -110,8 +112,10 @@ def _details(span: Span, shaped: Shape) -> bytes:
         head = _key(1, _FIXED64) + struct.pack("<Q", _time(event.time)) + _sized(2, event.name.encode())
         parts.append(_sized(11, head + _attributes(3, event.attributes) + _count(4, dropped)))
     for link, dropped in shaped.links:
+        flags = notes.link_flags.get(link[:2], 0)
+        place = _REMOTE if flags & format.LINK_REMOTE else _LOCAL
         head = _root_ids(_TRACE_ID, *divmod(link.trace_id, 1 << 64), _SPAN_ID, link.span_id)
-        tail = _count(5, dropped) + _key(6, _FIXED32) + _LOCAL
+        tail = _count(5, dropped) + _key(6, _FIXED32) + _flags(place | flags & format.LINK_TRACE_FLAGS)
         parts.append(_sized(13, head + _attributes(4, link.attributes) + tail))
     status = _sized(2, notes.description.encode()) + _count(3, notes.status) if notes.status in (1, 2) else b""
     return b"".join(parts) + _sized(15, status)

@@ -30,7 +30,7 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
         code = StatusCode[span.status.upper()]
         events = [Event(e.name, _attributes(e.attributes, dropped), e.time) for e, dropped in shaped.events]
         links = [
-            Link(SpanContext(link.trace_id, link.span_id, False), _attributes(link.attributes, dropped))
+            Link(_target(link[:2], notes.link_flags.get(link[:2], 0)), _attributes(link.attributes, dropped))
             for link, dropped in shaped.links
         ]
         found.append(
@@ -49,6 +49,10 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
             )
         )
     return found
+
+
+def _target(ids: tuple[int, int], flags: int) -> SpanContext:
+    return SpanContext(*ids, bool(flags & format.LINK_REMOTE), TraceFlags(flags & format.LINK_TRACE_FLAGS))
 
 
 def _attributes(kept: Mapping[str, Value], dropped: int) -> Any:
