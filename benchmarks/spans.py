@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
@@ -22,11 +23,16 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def sdk_span():
-    """Not the global provider, so our spans stay our own. Its queue is large enough to drop nothing."""
+def sdk_provider():
+    """Its queue is large enough to drop nothing."""
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(Discard(), max_queue_size=1 << 20))
-    return provider.get_tracer("peer").start_as_current_span
+    return provider
+
+
+def sdk_span():
+    """Not from the global provider, so our spans stay our own."""
+    return sdk_provider().get_tracer("peer").start_as_current_span
 
 
 def compare(*loops, clock=time.thread_time):
@@ -92,6 +98,71 @@ def with_attributes():
                 pass
 
     return compare((ours, 50_000), (theirs, 3000))
+
+
+def not_ascii():
+    peer = sdk_span()
+
+    def ours(count):
+        for index in range(count):
+            with profile("étape", {"index": index, "ville": "Besançon", "段階": "学習"}):
+                pass
+
+    def theirs(count):
+        for index in range(count):
+            with peer("étape", attributes={"index": index, "ville": "Besançon", "段階": "学習"}):
+                pass
+
+    return compare((ours, 50_000), (theirs, 3000))
+
+
+def with_a_list():
+    peer = sdk_span()
+
+    def ours(count):
+        for index in range(count):
+            with profile("step", {"shape": [index, 3, 224, 224]}):
+                pass
+
+    def theirs(count):
+        for index in range(count):
+            with peer("step", attributes={"shape": [index, 3, 224, 224]}):
+                pass
+
+    return compare((ours, 50_000), (theirs, 3000))
+
+
+def setting_attributes():
+    def loop_of(span):
+        def loop(count):
+            for index in range(count):
+                with span("step") as step:
+                    step.set_attribute("index", index)
+                    step.set_attribute("loss", 0.25)
+
+        return loop
+
+    return compare((loop_of(profile), 50_000), (loop_of(sdk_span()), 3000))
+
+
+def raising():
+    def look_up(key):
+        return {}[key]
+
+    def loop_of(span):
+        def loop(count):
+            for index in range(count):
+                with contextlib.suppress(KeyError), span("step"):
+                    look_up(index)
+
+        return loop
+
+    return compare((loop_of(profile), 5000), (loop_of(sdk_span()), 500))
+
+
+def under_a_provider():
+    trace.set_tracer_provider(sdk_provider())
+    return compare((blocks(profile), 3000), (blocks(trace.get_tracer("peer").start_as_current_span), 3000))
 
 
 def as_decorator():

@@ -36,6 +36,15 @@ def spans():
     yield row("a span", f"{SDK} with a batch processor", fresh("spans", "plain"), cheaper=20)
     yield row("a root span", "the same in the SDK", fresh("spans", "roots"), cheaper=20)
     yield row("with three attributes", "the same in the SDK", fresh("spans", "with_attributes"), cheaper=15)
+    yield row(
+        "with names and values that are not ASCII", "the same in the SDK", fresh("spans", "not_ascii"), cheaper=15
+    )
+    yield row("with a list attribute", "the same in the SDK", fresh("spans", "with_a_list"), cheaper=10)
+    yield row("with two `set_attribute`", "the same in the SDK", fresh("spans", "setting_attributes"), cheaper=10)
+    yield row("that raises, with its stack trace", "the same in the SDK", fresh("spans", "raising"), cheaper=4)
+    yield row(
+        "under the program's own provider", "that provider's span", fresh("spans", "under_a_provider"), at_most=1.25
+    )
     yield row("as a decorator", "the same in the SDK", fresh("spans", "as_decorator"), cheaper=15)
     yield row("in a coroutine", "the same in the SDK", fresh("spans", "in_coroutine"), cheaper=15)
     yield row("in 8 threads, all CPU", "the same in the SDK", fresh("spans", "in_threads"))

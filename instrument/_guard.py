@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
-import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import NamedTuple
+
+from instrument._real import os
 
 _warned: set[str] = set()
 # The test suite sets this, so that a bug of ours cannot hide behind the guard.
@@ -32,15 +32,38 @@ def warn_once(topic: str, message: str) -> None:
             _relay(topic, message)
 
 
+def is_our_frame(frame: FrameType) -> bool:
+    # By the package, which cloudpickle keeps in the globals of a function that it sends by value.
+    return str(frame.f_globals.get("__package__")).partition(".")[0] == "instrument"
+
+
 def pass_on_if_the_programs(error: Exception) -> None:
     """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
-    import signal
-
-    handlers = (signal.getsignal(number) for number in range(1, signal.NSIG))
-    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
-    codes = {getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)}
-    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+    entry, foreign = error.__traceback__, []
+    ours = False
+    while entry is not None:
+        if not (ours := is_our_frame(entry.tb_frame)):
+            foreign.append(entry.tb_frame)
+        entry = entry.tb_next
+    # What another thread raises in this one, through `PyThreadState_SetAsyncExc`, has no frame and no arguments.
+    if ours and not error.args and not isinstance(error, AssertionError | MemoryError | StopIteration):
         raise error
+    if foreign and (not _handlers().isdisjoint(frame.f_code for frame in foreign) or any(map(_interrupts, foreign))):
+        raise error
+
+
+def _handlers() -> set[object]:
+    """The code of each signal handler that is installed."""
+    signal = sys.modules["_signal"]
+    handlers = filter(callable, map(signal.getsignal, range(1, signal.NSIG)))
+    functions = (getattr(handler, "func", handler) for handler in handlers)
+    return {getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)}
+
+
+def _interrupts(frame: FrameType) -> bool:
+    """Whether it was given a number and the frame below it, as a handler is. That one may have removed itself."""
+    given = [item for value in frame.f_locals.values() for item in (value[-2:] if type(value) is tuple else (value,))]
+    return frame.f_back is not None and any(item is frame.f_back for item in given) and int in map(type, given)
 
 
 def failed(doing: str, error: Exception) -> None:

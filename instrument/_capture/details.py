@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import time
-import traceback
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry import trace
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags, TraceState
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanContext, Status, StatusCode, TraceState
 
-from instrument._capture.core import values
-from instrument._capture.core.hot import LiveSpan
+from instrument._capture.core import stacktrace, values
+from instrument._capture.core.hot import LiveSpan, encode_if_simple
 from instrument._journal import attributes as codec
 from instrument._journal import format
 
 
-def type_name(error: BaseException) -> str:
-    kind = type(error)
-    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+def _encode(attributes: Mapping[Any, Any] | None) -> tuple[Mapping[str, Any], bytes]:
+    """What is kept of them, and its bytes."""
+    if not attributes:
+        return {}, b""
+    if (encoded := encode_if_simple(attributes)) is not None:
+        return attributes, encoded
+    cleaned = values.clean(attributes)
+    return cleaned, codec.encode(cleaned)
 
 
 def _only_stops(error: BaseException) -> bool:
@@ -35,6 +39,7 @@ class Details:
     # Defaults live on the class, so that making one costs next to nothing.
     delegate: Any = None
     """The span of the program's own provider, which gets everything that the journal gets."""
+    context: SpanContext | None = None
     trace_state: TraceState | None = None
     range: Any = None
     origin: LiveSpan | None = None
@@ -45,6 +50,10 @@ class Details:
     start_time: int | None = None
     links: tuple[SpanContext, ...] = ()
     """For the delegate, whose sampler may ask for them as it starts."""
+    displaced: Context | None = None
+    """Of a stranded span: the context from before it."""
+    borrowers: deque[Context] | None = None
+    """The contexts of stranded children, in which this span is now the current one."""
     _cleaner: values.Cleaner | None = None
     _status = StatusCode.UNSET
 
@@ -58,25 +67,20 @@ class Details:
             return records
         return records + format.note(format.ATTRIBUTES, 0, span.id, "", codec.encode(dict(self._cleaner.values)))
 
-    def keep(self, span: LiveSpan, kind: int, record: bytes) -> None:
-        self.kept[kind] = record
-        span.recorder.store(record)
-
-    def span_context(self, span: LiveSpan) -> SpanContext:
-        if self.delegate is not None:
-            found: SpanContext = self.delegate.get_span_context()
-            return found
-        if span.recorder is None:
-            return trace.INVALID_SPAN_CONTEXT
-        flags = TraceFlags(span.flags & format.SAMPLED)
-        return SpanContext(span.high << 64 | span.low, span.id, False, flags, self.trace_state)
-
     def set_attributes(self, span: LiveSpan, attributes: Mapping[Any, Any]) -> None:
-        self._cleaner = self._cleaner or values.Cleaner()
+        if self._cleaner is None:
+            # From here on the limits are counted, those that were set so far included.
+            self._cleaner = values.Cleaner()
+            if span.late:
+                self._cleaner.add(codec.decode(b"".join(span.late.copy().values())))
+            span.late = False
         if kept := self._cleaner.add(attributes):
-            span.recorder.store(format.note(format.ATTRIBUTES, time.monotonic_ns(), span.id, "", codec.encode(kept)))
+            span._note(format.ATTRIBUTES, "", codec.encode(kept))
             if self.delegate is not None:
                 self.delegate.set_attributes(kept)
+
+    def tell_delegate(self, span: LiveSpan, key: str, value: Any) -> None:
+        self.delegate.set_attribute(key, value)
 
     def set_extra_data(self, span: LiveSpan, extra_data: Mapping[Any, Any]) -> None:
         self.set_attributes(span, extra_data)
@@ -86,22 +90,24 @@ class Details:
     def add_event(
         self, span: LiveSpan, name: object, attributes: Mapping[Any, Any] | None, timestamp: int | None, flags: int = 0
     ) -> None:
-        text, cleaned = values.text(values.describe(name)), values.clean(attributes)
-        moment = span.recorder.monotonic(timestamp)
-        span.recorder.store(format.note(format.EVENT, moment, span.id, text, codec.encode(cleaned), flags))
+        text, (cleaned, encoded) = values.text(values.describe(name)), _encode(attributes)
+        span._note(
+            format.EVENT, text, encoded, flags, None if timestamp is None else span.recorder.monotonic(timestamp)
+        )
         if self.delegate is not None:
             self.delegate.add_event(text, cleaned, timestamp)
 
     def add_link(self, span: LiveSpan, target: SpanContext, attributes: Mapping[Any, Any] | None) -> None:
-        cleaned = values.clean(attributes)
-        ids = f"{target.trace_id:032x}{target.span_id:016x}"
-        span.recorder.store(format.note(format.LINK, time.monotonic_ns(), span.id, ids, codec.encode(cleaned)))
+        cleaned, encoded = _encode(attributes)
+        # The target's trace flags, then "whether it is remote is known" and "it is remote".
+        flags = target.trace_flags & 3 | 0x40 | 0x80 * bool(target.is_remote)
+        span._note(format.LINK, f"{target.trace_id:032x}{target.span_id:016x}", encoded, flags)
         if self.delegate is not None:
             self.delegate.add_link(target, cleaned)
 
     def update_name(self, span: LiveSpan, name: object) -> None:
         text = values.text(values.describe(name))
-        self.keep(span, format.RENAME, format.note(format.RENAME, time.monotonic_ns(), span.id, text))
+        self.kept[format.RENAME] = span._note(format.RENAME, text, b"")
         if self.delegate is not None:
             self.delegate.update_name(text)
 
@@ -113,7 +119,7 @@ class Details:
         self._status = code
         text = (description if isinstance(status, StatusCode) else status.description) or ""
         text = values.text(values.describe(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
-        self.keep(span, format.STATUS, format.note(format.STATUS, time.monotonic_ns(), span.id, text, flags=code.value))
+        self.kept[format.STATUS] = span._note(format.STATUS, text, b"", code.value)
         if self.delegate is not None:
             self.delegate.set_status(Status(code, text or None))
 
@@ -125,21 +131,20 @@ class Details:
         timestamp: int | None,
         escaped: bool,
     ) -> None:
-        # Formatting reads the source files, which is not the enclosing task's I/O.
-        with span.recorder.edges.aside():
-            stack = "".join(traceback.format_exception(error))
-        described = {
-            "exception.type": type_name(error),
-            "exception.message": values.describe(error),
-            "exception.stacktrace": stack[-format.MAX_VALUE :],
-        }
+        message = values.describe(error)
+        described = _described(error, message, stacktrace.whole(error, message, span.recorder))
         self.add_event(span, "exception", described | dict(attributes or {}), timestamp)
 
-    def fail(self, span: LiveSpan, error: BaseException) -> None:
-        """Record the exception that is leaving the span, unless it is only a way to stop."""
-        stops = _only_stops(error)
-        if stops or (isinstance(error, SystemExit) and error.code in (None, 0)):
+    def fail(self, span: LiveSpan, error: BaseException, parent: int) -> None:
+        """Record the exception that is leaving the span for that parent, unless it is only a way to stop."""
+        if _only_stops(error) or (isinstance(error, SystemExit) and error.code in (None, 0)):
             return
-        self.set_attributes(span, {"error.type": type_name(error)})
-        self.set_status(span, StatusCode.ERROR, f"{type(error).__name__}: {values.describe(error)}")
-        self.record_exception(span, error, None, None, True)
+        message = values.describe(error)
+        described = _described(error, message, stacktrace.leaving(error, message, span.recorder, span.id, parent))
+        span.set_attribute("error.type", described["exception.type"])
+        self.set_status(span, StatusCode.ERROR, f"{type(error).__name__}: {message}")
+        self.add_event(span, "exception", described, None)
+
+
+def _described(error: BaseException, message: str, stack: str) -> dict[str, str]:
+    return {"exception.type": stacktrace.type_name(error), "exception.message": message, "exception.stacktrace": stack}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
@@ -14,12 +14,12 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import decorators
 from instrument._capture.core import context, values
-from instrument._capture.core.hot import LiveSpan, connect, encode_if_simple, profile, put
-from instrument._capture.core.primitives import begin_record, clock, end_record, random_bits, thread_id
+from instrument._capture.core.hot import STRANDED, LiveSpan, connect, encode_if_simple, profile, put, random_id
+from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
 from instrument._capture.session.current import application_records, current_recorder
 from instrument._capture.session.state import session
-from instrument._guard import failed, guarded
+from instrument._guard import failed, guarded, pass_on_if_the_programs
 from instrument._journal import attributes as codec
 from instrument._journal import format
 
@@ -42,6 +42,24 @@ def details_of(span: LiveSpan) -> Details:
     if span.details is None:
         span.details = Details()
     return span.details
+
+
+def context_of(span: LiveSpan) -> trace.SpanContext:
+    if span.recorder is None:
+        return trace.INVALID_SPAN_CONTEXT
+    flags, state = trace.TraceFlags(span.flags & format.SAMPLED), getattr(span.details, "trace_state", None)
+    return trace.SpanContext(span.high << 64 | span.low, span.id, False, flags, state)
+
+
+def need_frames(count: int = 50) -> None:
+    """Raises RecursionError unless the stack has room for so many more."""
+    if count:
+        need_frames(count - 1)
+
+
+async def awaited(method: Callable[..., Any], *arguments: Any) -> Any:
+    """For `async with`."""
+    return method(*arguments)
 
 
 def of_delegate(span: LiveSpan, name: str) -> Any:
@@ -109,78 +127,96 @@ def enter_afresh(span: LiveSpan) -> Any:
 def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) -> Context:
     """As `LiveSpan._begin`, for every span that it passes on."""
     details = details_of(span)
-    simple = encode_if_simple(span.data)
-    name, attributes = values.text(span.label), values.clean(span.data) if simple is None else dict(span.data)
-    if details.renames and "name" in attributes and span.data.get("name") is not None:
-        attributes["instrument.event_type"], name = name, values.text(values.describe(attributes["name"]))
-    if len(span.label) > format.MAX_NAME:
-        attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
-        simple = None
-    recorder.attend()
-    recorder.wait_for_gpu()
+    name, attributes, encoded = _name_and_attributes(span, details)
+    if not recorder.plain:
+        recorder.wait_for_gpu()
 
-    inside = outer if context.SPAN_KEY in outer else Context({**recorder.inherited, **outer})
-    above = trace.get_current_span(inside)
-    parent = found if (found := above.get_span_context()).is_valid else None
-    ours: Any = above
+    above: Any = outer.get(context.SPAN_KEY)
+    while type(above) is LiveSpan and above.flags & STRANDED:
+        outer = Context(outer)
+        _revert(outer, above.details.displaced)
+        above = outer.get(context.SPAN_KEY)
+    inside = outer
+    if above is None and recorder.inherited:
+        inside = Context({**recorder.inherited, **outer})
+        above = inside.get(context.SPAN_KEY)
+    ours = type(above) is LiveSpan
+    found = (above if ours else trace.get_current_span(inside)).get_span_context()
+    parent = found if found.is_valid else None
     # Decided at the root only, so that a provider set in mid-trace does not split the trace.
-    if type(ours) is not LiveSpan or ours.flags & format.DELEGATED:
-        with guarded("starting a span through the program's TracerProvider"):
-            _delegate(recorder, details, name, attributes, inside)
-    if details.delegate is not None:
-        own = details.delegate.get_span_context()
-        trace_id, sampled, trace_state = own.trace_id, own.trace_flags.sampled, own.trace_state
+    if not ours or above.flags & format.DELEGATED:
+        try:
+            _delegate(recorder, details, name, attributes, inside, found)
+        except Exception as error:
+            failed("starting a span through the program's TracerProvider", error)
+    trace_state: trace.TraceState | None
+    if (own := details.context) is not None:
+        trace_id, sampled, trace_state, number = own.trace_id, own.trace_flags & 1, own.trace_state, own.span_id
         # The SDK draws from `random`, so after `random.seed()` it can repeat the id of an open span.
-        span.id = random_bits(64) if own.span_id in recorder.delegated else own.span_id
-        recorder.delegated.add(span.id)
+        span.id = number = random_id() if number in recorder.delegated else number
+        recorder.delegated.add(number)
         flags |= format.DELEGATED
     else:
-        trace_id = parent.trace_id if parent else random_bits(128) or 1
-        sampled = (
-            bool(ours.flags & format.SAMPLED) if type(ours) is LiveSpan else recorder.sampler.keeps(trace_id, parent)
-        )
+        trace_id = parent.trace_id if parent else random_id() << 64 | random_id()
+        sampled = above.flags & format.SAMPLED if ours else recorder.sampler.keeps(trace_id, parent)
         trace_state = parent.trace_state if parent else None
-        span.id = random_bits(64) or 1
+        span.id = random_id()
 
-    parent_id = ours.id if type(ours) is LiveSpan else parent.span_id if parent else 0
+    parent_id = above.id if ours else parent.span_id if parent else 0
     lineage: dict[str, codec.Value] = {}
     nearest: Any = outer.get(context.OWN_SPAN_KEY)
-    if nearest is not None and nearest is not ours and nearest.high << 64 | nearest.low == trace_id:
+    if nearest is not None and nearest is not above and nearest.high << 64 | nearest.low == trace_id:
         lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
-    elif nearest is None and recorder.root_parent and type(ours) is not LiveSpan and parent and not parent.is_remote:
+    elif nearest is None and recorder.root_parent and not ours and parent and not parent.is_remote:
         # The program's own root span is not in the recording, but the one that started the program is.
         lineage["parent"], parent_id = f"{parent_id:016x}", recorder.root_parent
     if trace_state:
         details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
         flags |= format.HAS_TRACE_STATE
     if details.scope is not None:
-        attributes[format.SCOPE], simple = details.scope, None
+        encoded += codec.encode_one(format.SCOPE, details.scope)
     flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
 
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
-    start, encoded = recorder.monotonic(details.start_time), simple or codec.encode(attributes)
-    span.record = begin_record(flags, start, span.id, parent_id, span.high, span.low, thread_id(), name, encoded)
-    span.recorder = recorder
-    recorder.open.add(span)
-    recorder.store(span.record)
+    start = None if details.start_time is None else recorder.monotonic(details.start_time)
+    span._open(recorder, start, parent_id, name, encoded)
     if lineage:
-        details.keep(span, format.LINEAGE, format.note(format.LINEAGE, start, span.id, "", codec.encode(lineage)))
-    if recorder.nvtx is not None and details.start_time is None and not flags & format.MARK:
+        details.kept[format.LINEAGE] = span._note(format.LINEAGE, "", codec.encode(lineage), 0, start)
+    if recorder.nvtx is not None and start is None and not flags & format.MARK:
         details.range = recorder.nvtx.open(name, attributes.get("cname"))
-    return inside if details.delegate is None else Context({**inside, context.OWN_SPAN_KEY: span})
+    return inside if own is None else Context({**inside, context.OWN_SPAN_KEY: span})
+
+
+def _name_and_attributes(span: LiveSpan, details: Details) -> tuple[str, dict[str, Any], bytes]:
+    """Cleaned, and the attributes also encoded."""
+    name, data = span.label, span.data
+    encoded = b"" if data is None else encode_if_simple(data)
+    if encoded is not None and len(name) <= format.MAX_NAME:
+        return name if name.isascii() else values.text(name), dict(data or ()), encoded
+    name, attributes = values.text(name), values.clean(data)
+    if details.renames and "name" in attributes and data.get("name") is not None:
+        attributes["instrument.event_type"], name = name, values.text(values.describe(attributes["name"]))
+    if len(span.label) > format.MAX_NAME:
+        attributes[format.TRUNCATED] = int(attributes.get(format.TRUNCATED, 0)) + 1  # type: ignore[arg-type]
+    return name, attributes, codec.encode(attributes)
 
 
 def _delegate(
-    recorder: Recorder, details: Details, name: str, attributes: dict[str, codec.Value], inside: Context
+    recorder: Recorder,
+    details: Details,
+    name: str,
+    attributes: dict[str, codec.Value],
+    inside: Context,
+    parent: trace.SpanContext,
 ) -> None:
     if (provider := context.provider()) is None:
         return
-    links = [trace.Link(target) for target in details.links]
+    links = [trace.Link(target) for target in details.links] if details.links else ()
     tracer = recorder.tracer(provider, details.scope or SCOPE)
     twin = tracer.start_span(name, inside, attributes=attributes, links=links, start_time=details.start_time)
     own = twin.get_span_context()
-    if own.is_valid and own != trace.get_current_span(inside).get_span_context():
-        details.delegate = twin
+    if own.is_valid and own != parent:
+        details.delegate, details.context = twin, own
 
 
 def annotate(span: LiveSpan, method: str, *arguments: Any) -> None:
@@ -195,20 +231,17 @@ def end(span: LiveSpan, end_time: int | None = None) -> None:
     if not is_open(span):
         return
     recorder, details = span.recorder, details_of(span)
-    recorder.wait_for_gpu()
-    record = end_record(clock() if end_time is None else recorder.monotonic(end_time), span.id)
-    recorder.open.discard(span)
-    try:
-        recorder.write(record)
-    except ValueError:
-        recorder.append(span.record + details.restate(span) + record, 1)
-    recorder.ended += 1
+    if not recorder.plain:
+        recorder.wait_for_gpu()
+    span._end(recorder, None if end_time is None else recorder.monotonic(end_time))
     if details.range is not None and recorder.nvtx is not None:
         recorder.nvtx.close(details.range)
     if details.delegate is not None:
         recorder.delegated.discard(span.id)
-        with guarded("ending a span through the program's TracerProvider"):
+        try:
             details.delegate.end(end_time)
+        except Exception as error:
+            failed("ending a span through the program's TracerProvider", error)
 
 
 def leave(span: LiveSpan, error: BaseException | None) -> None:
@@ -216,28 +249,69 @@ def leave(span: LiveSpan, error: BaseException | None) -> None:
 
     It is not when a generator is closed from somewhere else, and then that place's context must stay as it is.
     """
-    current: Any = context.get().get(context.SPAN_KEY)
-    while type(current) is LiveSpan and current is not span:
+    here = context.get()
+    current: Any = here.get(context.SPAN_KEY)
+    while current is not span and type(current) is LiveSpan:
         if current.details is not None and current.details.origin is span:
             span = current
             break
         current = current.outer and current.outer.get(context.SPAN_KEY)
-    # Another library's span that was left current inside ours hides the chain.
-    if span.outer is not None and (current is span or context.get().get(context.OWN_SPAN_KEY) is span):
-        put(span.outer)
+    if (outer := span.outer) is not None:
+        # Another library's span that was left current inside ours hides the chain.
+        if current is span or here.get(context.OWN_SPAN_KEY) is span:
+            put(outer)
+        elif span._is_ours():
+            _strand(span)
     span.inner = span.outer = None
     try:
         if error is not None and is_open(span):
-            details_of(span).fail(span, error)
-    finally:
-        end(span)
+            details_of(span).fail(span, error, getattr(_nearest(outer), "id", 0))
+    except BaseException as failure:
+        # After a RecursionError, `LiveSpan.__exit__` records the failure and the end with fewer frames.
+        if not isinstance(failure, RecursionError):
+            end(span)
+        raise
+    end(span)
+
+
+def _nearest(within: Context | None) -> LiveSpan | None:
+    """The innermost span of ours in that context."""
+    found = within and within.get(context.OWN_SPAN_KEY, within.get(context.SPAN_KEY))
+    return found if type(found) is LiveSpan else None
+
+
+def _strand(span: LiveSpan) -> None:
+    """The thread or task that opened the span still has it as the current one, and cannot be reached from here.
+
+    So the `Context` object that it holds is changed in place. The flag is for copies of that, such as with baggage.
+    """
+    details, parent = details_of(span), _nearest(span.outer)
+    details.displaced = span.outer
+    span.flags |= STRANDED
+    for held in (span.inner, *(details.borrowers or ())):
+        _revert(held, span.outer)
+        if parent is not None:
+            above = details_of(parent)
+            above.borrowers = above.borrowers or deque(maxlen=16)
+            above.borrowers.append(held)
+    details.borrowers = None
+
+
+def _revert(held: Context, earlier: Context | Any) -> None:
+    for key in (context.SPAN_KEY, context.OWN_SPAN_KEY, context.TASK_KEY):
+        if key in earlier:
+            dict.__setitem__(held, key, earlier[key])
+        else:
+            dict.pop(held, key, None)
 
 
 def interrupted(span: LiveSpan, error: BaseException) -> None:
     """`error` came up inside our own code. The span must not stay open or current, whoever's error it is."""
-    with contextlib.suppress(Exception):
+    try:
         if is_open(span):
             leave(span, error)
+    except Exception as another:
+        pass_on_if_the_programs(another)
     if not isinstance(error, Exception):
         raise error
     failed("recording a span", error)

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import json
+import os
 from pathlib import PurePosixPath
 
 import numpy
@@ -127,7 +128,7 @@ def test_the_hot_path_writes_the_same_bytes_as_the_general_one(seed):
     """With the compiled hot path, this holds `primitives.h` to `primitives.py`."""
     draw = numpy.random.default_rng(seed)
     choices = [True, False, 0, -(2**63), 2**63 - 1, 0.1, float("inf"), "", "text", "x" * 255]
-    choices += [(), (512, -(2**63)), ("a", "", "x" * 255)]
+    choices += ["é学🙂", [1, 2], [0.5], (), (512, -(2**63)), ("a", "", "x" * 255)]
     with capture():
         for _ in range(100):
             name = "n" * int(draw.integers(40))
@@ -150,9 +151,18 @@ LONG = "x" * 255
         ({"a": (1,) * 257}, False),
         ({"a": (1, "b")}, False),
         ({"a": (1, True)}, False),
-        ({"a": (1.5, 2.5)}, False),
+        ({"a": (1.5, 2.5), "b": [True, False], "c": [1, 2], "d": []}, True),
+        ({"a": os.terminal_size((80, 24))}, True),
+        ({"a": [1, 2.5]}, False),
         ({"a": (1, 2**63)}, False),
-        ({"a": ("b", "é")}, False),
+        ({"a": ("b", "é"), "é" * 255: "学習🙂" * 1000}, True),
+        ({"é" * 256: 1}, False),
+        ({"a": "\udce9"}, False),
+        ({"\udce9": 1}, False),
+        ({"a": ["b", "\udce9"]}, False),
+        ({"a": "🙂" * 8270}, True),
+        ({"a": "🙂" * 8271}, False),
+        ({"a": "🙂" * 8270, "🙂" * 255: [1.5]}, False),
         ({"a": ((1,), (2,))}, False),
         ({"a": (LONG,) * 127}, True),
         ({"a": (LONG,) * 256}, False),
@@ -163,7 +173,7 @@ LONG = "x" * 255
     ],
 )
 def test_tuples_at_the_limits_of_the_hot_path(data, simple):
-    expected = codec.encode(data) if simple else None
+    expected = codec.encode(values.clean(data)) if simple else None
     assert hot.encode_if_simple(data) == primitives.simple_attributes(data) == expected
     with capture() as captured, profile("span", data):
         pass

@@ -53,5 +53,7 @@ PROVIDER_NAME = "_TRACER_PROVIDER"
 
 def provider() -> trace.TracerProvider | None:
     """The program's own provider, if it has set one that makes spans."""
-    found = trace.get_tracer_provider()
-    return None if isinstance(found, trace.ProxyTracerProvider | trace.NoOpTracerProvider) else found
+    found = PROVIDER_SLOT.get(PROVIDER_NAME) or trace.get_tracer_provider()
+    # Not `isinstance`, which is slow for abstract classes.
+    kinds = type(found).__mro__
+    return None if trace.ProxyTracerProvider in kinds or trace.NoOpTracerProvider in kinds else found

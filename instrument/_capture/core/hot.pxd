@@ -13,8 +13,10 @@ cdef extern from "primitives.h":
         str name, bytes attributes,
     )
     bytes end_record "in_end_record"(uint64_t time, uint64_t span)
-    bytes note_record "in_note_record"(int kind, uint64_t time, uint64_t span, str text, bytes attributes)
+    bytes note_record "in_note_record"(int kind, uint64_t time, uint64_t span, str text, bytes attributes, int flags)
     str link_text "in_link_text"(uint64_t high, uint64_t low, uint64_t span, int flags)
+    bint is_encodable "in_is_encodable"(str text)
+    bytes simple_attribute "in_simple_attribute"(object key, object value)
     bytes simple_attributes "in_simple_attributes"(object data)
     object new_object "in_new_object"(object kind)
     object copy_as "in_copy_as"(object kind, object outer)
@@ -25,12 +27,13 @@ cdef extern from "primitives.h":
     object lookup "in_lookup"(object mapping, object key, object missing)
 
 cdef object _slow, _null, _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
-cdef Py_ssize_t _MAX_NAME
+cdef Py_ssize_t _MAX_NAME, _MOST_LATE, _LONGEST_LATE
 cdef int _SAMPLED, _RARE, _DELEGATED, _ATTRIBUTES, _LINK, _LINK_IDS
 
 cdef class BaseRecorder:
     cdef public object unforked, write
     cdef public set open
+    cdef public list backlog
     cdef public uint64_t ended, due, thread, root_high, root_low, root_parent
     cdef public bint plain, plain_roots, plain_remotes
     cdef public int root_flags
@@ -38,6 +41,8 @@ cdef class BaseRecorder:
     cdef public str mode
     cdef public double interval, peak_due
     cdef public bint gpu, sampled
+
+    cpdef put(self, record, spans)
 
 cdef class Switch:
     cdef public BaseRecorder recorder
@@ -52,7 +57,7 @@ cdef Switch _session
 @cython.freelist(16)
 @cython.no_gc
 cdef class LiveSpan:
-    cdef public object label, data, details, outer, inner
+    cdef public object label, data, details, late, outer, inner
     cdef public BaseRecorder recorder
     cdef public bytes record
     cdef public uint64_t id, high, low
@@ -68,7 +73,13 @@ cdef class LiveSpan:
     )
     cpdef object _begin(self, BaseRecorder recorder, outer)
     @cython.locals(record=bytes)
-    cpdef _end(self, BaseRecorder recorder)
+    cpdef _end(self, BaseRecorder recorder, time=*)
+    @cython.locals(record=bytes)
+    cpdef _open(self, BaseRecorder recorder, time, uint64_t parent, str name, bytes attributes)
+    @cython.locals(record=bytes)
+    cpdef bytes _note(self, int kind, str text, bytes attributes, int flags=*, time=*)
+    @cython.locals(late=dict, encoded=bytes)
+    cpdef bint _set_simply(self, key, value) except -1
 
     cpdef bint _is_ours(self) except -1
     cpdef _store(self, bytes records)

@@ -34,8 +34,17 @@ _MAX_NAME = format.MAX_NAME
 _SAMPLED = format.SAMPLED
 _DELEGATED = format.DELEGATED
 _ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
+STRANDED = 0x100
+"""A flag that is never recorded: the span was closed from another context, and is still current in its own."""
 # A child of a span with one of these flags needs more than its ids.
-_RARE = format.DELEGATED | format.HAS_TRACE_STATE
+_RARE = format.DELEGATED | format.HAS_TRACE_STATE | STRANDED
+# So many attributes of so many bytes are within every limit, and need no counting.
+_MOST_LATE, _LONGEST_LATE = 128, 8000
+_RECURSION_ERROR = simple_attribute("error.type", "RecursionError") or b""
+
+
+def _no_room(record: bytes) -> None:
+    raise ValueError("earlier records are waiting")
 
 
 class BaseRecorder:
@@ -55,6 +64,7 @@ class BaseRecorder:
         self.write: Any = None
         self.open: set[LiveSpan] = set()
         self.ended = 0
+        self.backlog: list[tuple[bytes, int]] = []
         # `attend` is called after this moment, and when the thread changes.
         self.due = 0
         self.thread = 0
@@ -68,6 +78,18 @@ class BaseRecorder:
         self.root_flags = 0
         # A child of another process's span is exported if that one is.
         self.plain_remotes = False
+
+    def put(self, record: Any, spans: Any) -> None:
+        """Store a record that `write` refused. At the recursion limit it waits: a new segment takes many frames."""
+        try:
+            _slow.need_frames()
+        except RecursionError:
+            self.backlog.append((record, spans))
+            self.write = _no_room
+            return
+        waiting, self.backlog = self.backlog, []
+        for entry in (*waiting, (record, spans)):
+            self.append(*entry)  # type: ignore[attr-defined]
 
 
 class Switch:
@@ -98,12 +120,14 @@ def _of_delegate(name: str) -> Any:
 class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
-    __slots__ = ("data", "details", "flags", "high", "id", "inner", "label", "low", "outer", "record", "recorder")
+    __slots__ = "data details flags high id inner label late low outer record recorder".split()  # noqa: SIM905
     label: Any
     data: Any
     # Both are None until they are needed. With `Any` in place of `None`, mypy checks each use but asks for no test.
     details: Details | Any
     recorder: Recorder | Any
+    late: Any
+    """Attributes that were set after the beginning, each encoded, by key. False once `Details` keeps them."""
     outer: Any
     inner: Any
     record: Any
@@ -114,8 +138,11 @@ class LiveSpan:
 
     def __enter__(self) -> Any:
         recorder = _session.recorder
-        if recorder is None or not byte_at(recorder.unforked, 0) or self.recorder is not None:
-            return _null if _session.off else _slow.enter_afresh(self)
+        try:
+            if recorder is None or not byte_at(recorder.unforked, 0) or self.recorder is not None:
+                return _null if _session.off else _slow.enter_afresh(self)
+        except RecursionError:
+            return _null
         try:
             outer = _get_context()
             inner = copy_as(_Context, self._begin(recorder, outer))
@@ -123,6 +150,8 @@ class LiveSpan:
             self.outer, self.inner = outer, inner
             set_variable(_set_context, inner)
             return self
+        except RecursionError:
+            return _null
         except BaseException as error:
             _slow.interrupted(self, error)
             return _null
@@ -135,6 +164,7 @@ class LiveSpan:
             if (
                 kind is not None
                 or self.details is not None
+                or self.outer is None
                 or not byte_at(recorder.unforked, 0)
                 or _get_context() is not self.inner
             ):
@@ -143,8 +173,31 @@ class LiveSpan:
             set_variable(_set_context, self.outer)
             self.inner = self.outer = None
             self._end(recorder)
+        except RecursionError:
+            # No room for the slow path. Each call here takes no more frames than the beginning did.
+            try:
+                if self.outer is not None and _get_context() is self.inner:
+                    set_variable(_set_context, self.outer)
+                self.inner = self.outer = None
+                if byte_at(recorder.unforked, 0):
+                    if kind is RecursionError:
+                        self._store(self._out_of_frames())
+                    self._end(recorder)
+            except RecursionError:
+                pass
         except BaseException as failure:
             _slow.interrupted(self, failure)
+
+    def __aenter__(self) -> Any:
+        return _slow.awaited(self.__enter__)
+
+    def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        return _slow.awaited(self.__exit__, kind, error, traceback)
+
+    def _out_of_frames(self) -> Any:
+        """The records of a span that fails with `RecursionError`, where there is no room to write its stack trace."""
+        kind = note_record(_ATTRIBUTES, 0, self.id, "", _RECURSION_ERROR, 0)
+        return kind + note_record(format.STATUS, 0, self.id, "RecursionError", b"", 2)
 
     def _begin(self, recorder: Recorder, outer: Context) -> Context:
         """Record the beginning, under the span of `outer`, and leave the current context as it is.
@@ -156,7 +209,7 @@ class LiveSpan:
         attributes = b"" if self.data is None else simple_attributes(self.data)
         if attributes is None or self.details is not None or not recorder.plain:
             return _slow.begin(self, recorder, outer)
-        if len(name) > _MAX_NAME or not name.isascii():
+        if len(name) > _MAX_NAME or not (name.isascii() or is_encodable(name)):
             return _slow.begin(self, recorder, outer)
         if type(parent) is LiveSpan:
             above = parent
@@ -189,12 +242,31 @@ class LiveSpan:
         try:
             store(recorder.write, record)
         except ValueError:
-            recorder.append(record, 0)
+            recorder.put(record, 0)
         return outer
 
-    def _end(self, recorder: Recorder) -> None:
-        """Record the end of a span that has no details, from any thread."""
-        record = end_record(clock(), self.id)
+    def _open(self, recorder: Recorder, time: Any, parent: Any, name: Any, attributes: Any) -> None:
+        """The last step of `_begin`, for the slow path, which has set the ids and flags."""
+        if clock() > recorder.due or thread_id() != recorder.thread:
+            recorder.attend()
+        self.record = record = begin_record(
+            self.flags,
+            clock() if time is None else time,
+            self.id,
+            parent,
+            self.high,
+            self.low,
+            thread_id(),
+            name,
+            attributes,
+        )
+        self.recorder = recorder
+        recorder.open.add(self)
+        self._store(record)
+
+    def _end(self, recorder: Recorder, time: Any = None) -> None:
+        """Record the end, from any thread. A span with details needs `spans.end` around this."""
+        record = end_record(clock() if time is None else time, self.id)
         try:
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
             recorder.open.remove(self)
@@ -202,8 +274,38 @@ class LiveSpan:
         except KeyError:
             return  # It has ended already.
         except ValueError:
-            recorder.append(self.record + record, 1)
+            try:
+                record = self._restated() + record
+            except RecursionError:
+                record = self.record + record
+            recorder.put(record, 1)
         recorder.ended += 1
+
+    def _restated(self) -> Any:
+        """The records with which a new segment says all that it must about this open span."""
+        records = self.record
+        if late := self.late:
+            records += note_record(_ATTRIBUTES, 0, self.id, "", b"".join(late.copy().values()), 0)
+        return records if self.details is None else records + self.details.restate(self)
+
+    def _note(self, kind: Any, text: Any, attributes: Any, flags: Any = 0, time: Any = None) -> Any:
+        record = note_record(kind, clock() if time is None else time, self.id, text, attributes, flags)
+        self._store(record)
+        return record
+
+    def _set_simply(self, key: Any, value: Any) -> Any:
+        """Set an attribute that needs no cleaning on an open span. False if it is not that simple."""
+        if self.late is False or self.recorder is None or not self._is_ours() or self not in self.recorder.open:
+            return False
+        if (encoded := simple_attribute(key, value)) is None or len(encoded) > _LONGEST_LATE:
+            return False
+        if (late := self.late) is None:
+            late = self.late = {}
+        elif len(late) >= _MOST_LATE and key not in late:
+            return False
+        late[key] = encoded
+        self._note(_ATTRIBUTES, "", encoded)
+        return True
 
     # For tasks.
 
@@ -216,7 +318,7 @@ class LiveSpan:
         try:
             store(self.recorder.write, records)
         except ValueError:
-            self.recorder.append(records, 0)
+            self.recorder.put(records, 0)
 
     def _keep(self, records: Any) -> None:
         """Store them, and have a new segment restate them along with the span's beginning."""
@@ -226,7 +328,7 @@ class LiveSpan:
     def _conclude(self, attributes: Any) -> None:
         """Set attributes once, just before the end. Plain ones skip the cleaning, which is most of the cost."""
         if self.details is None and (encoded := simple_attributes(attributes)) is not None:
-            self._keep(note_record(_ATTRIBUTES, 0, self.id, "", encoded))
+            self._keep(note_record(_ATTRIBUTES, 0, self.id, "", encoded, 0))
         else:
             self.set_attributes(attributes)
 
@@ -238,7 +340,7 @@ class LiveSpan:
 
     def _write_links(self, targets: Any) -> None:
         now = clock()
-        self._store(b"".join([note_record(_LINK, now, self.id, link[:_LINK_IDS], b"") for link in targets]))
+        self._store(b"".join([note_record(_LINK, now, self.id, link[:_LINK_IDS], b"", 0) for link in targets]))
 
     def __call__(self, function: Any) -> Any:
         return _slow.decorate(self, function)
@@ -247,7 +349,8 @@ class LiveSpan:
         return profile, (self.label, self.data)
 
     def get_span_context(self) -> Any:
-        return _slow.details_of(self).span_context(self)
+        details = self.details
+        return details.context if details is not None and details.context else _slow.context_of(self)
 
     # What programs and processors read from an SDK span. A `__getattr__` would slow every span.
     name = _of_delegate("name")
@@ -264,10 +367,17 @@ class LiveSpan:
         return _slow.is_open(self)
 
     def set_attribute(self, key: Any, value: Any) -> None:
-        _slow.annotate(self, "set_attributes", {key: value})
+        if not self._set_simply(key, value):
+            _slow.annotate(self, "set_attributes", {key: value})
+        elif self.details is not None and self.details.delegate is not None:
+            _slow.annotate(self, "tell_delegate", key, value)
 
     def set_attributes(self, attributes: Any) -> None:
-        _slow.annotate(self, "set_attributes", attributes)
+        if type(attributes) is dict and len(attributes) <= _MOST_LATE:
+            for key, value in tuple(attributes.items()):
+                self.set_attribute(key, value)
+        else:
+            _slow.annotate(self, "set_attributes", attributes)
 
     def set_extra_data(self, extra_data: Any) -> None:
         _slow.annotate(self, "set_extra_data", extra_data)
@@ -307,7 +417,7 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     span = new_object(LiveSpan)
     span.label = event_type
     span.data = extra_data
-    span.details = span.recorder = span.outer = None
+    span.details = span.recorder = span.outer = span.late = None
     return span
 
 
@@ -319,6 +429,10 @@ def put(value: Any) -> None:
 def encode_if_simple(attributes: Any) -> Any:
     """Their bytes, or None if they need cleaning."""
     return simple_attributes(attributes)
+
+
+def random_id() -> Any:
+    return random_bits(64) or 1
 
 
 def reseed_ids(seed: Any) -> None:

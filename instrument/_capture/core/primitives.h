@@ -5,8 +5,9 @@
 
 enum { IN_BEGIN = 0xE1, IN_END = 0xE2, IN_HEAD = 22, IN_CHECKSUM = 4 };
 /* The limits of simple attributes. */
-enum { IN_MOST_PAIRS = 64, IN_MOST_ITEMS = 256, IN_LONGEST_PAIR = 2 + 255 + 5 + 255 };
-enum { IN_MOST_BYTES = IN_MOST_PAIRS * IN_LONGEST_PAIR };
+enum { IN_MOST_PAIRS = 64, IN_MOST_ITEMS = 256, IN_LONGEST_KEY = 255, IN_MOST_BYTES = IN_MOST_PAIRS * 517 };
+/* A key, a tag and a number may be stored past the limit before that is checked. */
+enum { IN_BUFFER = IN_MOST_BYTES + 4 * IN_LONGEST_KEY + 32 };
 
 static uint64_t in_state[2] = {1, 2};
 static uint32_t in_crc_table[8][256];
@@ -99,8 +100,9 @@ static inline PyObject *in_end_record(uint64_t time, uint64_t span) {
     return record;
 }
 
-static inline PyObject *in_note_record(int kind, uint64_t time, uint64_t span, PyObject *text, PyObject *attributes) {
-    return in_text_record(kind, 0, time, span, NULL, 0, 4, text, attributes);
+static inline PyObject *in_note_record(int kind, uint64_t time, uint64_t span, PyObject *text, PyObject *attributes,
+                                       int flags) {
+    return in_text_record(kind, flags, time, span, NULL, 0, 4, text, attributes);
 }
 
 static inline PyObject *in_doubles_record(int kind, uint64_t time, uint64_t span, const double *numbers, size_t bytes) {
@@ -129,55 +131,72 @@ static inline PyObject *in_link_text(uint64_t high, uint64_t low, uint64_t span,
     return text;
 }
 
-static inline int in_is_short_ascii(PyObject *text) {
-    return PyUnicode_CheckExact(text) && PyUnicode_IS_ASCII(text) && PyUnicode_GET_LENGTH(text) < 256;
+/* NULL unless `text` is a plain string of at most `longest` characters, with no lone surrogate. */
+static inline const char *in_utf8(PyObject *text, Py_ssize_t longest, Py_ssize_t *size) {
+    if (!PyUnicode_CheckExact(text) || (*size = PyUnicode_GET_LENGTH(text)) > longest) return NULL;
+    if (PyUnicode_IS_COMPACT_ASCII(text)) return PyUnicode_DATA(text);
+    const char *encoded = PyUnicode_AsUTF8AndSize(text, size);
+    if (!encoded) PyErr_Clear();
+    return encoded;
 }
 
-/* Stores an integer or a text. NULL if `value` is neither, or is not a simple one. */
-static inline char *in_put_item(char *at, PyObject *value) {
+static inline int in_is_encodable(PyObject *text) {
+    Py_ssize_t size;
+    return in_utf8(text, PY_SSIZE_T_MAX, &size) != NULL;
+}
+
+/* These three return the end of what they stored, or NULL if it is not simple. */
+
+static inline char *in_put_item(char *at, const char *full, PyObject *value) {
     if (PyLong_CheckExact(value)) {
         int overflow;
         long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
         return overflow ? NULL : in_put(in_put(at, "i", 1), &number, 8);
     }
-    if (!in_is_short_ascii(value)) return NULL;
-    uint32_t size = (uint32_t)PyUnicode_GET_LENGTH(value);
-    return in_put(in_put(in_put(at, "s", 1), &size, 4), PyUnicode_DATA(value), size);
+    if (PyFloat_CheckExact(value)) {
+        double number = PyFloat_AS_DOUBLE(value);
+        return in_put(in_put(at, "d", 1), &number, 8);
+    }
+    if (PyBool_Check(value)) return in_put(at, value == Py_True ? "T" : "F", 1);
+    Py_ssize_t size;
+    const char *text = in_utf8(value, IN_MOST_BYTES, &size);
+    return text && size <= full - at ? in_put(in_put(in_put(at, "s", 1), &size, 4), text, (size_t)size) : NULL;
 }
 
-/* No item is begun past `full`. */
-static char *in_put_tuple(char *at, const char *full, PyObject *items) {
-    if (PyTuple_GET_SIZE(items) > IN_MOST_ITEMS) return NULL;
-    uint32_t count = (uint32_t)PyTuple_GET_SIZE(items);
+static char *in_put_items(char *at, const char *full, PyObject *sequence) {
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(sequence);
+    PyObject **items = PySequence_Fast_ITEMS(sequence);
+    if (count > IN_MOST_ITEMS) return NULL;
     at = in_put(in_put(at, "l", 1), &count, 4);
-    for (uint32_t index = 0; at && index < count; index++) {
-        PyObject *item = PyTuple_GET_ITEM(items, index);
-        if (at > full || Py_TYPE(item) != Py_TYPE(PyTuple_GET_ITEM(items, 0))) return NULL;
-        at = in_put_item(at, item);
+    for (Py_ssize_t index = 0; at && index < count; index++) {
+        if (at > full || Py_TYPE(items[index]) != Py_TYPE(items[0])) return NULL;
+        at = in_put_item(at, full, items[index]);
     }
     return at;
 }
 
+static inline char *in_put_pair(char *at, const char *full, PyObject *key, PyObject *value) {
+    Py_ssize_t size;
+    const char *text = in_utf8(key, IN_LONGEST_KEY, &size);
+    if (!text || !size || (size == 4 && !memcmp(text, "name", 4))) return NULL;
+    at = in_put(in_put(at, &size, 2), text, (size_t)size);
+    /* A tuple of any class, such as `torch.Size`. */
+    at = PyTuple_Check(value) || PyList_CheckExact(value) ? in_put_items(at, full, value) : in_put_item(at, full, value);
+    return at && at <= full ? at : NULL;
+}
+
+static inline PyObject *in_simple_attribute(PyObject *key, PyObject *value) {
+    char buffer[IN_BUFFER], *at = in_put_pair(buffer, buffer + IN_MOST_BYTES, key, value);
+    return at ? PyBytes_FromStringAndSize(buffer, at - buffer) : Py_NewRef(Py_None);
+}
+
 static inline PyObject *in_simple_attributes(PyObject *data) {
-    char buffer[IN_MOST_BYTES + IN_LONGEST_PAIR], *at = buffer, *full = buffer + IN_MOST_BYTES;
+    char buffer[IN_BUFFER], *at = buffer;
     PyObject *key, *value;
     Py_ssize_t position = 0;
     if (!PyDict_CheckExact(data) || PyDict_GET_SIZE(data) > IN_MOST_PAIRS) Py_RETURN_NONE;
-    while (PyDict_Next(data, &position, &key, &value)) {
-        if (!in_is_short_ascii(key)) Py_RETURN_NONE;
-        uint16_t key_size = (uint16_t)PyUnicode_GET_LENGTH(key);
-        if (!key_size || (key_size == 4 && !memcmp(PyUnicode_DATA(key), "name", 4))) Py_RETURN_NONE;
-        at = in_put(in_put(at, &key_size, 2), PyUnicode_DATA(key), key_size);
-        if (PyFloat_CheckExact(value)) {
-            double number = PyFloat_AS_DOUBLE(value);
-            at = in_put(in_put(at, "d", 1), &number, 8);
-        } else if (PyBool_Check(value)) {
-            *at++ = value == Py_True ? 'T' : 'F';
-        } else {
-            at = PyTuple_CheckExact(value) ? in_put_tuple(at, full, value) : in_put_item(at, value);
-        }
-        if (!at || at > full) Py_RETURN_NONE;
-    }
+    while (PyDict_Next(data, &position, &key, &value))
+        if (!(at = in_put_pair(at, buffer + IN_MOST_BYTES, key, value))) Py_RETURN_NONE;
     return PyBytes_FromStringAndSize(buffer, at - buffer);
 }
 

@@ -9,14 +9,12 @@ import contextvars
 import operator
 import struct
 import sys
-import threading
 from _random import Random as _Generator
-from _thread import get_ident as thread_id
 from math import isnan
-from time import monotonic_ns as clock
 from typing import Any
 from zlib import crc32
 
+from instrument import _real
 from instrument._journal import format
 from instrument._journal.attributes import encode_one
 
@@ -26,6 +24,7 @@ __all__ = [
     "clock",
     "copy_as",
     "end_record",
+    "is_encodable",
     "isnan",
     "link_text",
     "lookup",
@@ -36,6 +35,7 @@ __all__ = [
     "reseed",
     "set_item",
     "set_variable",
+    "simple_attribute",
     "simple_attributes",
     "store",
     "thread_id",
@@ -51,8 +51,10 @@ _float = struct.Struct("<cd").pack
 _BEGIN, _END = format.BEGIN, format.END
 _BEGIN_SIZE, _END_SIZE = format.BEGIN_HEAD.size + format.CHECKSUM.size, format.SMALLEST
 _MOST_PAIRS, _MOST_ITEMS = 64, 256
-_MOST_BYTES = _MOST_PAIRS * (2 + 255 + 5 + 255)
+_MOST_BYTES = _MOST_PAIRS * 517
 
+clock = _real.time.monotonic_ns
+thread_id: Any = _real.thread.get_ident
 # Private, because `random.seed(0)` in the program must not make ids repeat.
 _generator = _Generator()
 random_bits = _generator.getrandbits
@@ -64,7 +66,7 @@ set_item = dict.__setitem__
 store: Any = getattr(operator, "call", lambda function, argument: function(argument))
 copy_as = store
 # Its `held` is not empty while that thread is setting a variable.
-_thread = threading.local()
+_thread = _real.thread._local()
 
 
 def _set_and_hold(setter: Any, value: Any) -> None:
@@ -122,33 +124,51 @@ def link_text(high: int, low: int, span: int, flags: int) -> str:
     return f"{high:016x}{low:016x}{span:016x}{flags:02x}"
 
 
+def is_encodable(text: str) -> bool:
+    """False if it has a lone surrogate."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def simple_attribute(key: Any, value: Any) -> bytes | None:
+    return simple_attributes({key: value}) if type(key) is str else None
+
+
 def simple_attributes(data: Any) -> bytes | None:
     """Encoded attributes if they are few, short and of plain types, so that nothing needs cleaning."""
     if type(data) is not dict or len(data) > _MOST_PAIRS:
         return None
     encoded = b""
-    for key, value in tuple(data.items()):
-        if type(key) is not str or not 0 < len(key) < 256 or not key.isascii() or key == "name":
-            return None
-        kind = type(value)
-        if kind is int and -0x8000000000000000 <= value <= 0x7FFFFFFFFFFFFFFF:
-            encoded += _key(len(key)) + key.encode() + _integer(b"i", value)
-        elif kind is str and len(value) < 256 and value.isascii():
-            encoded += _key(len(key)) + key.encode() + _sized(b"s", len(value)) + value.encode()
-        elif kind is float:
-            encoded += _key(len(key)) + key.encode() + _float(b"d", value)
-        elif kind is bool:
-            encoded += _key(len(key)) + key.encode() + (b"T" if value else b"F")
-        elif kind is tuple and _are_simple(value):
-            encoded += encode_one(key, value)
-        else:
-            return None
+    try:
+        for key, value in tuple(data.items()):
+            if type(key) is not str or not 0 < len(key) < 256 or key == "name":
+                return None
+            kind, name = type(value), key.encode()
+            if kind is int and -0x8000000000000000 <= value <= 0x7FFFFFFFFFFFFFFF:
+                encoded += _key(len(name)) + name + _integer(b"i", value)
+            elif kind is str and len(value) <= _MOST_BYTES:
+                encoded += _key(len(name)) + name + _sized(b"s", len(text := value.encode())) + text
+            elif kind is float:
+                encoded += _key(len(name)) + name + _float(b"d", value)
+            elif kind is bool:
+                encoded += _key(len(name)) + name + (b"T" if value else b"F")
+            elif (kind is list or issubclass(kind, tuple)) and _are_simple(value):
+                encoded += encode_one(key, value)
+            else:
+                return None
+    except UnicodeEncodeError:
+        return None
     return encoded if len(encoded) <= _MOST_BYTES else None
 
 
-def _are_simple(items: tuple[Any, ...]) -> bool:
-    """All integers, as in a shape, or all texts."""
-    return len(items) <= _MOST_ITEMS and (
-        all(type(item) is int and -0x8000000000000000 <= item <= 0x7FFFFFFFFFFFFFFF for item in items)
-        or all(type(item) is str and len(item) < 256 and item.isascii() for item in items)
-    )
+def _are_simple(items: Any) -> bool:
+    """All of one plain type, as in a shape."""
+    if len(items) > _MOST_ITEMS:
+        return False
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return bool(min(items) >= -0x8000000000000000 and max(items) <= 0x7FFFFFFFFFFFFFFF)
+    return len(kinds) <= 1 and kinds <= {str, float, bool}

@@ -155,7 +155,7 @@ class Recorder(BaseRecorder):
         try:
             self.write(record)
         except ValueError:
-            self.append(record, 0)
+            self.put(record, 0)
 
     def append(self, record: bytes, spans: int) -> None:
         with self.edges.aside():
@@ -173,8 +173,7 @@ class Recorder(BaseRecorder):
             alive = sys._current_frames()
             self._threads = {ident: record for ident, record in self._threads.copy().items() if ident in alive}
         records += self._threads.copy().values()
-        for span in spans:
-            records += [span.record, b"" if span.details is None else span.details.restate(span)]
+        records += [span._restated() for span in spans]
         return b"".join(records)
 
     def learn(self, **new: Any) -> None:
