@@ -40,6 +40,10 @@ class Facts:
     provider_resource: dict[str, object] | None = None
     memory_cgroup: str | None = None
     oom_kills: int | None = None
+    slurm_task: int | None = None
+    worker_memory_limit: int | None = None
+    """What Dask allows this worker. `memory_limit` is then the tighter of that and `cgroup_memory_limit`."""
+    cgroup_memory_limit: int | None = None
     exports: bool | None = None
     route: str | None = None
     """Which of a live run's exporters sends it."""
@@ -148,12 +152,23 @@ class Sample(NamedTuple):
     throttled_time: float | None = None
     interval: float | None = None
     slowed: bool = False
+    cpu_wait: float | None = None
+    highest_memory: int | None = None
+    # Of the job: all of the run's processes on this host that share a memory limit.
+    charged_memory: int | None = None
+    charged_spike: int | None = None
+    shared_memory: int | None = None
+    page_tables: int | None = None
+    own_memory: int | None = None
+    mapped_files: int | None = None
+    unattributed_memory: int | None = None
+    charge_is_rough: bool = False
 
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
 _STATUS_AT = SAMPLE_NUMBERS.index("status")
-_FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval"}
+_FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait"}
 
 
 def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:
@@ -163,7 +178,7 @@ def sample_from_numbers(process_id: str, time: int, values: Sequence[float | Non
         if value is not None
     }
     typed["status"] = dict(enumerate(STATUSES)).get(typed.get("status", -1))
-    typed["slowed"] = bool(typed.get("slowed"))
+    typed["slowed"], typed["charge_is_rough"] = bool(typed.get("slowed")), bool(typed.get("charge_is_rough"))
     return Sample(process_id, time, **typed)
 
 
