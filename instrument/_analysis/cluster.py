@@ -14,7 +14,9 @@ from instrument._recording.table import Table
 
 _MOST = 5
 # A straggler takes this many times its function's median, among enough calls, and long enough to matter.
-_STRAGGLES, _ENOUGH_CALLS, _LONG_ENOUGH = 3.0, 5, 0.1
+_STRAGGLES, _ENOUGH_CALLS, _OF_THE_RUN = 3.0, 5, 0.02
+# A first call that reads this much more than the others is taken to import modules, for at most this long.
+_IMPORTED, _LONGEST_IMPORT = 64 << 10, 30.0
 
 
 class Function(NamedTuple):
@@ -48,7 +50,7 @@ def analyze(summary: Summary) -> Cluster | None:
     if not table.engine_tasks:
         return None
     by_name: dict[str, list[int]] = defaultdict(list)
-    peaks, functions, stragglers = {}, [], []
+    peaks, functions = {}, []
     for row in table.engine_tasks:
         by_name[table.names[row]].append(row)
         if (usage := table.usage(row)) and not usage.overlapped and usage.peak_memory is not None:
@@ -71,9 +73,7 @@ def analyze(summary: Summary) -> Cluster | None:
                 sum(results) if results else None,
             )
         )
-        if len(rows) >= _ENOUGH_CALLS:
-            bar = max(median * _STRAGGLES, median + _LONG_ENOUGH)
-            stragglers += [(row, median) for row in rows if table.duration(row) > bar]
+    stragglers = _stragglers(table, by_name, functions)
     return Cluster(
         sorted(functions, key=lambda function: -function.total_time),
         groups.balance(summary, "worker"),
@@ -83,6 +83,39 @@ def analyze(summary: Summary) -> Cluster | None:
         heapq.nlargest(_MOST, stragglers, key=lambda item: table.duration(item[0]) - item[1]),
         critical_path(table, graph(table, retries)),
     )
+
+
+def _stragglers(table: Table, by_name: dict[str, list[int]], functions: list[Function]) -> list[tuple[int, float]]:
+    starts, ends = (map(column.__getitem__, table.engine_tasks) for column in (table.starts, table.ends))
+    delay = groups.noticeable((max(ends) - min(starts)) / 1e9, _OF_THE_RUN)
+    repeated = [function for function in functions if function.calls >= _ENOUGH_CALLS]
+    # A quick function's slowest call holds nothing up while it is as short as the usual call of the main one.
+    main = max(repeated, key=lambda function: function.median_time * function.calls, default=None)
+    found = []
+    for function in repeated:
+        rows, median = by_name[function.name], function.median_time
+        bar = max(median * _STRAGGLES, median + delay, main.median_time if main else 0)
+        if slow := {row for row in rows if table.duration(row) > bar}:
+            found += [(row, median) for row in sorted(slow - _warming_up(table, rows, slow))]
+    return found
+
+
+def _warming_up(table: Table, rows: list[int], slow: set[int]) -> set[int]:
+    """A worker's first calls of a function, where they import what it needs or are slow on every worker."""
+    by_process: dict[str, list[int]] = defaultdict(list)
+    for row in rows:
+        by_process[table.process(row).id].append(row)
+    read = {row: (table.usage(row) or Usage()).read_bytes or 0 for row in rows}
+    usual = spread.spread(list(read.values())).median
+    firsts: list[int] = []
+    importing: list[int] = []
+    for calls in by_process.values():
+        # Those on other threads wait for the same import.
+        first_end = min(map(table.ends.__getitem__, calls))
+        firsts += (first := [row for row in calls if table.starts[row] < first_end])
+        if any(read[row] > usual + _IMPORTED for row in first):
+            importing += (row for row in first if table.duration(row) < _LONGEST_IMPORT)
+    return set(firsts if len(firsts) > 1 and slow.issuperset(firsts) else importing)
 
 
 def _retries(table: Table) -> set[int]:

@@ -19,6 +19,7 @@ By = Literal["rank", "host", "worker"]
 # Those who are on time spend longest in these: they are waiting for the straggler.
 _WAITING = re.compile(r"wait|barrier|sync|all.?reduce|all.?gather|broadcast|idle", re.IGNORECASE)
 _SLOWER, _MATTERS = 1.2, 0.05
+_ENOUGH_TASKS = 3
 
 
 class Group(NamedTuple):
@@ -126,6 +127,11 @@ def balance(summary: Summary, by: By) -> Balance:
     return Balance(by, groups, _straggler(summary, by, {name: members[name] for name in outermost}, window))
 
 
+def noticeable(window: float, share: float = _MATTERS) -> float:
+    """The least delay that matters to a run this long. Imports, collections and a busy host cause smaller ones."""
+    return max(0.1, min(1.0, window / 5), window * share)
+
+
 def _is_wait(table: Table, calls: Iterable[list[int]], window: float) -> bool:
     """Groups that wait for each other in a span enter it at different times, and leave it together."""
     entering = leaving = 0
@@ -159,10 +165,16 @@ def _straggler(summary: Summary, by: By, members: dict[str, list[int]], window: 
             continue
         # An engine gives a slow worker fewer tasks, so compare what each would take for as many calls.
         each = {name: max(0, time) / 1e9 / len(calls[node][name]) for name, time in times[node].items()}
+        if table.engine_tasks:
+            # One slow call says nothing of the worker that happened to get it.
+            enough = {name: rows for name, rows in calls[node].items() if len(rows) >= _ENOUGH_TASKS}
+            each = {name: statistics.median_low(map(table.duration, rows)) for name, rows in enough.items()}
+            if len(each) < 2:
+                continue
         slowest = max(each, key=each.__getitem__)
         count, others = len(calls[node][slowest]), [time for name, time in each.items() if name != slowest]
         seconds, typical = each[slowest] * count, statistics.median(others or [0]) * count
-        if seconds > typical * _SLOWER and seconds - typical > window * _MATTERS:
+        if seconds > typical * _SLOWER and seconds - typical > noticeable(window):
             found.append(Straggler(slowest, node.path, seconds, typical))
     most = max((one.seconds - one.typical for one in found), default=0)
     # Two ranks mirror each other: one works longer, and the other then waits as much longer. Work comes first.

@@ -150,3 +150,54 @@ task("stream", "stream", 300, 800, "w", ["load"])
     assert [function["retries"] for function in found["functions"]] == [0, 0]
     assert [worker["name"] for worker in found["workers"]["groups"]] == ["w", "unused"]
     assert "Critical path: 600 ms of 800 ms" in job.cli("report").stdout
+
+
+ORDINARY = 'for n in range(8): task("load", f"load {n}", 600 * n, 600 * n + 500, "w")\n'
+
+
+@pytest.mark.parametrize(
+    ("tasks", "expected"),
+    [
+        ('for n in range(8): task("tidy", f"tidy {n}", 5000 + n, 5001 + n + 456 * (n == 7), "w")', []),
+        ('for n in range(8): task("tidy", f"tidy {n}", 5000 + n, 5001 + n + 3000 * (n == 7), "w")', ["tidy 7"]),
+        ('for n in range(8): task("jit", f"jit {n}", 5000 + 3002 * (n > 1), 8001 + 2 * (n > 1), "w")', []),
+        ('for n in range(8): task("jit", f"jit {n}", 5000 + 3002 * (n > 0), 8001 + 2 * (n > 0), "w")', ["jit 0"]),
+        (
+            "for n in range(8):\n"
+            "    hold = lambda _: n or open('/dev/zero', 'rb').read(MiB)\n"
+            '    task("lazy", f"lazy {n}", 5000 + 3002 * (n > 0), 8001 + 2 * (n > 0), "w")',
+            [],
+        ),
+    ],
+    ids=["a pause", "a real one", "every first call", "one first call", "an import"],
+)
+def test_a_task_straggles_only_if_it_holds_the_run_up_and_is_no_warm_up(job, tasks, expected):
+    job.record(GRAPH.partition("for n in range")[0] + ORDINARY + tasks, {"INSTRUMENT_SAMPLER": "off"})
+    found = json.loads(job.cli("report", "--json").stdout)["cluster"]
+    assert [task["task_id"] for task in found["stragglers"]] == expected
+
+
+@pytest.mark.parametrize(("slow_calls", "expected"), [(1, None), (4, "b")])
+def test_a_worker_straggles_only_if_its_usual_call_is_slow(job, slow_calls, expected):
+    tasks = f"""
+for n in range(4):
+    task("load", f"a{{n}}", 900 * n, 900 * n + 100, "a")
+    task("load", f"b{{n}}", 900 * n, 900 * n + (900 if n < {slow_calls} else 100), "b")
+"""
+    job.record(GRAPH.partition("for n in range")[0] + tasks, {"INSTRUMENT_SAMPLER": "off"})
+    straggler = json.loads(job.cli("report", "--json").stdout)["cluster"]["workers"]["straggler"]
+    assert (straggler and straggler["group"]) == expected
+
+
+@pytest.mark.parametrize(("late", "expected"), [(90, None), (600, "1")])
+def test_equal_ranks_have_no_straggler_over_a_moments_delay(job, late, expected):
+    for rank in 0, 1:
+        code = f"""{TIMED}
+T0 = int(os.environ["T0"])
+with timed("train", 0, 1400):
+    engines.record("setup", at(0), at({100 + late * rank}))
+    engines.record("steps", at({100 + late * rank}), at(1400))
+"""
+        job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
+    straggler = json.loads(job.cli("report", "--json", "--by", "rank").stdout)["by"]["straggler"]
+    assert (straggler and straggler["group"]) == expected
