@@ -26,3 +26,10 @@ __all__ = [
     "monitored",
     "profile",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext instrument` calls. It adds the cell magic `%%monitored`."""
+    from instrument.integrations._notebook import register
+
+    register(shell)

@@ -33,6 +33,18 @@ class Usage:
     gpu_energy: float | None = None
     overlapped: bool = False
 
+    # How IPython and notebooks display it.
+
+    def _repr_html_(self) -> str:
+        from instrument import _display
+
+        return _display.as_html(_display.of_usage(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from instrument import _display
+
+        printer.text(_display.as_text(_display.of_usage(self)))
+
 
 FIELDS = tuple(field.name for field in fields(Usage))
 _TYPES = [{"f": float, "i": int, "b": bool}[str(field.type)[0]] for field in fields(Usage)]

@@ -42,9 +42,11 @@ def gpu_attributes(uuid: str, index: int | str, model: str | None) -> PointAttri
 
 
 _SECONDS = (*(step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)), 120, 300, 900, 3600, 14400, 86400)
-_BYTES = tuple(float(1 << power) for power in range(24, 41))
+# From 16 MiB to 1 TiB, each at most a quarter above the last: a bucket's bound will do as a request.
+_BYTES = (*(quarters * 2.0**power for power in range(22, 38) for quarters in (4, 5, 6, 7)), 2.0**40)
 
 TASKS_RUNNING = Metric("instrument.task.running", "updowncounter", "{task}", "Tasks that have begun and not ended")
+TASKS_KILLED = Metric("instrument.task.killed", "counter", "{task}", "Tasks that were open when their process died")
 TASK_DURATION = Metric("instrument.task.duration", "histogram", "s", "Wall time of a task", _SECONDS)
 TASK_CPU_TIME = Metric("instrument.task.cpu_time", "histogram", "s", "CPU time of a task", _SECONDS)
 TASK_PEAK_MEMORY = Metric("instrument.task.peak_memory", "histogram", "By", "Peak memory of a task", _BYTES)

@@ -12,13 +12,13 @@ from instrument._analysis.curves import trace
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
 from instrument._recording.run import Run
-from instrument._views.html import chart, table, verdict
+from instrument._views.html import chart, notebook, table, verdict
 from instrument._views.html.text import Colors, text
 
 _HERE = Path(__file__).parent
 _REMEDY = "Install the extra `html` of instrument-sdk, or run: pip install plotly"
 # Whatever a name or the library holds, the browser then refuses to fetch anything.
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+_POLICY = "default-src 'none'; script-src {}; style-src 'unsafe-inline'; img-src data:"
 
 
 def _plotly() -> Path | None:
@@ -28,16 +28,20 @@ def _plotly() -> Path | None:
     return path if path and path.is_file() else None
 
 
-def render(summary: Summary, run: Run) -> str:
+def render(summary: Summary, run: Run, *, in_notebook: bool = False) -> str:
     if (plotly := _plotly()) is None:
         raise InstrumentError(f"the HTML report needs Plotly. {_REMEDY}")
     curves, colors = trace(summary, run), Colors(summary)
     body = verdict.render(summary, curves, advice.advise(summary, run, curves), colors)
+    allowed = "'unsafe-inline'"
     if len(summary.table):
         data, notes = chart.build(summary, run, curves, colors)
         # "<" is all that could end the element, or open a comment in it.
         encoded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-        scripts = (path.read_text("utf-8") for path in (plotly, _HERE / "chart.js", _HERE / "table.js"))
+        scripts = [path.read_text("utf-8") for path in (plotly, _HERE / "chart.js", _HERE / "table.js")]
+        elements = "".join(f"<script>{script}</script>" for script in scripts)
+        if in_notebook:
+            elements, allowed = notebook.scripts(*scripts)
         body += (
             "<section><header><h2>Timeline</h2>"
             '<p class="hint">Drag to zoom, Shift-drag to move, click a span to fit it.'
@@ -48,12 +52,11 @@ def render(summary: Summary, run: Run) -> str:
             + "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)
             + '</section><section><header><h2>Spans</h2><p class="hint">Click a heading to sort.</p></header>'
             f'{table.render(summary, colors)}</section><div id="tip" hidden></div>'
-            f'<script id="data" type="application/json">{encoded}</script>'
-            + "".join(f"<script>{script}</script>" for script in scripts)
+            f'<script id="data" type="application/json">{encoded}</script>' + elements
         )
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY.format(allowed)}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
         f"<title>Run {text(summary.id)}</title><style>{(_HERE / 'page.css').read_text('utf-8')}</style></head>"
         f"<body><main>{body}</main></body></html>\n"
@@ -68,7 +71,7 @@ def for_notebook(summary: Summary, run: Run) -> str:
             f"<p><b>Run {text(summary.id)}</b></p>{table.render(summary, None)}"
             f"<p>This has no timeline. {escape(_REMEDY)}</p></div>"
         )
-    page = render(summary, run).replace("&", "&amp;").replace("'", "&#39;")
+    page = render(summary, run, in_notebook=True).replace("&", "&amp;").replace("'", "&#39;")
     return (
         '<iframe title="instrument report" sandbox="allow-scripts" style="width:100%;height:800px;border:0" '
         f"srcdoc='{page}'></iframe>"

@@ -1,0 +1,96 @@
+"""A real kernel runs a notebook."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from instrument import Usage
+from tests.components.browser import open_page
+from tests.jobs import Job
+from tests.missing import need_module
+
+CELLS = {
+    "load": "%load_ext instrument\nimport instrument, time",
+    "work": """%%monitored build <b>rows</b>
+
+rows = b"x" * (150 << 20)
+end = time.thread_time() + 1.5
+while time.thread_time() < end: sum(range(20_000))
+len(rows) >> 20""",
+    "silent": "%%monitored\nkept = len(rows);\nkept;",
+    "fails": "%%monitored\nx = 1\n{}['missing']",
+    "usage": "with instrument.monitored('block') as task: pass\ntask.usage",
+    "first": "instrument.load()",
+    "second": "display(instrument.load())",
+}
+RUN = """
+import json, nbclient, nbformat
+cells = [nbformat.v4.new_code_cell(source, id=name) for name, source in json.load(open("cells.json")).items()]
+notebook = nbformat.v4.new_notebook(cells=cells)
+nbclient.execute(notebook, allow_errors=True, kernel_name="python3", startup_timeout=150)
+nbformat.write(notebook, "done.ipynb")
+"""
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    for name in ("nbclient", "ipykernel", "plotly"):
+        need_module(name)
+    with Job(tmp_path_factory.mktemp("notebook")) as job:
+        (job.folder / "cells.json").write_text(json.dumps(CELLS))
+        private = {"IPYTHONDIR": job.folder / "ipython", "JUPYTER_DATA_DIR": job.folder / "jupyter"}
+        job.command([sys.executable, job.script(RUN, prelude=False)], private)
+        job.outputs = {cell["id"]: cell["outputs"] for cell in json.load((job.folder / "done.ipynb").open())["cells"]}
+        yield job
+
+
+def shown(output, kind):
+    return "".join(output["data"][f"text/{kind}"])
+
+
+@pytest.mark.component
+def test_a_monitored_cell_is_a_task_and_behaves_as_a_cell(notebook):
+    table, value = notebook.outputs["work"]
+    assert shown(value, "plain") == "150"
+    task = notebook.load().task("build <b>rows</b>")
+    assert task.usage.memory_growth > 140 << 20 and task.usage.cpu_time > 1.4
+    assert f"{task.usage.memory_growth / (1 << 20):.0f} MiB" in shown(table, "html")
+    assert [output["output_type"] for output in notebook.outputs["silent"]] == ["display_data"]
+
+
+@pytest.mark.component
+def test_a_cell_that_fails_shows_its_usage_and_then_its_own_line(notebook):
+    table, error = notebook.outputs["fails"]
+    assert "peak memory" in shown(table, "plain") and error["ename"] == "KeyError"
+    stack = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
+    assert "--> 3 {}['missing']" in stack and "_notebook.py" not in stack
+    assert notebook.load().task("x = 1").error_type == "KeyError"
+
+
+@pytest.mark.component
+def test_usage_is_shown_in_units(notebook):
+    (value,) = notebook.outputs["usage"]
+    assert all(re.search(r"peak memory.*\d MiB", shown(value, kind), re.DOTALL) for kind in ("plain", "html"))
+
+
+def test_usage_that_is_unknown_says_why():
+    assert "has not ended" in Usage()._repr_html_()
+
+
+@pytest.mark.component
+def test_a_second_display_is_small_and_draws_with_the_firsts_script(notebook):
+    first, second = (shown(notebook.outputs[cell][0], "html") for cell in ("first", "second"))
+    assert len(first) < 2_500_000 and len(second) < 200_000
+    path = notebook.folder / "page.html"
+    path.write_text(f'<!doctype html><meta charset="utf-8">{second}{first}', "utf-8")
+    with open_page(path) as visit:
+        for at in (0, 1):
+            visit.page.frame_locator("iframe").nth(at).locator("#plot .scatterlayer path").first.wait_for(
+                state="attached"
+            )
+        assert (visit.errors, visit.requests) == ([], [])
+    path.write_text(f'<!doctype html><meta charset="utf-8">{second}', "utf-8")
+    with open_page(path) as visit:
+        visit.page.frame_locator("iframe").get_by_text("Run that cell again").wait_for()
