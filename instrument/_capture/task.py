@@ -175,7 +175,7 @@ class Task:
 
     def _open_gpu(self, recorder: Recorder) -> None:
         with guarded("reading the GPU"), recorder.edges.aside():
-            self._gpu = gpu.TaskGpu()
+            self._gpu = gpu.TaskGpu(recorder.edges.aside)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

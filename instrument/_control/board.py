@@ -43,7 +43,7 @@ _GPU_ANSWER_AT = 400
 _ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
 _ANSWER = struct.Struct("=QH")
-_GPU_NUMBERS = 6
+_GPU_NUMBERS = 7
 _GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
 _ID = struct.Struct("=Q")
 _FIRST_SIZE = 8 * _SLOT
@@ -70,6 +70,8 @@ class GpuSeen(NamedTuple):
     """On the monotonic clock, like `read_at`. If no newer answer has come by then, the readings have stopped."""
     reason: str | None = None
     devices: tuple[str, ...] = ()
+    counted: float | None = None
+    """For how many seconds the energy is the counter's, and not an estimate."""
 
     def at(self, now: float) -> GpuSeen:
         """The figures of a task that ends now."""
@@ -79,6 +81,10 @@ class GpuSeen(NamedTuple):
         if self.gpu_energy is None:
             return self
         return self._replace(gpu_energy=self.gpu_energy + (self.watts or 0) * (now - self.read_at))
+
+    def for_death(self) -> tuple[float | str | None, ...]:
+        """As the file of a process's death holds them."""
+        return self.peak_gpu_memory, self.gpu_utilization, self.gpu_energy, self.counted, self.reason
 
 
 class Seen(NamedTuple):
@@ -180,7 +186,8 @@ class Board:
         gpu = None
         if on_gpu:
             reason, *devices = on_gpu[8 * _GPU_NUMBERS :].decode().split("\n")
-            gpu = GpuSeen._make([*format.parse_numbers(on_gpu, _GPU_NUMBERS), reason or None, tuple(devices)])
+            *figures, counted = format.parse_numbers(on_gpu, _GPU_NUMBERS)
+            gpu = GpuSeen._make([*figures, reason or None, tuple(devices), counted])
         peak, children, threads = format.parse_numbers(numbers, 3)
         return Seen(peak, children, threads, gpu)
 
@@ -228,7 +235,7 @@ class Board:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.
         text = "\n".join([seen.reason or "", *seen.devices]).encode(errors="replace")
         text = text if len(text) <= _GPU_TEXT else text[: text.rfind(b"\n", 0, _GPU_TEXT - 1) + 1] + b"?"
-        self._write(request, _GPU_ANSWER_AT, format.pack_numbers(seen[:6]) + text)
+        self._write(request, _GPU_ANSWER_AT, format.pack_numbers((*seen[:6], seen.counted)) + text)
 
     def _write(self, request: Request, offset: int, body: bytes) -> None:
         answer, at = format.seal(_ANSWER.pack(request.task, len(body)) + body), request.slot + offset

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from instrument._journal import format, layout
 from instrument._journal.model import Sample, Span, edges_of
-from instrument._journal.usage import Usage
+from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, Usage, rough_gpu_figures
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 
@@ -64,17 +64,20 @@ def _close(journal: Journal, samples: Iterable[Sample]) -> list[Span]:
             overlapped = relatives[span.span_id] < len(tasks) or bool(span._notes.shares & format.OVERLAPPED)
             used = history.usage(span, tasks[span.span_id], overlapped)
             span._notes.usage = _with_gpu(
-                used, end.gpu.get(f"{span.span_id:016x}") if isinstance(end.gpu, dict) else None
+                span, used, end.gpu.get(f"{span.span_id:016x}") if isinstance(end.gpu, dict) else None
             )
     return spans
 
 
-def _with_gpu(used: Usage, figures: object) -> Usage:
+def _with_gpu(span: Span, used: Usage, figures: object) -> Usage:
     if not isinstance(figures, list) or len(figures) < 3:
         return used
-    peak, busy, energy = (
-        value if type(value) in (int, float) and 0 <= value < 1 << 63 else None for value in figures[:3]
-    )
+    *numbers, reason = [*figures, None, None][:5]
+    peak, busy, energy, counted = (n if type(n) in (int, float) and 0 <= n < 1 << 63 else None for n in numbers)
+    if isinstance(reason, str):
+        span._notes.attributes[GPU_NOTE] = reason
+    if len(figures) > 3 and (rough := rough_gpu_figures(used.wall_time or 0, busy, energy, counted or 0)):
+        span._notes.attributes[GPU_ROUGH] = tuple(rough)
     return dataclasses.replace(used, peak_gpu_memory=peak and int(peak), gpu_utilization=busy, gpu_energy=energy)
 
 

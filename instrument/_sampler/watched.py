@@ -196,7 +196,7 @@ class Watched:
         }
         layout.write_json(layout.death_path(self.member.folder, self.member.journal), death)
 
-    def _last_gpu_figures(self) -> dict[str, tuple[float | None, ...]]:
-        """Peak memory, utilization and energy, by the span id of each task that was open on a GPU."""
+    def _last_gpu_figures(self) -> dict[str, tuple[float | str | None, ...]]:
+        """By the span id of each task that was open on a GPU."""
         answers = {r.task: self.board.answered(r.slot, r.task) for r in self.board.requests()}
-        return {f"{task:016x}": s.gpu.at(self.alive_at / 1e9)[:3] for task, s in answers.items() if s and s.gpu}
+        return {f"{task:016x}": s.gpu.at(self.alive_at / 1e9).for_death() for task, s in answers.items() if s and s.gpu}

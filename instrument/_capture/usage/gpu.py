@@ -6,12 +6,14 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from instrument._journal.format import USAGE_PREFIX
 
 if TYPE_CHECKING:
     from instrument._capture.core.hot import LiveSpan
+    from instrument._capture.usage.threads import Aside
     from instrument._control.board import Seen
     from instrument._settings import Settings
 
@@ -56,11 +58,12 @@ def parse_request(request: bytes) -> tuple[int | None, list[str | None]]:
 class TaskGpu:
     """Made as a task begins, before its counters are read."""
 
-    def __init__(self) -> None:
+    def __init__(self, aside: Callable[[], Aside]) -> None:
         from instrument.gpu import _edge, _torch
 
         # Frameworks set these for each task, so the sampler's own environment will not do.
         values = ["" if value is None else f"={value}" for value in map(os.environ.get, _VARIABLES)]
+        self._aside = aside
         self._marks = _torch.allocator_marks()
         self._edge = _edge.read_edge()
         self.request = os.fsencode("\0".join([str(time.monotonic_ns()), *values]))
@@ -71,7 +74,7 @@ class TaskGpu:
 
         sampled = None
         if seen is not None and seen.gpu is not None:
-            memory, utilization, energy, *_, reason, devices = seen.gpu.at(time.monotonic())
+            memory, utilization, energy, *_, reason, devices, _ = seen.gpu.at(time.monotonic())
             sampled = _meter.GpuUsage(None if memory is None else int(memory), utilization, energy, devices, reason)
         usage = _edge.finish(self._edge, sampled)
         if usage.reason not in (None, _attribution.UNUSED):
