@@ -7,8 +7,8 @@ from instrument._cli._arguments import checked
 from instrument._settings import parse_duration
 
 _LEVELS = ("critical", "error", "warning", "info", "debug")
-# A DCGM field group holds 128, and a GPU's name and UUID take two.
-_MAX_FIELDS = 126
+# A DCGM field group holds 127, and a GPU's name and UUID take two.
+_MAX_FIELDS = 125
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -73,7 +73,9 @@ def _with_gpu(span: Span, used: Usage, figures: object) -> Usage:
     if not isinstance(figures, list) or len(figures) < 3:
         return used
     *numbers, reason = [*figures, None, None][:5]
-    peak, busy, energy, counted = (n if type(n) in (int, float) and 0 <= n < 1 << 63 else None for n in numbers)
+    peak, busy, energy, counted = (
+        n if n is not None and type(n) in (int, float) and 0 <= n < 1 << 63 else None for n in numbers
+    )
     if isinstance(reason, str):
         span._notes.attributes[GPU_NOTE] = reason
     if len(figures) > 3 and (rough := rough_gpu_figures(used.wall_time or 0, busy, energy, counted or 0)):

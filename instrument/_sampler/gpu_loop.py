@@ -19,13 +19,14 @@ from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.child import Wanted
 from instrument._sampler.log import Log
 from instrument._sampler.watched import state_of
-from instrument.gpu._attribution import UNUSED, Attribution, Share
+from instrument.gpu._attribution import MERGED, UNUSED, Attribution, Share
 from instrument.gpu._meter import GpuMeter
 from instrument.gpu._probe import Probe, Snapshot
 
 _LONGEST_NAP = 0.05
 _SHORTEST_INTERVAL = 0.01
-# The sensors move less often than this, so closer records would only repeat each other.
+# The sensors move less often than this, so closer records would only repeat each other. Nor is the energy counter
+# read more often: it is reported to lose energy when it is polled fast.
 _RECORD_EVERY = 0.09
 # An answer that is this late means that the readings have stopped.
 _LATE = 3.0
@@ -83,7 +84,8 @@ class _Gpus:
 
     def _sample(self, asking: dict[_User, list[Request]], interval: float) -> None:
         cpu, began = time.process_time(), time.monotonic_ns()
-        if (snapshot := self._probe.read()) is None:
+        due = began / 1e9 >= self._recorded_at + _RECORD_EVERY
+        if (snapshot := self._probe.read(counter=due)) is None:
             return
         now, shares = time.monotonic_ns(), {}
         for user, requests in asking.items():
@@ -95,8 +97,8 @@ class _Gpus:
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
         for user in shares:
             user.answer(now / 1e9, good_until)
-        if shares and time.monotonic() >= self._recorded_at + _RECORD_EVERY:
-            self._recorded_at = time.monotonic()
+        if shares and due:
+            self._recorded_at = began / 1e9
             self._record(now, snapshot, shares)
 
     def _record(self, now: int, snapshot: Snapshot, shares: dict[_User, Share]) -> None:
@@ -172,6 +174,10 @@ class _Task:
         if earlier := self._earlier:
             # The child before this one died in mid-task. Only the peak can be carried over the gap.
             devices = tuple(sorted({*earlier.devices, *usage.devices}))
+            if MERGED in (earlier.reason, usage.reason):
+                return GpuSeen(devices=devices)
             return GpuSeen(max(earlier.peak_gpu_memory or 0, peak or 0) or None, devices=devices)
         energy = None if usage.gpu_energy is None else usage.gpu_energy + first_watts * self._missed
-        return GpuSeen(peak, utilization, energy, last_watts, read_at, good_until, usage.reason, usage.devices)
+        return GpuSeen(
+            peak, utilization, energy, last_watts, read_at, good_until, usage.reason, usage.devices, usage.counted
+        )

@@ -29,12 +29,14 @@ _CONVERTED: dict[int, tuple[Series, Callable[[float], float]]] = {
     101: (points.MEMORY_CLOCK, lambda megahertz: megahertz * 10**6),
 }
 
-# What DCGM's own reader scripts publish.
+# What DCGM's own reader scripts publish, less PCIe throughput (200, 201), for which DCGM never has a value. Its
+# successors (1009, 1010) need the profiling counters, which would lock Nsight out.
 _DEFAULT_FIELDS = (
-    *(203, 252, 250, 251, 204, 155, 156, 150, 140, 100, 101),  # load, memory, power, heat and clocks
+    *(203, 252, 250, 251, 204, 155, 157, 156, 150, 140, 100, 101),  # load, memory, power, heat and clocks
     *(240, 241, 230),  # time throttled for power and for heat, last XID error
     *(310, 311, 312, 313, 390, 391, 392),  # ECC errors and retired pages
-    *(200, 201, 202, 1501),  # PCIe
+    *(393, 394, 395),  # remapped rows, which take the place of retired pages from Ampere on
+    *(202, 1501),  # PCIe errors
     *(409, 419, 429, 439, 449),  # NVLink
 )
 

@@ -3,6 +3,9 @@
 On the host, pids say. In a container, some drivers list the host's pids, which match none of ours or the
 wrong one, and others translate them. There a pid proves nothing alone, and /proc supplies the proof: it shows
 which of our processes hold a context, and each of those must be somewhere in NVML's lists.
+
+A sandbox such as gVisor is one process to the driver, which lists the sum of all its contexts under one pid. That
+shows as one pid for several holders, and a device's sum is the tree's only if no other holder can be on that device.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +21,10 @@ SHARED = (
     "in this container the driver lists the host's pids, and the task's cannot be told from the others; "
     "share the host's pids (docker run --pid=host) or use a GPU of its own"
 )
+MERGED = (
+    "the driver lists all the processes of this sandbox as one (as under gVisor), and another may be on the task's "
+    "GPU; with PyTorch, see the attribute instrument.task.peak_torch_memory"
+)
 
 _Readings = list[tuple[Device, Reading]]
 
@@ -30,6 +37,8 @@ class Share:
     """By the UUID of each device that lists the tree. `None` where the driver gives no size."""
     possible: Sequence[tuple[Device, Reading]] = ()
     """Where its contexts can be, if it has some and no device can be seen to list it."""
+    merged: int = 0
+    """The bytes on those devices that are listed as one sum with another process's."""
 
 
 class Attribution:
@@ -39,6 +48,9 @@ class Attribution:
         self._strangers: set[int] = set()
         self._holders: set[int] = set()
         self._aliases: set[int] = set()  # NVML's pids for `_holders`, once they are proved
+        self._foreigners: set[int] = set()  # listed while nothing in the container had a context
+        self._others: set[int] = set()  # the container's holders outside the tree
+        self._sums: Mapping[str, int | None] = {}  # as they last were with another's memory in them
 
     def share(self, snapshot: Snapshot, pids: Collection[int]) -> Share:
         # A GPU in MIG mode repeats the processes of its instances.
@@ -54,13 +66,18 @@ class Attribution:
         # Whoever is there before the tree touches the driver is someone else.
         untouched = listed - self._strangers and not any(snapshot.client(pid).maybe for pid in pids)
         self._strangers = listed if untouched else self._strangers & listed
+        self._foreigners = listed if untouched and not snapshot.holders() else self._foreigners & listed
         holders = {pid for pid in pids if snapshot.client(pid).has_context} if listed or unlisted else set()
+        others = snapshot.holders() - holders if holders else set()
+        left, self._others = self._others - others, others
         if holders != self._holders:
             # /proc is read after NVML, so these lists may lack a new context. The next ones have it.
             self._holders, self._aliases = holders, set()
             return Share()
-        if not holders:
+        if not holders or left:  # Likewise, they may still have the memory of a process that has just left.
             return Share()
+        if merged := self._merged_share(snapshot, readings):
+            return merged
 
         if holders <= listed and all(snapshot.client(pid).maybe for pid in listed):
             # Every pid listed is a user of the driver here, so this driver translates them.
@@ -73,6 +90,22 @@ class Attribution:
         if ours := self._aliases & listed:
             return _share_of(readings, ours)
         return Share(possible=[(d, r) for d, r in reach if r.processes is None or _pids([(d, r)]) & suspects])
+
+    def _merged_share(self, snapshot: Snapshot, readings: _Readings) -> Share | None:
+        """`None` unless one pid stands for several processes, or did until just now."""
+        everyone = self._holders | self._others
+        involved = _within_reach(snapshot, readings, everyone)
+        pid = _pids(involved) - self._foreigners
+        if len(pid) != 1 or any(reading.processes is None for _, reading in involved):
+            return None
+        reach = [(d, r) for d, r in _within_reach(snapshot, readings, self._holders) if _pids([(d, r)]) & pid]
+        share = _share_of(reach, pid)
+        contested = {device.uuid for device, _ in _within_reach(snapshot, readings, self._others)}
+        # The driver frees a process's memory some time after /proc has ceased to show its context.
+        self._sums = {u: size for u, size in share.memory.items() if u in contested or size == self._sums.get(u, -1)}
+        if self._sums:
+            return Share(possible=reach, merged=sum(filter(None, share.memory.values())))
+        return share if len(everyone) > 1 else None
 
 
 def _pids(readings: _Readings) -> set[int]:

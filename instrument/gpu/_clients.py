@@ -3,11 +3,13 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from instrument._kernel import process
 from instrument.gpu import _nvml
+from instrument.gpu._devices import Process
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO, a constant of the kernel
 _DEVICE_FILE = re.compile(rb"/dev/nvidia(ctl|-uvm|[0-9]+)$", re.MULTILINE)
@@ -59,23 +61,38 @@ class Clients:
     """`inspect` with a memory, as the maps of one PyTorch process run to thousands of lines.
 
     The answers change when NVML's process lists do, or just after. So a change forgets them all, and from
-    then on each is read again at doubling intervals.
+    then on each is read again at doubling intervals. Where a sandbox lists all its processes under one pid, a new
+    context shows only as a change of size, so that forgets those who had none.
     """
 
     def __init__(self) -> None:
-        self._lists: object = None
+        self._lists: Sequence[Sequence[Process] | None] = ()
         self._changed = self._now = 0
+        self._scanned = False
         self._known: dict[int, tuple[int, Client]] = {}
 
-    def advance(self, now_ns: int, lists: object) -> None:
-        self._now = now_ns
-        if lists != self._lists:
-            self._lists, self._changed, self._known = lists, now_ns, {}
-        else:
-            self._known = {pid: entry for pid, entry in self._known.items() if entry[0] > now_ns}
+    def advance(self, now_ns: int, lists: Sequence[Sequence[Process] | None]) -> None:
+        before, self._lists, self._now = self._lists, lists, now_ns
+        if _pids(lists) != _pids(before):
+            self._changed, self._known = now_ns, {}
+        self._known = {
+            pid: (until, client)
+            for pid, (until, client) in self._known.copy().items()
+            if until > now_ns and (client.has_context or lists == before or not self._scanned)
+        }
 
     def get(self, pid: int) -> Client:
-        if pid not in self._known:
+        if (entry := self._known.get(pid)) is None:
             lifetime = min(self._now - self._changed, _LONGEST_MEMORY_NS)
-            self._known[pid] = (self._now + lifetime, inspect(pid))
-        return self._known[pid][1]
+            entry = self._known[pid] = (self._now + lifetime, inspect(pid))
+        return entry[1]
+
+    def holders(self) -> set[int]:
+        """Every process that we can see to hold a context. For a container: a host has too many to look at."""
+        self._scanned = True
+        pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()] if process.proc_is_ours() else []
+        return {pid for pid in pids if self.get(pid).has_context}
+
+
+def _pids(lists: Sequence[Sequence[Process] | None]) -> list[set[int]]:
+    return [{each.pid for each in listed or ()} for listed in lists]

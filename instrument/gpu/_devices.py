@@ -15,6 +15,7 @@ from instrument.gpu import _nvml
 # Values and bits from nvml.h.
 _GPU_SENSOR = 0
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_POWER_INSTANT, _UNSIGNED_INT = 186, 1
 _THROTTLE_REASONS = {
     0x1: "idle",
     0x2: "application_clocks",
@@ -57,8 +58,9 @@ class Reading:
     """The share of the last 1/6 to 1 s in which any process's kernel ran, 0 to 1."""
     memory_used: int | None = None
     power: float | None = None
+    """At this instant. Where the driver lacks that, it may be the mean of the last second."""
     energy: float | None = None
-    """Counted since the driver was loaded."""
+    """Counted since the driver was loaded, in steps of some 100 ms."""
     temperature: float | None = None
     sm_clock: int | None = None
     memory_clock: int | None = None
@@ -238,7 +240,7 @@ def _ask(device: Device, name: str, *args: object) -> Any:
     return None if handle is None else _nvml.query(name, handle, *args)
 
 
-def read(device: Device, *, clocks: bool) -> Reading:
+def read(device: Device, *, clocks: bool, counter: bool = True) -> Reading:
     handle = _handle(device)
     if handle is None:
         return Reading()
@@ -248,7 +250,7 @@ def read(device: Device, *, clocks: bool) -> Reading:
         # The sensors belong to the whole GPU, which other instances share.
         return Reading(memory_used=used, processes=processes(device))
     rates = _nvml.query("nvmlDeviceGetUtilizationRates", handle)
-    watts, joules = power_and_energy(device)
+    watts, joules = power_and_energy(device, counter=counter)
     celsius = _nvml.newest(("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"), handle, _GPU_SENSOR)
     return Reading(
         utilization=rates.gpu / 100 if rates is not None and rates.gpu <= 100 else None,
@@ -263,13 +265,20 @@ def read(device: Device, *, clocks: bool) -> Reading:
     )
 
 
-def power_and_energy(device: Device) -> tuple[float | None, float | None]:
+def power_and_energy(device: Device, *, counter: bool = True) -> tuple[float | None, float | None]:
+    """Without `counter`, the energy is read only if there is no power to go by."""
     if device.mig_index is not None:
         return None, None
-    return (
-        _from_milli(_ask(device, "nvmlDeviceGetPowerUsage")),
-        _from_milli(_ask(device, "nvmlDeviceGetTotalEnergyConsumption")),
-    )
+    watts = _from_milli(_instant_power(device) or _ask(device, "nvmlDeviceGetPowerUsage"))
+    return watts, _from_milli(_ask(device, "nvmlDeviceGetTotalEnergyConsumption")) if counter or not watts else None
+
+
+def _instant_power(device: Device) -> int | None:
+    """From Ampere on, except on the A100, `nvmlDeviceGetPowerUsage` is the mean of the last second."""
+    fields = _ask(device, "nvmlDeviceGetFieldValues", [_POWER_INSTANT])
+    if fields is None or fields[0].nvmlReturn or fields[0].valueType != _UNSIGNED_INT:
+        return None
+    return int(fields[0].value.uiVal)
 
 
 def processes(device: Device, kinds: Sequence[str] = (*CUDA_CLIENTS, "Graphics")) -> tuple[Process, ...] | None:

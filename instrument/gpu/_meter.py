@@ -4,10 +4,10 @@ Every device is followed from the task's start, since which ones the task uses s
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from instrument.gpu import _visible
-from instrument.gpu._attribution import NO_LIST, NO_SIZE, SHARED, UNUSED, Share
+from instrument.gpu._attribution import MERGED, NO_LIST, NO_SIZE, SHARED, UNUSED, Share
 from instrument.gpu._devices import Reading
 from instrument.gpu._energy import COUNTER_STEP_NS, Energy
 from instrument.gpu._probe import Snapshot
@@ -27,6 +27,8 @@ class GpuUsage:
     """The UUIDs of the devices that the task used."""
     reason: str | None = UNUSED
     """Why the first of the figures that is `None` is so."""
+    counted: float = field(default=0.0, compare=False)
+    """For how many seconds the energy is the counter's, and not an estimate."""
 
 
 class _Track:
@@ -40,11 +42,15 @@ class _Track:
         self._stretch: deque[tuple[int, float]] = deque()
         self._settled = False
         self.first_watts = self.last_watts = 0.0
-        """The rate of `energy` over its first stretch and over its last."""
+        """The power at the first reading and at the last, or else the counter's rate over the nearest stretch."""
 
     def add(self, time_ns: int, reading: Reading) -> None:
         self.energy.add(time_ns, reading.power, reading.energy)
         self._follow_rate(time_ns, self.energy.joules() or 0.0)
+        if reading.power is not None:
+            self.last_watts = reading.power
+            if self._time is None:
+                self.first_watts, self._settled = reading.power, True
         if reading.utilization is not None:
             self._latest = reading.utilization
             # Utilization looks back, so a reading stands for the time since the one before.
@@ -77,12 +83,14 @@ class GpuMeter:
         self._used: set[str] = set()
         self._peak: int | None = None
         self._no_memory = UNUSED
+        self._merged = 0
 
     def add(self, monotonic_ns: int, snapshot: Snapshot, share: Share) -> None:
         """Take in a snapshot just read, with the share of the task's process and its descendants."""
         for device, reading in snapshot.readings:
             self._tracks[device.uuid].add(monotonic_ns, reading)
         self._used.update(share.memory)
+        self._merged = max(self._merged, share.merged)
         if None in share.memory.values():
             self._no_memory = NO_SIZE
         elif share.memory:
@@ -112,9 +120,12 @@ class GpuMeter:
         busy = total([self._tracks[uuid].utilization() for uuid in used])
         utilization = None if busy is None else busy / len(used)
         energy = total([self._tracks[uuid].energy.joules() for uuid in used])
-        figures = ((self._peak, self._no_memory), (utilization, NO_UTILIZATION), (energy, NO_ENERGY))
+        # While its memory was summed with that of others, the task may have held more than it was ever seen to.
+        peak, no_memory = (None, MERGED) if self._merged > (self._peak or 0) else (self._peak, self._no_memory)
+        figures = ((peak, no_memory), (utilization, NO_UTILIZATION), (energy, NO_ENERGY))
         reason = next((why for figure, why in figures if figure is None), None)
-        return GpuUsage(self._peak, utilization, energy, tuple(used), reason)
+        counted = min((self._tracks[uuid].energy.counted() for uuid in used), default=0.0)
+        return GpuUsage(peak, utilization, energy, tuple(used), reason, counted)
 
 
 def total(parts: list[float | None]) -> float | None:

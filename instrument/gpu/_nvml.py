@@ -36,10 +36,9 @@ def start() -> Failure | None:
 # two threads that race start NVML twice, which is harmless.
 @functools.lru_cache(maxsize=1)
 def _start_in(pid: int) -> Failure | None:
-    try:
-        import pynvml
-    except ImportError:
+    if not import_bindings():
         return Failure("no_bindings", "the nvidia-ml-py package is not installed")
+    pynvml = sys.modules["pynvml"]
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError_LibraryNotFound:
@@ -53,6 +52,16 @@ def _start_in(pid: int) -> Failure | None:
         if version and tuple(map(int, re.findall(r"\d+", version))) < _OLDEST_WSL_DRIVER:
             return Failure("wsl_driver", f"NVML under WSL needs driver 512.15 or later, not {version}")
     return None
+
+
+@functools.cache
+def import_bindings() -> bool:
+    """Whether `pynvml` is there. Importing it makes no call to NVML."""
+    try:
+        import pynvml  # noqa: F401
+    except ImportError:
+        return False
+    return True
 
 
 def in_wsl() -> bool:

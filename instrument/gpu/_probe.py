@@ -1,5 +1,6 @@
 """Reads every device once per tick of the sampler, however many tasks there are."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class Snapshot:
     minors: Mapping[int, int | None]
     """The N of /dev/nvidiaN, by a GPU's index."""
     client: Callable[[int], _clients.Client]
+    holders: Callable[[], set[int]]
 
 
 class Probe:
@@ -28,7 +30,7 @@ class Probe:
         self._pids_are_ours = False
         self._clients = _clients.Clients()
 
-    def read(self) -> Snapshot | None:
+    def read(self, *, counter: bool = True) -> Snapshot | None:
         """`None` if there is no GPU, which after the first call costs nothing."""
         if self._inventory is None:
             self._inventory = _devices.discover()
@@ -37,7 +39,7 @@ class Probe:
         if not self._inventory.gpus:
             return None
         devices = _devices.with_instances(self._inventory.gpus)
-        readings = tuple((device, _devices.read(device, clocks=False)) for device in devices)
-        lists = [{process.pid for process in reading.processes or ()} for _, reading in readings]
-        self._clients.advance(time.monotonic_ns(), lists)
-        return Snapshot(self._inventory, readings, self._pids_are_ours, self._minors, self._clients.get)
+        readings = tuple((device, _devices.read(device, clocks=False, counter=counter)) for device in devices)
+        self._clients.advance(time.monotonic_ns(), [reading.processes for _, reading in readings])
+        holders = functools.cache(self._clients.holders)
+        return Snapshot(self._inventory, readings, self._pids_are_ours, self._minors, self._clients.get, holders)

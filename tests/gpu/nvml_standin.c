@@ -4,7 +4,7 @@
  * Each call reads the file named by NVML_STANDIN_SCENARIO, which nvml_standin.py writes. A line is
  * "<node>.<key>=<value>". Node 0 is the system, GPU i is 100 * (i + 1), and its MIG instance j is that plus
  * j + 1. A node's number is also its handle. "!<code>" as a value is that error; a missing key is
- * NVML_ERROR_NOT_SUPPORTED.
+ * NVML_ERROR_NOT_SUPPORTED. "0.slow_<key>" is the seconds that each reading of that key takes, "0.slow" of any.
  */
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define LINE 4096
+#define LINE 16384
 #define NODE(device) ((unsigned)(uintptr_t)(device))
 #define TRY(call) do { nvmlReturn_t status_ = (call); if (status_ != NVML_SUCCESS) return status_; } while (0)
 
@@ -40,8 +40,40 @@ static nvmlReturn_t find(unsigned node, const char *key, char *value) {
     return status;
 }
 
+static double setting(unsigned node, const char *key) {
+    char value[LINE];
+    return find(node, key, value) == NVML_SUCCESS ? atof(value) : 0;
+}
+
+static void dawdle(const char *key) {
+    char name[48];
+    snprintf(name, sizeof name, "slow_%s", key);
+    double seconds = setting(0, name) + setting(0, "slow");
+    struct timespec left = {seconds, (seconds - (long)seconds) * 1e9};
+    while (seconds && nanosleep(&left, &left)) {}
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* "history" is "<s>:<mW>:<mJ> ...": each change of power, with what had been drawn by then. */
+static double drawn(unsigned node, double time, double *power) {
+    char value[LINE] = "", *at = value;
+    double since, rate, base, total = 0;
+    find(node, "history", value);
+    for (int used; sscanf(at, "%lf:%lf:%lf%n", &since, &rate, &base, &used) == 3; at += used) {
+        if (since > time && at != value) break;
+        total = base + rate * (time - since), *power = rate;
+    }
+    return total;
+}
+
 static nvmlReturn_t get(unsigned node, const char *key, char *value) {
     if (started_in != getpid()) return NVML_ERROR_UNINITIALIZED;
+    dawdle(key);
     nvmlReturn_t fault = find(node - node % 100, "fault", value);
     return fault != NVML_ERROR_NOT_SUPPORTED ? fault : find(node, key, value);
 }
@@ -90,6 +122,7 @@ static nvmlReturn_t processes(nvmlDevice_t device, const char *key, unsigned *co
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     char value[LINE];
+    dawdle("init");
     TRY(find(0, "init", value));
     started_in = getpid();
     FILE *log = fopen(value, "ae");
@@ -143,26 +176,31 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *utilization) {
     utilization->memory = 3;
-    return number(NODE(device), "utilization", &utilization->gpu);
+    TRY(number(NODE(device), "utilization", &utilization->gpu));
+    /* Like the real figure, it looks back. */
+    if (now() < setting(NODE(device), "busy_until") + 1. / 6) utilization->gpu = 100;
+    return NVML_SUCCESS;
 }
 
+/* The mean over the last "power_window" seconds, if there is one. */
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *power) {
-    return number(NODE(device), "power", power);
+    TRY(number(NODE(device), "power", power));
+    double window = setting(NODE(device), "power_window"), time = now(), instant = 0, earlier;
+    double total = drawn(NODE(device), time, &instant);
+    *power = 0.5 + (window ? (total - drawn(NODE(device), time - window, &earlier)) / window : instant);
+    return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t device, unsigned *limit) {
     return number(NODE(device), "power_limit", limit);
 }
 
-/* The value is "<mJ> <mW> <ns>": the counter at that monotonic time, and the rate at which it runs on. */
+/* The value is what to add to the mJ drawn. The counter moves every "energy_step" seconds, if that is set. */
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned long long *energy) {
     char value[LINE];
-    double base, rate, since;
-    struct timespec now;
     TRY(get(NODE(device), "energy", value));
-    if (sscanf(value, "%lf %lf %lf", &base, &rate, &since) != 3) return NVML_ERROR_UNKNOWN;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *energy = (unsigned long long)(base + rate * (now.tv_sec + (now.tv_nsec - since) / 1e9));
+    double step = setting(NODE(device), "energy_step"), time = now(), power;
+    *energy = 0.5 + atof(value) + drawn(NODE(device), step ? (long long)(time / step) * step : time, &power);
     return NVML_SUCCESS;
 }
 
@@ -207,6 +245,20 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsign
 
 /* An older driver lacks these. */
 #ifndef OLD_DRIVER
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
+    for (nvmlFieldValue_t *field = values; field < values + count; field++) {
+        double instant = 0;
+        int known = field->fieldId == NVML_FI_DEV_POWER_INSTANT && field->scopeId == NVML_POWER_SCOPE_GPU &&
+                    !setting(NODE(device), "no_instant_power");
+        field->nvmlReturn = known ? number(NODE(device), "power", &field->value.uiVal) : NVML_ERROR_NOT_SUPPORTED;
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        drawn(NODE(device), now(), &instant);
+        /* The header leaves the value undefined after a failure. */
+        field->value.uiVal = field->nvmlReturn == NVML_SUCCESS ? 0.5 + instant : 0xDEAD;
+    }
+    return NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;

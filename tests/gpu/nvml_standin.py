@@ -20,7 +20,19 @@ from uuid import NAMESPACE_OID, UUID, uuid5
 
 MiB, GiB = 2**20, 2**30
 _HERE = Path(__file__).parent
-_SCALE = {"utilization": 100, "power": 1000, "power_limit": 1000}
+_SCALE = {"utilization": 100, "energy": 1000, "power": 1000, "power_limit": 1000}
+_LONGEST_HISTORY = 200
+H100 = {
+    "name": "NVIDIA H100 80GB HBM3",
+    "memory_total": 80 * GiB,
+    "power": 70,
+    "power_limit": 700,
+    "power_window": 1,
+    "energy_step": 0.1,
+}
+"""For `add_gpu`: `nvmlDeviceGetPowerUsage` is the mean of a second, and the energy counter moves in steps."""
+PATIENT = "from instrument.gpu import _bounded; _bounded.PATIENCE = _bounded.SAVED = _bounded.SHARE = 30\n"
+"""For a program whose edges must be read, however loaded the machine is."""
 
 
 class Error(NamedTuple):
@@ -95,6 +107,10 @@ class Machine:
         return done.stdout
 
     def driver(self, **values):
+        """`slow=S` makes every call take that many seconds, and `slow_init` or `slow_processes` those calls only.
+
+        `sandbox=PID` lists all who `use` a device under that one pid, with the sum of their memory, as under gVisor.
+        """
         with self._editing() as nodes:
             nodes.setdefault(0, {}).update(values)
 
@@ -145,10 +161,22 @@ class Machine:
         The energy counter runs on at the rate of `power`; `energy=` moves it, or takes it away.
         """
         with self._editing() as nodes:
-            node, now = nodes.setdefault(_node(device), {}), time.monotonic_ns()
-            if _is_number(node.get("energy")):
-                node["energy"] += _rate(node) * (now - node["_since"]) / 1e9
-            node.update(values, _since=now)
+            node, now = nodes.setdefault(_node(device), {}), time.monotonic()
+            node.update(values)
+            if "power" in values:
+                _draw(node, now, _rate(node))
+            if _is_number(values.get("energy")):
+                node["energy"] -= _drawn(node, now)
+
+    def launch(self, device, seconds):
+        """Queue a kernel, which draws the device's `power_limit` while it runs. Gives the monotonic time of its end."""
+        with self._editing() as nodes:
+            node = nodes[_node(device)]
+            start = max(time.monotonic(), node.get("busy_until", 0))
+            _draw(node, start, node["power_limit"])
+            _draw(node, start + seconds, _rate(node))
+            node["busy_until"] = start + seconds
+        return start + seconds
 
     def uuid(self, device):
         return f"{'GPU' if isinstance(device, int) else 'MIG'}-{uuid5(NAMESPACE_OID, str(device))}"
@@ -177,12 +205,23 @@ class Machine:
             for node in {_node(device), _node(device) // 100 * 100}:
                 listed = nodes[node]["processes"]
                 if isinstance(listed, dict):
-                    listed[listed_as or os.getpid()] = memory
+                    if sandbox := nodes[0].get("sandbox"):
+                        nodes[node].setdefault("_held", {})[os.getpid()] = memory
+                        listed[sandbox] = sum(nodes[node]["_held"].values())
+                    else:
+                        listed[listed_as or os.getpid()] = memory
                     if _is_number(nodes[node]["memory_used"]):
                         nodes[node]["memory_used"] = sum(size or 0 for size in listed.values())
             minor = nodes[_node(device) // 100 * 100]["minor"]
         self._map(f"nvidia{minor}")
         self._map("nvidia-uvm")
+
+    def release(self, device):
+        """In a program that is about to exit: the driver frees its memory."""
+        self.use(device, 0)
+        with self._editing() as nodes:
+            node = nodes[_node(device)]
+            node["processes"] = {pid: size for pid, size in node["processes"].items() if size != 0}
 
     def _map(self, name):
         """Leave the trace in /proc/<pid>/maps that the driver's device file would."""
@@ -224,14 +263,25 @@ def _rate(node):
     return node["power"] if _is_number(node.get("power")) else 0
 
 
+def _drawn(node, moment):
+    since, watts, joules = next((each for each in reversed(node.get("history", ())) if each[0] <= moment), (0, 0, 0))
+    return joules + watts * (moment - since)
+
+
+def _draw(node, since, watts):
+    """From this time on, the device draws this much."""
+    earlier = [each for each in node.get("history", ()) if each[0] < since]
+    node["history"] = [*earlier[-_LONGEST_HISTORY:], (since, watts, _drawn(node, since))]
+
+
 def _encode(node, key):
     value = node[key]
     if isinstance(value, Error):
         value = f"!{value.code}"
     elif isinstance(value, dict):
         value = " ".join(f"{pid}:{2**64 - 1 if size is None else size}" for pid, size in value.items())
-    elif key == "energy":
-        value = f"{value * 1000} {_rate(node) * 1000} {node['_since']}"
+    elif key == "history":
+        value = " ".join(f"{since:.6f}:{watts * 1000}:{joules * 1000:.2f}" for since, watts, joules in value)
     elif key in _SCALE:
         value = round(value * _SCALE[key])
     return value if isinstance(value, bytes) else str(value).encode()

@@ -33,3 +33,11 @@ class Task:
         self._children.append(child)
         if in_tree:
             self.pids.append(child.pid)
+
+    def end_children(self):
+        for child in self._children:
+            child.communicate()
+
+    def forget(self):
+        """As when what was read from /proc has grown old."""
+        self._probe = Probe()

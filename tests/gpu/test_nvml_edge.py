@@ -2,10 +2,14 @@
 
 import textwrap
 
+import pytest
+
+from tests.gpu.nvml_standin import H100, PATIENT, GiB
+
 
 def run(machine, code, **options):
     imports = "from instrument.gpu._edge import finish, read_edge; from instrument.gpu._meter import GpuUsage\n"
-    machine.run(imports + textwrap.dedent(code), **options)
+    machine.run(PATIENT + imports + textwrap.dedent(code), **options)
 
 
 def test_a_process_without_a_context_never_starts_nvml(machine):
@@ -83,14 +87,84 @@ def test_in_a_container_memory_is_ours_only_on_a_gpu_of_our_own(machine, contain
     run(machine, code, container=True)
 
 
-def test_after_one_slow_reading_the_program_leaves_the_driver_alone(machine):
-    machine.add_gpu(power=200)
+@pytest.mark.parametrize("call", ["init", "power", "energy", "processes"])
+def test_an_edge_does_not_wait_for_a_call_that_hangs(machine, call):
+    """The call outlasts the test, so an edge that waited for it would time the test out."""
+    machine.add_gpu()
+    machine.driver(**{f"slow_{call}": 1000})
     code = """
-        import pynvml
+        _bounded.PATIENCE = 0.02
         machine.use(0, GiB)
-        prompt = pynvml.nvmlDeviceGetPowerUsage
-        pynvml.nvmlDeviceGetPowerUsage = lambda handle: time.sleep(1.1) or prompt(handle)
-        assert read_edge() is not None
-        assert read_edge() is None
+        threads = len(os.listdir("/proc/self/task"))
+        for _ in range(100):
+            usage = finish(read_edge())
+            assert usage.peak_gpu_memory is None and "would have slowed it" in usage.reason, usage
+        assert len(os.listdir("/proc/self/task")) <= threads + 3
+        sampled = GpuUsage(GiB, 0.5, 7.0, (machine.uuid(0),), None)
+        assert finish(read_edge(), sampled) == sampled
     """
     run(machine, code)
+
+
+def test_edges_come_back_once_a_slow_start_is_over(machine):
+    machine.add_gpu()
+    machine.driver(slow_init=0.5)
+    code = """
+        _bounded.PATIENCE = 0.001
+        machine.use(0, GiB)
+        assert not read_edge().answered
+        _bounded.PATIENCE = 30
+        if (child := os.fork()) == 0:  # The fork waits for the call, so the child finds NVML's locks free.
+            os._exit(0)
+        assert os.wait() == (child, 0)
+        assert finish(read_edge()).peak_gpu_memory == GiB
+    """
+    run(machine, code, PYTHONWARNINGS="ignore::DeprecationWarning")
+
+
+def test_once_the_waiting_is_spent_energy_is_estimated_from_the_last_power(machine):
+    machine.add_gpu(power=200)
+    code = """
+        from instrument.gpu import _edge
+        _edge._LONGEST_ESTIMATE_NS *= 60
+        machine.use(0, GiB)
+        machine.driver(slow_power=0.05)
+        _bounded.SAVED, _bounded.SHARE = 0.01, 0
+        assert read_edge().answered
+        start = read_edge()
+        end = time.monotonic_ns()
+        usage = finish(start)
+        assert not start.answered and usage.counted == 0
+        assert end - start.time_ns <= usage.gpu_energy / 200 * 1e9 <= time.monotonic_ns() - start.time_ns
+    """
+    run(machine, code)
+
+
+def test_a_burst_is_read_at_its_own_power_and_not_at_the_mean_of_a_second(machine):
+    machine.add_gpu(**H100 | {"power_window": 1000})
+    machine.add_gpu(**H100 | {"power_window": 1000}, no_instant_power=1)
+    code = """
+        machine.use(0, GiB)
+        machine.set(0, power=700)
+        machine.set(1, power=700)
+        (power, _), = read_edge().sensors.values()
+        assert power == gpu.device(0).read().power == 700
+        assert 70 <= gpu.device(1).read().power < 100
+    """
+    run(machine, code)
+
+
+@pytest.mark.parametrize(("other", "expected"), [(0, None), (1, GiB)])
+def test_in_a_sandbox_the_one_entry_is_ours_only_if_no_other_rank_is_on_the_gpu(machine, containers, other, expected):
+    machine.add_gpu()
+    machine.add_gpu()
+    machine.driver(sandbox=1)
+    code = f"""
+        from tests.gpu.sampling import Task
+        machine.use(0, GiB)
+        assert finish(read_edge()).peak_gpu_memory == GiB
+        (ranks := Task()).spawn("use({other}, 4 * GiB)", in_tree=False)
+        usage = finish(read_edge())
+        assert usage.peak_gpu_memory == {expected} and ("gVisor" in usage.reason) == {expected is None}, usage
+    """
+    run(machine, code, container=True)

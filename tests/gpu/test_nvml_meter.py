@@ -1,9 +1,11 @@
 """A task's GPU figures from samples."""
 
+import random
 import textwrap
 
 import pytest
 
+from instrument._journal.usage import rough_gpu_figures
 from instrument.gpu._energy import Energy
 from tests.gpu.nvml_fixtures import on_the_host
 from tests.gpu.nvml_standin import NOT_READY, GiB
@@ -199,6 +201,65 @@ class TestInAContainer:
         run(machine, code, container=True)
 
 
+@pytest.mark.usefixtures("containers")
+@pytest.mark.parametrize("pid", [1, 9000])
+class TestInASandbox:
+    """As under gVisor, NVML lists every process under one pid, which may also be that of one of them."""
+
+    @pytest.fixture(autouse=True)
+    def two_gpus(self, machine, pid):
+        machine.add_gpu(utilization=0.5)
+        machine.add_gpu()
+        machine.driver(sandbox=pid)
+
+    @pytest.mark.parametrize("first", ["ours", "theirs", "a stranger"])
+    def test_ranks_on_one_gpu_get_no_sum(self, machine, first):
+        code = f"""
+            if {first == "a stranger"}:
+                machine.set(0, processes={{7000: 30 * GiB}})
+            task.tick()
+            if {first != "theirs"}:
+                machine.use(0, GiB)
+                assert task.tick(3).peak_gpu_memory == GiB
+            task.spawn("use(0, 4 * GiB)", in_tree=False)
+            task.tick()
+            machine.use(0, 2 * GiB)
+            usage = task.tick(3)
+            assert (usage.peak_gpu_memory, usage.gpu_utilization) == (None, 0.5) and "gVisor" in usage.reason, usage
+        """
+        run(machine, code, container=True)
+
+    def test_ranks_on_a_gpu_each_get_their_own(self, machine):
+        code = """
+            task.spawn("use(1, 4 * GiB)", in_tree=False)
+            task.tick()
+            machine.use(0, GiB)
+            usage = task.tick(3)
+            assert (usage.peak_gpu_memory, usage.devices) == (GiB, (machine.uuid(0),)), usage
+        """
+        run(machine, code, container=True)
+
+    def test_the_launcher_of_all_ranks_gets_the_sum(self, machine):
+        code = """
+            task.spawn("use(0, 4 * GiB)")
+            task.spawn("use(0, 2 * GiB)")
+            assert task.tick(3).peak_gpu_memory == 6 * GiB
+        """
+        run(machine, code, container=True)
+
+    def test_a_rank_that_has_left_is_not_ours_while_the_driver_still_counts_it(self, machine):
+        code = """
+            task.spawn("use(0, 4 * GiB)", in_tree=False)
+            machine.use(0, GiB)
+            task.tick(3)
+            task.end_children()
+            task.forget()
+            task.tick(3)
+            assert not task.share.memory
+        """
+        run(machine, code, container=True)
+
+
 @pytest.mark.parametrize(
     ("readings", "joules"),
     [
@@ -227,6 +288,44 @@ def test_a_task_shorter_than_the_counters_step_gets_neither_nothing_nor_a_whole_
     energy.add(0, 300, 1000)
     energy.add(5_000_000, 300, 1000 + step)
     assert energy.joules() == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_task_of_110_ms_gets_its_77_joules_however_many_steps_fall_in_it(steps):
+    energy = Energy()
+    energy.add(0, 700, 1000)
+    energy.add(110_000_000, 700, 1000 + 70 * steps)
+    assert energy.joules() == pytest.approx(77)
+    assert rough_gpu_figures(0.11, None, 77, energy.counted()) == ["gpu_energy"]
+
+
+def test_the_counter_is_believed_where_power_missed_a_burst():
+    energy = Energy()
+    energy.add(0, 70, 1000)
+    energy.add(500_000_000, 70, 1280)
+    assert energy.joules() == 280
+
+
+def test_energy_that_is_not_marked_as_rough_is_within_a_tenth():
+    rng, sure = random.Random(19), 0
+    for _ in range(500):
+        start, seconds, watts = rng.random(), 10 ** rng.uniform(-2, 1), rng.uniform(50, 700)
+        energy = Energy()
+        for moment in (0, *sorted(rng.uniform(0, seconds) for _ in range(rng.randrange(20))), seconds):
+            energy.add(int(moment * 1e9), rng.choice([watts, 70]), 1 + watts * int((start + moment) * 10) / 10)
+        if not rough_gpu_figures(seconds, None, energy.joules(), energy.counted()):
+            sure += 1
+            assert energy.joules() == pytest.approx(watts * seconds, rel=0.1)
+    assert sure > 100
+
+
+def test_a_tick_may_leave_the_counter_alone_unless_there_is_no_power(machine):
+    machine.add_gpu()
+    machine.add_gpu(power=None)
+    machine.run("""
+        from instrument.gpu._probe import Probe
+        assert [reading.energy for _, reading in Probe().read(counter=False).readings] == [None, 1000]
+    """)
 
 
 def test_the_rates_for_a_tasks_ends_are_the_counters_nearest_to_them(machine):

@@ -6,11 +6,13 @@ import textwrap
 
 import pytest
 
-from tests.gpu.nvml_standin import LOST, NOT_READY, GiB
+from tests.gpu.nvml_standin import LOST, NOT_READY, PATIENT, GiB
 from tests.jobs import named
 from tests.sampler.programs import program
 
-HELPERS = '''
+HELPERS = (
+    PATIENT
+    + '''
 from tests.gpu.nvml_standin import LOST, GiB, attach
 machine = attach()
 
@@ -27,6 +29,7 @@ def on_gpu(call):
     return child
 
 '''
+)
 CONTAINER = ["unshare", "-rpf", "--mount-proc", "--kill-child"]
 
 

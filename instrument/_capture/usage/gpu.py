@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from instrument._journal.format import USAGE_PREFIX
+from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, rough_gpu_figures
 
 if TYPE_CHECKING:
     from instrument._capture.core.hot import LiveSpan
@@ -65,20 +66,25 @@ class TaskGpu:
         values = ["" if value is None else f"={value}" for value in map(os.environ.get, _VARIABLES)]
         self._aside = aside
         self._marks = _torch.allocator_marks()
-        self._edge = _edge.read_edge()
-        self.request = os.fsencode("\0".join([str(time.monotonic_ns()), *values]))
+        self._edge = _edge.read_edge(aside)
+        self._began = time.monotonic_ns()
+        self.request = os.fsencode("\0".join([str(self._began), *values]))
 
     def finish(self, span: LiveSpan, seen: Seen | None) -> dict[str, float | None]:
         """The GPU's fields of `Usage`. Called after the task's counters are read."""
         from instrument.gpu import _attribution, _edge, _meter, _torch
 
-        sampled = None
+        sampled, now = None, time.monotonic_ns()
         if seen is not None and seen.gpu is not None:
-            memory, utilization, energy, *_, reason, devices, _ = seen.gpu.at(time.monotonic())
-            sampled = _meter.GpuUsage(None if memory is None else int(memory), utilization, energy, devices, reason)
-        usage = _edge.finish(self._edge, sampled)
+            memory, utilization, energy, *_, reason, devices, counted = seen.gpu.at(now / 1e9)
+            size = None if memory is None else int(memory)
+            sampled = _meter.GpuUsage(size, utilization, energy, devices, reason, counted or 0.0)
+        usage = _edge.finish(self._edge, sampled, self._aside)
         if usage.reason not in (None, _attribution.UNUSED):
-            span.set_attribute(USAGE_PREFIX + "gpu_note", usage.reason)
+            span.set_attribute(GPU_NOTE, usage.reason)
+        seconds = (now - self._began) / 1e9
+        if rough := rough_gpu_figures(seconds, usage.gpu_utilization, usage.gpu_energy, usage.counted):
+            span.set_attribute(GPU_ROUGH, rough)
         if peak := _torch.allocator_peak(self._marks):
             span.set_attribute(USAGE_PREFIX + "peak_torch_memory", peak.size)
             span.set_attribute(USAGE_PREFIX + "peak_torch_memory_exact", peak.exact)

@@ -16,7 +16,7 @@ _FIELD_TYPES = {b"i": "int", b"d": "float", b"s": "str", b"b": "bytes", b"t": "t
 _RANGES: dict[int, tuple[float, float]] = {
     **dict.fromkeys((100, 101), (0, 100_000)),  # clocks, MHz
     **dict.fromkeys((140, 150), (-100, 250)),  # temperatures
-    **dict.fromkeys((155, 160, 164), (0, 100_000)),  # power, W
+    **dict.fromkeys((155, 157, 160, 164), (0, 100_000)),  # power, W
     **dict.fromkeys((203, 204, 206, 207), (0, 100)),  # utilization, %
     **dict.fromkeys(range(250, 254), (0, _abi.INT32_BLANK - 1)),  # frame buffer, MiB
     **dict.fromkeys(range(1001, 1009), (0, 1)),  # profiling ratios

@@ -42,7 +42,8 @@ def entity(member: int | Entity) -> tuple[int, int]:
     return choice("an entity's kind", _abi.ENTITY_KINDS, kind), number("an entity's id", entity_id)
 
 
-def field_ids(ids: Iterable[int]) -> tuple[int, ...]:
+def field_ids(ids: Iterable[int], *, grouped: bool = True) -> tuple[int, ...]:
     unique = tuple(dict.fromkeys(number("a field id", each, 1, 0xFFFF) for each in ids))
-    number("the number of fields", len(unique), 1, _abi.MAX_FIELD_IDS_PER_FIELD_GROUP)
+    # The header's maximum is the size of an array: dcgmFieldGroupCreate refuses that many.
+    number("the number of fields", len(unique), 1, _abi.MAX_FIELD_IDS_PER_FIELD_GROUP - grouped)
     return unique

@@ -192,7 +192,7 @@ class Engine:
 
     def latest(self, members: Iterable[int | Entity], field_ids: Iterable[int], *, live: bool = False) -> list[Value]:
         """Values that some client watches. If `live`, DCGM asks the driver instead, which is slower."""
-        return _groups.latest(self._connection, members, _encode.field_ids(field_ids), live=live)
+        return _groups.latest(self._connection, members, _encode.field_ids(field_ids, grouped=False), live=live)
 
     # The host engine itself
 

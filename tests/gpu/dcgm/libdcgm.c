@@ -382,6 +382,7 @@ int dcgmGroupGetAllIds(id handle, id *ids, unsigned *count) {
 
 int dcgmFieldGroupCreate(id handle, int count, unsigned short *fields, const char *name, id *made) {
     ENTER(handle);
+    if (count < 1 || count >= 128) return BADPARAM;
     for (int i = 0; i < count; i++) if (!setting("field %u", fields[i])) return BADPARAM;
     for (int i = 0; i < SLOTS; i++)
         if (field_groups[i].id && !strcmp(field_groups[i].name, name)) return DUPLICATE_KEY;

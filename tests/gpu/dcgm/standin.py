@@ -35,11 +35,12 @@ FIELDS = {
     150: ("gpu_temp", "i", " C", 61),
     155: ("power_usage", "d", " W", 312.5),
     156: ("total_energy_consumption", "i", " mJ", 9_000_500),
-    200: ("pcie_tx_throughput", "i", "KB/s", 17),
+    200: ("pcie_tx_throughput", "i", "KB/s", INT64_BLANK + 2),  # "Not supported", on every GPU.
     203: ("gpu_utilization", "i", "", 87),
     230: ("xid_errors", "i", "", 79),
     250: ("fb_total", "i", "", 81920),
     252: ("fb_used", "i", "", 1024),
+    393: ("uncorrectable_remapped_rows", "i", "", 17),
     1002: ("sm_active", "d", "", 0.75),
 }
 

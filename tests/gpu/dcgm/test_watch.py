@@ -91,7 +91,7 @@ def test_otlp_gets_host_and_dcgm_readings_in_the_conventions_units(protocol, rec
         ("hw.temperature", "gauge", "Cel"): 61,
         ("instrument.gpu.clock", "gauge", "Hz"): 1.98e9,
         ("dcgm.xid_errors", "gauge", ""): 79,
-        ("dcgm.pcie_tx_throughput", "gauge", ""): 17,
+        ("dcgm.uncorrectable_remapped_rows", "gauge", ""): 17,
     }
     assert found["hw.energy"][2][0][0] == {
         "hw.id": "GPU-000",
