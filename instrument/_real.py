@@ -13,7 +13,7 @@ from importlib import _bootstrap_external, machinery, util
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
-__all__ = ["module", "open_file", "os", "thread", "time"]
+__all__ = ["module", "open_file", "os", "thread", "thread_name", "time"]
 
 _SYSTEM = "nt" if sys.platform == "win32" else "posix"
 _PATH = f"{_SYSTEM}path"
@@ -132,6 +132,14 @@ thread: Any = module("_thread")
 # The import system's own `_io`, which nobody replaces.
 _io: ModuleType = vars(_bootstrap_external)["_io"]
 _files = {"open": _io.open}
+
+
+def thread_name() -> str:
+    """`threading.current_thread()` may be a mock, or make up a thread for each greenlet."""
+    running = getattr(sys.modules.get("threading"), "_active", {})
+    found, native = running.get(thread.get_ident()), thread.get_native_id()
+    found = found or next((each for each in running.copy().values() if each.native_id == native), None)
+    return name if isinstance(name := getattr(found, "name", None), str) else f"Thread {native}"
 
 
 def open_file(path: str, mode: str = "rb", flags: int = 0, **options: Any) -> IO[bytes]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, TypeVar, overload
@@ -14,6 +13,7 @@ from instrument import _settings
 from instrument._capture import spans
 from instrument._capture.core import hot, values
 from instrument._capture.session.current import reconsider
+from instrument._real import os
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:

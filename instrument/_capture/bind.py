@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -18,6 +17,7 @@ from instrument._capture.core.hot import put
 from instrument._capture.session.current import current_recorder, reconsider
 from instrument._capture.session.state import session
 from instrument._guard import guarded
+from instrument._real import os
 from instrument._settings import Settings, variable
 
 P = ParamSpec("P")

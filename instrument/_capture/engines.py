@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
 from instrument._capture.task import Task
 from instrument._guard import guarded
+from instrument._real import os
 
 __all__ = [
     "Carrier",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
 from instrument._guard import guarded
+from instrument._real import time
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder

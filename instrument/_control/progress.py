@@ -1,13 +1,13 @@
 """How the program asks the exporter to catch up, and hears how far it has got. Times are monotonic."""
 
 import contextlib
-import os
 from typing import NamedTuple
 
 from instrument import _settings
 from instrument._control import routes
 from instrument._control.rendezvous import Control
 from instrument._journal import layout
+from instrument._real import os
 
 
 class ExportProgress(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import stat
 import sys
 import zlib
@@ -14,6 +13,7 @@ from instrument._journal import layout
 from instrument._kernel import mounts
 from instrument._kernel import process as kernel
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 
 class Member(NamedTuple):

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from instrument import _settings
 from instrument._control.rendezvous import Control
 from instrument._journal import layout
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 OFFER_VARIABLE = "_INSTRUMENT_OFFER"
 # These are recorded with each process, or act inside it.

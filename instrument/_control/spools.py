@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 from instrument._control import rendezvous
 from instrument._journal import layout
 from instrument._kernel import mounts
+from instrument._real import os
 
 _NO_CAP = 1 << 60
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
-import time
 from typing import Any
 
 from instrument._errors import InstrumentError
 from instrument._journal.format import VERSION
 from instrument._kernel.refusals import tolerated
+from instrument._real import open_file, os, time
 
 PROGRAM, SAMPLER = "p", "s"
 BLOCK = 4096
@@ -69,7 +68,7 @@ def write_file(path: str, data: bytes, size: int = 0) -> None:
     """Replace `path` at one stroke, readable by its owner only, and padded with zeros to `size`."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open_file(temporary, "xb") as file:
             file.write(data)
             if size > len(data):
                 file.truncate(size)
@@ -90,7 +89,7 @@ def write_json(path: str, values: dict[str, Any]) -> None:
 
 def read_file(path: str, limit: int, at: int = 0) -> bytes:
     """Up to `limit` bytes of a plain file. A pipe or a device in a foreign folder must not hang a reader."""
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file:
+    with open_file(path, "rb", getattr(os, "O_NONBLOCK", 0)) as file:
         size = min(limit, os.fstat(file.fileno()).st_size - at)
         if size <= 0:
             return b""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from instrument._journal import attributes, format, layout, model
 from instrument._journal.format import BEGIN, BEGIN_HEAD, END, HEAD, SMALLEST, WHOLE
 from instrument._journal.model import NO_NOTES, Event, Link, Mark, Process, Reading, Sample, Span
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 Item = Span | Mark | Sample | Reading
 Position = tuple[int, int]

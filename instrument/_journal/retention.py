@@ -7,13 +7,12 @@ is the total. Only when that nears the cap does a writer look, delete, and corre
 
 from __future__ import annotations
 
-import os
-
 from instrument._journal import layout
 from instrument._journal.layout import BLOCK
 from instrument._kernel import cgroup, mounts
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 _TALLY, _STATE = ".tally", ".retention.json"
 # Shares of the cap: where deleting starts, and where it stops.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 
 from instrument._guard import warn_once
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._kernel.locks import locked
+from instrument._real import os
 
 _PATIENCE = 2.0
 

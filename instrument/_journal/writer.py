@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import errno
 import mmap
-import os
 import sys
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from instrument import _real
 from instrument._guard import warn_once
 from instrument._journal import format, layout
 from instrument._journal.layout import BLOCK
 from instrument._journal.retention import Retention
 from instrument._kernel import mapping, mounts
 from instrument._kernel.refusals import exists, is_gone
+from instrument._real import os, time
 
 FIRST_SEGMENT = 16 << 10
 LARGEST_SEGMENT = 1 << 20
@@ -65,7 +64,7 @@ class Writer:
         self._segment: mmap.mmap | None = None
         self._number = self._end = 0
         self._sealed = False
-        self._lock: Any = threading.RLock()
+        self._lock: Any = _real.thread.RLock()
         self._patience = _PATIENCE
         self._waiting: deque[tuple[bytes, int]] = deque()
         self._retry_at = 0

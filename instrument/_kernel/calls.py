@@ -6,14 +6,13 @@ On Linux the compiled modules use their twins in `calls.h` instead.
 from __future__ import annotations
 
 import operator
-import os
 import sys
-import time
 from math import isnan, nan
 from typing import Any
 
 from instrument._kernel import process
 from instrument._kernel.files import raise_unless_the_kernels
+from instrument._real import os, time
 
 if sys.platform != "win32":
     from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage

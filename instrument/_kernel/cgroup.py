@@ -1,10 +1,10 @@
 """The limits of a process's control group, v1 or v2, and the kernel's counts of hitting them."""
 
-import os
 from typing import NamedTuple
 
 from instrument._kernel import mounts
 from instrument._kernel.files import field, number, read
+from instrument._real import os
 
 # cgroup v1 writes "no limit" as a number near 2**63.
 _NO_LIMIT = 1 << 60

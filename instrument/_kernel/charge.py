@@ -8,7 +8,6 @@ no measure of it: it has the clean pages of mapped files, and lacks what is in t
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from instrument._kernel.files import HAS_PROC, field, kibibytes, read
 from instrument._kernel.process import PAGE, Stat
 from instrument._kernel.tmpfs import MadeFiles
 from instrument._kernel.tree import Tree
+from instrument._real import time
 
 _HUGE_PAGE = PAGE * (PAGE // 8)
 # The peak mark comes from coarser counters than the resident size.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
+
+from instrument._real import os
 
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 

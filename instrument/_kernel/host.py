@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import psutil
+
+from instrument._real import os, time
 
 # Nice is also part of `cpu_user`, and interrupts of `cpu_system`. Guest time is already in user and nice.
 _CPU_MODES = {

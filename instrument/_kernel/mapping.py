@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import functools
 import mmap
-import os
 import sys
 from typing import Any
 
 from instrument._kernel.refusals import tolerated
+from instrument._real import open_file, os
 
 _MAP_FIXED = 0x10
 _MADV_WIPEONFORK = 18
@@ -38,7 +38,7 @@ def largest_file() -> int | None:
 
 def attach(path: str) -> mmap.mmap:
     """Map the whole of a file that `create` made."""
-    with open(path, "r+b", buffering=0) as file:
+    with open_file(path, "r+b", buffering=0) as file:
         return mmap.mmap(file.fileno(), 0)
 
 

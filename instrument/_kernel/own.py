@@ -6,7 +6,6 @@ A figure that is unknown is NaN, so that the compiled code needs no Python objec
 from __future__ import annotations
 
 import errno
-import os
 import weakref
 from math import nan
 from stat import S_ISREG
@@ -16,6 +15,7 @@ from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import IoReading
 from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels
 from instrument._kernel.process import PAGE
+from instrument._real import os
 
 # ruff: noqa: F405
 _holders: weakref.WeakValueDictionary[int, ProcFile] = weakref.WeakValueDictionary()

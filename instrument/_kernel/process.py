@@ -1,13 +1,12 @@
 """One process, seen from outside."""
 
-import os
 import sys
-import time
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from instrument._kernel.files import HAS_PROC, field, kibibytes, raise_unless_the_kernels, read
+from instrument._real import os, time
 
 PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01

@@ -6,7 +6,7 @@ It has no error number, and must reach the program.
 
 from __future__ import annotations
 
-import os
+from instrument._real import os
 
 
 class tolerated:

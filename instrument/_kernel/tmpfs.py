@@ -6,16 +6,15 @@ wrote since the job began is the job's if the job has it open or mapped, or wrot
 
 from __future__ import annotations
 
-import os
 import stat
 import sys
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from instrument._kernel import mounts
 from instrument._kernel.files import HAS_PROC, field, kibibytes, read
 from instrument._kernel.refusals import tolerated
+from instrument._real import os, time
 
 _NOTICED = 2 << 20
 # A job that replaces a file with one of the same size leaves the host's total as it was.

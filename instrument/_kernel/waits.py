@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Sequence
 
 from instrument._kernel.files import HAS_PROC, read
 from instrument._kernel.process import Stat
 from instrument._kernel.refusals import tolerated
+from instrument._real import os, time
 
 # Each thread is a file to read. After a reading, wait this many times as long as it took.
 _REST, _SHORTEST_REST = 400, 0.4

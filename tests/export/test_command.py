@@ -100,6 +100,7 @@ def test_a_read_only_recording_is_sent_with_a_note(recorded, receiver, setenv, m
 
     before = sorted(layout.names_in(recorded))
     monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.setattr("instrument._real.os.open", read_only)
     setenv(receiver.environ() | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "10"})
     assert main(["export", str(recorded)]) == 0
     assert "will send the same again" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import instrument
 from instrument._journal import layout
 from instrument._journal.model import Span
 from instrument._journal.reader import Reader
+from tests.clocks import skewed
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named
 
@@ -234,14 +235,13 @@ def test_a_step_of_the_wall_clock_moves_later_spans_and_is_no_duration(job):
     before = time.time_ns()
     recording = job.record(
         """
-        real = time.time_ns
         with profile("across"):
-            time.time_ns = lambda: real() - 3600 * 10**9
+            os.environ["CLOCK_AHEAD"] = "-3600"
             time.sleep(1.1)
             with profile("after"):
                 pass
         """,
-        UNSAMPLED,
+        UNSAMPLED | skewed(job.folder, 0),
     )
     across, after = named(recording, "across"), named(recording, "after")
     assert before <= across.start_time and across.end_time <= time.time_ns()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.clocks import skewed
 from tests.missing import missing
 from tests.views.test_report import TIMED
 
@@ -97,15 +98,14 @@ def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     namespace = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if sys.platform != "linux" or subprocess.run([*namespace, "true"]).returncode:
         missing("pid namespaces are not available")
-    worker = job.script(f"""
-        true_clock = time.time_ns
-        time.time_ns = lambda: true_clock() + {skew} * 10**9
-        with monitored("task", attributes={{"instrument.engine.name": "test"}}): burn(0.01)
+    worker = job.script("""
+        with monitored("task", attributes={"instrument.engine.name": "test"}): burn(0.01)
     """)
     job.record(
         f"""
         with profile("job"):
-            subprocess.check_call([*{namespace}, sys.executable, "{worker}"], env=os.environ | instrument.environ())
+            variables = os.environ | instrument.environ() | {skewed(job.folder, skew)}
+            subprocess.check_call([*{namespace}, sys.executable, "{worker}"], env=variables)
         """,
         {"INSTRUMENT_SAMPLER": "off"},
     )

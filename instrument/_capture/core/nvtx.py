@@ -8,12 +8,13 @@ older Nsight versions never give; and its cache of names has no bound.
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import threading
 import zlib
 from types import FrameType
 from typing import Any
+
+from instrument import _real
+from instrument._real import os
 
 DOMAIN = "instrument"
 _SUSPENDS = 0x20 | 0x80 | 0x100 | 0x200  # code flags of generators, coroutines and async generators
@@ -89,12 +90,12 @@ class Domain:
         if _may_suspend():
             return self._lib.start_range(attributes, self._handle)
         self._lib.push_range(attributes, self._handle)
-        return threading.get_ident()
+        return _real.thread.get_ident()
 
     def close(self, opened: Any) -> None:
         if isinstance(opened, tuple):
             self._lib.end_range(*opened)
-        elif opened == threading.get_ident():
+        elif opened == _real.thread.get_ident():
             self._lib.pop_range(self._handle)
 
     def mark(self, name: str, cname: object = None) -> None:

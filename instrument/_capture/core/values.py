@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import itertools
 import numbers
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from instrument._guard import pass_on_if_the_programs
 from instrument._journal import format
 from instrument._journal.attributes import Scalar, Value
+from instrument._real import os
 
 _INT64 = range(-(1 << 63), 1 << 63)
 

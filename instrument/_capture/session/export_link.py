@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
-
 from instrument import _settings
 from instrument._capture.session.state import session
 from instrument._control import launch, routes
 from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
+from instrument._real import time
 
 _PATIENCE = 2.0
 

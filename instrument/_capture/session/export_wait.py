@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import sys
-import time
 
 from instrument import _settings
 from instrument._capture.session import run_folder
@@ -17,6 +15,7 @@ from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
 from instrument._guard import warn_once
 from instrument._journal import layout
+from instrument._real import os, time
 
 # How long the backend may keep us waiting at exit, the least that a request is given, and how long the exporter
 # may take over its own work, such as starting on a busy machine.

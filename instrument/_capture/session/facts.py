@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import time
 from typing import Any
 
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
+from instrument._real import os, time
 from instrument._settings import variable
 
 _MAX_TEXT = 1024

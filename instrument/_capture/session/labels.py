@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from instrument._capture.session import root_process
 from instrument._guard import warn_once
 from instrument._journal import layout
+from instrument._real import os
 from instrument._settings import Settings, variable
 
 if TYPE_CHECKING:

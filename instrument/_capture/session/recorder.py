@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import threading
-import time
 from typing import Any
 
 from opentelemetry import trace
 
+from instrument import _real
 from instrument._capture.core import context, nvtx, propagation
 from instrument._capture.core.hot import BaseRecorder
 from instrument._capture.session import facts, flush, root_process, run_folder
@@ -25,6 +23,7 @@ from instrument._journal import format, layout
 from instrument._journal.writer import Writer
 from instrument._kernel import mapping
 from instrument._kernel.refusals import tolerated
+from instrument._real import os, time
 from instrument._settings import SamplerMode, Settings
 
 _CHECK_EVERY_NS = 1_000_000_000
@@ -45,7 +44,7 @@ class Recorder(BaseRecorder):
         self.delegated: set[int] = set()
         self.nvtx: nvtx.Domain | None = None
         self._threads: dict[int, bytes] = {}
-        self._met = threading.local()
+        self._met = _real.thread._local()
         self._tracers: dict[str, tuple[object, trace.Tracer]] = {}
         self.peak_due = _PEAK_STEP
         self._unsampled_tasks = 0
@@ -188,10 +187,10 @@ class Recorder(BaseRecorder):
     # What is done now and then, on the way into a span
 
     def attend(self) -> None:
-        self.thread = ident = threading.get_ident()
+        self.thread = ident = _real.thread.get_ident()
         if not hasattr(self._met, "yes"):
             self._met.yes = True
-            name = threading.current_thread().name[:200].encode(errors="replace")
+            name = _real.thread_name()[:200].encode(errors="replace")
             self._threads[ident] = record = format.record(format.THREAD, time.monotonic_ns(), ident, name)
             self.store(record)
         if (now := time.monotonic_ns()) > self.due:

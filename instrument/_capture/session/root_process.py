@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import time
 
 from instrument._capture.session.state import session
+from instrument._real import os, time
 
 # On the command line of a worker, or fork server, that multiprocessing or joblib has spawned.
 _WORKER_MARKS = (b"\0--multiprocessing-fork\0", b"from multiprocessing.forkserver import", b".popen_loky_posix\0")

@@ -1,6 +1,5 @@
 """Which run a process belongs to, and where on this host it can write."""
 
-import os
 from collections.abc import Iterator
 
 from instrument import _settings
@@ -12,6 +11,7 @@ from instrument._guard import warn_once
 from instrument._journal import layout
 from instrument._kernel import mounts, process
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 from instrument._settings import Settings
 
 UNEXPORTED = "_INSTRUMENT_UNEXPORTED"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import time
 from typing import TYPE_CHECKING
 
 from instrument._capture.session import root_process, run_folder
@@ -14,6 +12,7 @@ from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded, warn_once
 from instrument._kernel import process
+from instrument._real import os, time
 from instrument._settings import Settings
 
 if TYPE_CHECKING:

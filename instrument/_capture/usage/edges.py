@@ -8,12 +8,11 @@ whole process, so it is folded into every open task before it is reset.
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
+from instrument import _real
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._capture.usage.overlap import Overlap
 from instrument._capture.usage.threads import Aside, Farewell, TaskThread, no_io
@@ -25,6 +24,7 @@ from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import IoReading
 from instrument._kernel.own import Own
 from instrument._kernel.tree import Descendants, Tree
+from instrument._real import os
 
 # ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
@@ -36,7 +36,7 @@ class EdgeReader:
     """The open tasks of one recorder, and the lock under which their edges are read."""
 
     def __init__(self) -> None:
-        self._lock: Any = threading.RLock()
+        self._lock: Any = _real.thread.RLock()
         self._turns, self._stuck_at, self._last_thread = 0, -1, 0
         self._abandoned: list[TaskTotals] = []
         """Tasks that ended without the lock."""
@@ -50,7 +50,7 @@ class EdgeReader:
         self._own: Own = None  # type: ignore[assignment]
         self._main: TaskThread = None  # type: ignore[assignment]
         self._tree = Tree(patience=0)
-        self._local = threading.local()
+        self._local = _real.thread._local()
         self._open: dict[TaskTotals, None] = {}
         self._innermost: TaskTotals | None = None
         self._overlap: Overlap | None = None
@@ -99,7 +99,7 @@ class EdgeReader:
         try:
             thread: TaskThread = self._local.thread
         except AttributeError:
-            ident = threading.get_native_id()
+            ident = _real.thread.get_native_id()
             thread = self._local.thread = self._main if ident == self._main.native_id else TaskThread(ident, self._ours)
             self._local.farewell = Farewell(thread)
         return thread

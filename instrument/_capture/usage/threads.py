@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-import time
-
+from instrument import _real
 from instrument._capture.usage.totals import Edge, TaskTotals
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.own import ProcFile
 from instrument._kernel.process import Io
+from instrument._real import time
 
 # ruff: noqa: F405
 # Beyond this many threads each opens its counters when it needs them, so that we never use up descriptors.
@@ -52,7 +51,7 @@ class TaskThread:
         file = self._files.get(name)
         if file is None:
             file = ProcFile(f"/proc/thread-self/{name}")
-            if threading.active_count() <= _KEEP_OPEN:
+            if _real.thread._count() < _KEEP_OPEN:
                 self._files[name] = file
         return file
 
@@ -91,7 +90,7 @@ class Farewell:
 
     def __init__(self, thread: TaskThread) -> None:
         self._thread = thread
-        self._tools = threading.get_native_id, time.thread_time  # The module's names may be gone by then.
+        self._tools = _real.thread.get_native_id, time.thread_time  # The module's names may be gone by then.
 
     def __del__(self) -> None:
         native_id, clock = self._tools
