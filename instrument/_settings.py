@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from instrument._guard import warn_once
 
 SamplerMode = Literal["shared", "per-task", "off"]
+StacksMode = Literal["on", "off", "thread"]
 
 
 class Settings(NamedTuple):
@@ -25,6 +26,9 @@ class Settings(NamedTuple):
     name: str | None = None
     tags: str = ""
     """As `INSTRUMENT_TAGS` is written, so that it travels like any other setting. `parse_tags` reads it."""
+    stacks: StacksMode = "on"
+    stack_interval: float = 0.01
+    faulthandler: bool = False
 
     @property
     def root(self) -> str:
@@ -89,6 +93,20 @@ def parse_sampler(value: object) -> SamplerMode:
     raise ValueError("expected shared, per-task or off")
 
 
+def _parse_stacks(value: object) -> StacksMode:
+    if (text := str(value).strip().lower()) == "thread":
+        return "thread"
+    if text not in _BOOLEANS:
+        raise ValueError("expected on, off or thread")
+    return "on" if _BOOLEANS[text] else "off"
+
+
+def allow_stacks(variables: Mapping[str, str]) -> bool:
+    """Whether a process that started with these may be read from outside."""
+    stacks, enabled = (variables.get(f"INSTRUMENT_{name}", "").lower() for name in ("STACKS", "ENABLED"))
+    return stacks != "thread" and _BOOLEANS.get(stacks, True) and _BOOLEANS.get(enabled, True)
+
+
 def _parse_dir(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in (path := os.fsdecode(value)) or not path:
         raise ValueError("expected a folder")
@@ -146,6 +164,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "gpu_sync": parse_bool,
     "name": parse_name,
     "tags": _tags_as_text,
+    "stacks": _parse_stacks,
+    "stack_interval": parse_interval,
+    "faulthandler": parse_bool,
 }
 
 configured: dict[str, Any] = {}

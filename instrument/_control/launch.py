@@ -15,6 +15,7 @@ from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
 from instrument._guard import Restarts, warn_once
 from instrument._journal import layout
+from instrument._kernel.files import number, read
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.tree import SAMPLER_MODULE
@@ -22,6 +23,7 @@ from instrument._kernel.tree import SAMPLER_MODULE
 # A profiler attaches through these, and has no business in our children.
 _PROFILER_VARIABLES = ("NVTX_INJECTION", "CUDA_INJECTION", "NSYS_", "QUADD_")
 _BOOT_TIME = 10.0
+_PID = "sampler.pid"
 
 
 def interpreter() -> str | None:
@@ -102,6 +104,19 @@ def route_on_its_way(control: Control) -> str | None:
     return layout.read_json(control.file("launch.json")).get("route") if is_booting(control) else None
 
 
+def sampler_pid(control: Control) -> int | None:
+    """That of the run's sampler, which may still be booting."""
+    pid = number(control.file(_PID))
+    # It may have died, and its pid be a stranger's now.
+    return pid if pid and os.fsencode(control.path) in (read(f"/proc/{pid}/cmdline") or b"").split(b"\0") else None
+
+
+def report_elected(control: Control) -> None:
+    with tolerated():
+        layout.write_file(control.file(_PID), b"%d" % os.getpid())
+    report_ready(control)
+
+
 def report_ready(control: Control) -> None:
     path = control.file("launch.json")
     layout.write_json(path, layout.read_json(path) | {"ready": True})
@@ -113,7 +128,7 @@ def _spawn(python: str, control: Control, variables: dict[str, str]) -> None:
     command = [os.path.abspath(python), "-S", "-m", SAMPLER_MODULE, control.path]
     # The sampler is the child of a go-between that exits at once, so `os.wait()` never sees it.
     if os.access("/bin/sh", os.X_OK):
-        command = ["/bin/sh", "-c", 'cd /; "$@" &', "sh", *command]
+        command = ["/bin/sh", "-c", 'cd /; "$@" & echo $! >"$0"', control.file(_PID), *command]
     else:
         code = "import os,sys; os.chdir('/'); os.fork() or os.execv(sys.argv[1], sys.argv[1:])"
         command = [command[0], "-IS", "-c", code, *command]

@@ -33,11 +33,17 @@ BEGIN, END = 0xE1, 0xE2
 ATTRIBUTES, EVENT, LINK, STATUS, RENAME, LINEAGE = range(0xE3, 0xE9)  # notes
 FIRST, FINAL, USAGE, SAMPLE = range(0xE9, 0xED)  # numbers
 PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
+STACKS = 0xF5  # a part of a compressed stream of JSON
 
 # Flags of BEGIN. MARK also applies to EVENT.
 OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
 SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
 LINK_TRACE_FLAGS, LINK_REMOTE = 0x03, 0x80  # flags of a LINK: those of its target's context
+AFRESH = 1  # flag of STACKS: its stream and its numbering begin here
+
+STACK_JOURNAL = "stacks"  # the name in the facts of a journal of stacks
+STACK_TICK = 10_000  # nanoseconds in one step of a stack's time
+LAST_STACK = -1  # in place of a share of a CPU: the thread's process ended with it here
 
 LINK_IDS = 48  # the text of a LINK: so many hex digits, of the trace's id and the span's
 MAX_NAME = 4096  # characters

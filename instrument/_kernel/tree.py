@@ -11,6 +11,8 @@ from instrument._kernel.process import NO_IO, PAGE, Io, Stat, plus
 
 SAMPLER_MODULE = "instrument._sampler"
 EXPORTER_MODULE = "instrument._export"
+STACK_READER = "instrument._stacks"
+"""What a fork of the sampler has in place of that argument."""
 WITNESS = "instrument-signal-witness"
 _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 # A proportional reading stays good until a process has changed by about this much.
@@ -77,7 +79,8 @@ def is_ours(pid: int) -> bool:
         from instrument._kernel import portable
 
         arguments = portable.arguments(pid)
-    return WITNESS in arguments or ("-S" in arguments and not {SAMPLER_MODULE, EXPORTER_MODULE}.isdisjoint(arguments))
+    modules = {SAMPLER_MODULE, EXPORTER_MODULE, STACK_READER}
+    return WITNESS in arguments or ("-S" in arguments and not modules.isdisjoint(arguments))
 
 
 def _command_line(pid: int) -> bytes:

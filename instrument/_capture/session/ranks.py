@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Mapping
 
 from instrument._capture.session import root_process
 from instrument._capture.session.root_process import RootProcess
@@ -24,12 +25,14 @@ _LAUNCHERS = re.compile(
 )
 
 
-def _first_number(*names: str) -> int | None:
-    return next((int(value) for value in map(variable, names) if value.isdecimal()), None)
+def _first_number(*names: str, of: Mapping[str, str] | None = None) -> int | None:
+    values = (variable(name) if of is None else of.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def rank() -> int | None:
-    return _first_number("RANK", *_MPI_RANKS, "SLURM_PROCID")
+def rank(variables: Mapping[str, str] | None = None) -> int | None:
+    """Of this process, or of one with these variables."""
+    return _first_number("RANK", *_MPI_RANKS, "SLURM_PROCID", of=variables)
 
 
 def slurm_task() -> int | None:

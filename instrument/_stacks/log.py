@@ -1,0 +1,189 @@
+"""A journal of stacks. It records changes only: a thread stays as it was last stated.
+
+Functions, stacks and threads get numbers as they first appear in a segment, and the records of a segment are parts
+of one compressed stream. A new segment starts both afresh, and restates each live thread.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import zlib
+from collections import defaultdict
+from typing import Any
+
+from instrument._journal import format, layout
+from instrument._journal.writer import Writer
+from instrument._stacks import origin
+from instrument._stacks.origin import Stack
+
+_HEARTBEAT_NS = 1_000_000_000
+# Past this the tables would take much memory, so they start afresh within the segment.
+_MOST_NODES = 50_000
+# A stack may be 2,000 frames deep, and a record only so large.
+_MOST_NEW_NODES = 100_000
+
+
+class Process:
+    def __init__(self, log: StackLog, facts: dict[str, Any]) -> None:
+        self.log = log
+        self.facts = facts
+        self.held: list[tuple[Stack, int]] = []
+        log.changed[self] = log.processes[self] = None
+
+    def learn(self, **facts: object) -> None:
+        if not facts.items() <= self.facts.items():
+            self.facts |= facts
+            self.log.changed[self] = None
+
+    def hold(self, largest: list[tuple[Stack, int]]) -> None:
+        """The stacks that hold most of its memory now."""
+        self.held = largest
+        self.log.changed[self] = None
+
+    def end(self) -> None:
+        self.log.processes.pop(self, None)
+
+
+class Thread:
+    def __init__(self, process: Process, ident: int, native: int, *, main: bool) -> None:
+        self.process = process
+        self.ids = ident, native, int(main)
+        self.stack: Stack = ()
+        self.share = 0
+        """The percentage of the time that it is on a CPU. 0 while it waits."""
+
+    def see(self, now: int, stack: Stack, share: int) -> None:
+        if share != self.share or stack != self.stack:
+            self.stack, self.share = stack, share
+            self.process.log.samples.append((self, now, stack, share))
+
+    def grew(self, now: int, stack: Stack, size: int) -> None:
+        self.process.log.growth.append((self, now, stack, size >> 10))
+
+    def lose(self, last_seen: int) -> None:
+        """Its process has gone, and so this stack was its last."""
+        if self.stack:
+            self.process.log.samples.append((self, last_seen, self.stack, format.LAST_STACK))
+
+
+_Entry = tuple[Thread, int, Stack, int]
+
+
+class _Tables:
+    """The numbers that have been given out, and in `new` what has yet to be written."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self.compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 6)
+        self.new: dict[str, list[Any]] = defaultdict(list)
+        self.nodes: dict[tuple[int, origin.Frame], int] = {}
+        self._functions: dict[tuple[str, str, int], int] = {}
+        self._stacks: dict[Stack, int] = {}
+        self._threads: dict[Thread, int] = {}
+        self._processes: dict[Process, int] = {}
+
+    def node(self, stack: Stack) -> int:
+        """A stack is its innermost frame and the stack of its caller. 0 is the empty one."""
+        if (node := self._stacks.get(stack)) is not None:
+            return node
+        node = 0
+        for frame in origin.without_ours(stack):
+            caller, node = node, self.nodes.get((node, frame), 0)
+            if not node:
+                node = self.nodes[caller, frame] = len(self.nodes) + 1
+                self.new["nodes"] += node - caller, self._function(frame), frame[2] - frame[3]
+        if len(self._stacks) > 2000:
+            self._stacks.clear()
+        self._stacks[stack] = node
+        return node
+
+    def _function(self, frame: origin.Frame) -> int:
+        name, file, _, first_line = frame
+        if (number := self._functions.get(key := (name, file, first_line))) is None:
+            number = self._functions[key] = len(self._functions)
+            shown = file if origin.library(file) else file.removeprefix(self._directory)
+            self.new["functions"].append((name, shown, first_line))
+        return number
+
+    def process(self, process: Process) -> int:
+        number = self._processes.setdefault(process, len(self._processes))
+        held = [(self.node(stack), size >> 10) for stack, size in process.held]
+        self.new["processes"].append((number, process.facts | {"held": held}))
+        return number
+
+    def entries(self, key: str, entries: list[_Entry], now: int) -> None:
+        at = now // format.STACK_TICK
+        for thread, moment, stack, value in entries:
+            if (number := self._threads.get(thread)) is None:
+                number = self._threads[thread] = len(self._threads)
+                owner = self._processes.get(thread.process)
+                self.new["threads"].append((self.process(thread.process) if owner is None else owner, *thread.ids))
+            node = self.node(stack) if len(self.new.get("nodes", ())) < 3 * _MOST_NEW_NODES else 0
+            self.new[key] += number, moment // format.STACK_TICK - at, node, value
+            at = moment // format.STACK_TICK
+
+
+class StackLog:
+    ended = 0
+
+    def __init__(self, folder: str, max_size: int, identity: dict[str, Any], directory: str | None) -> None:
+        """The user's files are named relative to `directory`."""
+        self.processes: dict[Process, None] = {}
+        self.changed: dict[Process, None] = {}
+        self.samples: list[_Entry] = []
+        self.growth: list[_Entry] = []
+        self._folder = folder
+        self._identity = identity | {"name": format.STACK_JOURNAL}
+        self._directory = os.path.join(directory, "") if directory and directory != os.sep else ""
+        self._writer = Writer(folder, layout.new_journal(layout.SAMPLER), self, max_size)
+        self._tables: _Tables | None = None
+        self._written: dict[Thread, tuple[Stack, int]] = {}
+        self._written_at = self._checked_at = 0
+
+    def restate(self) -> bytes:
+        self._tables = None
+        return format.facts(format.PROCESS, time.monotonic_ns(), 0, self._identity)
+
+    def flush(self, now: int) -> None:
+        """Record what has changed. Every other thread is then known to have stayed as it was until `now`."""
+        if not (self.samples or self.growth or self.changed) and (
+            not self._written or now - self._written_at < _HEARTBEAT_NS
+        ):
+            return
+        # A deleted run is for the program to start again.
+        if os.path.isdir(self._folder):
+            if self._writer.mapped and now - self._checked_at > _HEARTBEAT_NS:
+                self._checked_at = now
+                self._writer.check()
+            self._store(now)
+        for thread, _, stack, share in self.samples:
+            if stack and share != format.LAST_STACK:
+                self._written[thread] = stack, share
+            else:
+                self._written.pop(thread, None)
+        self.samples, self.growth, self.changed, self._written_at = [], [], {}, now
+
+    def _store(self, now: int) -> None:
+        if self._tables is not None and len(self._tables.nodes) < _MOST_NODES:
+            try:
+                self._writer.write(self._record(self._tables, now))
+                return
+            except ValueError:
+                pass  # The segment is full.
+        tables = _Tables(self._directory)
+        self.changed |= self.processes
+        restated = [(thread, self._written_at, *state) for thread, state in self._written.items()]
+        self._writer.append(self._record(tables, now, restated))
+        self._tables = tables
+
+    def _record(self, tables: _Tables, now: int, restated: list[_Entry] | None = None) -> bytes:
+        for process in self.changed:
+            tables.process(process)
+        tables.entries("samples", (restated or []) + self.samples, now)
+        tables.entries("growth", self.growth, now)
+        text = json.dumps(tables.new, separators=(",", ":")).encode()
+        tables.new.clear()
+        payload = tables.compressor.compress(text) + tables.compressor.flush(zlib.Z_SYNC_FLUSH)
+        return format.record(format.STACKS, now, 0, payload, 0 if restated is None else format.AFRESH)

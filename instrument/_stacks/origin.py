@@ -1,0 +1,60 @@
+"""Whose code a file holds: the user's, a library's or ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+
+Frame = tuple[str, str, int, int]
+"""A function's name, its file, the line that is running, and the function's first line."""
+Stack = tuple[Frame, ...]
+"""Outermost first."""
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
+_STANDARD = re.compile(r"(?:.*/lib(?:64)?/(?:python|pypy)3\.\d+t?/|.*/Lib/|<frozen )([^/.>]+)")
+_COMMAND = re.compile(r"(?:.*/)?bin/([^/.]+)$")
+_TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>")
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# What these call is the program's. What the rest of our code calls is our own work.
+_WRAPPERS = tuple(_OURS + name for name in ("_capture" + os.sep + "decorators", "_capture" + os.sep + "bind", "integ"))
+
+
+@functools.lru_cache(maxsize=8192)
+def library(file: str) -> str | None:
+    """The package or standard module that a file belongs to, "" for generated code, or None for the user's own."""
+    path = file.replace("\\", "/")
+    if found := _INSTALLED.match(path) or _STANDARD.match(path) or _COMMAND.match(path):
+        return found[1]
+    return "" if not file or (file.startswith("<") and not file.startswith(_TYPED)) else None
+
+
+def starts_worker(frame: Frame) -> bool:
+    """The frames outside this one are those that a worker inherited, or that started it."""
+    return frame[0] in ("_bootstrap", "spawn_main", "_main") and library(frame[1]) == "multiprocessing"
+
+
+def own_frame(stack: Sequence[Frame]) -> int | None:
+    """The index of the innermost frame that is the user's."""
+    # Under `python -c` the program itself is "<string>". Otherwise that is code that a library generated.
+    typed = bool(stack) and stack[0][1] == "<string>"
+    for index in range(len(stack) - 1, -1, -1):
+        if library(file := stack[index][1]) is None or (typed and file == "<string>"):
+            return index
+    return None
+
+
+def without_ours(stack: Stack) -> Stack:
+    """Our frames are left out, with the library calls that they made for their own sake."""
+    kept: list[Frame] = []
+    ours_from = None
+    for frame in stack:
+        if frame[1].startswith(_OURS):
+            if ours_from is None and not frame[1].startswith(_WRAPPERS):
+                ours_from = len(kept)
+        else:
+            kept.append(frame)
+            if ours_from is not None and library(frame[1]) is None:
+                ours_from = None
+    return tuple(kept[:ours_from])

@@ -1,0 +1,51 @@
+"""Holds stack sampling to a share of one core, by sampling less often when samples are dear."""
+
+from __future__ import annotations
+
+import time
+
+_DEFAULT_INTERVAL, _SHORTEST_INTERVAL, _LONGEST_SLOWED = 0.01, 0.0005, 1.0
+_MOST = 0.5
+# CPU seconds that can be saved up, so that a short job or a burst is sampled at the full rate.
+_SAVINGS = 0.02
+
+
+class Allowance:
+    """CPU time that is earned as a share of the time that passes."""
+
+    def __init__(self) -> None:
+        self._credit, self._at = _SAVINGS, time.monotonic()
+
+    def spend(self, seconds: float) -> None:
+        self._credit -= seconds
+
+    def is_open(self, share: float) -> bool:
+        earlier, self._at = self._at, time.monotonic()
+        self._credit = min(_SAVINGS, self._credit + (self._at - earlier) * share)
+        return self._credit > 0
+
+
+class Pace:
+    def __init__(self, wanted: float) -> None:
+        self.wanted = wanted
+        self.interval = max(wanted, _SHORTEST_INTERVAL)
+        self.samples = 0
+        """Taken since the last `settle`."""
+        self._allowance, self._cpu, self._cost = Allowance(), time.thread_time(), 0.0
+
+    def excuse(self, seconds: float) -> None:
+        """This thread used that much CPU for something else."""
+        self._cpu += seconds
+
+    def settle(self, share: float) -> None:
+        """Set `interval`. `share` is for the default interval: whoever asks for a shorter one gets more."""
+        if not self.samples:
+            return
+        wanted = max(self.wanted, _SHORTEST_INTERVAL)
+        share = min(_MOST, share * max(1.0, _DEFAULT_INTERVAL / wanted))
+        earlier, self._cpu = self._cpu, time.thread_time()
+        self._allowance.spend(self._cpu - earlier)
+        self._cost += ((self._cpu - earlier) / self.samples - self._cost) / 2
+        # A little slower than it can afford, so that the debt is paid off.
+        slowed = 0.0 if self._allowance.is_open(share) else min(_LONGEST_SLOWED, 1.25 * self._cost / share)
+        self.interval, self.samples = max(wanted, slowed), 0
