@@ -15,10 +15,12 @@ from instrument._journal.model import State
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import exists, tolerated
 
-_OF_A_JOURNAL = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?")
+_OF_A_JOURNAL = re.compile(
+    r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|stop|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?"
+)
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
-    r"|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
+    r"|exit\.\w+\.json|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
 )
 # A run with no journal may be just starting.
 _STARTING = 60

@@ -20,6 +20,7 @@ from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.exporter import Exporters
 from instrument._sampler.gpu import GpuChild
+from instrument._sampler.heartbeat import Heartbeat
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
 from instrument._sampler.watched import Watched
@@ -79,6 +80,7 @@ class Sampler:
         self._exporters = Exporters(control)
         self._exit_timeout = 0.0
         self._budget = Budget()
+        self._heartbeat = Heartbeat()
         self._chores_at = self._copied_at = 0.0
         self.listen()
 
@@ -151,6 +153,10 @@ class Sampler:
                         series.append(self._sample(watched, log))
             with guarded("sampling the host"):
                 series.append(self._sample_host(log))
+            with guarded("recording a heartbeat"):
+                self._heartbeat.beat(self._watched.values(), log)
+                if self._heartbeat.urgent and self._spool is not None:
+                    self._spool.copy()
         # After the samples, which have just seen most processes alive.
         self._bury_the_dead()
         self._budget.settle()
@@ -162,7 +168,7 @@ class Sampler:
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
         now = time.monotonic()
         waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
-        return max(0.0, min(_LONGEST_NAP, idle, *waits))
+        return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, *waits))
 
     def _sample(self, watched: Watched, log: Log) -> _Series:
         requests = watched.board.requests()
@@ -209,6 +215,7 @@ class Sampler:
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
+        self._heartbeat.forget(watched.member)
         with guarded("recording a process's end"), contextlib.suppress(OSError):
             # Drained first: whoever sees the death must also see every span that ended before it.
             if self._spool is not None:

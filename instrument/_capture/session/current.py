@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.core import hot, primitives
-from instrument._capture.session import root_process
+from instrument._capture.session import ending, root_process
 from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._settings import Settings
@@ -70,6 +70,7 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
         recorder.edges.resets = False  # The peak mark is the process's, and a task of another run may be using it.
     session.recorders.append(recorder)
     recorder.begin(sampled)
+    recorder.learn(**ending.facts(watched=recorder.sampled and recorder.control is not None))
     session.recorder = recorder
     for idle in [each for each in session.recorders[:-_MOST_RUNS] if not each.open]:
         idle.leave()
@@ -102,9 +103,10 @@ def _before_fork() -> None:
     session.lock.acquire(timeout=10)
     if session.recorders:
         session.recorders[-1].edges.forks += 1
-    else:
-        with guarded("preparing for a fork"):
+    with guarded("preparing for a fork"):
+        if not session.recorders:
             root_process.find()
+        ending.before_fork()
 
 
 def _after_fork_in_parent() -> None:

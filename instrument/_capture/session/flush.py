@@ -8,15 +8,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
-import os
-import time
 from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.core import context
-from instrument._capture.session import root_process
+from instrument._capture.session import ending, root_process
 from instrument._capture.session.state import session
 from instrument._guard import guarded
+from instrument._real import os, time
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
@@ -48,6 +47,7 @@ def flush(timeout: float | None = None) -> bool:
 def finish() -> None:
     """Note that the process is ending in good order, and wait a little for export. Safe to call twice."""
     with guarded("finishing the recording"), contextlib.suppress(KeyboardInterrupt):
+        ending.note_exit_for_workers()
         if session.recorders or _may_have_exporting_workers():
             deadline = time.monotonic() + _settings.current().exit_timeout
             if not session.recorders:
@@ -104,7 +104,7 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     recorder.writer.warn_if_deleted()
     mark = process.status(os.getpid()).peak if process.proc_is_ours() else None
     peak = max(recorder.edges.process_peak, mark - recorder.writer.mapped if mark else 0)
-    recorder.learn(exited=True, peak_memory=peak or None)
+    recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)
     recorder.follow_export_variables()

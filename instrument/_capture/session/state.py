@@ -33,6 +33,8 @@ class Session(Switch):
         """By the `dir` and `run_id` settings. Remembered, so that a change of directory does not start a new run."""
         self.unexported: set[str] = set()
         """Folders whose runs are never exported, such as that of `testing.capture()`."""
+        self.stoppers: dict[str, int] = {}
+        """The modules of multiprocessing that note each worker that they stop, and the pid that made them do so."""
         self.monitors: dict[ResourceMonitor, Recorder] = {}
 
         # A worker that runs another process's calls.

@@ -1,0 +1,134 @@
+"""Records, as the job runs, what a reader will need should the sampler be killed along with it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+from instrument._control import board
+from instrument._control.rendezvous import Member
+from instrument._journal import format, heartbeat, layout
+from instrument._journal.heartbeat import Beat, CgroupUse
+from instrument._kernel import cgroup, headroom
+from instrument._kernel.refusals import tolerated
+from instrument._sampler.log import Log
+from instrument._sampler.watched import Watched
+
+_EVERY, _IF_SPOOLED = 1.0, 3.0
+_KEPT = 60
+# Between beats a cgroup's use is recorded when it has moved by this share of its limit.
+_STEP = 0.02
+# Bytes a second. The nearer the limit, the sooner we look again, so that a fast allocation is seen before the kill.
+_FASTEST_GROWTH, _SHORTEST_NAP = 4e9, 0.02
+_NEAR = 0.85
+
+
+class _Group:
+    def __init__(self, folder: str, limit: int) -> None:
+        self.number = heartbeat.cgroup_number(folder)
+        self.limit = limit
+        self.limiting = headroom.limiting_folder(folder, limit)
+        self.recent: deque[CgroupUse] = deque(maxlen=_KEPT)
+
+
+class Heartbeat:
+    def __init__(self) -> None:
+        self.nap = _EVERY
+        """The longest that the sampler may sleep now."""
+        self.urgent = False
+        """What was just recorded may be the last, and should not wait in a spool."""
+        self._groups: dict[str, _Group] = {}
+        self._beats: dict[str, deque[Beat]] = {}
+        self._due = self._look_at = 0.0
+        self._file_clock: float | None = None
+        # An ignored signal stays pending while it is blocked.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def beat(self, everyone: Collection[Watched], log: Log) -> None:
+        now = time.monotonic()
+        self.urgent = terminated = signal.SIGTERM in signal.sigpending()
+        if terminated:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # This discards it.
+        due = terminated or now >= self._due
+        beating = everyone if due else list(filter(self._has_news, everyone))
+        if due:
+            self._due = now + _EVERY - 0.05
+        kills = {folder: cgroup.oom_kills(folder) for folder in {_cgroup_of(each.member) for each in beating}}
+        records = [self._beat(each, kills[_cgroup_of(each.member)], terminated, log) for each in beating]
+        if beating or now >= self._look_at:
+            records += self._look_at_groups(bool(beating), log)
+            self._look_at = now + min(self.nap, 0.1) * 0.8
+        for record in filter(None, records):
+            log.write(record)
+
+    def _has_news(self, watched: Watched) -> bool:
+        """It is new to us, or has grown by half since its last beat."""
+        if (recent := self._beats.get(watched.member.journal)) is None:
+            return True
+        return bool(recent) and _memory(watched) > 1.5 * (recent[-1].memory or 0)
+
+    def _beat(self, watched: Watched, oom_kills: int | None, terminated: bool, log: Log) -> bytes:
+        member, recent = watched.member, self._beats.setdefault(watched.member.journal, deque(maxlen=_KEPT))
+        if time.monotonic_ns() - watched.alive_at > 200_000_000 and watched.state() is None:
+            return b""
+        if self._file_clock is None:
+            self._file_clock = _file_clock(member.folder)
+        if (folder := _cgroup_of(member)) and folder not in self._groups and member.facts.get("memory_limit"):
+            self._groups[folder] = _Group(folder, member.facts["memory_limit"])
+        beat = Beat(
+            watched.alive_at + log.wall_offset,
+            _memory(watched) or None,
+            oom_kills,
+            _EVERY if member.local == member.folder else _IF_SPOOLED,
+            self._file_clock,
+            signal.SIGTERM.value if terminated else None,
+        )
+        recent.append(beat)
+        return format.numbers(heartbeat.HEARTBEAT, watched.alive_at, layout.journal_number(member.journal), beat[1:])
+
+    def _look_at_groups(self, beating: bool, log: Log) -> list[bytes]:
+        records, self.nap = [], _EVERY
+        uses = {folder: headroom.unreclaimable(folder) for folder in {g.limiting for g in self._groups.values()}}
+        for group in self._groups.values():
+            if (used := uses[group.limiting]) is None:
+                continue
+            self.nap = min(self.nap, max(_SHORTEST_NAP, (group.limit - used) / _FASTEST_GROWTH))
+            last = (group.recent[-1].used or 0) if group.recent else 0
+            if beating or abs(used - last) > group.limit * _STEP:
+                now = time.monotonic_ns()
+                self.urgent |= used > group.limit * _NEAR and used - last > group.limit * _STEP
+                group.recent.append(CgroupUse(now + log.wall_offset, used, group.limit))
+                records.append(format.numbers(heartbeat.CGROUP, now, group.number, (used, group.limit)))
+        return records
+
+    def forget(self, member: Member) -> dict[str, Any]:
+        """The last records of a process that has ended, for the file about its death."""
+        group = self._groups.get(_cgroup_of(member) or "")
+        return {
+            "memory_cgroup": _cgroup_of(member),
+            "beats": list(self._beats.pop(member.journal, ())),
+            "cgroup": list(group.recent) if group else [],
+        }
+
+
+def _memory(watched: Watched) -> int:
+    return 0 if watched.board.flag(board.DESCENDANTS_ONLY) else watched.resident
+
+
+def _cgroup_of(member: Member) -> str | None:
+    folder: str | None = member.facts.get("memory_cgroup")
+    return folder
+
+
+def _file_clock(folder: str) -> float:
+    """A reader on another host is likelier to agree with the file server's clock than with a clock that is off."""
+    probe, ahead = os.path.join(folder, f"{os.urandom(4).hex()}.tmp"), 0.0
+    with tolerated():
+        layout.write_file(probe, b"")
+        ahead = os.stat(probe).st_mtime - time.time()
+    layout.remove(probe)
+    return ahead
