@@ -1,16 +1,19 @@
 """Which file system a folder is on."""
 
 import functools
-import os
 import re
 import sys
 from typing import NamedTuple
 
 from instrument._kernel.files import read
+from instrument._real import os
 
 # Local, and written in place. A network mount can stall a store into a mapping, and a copy-on-write file
 # system (btrfs, ZFS) needs new blocks for it even after preallocation: on a full disk that is SIGBUS.
 _SAFE_TO_MAP = frozenset({"ext2", "ext3", "ext4", "xfs", "tmpfs", "ramfs", "rootfs", "overlay"})
+# The local disks of macOS and Windows, where a store goes to the cache and a full disk fails only its writing out.
+_SAFE_TO_MAP |= {"apfs", "hfs", "ntfs"}
+_MACOS_DATA = "/System/Volumes/Data"
 _IN_MEMORY = frozenset({"tmpfs", "ramfs", "rootfs"})
 _LEFT_FREE = 32 << 20
 
@@ -27,6 +30,12 @@ def _unescape(text: str) -> str:
 
 
 def table() -> list[Mount]:
+    if sys.platform != "linux":
+        from instrument._kernel import portable
+
+        # macOS shows the folders of its data volume at the root as well.
+        mounts = ((point.removeprefix(_MACOS_DATA) or "/", kind.lower()) for point, kind in portable.mounts())
+        return [Mount("/", point, kind, ()) for point, kind in mounts]
     return _parse(read("/proc/self/mountinfo") or b"")
 
 
@@ -42,10 +51,11 @@ def _parse(text: bytes) -> list[Mount]:
 
 def file_system(path: str) -> str | None:
     """The type of the file system that holds `path`, which need not exist yet."""
-    inside = os.path.realpath(path) + "/"
+    inside = os.path.normcase(os.path.realpath(path)) + os.sep
+    inside = inside.removeprefix(_MACOS_DATA) if sys.platform == "darwin" else inside
     kind, longest = None, 0
     for mount in table():
-        prefix = mount.point.rstrip("/") + "/"
+        prefix = os.path.normcase(mount.point).rstrip(os.sep) + os.sep
         if inside.startswith(prefix) and len(prefix) >= longest:
             kind, longest = mount.kind, len(prefix)
     return kind
@@ -53,7 +63,8 @@ def file_system(path: str) -> str | None:
 
 def safe_to_map(path: str) -> bool:
     kind = file_system(path)
-    return kind is None or kind in _SAFE_TO_MAP
+    # In a chroot Linux may list no mount at all, and then there is nowhere better to go.
+    return kind in _SAFE_TO_MAP or (kind is None and sys.platform == "linux")
 
 
 def in_memory(path: str) -> bool:

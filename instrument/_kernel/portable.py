@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import TYPE_CHECKING
 
 import psutil
@@ -51,6 +52,19 @@ def children(pid: int) -> list[int]:
 def arguments(pid: int) -> list[str]:
     with _refused:
         return psutil.Process(pid).cmdline()
+    return []
+
+
+def own_environment() -> dict[str, str]:
+    with _refused:
+        return psutil.Process().environ()
+    return {}
+
+
+def mounts() -> list[tuple[str, str]]:
+    """Each mount point and its type of file system. Windows would wait for a network drive, so those are left out."""
+    with _refused:
+        return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=sys.platform != "win32")]
     return []
 
 

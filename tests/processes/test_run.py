@@ -48,6 +48,39 @@ def test_a_command_inherits_the_same_descriptors_and_signal_state(job, enabled):
     assert job.dir.exists() == (enabled == "1")
 
 
+@pytest.mark.parametrize("enabled", ["1", "0"])
+def test_a_command_ignores_the_signals_that_its_caller_does(job, enabled):
+    def ignored(*prefix):
+        around = ["bash", "-c", 'trap "" PIPE XFSZ INT USR1; env --ignore-signal=CHLD "$@"; exit', "bash", *prefix]
+        return job.command([*around, "grep", "^SigIgn", "/proc/self/status"], {"INSTRUMENT_ENABLED": enabled}).stdout
+
+    assert ignored(*RUN, "-q", "--") == ignored()
+
+
+@pytest.mark.parametrize("enabled", ["1", "0"])
+@pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "POSIX"}, {}])
+def test_a_command_gets_its_callers_variables(job, enabled, locale):
+    given = dict.fromkeys(("LANG", "LC_ALL", "LC_CTYPE")) | locale | {"odd.name": "\udcff=\n", "EMPTY": ""}
+
+    def variables(*prefix):
+        done = job.command([*prefix, "env", "-0"], given | {"INSTRUMENT_ENABLED": enabled}, errors="surrogateescape")
+        return {each for each in done.stdout.split("\0") if not each.startswith(("INSTRUMENT_", "TRACEPARENT="))}
+
+    assert variables(*RUN, "-q", "--") == variables()
+
+
+@pytest.mark.parametrize("enabled", ["1", "0"])
+def test_a_script_with_no_interpreter_line_runs_as_under_env(job, enabled):
+    for name, text in (("plain", 'echo "$0" "$@"; exit 3'), ("broken", "#!/no/such/interpreter")):
+        (job.folder / name).write_text(text)
+        (job.folder / name).chmod(0o755)
+    variables = {"INSTRUMENT_ENABLED": enabled, "PATH": f"{job.folder}:{os.environ['PATH']}"}
+    for command in ("./plain", "plain"):
+        expected = job.command(["env", command, "a b"], variables, status=3).stdout
+        assert job.cli("run", "-q", command, "a b", env=variables, status=3).stdout == expected
+    assert "cannot run './broken'" in job.cli("run", "./broken", env=variables, status=2).stderr
+
+
 @pytest.mark.parametrize(
     "arguments",
     [[], ["-m"], ["missing.py"], ["job.sh"], ["--", "no-such-command"], ["--", "./data"], ["--interval", "0", "data"]],

@@ -13,7 +13,7 @@ from instrument import _settings
 from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
-from instrument._cli.run import supervisor
+from instrument._cli.run import caller, supervisor
 from instrument._cli.run.task import Ending, Job
 from instrument._errors import InstrumentError
 from instrument._guard import guarded
@@ -90,11 +90,11 @@ def _run(name: str, command: list[str]) -> Ending:
         raise OSError(number, os.strerror(number))
     # With nothing to record, only a container's first process still has work to do.
     if not _settings.current().enabled and os.getpid() != 1 and sys.platform != "win32":
-        supervisor.become(command)
+        caller.become(command, caller.environment(), caller.ignored_signals())
     session.is_wrapper = True
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            ending = init.run(command, os.environ | task.environ())
+            ending = init.run(command, caller.environment() | task.environ())
             task.ended(ending)
         flush.finish()
     return ending

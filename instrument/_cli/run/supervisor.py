@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
+from instrument._cli.run import caller
 from instrument._cli.run.task import Ending
 from instrument._kernel import process
 from instrument._kernel.tree import WITNESS
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
-# Python ignores these, and a command would inherit that.
-_RESTORED = [getattr(signal, name) for name in ("SIGPIPE", "SIGXFSZ") if hasattr(signal, name)]
 # Slurm and systemd signal a job's processes one by one.
 _STAGGER = 0.05
 
@@ -73,8 +72,8 @@ class Supervisor:
             self._handler = signal.signal(signal.SIGINT, lambda number, frame: None)
             return self
         # What was ignored, as under `nohup`, stays ignored for the command.
-        numbers = (getattr(signal, name) for name in _FORWARDED)
-        self._numbers: set[int] = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+        self._ignored = caller.ignored_signals()
+        self._numbers: set[int] = {getattr(signal, name) for name in _FORWARDED} - self._ignored
         # Some systems discard a signal that has no handler, even while it is blocked.
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         self._witness = Witness(self._numbers)
@@ -91,9 +90,11 @@ class Supervisor:
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Ending:
         if sys.platform == "win32":
-            return Ending(subprocess.call(command, env=variables))
+            # Windows itself would find only an .exe. Descriptors that we inherited are the command's too.
+            found = [shutil.which(command[0]) or command[0], *command[1:]]
+            return Ending(subprocess.call(found, env=variables, close_fds=False))
         self._witness.ask()  # What it has had so far, the command has not.
-        pid = os.posix_spawnp(command[0], list(command), variables, setsigmask=self._mask, setsigdef=_RESTORED)
+        pid = caller.start(command, variables, self._ignored, self._mask)
         while (ending := _reap(pid)) is None:
             if (number := signal.sigwait({signal.SIGCHLD, *self._numbers})) != signal.SIGCHLD:
                 self._forward({number}, pid)
@@ -128,15 +129,11 @@ def _reap(pid: int) -> Ending | None:
     return None
 
 
-def become(command: Sequence[str]) -> NoReturn:
-    for number in _RESTORED:
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(command[0], list(command))
-
-
 def exit_like(status: int) -> int:
     """Die of the same signal, so that whoever started us sees what they would have seen."""
-    if status < 0 and sys.platform != "win32":
+    if sys.platform == "win32":
+        return status - (status >> 31 << 32)  # That of a crash has its top bit set, and Python takes it signed.
+    if status < 0:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The core worth having is the command's.
