@@ -8,7 +8,7 @@ import time
 from typing import Literal, NamedTuple
 
 from instrument._journal import layout, reader
-from instrument._journal.model import State
+from instrument._recording import status
 from instrument._recording.journal import journals
 
 RunStatus = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
@@ -37,16 +37,15 @@ def describe(folder: str) -> Entry:
         programs = []
     if not programs:
         return Entry(os.path.basename(folder), folder, None, "unreadable", None, None, 0, size)
-    states = {journal.process.state for journal in programs}
-    killed = any(each.process.state == "dead" and each.open and not each.incomplete for each in programs)
+    outcome = status.judge(folder, programs)
     first = min((journal.process for journal in programs), key=lambda process: process.start_time or 1 << 63)
     start = first.start_time
-    end = time.time_ns() if "running" in states else max(max(j.last_time, j.liveness.time) for j in programs)
+    end = time.time_ns() if outcome.status == "running" else max(map(status.last_seen, programs))
     return Entry(
         os.path.basename(folder),
         folder,
         first.name,
-        _status(states, killed, {journal.facts.ending for journal in programs}),
+        outcome.status,
         start and start / 1e9,
         start and max(0, end - start) / 1e9,
         len(programs),
@@ -54,16 +53,7 @@ def describe(folder: str) -> Entry:
     )
 
 
-def _status(states: set[State], killed: bool, endings: set[str | None]) -> RunStatus:
-    """`endings` are what `instrument run` saw of its command."""
-    if "running" in states:
-        return "running"
-    if killed or "killed" in endings:
-        return "killed"
-    if "failed" in endings:
-        return "failed"
-    return "unknown" if states == {"unknown"} else "finished"
-
-
 def is_running(folder: str) -> bool:
-    return any(journal.judge() == "running" for journal in journals(folder, layout.PROGRAM))
+    states = {journal.judge() for journal in journals(folder, layout.PROGRAM)}
+    # Only their heartbeats tell of processes that are elsewhere.
+    return "running" in states or ("unknown" in states and describe(folder).status == "running")

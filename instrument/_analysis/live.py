@@ -66,7 +66,7 @@ class Live:
         process, recent, now = journal.process, self._samples[journal.name], time.time_ns()
         cores = memory = gpu_memory = busy = None
         # Another host's clock may differ, so only our own samples can be told to be stale.
-        age = now - recent[-1].time if recent and process.state == "running" else 0
+        age = now - recent[-1].time if recent and process.state == "running" and journal.liveness.certain else 0
         # The sampler's budget can leave a large tree alone for a long while.
         if recent and age < _FRESH_NS * (30 if recent[-1].children else 1):
             memory, cores = recent[-1].memory, cores_between(recent[0], recent[-1])

@@ -52,6 +52,25 @@ class Facts:
     """It is `instrument run`, whose own memory is not the job's."""
     ending: str | None = None
     """How the command of `instrument run` ended, if not well."""
+    failure: dict[str, object] | None = None
+    """The `type`, `message` and `stacktrace` of the uncaught exception that ended it."""
+    limit_exceeded: str | None = None
+    """In words, the user's limit for which it is being killed."""
+    time_limit_at: int | None = None
+    """When the scheduler will end the job, in seconds since the epoch."""
+    watched: bool | None = None
+    """It asked for a sampler, so it has a heartbeat."""
+    root_pid: int | None = None
+    """With `root_start`, the program that forked or spawned it, or its parent."""
+    root_start: int | None = None
+    root_notes_exit: bool | None = None
+    """That program leaves a note as it exits, even if it records nothing."""
+    notes_stops: bool | None = None
+    """It leaves a note for each multiprocessing worker that it stops."""
+    lifetime: str | None = None
+    """How a worker's shutdown shows: `noted` by its parent, that except at exit (`daemon`), or `announced`."""
+    stopping: bool | None = None
+    """The announcement of a worker that is being shut down."""
     shift: int = 0
     """Not recorded: the nanoseconds that were added to its times, because they were impossible as they stood."""
 
@@ -299,7 +318,7 @@ class Span:
     @property
     def killed(self) -> bool:
         """Its process died with it open. For the task of `instrument run`, a signal ended the command."""
-        return self._notes.status == 2 and self.error_type in ("killed", "oom_killed")
+        return self._notes.status == 2 and self.error_type in ("killed", "oom_killed", "limit_exceeded")
 
     @property
     def ended(self) -> bool:

@@ -9,7 +9,8 @@ from instrument._journal.liveness import Liveness, judge
 from instrument._journal.model import State, facts_of
 from instrument._journal.reader import Item, Reader
 from instrument._kernel.refusals import exists
-from instrument._recording import clocks
+from instrument._real import time
+from instrument._recording import clocks, inference
 
 
 class Journal(Reader):
@@ -20,6 +21,7 @@ class Journal(Reader):
         self.segments = segments
         self.is_program = name.startswith(layout.PROGRAM)
         self.liveness = Liveness("unknown")
+        self.heartbeats = inference.Heartbeats(folder)
         self.facts = facts_of(self.process)
         if segments:
             self.peek(segments[-1])
@@ -29,7 +31,7 @@ class Journal(Reader):
             self.process.start_time -= self.clock_ahead
 
     def judge(self) -> State:
-        """Whether the process is alive now. Only reading tells an orderly exit from a death."""
+        """Whether the process is alive now, if it is on this host. Only reading tells the rest."""
         self.liveness = judge(self.folder, self.process)
         return self.liveness.state
 
@@ -44,6 +46,7 @@ class Journal(Reader):
 
         `wanted` picks segments by number, and the latest is always read. `alive` spares the check on the process.
         """
+        began = time.time_ns()
         # In this order, or a span that ended just before its process died would pass for killed.
         self.liveness = Liveness("running") if alive else judge(self.folder, self.process)
         self._find_new_segments()
@@ -51,7 +54,13 @@ class Journal(Reader):
             self.liveness = Liveness("dead")
             self.open.clear()
         yield from self.read_segments([*filter(wanted, self.segments[:-1]), *self.segments[-1:]], progress)
+        self.conclude(began)
+
+    def conclude(self, began: int) -> None:
+        """Set `process.state` after a reading that began at this time, with `liveness` as it was judged then."""
         exited = self.facts.exited and self.liveness.state != "running"
+        if self.is_program and self.segments and not exited:
+            self.liveness = inference.infer(self, self.liveness, began, self.heartbeats)
         self.process.state = "exited" if exited else self.liveness.state
 
     def skim(self) -> Journal:
@@ -73,8 +82,11 @@ def journals(
     folder: str, role: str = "", *, skip: Container[str] = (), shifts: clocks.Shifts | None = None
 ) -> list[Journal]:
     """A run's journals, or only those of programs or of samplers."""
-    return [
+    found = [
         Journal(folder, name, segments, shifts)
         for name, segments in layout.journals(folder).items()
         if name.startswith(role) and name not in skip
     ]
+    for journal in found[1:]:
+        journal.heartbeats = found[0].heartbeats
+    return found

@@ -15,6 +15,7 @@ from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 
 _COUNTERS = ("cpu_user", "cpu_system", "read_bytes", "write_bytes", "disk_read_bytes", "disk_write_bytes")
+_CAUSES = {"killed": "died", "oom_killed": "ran out of memory", "limit_exceeded": "was stopped at a limit"}
 _MAXIMA = ("memory", "peak_memory", "children", "threads")
 
 
@@ -47,11 +48,16 @@ def _close(journal: Journal, samples: Iterable[Sample]) -> list[Span]:
     last_seen = max(journal.last_time, end.time and end.time - journal.clock_ahead, *history.times[-1:])
     for span in spans:
         notes = span._annotate()
-        span.end_time = max(span.start_time, now - journal.clock_ahead if state == "running" else last_seen)
+        span.end_time = max(
+            span.start_time, now - journal.clock_ahead if state == "running" and end.certain else last_seen
+        )
         if state == "dead" and not journal.incomplete:
             notes.fate, notes.status = "killed", 2
-            notes.description = "the process ran out of memory" if end.cause == "oom_killed" else "the process died"
+            how = _CAUSES[end.cause] if end.certain else f"probably {_CAUSES[end.cause]}"
+            notes.description = f"the process {how}" + f": {end.evidence}" * bool(end.evidence)
             notes.attributes["error.type"] = end.cause
+            if not end.certain:
+                notes.attributes["instrument.inferred"] = True
         elif state in ("dead", "exited"):
             notes.fate = "unfinished"
             notes.attributes["instrument.unfinished"] = True

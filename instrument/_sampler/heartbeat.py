@@ -116,7 +116,7 @@ class Heartbeat:
 
 
 def _memory(watched: Watched) -> int:
-    return 0 if watched.board.flag(board.DESCENDANTS_ONLY) else watched.resident
+    return watched.tree_memory if watched.board.flag(board.DESCENDANTS_ONLY) else watched.resident
 
 
 def _cgroup_of(member: Member) -> str | None:

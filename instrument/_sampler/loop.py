@@ -215,13 +215,13 @@ class Sampler:
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
-        self._heartbeat.forget(watched.member)
+        vitals = self._heartbeat.forget(watched.member)
         with guarded("recording a process's end"), contextlib.suppress(OSError):
             # Drained first: whoever sees the death must also see every span that ended before it.
             if self._spool is not None:
                 self._spool.copy()
                 self._spool.forget(watched.member.journal)
-            watched.record_death(self._log.wall_offset if self._log else 0, self._watched.values())
+            watched.record_death(self._log.wall_offset if self._log else 0, self._watched.values(), vitals)
         self._control.forget(watched.member)
 
     def _do_chores(self) -> None:

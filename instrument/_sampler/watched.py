@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from instrument._control import board
 from instrument._control.board import Board, Request, Seen
@@ -52,7 +52,7 @@ class Watched:
         self.board = shared
         self.interval = float(member.settings["interval"])
         self.pace = Pace(light=True)
-        self.alive_at = self.resident = self._held_at = 0
+        self.alive_at = self.tree_memory = self.resident = self._held_at = 0
         self._tree = Tree()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
@@ -103,7 +103,7 @@ class Watched:
             memory, peak, children, threads = self._tree.memory(tree.alive), None, children - 1, tree.alive[0].threads
         else:
             memory = self._tree.memory((root, *tree.alive)) - journal
-        facts = self.member.facts
+        self.tree_memory, facts = memory, self.member.facts
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
         user, system = self._steady(user + tree.user, system + tree.system)
         read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
@@ -179,7 +179,7 @@ class Watched:
             self._oom_kills = count
         self._outlived = count
 
-    def record_death(self, wall_offset: int, others: Iterable[Watched]) -> None:
+    def record_death(self, wall_offset: int, others: Iterable[Watched], vitals: Mapping[str, object]) -> None:
         if self.board.flag(board.EXITED) or self.board.flag(board.CLOSED):
             return
         count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
@@ -194,7 +194,7 @@ class Watched:
             "cause": "oom_killed" if oom else "killed",
             "gpu": self._last_gpu_figures(),
         }
-        layout.write_json(layout.death_path(self.member.folder, self.member.journal), death)
+        layout.write_json(layout.death_path(self.member.folder, self.member.journal), death | dict(vitals))
 
     def _last_gpu_figures(self) -> dict[str, tuple[float | str | None, ...]]:
         """By the span id of each task that was open on a GPU."""

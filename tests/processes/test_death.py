@@ -161,7 +161,7 @@ def test_a_process_in_another_pid_namespace_is_not_judged_dead(job):
     program = job.start(DYING, prefix=as_pid_1())
     until_sampled(job, program)
     assert tree(recording := job.load()) == {"job": {"load": {}, "fit": {}}}
-    assert [(process.pid, process.state) for process in recording.processes] == [(1, "unknown")]
+    assert [(process.pid, process.state) for process in recording.processes] == [(1, "running")]
     assert program.communicate("\n") == ("", "")
     assert all(span.ended for span in job.load().spans)
 
