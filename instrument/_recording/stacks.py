@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import os
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,13 +17,9 @@ from instrument._kernel.refusals import tolerated
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._stacks import origin
-from instrument._stacks.origin import Frame as Frame
+from instrument._stacks.origin import Frame
+from instrument._stacks.places import BACKGROUND, MAIN, OTHER, Stack
 
-Stack = tuple[Frame, ...]
-"""Innermost first."""
-
-MAIN, OTHER, BACKGROUND = "main thread", "thread", "background thread"
-"""The name of the outermost frame of a sample, which has no file. A background thread hardly runs, and never ends."""
 _MOST_TEXT = 64 << 20
 _DEEPEST = 2100
 # A long wait is given in pieces, so that a window of time gets its part.
@@ -72,15 +71,18 @@ class StackThread:
     stack: Stack = ()
     running: bool = False
     since: int = 0
-    """When it came to this stack."""
+    """When it came to this stack, or else when the segment began."""
     seen: int = 0
     gone: bool = False
     """Its process ended with it here."""
-    wall: float = 0.0
-    cpu: float = 0.0
+    wall: int = 0
+    cpu: int = 0
+    """Nanoseconds, of the rows that have ended."""
+    rows: array[int] = field(default_factory=lambda: array("I"))
+    growth: array[int] = field(default_factory=lambda: array("I"))
 
 
-class _Part:
+class Part:
     """The records from one fresh start of the tables to the next."""
 
     def __init__(self, journal: Journal) -> None:
@@ -115,29 +117,38 @@ class _Part:
         for thread, step, node, size in _grouped(new.get("growth", ()), 4):
             at += step * format.STACK_TICK
             if size > 0:
-                self._add_row(at, thread, node, -size)
+                self.threads[thread].growth.append(self._add_row(at, thread, node, -size))
         ends = self._rows[1]
         for row in self._open.values():
             ends[row] = now
 
     def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
-        ends, unended = self._rows[1], self._open
-        for thread, step, node, share in _grouped(numbers, 4):
+        (starts, ends, _, _, shares), unended = self._rows, self._open
+        for number, step, node, share in _grouped(numbers, 4):
             at += step * format.STACK_TICK
-            if (row := unended.pop(thread, None)) is not None:
+            thread = self.threads[number]
+            if (row := unended.pop(number, None)) is not None:
                 ends[row] = at
-            if node and share == format.LAST_STACK:
-                if row is not None:
-                    self._describe(thread, row).gone = True
-            elif node:
-                unended[thread] = self._add_row(at, thread, node, min(100, max(0, share)))
+                thread.wall += at - starts[row]
+                thread.cpu += (at - starts[row]) * shares[row] // 100
+            if 0 <= share <= 100 and node:
+                unended[number] = row = self._add_row(at, number, node, share)
+                thread.rows.append(row)
+            elif share == format.LAST_STACK and row is not None:
+                self._describe(number, row).gone = True
 
     def _add_row(self, at: int, thread: int, node: int, value: int) -> int:
-        if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames) and abs(at) < 1 << 62 > abs(value)):
+        if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames) and 0 < at < 1 << 62 > -value):
             raise ValueError("no such thread or stack")
-        for column, number in zip(self._rows, array("q", (at, at, thread, node, value)), strict=True):
-            column.append(number)
-        return len(self._rows[0]) - 1
+        if type(at + thread + node + value) is not int:
+            raise TypeError("not a whole number")
+        starts, ends, threads, nodes, values = self._rows
+        starts.append(at)
+        ends.append(at)
+        threads.append(thread)
+        nodes.append(node)
+        values.append(value)
+        return len(starts) - 1
 
     def _learn(self, process: StackProcess, facts: dict[str, Any]) -> None:
         for name in ("pid", "parent", "rank", "dropped"):
@@ -160,17 +171,40 @@ class _Part:
         thread.stack, thread.running, thread.since, thread.seen = self._stack(node), share > 0, since, seen
         return thread
 
-    def finish(self) -> _Part:
+    def standing(self) -> list[StackThread]:
+        """The threads that are still there, or were when their process ended."""
         for thread, row in self._open.items():
             self._describe(thread, row)
-        for start, end, number, _, share in zip(*self._rows, strict=True):
-            if end > start:
-                self.threads[number].wall += (end - start) / 1e9
-                self.threads[number].cpu += (end - start) / 1e11 * share
-        return self
+        return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open]
+
+    def _role(self, number: int) -> Frame:
+        thread, (starts, ends, _, _, shares) = self.threads[number], self._rows
+        wall, cpu = thread.wall, thread.cpu
+        if (row := self._open.get(number)) is not None:
+            wall, cpu = wall + ends[row] - starts[row], cpu + (ends[row] - starts[row]) * shares[row] // 100
+        lingers = thread.gone or row is not None
+        return MAIN if thread.main else BACKGROUND if lingers and cpu < 0.02 * wall else OTHER, "", 0, 0
+
+    def between(self, number: int, start: int, end: int) -> Iterator[tuple[Stack, float, float, int]]:
+        """One thread's stacks in that time, each with its wall time, CPU time and memory."""
+        starts, ends, _, nodes, values = self._rows
+        rows, growth, role = self.threads[number].rows, self.threads[number].growth, self._role(number)
+        found: dict[int, list[int]] = defaultdict(lambda: [0, 0, 0])
+        first, last = (bisect.bisect_right(rows, edge, key=starts.__getitem__) for edge in (start, end))
+        for row in rows[max(0, first - 1) : last]:
+            if (wall := min(end, ends[row]) - max(start, starts[row])) > 0:
+                found[nodes[row]][0] += wall
+                found[nodes[row]][1] += wall * values[row]
+        first, last = (bisect.bisect_right(growth, edge, key=starts.__getitem__) for edge in (start, end))
+        for row in growth[first:last]:
+            found[nodes[row]][2] -= values[row] << 10
+        for node, (wall, cpu, memory) in found.items():
+            yield (*self._stack(node), role), wall / 1e9, cpu / 1e11, memory
 
     def samples(self) -> Iterator[StackSample]:
+        """This uses the part up."""
         starts, ends, threads, nodes, values = self._rows
+        roles = list(map(self._role, range(len(self.threads))))
         for row in [row for row, start in enumerate(starts) if ends[row] - start > 2 * _PIECE_NS]:
             start, length = starts[row], ends[row] - starts[row]
             pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
@@ -178,7 +212,6 @@ class _Part:
             for piece in range(1, pieces):
                 added = self._add_row(start + length * piece // pieces, threads[row], nodes[row], values[row])
                 ends[added] = start + length * (piece + 1) // pieces
-        roles = [(_role(thread), "", 0, 0) for thread in self.threads]
         stacks: dict[tuple[int, str], Stack] = {}
         for row in sorted(range(len(starts)), key=starts.__getitem__):
             thread, role, node, value = self.threads[threads[row]], roles[threads[row]], nodes[row], values[row]
@@ -187,12 +220,6 @@ class _Part:
             wall, owner = max(0, ends[row] - starts[row]) / 1e9, thread.process
             cpu, memory = (wall * value / 100, 0) if value >= 0 else (0.0, -value << 10)
             yield StackSample(starts[row], owner.journal, thread.ident, stack, wall, cpu, memory, owner.wrapper)
-
-
-def _role(thread: StackThread) -> str:
-    if thread.main:
-        return MAIN
-    return BACKGROUND if thread.stack and thread.cpu < 0.02 * thread.wall else OTHER
 
 
 def _text(value: object) -> str:
@@ -222,52 +249,45 @@ def stack_journals(folder: str, shifts: Shifts | None = None) -> list[Journal]:
     return list(filter(is_stack_journal, journals(folder, layout.SAMPLER, shifts=shifts)))
 
 
-def _parts(journal: Journal, segments: Sequence[int]) -> Iterator[_Part]:
-    for number in segments if is_stack_journal(journal) else ():
-        data = b""
+class Segment:
+    """One segment, read as far as it has been written."""
+
+    def __init__(self, journal: Journal, number: int) -> None:
+        self._journal = journal
+        self._path = layout.segment_path(journal.folder, journal.name, number)
+        self._at, self._offset, self._damaged = 0, 0, False
+        self._parts: list[Part] = []
+
+    def parts(self) -> list[Part]:
         with tolerated():
-            data = layout.read_file(layout.segment_path(journal.folder, journal.name, number), 4 * format.MAX_RECORD)
-        if len(data) < format.RECORDS_AT or zlib.crc32(data[: format.LOST_AT]) != format.WHOLE:
-            continue
-        offset, at, part = format.HEADER.unpack_from(data)[3] - journal.clock_ahead, format.RECORDS_AT, None
-        while size := format.whole_size(data, at):
+            if not self._at:
+                header = layout.read_file(self._path, format.LOST_AT)
+                if len(header) < format.LOST_AT or zlib.crc32(header) != format.WHOLE:
+                    return []
+                self._at = format.RECORDS_AT
+                self._offset = format.HEADER.unpack_from(header)[3] - self._journal.clock_ahead
+            if not self._damaged and any(layout.read_file(self._path, 1, self._at)):
+                self._read(layout.read_file(self._path, 4 * format.MAX_RECORD, self._at))
+        return self._parts
+
+    def _read(self, data: bytes) -> None:
+        at = 0
+        while not self._damaged and (size := format.whole_size(data, at)):
             kind, flags, _, time, _ = format.HEAD.unpack_from(data, at)
             if kind == format.STACKS and flags & format.AFRESH:
-                yield from [part.finish()] if part else []
-                part = _Part(journal)
-            if kind == format.STACKS and part is not None:
+                self._parts.append(Part(self._journal))
+            if kind == format.STACKS and self._parts:
                 try:
-                    part.add(time + offset, data[at + format.HEAD.size : at + size - format.CHECKSUM.size])
+                    self._parts[-1].add(time + self._offset, data[at + format.HEAD.size : at + size - 4])
                 except (ValueError, TypeError, LookupError, OverflowError, zlib.error):
-                    journal.problems.append(f"{layout.segment_path('', journal.name, number)} has damaged stacks")
-                    break
+                    self._damaged = True
+                    self._journal.problems.append(f"{os.path.basename(self._path)} has damaged stacks")
             at += size
-        yield from [part.finish()] if part else []
+        self._at += at
 
 
 def samples(journal: Journal) -> Iterator[StackSample]:
     """In order of time. Nothing for a journal that holds no stacks."""
-    for part in _parts(journal, journal.segments):
-        yield from part.samples()
-
-
-class Latest(NamedTuple):
-    processes: list[StackProcess]
-    threads: list[StackThread]
-    """Those that are still there, or were when their process ended."""
-
-
-def latest(journal: Journal, *, whole: bool = False) -> Latest:
-    """How things stand at the end of a journal. Only the `whole` journal has every process that has ended."""
-    processes: dict[object, StackProcess] = {}
-    threads: dict[object, list[StackThread]] = {}
-    # The last segment may have only just been made.
-    parts = _parts(journal, journal.segments if whole else journal.segments[-1:])
-    for part in parts if whole else list(parts) or _parts(journal, journal.segments[-2:-1]):
-        threads = {pid: found for pid, found in threads.items() if found and found[0].gone}
-        for process in part.processes.values():
-            processes[process.pid], threads[process.pid] = process, []
-        for thread in part.threads:
-            if thread.stack and processes[thread.process.pid] is thread.process:
-                threads[thread.process.pid].append(thread)
-    return Latest(list(processes.values()), [thread for found in threads.values() for thread in found])
+    for number in journal.segments if is_stack_journal(journal) else ():
+        for part in Segment(journal, number).parts():
+            yield from part.samples()

@@ -1,1 +1,1 @@
-"""What the two ways of sampling stacks share: the sampler's reader outside a process, and a thread inside it."""
+"""Sampled stacks: how they are written, from outside a process or inside it, and what they mean when they are read."""

@@ -1,0 +1,139 @@
+"""Answers questions about particular threads and moments, without reading a whole run. It follows one that is live."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from instrument._journal import format, layout
+from instrument._journal.model import Process, Span, facts_of
+from instrument._kernel.refusals import tolerated
+from instrument._recording.journal import Journal, journals
+from instrument._recording.stacks import Part, Segment, StackProcess, StackThread, is_stack_journal
+from instrument._stacks import places
+from instrument._stacks.profile import Profile, Weighted, profile
+
+_CACHED, _MOST_READ = 4, 8
+_LIST_EVERY = 0.5
+# A segment begins with samples from a little before it was made.
+_OVERLAP_NS = 1_500_000_000
+
+
+class Standing(NamedTuple):
+    processes: list[StackProcess]
+    threads: list[StackThread]
+    """Those that are still there, or were when their process ended."""
+
+
+class StackLookup:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._journals: dict[str, Journal] = {}
+        self._passed: set[str] = set()
+        self._listed_at = -_LIST_EVERY
+        self._segments: dict[tuple[str, int], Segment] = {}
+        self._starts: dict[tuple[str, int], int] = {}
+
+    def _found(self, process: Process | None = None) -> list[Journal]:
+        """The journals of stacks, or those of one process's host."""
+        if time.monotonic() > self._listed_at + _LIST_EVERY:
+            self._listed_at = time.monotonic()
+            for journal in journals(self._folder, layout.SAMPLER, skip=self._passed):
+                self._passed.add(journal.name)
+                if is_stack_journal(journal):
+                    self._journals[journal.name] = journal
+            segments = layout.journals(self._folder) if self._journals else {}
+            for name, journal in self._journals.items():
+                journal.segments = segments.get(name, [])
+        space = process and facts_of(process).pid_space
+        return [journal for journal in self._journals.values() if space in (None, journal.facts.pid_space)]
+
+    def _parts(self, journal: Journal, number: int) -> list[Part]:
+        segment = self._segments.pop((journal.name, number), None) or Segment(journal, number)
+        self._segments[journal.name, number] = segment
+        if len(self._segments) > _CACHED + len(self._journals):
+            del self._segments[next(iter(self._segments))]
+        return segment.parts()
+
+    def _start(self, journal: Journal, number: int) -> int:
+        if (key := (journal.name, number)) not in self._starts:
+            data = b""
+            with tolerated():
+                path = layout.segment_path(self._folder, journal.name, number)
+                data = layout.read_file(path, format.RECORDS_AT + format.HEAD.size)
+            data = data.ljust(format.RECORDS_AT + format.HEAD.size, b"\0")
+            began = format.HEADER.unpack_from(data)[3] + format.HEAD.unpack_from(data, format.RECORDS_AT)[3]
+            self._starts[key] = began - journal.clock_ahead
+        return self._starts[key]
+
+    def _overlapping(self, journal: Journal, start: int, end: int) -> list[int]:
+        numbers = journal.segments
+        ends = [self._start(journal, number) for number in numbers[1:]] + [1 << 63]
+        return [
+            number
+            for number, until in zip(numbers, ends, strict=False)
+            if until > start and self._start(journal, number) - _OVERLAP_NS < end
+        ]
+
+    def now(self) -> Standing:
+        """The threads that are being sampled."""
+        found = Standing([], [])
+        for journal in self._found():
+            # The last segment may have only just been made.
+            parts = (self._parts(journal, number) for number in reversed(journal.segments[-2:]))
+            if journal.judge() != "dead" and (latest := next(filter(None, parts), None)):
+                found.processes.extend(latest[-1].processes.values())
+                found.threads.extend(thread for thread in latest[-1].standing() if not thread.gone)
+        return found
+
+    def at_the_end(self, process: Process, moment: int) -> list[StackThread]:
+        """The threads of a process that was last seen alive at about `moment`. For `instrument run`, its command's."""
+        threads: dict[object, list[StackThread]] = {}
+        for journal in self._found(process):
+            for number in self._overlapping(journal, moment - _OVERLAP_NS, moment + _OVERLAP_NS):
+                for part in self._parts(journal, number):
+                    standing = part.standing()
+                    for each in part.processes.values():
+                        if _is(each, process) or (each.wrapper == process.id and each.pid is not None):
+                            threads[each.pid] = [thread for thread in standing if thread.process is each]
+        return max(filter(None, threads.values()), key=lambda own: _likeliest(own, process, moment), default=[])
+
+    def profile_of(self, span: Span) -> Profile:
+        """What ran on a span's thread while it was open. For the task of `instrument run`, what the whole job did."""
+        return profile(list(self._samples(span)), one_thread=not facts_of(span.process).wrapper)
+
+    def _samples(self, span: Span) -> Iterator[Weighted]:
+        process, whole_job = span.process, bool(facts_of(span.process).wrapper)
+        for journal in self._found(process):
+            numbers = self._overlapping(journal, span.start_time, span.end_time)
+            # Of a very long span a few segments are enough.
+            picked = numbers[:: -(-len(numbers) // _MOST_READ) or 1]
+            for part in (part for number in picked for part in self._parts(journal, number)):
+                scale = len(numbers) / len(picked)
+                for index, thread in enumerate(part.threads):
+                    own = thread.ident == span.thread & (1 << 48) - 1 and _is(thread.process, process)
+                    if own or (whole_job and thread.process.wrapper == process.id):
+                        for stack, wall, cpu, memory in part.between(index, span.start_time, span.end_time):
+                            if place := places.place(stack):
+                                yield Weighted(place, wall * scale, cpu * scale, memory, own)
+
+    def processes(self) -> list[StackProcess]:
+        """Those that the first and the last segment of each journal tell of."""
+        found = {}
+        for journal in self._found():
+            for number in dict.fromkeys(journal.segments[:1] + journal.segments[-1:]):
+                for part in self._parts(journal, number):
+                    found |= {(each.space, each.pid, each.unread): each for each in part.processes.values()}
+        return list(found.values())
+
+
+def _is(sampled: StackProcess, process: Process) -> bool:
+    return sampled.journal == process.id or (not sampled.journal and sampled.pid == process.pid)
+
+
+def _likeliest(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, int]:
+    """Among the processes of a job: one that was there at the end, and then the command itself or the largest."""
+    sampled, at_the_end = threads[0].process, max(thread.seen for thread in threads) > moment - _OVERLAP_NS
+    own = process.pid in (sampled.pid, sampled.parent)
+    return at_the_end, own, sum(size for _, size in sampled.held)

@@ -1,0 +1,144 @@
+"""Adds sampled stacks up by line and by function, without the threads that had nothing to do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+from instrument._stacks import origin
+from instrument._stacks.origin import Frame
+from instrument._stacks.places import BACKGROUND, MAIN, Place
+
+Kind = Literal["work", "hand-over", "idle"]
+T = TypeVar("T")
+
+
+def _heaviest(weights: Mapping[T, float]) -> T:
+    return max(weights, key=weights.__getitem__)
+
+
+@dataclass
+class Line:
+    """One line of a function. Times are in seconds, summed over threads and processes."""
+
+    name: str
+    file: str
+    line: int
+    own: bool
+    """It is the user's code."""
+    self_time: float = 0.0
+    cpu_time: float = 0.0
+    memory_growth: int = 0
+    calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time spent in each library function that it called, and under "" in itself."""
+
+    @property
+    def call(self) -> str:
+        """The library function in which most of its time went, or ""."""
+        return _heaviest(self.calls) if self.calls else ""
+
+
+class Function(NamedTuple):
+    name: str
+    file: str
+    line: int
+    """Its hottest."""
+    self_time: float
+    total_time: float
+    cpu_time: float
+    memory_growth: int
+    call: str | None
+    """The library function in which that line spent most of its time."""
+
+
+class Profile(NamedTuple):
+    """Both lists are sorted by self time."""
+
+    lines: Sequence[Line] = ()
+    functions: Sequence[Function] = ()
+
+    @property
+    def time(self) -> float:
+        return sum(line.self_time for line in self.lines)
+
+
+class Weighted(NamedTuple):
+    place: Place
+    wall: float
+    cpu: float
+    memory: int
+    in_span: bool
+    """A span was open on its own thread."""
+
+
+def kind(sample: Weighted, any_own: bool = True) -> Kind:
+    """`any_own` says whether the run has any code of the user's. An installed application has none."""
+    where = sample.place
+    if sample.cpu >= 0.5 * sample.wall or (sample.cpu and not where.handing_over and where.role != BACKGROUND):
+        return "work"
+    leads = where.role == MAIN and (where.own or not any_own)
+    if where.handing_over:
+        return "hand-over" if sample.in_span or leads else "idle"
+    return "work" if sample.in_span or leads or (where.own and where.role != BACKGROUND) else "idle"
+
+
+def _busy(samples: Sequence[Weighted]) -> tuple[list[Weighted], list[Weighted]]:
+    """The samples of work, and those of waiting for another thread or process. Idle threads are in neither."""
+    any_own = any(sample.place.own for sample in samples)
+    work, waits = [], []
+    for sample in samples:
+        if (found := kind(sample, any_own)) == "work":
+            work.append(sample)
+            continue
+        if sample.cpu or sample.memory:
+            work.append(sample._replace(wall=sample.cpu))
+        if found == "hand-over":
+            waits.append(sample._replace(wall=sample.wall - sample.cpu, cpu=0.0, memory=0))
+    return work, waits
+
+
+def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile:
+    """A wait for others is no function's self time if the work that it waited for is there to be seen instead.
+
+    In the samples of `one_thread` at a time, such as a span's, it never is.
+    """
+    work, waits = _busy(samples)
+    others = (sample.wall for sample in work if sample.place.role != MAIN)
+    explained = not one_thread and sum(others) >= 0.5 * sum(sample.wall for sample in waits)
+    lines: dict[Frame, Line] = {}
+    for where, wall, cpu, memory, _ in work if explained else work + waits:
+        if (line := lines.get(where.frame)) is None:
+            line = lines[where.frame] = Line(*where.frame[:3], where.own)
+        line.self_time += wall
+        line.cpu_time += cpu
+        line.memory_growth += memory
+        line.calls[where.call] += wall
+    totals: dict[tuple[str, str, int], float] = defaultdict(float)
+    parts: dict[tuple[str, str, int], list[Line]] = defaultdict(list)
+    call_sites: dict[tuple[str, str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    charged = {(name, file, first_line) for name, file, _, first_line in [*lines, *(w.place.frame for w in waits)]}
+    for where, wall, *_ in work + waits:
+        shown = (f for f in where.frames if (f[0], f[1], f[3]) in charged or origin.library(f[1]) is None)
+        for key, number in {(f[0], f[1], f[3]): f[2] for f in shown}.items():
+            totals[key] += wall
+            call_sites[key][number] += wall
+    ranked = sorted(lines.items(), key=lambda item: -item[1].self_time)
+    for (name, file, _, first_line), line in ranked:
+        parts[name, file, first_line].append(line)
+    functions = [
+        Function(
+            key[0],
+            key[1],
+            parts[key][0].line if parts[key] else _heaviest(call_sites[key]),
+            sum(line.self_time for line in parts[key]),
+            total,
+            sum(line.cpu_time for line in parts[key]),
+            sum(line.memory_growth for line in parts[key]),
+            (parts[key][0].call or None) if parts[key] else None,
+        )
+        for key, total in totals.items()
+    ]
+    functions.sort(key=lambda function: (-function.self_time, -function.total_time))
+    return Profile([line for _, line in ranked], functions)
