@@ -18,6 +18,19 @@ COMPILED = [
     "instrument._kernel.own",
     "instrument.integrations.dask._try",
 ]
+STACK_READER = Extension(
+    "instrument._kernel.frames",
+    ["instrument/_kernel/frames.c"],
+    depends=["instrument/_kernel/frames_layout.h"],
+    extra_compile_args=["-O2", "-g0"],
+    optional=True,
+)
+
+
+def stack_reader():
+    """It needs the interpreter's internal headers, and none of the other compiled modules."""
+    suitable = sys.implementation.name == "cpython" and sys.platform == "linux"
+    return [STACK_READER] if suitable and not os.environ.get("INSTRUMENT_PURE_PYTHON") else []
 
 
 def extensions():
@@ -61,4 +74,4 @@ class AllOrNothing(build_ext):
             self.extensions = []
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": AllOrNothing})
+setup(ext_modules=extensions() + stack_reader(), cmdclass={"build_ext": AllOrNothing})

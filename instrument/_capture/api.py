@@ -121,6 +121,9 @@ class _Settings(TypedDict, total=False):
     exact_peak: bool | str | None
     gpu: bool | str | None
     gpu_sync: bool | str | None
+    stacks: bool | str | None
+    stack_interval: float | str | None
+    faulthandler: bool | str | None
 
 
 def configure(**settings: Unpack[_Settings]) -> None:

@@ -120,7 +120,7 @@ class StackLookup:
 
     def processes(self) -> list[StackProcess]:
         """Those that the first and the last segment of each journal tell of."""
-        found = {}
+        found: dict[object, StackProcess] = {}
         for journal in self._found():
             for number in dict.fromkeys(journal.segments[:1] + journal.segments[-1:]):
                 for part in self._parts(journal, number):
