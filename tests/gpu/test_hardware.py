@@ -1,136 +1,77 @@
-"""Our figures against nvidia-smi, on a physical GPU that is otherwise idle: `make test-gpu`."""
+"""Rehearses `python -m tests.gpu.hardware` on the stand-ins, with no network and an environment of its own."""
 
-import contextlib
 import json
 import os
-import shutil
-import sqlite3
-import statistics
+import shlex
 import subprocess
 import sys
-import time
-from types import SimpleNamespace
+import zipfile
+from pathlib import Path
 
+import pynvml
 import pytest
 
-from instrument import gpu
-from tests.gpu import hardware_job
+from tests.gpu.hardware.__main__ import CHECKS, _run
+from tests.gpu.nvml_standin import H100
+from tests.jobs import ROOT
 
-pytestmark = pytest.mark.gpu
-
-MiB = 2**20
-JOB = [sys.executable, hardware_job.__file__]
-
-
-def smi(query, uuid):
-    command = ["nvidia-smi", query, "--format=csv,noheader,nounits", f"--id={uuid}"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    return [[cell.strip() for cell in line.split(",")] for line in lines if line.strip()]
+REHEARSAL = Path(__file__).with_name("rehearsal")
+pytestmark = pytest.mark.usefixtures("containers")
 
 
-def number(cell):
-    """None for nvidia-smi's "[N/A]" and "[Not Supported]"."""
-    return float(cell) if cell[:1].isdigit() else None
+@pytest.fixture
+def rehearse(machine, tmp_path):
+    """Gives the exit status and the file. `smi` filters what nvidia-smi prints; with None there is no such program."""
+
+    def run(*arguments, smi="cat"):
+        (tools := tmp_path / "bin").mkdir()
+        if smi:
+            command = shlex.join([sys.executable, str(REHEARSAL / "nvidia_smi.py")])
+            (tools / "nvidia-smi").write_text(f'#!/bin/sh\nPATH={os.defpath}\n{command} "$@" | {smi}\n')
+            (tools / "nvidia-smi").chmod(0o755)
+        env = machine.environ() | {"PATH": tools, "PYTHONPATH": REHEARSAL, "HOME": tmp_path, "_INSTRUMENT_STRICT": 1}
+        clean = ["unshare", "-rn", "env", "-i", *(f"{name}={value}" for name, value in env.items())]
+        command = [*clean, sys.executable, "-m", "tests.gpu.hardware", "-o", tmp_path / "saw.json", *arguments]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done.returncode, json.loads((tmp_path / "saw.json").read_text())
+
+    return run
 
 
-def known(value, what):
-    if value is None:
-        pytest.skip(f"nvidia-smi does not report {what} here")
-    return value
+@pytest.mark.parametrize(("smi", "reason"), [(None, "nvidia-smi is not on PATH"), ("cat", "nvidia-smi lists no GPU")])
+def test_without_a_gpu_the_file_says_so(rehearse, smi, reason):
+    status, saw = rehearse(smi=smi)
+    assert (status, saw["status"], saw["reason"], saw["checks"]) == (2, "no_gpu", reason, {})
 
 
-@pytest.fixture(scope="module")
-def device():
-    # Asked of nvidia-smi and not of us, so that our failing to find a GPU is a failure.
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True) if shutil.which("nvidia-smi") else None
-    if listing is None or not listing.stdout.startswith(b"GPU "):
-        pytest.skip("no physical GPU")
-    assert gpu.visible_devices(), gpu.status()
-    first = gpu.visible_devices()[0]
-    if first.mig_index is not None:
-        pytest.skip("nvidia-smi cannot query a MIG instance")
-    return first
+def test_the_wheels_are_unpacked_and_a_missing_one_is_named(machine, rehearse, tmp_path):
+    machine.add_gpu()
+    with zipfile.ZipFile(tmp_path / "nvidia_ml_py.whl", "w") as wheel:
+        wheel.writestr("pynvml.py", Path(pynvml.__file__).read_text() + "\nimport not_in_any_wheel\n")
+    status, saw = rehearse("--wheels", tmp_path)
+    assert (status, saw["status"]) == (2, "not_started") and "not_in_any_wheel" in saw["reason"]
 
 
-def environ(device, folder):
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": device.uuid, "INSTRUMENT_DIR": str(folder / "recordings")}
+def test_a_check_that_hangs_is_stopped(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(1000)")
+    result = _run("facts", tmp_path, {"PYTHONPATH": str(tmp_path)}, 1, limit=1)
+    assert (result["status"], result["reason"]) == ("error", "it was stopped after 1 s")
 
 
-@pytest.fixture(scope="module")
-def job(device, tmp_path_factory):
-    """What the job found, and what nvidia-smi saw meanwhile."""
-    env = environ(device, tmp_path_factory.mktemp("job"))
-    with subprocess.Popen(JOB, env=env, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "busy\n"
-        deadline = time.monotonic() + hardware_job.BUSY - 1
-        apps = dict(smi("--query-compute-apps=pid,used_memory", device.uuid))
-        rows = []
-        while not rows or time.monotonic() < deadline:
-            rows += smi("--query-gpu=memory.used,utilization.gpu,power.draw", device.uuid)
-        found = json.loads(process.stdout.readline())
-    assert process.returncode == 0
-    columns = [[number(cell) for cell in column] for column in zip(*rows, strict=True)]
-    used, busy, watts = (None if None in column else statistics.mean(column) for column in columns)
-    own = next(iter(apps.values())) if len(apps) == 1 else apps.get(str(found["pid"]), "")
-    return SimpleNamespace(**found, used=used, busy=busy, watts=watts, own=number(own))
-
-
-def test_fixed_facts(device):
-    ((name, total, driver),) = smi("--query-gpu=name,memory.total,driver_version", device.uuid)
-    assert (device.name, gpu.status().driver_version) == (name, driver)
-    assert device.memory_total == pytest.approx(known(number(total), "memory") * MiB, abs=MiB)
-
-
-def test_a_context_is_seen_once_there_is_one(device, job):
-    assert (job.before["uuids"], job.after["uuids"]) == ([], [device.uuid])
-
-
-def test_proc_shows_a_context_and_not_a_mere_start_of_cuda(job):
-    """Attribution in a container rests on this."""
-    if not os.path.exists("/dev/nvidia-uvm"):
-        pytest.skip("this driver has no /dev/nvidia-uvm")
-    assert (job.before["proc"], job.after["proc"]) == (False, True)
-
-
-def test_device_memory(job):
-    assert job.last["memory_used"] == pytest.approx(known(job.used, "memory") * MiB, abs=32 * MiB)
-
-
-def test_task_memory(job):
-    own = known(job.own or None, "the job's memory") * MiB
-    assert own > hardware_job.HELD
-    assert job.task["peak_gpu_memory"] == pytest.approx(own, abs=32 * MiB)
-
-
-def test_utilization(job):
-    busy = known(job.busy, "utilization") / 100
-    assert busy > 0.8
-    assert job.last["utilization"] == pytest.approx(busy, abs=0.15)
-    assert job.task["gpu_utilization"] == pytest.approx(busy, abs=0.1)
-
-
-def test_energy(job):
-    watts = known(job.watts, "power")
-    assert job.last["power"] == pytest.approx(watts, rel=0.2)
-    assert job.task["gpu_energy"] == pytest.approx(watts * job.task["wall_time"], rel=0.2)
-    assert job.short["gpu_energy"] == pytest.approx(watts * job.short["wall_time"], rel=0.5)
-    if job.last["energy"] is not None:
-        assert job.last["energy"] - job.first["energy"] == pytest.approx(watts * job.seconds, rel=0.2)
-
-
-def test_nsight_shows_the_kernels_inside_the_spans_range(device, tmp_path):
-    if not shutil.which("nsys"):
-        pytest.skip("nsys is not on PATH")
-    command = ["nsys", "profile", "-t", "cuda,nvtx", "-s", "none", "--export=sqlite", "-o", "job", *JOB]
-    subprocess.run(command, env=environ(device, tmp_path), cwd=tmp_path, check=True)
-    with contextlib.closing(sqlite3.connect(tmp_path / "job.sqlite")) as database:
-        ((start, end),) = database.execute(
-            'SELECT e.start, e."end" FROM NVTX_EVENTS e LEFT JOIN StringIds s ON s.id = e.textId '
-            "WHERE coalesce(e.text, s.value) = 'spin'"
-        )
-        ((in_kernels,),) = database.execute(
-            'SELECT sum("end" - start) FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE start >= ? AND "end" <= ?',
-            (start, end),
-        )
-    assert (end - start) / 1e9 == pytest.approx(hardware_job.BUSY, abs=0.5)
-    assert in_kernels > 0.8 * (end - start)
+@pytest.mark.component
+@pytest.mark.timeout(320)
+def test_every_check_runs_though_the_first_fails(machine, rehearse):
+    machine.add_gpu(**H100)
+    status, saw = rehearse("--scale", "0.1", smi="sed s/H100/H200/")
+    checks = saw["checks"]
+    assert (status, saw["status"], tuple(checks)) == (1, "failed", CHECKS)
+    assert (checks["facts"]["status"], checks["facts"]["reason"]) == ("failed", "name and driver")
+    not_run = {name: check["status"] for name, check in checks.items() if check["status"] not in ("passed", "failed")}
+    assert not_run == {"example": "skipped", "nsight": "skipped"}, checks
+    # The rest depend on timing, which a loaded machine upsets.
+    for name in ("alone", "two_processes", "forked_loader"):
+        outcomes = {what: each["ok"] for what, each in checks[name]["comparisons"].items()}
+        assert outcomes["memory of all"] and outcomes["job 1: memory"] and outcomes["job 1: PyTorch's tensors"], checks
+    assert checks["out_of_memory"]["comparisons"]["the report names the task"]["ok"]
+    assert {"nvmlInit", "nvmlDeviceGetFieldValues"} <= set(checks["call_times"]["saw"]["seconds"])
