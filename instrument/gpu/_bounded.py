@@ -5,10 +5,10 @@ busy. A call cannot be interrupted, so it runs on a thread that lives only as lo
 short while for it. All the waiting together is held to a small share of the program's time.
 """
 
-import _thread
-import os
-import time
 from collections.abc import Callable
+from typing import Any
+
+from instrument._real import os, thread, time
 
 PATIENCE = 0.02
 """The most seconds that an edge waits."""
@@ -21,7 +21,7 @@ _FORK_PATIENCE = 1.0
 class _Caller:
     def __init__(self) -> None:
         self._credit, self._credited_at = SAVED, time.monotonic()
-        self._running: dict[_thread.LockType, float] = {}
+        self._running: dict[Any, float] = {}
         """When each call began, by a lock that is held until it returns."""
 
     def run(self, call: Callable[[], None]) -> None:
@@ -30,16 +30,16 @@ class _Caller:
         # More calls would only queue up behind one that is overdue.
         if self._credit <= 0 or now - min(self._running.copy().values(), default=now) >= PATIENCE:
             return
-        done = _thread.allocate_lock()
+        done = thread.allocate_lock()
         done.acquire()
         try:
-            _thread.start_new_thread(self._work, (call, done, now))
+            thread.start_new_thread(self._work, (call, done, now))
         except RuntimeError:
             return  # The process is at its limit of threads, or is exiting.
         _wait(done, PATIENCE)
         self._credit -= time.monotonic() - now
 
-    def _work(self, call: Callable[[], None], done: _thread.LockType, began: float) -> None:
+    def _work(self, call: Callable[[], None], done: Any, began: float) -> None:
         self._running[done] = began
         try:
             call()
@@ -56,7 +56,7 @@ class _Caller:
         self._running.clear()
 
 
-def _wait(done: _thread.LockType, seconds: float) -> None:
+def _wait(done: Any, seconds: float) -> None:
     if done.acquire(timeout=seconds):
         done.release()
 

@@ -1,13 +1,12 @@
 """What /proc says about a process's use of the NVIDIA driver, for when NVML's pids cannot be trusted."""
 
-import os
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from instrument._kernel import process
+from instrument._real import open_file, os
 from instrument.gpu import _nvml
 from instrument.gpu._devices import Process
 
@@ -48,7 +47,8 @@ def inspect(pid: int) -> Client:
 
 
 def _mapped(pid: int) -> set[bytes]:
-    return set(_DEVICE_FILE.findall(Path(f"/proc/{pid}/maps").read_bytes()))
+    with open_file(f"/proc/{pid}/maps") as maps:
+        return set(_DEVICE_FILE.findall(maps.read()))
 
 
 def _inherited(pid: int) -> bool:

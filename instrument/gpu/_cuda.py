@@ -5,10 +5,10 @@ the library, calls `cuInit` or creates a context: each would break a later fork 
 """
 
 import ctypes
-import os
 import sys
-import time
 import uuid
+
+from instrument._real import os, time
 
 _library: ctypes.CDLL | None = None
 _next_search = 0.0

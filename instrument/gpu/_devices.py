@@ -4,12 +4,12 @@ A `Device` holds facts and no NVML handle, so it can be pickled and outlives a f
 """
 
 import functools
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from instrument._real import os
 from instrument.gpu import _nvml
 
 # Values and bits from nvml.h.

@@ -7,12 +7,11 @@ NVML does not answer in time is left to the samples, or else estimated from the 
 
 import contextlib
 import functools
-import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from instrument._guard import guarded
+from instrument._real import os, time
 from instrument.gpu import _attribution, _bounded, _clients, _cuda, _devices, _meter, _nvml, _switch, _visible
 from instrument.gpu._devices import Device
 from instrument.gpu._energy import Energy

@@ -4,13 +4,13 @@ NVML is never shut down. Its starts are counted, so ours cannot disturb a progra
 """
 
 import functools
-import os
 import platform
 import re
 import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from instrument._real import os
 from instrument.gpu import _switch
 
 Cause = Literal["turned_off", "no_bindings", "no_library", "no_driver", "wsl_driver", "error", "no_device"]

@@ -1,10 +1,10 @@
 """Reads every device once per tick of the sampler, however many tasks there are."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from instrument._real import time
 from instrument.gpu import _clients, _devices
 from instrument.gpu._devices import Device, Inventory, Reading
 

@@ -1,9 +1,9 @@
 """The devices that CUDA shows to a process, and those on which it holds a context."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 
+from instrument._real import os
 from instrument.gpu import _clients, _cuda, _devices
 from instrument.gpu._devices import Device, Inventory
 

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.gpu.nvml_standin import LOST, NOT_READY, PATIENT, GiB
+from tests.gpu.nvml_standin import H100, LOST, NOT_READY, PATIENT, GiB
 from tests.jobs import named
 from tests.sampler.programs import program
 
@@ -314,6 +314,7 @@ def test_a_killed_task_keeps_its_gpu_figures(job, machine, record):
     job.wait_until_quiet()
     task = job.load().task("task")
     assert task.killed and figures(task) == (4 * GiB, pytest.approx(0.5), sampled_energy(200, task))
+    assert "gpu_utilization" in task.attributes.get("instrument.task.gpu_rough", ()) or task.duration > 5
 
 
 def test_instrument_run_gives_an_unedited_command_its_figures(job, machine):
@@ -364,3 +365,35 @@ def test_gpu_sync_gives_a_kernels_time_to_the_span_that_launched_it(machine, rec
     assert set(waits) == ({"earlier", "span", "task"} if sync else set())
     if sync:
         assert span.duration >= 0.05 and task.usage.wall_time >= 0.05 and waits["earlier"] < span.start_time + 1e6
+
+
+def test_a_driver_that_never_starts_holds_up_no_task_and_the_task_says_so(machine, record):
+    machine.add_gpu()
+    machine.driver(slow_init=1000)
+    code = """
+        _bounded.PATIENCE = 0.02
+        machine.use(0, GiB)
+        with monitored("task"):
+            pass
+    """
+    task = record(code, {"INSTRUMENT_SAMPLER": "off"}).task("task")
+    assert figures(task) == (None, None, None) and "NVML" in task.attributes["instrument.task.gpu_note"]
+
+
+def test_a_short_tasks_energy_is_its_power_times_its_time_and_only_it_is_rough(machine, record):
+    machine.add_gpu(**H100 | {"power_window": 1000})
+    code = """
+        machine.use(0, GiB)
+        machine.set(0, power=700)
+        with monitored("outer"):
+            for name, seconds in (("short", 0.11), ("long", 1.5)):
+                with monitored(name):
+                    time.sleep(seconds)
+    """
+    recording = record(code, {"INSTRUMENT_SAMPLER": "off"})
+    outer, short, long = map(recording.task, ("outer", "short", "long"))
+    rough = [task.attributes.get("instrument.task.gpu_rough") for task in (short, long)]
+    assert rough == [("gpu_energy",), None] or short.duration > 1
+    assert 700 * short.usage.wall_time <= short.usage.gpu_energy <= 700 * short.duration or short.duration > 1
+    assert 700 * (long.usage.wall_time - 0.101) <= long.usage.gpu_energy <= 700 * (long.duration + 0.101)
+    assert outer.usage.read_bytes == 0  # The stand-in reads a file at every call, which is not the task's I/O.

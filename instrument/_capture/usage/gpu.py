@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, rough_gpu_figures
+from instrument._real import os, time
 
 if TYPE_CHECKING:
     from instrument._capture.core.hot import LiveSpan

@@ -138,3 +138,12 @@ def test_a_field_is_described_by_id_or_by_tag(engine):
     assert engine.field(4) == Field(id=4, tag="device_count", type="int", unit=None, entity_kind=None)
     assert engine.field(200).unit == "KB/s"  # It fills the C array, with no NUL after it.
     assert engine.field(9999) is engine.field("nothing") is None
+
+
+def test_a_group_takes_127_fields_and_a_single_reading_128(engine, libdcgm):
+    ids = list(range(2000, 2128))
+    libdcgm.set({f"field {each}": f"field_{each}" for each in ids})
+    assert len(engine.field_group("full", ids[:127]).field_ids) == 127
+    with pytest.raises(ValueError, match="from 1 to 127, not 128"):
+        engine.watch(ids)
+    assert len(engine.latest([0], ids, live=True)) == 128

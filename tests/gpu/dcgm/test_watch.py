@@ -222,6 +222,13 @@ def test_a_mistake_is_told_with_its_remedy(flags, variables, message):
     assert message in done.stderr.splitlines()[-1]
 
 
+def test_as_many_fields_as_the_flag_takes_fit_into_one_group(libdcgm):
+    ids = range(2000, 2126)
+    libdcgm.set({f"field {each}": f"field_{each}" for each in ids} | {f"meta {each} fieldType": "i" for each in ids})
+    most, more = (run("-e", "-f", ",".join(map(str, ids[:count])), "--count", "1") for count in (125, 126))
+    assert (most.returncode, more.returncode) == (0, 2) and "at most 125" in more.stderr
+
+
 def test_a_port_that_is_taken_is_told():
     need_module("opentelemetry.exporter.prometheus")
     with socket.create_server(("127.0.0.1", 0)) as taken:
