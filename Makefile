@@ -20,8 +20,7 @@ test: $(VENV)/.tests
 	$(BIN)/python -m pytest $(TESTS)
 
 test-gpu: $(VENV)/.package
-	$(INSTALL) pytest pytest-timeout
-	$(BIN)/python -m pytest -m gpu tests/gpu/test_hardware.py
+	$(BIN)/python -m tests.gpu.hardware -o gpu.json
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
