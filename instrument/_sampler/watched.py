@@ -13,6 +13,8 @@ from instrument._journal.model import Sample
 from instrument._kernel import cgroup, process
 from instrument._kernel.process import NO_IO, Io, ProcessStatus, Stat, plus
 from instrument._kernel.tree import Tree
+from instrument._kernel.waits import CpuWaits
+from instrument._sampler import charges
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
 
@@ -53,7 +55,9 @@ class Watched:
         self.interval = float(member.settings["interval"])
         self.pace = Pace(light=True)
         self.alive_at = self.tree_memory = self.resident = self._held_at = 0
+        self.job = charges.join(member)
         self._tree = Tree()
+        self._waits = CpuWaits()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
         self._switches = _Switches()
@@ -100,13 +104,16 @@ class Watched:
             # Until the child has called `exec`, it has its parent's memory.
             if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
                 return
-            memory, peak, children, threads = self._tree.memory(tree.alive), None, children - 1, tree.alive[0].threads
+            members = tree.alive
+            memory, peak, children, threads = self._tree.memory(members), None, children - 1, tree.alive[0].threads
         else:
-            memory = self._tree.memory((root, *tree.alive)) - journal
+            members = root, *tree.alive
+            memory = self._tree.memory(members) - journal
         self.tree_memory, facts = memory, self.member.facts
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
         user, system = self._steady(user + tree.user, system + tree.system)
         read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
+        above_resident = self.job.read(pid, self._tree, members, written or 0, interval)
         sample = Sample(
             "",
             now,
@@ -131,6 +138,9 @@ class Watched:
             throttled_time=cgroup.throttled_time(facts.get("cpu_cgroup")),
             interval=interval,
             slowed=slowed,
+            cpu_wait=self._waits.read(members),
+            highest_memory=memory + above_resident,
+            **self.job.sample_fields,
         )
         number = layout.journal_number(self.member.journal)
         log.write(format.numbers(format.SAMPLE, now, number, model.sample_numbers(sample)))
