@@ -109,6 +109,8 @@ def _own_time() -> Any:
     copy = module("time")
     if copy is not sys.modules["time"]:
         copy.time, copy.time_ns = _untravelled(copy.time), _untravelled(copy.time_ns)
+        if sys.platform == "win32":  # Before Python 3.13 its monotonic clock moves in steps of 16 ms.
+            copy.monotonic, copy.monotonic_ns = copy.perf_counter, copy.perf_counter_ns
     return copy
 
 

@@ -19,7 +19,7 @@ from instrument._journal import format, layout
 from instrument._journal.layout import BLOCK
 from instrument._journal.retention import Retention
 from instrument._kernel import mapping, mounts
-from instrument._kernel.refusals import exists, is_gone
+from instrument._kernel.refusals import exists, is_gone, tolerated
 from instrument._real import os, time
 
 FIRST_SEGMENT = 16 << 10
@@ -52,6 +52,27 @@ def _wall_offset() -> tuple[int, int]:
     return wall - (before + after) // 2, after - before
 
 
+def restore(path: str, data: bytes, size: int) -> None:
+    """Put back a segment that was deleted while in use, unless the size cap took it and has counted its spans."""
+    if not os.path.exists(os.path.join(folder := os.path.dirname(path), layout.DROPPED)):
+        layout.remake_run(folder)
+        layout.write_file(path, data, size)
+
+
+def _publish(path: str, size: int, start: bytes) -> mmap.mmap:
+    """Map a new segment, which no reader sees without its `start`."""
+    if sys.platform == "win32":  # It cannot rename a file that is mapped.
+        layout.write_file(path, start, size)
+        segment = mapping.create(path, size)
+        segment.seek(len(start))
+        return segment
+    segment = mapping.create(path + ".tmp", size)
+    mapping.populate(segment)
+    segment.write(start)
+    os.replace(path + ".tmp", path)
+    return segment
+
+
 class Writer:
     def __init__(self, folder: str, journal: str, owner: Owner, max_size: int) -> None:
         self.folder = folder
@@ -62,7 +83,7 @@ class Writer:
         self.mapped = 0
         self._owner = owner
         self._segment: mmap.mmap | None = None
-        self._number = self._end = 0
+        self._number = self._end = self._inode = 0
         self._sealed = False
         self._lock: Any = _real.thread.RLock()
         self._patience = _PATIENCE
@@ -153,14 +174,32 @@ class Writer:
 
     def check(self) -> None:
         """Start a new segment if this one was deleted, where stores reach nobody, or if the wall clock has stepped."""
-        if is_gone(self._path(self._number)) or self._anchor() != self.wall_offset:
-            self._exclusively(self._seal)
+        if (deleted := self._is_deleted()) or self._anchor() != self.wall_offset:
+            self._exclusively(self._restore if deleted else self._seal)
             self.append(format.facts(format.PROCESS, time.monotonic_ns(), 0, {}))
+
+    def _is_deleted(self) -> bool:
+        """The sampler may have put a copy in its place."""
+        with tolerated():
+            return os.stat(self._path(self._number)).st_ino != self._inode
+        return is_gone(self._path(self._number))
+
+    def _restore(self) -> None:
+        """The mapping still has the spans that have ended since the deletion."""
+        self._seal()
+        if self._segment is not None and self._is_deleted():
+            if not os.path.exists(os.path.join(self.folder, layout.DROPPED)):
+                self._warn_of_deletion()
+            with tolerated():
+                restore(self._path(self._number), self._segment[: self._end], self.mapped)
 
     def warn_if_deleted(self) -> bool:
         if deleted := bool(self._number) and is_gone(self.folder):
-            warn_once("disk", f"{self.folder} was deleted while recording; the spans until then are gone.")
+            self._warn_of_deletion()
         return deleted
+
+    def _warn_of_deletion(self) -> None:
+        warn_once("disk", f"{self.folder} was deleted while recording; earlier spans may be gone.")
 
     def _path(self, number: int) -> str:
         return layout.segment_path(self.folder, self.journal, number)
@@ -191,15 +230,11 @@ class Writer:
         self.wall_offset = self._anchor()
         number = self._number + 1
         path = self._path(number)
-        # Windows cannot rename a mapped file.
-        unready = path if sys.platform == "win32" else path + ".tmp"
         try:
-            segment = mapping.create(unready, size)
-            mapping.populate(segment)
-            segment.write(format.header(size, self.wall_offset, spans_before, self._end) + restated)
-            os.replace(unready, path)
+            segment = _publish(path, size, format.header(size, self.wall_offset, spans_before, self._end) + restated)
+            self._inode = os.stat(path).st_ino
         except BaseException:
-            layout.remove(unready)
+            layout.remove(path + ".tmp")
             if exists(path):
                 self._number, self._end = number, 0  # Interrupted once it was published: a reader may be in it.
             raise

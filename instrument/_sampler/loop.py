@@ -21,6 +21,7 @@ from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.exporter import Exporters
 from instrument._sampler.gpu import GpuChild
 from instrument._sampler.heartbeat import Heartbeat
+from instrument._sampler.keeper import Keeper
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
 from instrument._sampler.watched import Watched
@@ -71,6 +72,7 @@ class Sampler:
         self._control = control
         self._lock = lock
         self._watched: dict[str, Watched] = {}
+        self._keepers: dict[str, Keeper] = {}
         self._singles = Singles(self._fork)
         self._gpu = GpuChild(control, self._fork)
         self._host: HostCounters | None = None
@@ -113,6 +115,7 @@ class Sampler:
         if member.local != member.folder and self._spool is None:
             self._spool = Spool(member.local, member.folder, member.settings["max_size"])
         self._exporters.admit(member)
+        self._keepers[member.name] = Keeper(member)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
         # A process that has called `exec` joins again, and its old self will never end its spans.
         for name, other in list(self._watched.items()):
@@ -217,6 +220,8 @@ class Sampler:
         watched = self._watched.pop(name)
         vitals = self._heartbeat.forget(watched.member)
         with guarded("recording a process's end"), contextlib.suppress(OSError):
+            if keeper := self._keepers.pop(name, None):
+                keeper.close()
             # Drained first: whoever sees the death must also see every span that ended before it.
             if self._spool is not None:
                 self._spool.copy()
@@ -233,6 +238,8 @@ class Sampler:
         for watched in self._watched.values():
             with guarded("sampling a process"):
                 watched.note_oom_kills()
+                if not (watched.board.flag(board.EXITED) or watched.board.flag(board.CLOSED)):
+                    self._keepers[watched.member.name].look()
         if self._log is not None:
             with guarded("checking the sampler's journal"):
                 self._log.check()

@@ -128,6 +128,47 @@ def test_a_deletion_after_the_last_span_is_reported_at_exit(job):
     assert "was deleted" in warning(job.run(STEPS + '        steps("a", 1); os.rename(".instrument", "deleted")'))
 
 
+@pytest.mark.parametrize("sampler", ["shared", "off"])
+def test_a_run_that_is_deleted_under_a_quiet_job_is_there_at_the_end(job, sampler):
+    program = """
+        import shutil
+        with monitored("job"):
+            shutil.rmtree(".instrument", ignore_errors=True)
+        """
+    assert "was deleted" in warning(job.run(program, {"INSTRUMENT_SAMPLER": sampler}))
+    assert job.load().task("job").usage.cpu_time > 0
+
+
+@pytest.mark.parametrize("then", ["os.kill(os.getpid(), signal.SIGKILL)", 'steps("later", 5000)'])
+def test_the_sampler_starts_a_deleted_run_again_while_the_job_stays_quiet(job, then):
+    program = f"""
+        import glob
+        with monitored("job"):
+            with profile("wait"):
+                wait_for(lambda: instrument.load().samples())
+                os.rename(".instrument", "deleted")
+                wait_for(lambda: glob.glob(".instrument/*/p-*.seg") and instrument.load().samples())
+            {then}
+        """
+    job.run(STEPS + program, status=None)
+    job.wait_until_quiet()
+    recording = job.load()
+    ended = [span.name for span in recording.spans if span.ended]
+    assert (ended.count("wait"), recording.dropped, recording.problems) == (1, 0, [])
+    assert (recording.task("job").killed, len(ended)) == ((True, 1) if "kill" in then else (False, 5002))
+
+
+def test_a_temporary_folder_that_the_program_removed_does_not_come_back(job):
+    program = """
+        import tempfile
+        with tempfile.TemporaryDirectory(dir=".", prefix="scratch", ignore_cleanup_errors=True) as folder:
+            instrument.configure(dir=folder, sampler="off")
+            mark("inside")
+        """
+    job.run(program)
+    assert not list(job.folder.glob("scratch*"))
+
+
 def test_a_limit_on_file_size_does_not_end_the_program(job):
     program = """
         import resource

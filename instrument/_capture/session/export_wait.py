@@ -27,6 +27,8 @@ def for_workers(deadline: float, stall: float) -> bool:
     if (base := rendezvous.control_base()) is None:
         return True
     folder = run_folder.find(_settings.current())
+    if sys.platform == "win32":
+        return not layout.is_run(folder) or by_command(folder, deadline)
     control = Control.of_run(base, folder)
     if not os.path.isdir(control.path):
         return True
@@ -37,6 +39,36 @@ def for_workers(deadline: float, stall: float) -> bool:
         Spool(member.local, member.folder, member.settings["max_size"]).copy()
     waited = routes_to_wait_for(control, None, "", everyone=True)
     return for_export(control, folder, waited, ExportLink(True).offer, deadline, stall)
+
+
+def by_command(folder: str, deadline: float) -> bool:
+    """Where there is no sampler to keep an exporter, run `instrument export`."""
+    import subprocess
+
+    problem = "this program has no Python to start"
+    if not getattr(sys, "frozen", False):
+        # Without the working directory on the module path, where a file of the user's could hide a standard one.
+        code = "import sys; del sys.path[0]; from instrument._cli import main; sys.exit(main())"
+        command, variables = (
+            [sys.executable, "-S", "-Xutf8", "-c", code, "export", folder],
+            launch.make_offer("").variables,
+        )
+        limit = deadline - time.monotonic() if deadline < math.inf else None
+        try:
+            done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=limit)
+        except subprocess.TimeoutExpired:
+            problem = "the time ran out"
+        else:
+            print(done.stdout.decode(errors="replace").replace("\r\n", "\n"), end="")
+            lines = done.stderr.decode(errors="replace").splitlines()
+            notes = [line.removeprefix("instrument: ") for line in lines if line.startswith("instrument: ")]
+            if not done.returncode:
+                for note in notes:
+                    warn_once(note, note)
+                return True
+            problem = (notes or lines or ["the exporter failed"])[-1]
+    warn_once("export", f"not everything was exported: {problem}. Send the rest with: instrument export {folder}")
+    return False
 
 
 def routes_to_wait_for(control: Control, own: Offer | None, journal: str, *, everyone: bool) -> list[str]:

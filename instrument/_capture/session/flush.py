@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
+import sys
 from typing import TYPE_CHECKING
 
 from instrument import _settings
@@ -83,8 +84,11 @@ def _flush_workers(deadline: float, stall: float) -> bool:
 def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
     with recorder.edges.aside():
         from instrument._capture.session import export_wait
-    copy_spool(recorder)
+    recorder.start_again_if_deleted()
     recorder.follow_export_variables()
+    copy_spool(recorder)
+    if sys.platform == "win32":
+        return not recorder.exports or export_wait.by_command(recorder.folder, deadline)
     if recorder.control is None:
         return not recorder.exports
     if recorder.exports and not recorder.want_exporter():
@@ -101,14 +105,15 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     from instrument._control import board
     from instrument._kernel import process
 
-    recorder.writer.warn_if_deleted()
+    recorder.start_again_if_deleted()
     mark = process.status(os.getpid()).peak if process.proc_is_ours() else None
     peak = max(recorder.edges.process_peak, mark - recorder.writer.mapped if mark else 0)
     recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)
     recorder.follow_export_variables()
-    if recorder.waits:
+    # Windows has no exporter to leave the spans to.
+    if recorder.waits or (sys.platform == "win32" and not root_process.is_worker()):
         _flush_recorder(recorder, deadline, 0)
     else:
         copy_spool(recorder)

@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from instrument import _real
+from instrument import _real, _settings
 from instrument._capture.core import context, nvtx, propagation
 from instrument._capture.core.hot import BaseRecorder
 from instrument._capture.session import facts, flush, root_process, run_folder
@@ -49,6 +49,9 @@ class Recorder(BaseRecorder):
         self.peak_due = _PEAK_STEP
         self._unsampled_tasks = 0
 
+        if "dir" in _settings.configured and os.path.isdir(os.path.dirname(self.wanted_folder)):
+            # Such as a `TemporaryDirectory`, which must not come back once the program has removed it.
+            self.facts["keeps_root"] = True
         self._open_journal(self.wanted_folder)
         self.sampler_link = link = SamplerLink(self.edges, self.export_link)
         with guarded("preparing the sampler"):
@@ -164,6 +167,14 @@ class Recorder(BaseRecorder):
     def _follow_writer(self) -> None:
         self.write = self.writer.write
         self._publish()
+
+    def start_again_if_deleted(self) -> None:
+        if self.facts.get("keeps_root") and not os.path.isdir(os.path.dirname(self.folder)):
+            self.writer.warn_if_deleted()
+            return
+        with self.edges.aside():
+            self.writer.check()
+        self._follow_writer()
 
     def restate(self) -> bytes:
         records = [format.facts(format.PROCESS, time.monotonic_ns(), 0, self.facts)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 from instrument._capture.session import root_process, run_folder
@@ -48,7 +49,8 @@ class SamplerLink:
         for attempt in range(5):
             try:
                 control.make()
-                self.board = Board(control.board_path(self._member), create=True)
+                if sys.platform != "win32":  # It has no sampler to read one.
+                    self.board = Board(control.board_path(self._member), create=True)
                 break
             except FileNotFoundError:
                 if attempt == 4:
@@ -66,7 +68,7 @@ class SamplerLink:
     def want_sampler(self) -> bool:
         """Start the sampler, or wake it, or replace it."""
         with guarded("starting the sampler"):
-            if self.control is not None:
+            if self.control is not None and sys.platform != "win32":
                 with self._edges.aside():
                     if self.control.wake():
                         return True
