@@ -8,14 +8,13 @@ Nothing here happens under any other scope.
 from __future__ import annotations
 
 import errno
-import os
-import time
 from typing import TYPE_CHECKING
 
 from instrument._control import launch
 from instrument._control.rendezvous import Control
 from instrument._kernel import interpreter, process
 from instrument._kernel.refusals import exists, tolerated
+from instrument._real import os, time
 
 if TYPE_CHECKING:
     import socket
@@ -33,15 +32,17 @@ def has_lender(control: Control, ancestors: list[int]) -> bool:
     return any(exists(control.file(f"{pid}.lender")) for pid in ancestors)
 
 
-def admit_sampler(control: Control) -> None:
-    """Name the sampler as the reader of this process. One that another process is just starting is waited for."""
+def admit_sampler(control: Control, admitted: int | None) -> int | None:
+    """Name the sampler as the reader of this process, unless it is `admitted` already, and return its pid."""
     from instrument._kernel import frames
 
     deadline = time.monotonic() + 0.1
-    while not (sampler := launch.sampler_pid(control)) and time.monotonic() < deadline:
+    # Another process may be just starting it.
+    while not (sampler := launch.sampler_pid(control)) and launch.is_booting(control) and time.monotonic() < deadline:
         time.sleep(0.002)
-    if sampler and not interpreter.has_mapped(*_NAME_THEIR_OWN):
+    if sampler and sampler != admitted and not interpreter.has_mapped(*_NAME_THEIR_OWN):
         frames.allow_reader(sampler)
+    return sampler
 
 
 def _reach(control: Control, lender: int, *, bind: bool) -> socket.socket:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from instrument._kernel.files import number, read
 from instrument._kernel.process import PAGE
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 _CAP_SYS_PTRACE = 1 << 19
 # How much of a thread's past counts towards the share of a CPU that it gets.

@@ -96,7 +96,7 @@ class StackLookup:
                     standing = part.standing()
                     for each in part.processes.values():
                         if _is(each, process) or (each.wrapper == process.id and each.pid is not None):
-                            threads[each.pid] = [thread for thread in standing if thread.process is each]
+                            threads[each.pid, each.crashed] = [thread for thread in standing if thread.process is each]
         return max(filter(None, threads.values()), key=lambda own: _likeliest(own, process, moment), default=[])
 
     def profile_of(self, span: Span) -> Profile:
@@ -132,8 +132,8 @@ def _is(sampled: StackProcess, process: Process) -> bool:
     return sampled.journal == process.id or (not sampled.journal and sampled.pid == process.pid)
 
 
-def _likeliest(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, int]:
+def _likeliest(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:
     """Among the processes of a job: one that was there at the end, and then the command itself or the largest."""
     sampled, at_the_end = threads[0].process, max(thread.seen for thread in threads) > moment - _OVERLAP_NS
     own = process.pid in (sampled.pid, sampled.parent)
-    return at_the_end, own, sum(size for _, size in sampled.held)
+    return at_the_end, own, sampled.crashed, sum(size for _, size in sampled.held)

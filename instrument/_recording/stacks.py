@@ -55,6 +55,8 @@ class StackProcess:
     """Why its stacks are not there. With no `pid`, that holds for the whole host."""
     inside: bool = False
     """A thread of its own took the samples."""
+    crashed: bool = False
+    """Its stack is the one that `faulthandler` gave."""
     dropped: int = 0
     held: list[tuple[Stack, int]] = field(default_factory=list)
     """The stacks that hold most of its memory, each with its bytes."""
@@ -156,7 +158,7 @@ class Part:
                 setattr(process, name, facts[name])
         for name in ("journal", "under", "wrapper", "unread"):
             setattr(process, name, _text(facts.get(name) or ""))
-        process.inside = bool(facts.get("inside"))
+        process.inside, process.crashed = bool(facts.get("inside")), bool(facts.get("crashed"))
         process.held = [(self._stack(node), int(size) << 10) for node, size in facts.get("held", ())[:20] if node]
 
     def _stack(self, node: int) -> Stack:

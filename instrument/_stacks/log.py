@@ -7,14 +7,13 @@ of one compressed stream. A new segment starts both afresh, and restates each li
 from __future__ import annotations
 
 import json
-import os
-import time
 import zlib
 from collections import defaultdict
 from typing import Any
 
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
+from instrument._real import os, time
 from instrument._stacks import origin
 from instrument._stacks.origin import Stack
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Sequence
+
+from instrument._real import os
 
 Frame = tuple[str, str, int, int]
 """A function's name, its file, the line that is running, and the function's first line."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from instrument._real import time
 
 _DEFAULT_INTERVAL, _SHORTEST_INTERVAL, _LONGEST_SLOWED = 0.01, 0.0005, 1.0
 _MOST = 0.5
@@ -29,9 +29,15 @@ class Pace:
     def __init__(self, wanted: float) -> None:
         self.wanted = wanted
         self.interval = max(wanted, _SHORTEST_INTERVAL)
+        self._phase = 1  # Not `random`, whose state is the program's.
         self.samples = 0
         """Taken since the last `settle`."""
         self._allowance, self._cpu, self._cost = Allowance(), time.thread_time(), 0.0
+
+    def step(self) -> float:
+        """The time until the next sample. Uneven steps cannot fall in with the rhythm of the program."""
+        self._phase = (self._phase * 1103515245 + 12345) % (1 << 31)
+        return self.interval * (0.6 + 0.8 * self._phase / (1 << 31))
 
     def excuse(self, seconds: float) -> None:
         """This thread used that much CPU for something else."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.core import hot, primitives
-from instrument._capture.session import ending, root_process
+from instrument._capture.session import ending, root_process, stacks
 from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._settings import Settings
@@ -69,6 +69,7 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
     if any(each.open for each in session.recorders):
         recorder.edges.resets = False  # The peak mark is the process's, and a task of another run may be using it.
     session.recorders.append(recorder)
+    stacks.begin(recorder)
     recorder.begin(sampled)
     recorder.learn(**ending.facts(watched=recorder.sampled and recorder.control is not None))
     session.recorder = recorder
@@ -83,6 +84,7 @@ def reconsider() -> None:
         if session.recorders and not _settings.current().enabled:
             for each in session.recorders:
                 each.pause()
+            stacks.stop()
 
 
 def application_records() -> bool:
@@ -118,6 +120,7 @@ def after_fork() -> None:
     """The child gets a journal of its own, in the same run. The spans that it inherited stay its parent's."""
     session.lock, session.starting = threading.RLock(), False
     _disown()
+    stacks.after_fork()
 
 
 def _disown() -> None:
@@ -130,3 +133,4 @@ def _disown() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=after_fork)
+    stacks.join_if_spawned()

@@ -94,7 +94,7 @@ def _run(name: str, command: list[str]) -> Ending:
     session.is_wrapper = True
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            ending = init.run(command, caller.environment() | task.environ())
+            ending = init.run(command, task.environ(caller.environment()))
             task.ended(ending)
         flush.finish()
     return ending

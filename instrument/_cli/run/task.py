@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import StatusCode
 
 from instrument._capture import bind
+from instrument._capture.session import stacks
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._capture.session.state import session
 from instrument._capture.task import Task
 from instrument._capture.usage.threads import Aside
 from instrument._capture.usage.totals import Edge, TaskTotals, amend
-from instrument._control import board, rendezvous
+from instrument._control import board, ptrace, rendezvous
 from instrument._control.board import Seen
 from instrument._guard import guarded
 from instrument._journal import layout, model, usage
@@ -46,6 +47,8 @@ class Job(Task):
                 recorder.edges.resets = False
                 if recorder.board is not None:
                     recorder.board.set_flag(board.DESCENDANTS_ONLY)
+                if recorder.control is not None and recorder.settings.stacks == "on" and ptrace.is_restricted():
+                    ptrace.start_lending(recorder.control)
                 # A job of a few tenths of a second should be sampled too.
                 if recorder.sampled:
                     recorder.wait_for_sampler(0.5)
@@ -59,8 +62,11 @@ class Job(Task):
         the_wrappers = "children", "threads", "resident_memory", "voluntary_switches", "involuntary_switches"
         return amend(record, model.SAMPLE_NUMBERS, memory=0, **dict.fromkeys(the_wrappers))
 
-    def environ(self) -> dict[str, str]:
-        return bind.environ() if self._span is not None else {}
+    def environ(self, callers: dict[str, str]) -> dict[str, str]:
+        """The command's variables."""
+        if self._span is None:
+            return callers
+        return callers | bind.environ() | stacks.variables_for_a_command(self._span.recorder.settings, callers)
 
     def ended(self, ending: Ending) -> None:
         self._ending, span = ending, self._span

@@ -17,6 +17,7 @@ from instrument._kernel import interpreter
 from instrument._kernel.tree import SAMPLER_MODULE, STACK_READER
 from instrument._sampler.child import Fork, Wanted
 from instrument._sampler.stacks import targets
+from instrument._sampler.stacks.crashes import Crashes
 from instrument._stacks.log import Process
 
 _PATIENCE = 1.0
@@ -29,8 +30,15 @@ class StackChild:
         self._pid = 0
         self._restarts = Restarts()
         self._impossible = False
+        self._crashes: Crashes | None = None
+
+    def admit(self, member: Member) -> None:
+        if member.settings.get("faulthandler") and self._crashes is None:
+            self._crashes = Crashes(self._control, member)
 
     def keep_running(self, members: Iterable[Member]) -> None:
+        if self._crashes is not None:
+            self._crashes.collect()
         if self._impossible or (self._pid and not os.waitpid(self._pid, os.WNOHANG)[0]):
             return
         self._pid = 0
@@ -60,6 +68,8 @@ class StackChild:
 
     def stop(self) -> None:
         """Let it write what it has."""
+        if self._crashes is not None:
+            self._crashes.collect()
         if self._pid:
             os.kill(self._pid, signal.SIGURG)
             deadline = time.monotonic() + _PATIENCE

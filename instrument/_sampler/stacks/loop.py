@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import random
 import signal
 import time
 from dataclasses import dataclass
@@ -42,9 +41,8 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
             readers.search(now)
             if readers.sample():
                 flush_at = now  # A report may be waiting for its last stacks.
-            # Uneven steps cannot fall in with the rhythm of the program.
-            due = now + readers.pace.interval * random.uniform(0.6, 1.4)
-        if now >= flush_at - readers.pace.interval / 2 or now >= flush_at:
+            due = now + readers.pace.step()
+        if now >= flush_at - readers.pace.interval / 2:
             if not wanted():
                 break
             flush_at = now + _FLUSH_EVERY

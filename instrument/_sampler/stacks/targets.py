@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from instrument._capture.session import facts
-from instrument._control import board
-from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._kernel.process import Stat
 from instrument._kernel.refusals import tolerated
@@ -37,7 +35,6 @@ class Found(NamedTuple):
 class _Known(NamedTuple):
     inode: int
     member: Member
-    board: Board
     tree: Tree
 
 
@@ -55,9 +52,7 @@ class Finder:
                 if name in known and known[name].inode == entry.inode():
                     self._known[name] = known[name]
                 elif name != entry.name and (member := self._control.member(name)):
-                    with tolerated():
-                        shared = Board(self._control.board_path(member), create=False)
-                        self._known[name], changed = _Known(entry.inode(), member, shared, Tree()), True
+                    self._known[name], changed = _Known(entry.inode(), member, Tree()), True
         return changed or len(known) != len(self._known)
 
     def processes(self) -> Iterator[Found]:
@@ -73,6 +68,6 @@ class Finder:
                 member, wrapper = above.member, above.wrapper
                 if (own := members.get(state.pid)) and own.member.start == state.start:
                     member = own.member
-                    wrapper = member if own.board.flag(board.DESCENDANTS_ONLY) else wrapper
+                    wrapper = member if member.facts.get("wrapper") else wrapper
                 found[state.pid] = Found(state, member, wrapper)
         return (each for each in found.values() if not (each.wrapper and each.wrapper.pid == each.state.pid))

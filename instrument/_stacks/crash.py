@@ -1,0 +1,46 @@
+"""`INSTRUMENT_FAULTHANDLER`: a process that crashes leaves its stack in the control folder, for the sampler to record.
+
+The file's first line is the process's facts as JSON. `faulthandler` writes the rest.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from instrument._journal import layout
+from instrument._real import os
+from instrument._stacks.origin import Stack
+
+SUFFIX = ".crash"
+_FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_descriptor: int | None = None
+
+
+def enable(folder: str, facts: dict[str, Any]) -> None:
+    """Not where the program has its own use for `faulthandler`, which writes to one file only."""
+    import faulthandler
+
+    global _descriptor
+    if _descriptor is None and faulthandler.is_enabled():
+        return
+    path, earlier = os.path.join(folder, f"{os.getpid()}{SUFFIX}"), _descriptor
+    _descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    os.write(_descriptor, json.dumps(facts).encode() + b"\n")
+    # Dumping the threads that are still running can itself crash.
+    faulthandler.enable(_descriptor, all_threads=False)
+    if earlier is not None:
+        os.close(earlier)
+
+
+def read(path: str) -> tuple[dict[str, Any], Stack]:
+    """The stack is empty if the process did not crash."""
+    facts, _, dump = layout.read_file(path, 1 << 20).partition(b"\n")
+    frames = [(_unescaped(name), _unescaped(file), int(line), 0) for file, line, name in _FRAME.findall(dump)]
+    return layout.parse_json(facts), tuple(reversed(frames))
+
+
+def _unescaped(text: bytes) -> str:
+    """It writes ASCII, and leaves a backslash as it is."""
+    return re.sub(rb"\\(?![xuU][0-9a-f]{2})", rb"\\\\", text).decode("unicode_escape", errors="replace")
