@@ -16,7 +16,7 @@ from instrument._kernel.refusals import tolerated
 from instrument._real import os, thread, time
 from instrument._stacks.log import Process, StackLog, Thread
 from instrument._stacks.memory import Growth
-from instrument._stacks.origin import Stack
+from instrument._stacks.origin import Frame, Stack
 from instrument._stacks.pace import Pace
 
 _SHARE = 0.015
@@ -97,7 +97,7 @@ def _cpu_time(native: int) -> float:
 
 
 def _stack(frame: FrameType | None) -> Stack:
-    found = []
+    found: list[Frame] = []
     while frame is not None and len(found) < _MOST_FRAMES:
         code = frame.f_code
         found.append((code.co_name, code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_firstlineno))
