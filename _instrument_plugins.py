@@ -5,6 +5,7 @@ They stand outside the package, so that a run that has not asked for a recording
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,3 +23,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         from instrument.integrations._pytest import register
 
         register(session.config)
+
+
+def before_instrumenting() -> None:
+    """A distro sets the SDK's provider first, and the API then never looks at this variable."""
+    if os.environ.get("OTEL_PYTHON_TRACER_PROVIDER") == "instrument":
+        from instrument.integrations.opentelemetry import enable
+
+        enable()

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceState
 
 from instrument._capture.core import stacktrace, values
-from instrument._capture.core.hot import LiveSpan, encode_if_simple
+from instrument._capture.core.hot import TRACED, LiveSpan, encode_if_simple
 from instrument._journal import attributes as codec
 from instrument._journal import format
 
 
-def _encode(attributes: Mapping[Any, Any] | None) -> tuple[Mapping[str, Any], bytes]:
+def _encode(span: LiveSpan, attributes: Mapping[Any, Any] | None) -> tuple[Mapping[str, Any], bytes]:
     """What is kept of them, and its bytes."""
     if not attributes:
         return {}, b""
     if (encoded := encode_if_simple(attributes)) is not None:
         return attributes, encoded
-    cleaned = values.clean(attributes)
+    cleaned = values.clean(values.without_none(attributes) if span.flags & TRACED else attributes)
     return cleaned, codec.encode(cleaned)
 
 
@@ -50,12 +50,15 @@ class Details:
     start_time: int | None = None
     links: tuple[SpanContext, ...] = ()
     """For the delegate, whose sampler may ask for them as it starts."""
+    sample: Callable[[int], tuple[bool, TraceState | None]] | None = None
+    """Decides by the trace's id whether it is exported, and gives its trace state."""
     displaced: Context | None = None
     """Of a stranded span: the context from before it."""
     borrowers: deque[Context] | None = None
     """The contexts of stranded children, in which this span is now the current one."""
     _cleaner: values.Cleaner | None = None
     _status = StatusCode.UNSET
+    _has_description = False
 
     def __init__(self) -> None:
         self.kept: dict[int, bytes] = {}
@@ -68,6 +71,8 @@ class Details:
         return records + format.note(format.ATTRIBUTES, 0, span.id, "", codec.encode(dict(self._cleaner.values)))
 
     def set_attributes(self, span: LiveSpan, attributes: Mapping[Any, Any]) -> None:
+        if span.flags & TRACED:
+            attributes = values.without_none(attributes)
         if self._cleaner is None:
             # From here on the limits are counted, those that were set so far included.
             self._cleaner = values.Cleaner()
@@ -90,7 +95,7 @@ class Details:
     def add_event(
         self, span: LiveSpan, name: object, attributes: Mapping[Any, Any] | None, timestamp: int | None, flags: int = 0
     ) -> None:
-        text, (cleaned, encoded) = values.text(values.describe(name)), _encode(attributes)
+        text, (cleaned, encoded) = values.text(values.describe(name)), _encode(span, attributes)
         span._note(
             format.EVENT, text, encoded, flags, None if timestamp is None else span.recorder.monotonic(timestamp)
         )
@@ -98,7 +103,11 @@ class Details:
             self.delegate.add_event(text, cleaned, timestamp)
 
     def add_link(self, span: LiveSpan, target: SpanContext, attributes: Mapping[Any, Any] | None) -> None:
-        cleaned, encoded = _encode(attributes)
+        if not target or not (target.is_valid or attributes or target.trace_state):
+            return
+        cleaned, encoded = _encode(span, attributes)
+        if target.trace_state:
+            encoded += codec.encode_one(format.LINK_STATE, target.trace_state.to_header())
         # The target's trace flags, then "whether it is remote is known" and "it is remote".
         flags = target.trace_flags & 3 | 0x40 | 0x80 * bool(target.is_remote)
         span._note(format.LINK, f"{target.trace_id:032x}{target.span_id:016x}", encoded, flags)
@@ -116,8 +125,11 @@ class Details:
         # By the specification OK is final, and UNSET cannot be set.
         if code is StatusCode.UNSET or self._status is StatusCode.OK:
             return
-        self._status = code
         text = (description if isinstance(status, StatusCode) else status.description) or ""
+        # The SDK keeps the first reason for an error.
+        if span.flags & TRACED and code is self._status and (self._has_description or not text):
+            return
+        self._status, self._has_description = code, bool(text)
         text = values.text(values.describe(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
         self.kept[format.STATUS] = span._note(format.STATUS, text, b"", code.value)
         if self.delegate is not None:
@@ -133,10 +145,15 @@ class Details:
     ) -> None:
         message = values.describe(error)
         described = _described(error, message, stacktrace.whole(error, message, span.recorder))
+        if span.flags & TRACED:
+            described["exception.escaped"] = str(escaped)
         self.add_event(span, "exception", described | dict(attributes or {}), timestamp)
 
     def fail(self, span: LiveSpan, error: BaseException, parent: int) -> None:
         """Record the exception that is leaving the span for that parent, unless it is only a way to stop."""
+        if span.flags & TRACED:
+            span.data.fail(span, error)
+            return
         if _only_stops(error) or (isinstance(error, SystemExit) and error.code in (None, 0)):
             return
         message = values.describe(error)

@@ -14,7 +14,7 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import decorators
 from instrument._capture.core import context, values
-from instrument._capture.core.hot import STRANDED, LiveSpan, connect, encode_if_simple, profile, put, random_id
+from instrument._capture.core.hot import STRANDED, TRACED, LiveSpan, connect, encode_if_simple, profile, put, random_id
 from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
 from instrument._capture.session.current import application_records, current_recorder
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 SCOPE = "instrument"
 _LOW = (1 << 64) - 1
+processed: dict[int, tuple[trace.SpanContext, LiveSpan]] | None = None
+"""Once our processor is on the program's provider: that provider's open spans, by the `id` of their context."""
 
 
 class NullSpan(trace.NonRecordingSpan):
@@ -63,6 +65,8 @@ async def awaited(method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def of_delegate(span: LiveSpan, name: str) -> Any:
+    if span.recorder is not None and span.flags & TRACED:
+        return span.data.read(span, name)
     if span.details is None or span.details.delegate is None:
         raise AttributeError(f"a span has {name!r} only under the program's own TracerProvider")
     return getattr(span.details.delegate, name)
@@ -112,6 +116,8 @@ def decorate(span: LiveSpan, function: Any) -> Any:
 
 def enter_afresh(span: LiveSpan) -> Any:
     """Enter a span when no recorder is running yet, or when this `profile()` object has been used before."""
+    if span.recorder is not None and span.flags & TRACED:
+        return span  # `with tracer.start_span(...)` ends the span, and does not make it current.
     if span.details is not None and span.details.scope is not None and not application_records():
         return NULL_SPAN
     if current_recorder() is None:
@@ -160,12 +166,17 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
         trace_id = parent.trace_id if parent else random_id() << 64 | random_id()
         sampled = above.flags & format.SAMPLED if ours else recorder.sampler.keeps(trace_id, parent)
         trace_state = parent.trace_state if parent else None
+        if details.sample is not None:
+            (sampled, trace_state), details.sample = details.sample(trace_id), None
         span.id = random_id()
 
     parent_id = above.id if ours else parent.span_id if parent else 0
     lineage: dict[str, codec.Value] = {}
     nearest: Any = outer.get(context.OWN_SPAN_KEY)
-    if nearest is not None and nearest is not above and nearest.high << 64 | nearest.low == trace_id:
+    if processed and (recorded := processed.get(id(parent))) is not None:
+        if recorded[1].id != parent_id:
+            lineage["parent"], parent_id = f"{parent_id:016x}", recorded[1].id
+    elif nearest is not None and nearest is not above and nearest.high << 64 | nearest.low == trace_id:
         lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
     elif nearest is None and recorder.root_parent and not ours and parent and not parent.is_remote:
         # The program's own root span is not in the recording, but the one that started the program is.
@@ -213,6 +224,8 @@ def _delegate(
         return
     links = [trace.Link(target) for target in details.links] if details.links else ()
     tracer = recorder.tracer(provider, details.scope or SCOPE)
+    if processed is not None:
+        inside = Context({**inside, context.TWIN_KEY: True})
     twin = tracer.start_span(name, inside, attributes=attributes, links=links, start_time=details.start_time)
     own = twin.get_span_context()
     if own.is_valid and own != parent:

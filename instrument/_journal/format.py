@@ -20,11 +20,12 @@ LOST_AT = HEADER.size + CHECKSUM.size
 RECORDS_AT = LOST_AT + LOST.size + CHECKSUM.size
 
 # Every record starts with kind, flags, whole size, time and subject, and ends with a checksum.
-HEAD = struct.Struct("<BBIQQ")
+# The time is signed, since one that a program gives may lie before the host booted.
+HEAD = struct.Struct("<BBIqQ")
 # then parent, trace id (high and low half), thread and the name's length; then name and attributes
-BEGIN_HEAD = struct.Struct("<BBIQQQQQQH")
+BEGIN_HEAD = struct.Struct("<BBIqQQQQQH")
 # then the text's length; then text and attributes
-NOTE_HEAD = struct.Struct("<BBIQQI")
+NOTE_HEAD = struct.Struct("<BBIqQI")
 SMALLEST = HEAD.size + CHECKSUM.size
 # The CRC-32 of any bytes followed by their own CRC-32.
 WHOLE = 0x2144DF1C
@@ -34,6 +35,7 @@ ATTRIBUTES, EVENT, LINK, STATUS, RENAME, LINEAGE = range(0xE3, 0xE9)  # notes
 FIRST, FINAL, USAGE, SAMPLE = range(0xE9, 0xED)  # numbers
 PROCESS, THREAD, HOST, GPU = range(0xED, 0xF1)  # facts, as JSON
 STACKS = 0xF5  # a part of a compressed stream of JSON
+ORIGIN = 0xFD  # a note: the kind and scope of a span that came through the OpenTelemetry API
 
 # Flags of BEGIN. MARK also applies to EVENT.
 OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
@@ -59,6 +61,7 @@ MAX_SEGMENT = 1 << 30
 # Attributes with a meaning of their own.
 TRUNCATED = "instrument.truncated"
 SCOPE = "otel.scope.name"
+LINK_STATE = "w3c.tracestate"
 USAGE_PREFIX = "instrument.task."
 
 NAN = float("nan")

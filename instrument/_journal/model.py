@@ -228,6 +228,8 @@ class Notes:
         self.dropped_events = self.dropped_links = 0
         self.status = 0
         self.description = ""
+        self.origin: tuple[int, bytes] | None = None
+        """The flags and attributes of its ORIGIN record."""
         self.lineage: dict[str, Value] = {}
         self.first: tuple[int, bytes] | None = None
         self.shares = 0
@@ -312,7 +314,12 @@ class Span:
 
     @property
     def error_type(self) -> str | None:
-        found = self._notes.attributes.get("error.type")
+        notes = self._notes
+        found = notes.attributes.get("error.type")
+        if found is None and notes.status == 2:
+            # Other libraries' spans often have only the event.
+            raised = (event.attributes.get("exception.type") for event in reversed(notes.events))
+            found = codec.decode(self._encoded).get("error.type") or next(filter(None, raised), None)
         return None if found is None else str(found)
 
     @property

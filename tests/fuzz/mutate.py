@@ -91,12 +91,14 @@ def reseal(body):
 def new_record(random, parts):
     """A well-formed record with odd values, about something that is already there."""
     time, about = format.HEAD.unpack_from(random.choice(parts))[3:]
-    time = random.choice([time, time, time + 10**9 & 2**64 - 1, random.choice(INTEGERS)])
+    time = random.choice([time, time, time + 10**9, random.choice(INTEGERS)])
+    time = (time + 2**63) % 2**64 - 2**63
     kind, text = random.randint(format.BEGIN, format.GPU + 1), random.choice(TEXTS)
     if kind in (format.BEGIN, format.GPU + 1):
         own = random.choice([random.getrandbits(64), subject(random.choice(parts))])
         return segments.begin(own, text, about, time, some_attributes(random), random.randrange(32))
     if format.ATTRIBUTES <= kind <= format.LINEAGE:
+        kind = random.choice([kind, kind, kind, format.ORIGIN])
         return format.note(kind, time, about, text, some_attributes(random), random.choice([0, 1, 2, 8, 255]))
     if format.FIRST <= kind <= format.SAMPLE:
         count = random.choice([0, 3, len(FIELDS), 30])

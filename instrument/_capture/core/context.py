@@ -15,6 +15,8 @@ SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context(
 TASK_KEY = context.create_key("instrument-task")
 # With a provider, other libraries' spans come between ours. This finds the nearest of ours above them.
 OWN_SPAN_KEY = context.create_key("instrument-span")
+# Tells our processor that the provider's span is the twin of one that is recorded already.
+TWIN_KEY = context.create_key("instrument-twin")
 
 
 class RemoteParent(trace.NonRecordingSpan):
@@ -49,11 +51,15 @@ set_bare: Callable[[Context], Any] = context.attach if VARIABLE is None else VAR
 # `PROVIDER_SLOT.get(PROVIDER_NAME, True)` is None while the program has set no provider.
 PROVIDER_SLOT: dict[str, Any] = vars(trace)
 PROVIDER_NAME = "_TRACER_PROVIDER"
+own_provider: trace.TracerProvider | None = None
+"""Ours, once the program has asked for it."""
 
 
 def provider() -> trace.TracerProvider | None:
     """The program's own provider, if it has set one that makes spans."""
     found = PROVIDER_SLOT.get(PROVIDER_NAME) or trace.get_tracer_provider()
+    if found is own_provider:
+        return None
     # Not `isinstance`, which is slow for abstract classes.
     kinds = type(found).__mro__
     return None if trace.ProxyTracerProvider in kinds or trace.NoOpTracerProvider in kinds else found

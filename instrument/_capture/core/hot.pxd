@@ -1,7 +1,7 @@
 # The C types of hot.py.
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 cdef extern from "primitives.h":
     uint64_t clock "in_clock"()
@@ -9,11 +9,11 @@ cdef extern from "primitives.h":
     uint64_t random_bits "in_random_bits"(int bits)
     void reseed "in_reseed"(object seed)
     bytes begin_record "in_begin_record"(
-        int flags, uint64_t time, uint64_t span, uint64_t parent, uint64_t high, uint64_t low, uint64_t thread,
+        int flags, int64_t time, uint64_t span, uint64_t parent, uint64_t high, uint64_t low, uint64_t thread,
         str name, bytes attributes,
     )
-    bytes end_record "in_end_record"(uint64_t time, uint64_t span)
-    bytes note_record "in_note_record"(int kind, uint64_t time, uint64_t span, str text, bytes attributes, int flags)
+    bytes end_record "in_end_record"(int64_t time, uint64_t span)
+    bytes note_record "in_note_record"(int kind, int64_t time, uint64_t span, str text, bytes attributes, int flags)
     str link_text "in_link_text"(uint64_t high, uint64_t low, uint64_t span, int flags)
     bint is_encodable "in_is_encodable"(str text)
     bytes simple_attribute "in_simple_attribute"(object key, object value)
@@ -52,6 +52,8 @@ cdef class Switch:
     cpdef BaseRecorder started(self)
 
 cdef Switch _session
+
+cdef bint _has_no_provider() except -1
 
 @cython.final
 @cython.freelist(16)

@@ -36,6 +36,8 @@ _DELEGATED = format.DELEGATED
 _ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
 STRANDED = 0x100
 """A flag that is never recorded: the span was closed from another context, and is still current in its own."""
+TRACED = 0x200
+"""Nor is this one: the span came from our `TracerProvider`, and its `data` is now a `provider.Source`."""
 # A child of a span with one of these flags needs more than its ids.
 _RARE = format.DELEGATED | format.HAS_TRACE_STATE | STRANDED
 # So many attributes of so many bytes are within every limit, and need no counting.
@@ -111,6 +113,12 @@ _null: Any = None
 def connect(session: Switch, slow_path: Any) -> None:
     global _session, _slow, _null
     _session, _slow, _null = session, slow_path, slow_path.NULL_SPAN
+
+
+def _has_no_provider() -> Any:
+    """Or only ours, which needs no twin of a span."""
+    found = lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True)
+    return found is None or found is context.own_provider
 
 
 def _of_delegate(name: str) -> Any:
@@ -216,15 +224,13 @@ class LiveSpan:
             if above.flags & _RARE:
                 return _slow.begin(self, recorder, outer)
             high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _SAMPLED
-        elif parent is None and recorder.plain_roots and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None:
+        elif parent is None and recorder.plain_roots and _has_no_provider():
             parent_id, flags = recorder.root_parent, recorder.root_flags
             if parent_id:
                 high, low = recorder.root_high, recorder.root_low
             else:
                 high, low = random_bits(64), random_bits(64) or 1
-        elif (
-            type(parent) is _Remote and recorder.plain_remotes and lookup(_PROVIDER_SLOT, _PROVIDER_NAME, True) is None
-        ):
+        elif type(parent) is _Remote and recorder.plain_remotes and _has_no_provider():
             high, low, parent_id, flags = parent.ids
         else:
             return _slow.begin(self, recorder, outer)

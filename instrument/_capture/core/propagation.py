@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, get_current_span, set_span_in_context
 
 from instrument._capture.core.context import RemoteParent
-from instrument._guard import warn_once
+from instrument._guard import guarded, warn_once
 from instrument._settings import variable
 
 CARRIED = ("traceparent", "tracestate", "baggage")
@@ -77,7 +77,20 @@ def trace_sampler() -> TraceSampler:
     elif kind not in ("always_on", "always_off"):
         warn_once(
             "sampler name",
-            f"OTEL_TRACES_SAMPLER={name!r} applies only through your own TracerProvider; exporting every trace",
+            f"OTEL_TRACES_SAMPLER={name!r} applies only to a TracerProvider's spans; every other trace is exported",
         )
         return TraceSampler()
     return TraceSampler(ratio, kind != name)
+
+
+def installed_sampler() -> Any:
+    """The SDK sampler of another package that `OTEL_TRACES_SAMPLER` names, if any."""
+    name = variable("OTEL_TRACES_SAMPLER")
+    if name.lower().removeprefix("parentbased_") in ("", "always_on", "always_off", "traceidratio"):
+        return None
+    from importlib.metadata import entry_points
+
+    with guarded(f"loading the sampler {name!r}"):
+        for entry in entry_points(group="opentelemetry_traces_sampler", name=name):
+            return entry.load()(variable("OTEL_TRACES_SAMPLER_ARG") or None)
+    return None

@@ -138,3 +138,9 @@ def _size(value: Value) -> int:
 
 def clean(attributes: Mapping[Any, Any] | None) -> dict[str, Value]:
     return Cleaner().add(attributes) if attributes else {}
+
+
+def without_none(attributes: Any) -> dict[Any, Any]:
+    """In the OpenTelemetry API `None` means no value, where for `profile` it is a word."""
+    items = attributes.items() if isinstance(attributes, Mapping) else ()
+    return {key: value for key, value in items if value is not None}

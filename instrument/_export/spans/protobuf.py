@@ -12,8 +12,8 @@ import functools
 import struct
 from collections.abc import Mapping, Sequence
 
-from instrument._export.spans.shape import SCOPE, Limits, Shape, shape
-from instrument._journal import format
+from instrument._export.spans.shape import INTERNAL, SCOPE, Limits, Shape, shape
+from instrument._journal import format, origin
 from instrument._journal.attributes import Value
 from instrument._journal.model import NO_NOTES, Span, head_of, notes_of
 
@@ -87,7 +87,6 @@ _times = struct.Struct("<cQcQ").pack
 # The low byte is W3C's trace flags. Only spans of sampled traces are sent.
 _SAMPLED, _LOCAL, _REMOTE = 0x01, 0x100, 0x300
 _flags = struct.Struct("<I").pack
-_INTERNAL = _count(6, 1)
 _NO_STATUS = _sized(15, b"")
 _SPANS = _key(2, _SIZED)
 
@@ -97,9 +96,9 @@ def _time(nanoseconds: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _outline(name: str, remote: int) -> bytes:
+def _outline(name: str, remote: int, kind: int) -> bytes:
     flags = _key(16, _FIXED32) + _flags(_SAMPLED | (_REMOTE if remote else _LOCAL))
-    return _sized(5, name.encode()) + _INTERNAL + flags
+    return _sized(5, name.encode()) + _count(6, kind + 1) + flags
 
 
 def _details(span: Span, shaped: Shape) -> bytes:
@@ -111,26 +110,36 @@ def _details(span: Span, shaped: Shape) -> bytes:
     for event, dropped in shaped.events:
         head = _key(1, _FIXED64) + struct.pack("<Q", _time(event.time)) + _sized(2, event.name.encode())
         parts.append(_sized(11, head + _attributes(3, event.attributes) + _count(4, dropped)))
-    for link, dropped in shaped.links:
+    for link, dropped, state in shaped.links:
         flags = notes.link_flags.get(link[:2], 0)
         place = _REMOTE if flags & format.LINK_REMOTE else _LOCAL
         head = _root_ids(_TRACE_ID, *divmod(link.trace_id, 1 << 64), _SPAN_ID, link.span_id)
         tail = _count(5, dropped) + _key(6, _FIXED32) + _flags(place | flags & format.LINK_TRACE_FLAGS)
-        parts.append(_sized(13, head + _attributes(4, link.attributes) + tail))
+        parts.append(
+            _sized(13, head + _sized(3, state.encode()) * bool(state) + _attributes(4, link.attributes) + tail)
+        )
     status = _sized(2, notes.description.encode()) + _count(3, notes.status) if notes.status in (1, 2) else b""
     return b"".join(parts) + _sized(15, status)
 
 
+def _scope(encoded: bytes) -> bytes:
+    """The fields of a `ScopeSpans` other than its spans."""
+    name, version, schema_url, attributes = origin.decode(encoded)
+    scope = _sized(1, name.encode()) + _sized(2, version.encode()) * bool(version) + _attributes(3, attributes)
+    return _sized(1, scope) + _sized(3, schema_url.encode()) * bool(schema_url)
+
+
 def encode(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits) -> bytes:
-    scopes: collections.defaultdict[str, list[bytes]] = collections.defaultdict(list)
+    scopes: collections.defaultdict[bytes, list[bytes]] = collections.defaultdict(list)
     for span in spans:
         high, low, parent, flags, detailed = head_of(span)
-        rest = _outline(span.name, flags & format.REMOTE_PARENT)
+        remote = flags & format.REMOTE_PARENT
         if detailed:
             shaped = shape(span, limits)
-            scope, parent, rest = shaped.scope, shaped.parent_id, rest + _details(span, shaped)
+            scope, parent = shaped.scope, shaped.parent_id
+            rest = _outline(span.name, remote, shaped.kind) + _details(span, shaped)
         else:
-            scope, rest = SCOPE, rest + _NO_STATUS
+            scope, rest = SCOPE, _outline(span.name, remote, INTERNAL) + _NO_STATUS
         if parent:
             ids = _child_ids(_TRACE_ID, high, low, _SPAN_ID, span.span_id, _PARENT_ID, parent)
         else:
@@ -141,5 +150,5 @@ def encode(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits)
             body = ids + _times(_START, _time(span.start_time), _END, _time(span.end_time)) + rest
         size = len(body)
         scopes[scope] += _SPANS, _SMALL[size] if size < 2048 else _varint(size), body
-    groups = (_sized(2, _sized(1, _sized(1, scope.encode())) + b"".join(out)) for scope, out in scopes.items())
+    groups = (_sized(2, _scope(scope) + b"".join(out)) for scope, out in scopes.items())
     return _sized(1, _sized(1, _attributes(1, resource)) + b"".join(groups))

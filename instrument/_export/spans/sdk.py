@@ -10,10 +10,10 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util import BoundedList
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags, TraceState
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
 from instrument._export.spans.shape import Limits, shape
-from instrument._journal import format
+from instrument._journal import format, origin
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span, flags_of, notes_of
 
@@ -25,13 +25,13 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
     found = []
     for span in spans:
         shaped, notes = shape(span, limits), notes_of(span)
-        state = TraceState.from_header([shaped.trace_state]) if shaped.trace_state else None
+        state, scope = _state(shaped.trace_state), origin.decode(shaped.scope)
         remote = bool(flags_of(span) & format.REMOTE_PARENT)
         code = StatusCode[span.status.upper()]
         events = [Event(e.name, _attributes(e.attributes, dropped), e.time) for e, dropped in shaped.events]
         links = [
-            Link(_target(link[:2], notes.link_flags.get(link[:2], 0)), _attributes(link.attributes, dropped))
-            for link, dropped in shaped.links
+            Link(_target(link[:2], notes.link_flags.get(link[:2], 0), linked), _attributes(link.attributes, dropped))
+            for link, dropped, linked in shaped.links
         ]
         found.append(
             ReadableSpan(
@@ -42,17 +42,23 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
                 _attributes(shaped.attributes, shaped.dropped_attributes),
                 _items(events, shaped.dropped_events),
                 _items(links, shaped.dropped_links),
+                kind=SpanKind(shaped.kind),
                 status=Status(code, notes.description or None if code is StatusCode.ERROR else None),
                 start_time=span.start_time,
                 end_time=span.end_time,
-                instrumentation_scope=InstrumentationScope(shaped.scope),
+                instrumentation_scope=InstrumentationScope(*scope),
             )
         )
     return found
 
 
-def _target(ids: tuple[int, int], flags: int) -> SpanContext:
-    return SpanContext(*ids, bool(flags & format.LINK_REMOTE), TraceFlags(flags & format.LINK_TRACE_FLAGS))
+def _state(header: str) -> TraceState | None:
+    return TraceState.from_header([header]) if header else None
+
+
+def _target(ids: tuple[int, int], flags: int, state: str) -> SpanContext:
+    remote = bool(flags & format.LINK_REMOTE)
+    return SpanContext(*ids, remote, TraceFlags(flags & format.LINK_TRACE_FLAGS), _state(state))
 
 
 def _attributes(kept: Mapping[str, Value], dropped: int) -> Any:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from instrument._journal import format
+from instrument._journal import format, origin
 from instrument._journal.attributes import Value
 from instrument._journal.model import NO_NOTES, Event, Link, Span, notes_of
 from instrument._settings import variable
 
-SCOPE = "instrument"
+SCOPE = origin.encode("instrument", "", "")
+INTERNAL, _KINDS = 0, range(5)  # The values of the API's `SpanKind`.
 _PRECIOUS = ("error.type", format.USAGE_PREFIX)
 T = TypeVar("T")
 Attached = TypeVar("Attached", Event, Link)
@@ -42,13 +44,16 @@ class Limits(NamedTuple):
 
 
 class Shape(NamedTuple):
-    scope: str
+    scope: bytes
+    """For `origin.decode`. Spans are grouped by these bytes."""
+    kind: int
     parent_id: int
     trace_state: str
     attributes: dict[str, Value]
     events: Sequence[tuple[Event, int]]
-    """Each with the number of its attributes that were dropped. So too the links."""
-    links: Sequence[tuple[Link, int]]
+    """Each with the number of its attributes that were dropped."""
+    links: Sequence[tuple[Link, int, str]]
+    """The same, and its target's trace state."""
     dropped_attributes: int
     dropped_events: int
     dropped_links: int
@@ -79,22 +84,41 @@ def _trim(item: Attached, count: int | None, length: int | None) -> tuple[Attach
     return item._replace(attributes=kept), len(item.attributes) - len(kept)
 
 
+def _link(link: Link, limits: Limits) -> tuple[Link, int, str]:
+    attributes = dict(link.attributes)
+    state = _trace_state(attributes.pop(format.LINK_STATE, ""))
+    return *_trim(link._replace(attributes=attributes), limits.link_attributes, limits.length), state
+
+
+def _trace_state(recorded: Value) -> str:
+    # The SDK logs a state that it cannot parse, and this one may come from a damaged recording.
+    return state if (state := str(recorded)).isprintable() else ""
+
+
+@functools.lru_cache(256)
+def _library(name: str) -> bytes:
+    return origin.encode(name, "", "")
+
+
 def shape(span: Span, limits: Limits) -> Shape:
     notes, attributes, parent = notes_of(span), span.attributes, span.parent_id or 0
-    scope = str(attributes.pop(format.SCOPE, SCOPE))
+    if notes.origin is not None:
+        kind, scope = notes.origin[0] if notes.origin[0] in _KINDS else INTERNAL, notes.origin[1]
+    else:
+        kind, scope = INTERNAL, _library(str(attributes.pop(format.SCOPE))) if format.SCOPE in attributes else SCOPE
     kept = _within(attributes, limits.attributes, limits.length)
     if notes is NO_NOTES:
-        return Shape(scope, parent, "", kept, (), (), len(attributes) - len(kept), 0, 0)
+        return Shape(scope, kind, parent, "", kept, (), (), len(attributes) - len(kept), 0, 0)
     events = [_trim(event, limits.event_attributes, limits.length) for event in _newest(notes.events, limits.events)]
-    links = [_trim(link, limits.link_attributes, limits.length) for link in _newest(notes.links, limits.links)]
+    links = [_link(link, limits) for link in _newest(notes.links, limits.links)]
     if "parent" in notes.lineage:
         with contextlib.suppress(ValueError):
             parent = int(str(notes.lineage["parent"]), 16) % (1 << 64)
     return Shape(
         scope,
+        kind,
         parent,
-        # The SDK logs a state that it cannot parse, and this one may come from a damaged recording.
-        state if (state := str(notes.lineage.get("trace_state", ""))).isprintable() else "",
+        _trace_state(notes.lineage.get("trace_state", "")),
         kept,
         events,
         links,

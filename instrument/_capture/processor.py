@@ -1,0 +1,87 @@
+"""Records the spans of the program's own SDK provider, which goes on sending them itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+
+from instrument._capture import spans
+from instrument._capture.core import context, values
+from instrument._capture.core.hot import LiveSpan, profile, random_id
+from instrument._capture.provider import encode_scope
+from instrument._capture.session.current import current_recorder
+from instrument._guard import guarded
+from instrument._journal import attributes as codec
+from instrument._journal import format
+
+
+class Processor(SpanProcessor):
+    def __init__(self, provider: trace.TracerProvider) -> None:
+        self._provider = provider
+        self._scopes: dict[int, tuple[object, bytes]] = {}
+        """By the `id` of the SDK's scope, which is held so that the number stays its own."""
+        self._open = spans.processed = {}
+
+    def on_start(self, span: Any, parent_context: Context | None = None) -> None:
+        outer = context.get() if parent_context is None else parent_context
+        if context.TWIN_KEY not in outer:
+            with guarded("recording a span of the program's TracerProvider"):
+                self._begin(span, outer)
+
+    def _begin(self, source: Any, outer: Context) -> None:
+        if (recorder := current_recorder()) is None:
+            return
+        recorder.tracer(self._provider, spans.SCOPE)  # Records the resource, for a span that is killed.
+        own, parent = source.context, source.parent
+        span: LiveSpan = profile(values.text(values.describe(source.name)))
+        # The SDK draws from `random`, so after `random.seed()` it can repeat the id of an open span.
+        span.id = random_id() if own.span_id in recorder.delegated else own.span_id
+        span.high, span.low = divmod(own.trace_id, 1 << 64)
+        remote = parent is not None and parent.is_remote
+        span.flags = format.DELEGATED | format.SAMPLED * own.trace_flags.sampled | format.REMOTE_PARENT * remote
+
+        lineage: dict[str, codec.Value] = {"trace_state": own.trace_state.to_header()} if own.trace_state else {}
+        above: Any = outer.get(context.SPAN_KEY)
+        if parent is not None and type(above) is not LiveSpan and id(parent) in self._open:
+            above = self._open[id(parent)][1]
+        parent_id = above.id if type(above) is LiveSpan else 0 if parent is None else parent.span_id
+        if parent is None and recorder.root_parent:
+            # In the report it belongs under the span that started the program. For the backend it is a root.
+            lineage["parent"], parent_id = "0", recorder.root_parent
+
+        span.data = values.clean(values.without_none(source.attributes))
+        span._open(recorder, recorder.monotonic(source.start_time), parent_id, span.label, codec.encode(span.data))
+        recorder.delegated.add(span.id)
+        self._open[id(own)] = own, span
+        span.record += span._note(format.ORIGIN, "", self._scope(source.instrumentation_scope), source.kind.value)
+        if lineage:
+            span.record += span._note(format.LINEAGE, "", codec.encode(lineage))
+
+    def _scope(self, scope: Any) -> bytes:
+        if id(scope) not in self._scopes:
+            self._scopes[id(scope)] = scope, encode_scope(scope.name, scope.version, scope.schema_url, scope.attributes)
+        return self._scopes[id(scope)][1]
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if (found := self._open.pop(id(span.context), None)) is not None:
+            with guarded("recording a span of the program's TracerProvider"):
+                _end(found[1], span)
+
+
+def _end(span: LiveSpan, source: ReadableSpan) -> None:
+    try:
+        known = span.data
+        span.set_attributes({k: v for k, v in values.without_none(source.attributes).items() if known.get(k) != v})
+        for event in source.events:
+            span.add_event(event.name, event.attributes, event.timestamp)
+        for link in source.links:
+            span.add_link(link.context, link.attributes)
+        if source.name != span.label:
+            span.update_name(source.name)
+        span.set_status(source.status)
+    finally:
+        span.recorder.delegated.discard(span.id)
+        span.end(source.end_time)

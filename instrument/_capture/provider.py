@@ -1,0 +1,324 @@
+"""A `TracerProvider` whose spans are `LiveSpan`s, so that any library's spans take the hot path into the recording.
+
+A span begins as one of `profile` does. It then gets the flag `TRACED`, an ORIGIN record with its kind and scope, and
+its `Source` in place of `data`. With that flag the slow path follows the SDK's rules where ours differ.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, SpanKind, Status, StatusCode
+
+from instrument._capture import decorators, spans
+from instrument._capture.core import context, propagation, values
+from instrument._capture.core.hot import TRACED, LiveSpan, encode_if_simple, profile
+from instrument._capture.session.current import current_recorder
+from instrument._capture.session.flush import flush
+from instrument._capture.session.state import session
+from instrument._guard import failed, warn_once
+from instrument._journal import attributes as codec
+from instrument._journal import format, origin
+
+if TYPE_CHECKING:
+    from instrument._capture.session.recorder import Recorder
+
+_INTERNAL = SpanKind.INTERNAL
+_ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
+_NEW_TRACE = Context({context.SPAN_KEY: trace.INVALID_SPAN})
+_ORIGIN = format.ORIGIN
+_NOTHING = trace.NoOpTracer()
+_MANY_OPEN = 2000
+
+
+class TracerProvider(trace.TracerProvider):
+    def __init__(self) -> None:
+        self._tracers: dict[bytes, Tracer] = {}
+        self._sampler = propagation.installed_sampler()
+
+    def get_tracer(
+        self,
+        instrumenting_module_name: str,
+        instrumenting_library_version: str | None = None,
+        schema_url: str | None = None,
+        attributes: Any = None,
+        **newer: Any,
+    ) -> Tracer:
+        scope = encode_scope(instrumenting_module_name, instrumenting_library_version, schema_url, attributes)
+        if (found := self._tracers.get(scope)) is None:
+            found = self._tracers[scope] = Tracer(self, scope, self._sampler)
+        return found
+
+    # What programs use of the SDK's provider.
+
+    @functools.cached_property
+    def resource(self) -> Any:
+        from opentelemetry.sdk.resources import Resource
+
+        return Resource.create()
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return flush(timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        flush()
+
+    def add_span_processor(self, span_processor: object) -> None:
+        warn_once(
+            "span processor",
+            f"{type(span_processor).__name__} will get no spans: this TracerProvider exports by the OTEL_* variables "
+            "and runs no processors. To keep it, set the SDK's provider first and then call "
+            "instrument.integrations.opentelemetry.enable()",
+        )
+
+
+def the_provider() -> trace.TracerProvider:
+    """There is one, so that the hot path can tell it from the program's own by identity."""
+    if context.own_provider is None:
+        context.own_provider = TracerProvider()
+    return context.own_provider
+
+
+def encode_scope(name: object, version: object, schema_url: object, attributes: Any) -> bytes:
+    name, version, schema_url = (values.text(values.describe(each or "")) for each in (name, version, schema_url))
+    return origin.encode(name, version, schema_url, codec.encode(values.clean(values.without_none(attributes))))
+
+
+class Source:
+    """How a span was started. There is one for each way to call a tracer, not one for each span."""
+
+    def __init__(self, tracer: Tracer, kind: SpanKind, records: bool, sets_status: bool, is_current: bool) -> None:
+        self.tracer, self.kind, self.number = tracer, kind, kind.value
+        self._records, self._sets_status, self._is_current = records, sets_status, is_current
+
+    def fail(self, span: LiveSpan, error: BaseException) -> None:
+        """As the API's `use_span` does, or for `with tracer.start_span(...)` as the SDK's span."""
+        if self._is_current and not isinstance(error, Exception):
+            return
+        if self._records:
+            span.record_exception(error, escaped=not self._is_current)
+        if self._sets_status:
+            span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {values.describe(error)}")
+
+    def read(self, span: LiveSpan, name: str) -> Any:
+        """A property of the SDK's spans. Instrumentations read some, although the API has none."""
+        if name == "kind":
+            return self.kind
+        if name == "context":
+            return span.get_span_context()
+        if name == "resource":
+            return self.tracer.provider.resource
+        if name == "instrumentation_scope":
+            from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+            return InstrumentationScope(*origin.decode(self.tracer.scope))
+        return _recorded(span)[name]
+
+
+def _recorded(span: LiveSpan) -> dict[str, Any]:
+    """The properties that only the span's records hold."""
+    records: bytes = span._restated()
+    _, flags, at, start, _, parent, _, _, _, size = format.BEGIN_HEAD.unpack_from(records)
+    own, text_at = span.get_span_context(), format.BEGIN_HEAD.size
+    remote = bool(flags & format.REMOTE_PARENT)
+    found: dict[str, Any] = {
+        "name": records[text_at : text_at + size].decode(),
+        "attributes": codec.decode(records[text_at + size : at - format.CHECKSUM.size]),
+        "parent": trace.SpanContext(own.trace_id, parent, remote, own.trace_flags, own.trace_state) if parent else None,
+        "start_time": start + span.recorder.writer.wall_offset,
+        "status": Status(),
+    }
+    while at < len(records):
+        kind, flags, whole, _, _, size = format.NOTE_HEAD.unpack_from(records, at)
+        payload = records[at + format.NOTE_HEAD.size : at + whole - format.CHECKSUM.size]
+        if kind == format.ATTRIBUTES:
+            found["attributes"] |= codec.decode(payload[size:])
+        elif kind == format.RENAME:
+            found["name"] = payload[:size].decode()
+        elif kind == format.STATUS:
+            found["status"] = Status(StatusCode(flags), payload[:size].decode() or None)
+        at += whole
+    return found
+
+
+class Tracer(trace.Tracer):
+    def __init__(self, provider: TracerProvider, scope: bytes, sampler: Any) -> None:
+        self.provider, self.scope, self._sampler = provider, scope, sampler
+        self._sources: dict[tuple[int, bool, bool, bool], Source] = {}
+        self._usual = self._source(_INTERNAL, True, True, True)
+
+    def _source(self, kind: SpanKind, records: bool, sets_status: bool, is_current: bool) -> Source:
+        kind = kind if type(kind) is SpanKind else _INTERNAL
+        # An enum's hash is Python code.
+        if (found := self._sources.get(key := (id(kind), not records, not sets_status, is_current))) is None:
+            found = self._sources[key] = Source(self, kind, records, sets_status, is_current)
+        return found
+
+    def start_as_current_span(
+        self,
+        name: str,
+        context: Context | None = None,
+        kind: SpanKind = _INTERNAL,
+        attributes: Any = None,
+        links: Sequence[Link] | None = None,
+        start_time: int | None = None,
+        record_exception: bool = True,
+        set_status_on_exception: bool = True,
+        end_on_exit: bool = True,
+        **newer: Any,
+    ) -> Any:
+        if context is None and start_time is None and end_on_exit and not links and self._sampler is None:
+            if kind is _INTERNAL and record_exception and set_status_on_exception:
+                return _Current(self._usual, name, attributes)
+            if kind not in _ENTRIES or (session.recorder is not None and not session.recorder.root_parent):
+                source = self._source(kind, record_exception, set_status_on_exception, True)
+                return _Current(source, name, attributes)
+        rules = record_exception, set_status_on_exception
+        start = functools.partial(self.start_span, name, context, kind, attributes, links, start_time, *rules)
+        return _Used(start, end_on_exit, *rules)
+
+    def start_span(
+        self,
+        name: str,
+        context: Context | None = None,
+        kind: SpanKind = _INTERNAL,
+        attributes: Any = None,
+        links: Sequence[Link] | None = None,
+        start_time: int | None = None,
+        record_exception: bool = True,
+        set_status_on_exception: bool = True,
+        **newer: Any,
+    ) -> Any:
+        try:
+            if (recorder := session.started() or current_recorder()) is not None:
+                source = self._source(kind, record_exception, set_status_on_exception, False)
+                return self._start(recorder, source, name, context, attributes, links, start_time)
+        except Exception as error:
+            failed("recording a span", error)
+        return _NOTHING.start_span(name, context)
+
+    def _start(
+        self,
+        recorder: Recorder,
+        source: Source,
+        name: str,
+        given: Context | None,
+        attributes: Any,
+        links: Sequence[Link] | None,
+        start_time: int | None,
+    ) -> LiveSpan:
+        if len(recorder.open) > _abandoned.due:
+            _abandoned.end(recorder)
+        outer = context.get() if given is None else given
+        # Under the span that started the program, all of a server's requests would be one endless trace.
+        if recorder.root_parent and source.kind in _ENTRIES and context.SPAN_KEY not in outer:
+            outer = _NEW_TRACE
+        span = _new_span(name, attributes)
+        if start_time is not None:
+            spans.details_of(span).start_time = start_time
+        added: dict[str, Any] = {}
+        if self._sampler is not None:
+            spans.details_of(span).sample = functools.partial(self._sample, span, outer, source.kind, links, added)
+        span._begin(recorder, outer)
+        _adopt(span, source)
+        if added:
+            span.set_attributes(added)
+        for link in links or ():
+            span.add_link(link.context, link.attributes)
+        return span
+
+    def _sample(
+        self, span: LiveSpan, outer: Context, kind: SpanKind, links: Any, added: dict[str, Any], trace_id: int
+    ) -> tuple[bool, trace.TraceState | None]:
+        result = self._sampler.should_sample(outer, trace_id, span.label, kind, span.data, links or ())
+        added.update(result.attributes or {})
+        return result.decision.is_sampled(), result.trace_state
+
+
+def _new_span(name: Any, attributes: Any) -> LiveSpan:
+    span: LiveSpan = profile(name if type(name) is str else values.text(values.describe(name)))
+    if attributes:
+        if encode_if_simple(attributes) is None:
+            spans.details_of(span).renames = False
+            attributes = values.without_none(attributes)
+        span.data = attributes
+    return span
+
+
+def _adopt(span: LiveSpan, source: Source) -> None:
+    span.data = source
+    span.flags |= TRACED
+    span.record += span._note(_ORIGIN, "", source.tracer.scope, source.number)
+
+
+class _Current:
+    """The usual `start_as_current_span`. Nothing begins until it is entered, since it may be used as a decorator."""
+
+    __slots__ = "_attributes", "_name", "_source", "_span"
+
+    def __init__(self, source: Source, name: str, attributes: Mapping[str, Any] | None) -> None:
+        self._source, self._name, self._attributes = source, name, attributes
+
+    def __enter__(self) -> Any:
+        span = self._span = _new_span(self._name, self._attributes)
+        if span.__enter__() is not span:
+            # Recording is off, and the caller's trace still passes through.
+            return _NOTHING.start_span(self._name)
+        try:
+            _adopt(span, self._source)
+        except BaseException as error:
+            spans.interrupted(span, error)
+        return span
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._span.__exit__(kind, error, traceback)
+
+    def __call__(self, function: Any) -> Any:
+        return _decorate(function, functools.partial(_Current, self._source, self._name, self._attributes))
+
+
+class _Used:
+    """Any other `start_as_current_span`: as in the SDK, `start_span` and then the API's own `use_span`."""
+
+    def __init__(self, start: Callable[[], trace.Span], *rules: bool) -> None:
+        self._start, self._rules = start, rules
+
+    def __enter__(self) -> trace.Span:
+        self._use = trace.use_span(self._start(), *self._rules)
+        return self._use.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool | None:
+        return self._use.__exit__(kind, error, traceback)
+
+    def __call__(self, function: Any) -> Any:
+        return _decorate(function, functools.partial(_Used, self._start, *self._rules))
+
+
+def _decorate(function: Any, make: Callable[[], Any]) -> Any:
+    # The SDK's decorator takes a class too.
+    return decorators.wrap(functools.partial(function) if isinstance(function, type) else function, make, stepped=False)
+
+
+class _Abandoned:
+    """Ends the spans that a library has dropped without ending them. The SDK's are freed, but ours stay open."""
+
+    due = _MANY_OPEN
+
+    def end(self, recorder: Recorder) -> None:
+        # The probe is held as a span is that only the recorder still knows.
+        probe: set[Any] = {object()}
+        candidates = [*probe, *(span for span in recorder.open.copy() if span.flags & TRACED)]
+        counts = list(map(sys.getrefcount, candidates))
+        for span, count in zip(candidates[1:], counts[1:], strict=True):
+            if count <= counts[0]:
+                span.set_attribute("instrument.unfinished", True)
+                span.end(span.start_time)
+        self.due = max(_MANY_OPEN, 2 * len(recorder.open))
+
+
+_abandoned = _Abandoned()
