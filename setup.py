@@ -10,6 +10,8 @@ from setuptools.command.build_ext import build_ext
 
 COMPILED = [
     "instrument._capture.core.hot",
+    "instrument._recording.scan.scanner",
+    "instrument._recording.scan.totals",
     "instrument._capture.task",
     "instrument._capture.usage.edges",
     "instrument._capture.usage.totals",
@@ -44,11 +46,11 @@ def extensions():
         Extension(
             name,
             [name.replace(".", "/") + ".py"],
-            include_dirs=["instrument/_capture/core", "instrument/_kernel"],
+            include_dirs=["instrument/_capture/core", "instrument/_kernel", "instrument/_recording/scan"],
             extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
         )
         # The rest call Linux itself, or use the C types of those that do.
-        for name in (COMPILED if sys.platform == "linux" else COMPILED[:1])
+        for name in (COMPILED if sys.platform == "linux" else COMPILED[:3])
     ]
     # Annotations are for mypy. The C types are in the .pxd files.
     directives = {

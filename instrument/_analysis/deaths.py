@@ -24,19 +24,19 @@ class Death(NamedTuple):
 
 def find(summary: Summary) -> list[Death]:
     """Those of the OOM killer first, then the earliest: the others often follow from it."""
-    killed = {row: span for row, span in summary.table.unended.items() if span.killed}
-    by_id = {span.span_id: span for span in killed.values()}
-    parents = {span.parent_id for span in killed.values()}
+    killed = {span: node for span, node in summary.unended.items() if span.killed}
+    by_id = {span.span_id: span for span in killed}
+    parents = {span.parent_id for span in killed}
     signals = {
         span.process.pid: str(name)
-        for span in killed.values()
+        for span in killed
         if span.ended and (name := span.attributes.get("instrument.signal"))
     }
     found = []
-    for row, span in killed.items():
+    for span, node in killed.items():
         if span.span_id in parents:
             continue
-        task, node = span, summary.nodes[row]
+        task = span
         for _ in range(node.depth):
             if task.usage is not None or (above := by_id.get(task.parent_id or 0)) is None:
                 break

@@ -2,187 +2,191 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import compress, repeat
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any, NamedTuple
 
-from instrument._analysis import totals
 from instrument._journal.model import Process, Span, facts_of
-from instrument._journal.usage import Usage
+from instrument._recording import selection
+from instrument._recording.journal import Journal
 from instrument._recording.run import Progress, Run
+from instrument._recording.scan import loss
+from instrument._recording.scan.totals import Node
 from instrument._recording.table import Table
+from instrument._recording.window import WHOLE_RUN, Window
 
-MAX_DEPTH = 1000
-"""Deeper spans count as siblings at this depth."""
+__all__ = ["Node", "Summary", "summarize"]
 
-
-class Node:
-    """All the spans with one path of names. Times are in seconds."""
-
-    __slots__ = (
-        "children",
-        "depth",
-        "errors",
-        "killed",
-        "name",
-        "open",
-        "parent",
-        "rows",
-        "self_time",
-        "total_time",
-        "usage",
-    )
-
-    def __init__(self, name: str, parent: Node | None) -> None:
-        self.name = name
-        self.parent = parent
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.children: dict[str, Node] = {}
-        self.rows = array("I")
-        self.errors = self.killed = self.open = 0
-        self.total_time = 0.0
-        self.self_time = 0.0
-        """The time during which none of a span's children ran, in any thread or process."""
-        self.usage: Usage | None = None
-
-    @property
-    def count(self) -> int:
-        return len(self.rows)
-
-    @property
-    def path(self) -> tuple[str, ...]:
-        names, node = [], self
-        while node.parent is not None:
-            names.append(node.name)
-            node = node.parent
-        return tuple(reversed(names))
-
-    def child(self, name: str) -> Node:
-        above = self if self.depth < MAX_DEPTH or self.parent is None else self.parent
-        node = above.children.get(name)
-        if node is None:
-            node = above.children[name] = Node(name, above)
-        return node
-
-    def walk(self) -> Iterator[Node]:
-        """The nodes below this one, each before its children, in the order that they first ran."""
-        stack = list(reversed(self.children.values()))
-        while stack:
-            yield (node := stack.pop())
-            stack += reversed(node.children.values())
+Visit = Callable[[int, Span], None]
 
 
-@dataclass(frozen=True)
+class _Rows(NamedTuple):
+    table: Table
+    nodes: list[Node]
+    row_of: dict[int, int]
+
+
+@dataclass(eq=False)
 class Summary:
+    """Totals of the whole run, past the size cap too. Only `table`, `nodes` and `row_of` need a row for each span."""
+
     id: str
     folder: str
-    table: Table
     root: Node
-    nodes: list[Node]
-    """The node of each row of `table`."""
+    window: Window
+    journals: list[Journal]
+    """Those of the programs, read to their end."""
     processes: list[Process]
+    unended: dict[Span, Node]
+    """The spans that were killed or are still open."""
+    ends: dict[str, int]
+    peaks: dict[str, int]
+    """By a process's id, the end of its last span and the highest peak of its tasks."""
     dropped: int
+    """Spans that cannot be seen one by one."""
+    uncounted: int
+    """Those that the totals lack as well."""
+    lost: list[str]
+    """Why the totals lack something, if they do."""
+    detail_since: int | None
+    """If the size cap has removed single calls, the moment from which all are there."""
     problems: list[str]
-    row_of: dict[int, int]
-    """The row of each span that is a parent, by its id."""
     shifts: dict[str, int]
     """Nanoseconds that were added to the times of a process whose host's clock is off, by the process's id."""
+    _run: Run = field(repr=False)
+    _top: Node = field(repr=False)
+    """The root of all paths. Under a path, `root` has only that."""
+
+    def __post_init__(self) -> None:
+        nodes = [node for node in self.root.walk() if node.count]
+        self.count = sum(node.count for node in nodes)
+        self.engine_tasks = sum(node.engine_tasks for node in nodes)
+        self.start_time = min((node.first_start for node in nodes), default=None)
+        self.end_time = max((node.last_end for node in nodes), default=None)
+        self.duration = ((self.end_time or 0) - (self.start_time or 0)) / 1e9
+
+    @functools.cached_property
+    def _rows(self) -> _Rows:
+        return self._read_rows(self._run.spans())
+
+    def _read_rows(self, spans: Iterable[Span], visit: Visit | None = None) -> _Rows:
+        if self.window.is_timed:
+            spans = (span for span in spans if self.window.overlaps(span.start_time, span.end_time))
+        rows = _place(Table(spans, visit), self._top)
+        if self.root is not self._top:
+            inside = set(self.root.walk())
+            kept = {rows.table.ids[row]: node for row, node in enumerate(rows.nodes) if node in inside}
+            table = Table(span for span in self._run.spans() if span.span_id in kept)
+            rows = _Rows(table, [kept[span_id] for span_id in table.ids], table.rows_of_parents())
+        self._share_processes(rows.table)
+        return rows
+
+    def _share_processes(self, table: Table) -> None:
+        """The table comes from a reading of its own, and a live run may have gained processes by then."""
+        own = {process.id: process for process in self.processes}
+        table.stretches = [(own.setdefault(process.id, process), rows) for process, rows in table.stretches]
+        self.processes = list(own.values())
+        for row, span in table.unended.items():
+            table.unended[row] = span = copy.copy(span)
+            span.process = own[span.process.id]
 
     @property
-    def start_time(self) -> int | None:
-        return min(self.table.starts, default=None)
+    def table(self) -> Table:
+        """The single calls that are left. They are read on first use, which takes far longer than the totals."""
+        return self._rows.table
 
     @property
-    def duration(self) -> float:
-        return (max(self.table.ends, default=0) - (self.start_time or 0)) / 1e9
+    def nodes(self) -> list[Node]:
+        """The node of each row of `table`."""
+        return self._rows.nodes
+
+    @property
+    def row_of(self) -> dict[int, int]:
+        """The row of each span that is a parent, by its id."""
+        return self._rows.row_of
 
 
 def summarize(
-    run: Run, progress: Progress | None = None, visit: Callable[[int, Span], None] | None = None, *, marks: bool = False
+    run: Run,
+    progress: Progress | None = None,
+    visit: Visit | None = None,
+    *,
+    marks: bool = False,
+    window: Window = WHOLE_RUN,
 ) -> Summary:
-    table = Table(run.spans(marks=marks, progress=progress), visit)
-    row_of = table.rows_of_parents()
-    shifts = {process.id: shift for process in run.processes if (shift := facts_of(process).shift)}
-    root = Node("", None)
+    """With `visit`, the table is read at once, and each span is shown to it."""
+    walk = run.walk(window, None if visit else progress)
+    root = top = walk.root
+    lost = loss.assess(walk)
+    _tidy(top)
+    unended = walk.unended
+    if window.under is not None:
+        root = Node("", None)
+        root.children = {"/".join(node.path): node for node in selection.tops(top, window)}
+        if not root.children:
+            raise selection.no_such_path(top, window)
+        inside = set(root.walk())
+        unended = {span: node for span, node in unended.items() if node in inside}
+    sources = walk.sources
+    summary = Summary(
+        id=run.id,
+        folder=run.folder,
+        root=root,
+        window=window,
+        journals=list(sources),
+        processes=[source.process for source in sources],
+        unended=unended,
+        ends={source.name: source.cursor.last_end for source in sources if source.cursor.last_end},
+        peaks={source.name: int(source.cursor.peak) for source in sources if source.cursor.peak},
+        dropped=lost.dropped,
+        uncounted=lost.uncounted,
+        lost=lost.causes,
+        detail_since=lost.detail_since,
+        problems=[*run.problems, *(each for source in sources for each in source.problems if each not in run.problems)],
+        shifts={source.name: shift for source in sources if (shift := facts_of(source.process).shift)},
+        _run=run,
+        _top=top,
+    )
+    if visit is not None:
+        summary._rows = summary._read_rows(run.spans(marks=marks, progress=progress), visit)
+    return summary
+
+
+def _tidy(root: Node) -> None:
+    """Remove the paths that got no calls, and put the others in the order that they first ran."""
+    for node in reversed([root, *root.walk()]):
+        if node.children:
+            kept = (child for child in node.children.values() if child.count or child.children)
+            node.children = {child.name: child for child in sorted(kept, key=lambda child: child.first_start)}
+            if not node.count:
+                node.first_start = min((child.first_start for child in node.children.values()), default=0)
+
+
+def _place(table: Table, root: Node) -> _Rows:
+    """A span whose parent is not in the table (row -1) goes at the top. A path without totals gets a node apart."""
+    row_of, names = table.rows_of_parents(), table.names
     parents = array("i", map(row_of.get, table.parents, repeat(-1)))
-    nodes = _place(table.names, parents, root)
-    _add_times(table, _covered(table, parents), root)
-    for row in table.errors:
-        nodes[row].errors += 1
-    for row, span in table.unended.items():
-        nodes[row].killed += span.killed
-        nodes[row].open += not span.killed
-    for node in {nodes[row] for row in table.tasks}:
-        node.usage = totals.combine(filter(None, map(table.usage, node.rows)))
-    return Summary(run.id, run.folder, table, root, nodes, run.processes, run.dropped, run.problems, row_of, shifts)
-
-
-def _place(names: list[str], parents: array[int], root: Node) -> list[Node]:
-    """The node of each row. A span whose parent is not in the recording (row -1) goes at the top."""
     nodes: list[Any] = [None] * len(names) + [root]
+    apart = functools.cache(Node)
+
+    def child(above: Node, name: str) -> Node:
+        above = above.holder()
+        return above.children.get(name) or apart(name, above)
+
     # Backwards, since a parent mostly ends after its children and so has its node by the time that they come.
     for row in range(len(names) - 1, -1, -1):
-        above = nodes[parents[row]] or _place_ancestors(parents[row], names, parents, nodes)
-        if nodes[row] is None:
-            nodes[row] = above.children.get(names[row]) or above.child(names[row])
-    del nodes[-1]
-    for row, node in enumerate(nodes):
-        node.rows.append(row)
-    return nodes
-
-
-def _place_ancestors(row: int, names: list[str], parents: array[int], nodes: list[Any]) -> Any:
-    chain: dict[int, None] = {}
-    while nodes[row] is None and row not in chain:  # Repeated ids can make a cycle.
-        chain[row] = None
-        row = parents[row]
-    node = nodes[row] or nodes[-1]
-    for link in reversed(chain):
-        node = nodes[link] = node.child(names[link])
-    return node
-
-
-def _covered(table: Table, parents: array[int]) -> array[int]:
-    """For each row, the nanoseconds of its span in which at least one of its children ran."""
-    starts, ends = table.starts, table.ends
-    covered, reached, last_end = array("q", bytes(8 * len(table))), array("q", ends), array("q", ends)
-    disorderly = set()
-
-    def sweep(rows: Iterable[int]) -> None:
-        """From the latest end backwards, each child covers what it reaches beyond its later siblings."""
-        for row in rows:
-            if (parent := parents[row]) >= 0:
-                start, end, limit = starts[row], ends[row], reached[parent]
-                if end > last_end[parent] < ends[parent]:
-                    disorderly.add(parent)
-                last_end[parent] = end
-                if start < starts[parent]:
-                    start = starts[parent]
-                if end > limit:
-                    end = limit
-                if end > start:
-                    reached[parent] = start
-                    covered[parent] += end - start
-
-    # One process's rows are in order of their end. Only children from several processes need sorting.
-    sweep(range(len(table) - 1, -1, -1))
-    for parent in disorderly:
-        covered[parent], reached[parent] = 0, ends[parent]
-    if disorderly:
-        again = compress(range(len(table)), map(disorderly.__contains__, parents))
-        sweep(sorted(again, key=ends.__getitem__, reverse=True))
-    return covered
-
-
-def _add_times(table: Table, covered: array[int], root: Node) -> None:
-    first = {}
-    everything = [root, *root.walk()]
-    for node in everything:
-        total = sum(map(table.ends.__getitem__, node.rows)) - sum(map(table.starts.__getitem__, node.rows))
-        node.total_time, node.self_time = total / 1e9, (total - sum(map(covered.__getitem__, node.rows))) / 1e9
-        first[node] = min(map(table.starts.__getitem__, node.rows), default=0)
-    for node in everything:
-        if len(node.children) > 1:
-            node.children = dict(sorted(node.children.items(), key=lambda item: first[item[1]]))
+        if (above := nodes[parents[row]]) is not None and nodes[row] is None:
+            nodes[row] = above.children.get(names[row]) or child(above, names[row])
+            continue
+        chain: dict[int, None] = {}
+        while nodes[row] is None and row not in chain:  # Repeated ids can make a cycle.
+            chain[row] = None
+            row = parents[row]
+        node = nodes[row] or root
+        for link in reversed(chain):
+            node = nodes[link] = child(node, names[link])
+    return _Rows(table, nodes[:-1], row_of)

@@ -16,6 +16,7 @@ PROGRAM, SAMPLER = "p", "s"
 BLOCK = 4096
 MARKER = "run.json"
 DROPPED = "dropped.json"
+FOLD, FOLDED = "totals.fold", "folded.json"
 SUMMARY = "summary.json"
 IGNORE = ".gitignore"
 SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")

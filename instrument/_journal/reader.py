@@ -104,12 +104,15 @@ class Reader:
             self._problem(f"lacks its records from offset {end}", previous)
         if not whole_so_far or end < previous_end:
             self._missing = max(self._missing, spans_before - self._ended)
-            # Some may have ended in the gap. This segment restates the others.
-            self._doubtful = self.open.copy()
-            self.open.clear()
+            self._doubt_open_spans()
         self._done = self.incomplete = self._followed = False
         self._lost = 0
         yield from self._read_segment(sealed, size)
+
+    def _doubt_open_spans(self) -> None:
+        """Some may have ended in the gap. The next segment restates the others."""
+        self._doubtful = self.open.copy()
+        self.open.clear()
 
     def _read_segment(self, sealed: bool, size: int = 0) -> Iterator[Item]:
         path = layout.segment_path(self.folder, self.name, self._number)

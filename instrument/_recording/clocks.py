@@ -7,17 +7,25 @@ program that submitted them ended.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from instrument._journal import layout
+from instrument._journal import engine, layout
 from instrument._journal.model import Process, facts_of
-from instrument._recording.table import Table
+
+if TYPE_CHECKING:
+    from instrument._recording.scan.scanner import Frame
 
 Clock = tuple[object, object]
 Shifts = dict[Clock, int]
 """Nanoseconds to add to the times of each clock."""
 # Less than this is within what clock synchronization promises, and not worth a remark.
 _NOTICEABLE = 1_000_000
+_MOST_PARENTS = 100
+_ENGINE_KEY = engine.NAME.encode()
 
 
 def clock_of(process: Process) -> Clock:
@@ -31,48 +39,62 @@ def ahead(folder: str, process: Process) -> int:
     return (noted if type(noted) is int and abs(noted) < 1 << 62 else 0) - facts_of(process).shift
 
 
-def infer(table: Table) -> Shifts:
-    """The shifts that make the times in `table` possible. The table is changed on the way."""
-    row_of = table.rows_of_parents()
-    stretches: dict[Clock, list[tuple[Process, range]]] = defaultdict(list)
-    for process, rows in table.stretches:
-        stretches[clock_of(process)].append((process, rows))
-    # For each clock, the spans on other clocks whose parents are on it.
-    below: dict[Clock, dict[Clock, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
-    clocks = {span_id: clock_of(table.process(row)) for span_id, row in row_of.items()}
-    for clock, own in stretches.items():
-        for row in (row for _, rows in own for row in rows):
-            if clocks.get(parent := table.parents[row], clock) != clock:
-                below[clocks[parent]][clock].append((row_of[parent], row))
-    followers = {clock for children in below.values() for clock in children}
-    settled = [clock for clock in stretches if clock not in followers] or list(stretches)[:1]
-    shifts: Shifts = {}
-    for leader in settled:
-        for clock, pairs in below[leader].items():
-            if clock in settled:
-                continue
-            settled.append(clock)
-            if shift := _shift(table, pairs, stretches[leader]):
-                shifts[clock] = shift
-                for _, rows in stretches[clock]:
-                    for row in rows:
-                        table.starts[row] = min(max(0, table.starts[row] + shift), 1 << 62)
-                        table.ends[row] = min(max(0, table.ends[row] + shift), 1 << 62)
-    return shifts
+@dataclass
+class _Pair:
+    """What is known of the spans on one clock whose parents are on another."""
+
+    least: int
+    """The least shift that starts every child after its parent."""
+    first_task: float = math.inf
+    """When the first of an engine's tasks began."""
+    longest: dict[Frame, int] = field(default_factory=dict)
+    """For some of the parents, the duration of the longest child."""
 
 
-def _shift(table: Table, pairs: list[tuple[int, int]], leader: list[tuple[Process, range]]) -> int:
-    """The least shift that starts every child after its parent, if the times as they stand are impossible."""
-    least = max(table.starts[parent] - table.starts[child] for parent, child in pairs)
+class Crossings:
+    """Collects, during a walk, the spans whose parents are on another clock."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Clock, int] = {}
+        self._below: dict[int, dict[int, _Pair]] = defaultdict(dict)
+
+    def number(self, process: Process) -> int:
+        return self._numbers.setdefault(clock_of(process), len(self._numbers))
+
+    def add(self, parent: Frame, child: Frame, end: int) -> None:
+        pairs, clock = self._below[parent.cursor.clock], child.cursor.clock
+        pair = pairs.get(clock) or pairs.setdefault(clock, _Pair(parent.start - child.start))
+        pair.least = max(pair.least, parent.start - child.start)
+        if child.usage is not None and child.start < pair.first_task and _ENGINE_KEY in child.call(end).records:
+            pair.first_task = child.start
+        if len(pair.longest) < _MOST_PARENTS or parent in pair.longest:
+            pair.longest[parent] = max(end - child.start, pair.longest.get(parent, 0))
+
+    def infer(self, ends: Iterable[tuple[Process, int]], known: Shifts) -> Shifts:
+        """The shifts that make the times possible, given the end of each process's last span.
+
+        The clocks in `known` were shifted before the walk, and stay as they are.
+        """
+        over: dict[int, float] = defaultdict(float)
+        for process, end in ends:
+            number = self.number(process)
+            over[number] = max(over[number], end if process.state in ("exited", "dead") else math.inf)
+        followers = {clock for pairs in self._below.values() for clock in pairs}
+        settled = [number for clock, number in self._numbers.items() if number not in followers or clock in known]
+        shifts = dict.fromkeys(settled := settled or [0], 0)
+        for leader in settled:  # It grows as we go.
+            for clock, pair in self._below[leader].items():
+                if clock not in shifts:
+                    settled.append(clock)
+                    shifts[clock] = _shift(pair, shifts[leader], over[leader])
+        found = {clock: shifts[number] for clock, number in self._numbers.items() if shifts.get(number)}
+        return {clock: shift for clock, shift in found.items() if abs(shift) < 1 << 62} | known
+
+
+def _shift(pair: _Pair, of_leader: int, over: float) -> int:
+    """`over` is when the leader's last process ended."""
+    least = pair.least + of_leader
     if least > _NOTICEABLE:
         return least
-    tasks = [child for _, child in pairs if child in table.engine_tasks]
-    if tasks and all(process.state in ("exited", "dead") for process, _ in leader):
-        over = max(table.ends[row] for _, rows in leader for row in rows)
-        parents_enclose = all(
-            table.ends[parent] - table.starts[parent] >= table.ends[child] - table.starts[child]
-            for parent, child in pairs
-        )
-        if parents_enclose and min(table.starts[row] for row in tasks) > over:
-            return least
-    return 0
+    parents_enclose = all(parent.end - parent.start >= longest for parent, longest in pair.longest.items())
+    return least if parents_enclose and math.inf > pair.first_task > over + of_leader else 0

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from instrument._journal import format, layout, reader
 from instrument._journal.model import Mark, Process, Reading, Sample, Span
 from instrument._recording import clocks, unended
 from instrument._recording.journal import Journal, journals
-from instrument._recording.table import Table
+from instrument._recording.scan import checkpoint, walk
+from instrument._recording.scan.checkpoint import Checkpoint
+from instrument._recording.scan.loss import dropped_with_journals
+from instrument._recording.scan.walk import Progress, Walk
+from instrument._recording.window import WHOLE_RUN, Window
 
-Progress = Callable[[int, int], None]
-"""Called with the segments read so far, and all of them."""
+__all__ = ["Progress", "Run", "dropped_with_journals"]
 
 
 class Run:
@@ -27,6 +30,7 @@ class Run:
         self.marks: list[Mark] = []
         self.dropped = 0
         self._problems: dict[str, None] = {}
+        self._unused_walk: Walk | None = None
         self._refuse_newer(layout.journals(folder))
 
     def _refuse_newer(self, segments: dict[str, list[int]]) -> None:
@@ -43,14 +47,34 @@ class Run:
     def problems(self) -> list[str]:
         return list(self._problems)
 
+    def checkpoint(self) -> Checkpoint | None:
+        """The totals that were folded before the size cap took their segments."""
+        try:
+            return checkpoint.load(self.folder)
+        except ValueError as error:
+            self._problems[str(error)] = None
+            return None
+
     @functools.cached_property
     def shifts(self) -> clocks.Shifts:
-        """What is added to the times of hosts whose clocks are off. With several hosts, finding out takes a reading."""
-        programs = journals(self.folder, layout.PROGRAM)
-        if len({clocks.clock_of(journal.process) for journal in programs}) < 2:
-            return {}
-        ended = (item for journal in programs for item in journal.read() if type(item) is Span)
-        return clocks.infer(Table(itertools.chain(ended, unended.spans(programs))))
+        """What is added to the times of hosts whose clocks are off. With several hosts, finding out takes a walk."""
+        saved = self.checkpoint()
+        known = saved.shifts if saved else {}
+        found = {clocks.clock_of(journal.process) for journal in journals(self.folder, layout.PROGRAM)}
+        if len(found | known.keys()) < 2 or found <= known.keys():
+            return known
+        trial = walk.whole(self.folder, known, saved)
+        if (shifts := trial.infer_shifts()) == known:
+            self._unused_walk = trial
+        return shifts
+
+    def walk(self, window: Window = WHOLE_RUN, progress: Progress | None = None) -> Walk:
+        """The totals of the whole run, or of the time in `window`."""
+        shifts = self.shifts
+        if self._unused_walk is not None and not window.is_timed:
+            found, self._unused_walk = self._unused_walk, None
+            return found
+        return walk.whole(self.folder, shifts, self.checkpoint(), window=window, progress=progress)
 
     def journals(self, role: str) -> list[Journal]:
         return journals(self.folder, role, shifts=self.shifts)
@@ -76,12 +100,6 @@ class Run:
         for journal in self.journals(layout.SAMPLER):
             yield from (item for item in journal.read() if isinstance(item, Sample | Reading))
             self._problems.update(dict.fromkeys(journal.problems))
-
-
-def dropped_with_journals(folder: str) -> int:
-    """Spans of journals that retention removed altogether, here or on a host that they were gathered from."""
-    names = (name for name in layout.names_in(folder) if name.startswith(layout.DROPPED) and not name.endswith(".tmp"))
-    return sum(layout.read_count(os.path.join(folder, name), "spans") for name in names)
 
 
 def _as_mark(item: reader.Item) -> Mark | None:

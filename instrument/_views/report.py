@@ -14,12 +14,13 @@ from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views import cluster
+from instrument._views import cluster, coverage
 from instrument._views.screen import Cell, Screen, shorten
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
+_MANY_CALLS = 20
 
 
 def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
@@ -73,12 +74,12 @@ def _heading(summary: Summary, screen: Screen) -> None:
     parts = [f"Run {printable(summary.id)}"]
     if (start := summary.start_time) is not None:
         parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
-    parts.append(plural(len(summary.table), "span"))
+    parts.append(plural(summary.count, "span"))
     if len(summary.processes) > 1:
         parts.append(plural(len(summary.processes), "process"))
     if len(hosts := set(groups.host_names(summary.processes).values())) > 1:
         parts.append(plural(len(hosts), "host"))
-    if any(not span.killed and span.process.state == "running" for span in summary.table.unended.values()):
+    if any(not span.killed and span.process.state == "running" for span in summary.unended):
         parts.append("still running")
     lines = [parts[0]]
     for part in parts[1:]:
@@ -122,20 +123,35 @@ def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
 
 
 def _tree(summary: Summary, screen: Screen, full: bool) -> None:
-    most = max(node.self_time for node in summary.root.walk()) or 1.0
+    most = max((node.self_time for node in summary.root.walk() if node.self_whole), default=0) or 1.0
+    visible = list(_visible(summary.root, full))
+    many = any(isinstance(entry, Node) and entry.count >= _MANY_CALLS for _, entry in visible)
+    spreads = ["median", "p99"] * many
+    longest_bar, figures = (_BAR // 2, 54) if many else (_BAR, 42)
+    at_least = "≥ " * bool(summary.uncounted)
     rows: list[list[Cell]] = []
-    for branches, entry in _visible(summary.root, full):
+    for branches, entry in visible:
         if isinstance(entry, list):
             count, total = sum(node.count for node in entry), sum(node.total_time for node in entry)
-            rows.append([Text(f"{branches}… {len(entry):,} more", "dim"), f"{count:,}", units.duration(total), "", ""])
+            label = Text(f"{branches}… {len(entry):,} more", "dim")
+            rows.append([label, f"{at_least}{count:,}", units.duration(total), "", *[""] * len(spreads), ""])
             continue
         note = _note(entry)
-        name = shorten(printable(entry.name) or '""', max(8, screen.width - 42 - len(branches) - len(note)))
+        name = shorten(printable(entry.name) or '""', max(8, screen.width - figures - len(branches) - len(note)))
         label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
-        halves = round(2 * _BAR * entry.self_time / most)
-        bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
-        rows.append([label, f"{entry.count:,}", units.duration(entry.total_time), units.duration(entry.self_time), bar])
-    screen.table(["span", "count", "total", "self", ""], rows)
+        halves = round(2 * longest_bar * entry.self_time / most) * entry.self_whole
+        usual = entry.spread() if entry.count >= _MANY_CALLS else None
+        rows.append(
+            [
+                label,
+                f"{at_least}{entry.count:,}",
+                units.duration(entry.total_time),
+                "≤ " * (not entry.self_whole) + units.duration(entry.self_time),
+                *(map(units.duration, (usual.median, usual.p99)) if usual else [""] * len(spreads)),
+                Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan"),
+            ]
+        )
+    screen.table(["span", "count", "total", "self", *spreads, ""], rows)
 
 
 def _note(node: Node) -> str:
@@ -191,12 +207,7 @@ def caveats(summary: Summary) -> list[str]:
     notes = [f"Not read: {printable(problem)}" for problem in summary.problems[:5]]
     if len(summary.problems) > 5:
         notes.append(f"… and {plural(len(summary.problems) - 5, 'more problem')}; --json lists them")
-    if summary.dropped:
-        notes.insert(
-            0,
-            f"These totals are partial: {plural(summary.dropped, 'span')} dropped, by INSTRUMENT_MAX_SIZE, "
-            "a full disk or damage.",
-        )
+    notes[:0] = coverage.notes(summary)
     hosts = groups.host_names(summary.processes) if summary.shifts else {}
     for host, shift in list({hosts[name]: shift for name, shift in summary.shifts.items()}.items())[:5]:
         off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from instrument._analysis import spread
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
@@ -22,6 +21,8 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
         "run": {
             "id": summary.id,
             "dropped": summary.dropped,
+            "uncounted": summary.uncounted,
+            "detail_since": summary.detail_since and summary.detail_since / 1e9,
             "start_time": None if start is None else start / 1e9,
             "duration": summary.duration,
             "processes": len(summary.processes),
@@ -44,17 +45,16 @@ def rows(summary: Summary) -> list[dict[str, Any]]:
             "killed": node.killed,
             "open": node.open,
             "total_time": node.total_time,
-            "self_time": node.self_time,
-            "usage": node.usage and vars(node.usage),
-            "spread": _spread(summary.table, node),
+            "self_time": node.self_time if node.self_whole else None,
+            "usage": (usage := node.usage) and vars(usage),
+            "spread": _spread(node),
         }
         for node in summary.root.walk()
     ]
 
 
-def _spread(table: Table, node: Node) -> dict[str, Any]:
-    used = {field: spread.of_usage(table, node, field) for field in ("cpu_time", "peak_memory")}
-    return {name: found._asdict() for name, found in ({"time": spread.of_times(table, node)} | used).items() if found}
+def _spread(node: Node) -> dict[str, Any]:
+    return {name: found._asdict() for name in ("time", "cpu_time", "peak_memory") if (found := node.spread(name))}
 
 
 def _balance(balance: Balance) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import io
 import json
 import random
 import sys
-from array import array
 
 import pytest
 
@@ -13,8 +12,9 @@ from instrument import Usage
 from instrument import _units as units
 from instrument._analysis import summary
 from instrument._analysis.totals import combine
-from instrument._recording.table import Table
+from instrument._recording.run import Run
 from tests.jobs import Job, MiB, named
+from tests.journal import segments
 from tests.views.terminal import in_terminal
 
 # Spans with given times, so that sums can be exact.
@@ -162,15 +162,21 @@ def test_units():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_covered_time_is_the_union_of_the_children_in_any_order(seed):
+def test_covered_time_is_the_union_of_the_children_in_any_order(seed, tmp_path):
     draw, count = random.Random(seed), 25
-    starts = array("q", draw.choices(range(50), k=count))
-    ends = array("q", (start + draw.randrange(30) for start in starts))
-    parents = array("i", draw.choices(range(-1, 4), k=count))
-    table = Table([])
-    table.starts, table.ends, table.names = starts, ends, [""] * count
+    starts = draw.choices(range(50), k=count)
+    ends = [start + draw.randrange(30) for start in starts]
+    parents = [draw.randrange(-1, min(4, row)) for row in range(count)]
+    records = {
+        row: [segments.begin(row + 1, str(row), parents[row] + 1, starts[row]), segments.end(row + 1, end)]
+        for row, end in enumerate(ends)
+    }
+    shuffled = [records[row].pop(0) for row in draw.sample([*records] * 2, 2 * count)]
+    found = summary.summarize(Run(str(segments.write_run(tmp_path, shuffled))))
+    nodes = {int(node.name): node for node in found.root.walk()}
     moments = [set(range(start, end)) for start, end in zip(starts, ends, strict=True)]
-    assert list(summary._covered(table, parents)) == [
+    assert [int(nodes[row].parent.name or -1) for row in range(count)] == parents
+    assert [round((nodes[row].total_time - nodes[row].self_time) * 1e9) for row in range(count)] == [
         len(own & set().union(*(moments[child] for child in range(count) if parents[child] == row)))
         for row, own in enumerate(moments)
     ]

@@ -15,6 +15,9 @@ _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT = 1000, 60, 12
 _NAME_BUDGET = 200_000  # characters of markup
 
 
+_NO_CALLS = spread.Spread(0, 0, 0, 0, 0, None)
+
+
 class _Row(NamedTuple):
     node: Node
     times: spread.Spread
@@ -62,7 +65,7 @@ def render(summary: Summary, colors: Colors | None) -> str:
     """Without `colors`, a shorter table that needs no style sheet."""
     nodes = list(summary.root.walk())
     shown = _chosen(nodes, _MOST_ROWS if colors else _MOST_PLAIN_ROWS)
-    rows = [_Row(node, spread.of_times(summary.table, node), node.usage or Usage()) for node in shown]
+    rows = [_Row(node, node.spread() or _NO_CALLS, node.usage or Usage()) for node in shown]
     columns = [name for name, (value, _) in _COLUMNS.items() if any(value(row) is not None for row in rows)]
     headings = (f"<th><button>{name}</button></th>" if colors else f"<th>{name}</th>" for name in ("span", *columns))
     body = (
@@ -102,6 +105,8 @@ def _cell(row: _Row, column: str) -> str:
     if (value := get(row)) is None:
         return f"<td>{units.UNKNOWN if row.node.usage else ''}</td>"
     shown = show(value)
+    if column == "self" and not row.node.self_whole:
+        shown = f"≤ {shown}"
     if column == "peak memory":
         shown = units.peak(value, row.usage.peak_exact) + " *" * row.usage.overlapped
     # With one call these only repeat the total.

@@ -1,0 +1,174 @@
+"""A program's journal as the scanner reads it. `Reader` still finds the segments and gets past damage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instrument._journal import format, layout, reader
+from instrument._journal.liveness import Liveness
+from instrument._kernel.refusals import tolerated
+from instrument._recording import clocks
+from instrument._recording.journal import Journal
+from instrument._recording.scan.fields import i64
+from instrument._recording.scan.scanner import FARTHEST, Cursor, Frame, Scanner
+
+_LAST_RECORDS = 32
+_TIME_AT = 6
+
+
+class Source(Journal):
+    def __init__(self, folder: str, name: str, segments: list[int], shifts: clocks.Shifts, scanner: Scanner) -> None:
+        super().__init__(folder, name, segments, shifts)
+        self.scanner, self._shifts = scanner, shifts
+        self.cursor = scanner.cursors[name] = Cursor(self, name)
+        self.progress: Callable[[], object] | None = None
+        self.may_go_on = False
+        """In a fold, a journal from another host may yet grow."""
+        self.recorded: dict[str, Any] = {}
+        self.others: list[bytes] = []
+        """Its process's facts, and its last records that belong to no span. A checkpoint keeps both."""
+        self.finished: tuple[Liveness, int] | None = None
+        """How its process ended and how many spans it had, once a fold has read all of it."""
+        self._steps: Iterator[object] | None = None
+        self._base: int | None = None
+        self._after_gap = False
+
+    def opening(self) -> tuple[int, int]:
+        """When its oldest segment was begun, and how many spans had ended by then."""
+        with tolerated():
+            path = layout.segment_path(self.folder, self.name, self.segments[0]) if self.segments else ""
+            data = layout.read_file(path, format.RECORDS_AT + format.HEAD.size)
+            if len(data) == format.RECORDS_AT + format.HEAD.size and data.startswith(format.MAGIC):
+                anchor, spans = format.HEADER.unpack_from(data)[3:5]
+                time = i64(data, format.RECORDS_AT + _TIME_AT) + anchor - self.clock_ahead
+                return min(max(0, time), FARTHEST), spans
+        return 0, 0
+
+    @property
+    def accounted(self) -> int:
+        """The spans that it is known to have ended, whether they were read or not."""
+        return self._ended + self.dropped
+
+    @property
+    def refused(self) -> bool:
+        """Its last records could not be written."""
+        return self._lost > 0
+
+    def thread_key(self, ident: int) -> int:
+        return self._threads.get(ident, ident) & (1 << 64) - 1 if self._threads else ident
+
+    def other(self, record: bytes) -> None:
+        kind, flags, _, time, subject = format.HEAD.unpack_from(record)
+        payload = record[format.HEAD.size : -4]
+        self._other(kind, flags, time + self.cursor.offset, subject, payload)
+        if kind == format.PROCESS:
+            self.recorded.update(layout.parse_json(payload))
+        elif kind > format.PROCESS:
+            self.others = [*self.others[1 - _LAST_RECORDS :], record]
+
+    def refill(self) -> bool:
+        """Give the cursor the next bytes. False at the journal's end."""
+        if self._steps is None:
+            self.scanner.busy[self.cursor] = None
+            self._steps = self.read(progress=self.progress)
+        for _ in self._steps:
+            return True
+        self._finish()
+        return False
+
+    def _records(self, data: bytes, base: int) -> Iterator[Any]:
+        cursor = self.cursor
+        cursor.data, cursor.at, self._base = data, self._at - base, base
+        offset = (self._wall_offset or 0) - self.clock_ahead
+        cursor.offset = offset if abs(offset) <= FARTHEST else -FARTHEST
+        if self._after_gap and format.whole_size(data, cursor.at):
+            begun = i64(data, cursor.at + _TIME_AT) + cursor.offset
+            self._after_gap, cursor.gap_end = False, min(max(cursor.gap_end, begun), FARTHEST)
+        yield None
+        self.catch_up()
+        cursor.data, cursor.at, self._base = b"", 0, None
+
+    def catch_up(self) -> None:
+        """Take over what the scanner has counted."""
+        cursor = self.cursor
+        if self._base is not None:
+            self._at = self._base + cursor.at
+        self._ended, self._missing = self._ended + cursor.ended, self._missing + cursor.missing
+        self.last_time = max(self.last_time, cursor.latest)
+        cursor.ended = cursor.missing = 0
+
+    def _doubt_open_spans(self) -> None:
+        self._discard(lambda frame: frame.doubtful)
+        self._after_gap = True
+        for frame in self.cursor.open.values():
+            frame.doubtful = True
+
+    def _problem(self, what: str, number: int = 0) -> None:
+        if number and number not in self.segments:
+            return  # The size cap took it after part of it was folded.
+        super()._problem(what, number)
+        self._after_gap = True
+
+    def _discard(self, unwanted: Callable[[Frame], bool]) -> None:
+        cursor = self.cursor
+        for frame in [frame for frame in cursor.open.values() if unwanted(frame)]:
+            self.scanner.end(cursor.open.pop(frame.id), -1)
+
+    def _finish(self) -> None:
+        cursor = self.cursor
+        if not self.segments and self.finished:
+            self.liveness = self.finished[0]
+            self.process.state = "exited" if self.facts.exited else self.liveness.state
+        elif not self.segments:
+            self.incomplete = True
+            self._discard(lambda frame: True)
+        over = self.process.state in ("dead", "exited") and (self.liveness.certain or not self.may_go_on)
+        if over or not self.may_go_on:
+            self._discard(lambda frame: frame.doubtful)
+        if self.incomplete:
+            cursor.gap_end = max(cursor.gap_end, min(self.last_time + 1, FARTHEST))
+        if over or (self.process.state == "unknown" and not self.may_go_on):
+            self._detach()
+        if over and self.may_go_on and self.segments and not self.finished:
+            with tolerated():
+                self.finished = self.liveness, reader.count_spans(self.folder, self.name, self.segments[-1])
+        if not cursor.open:
+            del self.scanner.busy[cursor]
+
+    def _detach(self) -> None:
+        """Spans that will never end must not go on covering their parents, nor be covered by their children."""
+        died = self.liveness.time and max(self.last_time, self.liveness.time - self.clock_ahead)
+        for frame in self.cursor.open.values():
+            if died:
+                frame.end = min(frame.end, died)
+            if frame.parent is not None and not frame.detached:
+                self.scanner.cover(frame.parent, frame.start, min(died or self.last_time, (1 << 63) - 1))
+                frame.parent.active -= 1
+            frame.detached = True
+
+    # For a checkpoint.
+
+    def place(self) -> list[Any]:
+        self.catch_up()
+        numbers = self._number, self._at, self._ended, self._missing, self._lost, self.last_time
+        return [*numbers, self._wall_offset, self._done, self.incomplete, self._after_gap]
+
+    def resume(self, numbers: list[int], wall_offset: int | None, flags: list[bool]) -> None:
+        self._number, self._at, self._ended, self._missing, self._lost, self.last_time = numbers
+        self._wall_offset = wall_offset
+        self._done, self.incomplete, self._after_gap = flags
+        # If its segment has gone since, the next one's header tells whether all of it had been read.
+        self._done = self._done or self._number not in self.segments
+        offset = (wall_offset or 0) - self.clock_ahead
+        self.cursor.offset = offset if abs(offset) <= FARTHEST else -FARTHEST
+
+    def restate(self, facts: dict[str, Any], others: list[bytes]) -> None:
+        """Learn again what it had learned before its place."""
+        self.other(format.facts(format.PROCESS, 0, 0, facts))
+        if not self.segments:  # Only now is its host known.
+            self.facts.shift = self._shifts.get(clocks.clock_of(self.process), 0)
+            self.clock_ahead = clocks.ahead(self.folder, self.process)
+            self.other(format.facts(format.PROCESS, 0, 0, facts))
+        for record in others:
+            self.other(record)

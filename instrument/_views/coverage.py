@@ -1,0 +1,47 @@
+"""Says which part of a run the figures cover."""
+
+from __future__ import annotations
+
+import time
+
+from instrument._analysis.summary import Summary
+from instrument._recording.window import WHOLE_RUN
+from instrument._units import plural, printable
+
+
+def _clock(moment: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment / 1e9))
+
+
+def notes(summary: Summary) -> list[str]:
+    return [note for note in (_window(summary), _totals(summary)) if note]
+
+
+def _window(summary: Summary) -> str:
+    window = summary.window
+    if window == WHOLE_RUN:
+        return ""
+    parts = [f"under {printable(window.under)}"] if window.under is not None else []
+    parts += [f"from {_clock(window.since)}"] * (window.since != WHOLE_RUN.since)
+    parts += [f"until {_clock(window.until)}"] if window.until != WHOLE_RUN.until else []
+    edges = " A call at an edge counts its time inside, and all its usage." * window.is_timed
+    return f"Only the spans {' '.join(parts)}.{edges}"
+
+
+def _totals(summary: Summary) -> str:
+    detail = f" Single calls are kept from {_clock(summary.detail_since)}." if summary.detail_since else ""
+    if summary.uncounted:
+        folded = summary.dropped - summary.uncounted
+        which = f", {summary.uncounted:,} of them uncounted" if folded and not summary.window.is_timed else ""
+        return (
+            f"These totals are partial: {plural(summary.dropped, 'span')} dropped{which}: {'; '.join(summary.lost)}. "
+            f"Counts, totals and peaks are lower bounds, and whole paths may be missing.{detail}"
+        )
+    if summary.lost:
+        return f"The samples are partial: {'; '.join(summary.lost)}. Peaks are lower bounds.{detail}"
+    if summary.dropped and not summary.window.is_timed:
+        return (
+            f"The totals cover the whole run.{detail} "
+            f"INSTRUMENT_MAX_SIZE removed the detail of {plural(summary.dropped, 'earlier span')}."
+        )
+    return ""
