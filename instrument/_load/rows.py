@@ -39,8 +39,8 @@ def of_spans(run: Run) -> list[Row]:
     spans: list[Span] = []
     summary = summarize(run, visit=lambda row, span: spans.append(span))
     table, rows = summary.table, []
-    paths = {node: "/".join(node.path) for node in summary.root.walk()}
-    places = {process: _where(process) for process, _ in table.stretches}
+    paths = {node: "/".join(node.path) for node in set(summary.nodes)}
+    places = {process.id: _where(process) for process, _ in table.stretches}
     for row in sorted(range(len(table)), key=lambda row: (table.starts[row], -table.ends[row])):
         span, task = spans[row], table.engine_tasks.get(row)
         span_id = f"{span.span_id:016x}"
@@ -55,7 +55,7 @@ def of_spans(run: Run) -> list[Row]:
                 "parent_id": f"{span.parent_id:016x}" if span.parent_id else None,
                 "task_id": _text(task.id) if task else span_id if span.usage else None,
                 "try": task.attempt if task else 0 if span.usage else None,
-                **places[span.process],
+                **places[span.process.id],
                 **({"worker": _text(task.worker)} if task and task.worker else {}),
                 "thread": span.process.threads.get(span.thread),
                 "start_time": table.starts[row],
