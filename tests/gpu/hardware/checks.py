@@ -123,7 +123,7 @@ def energy_counter(found):
     context.spin(SETTLE)
     for interval in (0.01, 0.1, 1):
         seconds, rows = max(interval, 8 * found.scale), []
-        context.launch(seconds + 0.5)
+        context.launch(seconds + 1.5)
         while len(rows) < 2 or rows[-1][0] - rows[0][0] < seconds:
             time.sleep(interval if rows else 0.2)
             rows.append((time.monotonic(), *_devices.power_and_energy(device)))
@@ -234,7 +234,9 @@ def gpu_sync(found):
     spans = instrument.load().spans
     for name, (seconds, sync) in lengths.items():
         median = statistics.median(span.duration for span in spans if span.name == name)
-        found.close(name, median, seconds * sync, share=0.05, margin=0.0005) if sync else found.saw(**{name: median})
+        found.saw(**{name: median})
+        if sync:
+            found.close(name, median, seconds, share=0.05, margin=0.0005)
 
 
 def out_of_memory(found):
