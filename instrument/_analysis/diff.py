@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-Measure = Literal["time", "cpu", "memory"]
-METRICS: tuple[Measure, ...] = ("time", "cpu", "memory")
+Measure = Literal["time", "cpu", "memory", "growth"]
+METRICS: tuple[Measure, ...] = ("time", "cpu", "memory", "growth")
+USUAL_METRICS = METRICS[:3]
+SIZES: tuple[Measure, ...] = ("memory", "growth")
 Path = tuple[str, ...]
-_FIELDS = {"time": "time", "cpu": "cpu_time", "memory": "peak_memory"}
+FIELDS = {"time": "time", "cpu": "cpu_time", "memory": "peak_memory", "growth": "memory_growth"}
 
 
 class Change(NamedTuple):
@@ -57,19 +59,19 @@ def _number(holder: Any, *keys: str) -> float | None:
 
 
 def _value(row: Any, metric: Measure) -> float | None:
-    return _number(row, "total_time") if metric == "time" else _number(row, "usage", _FIELDS[metric])
+    return _number(row, "total_time") if metric == "time" else _number(row, "usage", FIELDS[metric])
 
 
 def _change(before: Any, after: Any, metric: Measure) -> Change:
     change = Change(_value(before, metric), _value(after, metric))
-    deviations = [_number(row, "spread", _FIELDS[metric], "stdev") for row in (before, after)]
+    deviations = [_number(row, "spread", FIELDS[metric], "stdev") for row in (before, after)]
     calls = _number(before, "count")
     if not change.difference or not calls or deviations == [None, None]:
         return change
     # A peak is one call's. A total that moved with the number of calls has really moved.
-    if metric != "memory" and calls != _number(after, "count"):
+    if metric not in SIZES and calls != _number(after, "count"):
         return change
-    each = abs(change.difference) / (1 if metric == "memory" else calls)
+    each = abs(change.difference) / (1 if metric in SIZES else calls)
     return change._replace(within_spread=each <= max(deviation or 0 for deviation in deviations))
 
 

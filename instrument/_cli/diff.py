@@ -10,19 +10,23 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from instrument import _settings
-from instrument._analysis import diff
-from instrument._analysis.diff import METRICS, Limit, Measure
+from instrument._analysis import diff, gate
+from instrument._analysis.diff import FIELDS, METRICS, SIZES, USUAL_METRICS, Limit, Measure
+from instrument._analysis.gate import Side
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
+from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._units import printable
 from instrument._views import diff as view
 from instrument._views import report_json
 from instrument._views.screen import Screen, progress_bar
+
+# A task that allocates nothing still grows by a page now and then, which is more than any percentage of nothing.
+_NOISE: dict[Measure, float] = {"growth": 1 << 20}
 
 
 def _percentage(text: str) -> float:
@@ -34,17 +38,18 @@ def _percentage(text: str) -> float:
 
 
 def _metrics(text: str) -> list[Measure]:
-    known: dict[str, Measure] = {"total_time": "time", "cpu_time": "cpu", "peak_memory": "memory"}
+    known: dict[str, Measure] = {"total_time": "time"}
+    known |= {name: metric for metric in METRICS for name in (metric, FIELDS[metric])}
     try:
-        return [(known | {m: m for m in METRICS})[name.strip().lower()] for name in text.split(",")]
+        return [known[name.strip().lower()] for name in text.split(",")]
     except KeyError:
-        raise ValueError("expected time, cpu or memory") from None
+        raise ValueError("expected time, cpu, memory or growth") from None
 
 
 def _least_change(text: str) -> dict[Measure, float]:
     # Here a bare M is memory. Minutes are "min".
     if re.search(r"(b|[kmgt]i?)$", text.strip(), re.IGNORECASE):
-        return {"memory": _settings.parse_size(text)}
+        return dict.fromkeys(SIZES, _settings.parse_size(text))
     try:
         seconds = _settings.parse_duration(text)
     except ValueError:
@@ -66,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--metric",
         type=_arguments.checked(_metrics),
         action="extend",
-        help="what --fail-over looks at: time, cpu or memory; may be repeated (default: all)",
+        help="what --fail-over looks at: time, cpu, memory or growth; may be repeated (default: the first three)",
     )
     parser.add_argument(
         "--min-change",
@@ -78,61 +83,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _saved(path: str) -> tuple[str, list[dict[str, Any]]]:
+def _saved(path: str) -> Side:
     try:
         # From bytes, JSON's own detection takes the UTF-16 and the byte-order marks that Windows shells write.
         report = json.loads(Path(path).read_bytes())
-        version, rows = report["version"], report["spans"]
-        valid = all(isinstance(row["path"], list) and row["path"] and "total_time" in row for row in rows)
+        version, fault = report["version"], gate.fault_in(report)
     except (ValueError, TypeError, KeyError, RecursionError):
-        valid = False
-    if not valid or not isinstance(rows, list):
-        raise InstrumentError(f"{path} is not a saved report. Make one with: instrument report --json > {path}")
+        version, fault = report_json.VERSION, "it is not the JSON of one"
     if version != report_json.VERSION:
         raise InstrumentError(f"{path} is a report of version {version!r}. Upgrade instrument to read it")
-    return path, rows
+    if fault:
+        raise InstrumentError(
+            f"{path} is not a saved report: {fault}. Make one with: instrument report --json > {path}"
+        )
+    return gate.side_of(path, report)
 
 
-def _read(source: str | None) -> tuple[str, list[dict[str, Any]]]:
+def _read(source: str | None) -> Side:
     if source is not None and os.path.exists(source) and not os.path.isdir(source):
         return _saved(source)
+    status.wait_for_heartbeats(folder := _arguments.run_folder(source))
     with progress_bar("Reading") as progress:
-        summary = summarize(Run(_arguments.run_folder(source)), progress)
-    if summary.dropped or summary.problems:
-        print(f"instrument: the totals of run {summary.id} are partial. See: instrument report", file=sys.stderr)
-    return summary.id, report_json.rows(summary)
-
-
-def _cut_short(rows: list[dict[str, Any]]) -> str | None:
-    """Judged by the outermost spans that ran once: one call of many may fail in a run that goes on."""
-    outermost = [row for row in rows if len(row["path"]) == 1 and row.get("count") == 1]
-    words = {"killed": "was killed", "errors": "failed", "open": "has not ended"}
-    return next((how for key, how in words.items() if any(row.get(key) for row in outermost)), None)
+        summary = summarize(Run(folder), progress)
+    return gate.side_of(summary.id, report_json.build(summary))
 
 
 def main(args: argparse.Namespace) -> int:
-    (first, before), (second, after) = _read(args.before), _read(args.after)
-    if first == second and args.after is None:
-        print(f"instrument: {printable(first)} is the latest run, so it is compared with itself", file=sys.stderr)
-    for name, spans in ((first, before), (second, after)):
-        if how := _cut_short(spans):
-            # A job that stops early must not pass for a faster one.
-            if args.fail_over is not None and spans is after and how != _cut_short(before):
-                raise InstrumentError(f"{name} {how}, so its totals are partial. Give --fail-over a whole run")
-            print(f"instrument: {printable(name)} {how}, so its totals are partial", file=sys.stderr)
-    rows, limit = diff.compare(before, after), None
+    sides = before, after = _read(args.before), _read(args.after)
+    if before.name == after.name and args.after is None:
+        print(f"instrument: {printable(after.name)} is the latest run, so it is compared with itself", file=sys.stderr)
+    rows, limit = diff.compare(before.spans, after.spans), None
     if args.fail_over is not None:
-        least = {metric: amount for given in args.min_change for metric, amount in given.items()}
-        limit = Limit(args.fail_over, dict.fromkeys(args.metric or METRICS), least)
-        if not any(row.changes[metric].difference is not None for row in rows for metric in limit.metrics):
-            raise InstrumentError(
-                f"{first} and {second} have no path with {' or '.join(limit.metrics)} in common, so --fail-over "
-                "has nothing to check. See without it how they differ"
-            )
+        least = {metric: amount for given in (_NOISE, *args.min_change) for metric, amount in given.items()}
+        limit = Limit(args.fail_over, dict.fromkeys(args.metric or USUAL_METRICS), least)
+        if obstacle := gate.obstacle(before, after, rows, limit, chosen=bool(args.metric)):
+            raise InstrumentError(obstacle)
+    for side in sides:
+        for flaw in side.flaws:
+            print(f"instrument: {printable(f'{side.name} {flaw}')}, so its totals are partial", file=sys.stderr)
     # A reader that has seen enough must not turn a regression into a success.
     with contextlib.suppress(BrokenPipeError):
         if args.json:
-            print(json.dumps(view.as_json((first, second), rows, limit), indent=1))
+            print(json.dumps(view.as_json(sides, rows, limit), indent=1))
         else:
-            view.show((first, second), rows, limit, Screen(sys.stdout))
+            view.show(sides, rows, dict.fromkeys([*USUAL_METRICS, *(args.metric or ())]), limit, Screen(sys.stdout))
     return int(limit is not None and any(map(limit.exceeded, rows)))

@@ -23,6 +23,7 @@ from instrument._journal import layout
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span
 from instrument._kernel import process as kernel
+from instrument._recording import inference
 from instrument._recording.journal import Journal, journals
 from instrument._settings import exporters, variable
 
@@ -45,6 +46,8 @@ class Follower:
         self._shippers: dict[str, Shipper] = {}
         self._passed: set[str] = set()
         self._backlog = self._send_backlog()
+        # The container that this one replaces may have died too recently to be taken for dead.
+        self._backlog_again = time.monotonic() + inference.PATIENCE + 4
         self._request = b""
         self._drained = 0.0
         self._metrics: MetricsFollower | None = None
@@ -124,6 +127,8 @@ class Follower:
                 return False
         self._shippers = {name: shipper for name, shipper in self._shippers.items() if not shipper.finished}
         self._report(caught_up=began, reason="", waiting=0.0)
+        if began > self._backlog_again:
+            self._backlog, self._backlog_again = self._send_backlog(), math.inf
         for _ in self._backlog:
             asked = progress.latest_request(self._control) != self._request
             if asked or self._backoff.remaining or time.monotonic() > began + 2:

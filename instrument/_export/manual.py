@@ -18,6 +18,7 @@ from instrument._export.otlp.outcome import Outcome
 from instrument._export.otlp.retry import Backoff
 from instrument._export.spans.shipper import Destination, Shipper
 from instrument._journal import layout
+from instrument._recording import status
 from instrument._recording.journal import journals
 from instrument._recording.run import Run
 
@@ -43,6 +44,7 @@ class Result:
 
 def export(folder: str, *, everything: bool, console: Console, progress: OnProgress) -> Result:
     Run(folder)  # It refuses a newer format.
+    status.wait_for_heartbeats(folder)
     result, optional = Result(), metrics_are_optional()
     scope: Scope = "all" if everything else "unsent"
     given_up = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from instrument import _units as units
 from instrument._journal import heartbeat, layout
@@ -59,7 +60,8 @@ def infer(journal: Reader, judged: Liveness, began: int, heartbeats: Heartbeats)
     if judged.state == "unknown":
         if not (judged.vitals.beats or facts.watched):
             return judged._replace(evidence="it ran elsewhere, with no sampler to leave a heartbeat")
-        state = _state(journal, judged.vitals, min(began, heartbeats.read_at))
+        if (state := _state(journal, judged.vitals, min(began, heartbeats.read_at))) is None:
+            return judged._replace(evidence="its host's clock is ahead of this one")
         evidence = "" if state == "running" else "its heartbeat stopped" if state == "dead" else "its heartbeat is late"
         judged = judged._replace(state=state, certain=False, evidence=evidence)
     if judged.state == "dead" and facts.limit_exceeded:
@@ -67,14 +69,14 @@ def infer(journal: Reader, judged: Liveness, began: int, heartbeats: Heartbeats)
     return _explain(journal, judged) if judged.state == "dead" and judged.cause == "killed" else judged
 
 
-def _state(journal: Reader, vitals: Vitals, at: int) -> State:
+def _state(journal: Reader, vitals: Vitals, at: int) -> State | None:
     beat = vitals.beats[-1] if vitals.beats else Beat(0)
     seen = max(beat.time, journal.last_time + journal.clock_ahead)
     # By its own clock, the file server's and the run's. Any of them may be the one that agrees with ours.
     times = (seen, seen + (beat.file_clock or 0) * 1e9, seen - journal.clock_ahead)
     ages = [(at - each) / 1e9 - (beat.due or 3.0) for each in times if each < time.time_ns() + PATIENCE * 1e9]
     if not ages:
-        return "unknown"
+        return None
     return "running" if min(ages) < _LATE else "unknown" if min(ages) < PATIENCE else "dead"
 
 
@@ -85,11 +87,28 @@ def _explain(journal: Reader, end: Liveness) -> Liveness:
         return end._replace(evidence="probably at the scheduler's time limit, which was due just then")
     if any(beat.signal and seen - beat.time < _GRACE * 1e9 for beat in beats):
         return end._replace(evidence="the job was sent SIGTERM, as when it is cancelled, preempted or out of time")
+    if evidence := _over_the_workers_limit(journal, beats, seen):
+        return end._replace(cause="oom_killed", certain=False, evidence=evidence)
     if end.witnessed:
         return end  # The sampler read the OOM killer's count.
     if evidence := _ran_into_the_limit(end.vitals, seen) or _counted_since(journal, end.vitals, seen):
         return end._replace(cause="oom_killed", certain=False, evidence=evidence)
     return end
+
+
+def _over_the_workers_limit(journal: Reader, beats: Sequence[Beat], seen: int) -> str | None:
+    """Dask's nanny terminates a worker at 95% of its `memory_limit`, and may see a rise before the sampler does."""
+    facts = facts_of(journal.process)
+    if not facts.worker_memory_limit or facts.stopping:
+        return None
+    held = max((beat.memory or 0 for beat in beats if seen - beat.time < 1.5e9), default=0)
+    terminated = layout.read_json(heartbeat.stop_path(journal.folder, journal.name)).get("signal") == "SIGTERM"
+    if held < facts.worker_memory_limit * 0.8 and not terminated:
+        return None
+    limit = f"Dask's memory_limit of {units.size(facts.worker_memory_limit)}"
+    return (
+        f"its nanny terminated it, as it does near {limit}" if terminated else f"it held {units.size(held)} of {limit}"
+    )
 
 
 def _ran_into_the_limit(vitals: Vitals, seen: int) -> str | None:

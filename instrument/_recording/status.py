@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from instrument._journal import heartbeat, layout
 from instrument._kernel import process as kernel
-from instrument._recording.journal import Journal
+from instrument._real import os, time
+from instrument._recording.inference import PATIENCE
+from instrument._recording.journal import Journal, journals
 
 Status = Literal["running", "finished", "failed", "killed", "unknown"]
 # A worker that was last seen this close to its parent's exit went with it.
@@ -40,6 +41,23 @@ def judge(folder: str, programs: Sequence[Journal]) -> Outcome:
     family = _Family(folder, [journal for journal in programs if journal.process.pid is not None])
     lost = [journal for journal in family.journals if family.was_lost(journal)]
     return Outcome(_status(family, lost), list(family.mains.values()), lost)
+
+
+def wait_for_heartbeats(folder: str) -> None:
+    """Wait until each process elsewhere has shown that it is alive, or is taken for dead: ten seconds or so at most.
+
+    Without this, a job that was killed a moment ago passes for a live one.
+    """
+    deadline = time.monotonic() + PATIENCE + 5
+    elsewhere = [each for each in journals(folder, layout.PROGRAM) if each.judge() == "unknown"]
+    doubtful = {each: last_seen(each) for each in elsewhere if _in_doubt(each)}
+    while doubtful and time.monotonic() < deadline:
+        time.sleep(0.25)
+        doubtful = {each: seen for each, seen in doubtful.items() if _in_doubt(each) and last_seen(each) == seen}
+
+
+def _in_doubt(journal: Journal) -> bool:
+    return journal.skim().process.state in ("running", "unknown") and not journal.liveness.certain
 
 
 def last_seen(journal: Journal) -> int:
@@ -88,20 +106,20 @@ _Key = tuple[str | None, object]
 class _Family:
     """Which processes of a run are main ones, and which work for them."""
 
-    def __init__(self, folder: str, journals: list[Journal]) -> None:
+    def __init__(self, folder: str, programs: list[Journal]) -> None:
         self._folder = folder
-        self.journals = journals
+        self.journals = programs
         self.mains: dict[object, Main] = {}
         self.wrapped: set[object] = set()
         self._main_of: dict[str, Main | None] = {}
         self._by_pid: dict[_Key, list[Journal]] = {}
-        for journal in sorted(journals, key=lambda journal: journal.last_time):
+        for journal in sorted(programs, key=lambda journal: journal.last_time):
             self._by_pid.setdefault((journal.facts.pid_space, journal.process.pid), []).append(journal)
         # Parents first.
-        for journal in sorted(journals, key=lambda journal: len(journal.facts.ancestors or ())):
+        for journal in sorted(programs, key=lambda journal: len(journal.facts.ancestors or ())):
             self._place(journal)
         if not self.mains:  # Only an engine's workers recorded.
-            self.mains = {journal.name: self._as_main(journal) for journal in journals}
+            self.mains = {journal.name: self._as_main(journal) for journal in programs}
 
     def _find(self, journal: Journal, pid: object) -> Journal | None:
         """The process that had this pid as `journal`'s began."""
@@ -139,10 +157,10 @@ class _Family:
         if known := self.mains.get((facts.pid_space, facts.root_pid)):
             return known
         note = layout.read_json(heartbeat.exit_path(self._folder, facts.pid_space, facts.root_pid, facts.root_start))
-        if type(time := note.get("time")) is int:
+        if type(ended := note.get("time")) is int:
             failure = note["failure"] if isinstance(note.get("failure"), dict) else None
             status: Status = "failed" if failure else "finished"
-            return Main(status, time - worker.clock_ahead, None, failure, bool(note.get("notes_stops")))
+            return Main(status, ended - worker.clock_ahead, None, failure, bool(note.get("notes_stops")))
         if facts.pid_space != kernel.pid_space():
             return None
         if kernel.is_alive(facts.root_pid, facts.root_start):

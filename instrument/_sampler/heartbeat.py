@@ -66,10 +66,10 @@ class Heartbeat:
             log.write(record)
 
     def _has_news(self, watched: Watched) -> bool:
-        """It is new to us, or has grown by half since its last beat."""
+        """It is new to us, or has grown by a tenth since its last beat."""
         if (recent := self._beats.get(watched.member.journal)) is None:
             return True
-        return bool(recent) and _memory(watched) > 1.5 * (recent[-1].memory or 0)
+        return bool(recent) and _memory(watched) > 1.1 * (recent[-1].memory or 0)
 
     def _beat(self, watched: Watched, oom_kills: int | None, terminated: bool, log: Log) -> bytes:
         member, recent = watched.member, self._beats.setdefault(watched.member.journal, deque(maxlen=_KEPT))

@@ -185,7 +185,7 @@ class Watched:
     def note_oom_kills(self) -> None:
         """Ignore an OOM kill if this process is still alive two checks later. A victim takes a while to go."""
         count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
-        if count != self._oom_kills and self._outlived == count and self.state() is not None:
+        if count != self._oom_kills and self._outlived == count and (state := self.state()) and state.resident:
             self._oom_kills = count
         self._outlived = count
 

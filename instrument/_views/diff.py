@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis.diff import METRICS, Change, Limit, Measure, PathChange
+from instrument._analysis.diff import SIZES, Change, Limit, Measure, PathChange
+from instrument._analysis.gate import Side
 from instrument._units import plural, printable
 from instrument._views.screen import Cell, Screen
 
-_TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory"}
+_TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory", "growth": "memory growth"}
 _NOTABLE, _MOST_LISTED = 0.05, 10
 
 
 def _figure(metric: Measure, value: float | None) -> str:
-    return units.size(value) if metric == "memory" else units.duration(value)
+    return units.size(value) if metric in SIZES else units.duration(value)
 
 
 def _percent(change: Change) -> Text:
@@ -28,9 +30,11 @@ def _percent(change: Change) -> Text:
     return Text(text, "" if abs(ratio) < _NOTABLE else "red" if ratio > 0 else "green")
 
 
-def show(names: tuple[str, str], rows: list[PathChange], limit: Limit | None, screen: Screen) -> None:
-    screen.paragraph(f"From {printable(names[0])} to {printable(names[1])}", "bold")
-    for metric in METRICS:
+def show(
+    sides: tuple[Side, Side], rows: list[PathChange], metrics: Iterable[Measure], limit: Limit | None, screen: Screen
+) -> None:
+    screen.paragraph(f"From {printable(sides[0].name)} to {printable(sides[1].name)}", "bold")
+    for metric in metrics:
         cells: list[list[Cell]] = []
         for row in rows:
             change = row.changes[metric]
@@ -61,13 +65,15 @@ def show(names: tuple[str, str], rows: list[PathChange], limit: Limit | None, sc
         f"{plural(len(over), 'regression') if over else 'No regression'} over {limit.ratio * 100:g}%",
         "bold red" if over else "green",
     )
+    if alone := sum(row.status != "both" for row in rows):
+        screen.line(f"Not checked: {plural(alone, 'path')} that only one of the runs has", "yellow")
     for row, metric in over[:_MOST_LISTED]:
         change = row.changes[metric]
         figures_text = f"{_TITLES[metric]} {_figure(metric, change.before)} → {_figure(metric, change.after)}"
         screen.paragraph(f"  {printable(' › '.join(row.path))}: {figures_text}", indent="    ")
 
 
-def as_json(names: tuple[str, str], rows: list[PathChange], limit: Limit | None) -> dict[str, Any]:
+def as_json(sides: tuple[Side, Side], rows: list[PathChange], limit: Limit | None) -> dict[str, Any]:
     def figures(change: Change) -> dict[str, Any] | None:
         if (change.before, change.after) == (None, None):
             return None
@@ -84,4 +90,13 @@ def as_json(names: tuple[str, str], rows: list[PathChange], limit: Limit | None)
         for row in rows
     ]
     regressions = sum(len(span["regressed"]) for span in spans)
-    return {"version": 1, "before": names[0], "after": names[1], "regressions": regressions, "spans": spans}
+    caveats = [f"{side.name} {flaw}" for side in sides for flaw in side.flaws]
+    return {
+        "version": 1,
+        "before": sides[0].name,
+        "after": sides[1].name,
+        "partial": bool(caveats),
+        "caveats": caveats,
+        "regressions": regressions,
+        "spans": spans,
+    }

@@ -21,7 +21,7 @@ from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._control import board, ptrace, rendezvous
 from instrument._control.board import Seen
 from instrument._guard import guarded
-from instrument._journal import layout, model, usage
+from instrument._journal import heartbeat, layout, model, usage
 from instrument._kernel import cgroup, process
 from instrument._recording.journal import journals
 
@@ -75,6 +75,12 @@ class Job(Task):
         if ending.status >= 0:
             span.set_attribute("process.exit.code", ending.status)
             kind, how = str(ending.status), f"exit status {ending.status}"
+            # A shell exits with this when its command is killed. A pool or a launcher takes longer, and fails.
+            if ending.status == 128 + 9 and _oom_killer_struck(span.recorder, ending):
+                kind = "oom_killed"
+                span.set_attribute("instrument.inferred", True)
+            elif ending.status and _oom_killer_struck(span.recorder, ending, within=10):
+                how += ", just after the OOM killer ended a process in its cgroup"
         else:
             how = (
                 signal.Signals(-ending.status).name
@@ -82,8 +88,7 @@ class Job(Task):
                 else f"signal {-ending.status}"
             )
             span.set_attribute("instrument.signal", how)
-            facts = span.recorder.facts
-            oom = how == "SIGKILL" and (cgroup.oom_kills(facts.get("memory_cgroup")) or 0) > facts.get("oom_kills", 0)
+            oom = how == "SIGKILL" and _oom_killer_struck(span.recorder, ending)
             kind = "oom_killed" if oom else "KeyboardInterrupt" if how == "SIGINT" else "killed"
         if ending.status:
             span.recorder.learn(ending="killed" if kind.endswith("killed") else "failed")
@@ -122,6 +127,20 @@ class Job(Task):
             max_children=children if known else None,
             max_threads=seen.max_threads,
         )
+
+
+def _oom_killer_struck(recorder: Recorder, ending: Ending, within: float = 2.0) -> bool:
+    """Whether the cgroup's count rose in the last seconds. A kill that the command outlived did not end it."""
+    before, folder = recorder.facts.get("oom_kills"), str(recorder.facts.get("memory_cgroup") or "")
+    if before is None or (now := cgroup.oom_kills(folder) or 0) <= before:
+        return False
+    samplers = {
+        name: numbers for name, numbers in layout.journals(recorder.local_folder).items() if name[0] == layout.SAMPLER
+    }
+    beats = heartbeat.Index(recorder.local_folder, samplers).vitals(recorder.writer.journal, folder).beats
+    # A victim takes about a second to give back each gigabyte.
+    since = time.time_ns() - within * 1e9 - (ending.largest or 0)
+    return bool(now > max([before, *(beat.oom_kills or 0 for beat in beats if beat.time < since)]))
 
 
 def _recorded_peaks(recorder: Recorder) -> list[int]:

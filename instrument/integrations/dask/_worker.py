@@ -19,6 +19,7 @@ from instrument._capture import engines
 from instrument._capture.core import propagation
 from instrument._capture.monitor import ResourceMonitor
 from instrument._capture.session.current import current_recorder
+from instrument._capture.session.state import session
 from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
@@ -80,6 +81,9 @@ class TaskPlugin(WorkerPlugin):
         self._started = True
         if not self._in_client:
             engines.name_worker(str(self._worker.name))
+            # Its nanny ends it with the same signal whether it is closed or over its memory limit.
+            if (recorder := current_recorder()) is not None:
+                recorder.learn(lifetime="announced", stopping=False)
         if (settings := _settings.current()).sampler != "off":
             self._monitor = ResourceMonitor(max(_HOST_INTERVAL, settings.interval))
         return _aside.submit(self._monitor.start if self._monitor else lambda: None)
@@ -89,6 +93,8 @@ class TaskPlugin(WorkerPlugin):
             return
         self._worker = None
         with guarded("leaving a Dask worker"):
+            for recorder in () if self._in_client else session.recorders:
+                recorder.learn(stopping=True)
             vars(worker).pop("_get_client", None)
             if self._movements is not None:
                 self._movements.stop()

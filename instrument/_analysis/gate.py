@@ -1,0 +1,97 @@
+"""What keeps `diff --fail-over` from checking two runs. It must never pass what it could not check."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from instrument._analysis.diff import FIELDS, Limit, PathChange
+
+_FAILED = "failed"
+_UNFINISHED = {"killed": "was killed", "failed": _FAILED, "running": "has not ended", "unknown": "may not have ended"}
+
+
+class Side(NamedTuple):
+    name: str
+    spans: list[dict[str, Any]]
+    """As in `report --json`."""
+    flaws: tuple[str, ...] = ()
+    """Why its totals are not those of a whole run, each in words that follow its name."""
+
+
+def fault_in(report: dict[str, Any]) -> str | None:
+    """What is wrong with a saved report, which someone may have edited or cut short."""
+    rows, run, paths = report.get("spans"), report.get("run", {}), set()
+    if not isinstance(rows, list) or not isinstance(run, dict):
+        return "`spans` is not a list, or `run` is not an object"
+    if run.get("status", "finished") not in ("finished", *_UNFINISHED) or run.get("partial") not in (None, True, False):
+        return "`run.status` or `run.partial` has an unknown value"
+    for at, row in enumerate(rows):
+        path = row.get("path") if isinstance(row, dict) else None
+        if not (isinstance(path, list) and path and all(isinstance(name, str) for name in path)):
+            return f"`spans[{at}].path` is not a list of names"
+        if tuple(path) in paths:
+            return f"`spans[{at}]` repeats a path"
+        paths.add(tuple(path))
+        if not isinstance(usage := {} if row.get("usage") is None else row["usage"], dict):
+            return f"`spans[{at}].usage` is not an object"
+        figures = {name: row[name] for name in ("count", "errors", "killed", "open") if name in row}
+        figures |= {f"usage.{name}": usage[name] for name in FIELDS.values() if usage.get(name) is not None}
+        for name, value in (figures | {"total_time": row.get("total_time")}).items():
+            if type(value) not in (int, float) or not 0 <= value < 1e30:
+                return f"`spans[{at}].{name}` is {value!r:.40}, not a number from 0 up"
+    return None
+
+
+def side_of(name: str, report: dict[str, Any]) -> Side:
+    """From `report --json`, also of a release that gave no status."""
+    run, rows = report.get("run", {}), report["spans"]
+    ending = _UNFINISHED.get(run.get("status")) or _cut_short(rows, judged="status" in run)
+    flaws = [ending] if ending else []
+    if not ending and any(death.get("path") for death in _listed(report, "deaths", dict)):
+        flaws.append("lost a process in the middle of its work")
+    if run.get("partial") or run.get("dropped") or run.get("problems"):
+        causes = _listed(run, "partial_causes", str) or ["spans were dropped or could not be read"]
+        if run.get("status") not in ("running", "unknown"):
+            flaws.append(f"is incomplete ({'; '.join(causes[:3])})")
+    return Side(name, rows, tuple(flaws))
+
+
+def _listed(holder: dict[str, Any], key: str, kind: type) -> list[Any]:
+    found = holder.get(key)
+    return [each for each in found if isinstance(each, kind)] if isinstance(found, list) else []
+
+
+def _cut_short(rows: list[dict[str, Any]], *, judged: bool) -> str | None:
+    """By the outermost spans. These also show a `sys.exit(1)`, which only `instrument run` sees otherwise."""
+    outermost = [row for row in rows if len(row["path"]) == 1]
+    if not judged and any(row.get("killed") for row in outermost):
+        return _UNFINISHED["killed"]
+    # One call of many may fail in a run that goes on.
+    once = [row for row in outermost if row.get("count") == 1]
+    if any(row.get("errors", 0) > row.get("killed", 0) for row in once):
+        return _FAILED
+    return _UNFINISHED["running"] if not judged and any(row.get("open") for row in once) else None
+
+
+def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *, chosen: bool) -> str | None:
+    """Why the gate can give no answer. `chosen` says that the user named the metrics."""
+    # Two runs that failed at the same point did the same work.
+    alike = before.flaws == after.flaws == (_FAILED,) and all(row.counts[0] == row.counts[1] for row in rows)
+    for side in () if alike else (after, before):
+        if side.flaws:
+            return f"{side.name} {' and '.join(side.flaws)}, so its totals are partial. Give --fail-over a whole run"
+    missing = [metric for metric in limit.metrics if all(row.changes[metric].difference is None for row in rows)]
+    if len(missing) == len(list(limit.metrics)) or (missing and chosen and not any(map(limit.exceeded, rows))):
+        return (
+            f"{before.name} and {after.name} have no path with {' or '.join(missing)} in common, so --fail-over "
+            "has nothing to check. See without it how they differ"
+        )
+    for row in () if any(map(limit.exceeded, rows)) else rows:
+        for metric in limit.metrics if row.status == "both" else ():
+            had, has = (figure is not None for figure in row.changes[metric][:2])
+            if had != has and (had or chosen):
+                return (
+                    f"{(after if had else before).name} has no {metric} for {' › '.join(row.path)}, so --fail-over "
+                    "cannot check it. Choose other figures with --metric, or record a new baseline"
+                )
+    return None
