@@ -121,6 +121,8 @@ class _Settings(TypedDict, total=False):
     exact_peak: bool | str | None
     gpu: bool | str | None
     gpu_sync: bool | str | None
+    name: str | None
+    tags: Mapping[str, object] | str | None
     stacks: bool | str | None
     stack_interval: float | str | None
     faulthandler: bool | str | None

@@ -17,6 +17,17 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run's id or folder (default: the latest)")
 
 
+def add_tags(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--tag", type=checked(_tag), action="append", default=[], metavar="KEY=VALUE", help=help)
+
+
+def _tag(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("expected KEY=VALUE, such as size=large")
+    return _settings.parse_tags({key: value}).popitem()
+
+
 def run_folder(run: str | None) -> str:
     return spools.collect(layout.find_run(_settings.current().root, run))
 

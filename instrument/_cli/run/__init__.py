@@ -19,7 +19,11 @@ from instrument._errors import InstrumentError
 from instrument._guard import guarded
 from instrument._journal.layout import read_file
 
-_TAKES_A_VALUE = ("--interval",)
+_TAKES_A_VALUE = (
+    "--interval",
+    "--name",
+    "--tag",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", type=_arguments.checked(_settings.parse_interval), help="sampling interval (default: 100ms)"
     )
+    parser.add_argument(
+        "--name",
+        dest="run_name",
+        metavar="NAME",
+        type=_arguments.checked(_settings.parse_name),
+        help="runs with one name are each other's history (default: the program's)",
+    )
+    _arguments.add_tags(parser, "label the run; may be repeated")
     parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
 
 
@@ -72,6 +84,13 @@ def _name_of(command: list[str]) -> str:
 def main(args: argparse.Namespace) -> int:
     if args.interval is not None:
         _settings.update({"interval": args.interval})
+    if args.run_name is not None:
+        _settings.update({"name": args.run_name})
+    if args.tag:
+        try:
+            _settings.update({"tags": _settings.parse_tags(_settings.current().tags) | dict(args.tag)})
+        except ValueError as error:
+            raise InstrumentError(f"--tag: {str(error).rpartition(': ')[2]}") from None
     try:
         ending = _run(args.name, args.command)
     except OSError as error:
