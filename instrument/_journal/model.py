@@ -44,6 +44,8 @@ class Facts:
     worker_memory_limit: int | None = None
     """What Dask allows this worker. `memory_limit` is then the tighter of that and `cgroup_memory_limit`."""
     cgroup_memory_limit: int | None = None
+    spilled_bytes: int | None = None
+    pauses: int | None = None
     exports: bool | None = None
     route: str | None = None
     """Which of a live run's exporters sends it."""

@@ -1,4 +1,4 @@
-"""Records a Dask worker's transfers and spills. Dask has no hook for either, so the worker's methods are wrapped."""
+"""Records a Dask worker's transfers, spills and pauses. Dask has no hook for them, so its methods are wrapped."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from instrument._capture import engines
 from instrument._guard import guarded
 from instrument._journal import engine
+from instrument.integrations.dask import _memory
 
 KEYS = "instrument.dask.keys"
 BYTES = "instrument.dask.bytes"
@@ -23,6 +24,7 @@ class Movements:
         self._worker = worker
         self._parent_of = parent_of
         self._gather_dep, worker.gather_dep = worker.gather_dep, self._transfer
+        self._announce, worker._send_worker_status_change = worker._send_worker_status_change, self._status_changed
         # Without a memory limit the worker keeps its results in a plain dict.
         self._spills = hasattr(data := worker.data, "slow_to_fast")
         if self._spills:
@@ -30,7 +32,7 @@ class Movements:
             self._to_disk, data.fast.on_evict = data.fast.on_evict, [self._spill]
 
     def stop(self) -> None:
-        self._worker.gather_dep = self._gather_dep
+        self._worker.gather_dep, self._worker._send_worker_status_change = self._gather_dep, self._announce
         if self._spills:
             self._worker.data.slow_to_fast = self._to_memory
             self._worker.data.fast.on_evict = self._to_disk
@@ -42,6 +44,12 @@ class Movements:
         if keys := getattr(outcome, "data", None):
             self._record("dask.transfer", start, keys, {SOURCE: worker})
         return outcome
+
+    def _status_changed(self, *args: Any, **kwargs: Any) -> None:
+        self._announce(*args, **kwargs)
+        with guarded("recording a Dask worker's pause"):
+            if self._worker.status.name == "paused":
+                _memory.add("pauses", 1)
 
     def _spill(self, key: Any, value: Any) -> None:
         start = time.time_ns()
@@ -62,5 +70,7 @@ class Movements:
             attributes |= {KEYS: tuple(sorted(map(str, keys))[:_MOST_KEYS]), engine.WORKER: str(self._worker.name)}
             if len(tasks) == len(keys) and all(task.nbytes is not None for task in tasks):
                 attributes[BYTES] = sum(task.nbytes for task in tasks)
+                if name == "dask.spill":
+                    _memory.add("spilled_bytes", attributes[BYTES])
             with engines.Under(self._parent_of(tasks[0] if tasks else None)):
                 engines.record(name, start, end, attributes)

@@ -24,7 +24,7 @@ from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
 from instrument.integrations import _clock
-from instrument.integrations.dask import _client, _scheduler
+from instrument.integrations.dask import _client, _memory, _scheduler
 from instrument.integrations.dask._data import Movements
 from instrument.integrations.dask._scheduler import GRAPH, SPAN, SUBMITTER
 from instrument.integrations.dask._task import Recorded, attributes_of
@@ -81,6 +81,7 @@ class TaskPlugin(WorkerPlugin):
         self._started = True
         if not self._in_client:
             engines.name_worker(str(self._worker.name))
+            _memory.note_limit(self._worker)
             # Its nanny ends it with the same signal whether it is closed or over its memory limit.
             if (recorder := current_recorder()) is not None:
                 recorder.learn(lifetime="announced", stopping=False)
