@@ -24,6 +24,7 @@ from instrument._sampler.heartbeat import Heartbeat
 from instrument._sampler.keeper import Keeper
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
+from instrument._sampler.stacks import StackChild
 from instrument._sampler.watched import Watched
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def serve(control: Control) -> None:
     if (lock := election.get_elected(control)) is None:
         return
     sampler = Sampler(control, lock)
-    launch.report_ready(control)
+    launch.report_elected(control)
     with guarded("clearing up after earlier runs"):
         election.sweep(control)
     while True:
@@ -75,6 +76,7 @@ class Sampler:
         self._keepers: dict[str, Keeper] = {}
         self._singles = Singles(self._fork)
         self._gpu = GpuChild(control, self._fork)
+        self._stacks = StackChild(control, self._fork)
         self._host: HostCounters | None = None
         self._host_pace = Pace(light=True)
         self._log: Log | None = None
@@ -115,6 +117,7 @@ class Sampler:
         if member.local != member.folder and self._spool is None:
             self._spool = Spool(member.local, member.folder, member.settings["max_size"])
         self._exporters.admit(member)
+        self._stacks.admit(member)
         self._keepers[member.name] = Keeper(member)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
         # A process that has called `exec` joins again, and its old self will never end its spans.
@@ -160,6 +163,8 @@ class Sampler:
                 self._heartbeat.beat(self._watched.values(), log)
                 if self._heartbeat.urgent and self._spool is not None:
                     self._spool.copy()
+        with guarded("starting to read stacks"):
+            self._stacks.keep_running(watched.member for watched in self._watched.values())
         # After the samples, which have just seen most processes alive.
         self._bury_the_dead()
         self._budget.settle()
@@ -250,6 +255,8 @@ class Sampler:
 
     def finish(self) -> None:
         self._gpu.stop()
+        with guarded("recording stacks"):
+            self._stacks.stop()
         self._exporters.stop()
         if self._spool is not None:
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from opentelemetry import trace
 from instrument import _real, _settings
 from instrument._capture.core import context, nvtx, propagation
 from instrument._capture.core.hot import BaseRecorder
-from instrument._capture.session import facts, flush, root_process, run_folder
+from instrument._capture.session import facts, flush, root_process, run_folder, stacks
 from instrument._capture.session.export_link import ExportLink
 from instrument._capture.session.sampler_link import SamplerLink
 from instrument._capture.session.state import session
@@ -132,11 +132,15 @@ class Recorder(BaseRecorder):
 
     def want_sampler(self) -> bool:
         self.sampled = True
-        return self.sampler_link.want_sampler()
+        wanted = self.sampler_link.want_sampler()
+        stacks.admit_sampler()
+        return wanted
 
     def want_exporter(self) -> bool:
         self.sampled = True
-        return self.sampler_link.want_exporter()
+        wanted = self.sampler_link.want_exporter()
+        stacks.admit_sampler()
+        return wanted
 
     def pause(self) -> None:
         """Recording was turned off, so only the tasks that are still open are sampled."""
