@@ -67,7 +67,7 @@ def test_the_sampler_takes_over_from_a_per_task_child_that_died(job):
             wait_for(lambda: not sampler.children())
             wait_for_samples()
     """
-    job.record(program(code))
+    job.record(program(code), {"INSTRUMENT_STACKS": "off"})
 
 
 def test_the_sampler_rests_while_the_program_sleeps(job):

@@ -45,7 +45,7 @@ def test_per_task_gets_exactly_one_more_process_at_its_own_interval(job):
         wait_for(lambda: not sampler.children())
         assert not child.is_running() and samplers() == [sampler]
     """
-    recording = job.record(program(code))
+    recording = job.record(program(code), {"INSTRUMENT_STACKS": "off"})
     own = recording.task("own")
     assert sum(sample.interval == 0.002 for sample in recording.samples(own)) >= 29
     assert own.usage.max_children == 0
@@ -132,7 +132,7 @@ def test_many_processes_that_start_at_once_elect_one_sampler(job):
         os.write(done[1], b"!" * 12)
         print([os.wait()[1] for _ in range(12)])
     """
-    done = job.run(program(code), {"INSTRUMENT_RUN_ID": "together"})
+    done = job.run(program(code), {"INSTRUMENT_RUN_ID": "together", "INSTRUMENT_STACKS": "off"})
     assert (json.loads(done.stdout), done.stderr) == ([0] * 12, "")
     assert len({path.name.split(".")[0] for path in job.dir.glob("together/s-*")}) == 1
 
