@@ -14,7 +14,7 @@ from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views import cluster, coverage
+from instrument._views import cluster, coverage, gpu
 from instrument._views.screen import Cell, Screen, shorten
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
@@ -193,14 +193,7 @@ def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
         screen.line("≥ sampled: the true peak may be higher", "dim")
     if any(usage.overlapped for _, usage in tasks):
         screen.line("* ran beside other tasks: the peak is the whole process's", "dim")
-    gpu = [
-        [label(node, u), units.size(u.peak_gpu_memory), units.percent(u.gpu_utilization), units.energy(u.gpu_energy)]
-        for node, u in tasks
-        if (u.peak_gpu_memory, u.gpu_utilization, u.gpu_energy) != (None, None, None)
-    ]
-    if gpu:
-        screen.line()
-        screen.table(["task", "GPU memory", "GPU busy", "GPU energy"], gpu)
+    gpu.render({node: label(node, usage) for node, usage in tasks}, screen)
 
 
 def caveats(summary: Summary) -> list[str]:

@@ -21,9 +21,10 @@ def _text(text: str) -> str:
 
 def write(rows: list[dict[str, Any]], out: TextIO) -> None:
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(["path", "name", *_COLUMNS, *FIELDS])
+    writer.writerow(["path", "name", *_COLUMNS, *FIELDS, "gpu_rough", "gpu_notes"])
     for row in rows:
         usage = row["usage"] or {}
         figures = [*(row[name] for name in _COLUMNS), *map(usage.get, FIELDS)]
         numbers = [f"{value:.9f}".rstrip("0").rstrip(".") if isinstance(value, float) else value for value in figures]
-        writer.writerow([_text(" > ".join(row["path"])), _text(row["path"][-1]), *numbers])
+        caveats = _text(" ".join(row["gpu_rough"])), _text(". ".join(row["gpu_notes"]))
+        writer.writerow([_text(" > ".join(row["path"])), _text(row["path"][-1]), *numbers, *caveats])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from instrument._analysis import gpu
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
@@ -47,6 +48,8 @@ def rows(summary: Summary) -> list[dict[str, Any]]:
             "total_time": node.total_time,
             "self_time": node.self_time if node.self_whole else None,
             "usage": (usage := node.usage) and vars(usage),
+            "gpu_rough": gpu.rough(node),
+            "gpu_notes": gpu.notes(node),
             "spread": _spread(node),
         }
         for node in summary.root.walk()

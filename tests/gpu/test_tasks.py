@@ -1,11 +1,15 @@
 """A task's GPU figures the whole way: the program, the sampler's GPU child, and the stand-in NVML."""
 
+import csv
 import json
 import signal
 import textwrap
 
 import pytest
 
+from instrument._analysis.summary import summarize
+from instrument._recording.run import Run
+from instrument._views.html import table
 from tests.gpu.nvml_standin import H100, LOST, NOT_READY, PATIENT, GiB
 from tests.jobs import named
 from tests.sampler.programs import program
@@ -23,7 +27,7 @@ def wait_for_gpu(count=3):
 
 def on_gpu(call):
     """A subprocess that makes this call on the machine, and stays until its input is closed."""
-    code = f"from tests.gpu.nvml_standin import *; attach().{call}; print(flush=True); sys.stdin.read()"
+    code = f"from tests.gpu.nvml_standin import *; m = attach(); m.{call}; print(flush=True); sys.stdin.read()"
     child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert child.stdout.readline()
     return child
@@ -397,3 +401,26 @@ def test_a_short_tasks_energy_is_its_power_times_its_time_and_only_it_is_rough(m
     assert 700 * short.usage.wall_time <= short.usage.gpu_energy <= 700 * short.duration or short.duration > 1
     assert 700 * (long.usage.wall_time - 0.101) <= long.usage.gpu_energy <= 700 * (long.duration + 0.101)
     assert outer.usage.read_bytes == 0  # The stand-in reads a file at every call, which is not the task's I/O.
+
+
+def test_a_rough_or_withheld_figure_says_so_in_every_view(job, machine, record, containers):
+    machine.add_gpu(**H100)
+    machine.driver(sandbox=1)
+    code = """
+        machine.use(0, GiB)
+        rank = on_gpu("use(0, 4 * GiB)")
+        with monitored("step"):
+            pass
+        rank.communicate()
+    """
+    record(code, {"INSTRUMENT_SAMPLER": "off"}, prefix=CONTAINER)
+    row = job.report()["step"]
+    assert (row["usage"]["peak_gpu_memory"], row["gpu_rough"]) == (None, ["gpu_energy"])
+    (note,) = row["gpu_notes"]
+    assert "gVisor" in note
+    text = " ".join(job.cli("report").stdout.split())
+    assert "step - - ~" in text and "~ rough" in text and f"step lacks a GPU figure: {note}" in text
+    (flat,) = csv.DictReader(job.cli("report", "--csv").stdout.splitlines())
+    assert (flat["gpu_rough"], flat["gpu_notes"]) == ("gpu_energy", note)
+    page = table.render(summarize(Run(str(job.runs()[0]))), None)
+    assert ">~" in page and "~ rough" in page and "gVisor" in page

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from html import escape
 from typing import Any, NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import spread
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
+from instrument._views import gpu
 from instrument._views.html.text import Colors, text
 
 _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT = 1000, 60, 12
@@ -79,6 +81,9 @@ def render(summary: Summary, colors: Colors | None) -> str:
         notes.append("≥ sampled: the true peak may be higher.")
     if any(row.usage.overlapped for row in rows):
         notes.append("* ran beside other tasks: the peak is the whole process's.")
+    notes += [
+        f"{escape(line)}." for line in gpu.footnotes({node: units.printable(node.name[:60]) for node in shown})[:6]
+    ]
     return (
         f'<div class="scroll"><table id="spans"><thead><tr>{"".join(headings)}</tr></thead>'
         f'<tbody>{"".join(body)}</tbody></table></div><p class="hint">{" ".join(notes)}</p>'
@@ -104,7 +109,7 @@ def _cell(row: _Row, column: str) -> str:
     get, show = _COLUMNS[column]
     if (value := get(row)) is None:
         return f"<td>{units.UNKNOWN if row.node.usage else ''}</td>"
-    shown = show(value)
+    shown = gpu.cell(row.node, column) if column in gpu.COLUMNS else show(value)
     if column == "self" and not row.node.self_whole:
         shown = f"≤ {shown}"
     if column == "peak memory":
