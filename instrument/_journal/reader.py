@@ -275,6 +275,8 @@ class Reader:
                 span._annotate().final = time, payload
             elif kind == format.USAGE:
                 span._annotate().used = payload
+            elif kind == format.ORIGIN:
+                span._annotate().origin = flags, payload[4:]
             elif format.ATTRIBUTES <= kind <= format.LINEAGE and len(payload) >= 4:
                 text_end = 4 + struct.unpack_from("<I", payload)[0]
                 text = payload[4:text_end].decode(errors="replace")
