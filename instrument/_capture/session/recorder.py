@@ -197,7 +197,7 @@ class Recorder(BaseRecorder):
 
     def monotonic(self, wall: int | None) -> int:
         """A time as OpenTelemetry gives them, or now, on the journal's clock."""
-        return time.monotonic_ns() if wall is None else min(max(0, int(wall) - self.writer.wall_offset), 1 << 62)
+        return time.monotonic_ns() if wall is None else min(max(0, int(wall)) - self.writer.wall_offset, 1 << 62)
 
     # What is done now and then, on the way into a span
 
