@@ -47,11 +47,11 @@ install_phoenix() {
     "$uv" pip install --python "$root/phoenix" arize-phoenix==20.26.1 'opentelemetry-sdk<1.45'
 }
 
-# Apart, and with an SDK of their own: each release pins the OpenTelemetry API, and would downgrade ours.
+# Without their dependencies: each release pins the OpenTelemetry API, and would downgrade ours.
 install_instrumentations() {
     rm -rf "$root/instrumentations"
-    "$uv" pip install --python "$root/uv" --target "$root/instrumentations" \
-        opentelemetry-{distro,exporter-otlp-proto-http} opentelemetry-instrumentation-{fastapi,requests,sqlite3,threading}
+    "$uv" pip install --python "$root/uv" --no-deps --target "$root/instrumentations" asgiref wrapt \
+        opentelemetry-{distro,util-http,instrumentation{,-asgi,-dbapi,-fastapi,-requests,-sqlite3,-threading}}==0.66b2
 }
 
 # Unpacked, since installing it pulls in a GPU driver.
