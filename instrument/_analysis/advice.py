@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from instrument import _units as units
-from instrument._analysis import deaths
+from instrument._analysis import verdict
 from instrument._analysis.curves import Allocation, Curves, trace
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
@@ -138,13 +138,13 @@ def _crashed(summary: Summary) -> bool:
 def _request(summary: Summary, curves: Curves) -> Iterator[Advice]:
     if not curves.allocations:
         return
-    largest, died = curves.allocations[0], deaths.find(summary)
+    largest, died = curves.allocations[0], verdict.of(summary).deaths
     busiest = max(curves.allocations, key=lambda allocation: _cores_to_request(allocation, curves.step) or 0)
     cores = _cores_to_request(busiest, curves.step)
     ranks = len({process.rank for process in busiest.processes} - {None}) or 1
     each = " on each host" if _several_hosts(curves) else ""
-    if died and died[0].span.error_type == "oom_killed":
-        victim = next(one for one in curves.allocations if died[0].span.process in one.processes)
+    if died and died[0].cause == "oom_killed":
+        victim = next(one for one in curves.allocations if died[0].process in one.processes)
         if reached := max(victim.memory_limit or 0, victim.peak or 0):
             memory = _round_up(2 * (victim.memory_limit or reached))
             what = "its limit of " if victim.memory_limit else ""

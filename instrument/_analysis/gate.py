@@ -49,7 +49,7 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
     flaws = [ending] if ending else []
     if not ending and any(death.get("path") for death in _listed(report, "deaths", dict)):
         flaws.append("lost a process in the middle of its work")
-    if run.get("partial") or run.get("dropped") or run.get("problems"):
+    if run.get("partial", run.get("dropped") or run.get("problems")):
         causes = _listed(run, "partial_causes", str) or ["spans were dropped or could not be read"]
         if run.get("status") not in ("running", "unknown"):
             flaws.append(f"is incomplete ({'; '.join(causes[:3])})")

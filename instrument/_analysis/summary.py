@@ -43,6 +43,8 @@ class Summary:
     processes: list[Process]
     unended: dict[Span, Node]
     """The spans that were killed or are still open."""
+    all_unended: dict[Span, Node]
+    """Also those outside the window's path."""
     ends: dict[str, int]
     peaks: dict[str, int]
     """By a process's id, the end of its last span and the highest peak of its tasks."""
@@ -140,6 +142,7 @@ def summarize(
         journals=list(sources),
         processes=[source.process for source in sources],
         unended=unended,
+        all_unended=walk.unended,
         ends={source.name: source.cursor.last_end for source in sources if source.cursor.last_end},
         peaks={source.name: int(source.cursor.peak) for source in sources if source.cursor.peak},
         dropped=lost.dropped,

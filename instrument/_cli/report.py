@@ -8,11 +8,12 @@ import json
 import sys
 from typing import TextIO
 
-from instrument._analysis import findings
+from instrument._analysis import findings, verdict
 from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
 from instrument._cli._output import written
 from instrument._errors import InstrumentError
+from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.screen import Screen, progress_bar
@@ -43,7 +44,8 @@ def show(folder: str, stream: TextIO) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    summary = _read(run := Run(_arguments.run_folder(args.run)))
+    status.wait_for_heartbeats(folder := _arguments.run_folder(args.run))
+    summary = _read(run := Run(folder))
     if args.by == "rank" and all(process.rank is None for process in summary.processes):
         raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
     if args.html:
@@ -65,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
     if args.csv:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        report_csv.write(report_json.rows(summary), sys.stdout)
+        report_csv.write(report_json.rows(summary), verdict.of(summary), sys.stdout)
     elif args.json:
         print(json.dumps(report_json.build(summary, findings.find(summary, run, args.by)), indent=1))
     elif args.by or not (args.html or args.graph):

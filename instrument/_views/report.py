@@ -9,34 +9,28 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis import deaths, groups
+from instrument._analysis import groups, verdict
 from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views import cluster, coverage, gpu
+from instrument._views import cluster, coverage, endings, gpu
 from instrument._views.screen import Cell, Screen, shorten
 
-_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS, _MOST_DEATHS = 20, 150, 30, 5
+_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 150, 30
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
 _MANY_CALLS = 20
 
 
 def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
-    found = deaths.find(summary)
-    for death in found[:_MOST_DEATHS]:
-        for at, line in enumerate(death_lines(death)):
-            screen.paragraph("  " * bool(at) + line, "" if at else "bold red", indent="  ")
-    if len(found) > _MOST_DEATHS:
-        screen.line(f"… and {plural(len(found) - _MOST_DEATHS, 'more killed span')}", "red")
-    if found:
-        screen.line()
-    _heading(summary, screen)
+    endings.show(ended := verdict.of(summary), screen)
+    _heading(summary, ended.status, screen)
     if summary.root.children:
         screen.line()
-        _tree(summary, screen, full)
+        _tree(summary, screen, full, died=bool(ended.deaths))
         _tasks(summary, screen, full)
+    endings.show_handled(ended, screen)
     if findings.cluster is not None:
         cluster.show(findings.cluster, summary, screen, workers=findings.balance is None, full=full)
     if findings.balance is not None:
@@ -55,22 +49,7 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
         screen.paragraph(note, "yellow", indent="  ")
 
 
-def death_lines(death: deaths.Death) -> tuple[str, str, str]:
-    """The cause and the place, the memory, and when it was last seen. The HTML report shows the same."""
-    process = death.span.process
-    cause = "Out of memory" if death.span.error_type == "oom_killed" else "Killed"
-    how = f" by {printable(death.signal)}" if death.signal and cause == "Killed" else ""
-    path = " › ".join(shorten(printable(name), 40) for name in death.path[-6:])
-    memory = "not known" if death.peak_memory is None else units.peak(death.peak_memory, death.peak_exact)
-    limit = f"limit {units.size(process.memory_limit)}" if process.memory_limit else "no limit"
-    if not process.memory_limit and process.memory_total:
-        limit += f" (the host has {units.size(process.memory_total)})"
-    where = "" if death.span.ended else f", in pid {process.pid} on {printable(process.host or '?')}"
-    seen = f"last seen alive {units.duration(death.age)} into {shorten(printable(death.task), 30)}{where}"
-    return f"{cause}{how} in {path}", f"peak memory {memory} · {limit}", seen
-
-
-def _heading(summary: Summary, screen: Screen) -> None:
+def _heading(summary: Summary, status: str, screen: Screen) -> None:
     parts = [f"Run {printable(summary.id)}"]
     if (start := summary.start_time) is not None:
         parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
@@ -79,7 +58,7 @@ def _heading(summary: Summary, screen: Screen) -> None:
         parts.append(plural(len(summary.processes), "process"))
     if len(hosts := set(groups.host_names(summary.processes).values())) > 1:
         parts.append(plural(len(hosts), "host"))
-    if any(not span.killed and span.process.state == "running" for span in summary.unended):
+    if status == "running":
         parts.append("still running")
     lines = [parts[0]]
     for part in parts[1:]:
@@ -122,7 +101,7 @@ def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
                     stack.append((below + ("└ " if last else "├ "), below + ("  " if last else "│ "), child))
 
 
-def _tree(summary: Summary, screen: Screen, full: bool) -> None:
+def _tree(summary: Summary, screen: Screen, full: bool, *, died: bool) -> None:
     most = max((node.self_time for node in summary.root.walk() if node.self_whole), default=0) or 1.0
     visible = list(_visible(summary.root, full))
     many = any(isinstance(entry, Node) and entry.count >= _MANY_CALLS for _, entry in visible)
@@ -136,7 +115,7 @@ def _tree(summary: Summary, screen: Screen, full: bool) -> None:
             label = Text(f"{branches}… {len(entry):,} more", "dim")
             rows.append([label, f"{at_least}{count:,}", units.duration(total), "", *[""] * len(spreads), ""])
             continue
-        note = _note(entry)
+        note = _note(entry, died)
         name = shorten(printable(entry.name) or '""', max(8, screen.width - figures - len(branches) - len(note)))
         label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
         halves = round(2 * longest_bar * entry.self_time / most) * entry.self_whole
@@ -154,8 +133,9 @@ def _tree(summary: Summary, screen: Screen, full: bool) -> None:
     screen.table(["span", "count", "total", "self", *spreads, ""], rows)
 
 
-def _note(node: Node) -> str:
-    counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
+def _note(node: Node, died: bool) -> str:
+    """Where nothing died, the spans that were cut off are those of workers that their parent shut down."""
+    counts = {"killed" if died else "stopped": node.killed, "failed": node.errors - node.killed, "open": node.open}
     words = [word if count == node.count else f"{count:,} {word}" for word, count in counts.items() if count]
     return f" ({', '.join(words)})" if words else ""
 

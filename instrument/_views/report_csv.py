@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 from typing import Any, TextIO
 
+from instrument._analysis.verdict import Verdict
 from instrument._journal.usage import FIELDS
 from instrument._units import printable
 
@@ -19,12 +20,21 @@ def _text(text: str) -> str:
     )
 
 
-def write(rows: list[dict[str, Any]], out: TextIO) -> None:
+def write(rows: list[dict[str, Any]], verdict: Verdict, out: TextIO) -> None:
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(["path", "name", *_COLUMNS, *FIELDS, "gpu_rough", "gpu_notes"])
+    writer.writerow(["path", "name", *_COLUMNS, *FIELDS, "gpu_rough", "gpu_notes", "status", "partial"])
     for row in rows:
         usage = row["usage"] or {}
         figures = [*(row[name] for name in _COLUMNS), *map(usage.get, FIELDS)]
         numbers = [f"{value:.9f}".rstrip("0").rstrip(".") if isinstance(value, float) else value for value in figures]
         caveats = _text(" ".join(row["gpu_rough"])), _text(". ".join(row["gpu_notes"]))
-        writer.writerow([_text(" > ".join(row["path"])), _text(row["path"][-1]), *numbers, *caveats])
+        writer.writerow(
+            [
+                _text(" > ".join(row["path"])),
+                _text(row["path"][-1]),
+                *numbers,
+                *caveats,
+                verdict.status,
+                bool(verdict.partial),
+            ]
+        )

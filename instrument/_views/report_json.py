@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-from instrument._analysis import gpu
+from instrument._analysis import gpu, verdict
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
 from instrument._recording.table import Table
+from instrument._views import endings
 
 VERSION = 1
 
 
 def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
     start, findings = summary.start_time, findings or Findings()
+    ended = verdict.of(summary)
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
     return {
         "version": VERSION,
         "run": {
             "id": summary.id,
+            "status": ended.status,
+            "partial": bool(ended.partial),
+            "partial_causes": list(ended.partial),
             "dropped": summary.dropped,
             "uncounted": summary.uncounted,
             "detail_since": summary.detail_since and summary.detail_since / 1e9,
@@ -30,6 +35,7 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,
         },
+        **endings.as_json(ended),
         "spans": rows(summary),
         "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence} for a in findings.advice],
         "by": findings.balance and _balance(findings.balance),

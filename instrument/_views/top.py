@@ -6,6 +6,7 @@ import os
 import time
 
 from instrument import _units as units
+from instrument._analysis import catalog
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import Activity
 from instrument._journal.model import Span
@@ -16,7 +17,8 @@ from instrument._views.screen import Screen, shorten
 def show(folder: str, activities: list[Activity], screen: Screen, most: int | None = None) -> None:
     run = printable(os.path.basename(folder))
     if not activities:
-        screen.paragraph(f"Nothing is running in run {run}. See how it went with: instrument report")
+        status = catalog.describe(folder).status
+        screen.paragraph(f"Nothing is running in run {run} ({status}). See how it went with: instrument report")
         return
     processes = {activity.process for activity in activities}
     hosts, now = host_names(processes), time.time_ns()

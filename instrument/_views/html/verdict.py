@@ -8,23 +8,21 @@ from collections.abc import Iterator
 from html import escape
 
 from instrument import _units as units
-from instrument._analysis import deaths
+from instrument._analysis import verdict
 from instrument._analysis.advice import Advice
 from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._units import plural
-from instrument._views import report
+from instrument._views import endings, report
 from instrument._views.html.text import Colors, clip, path_of, text
 
-_MOST_DEATHS, _MOST_PATHS = 5, 5
+_MOST_PATHS = 5
 
 
 def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Colors) -> str:
-    died = deaths.find(summary)
-    parts = [_heading(summary, bool(died)), *(_death(death) for death in died[:_MOST_DEATHS])]
-    if len(died) > _MOST_DEATHS:
-        parts.append(f'<p class="bad">… and {plural(len(died) - _MOST_DEATHS, "more killed span")}</p>')
+    ended = verdict.of(summary)
+    parts = [_heading(summary, ended.status), *map(_notice, endings.opening(ended))]
     parts += (f'<p class="caveat">{text(note, 400)}</p>' for note in report.caveats(summary))
     if not len(summary.table):
         return "".join(parts) + "<section><p>This run has no spans.</p></section>"
@@ -33,7 +31,7 @@ def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Color
     return "".join(parts)
 
 
-def _heading(summary: Summary, died: bool) -> str:
+def _heading(summary: Summary, status: str) -> str:
     table = summary.table
     first = min(summary.processes, key=lambda process: process.start_time or 0, default=None)
     facts = [f"Run {clip(summary.id)}"]
@@ -42,10 +40,10 @@ def _heading(summary: Summary, died: bool) -> str:
     facts += [plural(len(table), "span"), plural(len(summary.processes), "process")]
     if (hosts := len(set(host_names(summary.processes).values()))) > 1:
         facts.append(plural(hosts, "host"))
-    badges = [("bad", "killed")] * died
+    badges = [("bad", status)] * (status in ("killed", "failed"))
     if failed := sum(node.errors - node.killed for node in summary.root.walk()):
         badges.append(("bad", f"{plural(failed, 'span')} failed"))
-    if any(not span.killed and span.process.state == "running" for span in table.unended.values()):
+    if status == "running":
         badges.append(("open", "still running"))
     elif unended := sum(not span.killed for span in table.unended.values()):
         badges.append(("open", f"{plural(unended, 'span')} open"))
@@ -56,9 +54,9 @@ def _heading(summary: Summary, died: bool) -> str:
     )
 
 
-def _death(death: deaths.Death) -> str:
-    headline, memory, seen = map(escape, report.death_lines(death))
-    return f'<div class="death"><b>{headline}</b><p>{memory[0].upper()}{memory[1:]} · {seen}</p></div>'
+def _notice(notice: endings.Notice) -> str:
+    title, lines = escape(notice.title), "<br>".join(map(escape, notice.lines))
+    return f'<div class="{"death" if notice.fatal else "caveat"}"><b>{title}</b><p>{lines}</p></div>'
 
 
 def _tile(label: str, value: str, note: str = "", share: float | None = None, alarm: bool = False) -> str:

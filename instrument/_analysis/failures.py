@@ -1,0 +1,91 @@
+"""The exceptions of a run, each where it was raised, with equal ones counted together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from instrument._analysis.summary import Node, Summary
+from instrument._journal.liveness import CAUSES
+from instrument._journal.model import Process, Span, facts_of
+from instrument._recording.status import Main, Outcome
+
+_FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in ([^\n]*)')
+_NOT_THE_USERS = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python\d[.\dt]*|instrument[/\\]_\w+)[/\\]|^<")
+_COMPARED = 1000
+
+
+class Failure(NamedTuple):
+    path: tuple[str, ...]
+    """Of the innermost span that it left. Empty if it left none."""
+    type: str
+    message: str
+    count: int  # type: ignore[assignment]
+    file: str | None
+    line: int | None
+    function: str | None
+    """These three are the innermost place in the user's own code."""
+    time: int
+    process: Process | None
+    spans: tuple[Span, ...]
+    """The latest span that it was raised in, after those that it went on to leave."""
+    fatal: bool = False
+    """It ended a main process."""
+
+
+def find(summary: Summary, outcome: Outcome) -> list[Failure]:
+    """The fatal ones first, earliest first, then the most frequent."""
+    found = list(_of_spans(summary))
+    uncaught = sorted((main for main in outcome.mains if main.failure), key=lambda main: main.time)
+    for main in uncaught:
+        _add_uncaught(found, main)
+    wrappers = [each for each in found if each.process and facts_of(each.process).wrapper]
+    found = [each for each in found if each not in wrappers]
+    # The exit status of `instrument run`'s command is news only where nothing else explains it.
+    if not uncaught and outcome.status == "failed":
+        found += [each._replace(fatal=True) for each in wrappers]
+    return sorted(found, key=lambda each: (not each.fatal, each.time if each.fatal else -each.count))
+
+
+def _of_spans(summary: Summary) -> Iterator[Failure]:
+    for node in summary.root.walk():
+        for (kind, message), calls in node.failures.items():
+            if calls.own and kind not in CAUSES:
+                span = (spans := _around(calls.span, node, (kind, message)))[-1]
+                traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
+                place = _place(next(filter(None, traces), ""))
+                yield Failure(node.path, kind, message, calls.own, *place, span.end_time, span.process, spans)
+
+
+def _around(span: Span, node: Node, key: tuple[str, str]) -> tuple[Span, ...]:
+    chain = [span]
+    while node.parent is not None and (above := node.parent.failures.get(key)):
+        if (parent := above.span).span_id != chain[-1].parent_id:
+            break
+        chain.append(parent)
+        node = node.parent
+    return tuple(reversed(chain))
+
+
+def _add_uncaught(found: list[Failure], main: Main) -> None:
+    recorded = main.failure or {}
+    kind, message = str(recorded.get("type", "")), str(recorded.get("message", ""))
+    process = main.journal.process if main.journal else None
+    equal = [
+        at for at, each in enumerate(found) if (each.type, each.message[:_COMPARED]) == (kind, message[:_COMPARED])
+    ]
+    if not equal:
+        found.append(Failure((), kind, message, 1, *_place(recorded.get("stacktrace")), main.time, process, (), True))
+        return
+    at = max(equal, key=lambda at: found[at].time)
+    # Spans have counted it already.
+    found[at] = found[at]._replace(fatal=True, count=found[at].count + (not found[at].spans))
+
+
+def _place(stacktrace: object) -> tuple[str | None, int | None, str | None]:
+    frames = _FRAME.findall(stacktrace) if isinstance(stacktrace, str) else []
+    if not frames:
+        return None, None, None
+    file, line, function = ([frame for frame in frames if not _NOT_THE_USERS.search(frame[0])] or frames)[-1]
+    return file, int(line), function

@@ -1,0 +1,39 @@
+"""How a run ended, why, and whether its totals are whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from instrument._analysis import deaths, failures
+from instrument._analysis.deaths import Death
+from instrument._analysis.failures import Failure
+from instrument._analysis.summary import Summary
+from instrument._recording import status
+from instrument._recording.status import Status
+
+_UNFINISHED = {"running": "the run has not ended", "unknown": "it is not known whether the run has ended"}
+
+
+class Verdict(NamedTuple):
+    status: Status
+    partial: tuple[str, ...] = ()
+    """Why the totals lack something. A run that was killed or failed has whole totals of what it did."""
+    deaths: Sequence[Death] = ()
+    failures: Sequence[Failure] = ()
+    doubt: str = ""
+    """Why the status is `unknown`."""
+
+
+def of(summary: Summary) -> Verdict:
+    outcome = status.judge(summary.folder, summary.journals)
+    partial = [*summary.lost, *filter(None, [_UNFINISHED.get(outcome.status)])]
+    if summary.problems and not summary.lost:
+        partial.append("part of the recording could not be read")
+    unseen = (journal.liveness for journal in outcome.lost if not journal.liveness.witnessed)
+    if any((beat.due or 0) > 1 for end in unseen for beat in end.vitals.beats[-1:]):
+        partial.append("its last seconds had not been copied to this folder when it died")
+    doubts = (main.journal.liveness.evidence for main in outcome.mains if main.status == "unknown" and main.journal)
+    doubt = next(filter(None, doubts), "the end of its recording is missing") if outcome.status == "unknown" else ""
+    found = deaths.find(summary, outcome), failures.find(summary, outcome)
+    return Verdict(outcome.status, tuple(partial), *found, doubt)

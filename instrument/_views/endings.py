@@ -1,0 +1,191 @@
+"""How a run ended, in words for the terminal and the page, and as JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from instrument import _units as units
+from instrument._analysis.deaths import Death, own_attributes
+from instrument._analysis.failures import Failure
+from instrument._analysis.verdict import Verdict
+from instrument._journal.model import Process, Span, facts_of
+from instrument._units import plural, printable
+from instrument._views.screen import Screen, shorten
+
+_MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
+_CAUSES = {"killed": "killed", "oom_killed": "out of memory", "limit_exceeded": "stopped at a limit"}
+
+
+class Notice(NamedTuple):
+    """Plain text that is safe to print."""
+
+    title: str
+    lines: Sequence[str] = ()
+    fatal: bool = True
+    """False for what the run survived."""
+
+
+def opening(verdict: Verdict) -> list[Notice]:
+    """What ended the run comes first."""
+    equal: dict[object, list[Death]] = {}
+    for death in verdict.deaths:
+        equal.setdefault((death.cause, death.certain, death.main, death.path, death.signal), []).append(death)
+    died = [_deaths(each, verdict) for each in equal.values()]
+    failed = [_failure(failure) for failure in verdict.failures if failure.fatal]
+    notices = failed + died if verdict.status == "failed" else died + failed
+    if verdict.status == "killed" and not died:
+        notices.insert(0, Notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
+    if verdict.status == "unknown":
+        notices.insert(0, Notice(f"It is not known whether this run has ended: {verdict.doubt}", fatal=False))
+    if len(notices) > _MOST:
+        notices[_MOST:] = [Notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
+    return notices
+
+
+def handled(verdict: Verdict) -> list[str]:
+    """A line for each of the most frequent failures that ended no main process."""
+    failures = [failure for failure in verdict.failures if not failure.fatal]
+    lines = [
+        f"{f'{each.count:,}× ' * (each.count > 1)}{shorten(_exception(each)[0], 100)}, in {_path(each.path[-2:])}"
+        + f" at {_place(each)}" * bool(each.file)
+        for each in failures[:_MOST_HANDLED]
+    ]
+    rest = len(failures) - _MOST_HANDLED
+    return lines + [f"… and {plural(rest, 'other failure')}; report --json lists them"] * (rest > 0)
+
+
+def show(verdict: Verdict, screen: Screen) -> None:
+    for notice in (notices := opening(verdict)):
+        screen.paragraph(notice.title, "bold red" if notice.fatal else "bold yellow", indent="  ")
+        for line in notice.lines:
+            screen.paragraph(f"  {line}", indent="  ")
+    if notices:
+        screen.line()
+
+
+def show_handled(verdict: Verdict, screen: Screen) -> None:
+    if lines := handled(verdict):
+        screen.line()
+        screen.line("Failures", "bold")
+    for line in lines:
+        screen.paragraph(f"- {line}", indent="  ")
+
+
+def _path(path: Sequence[str]) -> str:
+    return " › ".join(shorten(printable(name), 40) for name in path[-6:])
+
+
+def _who(processes: Sequence[Process | None]) -> str:
+    known = [process for process in processes if process is not None]
+    for noun in ("worker", "rank"):
+        names = sorted({name for process in known if (name := getattr(process, noun)) is not None})
+        if names:
+            listed = ", ".join(shorten(printable(str(name)), 30) for name in names[:_MOST_NAMED])
+            return f", on {noun}{'s' * (len(names) > 1)} {listed}{', …' * (len(names) > _MOST_NAMED)}"
+    return ""
+
+
+def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
+    for span in spans[-6:]:
+        # An engine's bookkeeping is in the JSON.
+        items = [item for item in own_attributes(span).items() if not item[0].startswith(("instrument.", "process."))]
+        pairs = [shorten(printable(f"{name}={value!s}"), 60) for name, value in items[:_MOST_ATTRIBUTES]]
+        if pairs:
+            yield f"{_path([span.name])}: {', '.join(pairs)}{', …' * (len(items) > _MOST_ATTRIBUTES)}"
+
+
+def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
+    death, survived = equal[0], verdict.status in ("finished", "running")
+    cause = "probably " * (not death.certain) + _CAUSES.get(death.cause, "killed")
+    cause += f" by {shorten(printable(death.signal), 20)}" if death.signal and death.cause == "killed" else ""
+    title = f"{cause} {f'in {_path(death.path)}' if death.path else 'outside any span'}"
+    title += _who([each.process for each in equal])
+    if survived:
+        lost = f"{len(equal):,} processes were" if len(equal) > 1 else "One process was"
+        title = f"{lost} lost, and the run went on: {title}"
+    else:
+        title = title[0].upper() + title[1:] + f" ({len(equal):,} processes)" * (len(equal) > 1)
+    lines = [*_attribute_lines(death.spans), _memory(death), _last_seen(death, len(equal) > 1)]
+    if death.other_paths:
+        more = ", …" * (len(death.other_paths) > 3)
+        lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
+    return Notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
+
+
+def _memory(death: Death) -> str:
+    parts = [f"peak memory {'not known' if death.memory is None else units.peak(death.memory, death.exact)}"]
+    total = death.process.memory_total
+    no_limit = f"no limit (the host has {units.size(total)})" if total else "no limit"
+    parts.append(f"limit {units.size(death.limit)}" if death.limit else no_limit)
+    if death.growth is not None:
+        parts.append(f"still rising by {units.size(death.growth)}/s" if death.growth else "not rising")
+    return " · ".join(parts)
+
+
+def _last_seen(death: Death, first: bool) -> str:
+    process, task = death.process, death.task
+    age = (death.time - (task.start_time if task else process.start_time or death.time)) / 1e9
+    text = f"{'the first was ' * first}last seen alive {units.duration(max(0, age))} into "
+    text += shorten(printable(task.name if task else process.name or "the program"), 30)
+    return text + f", in pid {process.pid} on {printable(process.host or '?')}" * (not facts_of(process).wrapper)
+
+
+def _exception(failure: Failure) -> list[str]:
+    if failure.process and facts_of(failure.process).wrapper:
+        return [printable(failure.message)]
+    lines = [line for line in ": ".join(filter(None, (failure.type, failure.message))).splitlines() if line.strip()]
+    # A message that holds another process's traceback has its point at the end.
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 2 : -1] = ["…"]
+    return [shorten(printable(line), 300) for line in lines] or ["an error"]
+
+
+def _place(failure: Failure) -> str:
+    file, folder = failure.file or "", (failure.process and failure.process.working_directory) or "\0"
+    return printable(f"{file[len(folder) + 1 :] if file.startswith(folder + '/') else file}:{failure.line}")
+
+
+def _failure(failure: Failure) -> Notice:
+    title = f"Failed in {_path(failure.path)}" if failure.path else "Failed"
+    title += f" ({failure.count:,} times)" if failure.count > 1 else _who([failure.process])
+    lines = _exception(failure)
+    if failure.file:
+        lines.append(f"at {_place(failure)}, in {shorten(printable(failure.function or '?'), 60)}")
+    return Notice(title, [*lines, *_attribute_lines(failure.spans)])
+
+
+def as_json(verdict: Verdict) -> dict[str, Any]:
+    return {"deaths": list(map(_death_json, verdict.deaths)), "failures": list(map(_failure_json, verdict.failures))}
+
+
+def _death_json(death: Death) -> dict[str, Any]:
+    return {
+        "cause": death.cause,
+        "certain": death.certain,
+        "evidence": death.evidence or None,
+        "signal": death.signal,
+        **{name: getattr(death.process, name) for name in ("pid", "rank", "worker", "host")},
+        "time": death.time / 1e9,
+        "path": list(death.path),
+        "attributes": {name: _plain(value) for name, value in death.attributes.items()},
+        "other_paths": list(map(list, death.other_paths)),
+        "peak_memory": death.memory,
+        "memory_limit": death.limit,
+        "memory_rate": death.growth,
+    }
+
+
+def _failure_json(failure: Failure) -> dict[str, Any]:
+    names = ("type", "message", "count", "fatal", "file", "line")
+    return {"path": list(failure.path)} | {name: getattr(failure, name) for name in names}
+
+
+def _plain(value: object) -> object:
+    """JSON has no bytes, NaN or infinity."""
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.hex()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
