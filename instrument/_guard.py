@@ -6,10 +6,12 @@ import logging
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from instrument._real import os
 
+WRAPPER_FILE = "<instrument wrapper>"
+"""The file name in the code of a decorator's wrapper, which has the globals of the function that it wraps."""
 _warned: set[str] = set()
 # The test suite sets this, so that a bug of ours cannot hide behind the guard.
 _STRICT = bool(os.environ.get("_INSTRUMENT_STRICT"))
@@ -33,8 +35,14 @@ def warn_once(topic: str, message: str) -> None:
 
 
 def is_our_frame(frame: FrameType) -> bool:
-    # By the package, which cloudpickle keeps in the globals of a function that it sends by value.
-    return str(frame.f_globals.get("__package__")).partition(".")[0] == "instrument"
+    package = str(frame.f_globals.get("__package__"))
+    return package.partition(".")[0] == "instrument" or frame.f_code.co_filename == WRAPPER_FILE
+
+
+def need_frames(count: int) -> None:
+    """Raises RecursionError unless the stack has room for so many more."""
+    if count:
+        need_frames(count - 1)
 
 
 def pass_on_if_the_programs(error: Exception) -> None:
@@ -52,11 +60,15 @@ def pass_on_if_the_programs(error: Exception) -> None:
         raise error
 
 
+def _handled() -> dict[int, Any]:
+    """The signals that have a handler in Python, each with it."""
+    signal = sys.modules["_signal"]
+    return {number: handler for number in range(1, signal.NSIG) if callable(handler := signal.getsignal(number))}
+
+
 def _handlers() -> set[object]:
     """The code of each signal handler that is installed."""
-    signal = sys.modules["_signal"]
-    handlers = filter(callable, map(signal.getsignal, range(1, signal.NSIG)))
-    functions = (getattr(handler, "func", handler) for handler in handlers)
+    functions = (getattr(handler, "func", handler) for handler in _handled().values())
     return {getattr(each, "__code__", None) for function in functions for each in (function, type(function).__call__)}
 
 
@@ -93,8 +105,26 @@ class guarded:
     ) -> bool:
         if not isinstance(error, Exception):
             return False
-        failed(self._doing, error)
+        if kind is not RecursionError:  # Then there may be no room for the call.
+            failed(self._doing, error)
         return True
+
+
+class signals_deferred:
+    """For our imports. The import system swallows a `TimeoutError`, or any exception as it frees a lock."""
+
+    def __enter__(self) -> None:
+        signal = sys.modules["_signal"]
+        self._set_mask = getattr(signal, "pthread_sigmask", lambda how, numbers: ())
+        self._before = self._set_mask(getattr(signal, "SIG_BLOCK", 0), ())
+        try:
+            self._set_mask(getattr(signal, "SIG_BLOCK", 0), _handled())
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        self._set_mask(getattr(sys.modules["_signal"], "SIG_SETMASK", 0), self._before)
 
 
 class Restarts(NamedTuple):

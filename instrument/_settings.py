@@ -1,12 +1,12 @@
 """Settings: `configure()` beats the environment, which beats the default."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from instrument._guard import warn_once
+from instrument._real import os
 
 SamplerMode = Literal["shared", "per-task", "off"]
 StacksMode = Literal["on", "off", "thread"]

@@ -6,13 +6,12 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from instrument._capture.core import context
+from instrument._capture.core import context, wrapper_code
 from instrument._capture.core.hot import put
-
-_OURS = ("instrument._capture", "instrument.integrations")  # and the packages inside them
+from instrument._guard import is_our_frame
 
 
 class StepScope:
@@ -92,78 +91,39 @@ class Steps:
 def hide_our_frames(error: BaseException) -> None:
     """Call this just before a bare `raise`, which from Python 3.11 takes the traceback as it then is."""
     first = error.__traceback__
-    while first is not None and str(first.tb_frame.f_globals.get("__package__")).startswith(_OURS):
+    while first is not None and is_our_frame(first.tb_frame):
         first = first.tb_next
     BaseException.with_traceback(error, first)  # A frozen dataclass refuses the assignment.
 
 
-def wrap(function: Any, make: Callable[[], Any], *, stepped: bool) -> Any:
-    """`make()` gives the context manager for one call. `stepped` is for those that must see each `await`."""
-    if isinstance(function, staticmethod | classmethod):
-        return type(function)(wrap(function.__func__, make, stepped=stepped))
-    if not callable(function) or isinstance(function, type):
-        raise TypeError(f"only a function or method can be decorated, not {function!r}")
+def wrap(function: Any, make: Callable[[], Any], *, stepped: bool, call: Any = None) -> Any:
+    """`make()` gives the context manager for one call. `stepped` is for those that must see each `await`.
+
+    `call` is called in place of the function, if it is given.
+    """
     # An object's kind is that of its `__call__`.
     like = function if inspect.isroutine(function) or isinstance(function, functools.partial) else function.__call__
     if inspect.isasyncgenfunction(like):
-        wrapper = _async_generator(function, make)
+        body = wrapper_code.ASYNC_GENERATOR
     elif inspect.isgeneratorfunction(like):
-        wrapper = _generator(function, make)
+        body = wrapper_code.GENERATOR
     elif inspect.iscoroutinefunction(like):
-        wrapper = _stepped_coroutine(function, make) if stepped else _coroutine(function, make)
+        body = wrapper_code.STEPPED_COROUTINE if stepped else wrapper_code.COROUTINE
     else:
-        wrapper = _function(function, make)
+        body = wrapper_code.FUNCTION
+    wrapper = wrapper_code.build(
+        body,
+        function,
+        function=call or function,
+        make=make,
+        hide=hide_our_frames,
+        StepScope=StepScope,
+        Steps=Steps,
+        first_step=first_step,
+    )
     if getattr(getattr(like, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE:
         wrapper = types.coroutine(wrapper)
     return functools.update_wrapper(wrapper, function)
-
-
-def _function(function: Any, make: Callable[[], Any]) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with make():
-                return function(*args, **kwargs)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    return wrapper
-
-
-def _coroutine(function: Any, make: Callable[[], Any]) -> Any:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with make():
-                return await function(*args, **kwargs)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    return wrapper
-
-
-def _stepped_coroutine(function: Any, make: Callable[[], Any]) -> Any:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with StepScope(make(), awaits=True) as scope:
-                return await Steps(function(*args, **kwargs).__await__(), scope)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    return wrapper
-
-
-def _generator(function: Any, make: Callable[[], Any]) -> Any:
-    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        try:
-            with StepScope(make(), awaits=False) as scope:
-                return (yield from Steps(function(*args, **kwargs), scope))
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    return wrapper
 
 
 def first_step(inner: AsyncGenerator[Any, Any]) -> Any:
@@ -174,29 +134,3 @@ def first_step(inner: AsyncGenerator[Any, Any]) -> Any:
         return inner.asend(None)
     finally:
         sys.set_asyncgen_hooks(*hooks)
-
-
-def _async_generator(function: Any, make: Callable[[], Any]) -> Any:
-    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        try:
-            with StepScope(make(), awaits=True) as scope:
-                inner = function(*args, **kwargs)
-                step = first_step(inner)
-                while True:
-                    try:
-                        # In a list, so that this frame does not keep the item alive while it is suspended.
-                        item = [await Steps(step, scope)]
-                    except StopAsyncIteration:
-                        return
-                    try:
-                        step = inner.asend((yield item.pop()))
-                    except GeneratorExit:
-                        await Steps(inner.aclose(), scope)
-                        raise
-                    except BaseException as thrown:
-                        step = inner.athrow(thrown)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    return wrapper

@@ -12,8 +12,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from instrument import _settings
-from instrument._capture import decorators
-from instrument._capture.core import context, values
+from instrument._capture import stacking
+from instrument._capture.core import context, dynamo, values
 from instrument._capture.core.hot import STRANDED, TRACED, LiveSpan, connect, encode_if_simple, profile, put, random_id
 from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
@@ -51,12 +51,6 @@ def context_of(span: LiveSpan) -> trace.SpanContext:
         return trace.INVALID_SPAN_CONTEXT
     flags, state = trace.TraceFlags(span.flags & format.SAMPLED), getattr(span.details, "trace_state", None)
     return trace.SpanContext(span.high << 64 | span.low, span.id, False, flags, state)
-
-
-def need_frames(count: int = 50) -> None:
-    """Raises RecursionError unless the stack has room for so many more."""
-    if count:
-        need_frames(count - 1)
 
 
 async def awaited(method: Callable[..., Any], *arguments: Any) -> Any:
@@ -97,6 +91,7 @@ def profile_unusual(event_type: object, extra_data: object) -> Any:
     return span
 
 
+@dynamo.traced_as(dynamo.no_span)
 def scoped_profile(scope: str, event_type: str, extra_data: object = None) -> Any:
     span = profile(event_type, extra_data)
     if type(span) is LiveSpan:
@@ -111,7 +106,7 @@ def _factory(span: LiveSpan) -> functools.partial[Any]:
 
 
 def decorate(span: LiveSpan, function: Any) -> Any:
-    return decorators.wrap(function, _factory(span), stepped=False)
+    return stacking.decorate(function, _factory(span), stepped=False)
 
 
 def enter_afresh(span: LiveSpan) -> Any:
@@ -330,6 +325,7 @@ def interrupted(span: LiveSpan, error: BaseException) -> None:
     failed("recording a span", error)
 
 
+@dynamo.traced_as(dynamo.no_mark)
 def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
     """Record an instant: an event on the current span, or a span of no length where there is none."""
     if session.off:
@@ -353,6 +349,7 @@ def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
             recorder.nvtx.mark(values.text(name), attributes and attributes.get("cname"))
 
 
+dynamo.traced_as(dynamo.no_span)(profile)
 trace.Span.register(LiveSpan)
 connect(session, sys.modules[__name__])
 # A pickled `profile()` from an earlier version names this module.

@@ -5,26 +5,26 @@ from __future__ import annotations
 import contextvars
 import functools
 import sys
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opentelemetry.trace import SpanContext, TraceFlags
 
 from instrument import _settings
-from instrument._capture import decorators, spans
-from instrument._capture.core import context, nvtx, values
+from instrument._capture import spans, stacking
+from instrument._capture.core import context, dynamo, nvtx, values
 from instrument._capture.core.hot import LiveSpan, profile
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
 from instrument._capture.usage.totals import COROUTINE, GENERATOR, PLAIN, Edge, TaskTotals, amend
-from instrument._guard import failed, guarded, warn_once
+from instrument._guard import failed, guarded, pass_on_if_the_programs, warn_once
 from instrument._journal import format, usage
 from instrument._journal.format import FINAL, FIRST
 from instrument._journal.usage import Usage
+from instrument._real import time
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 _UNKNOWN = Usage()
 _modules = sys.modules
+_HOLDERS = functools.partial, functools.partialmethod, functools.cached_property, functools.singledispatchmethod
 _TASK_KEY = context.TASK_KEY
 _PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
@@ -109,8 +110,8 @@ class Task:
 
     def __call__(self, function: F) -> F:
         name = self._name if self._name is not None else _name_of(function)
-        make = functools.partial(Task, name, self._attributes, self._interval, self._sampler, self._on_finish)
-        wrapper: F = decorators.wrap(function, make, stepped=True)
+        make = functools.partial(new_task, name, self._attributes, self._interval, self._sampler, self._on_finish)
+        wrapper: F = stacking.decorate(function, make, stepped=True)
         return wrapper
 
     def __enter__(self) -> Task:
@@ -126,6 +127,8 @@ class Task:
                     recorder = current_recorder(sampled=self._sampler != "off")
                 if recorder is not None:
                     self._open(recorder, self._make_span(name))
+            except RecursionError:
+                pass  # There may be no room even to call `failed`.
             except Exception as error:
                 failed("starting a task", error)
         except BaseException as error:
@@ -133,6 +136,30 @@ class Task:
             self.__exit__(type(error), error, error.__traceback__)
             raise
         return self
+
+    def __aenter__(self) -> Awaitable[Task]:
+        if self._name is None:
+            self._name = sys._getframe(_CALLER).f_code.co_name
+        return spans.awaited(self.__enter__)
+
+    def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> Awaitable[None]:
+        return spans.awaited(self.__exit__, kind, error, traceback)
+
+    # As on a span. They do nothing unless the task is open and recorded.
+
+    def set_attribute(self, key: str, value: object) -> None:
+        if (span := self._span) is not None:
+            span.set_attribute(key, value)
+
+    def set_attributes(self, attributes: Mapping[Any, Any]) -> None:
+        if (span := self._span) is not None:
+            span.set_attributes(attributes)
+
+    def add_event(self, name: str, attributes: Mapping[Any, Any] | None = None, timestamp: int | None = None) -> None:
+        if (span := self._span) is not None:
+            span.add_event(name, attributes, timestamp)
 
     def _make_span(self, name: str) -> LiveSpan:
         span: LiveSpan = profile(name, self._attributes)
@@ -202,8 +229,10 @@ class Task:
         try:
             on_finish(self.usage)
         except Exception as failure:
+            pass_on_if_the_programs(failure)
             # The task's own result or exception comes first.
-            warn_once("on_finish", f"on_finish of {span.label!r} raised {type(failure).__name__}: {failure}")
+            raised = f"{type(failure).__name__}: {values.describe(failure)}"
+            warn_once("on_finish", f"on_finish of {span.label!r} raised {raised}")
 
     def _close(self, recorder: Recorder, span: LiveSpan, totals: TaskTotals) -> None:
         if not recorder.plain:
@@ -258,6 +287,11 @@ class Task:
             failed("measuring a task", error)
 
 
+def new_task(name: Any, attributes: Any, interval: Any, sampler: Any, on_finish: Any) -> Task:
+    """For each call of a decorated function."""
+    return Task(name, attributes, interval, sampler, on_finish)
+
+
 def _parse_link(link: str) -> SpanContext:
     ids, flags = link[: format.LINK_IDS], link[format.LINK_IDS :]
     return SpanContext(int(ids[:32], 16), int(ids[32:], 16), True, TraceFlags(int(flags, 16)))
@@ -282,8 +316,8 @@ def _wait_for_fork(recorder: Recorder, slot: int, span: LiveSpan, forked: bool) 
 
 
 def _name_of(function: Any) -> str:
-    function = getattr(function, "__func__", function)
-    while isinstance(function, functools.partial):
+    function = getattr(function, "__func__", None) or getattr(function, "fget", function)
+    while isinstance(function, _HOLDERS) and not hasattr(function, "__qualname__"):
         function = function.func
     name: str = getattr(function, "__qualname__", None) or type(function).__qualname__
     return name.rpartition("<locals>.")[2]
@@ -319,7 +353,7 @@ def monitored(
     `interval` and `sampler` override the settings for this task. `on_finish` gets its `Usage`.
     """
     function = None
-    if callable(name) or isinstance(name, classmethod):
+    if callable(name) or hasattr(type(name), "__get__"):
         function, name = name, None
     try:
         spans.check_arguments("monitored", "" if name is None else name, attributes)
@@ -333,3 +367,7 @@ def monitored(
         name, attributes, interval, sampler, on_finish = (name and values.describe(name), None, None, None, None)
     task = Task(name, attributes, interval, sampler, on_finish)
     return task if function is None else task(function)
+
+
+dynamo.traced_as(dynamo.no_span)(new_task)
+dynamo.traced_as(dynamo.no_span)(monitored)

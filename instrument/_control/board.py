@@ -7,7 +7,6 @@ busy journal to find the open tasks, and a task that ends has its sampled figure
 from __future__ import annotations
 
 import mmap
-import os
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from zlib import crc32
 from instrument._journal import format
 from instrument._kernel import mapping
 from instrument._kernel.calls import *  # noqa: F403
+from instrument._real import os
 
 # ruff: noqa: F405
 # Single bytes

@@ -6,9 +6,7 @@ A fork of the program would cost time and memory in proportion to its size, and 
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import time
 from typing import Any
 
 from instrument._control.rendezvous import Control
@@ -19,6 +17,7 @@ from instrument._kernel.files import number, read
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.tree import SAMPLER_MODULE
+from instrument._real import os, time
 
 # A profiler attaches through these, and has no business in our children.
 _PROFILER_VARIABLES = ("NVTX_INJECTION", "CUDA_INJECTION", "NSYS_", "QUADD_")

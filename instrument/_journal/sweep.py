@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from instrument._journal.layout import BLOCK, whole_blocks
 from instrument._journal.model import State
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import exists, tolerated
+from instrument._real import os, time
 
 _OF_A_JOURNAL = re.compile(
     r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|stop|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from instrument._kernel.files import HAS_PROC, read
 from instrument._kernel.process import proc_is_ours
 from instrument._kernel.refusals import tolerated
+from instrument._real import os
 
 
 def environment() -> dict[str, str]:

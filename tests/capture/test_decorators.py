@@ -223,7 +223,7 @@ def test_an_exception_comes_out_with_the_traceback_that_it_would_have_had(decora
                 call()
             found.append(traceback.extract_tb(raised.tb))
         # Python 3.10 keeps the frame of the wrapper that re-raises.
-        return [[f.name for f in each if sys.version_info >= (3, 11) or "wrap.py" not in f.filename] for each in found]
+        return [[f.name for f in each if sys.version_info >= (3, 11) or f.name != "wrapper"] for each in found]
 
     with capture() as captured:
         assert frames(decorate("x")) == frames(lambda plain: plain)

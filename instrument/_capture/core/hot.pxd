@@ -19,6 +19,7 @@ cdef extern from "primitives.h":
     bytes simple_attribute "in_simple_attribute"(object key, object value)
     bytes simple_attributes "in_simple_attributes"(object data)
     object new_object "in_new_object"(object kind)
+    int set_function_attribute "in_set_function_attribute"(object function, object name, object value) except -1
     object copy_as "in_copy_as"(object kind, object outer)
     int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1
     int byte_at "in_byte_at"(object buffer, Py_ssize_t index) except -1

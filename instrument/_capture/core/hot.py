@@ -13,6 +13,7 @@ from opentelemetry.context import Context
 
 from instrument._capture.core import context
 from instrument._capture.core.primitives import *  # noqa: F403
+from instrument._guard import need_frames
 from instrument._journal import format
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class BaseRecorder:
     def put(self, record: Any, spans: Any) -> None:
         """Store a record that `write` refused. At the recursion limit it waits: a new segment takes many frames."""
         try:
-            _slow.need_frames()
+            need_frames(50)
         except RecursionError:
             self.backlog.append((record, spans))
             self.write = _no_room
@@ -439,6 +440,11 @@ def encode_if_simple(attributes: Any) -> Any:
 
 def random_id() -> Any:
     return random_bits(64) or 1
+
+
+def give_attribute(function: Any, name: Any, value: Any) -> None:
+    """`setattr`, also for a compiled function."""
+    set_function_attribute(function, name, value)
 
 
 def reseed_ids(seed: Any) -> None:

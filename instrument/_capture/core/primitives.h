@@ -206,6 +206,20 @@ static inline PyObject *in_new_object(PyObject *kind) {
     return ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, no_arguments, NULL);
 }
 
+/* A compiled function has no dictionary, so it gets a class of its own that has the attribute. */
+static inline int in_set_function_attribute(PyObject *function, PyObject *name, PyObject *value) {
+    static const PyTypeObject blank = {PyVarObject_HEAD_INIT(NULL, 0) "builtin_function_or_method"};
+    if (!PyCFunction_CheckExact(function)) return PyObject_SetAttr(function, name, value);
+    PyTypeObject *kind = PyMem_RawMalloc(sizeof blank); /* Never freed, like any static type. */
+    if (!kind) return PyErr_NoMemory(), -1;
+    *kind = blank;
+    kind->tp_base = &PyCFunction_Type;
+    kind->tp_getset = PyCFunction_Type.tp_getset; /* Or the class's `__doc__` would hide the function's. */
+    if (!(kind->tp_dict = Py_BuildValue("{ON}", name, PyStaticMethod_New(value))) || PyType_Ready(kind) < 0) return -1;
+    Py_SET_TYPE(function, kind);
+    return 0;
+}
+
 static inline PyObject *in_copy_as(PyObject *kind, PyObject *outer) {
     PyObject *inner = in_new_object(kind);
     if (inner && PyDict_Update(inner, outer) < 0) Py_CLEAR(inner);

@@ -33,6 +33,7 @@ __all__ = [
     "numbers_record",
     "random_bits",
     "reseed",
+    "set_function_attribute",
     "set_item",
     "set_variable",
     "simple_attribute",
@@ -60,6 +61,7 @@ _generator = _Generator()
 random_bits = _generator.getrandbits
 new_object: Any = getattr(operator, "call", object.__new__)
 lookup: Any = dict.get
+set_function_attribute = setattr
 byte_at = operator.getitem
 # A Context is a dict that refuses changes.
 set_item = dict.__setitem__

@@ -6,16 +6,15 @@ Every program that imports `instrument` imports this, so whatever only a recordi
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import threading
 from typing import TYPE_CHECKING
 
-from instrument import _settings
+from instrument import _real, _settings
 from instrument._capture.core import hot, primitives
 from instrument._capture.session import ending, root_process, stacks
 from instrument._capture.session.state import session
-from instrument._guard import guarded
+from instrument._guard import Restarts, guarded, need_frames, signals_deferred
+from instrument._real import os, time
 from instrument._settings import Settings
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 # A long-lived worker stays in this many runs at most, so that the samplers of the older ones can leave.
 _MOST_RUNS = 3
+_FRAMES_TO_START = 60
 
 
 def current_recorder(*, sampled: bool = True) -> Recorder | None:
@@ -38,27 +38,38 @@ def current_recorder(*, sampled: bool = True) -> Recorder | None:
             try:
                 session.starting = True
                 if (settings := _settings.current()).enabled:
-                    with guarded("starting to record"):
-                        start(_recorder_for(settings), settings, sampled=sampled)
-                session.off = session.recorder is None
+                    _try_to_start(settings, sampled)
+                else:
+                    session.off = True
             finally:
                 session.starting = False
         return session.recorder
 
 
+def _try_to_start(settings: Settings, sampled: bool) -> None:
+    """What stops it may pass, such as a lack of descriptors, so later spans try again, less and less often."""
+    with guarded("starting to record"):
+        need_frames(_FRAMES_TO_START)
+        if attempt := session.failed_starts.due(time.monotonic()):
+            session.failed_starts = attempt
+            start(_recorder_for(settings), settings, sampled=sampled)
+            session.failed_starts = Restarts()
+
+
 def _recorder_for(settings: Settings) -> Recorder:
-    from instrument._capture.session import run_folder
-    from instrument._capture.session.recorder import Recorder
+    with signals_deferred():
+        from instrument._capture.session import run_folder
+        from instrument._capture.session.recorder import Recorder
 
     if not all(each.unforked[0] for each in session.recorders):
         _disown()
     folder = run_folder.find(settings)
     for each in session.recorders:
         if folder in (each.wanted_folder, each.folder):
-            session.recorders.remove(each)
             each.sampler_link.renew(settings)
             return each
-    return Recorder(settings)
+    session.recorders.append(recorder := Recorder(settings))
+    return recorder
 
 
 def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
@@ -66,9 +77,9 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
     primitives.reseed(seed[:16])
     hot.reseed_ids(seed[16:])
     recorder.apply(settings)
-    if any(each.open for each in session.recorders):
+    if any(each.open for each in session.recorders if each is not recorder):
         recorder.edges.resets = False  # The peak mark is the process's, and a task of another run may be using it.
-    session.recorders.append(recorder)
+    session.recorders[:] = sorted(session.recorders, key=lambda each: each is recorder)
     stacks.begin(recorder)
     recorder.begin(sampled)
     recorder.learn(**ending.facts(watched=recorder.sampled and recorder.control is not None))
@@ -80,7 +91,7 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
 def reconsider() -> None:
     """The settings or the run have changed. The next span looks again; open ones end where they began."""
     with session.lock:
-        session.recorder, session.off = None, False
+        session.recorder, session.off, session.failed_starts = None, False, Restarts()
         if session.recorders and not _settings.current().enabled:
             for each in session.recorders:
                 each.pause()
@@ -118,7 +129,7 @@ def _after_fork_in_parent() -> None:
 
 def after_fork() -> None:
     """The child gets a journal of its own, in the same run. The spans that it inherited stay its parent's."""
-    session.lock, session.starting = threading.RLock(), False
+    session.lock, session.starting = _real.thread.RLock(), False
     _disown()
     stacks.after_fork()
 

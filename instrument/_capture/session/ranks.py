@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import time
 from collections.abc import Mapping
 
 from instrument._capture.session import root_process
@@ -14,6 +12,7 @@ from instrument._journal import layout
 from instrument._kernel import process
 from instrument._kernel.files import read
 from instrument._kernel.refusals import tolerated
+from instrument._real import os, time
 from instrument._settings import variable
 
 # Slurm gives ids from here up to its batch, extern and interactive steps.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import TYPE_CHECKING, Any
 
+from instrument import _real
 from instrument._capture.core.hot import Switch
+from instrument._guard import Restarts
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -22,9 +23,10 @@ class Session(Switch):
         self.recorder, self.off = None, False
         self.recorders: list[Recorder] = []
         """Every recorder that this process has started and not left, the one last used at the end."""
-        self.lock = threading.RLock()
+        self.lock = _real.thread.RLock()
         """Held while the recorder changes. A fork waits for it: a child cannot finish another thread's import."""
         self.starting = False
+        self.failed_starts = Restarts()
         self.is_wrapper = False
         """This process is `instrument run`."""
         self.parent_records: bool | None = None
@@ -50,7 +52,7 @@ class Session(Switch):
         # A client that submits tasks outside any span.
         self.engine_roots: dict[tuple[str, str], Context] = {}
         """The span that such tasks go under, by engine and run folder."""
-        self.engine_roots_lock = threading.Lock()
+        self.engine_roots_lock = _real.thread.allocate_lock()
 
 
 session = Session()
