@@ -12,6 +12,7 @@ from instrument._real import os
 _CAP_SYS_PTRACE = 1 << 19
 # How much of a thread's past counts towards the share of a CPU that it gets.
 _FADING = 0.8
+_MOST_AT_ONCE_NS = 50e6
 
 
 def why_no_reader() -> str | None:
@@ -144,7 +145,10 @@ class ThreadActivity:
         self._state = OpenFile(f"/proc/{pid}/task/{thread}/stat")
         self._schedule = OpenFile(f"/proc/{pid}/task/{thread}/schedstat")
         self._counters = b""
-        self._totals = self._recent = 0.0, 0.0
+        self._totals: tuple[float, ...] = 0.0, 0.0
+        self._on_cpu = self._wanting = 0.0
+        self.effort = 0.0
+        """The nanoseconds that it ran between the last two readings."""
         self.gone = not self._state.read()
         self.share = 0
         """The percentage of the time that it is on a CPU: 0 while it waits, and under 100 if CPUs are short."""
@@ -157,20 +161,16 @@ class ThreadActivity:
             return False
         self._counters, state = counters, self._state.read()
         self.gone = not state
-        if not state.startswith(b") R", state.rfind(b")")):
-            self.share = 0
-        elif counters:
-            ran, queued = map(float, counters.split()[:2])
-            if self._totals[0]:
-                self._recent = (
-                    self._recent[0] * _FADING + ran - self._totals[0],
-                    self._recent[1] * _FADING + queued - self._totals[1],
-                )
-            self._totals, both = (ran, queued), sum(self._recent)
-            # In steps of 5, so that a steady thread repeats itself and takes no room.
-            self.share = 5 * max(1, round(20 * self._recent[0] / both)) if both else 100
-        else:
-            self.share = 100
+        running, (ran, queued) = state.startswith(b") R", state.rfind(b")")), self._totals
+        self._totals = totals = (*map(float, counters.split()[:2]),) or self._totals
+        self.effort, queued = totals[0] - ran, totals[1] - queued
+        # The first reading holds the thread's whole life.
+        weight = min(1.0, _MOST_AT_ONCE_NS / (self.effort + queued + 1))
+        self._on_cpu = self._on_cpu * _FADING + self.effort * weight
+        self._wanting = self._wanting * _FADING + (self.effort + queued) * weight
+        # In steps of 5, so that a steady thread repeats itself and takes no room.
+        share = 5 * max(1, round(20 * self._on_cpu / self._wanting)) if self._wanting else 100
+        self.share = share if running else 0
         return not self.gone
 
     def forget(self) -> None:

@@ -16,6 +16,8 @@ from instrument._stacks.profile import Profile, Weighted, profile
 
 _CACHED, _MOST_READ = 4, 8
 _LIST_EVERY = 0.5
+# Of a journal on another host, whose process cannot be asked.
+_STALE_NS = 60_000_000_000
 # A segment begins with samples from a little before it was made.
 _OVERLAP_NS = 1_500_000_000
 
@@ -84,7 +86,8 @@ class StackLookup:
             parts = (self._parts(journal, number) for number in reversed(journal.segments[-2:]))
             if journal.judge() != "dead" and (latest := next(filter(None, parts), None)):
                 found.processes.extend(latest[-1].processes.values())
-                found.threads.extend(thread for thread in latest[-1].standing() if not thread.gone)
+                lately = time.time_ns() - _STALE_NS if journal.liveness.state != "running" else 0
+                found.threads.extend(each for each in latest[-1].standing() if not each.gone and each.seen > lately)
         return found
 
     def at_the_end(self, process: Process, moment: int) -> list[StackThread]:

@@ -22,6 +22,7 @@ from instrument._stacks.places import BACKGROUND, MAIN, OTHER, Stack
 
 _MOST_TEXT = 64 << 20
 _DEEPEST = 2100
+_EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
 
@@ -75,6 +76,9 @@ class StackThread:
     since: int = 0
     """When it came to this stack, or else when the segment began."""
     seen: int = 0
+    role: Frame = MAIN, "", 0, 0
+    until: int = 0
+    """When its latest stack ended, if one has."""
     gone: bool = False
     """Its process ended with it here."""
     wall: int = 0
@@ -94,6 +98,7 @@ class Part:
         self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
         self.processes: dict[int, StackProcess] = {}
         self.threads: list[StackThread] = []
+        self._mains: dict[StackProcess, int] = {}
         self._open: dict[int, int] = {}
         """For each thread with a stack, the row that has yet to end."""
         self._rows = [array("q") for _ in range(5)]
@@ -113,6 +118,8 @@ class Part:
         for number, facts in new.get("processes", ()):
             self._learn(self.processes.setdefault(number, StackProcess(*self._place)), dict(facts))
         for process, ident, native, main in new.get("threads", ()):
+            if main:
+                self._mains[self.processes[process]] = len(self.threads)
             self.threads.append(StackThread(self.processes[process], int(ident), int(native), bool(main)))
         self._add_samples(now, new.get("samples", ()))
         at = now
@@ -130,7 +137,7 @@ class Part:
             at += step * format.STACK_TICK
             thread = self.threads[number]
             if (row := unended.pop(number, None)) is not None:
-                ends[row] = at
+                ends[row] = thread.until = at
                 thread.wall += at - starts[row]
                 thread.cpu += (at - starts[row]) * shares[row] // 100
             if 0 <= share <= 100 and node:
@@ -177,6 +184,8 @@ class Part:
         """The threads that are still there, or were when their process ended."""
         for thread, row in self._open.items():
             self._describe(thread, row)
+        for number, each in enumerate(self.threads):
+            each.role = self._role(number)
         return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open]
 
     def _role(self, number: int) -> Frame:
@@ -184,7 +193,9 @@ class Part:
         wall, cpu = thread.wall, thread.cpu
         if (row := self._open.get(number)) is not None:
             wall, cpu = wall + ends[row] - starts[row], cpu + (ends[row] - starts[row]) * shares[row] // 100
-        lingers = thread.gone or row is not None
+        # A daemon thread goes as the interpreter exits, just after the main thread's last frame.
+        main = self._mains.get(thread.process, number)
+        lingers = row is not None or (main not in self._open and thread.until > self.threads[main].until - _EXIT_NS)
         return MAIN if thread.main else BACKGROUND if lingers and cpu < 0.02 * wall else OTHER, "", 0, 0
 
     def between(self, number: int, start: int, end: int) -> Iterator[tuple[Stack, float, float, int]]:

@@ -74,7 +74,8 @@ class SamplingThread:
             self._threads[ident] = each = known.pop(ident, None) or self._meet(ident)
             self._cpu[ident] = cpu = _cpu_time(each.ids[1])
             # No other thread is running Python just now, so only its clock can tell whether it is at work.
-            share = (cpu - earlier.get(ident, cpu)) * 1e9 / max(1, now - self._sampled_at)
+            each.effort = max(0.0, cpu - earlier.get(ident, cpu)) * 1e9
+            share = each.effort / max(1, now - self._sampled_at)
             each.see(now, _stack(frame), min(100, 10 * round(10 * share)))
         for each in known.values():
             each.see(now, (), 0)

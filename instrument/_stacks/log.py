@@ -52,6 +52,8 @@ class Thread:
         self.stack: Stack = ()
         self.share = 0
         """The percentage of the time that it is on a CPU. 0 while it waits."""
+        self.effort = 0.0
+        """The nanoseconds of CPU that it used between the last two samples."""
 
     def see(self, now: int, stack: Stack, share: int) -> None:
         if share != self.share or stack != self.stack:

@@ -89,7 +89,7 @@ class Growth:
         return suspects
 
     def _grow(self, size: int, suspects: list[_Sighting]) -> None:
-        weights = [((each.line.grew + 1) / (each.line.seen + 1)) ** 2 for each in suspects]
+        weights = [((each.line.grew + 1) / (each.line.seen + 1)) ** 2 * (each.thread.effort + 1) for each in suspects]
         total = sum(weights)
         for (line, thread, time, stack), weight in zip(suspects, weights, strict=True):
             part = int(size * weight / total)

@@ -12,6 +12,7 @@ from instrument._stacks.origin import Frame
 from instrument._stacks.places import BACKGROUND, MAIN, Place
 
 Kind = Literal["work", "hand-over", "idle"]
+_FOR_THREADS = ("threading.", "queue.", "concurrent.")
 T = TypeVar("T")
 
 
@@ -23,9 +24,7 @@ def _heaviest(weights: Mapping[T, float]) -> T:
 class Line:
     """One line of a function. Times are in seconds, summed over threads and processes."""
 
-    name: str
-    file: str
-    line: int
+    frame: Frame
     own: bool
     """It is the user's code."""
     self_time: float = 0.0
@@ -33,6 +32,18 @@ class Line:
     memory_growth: int = 0
     calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The time spent in each library function that it called, and under "" in itself."""
+
+    @property
+    def name(self) -> str:
+        return self.frame[0]
+
+    @property
+    def file(self) -> str:
+        return self.frame[1]
+
+    @property
+    def line(self) -> int:
+        return self.frame[2]
 
     @property
     def call(self) -> str:
@@ -73,23 +84,38 @@ class Weighted(NamedTuple):
     """A span was open on its own thread."""
 
 
-def kind(sample: Weighted, any_own: bool = True) -> Kind:
-    """`any_own` says whether the run has any code of the user's. An installed application has none."""
+class Context(NamedTuple):
+    """What the rest of a run says about a thread that waits."""
+
+    any_own: bool
+    """The run has code of the user's. An installed application has none."""
+    awaited: bool
+    """The main threads mostly wait for other threads, so even one that hardly runs may be what holds them up."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Weighted]) -> Context:
+        main = [sample for sample in samples if sample.place.role == MAIN and sample.place.own]
+        waits = (each.wall for each in main if each.place.handing_over and each.place.call.startswith(_FOR_THREADS))
+        return cls(any(each.place.own for each in samples), sum(waits) > 0.5 * sum(each.wall for each in main))
+
+
+def kind(sample: Weighted, context: Context) -> Kind:
     where = sample.place
-    if sample.cpu >= 0.5 * sample.wall or (sample.cpu and not where.handing_over and where.role != BACKGROUND):
+    aside = where.role == BACKGROUND and not context.awaited
+    if sample.cpu >= 0.5 * sample.wall or (sample.cpu >= 0.1 * sample.wall and not where.handing_over):
         return "work"
-    leads = where.role == MAIN and (where.own or not any_own)
+    leads = where.role == MAIN and (where.own or not context.any_own)
     if where.handing_over:
         return "hand-over" if sample.in_span or leads else "idle"
-    return "work" if sample.in_span or leads or (where.own and where.role != BACKGROUND) else "idle"
+    return "work" if sample.in_span or leads or (where.own and not aside) else "idle"
 
 
 def _busy(samples: Sequence[Weighted]) -> tuple[list[Weighted], list[Weighted]]:
     """The samples of work, and those of waiting for another thread or process. Idle threads are in neither."""
-    any_own = any(sample.place.own for sample in samples)
+    context = Context.of(samples)
     work, waits = [], []
     for sample in samples:
-        if (found := kind(sample, any_own)) == "work":
+        if (found := kind(sample, context)) == "work":
             work.append(sample)
             continue
         if sample.cpu or sample.memory:
@@ -110,7 +136,7 @@ def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile
     lines: dict[Frame, Line] = {}
     for where, wall, cpu, memory, _ in work if explained else work + waits:
         if (line := lines.get(where.frame)) is None:
-            line = lines[where.frame] = Line(*where.frame[:3], where.own)
+            line = lines[where.frame] = Line(where.frame, where.own)
         line.self_time += wall
         line.cpu_time += cpu
         line.memory_growth += memory

@@ -27,6 +27,7 @@ _SEARCH_EVERY, _SEARCH_AT_LEAST_EVERY = 0.05, 1.0
 _FOR_SEARCHING, _FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.003, 0.011, 0.002, 0.022
 # A process that has just begun or called `exec` has yet to load its interpreter.
 _TRIES = 6
+_RESTATED_REFUSALS = 100
 _ANOTHER_PYTHON = "it runs another Python than instrument's"
 _REFUSED = "the system refused to let it be read"
 _NOT_OUR_DESCENDANT = "Yama hides it (kernel.yama.ptrace_scope is 1); start the job with `instrument run`"
@@ -70,7 +71,7 @@ class Readers:
         self._searched_at = self._searched_fully_at = 0.0
         self._newest_pid: bytes | None = None
         self._unsettled = True
-        self._sampled_at = 0
+        self._sampled_at = self._refused = 0
         self.pace = Pace(member.settings["stack_interval"])
 
     def sample(self) -> bool:
@@ -148,7 +149,9 @@ class Readers:
         attempt.tries += 1
         self._unsettled |= attempt.tries < _TRIES
         if reason and attempt.tries == _TRIES:
-            Process(self._log, known | {"unread": reason}).end()
+            entry, self._refused = Process(self._log, known | {"unread": reason}), self._refused + 1
+            if self._refused > _RESTATED_REFUSALS:
+                entry.end()
 
     def _open(self, found: Found, runtime: int) -> ProcessReader:
         try:

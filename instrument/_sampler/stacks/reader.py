@@ -51,6 +51,7 @@ class ProcessReader:
                         self.entry.learn(dropped=self._dropped)
                 else:
                     thread.see(now, stack, activity.share)
+                    thread.effort = activity.effort
                     ran.append(thread)
             elif activity.gone:
                 self._listed = None

@@ -1,0 +1,72 @@
+"""Where a run's time and memory went by function and line, for the run and for each path of spans."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+
+from instrument._analysis.summary import Node, Summary
+from instrument._journal.model import facts_of
+from instrument._recording.stack_lookup import StackLookup
+from instrument._stacks.places import Place, Stack, place
+from instrument._stacks.profile import Profile, Weighted, profile
+from instrument._units import plural
+
+_REMEDY = "INSTRUMENT_STACKS=thread samples them from inside."
+_MANY_DROPPED = 100
+
+
+class Functions:
+    def __init__(self, summary: Summary) -> None:
+        self._folder = summary.folder
+        commands = {process.name for process in summary.processes if facts_of(process).wrapper}
+        # The task of `instrument run` has the samples of every thread that was in no span.
+        self._catch_alls = {summary.root, *(node for node in summary.root.children.values() if node.name in commands)}
+        self.by_path: dict[Node, list[Weighted]] = {}
+        """The distinct stacks that were sampled directly in each path, idle threads' too: the stuff of a flame graph."""
+        places: dict[Stack, Place | None] = {}
+        for node in (summary.root, *summary.root.walk()):
+            for stack, (wall, cpu, memory) in node.stacks.items():
+                if stack not in places:
+                    places[stack] = place(stack)
+                if (found := places[stack]) is not None:
+                    sample = Weighted(found, wall, cpu, int(memory), node not in self._catch_alls)
+                    self.by_path.setdefault(node, []).append(sample)
+        self.samples = [sample for samples in self.by_path.values() for sample in samples]
+
+    @functools.cached_property
+    def run(self) -> Profile:
+        return profile(self.samples)
+
+    def in_path(self, node: Node) -> Profile:
+        """What makes up its self time."""
+        samples = self.by_path.get(node)
+        return profile(samples, one_thread=self.is_span(node)) if samples else Profile()
+
+    def is_span(self, node: Node) -> bool:
+        """As opposed to a whole job."""
+        return node not in self._catch_alls
+
+    @functools.cached_property
+    def caveats(self) -> list[str]:
+        processes = StackLookup(self._folder).processes()
+        notes = []
+        for reason, count in Counter(each.unread for each in processes if each.unread).items():
+            pids = [each.pid for each in processes if each.unread == reason]
+            which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
+            notes.append(f"No stacks{which}: {reason}. {_REMEDY}")
+        if any(each.inside for each in processes):
+            notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
+        if (dropped := sum(each.dropped for each in processes)) > max(_MANY_DROPPED, self.run.time):
+            notes.append(f"{plural(dropped, 'stack')} changed while being read. Their time went to the one before.")
+        return notes
+
+
+_known: weakref.WeakKeyDictionary[Summary, Functions] = weakref.WeakKeyDictionary()
+
+
+def of(summary: Summary) -> Functions:
+    if summary not in _known:
+        _known[summary] = Functions(summary)
+    return _known[summary]

@@ -1,0 +1,66 @@
+"""Where threads stand: now, for `top`, or when their process died."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from instrument._journal.model import Process
+from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks import StackThread
+from instrument._stacks import places, profile
+from instrument._stacks.places import Place
+
+
+class Position(NamedTuple):
+    thread: StackThread
+    place: Place
+    idle: bool
+
+
+class LastStacks(NamedTuple):
+    positions: list[Position]
+    """Of the busy threads, the likeliest to have mattered first."""
+    age: float
+    """How many seconds before the end they were seen."""
+    exact: bool
+    """It is the line of the crash itself."""
+    held: list[tuple[Place, int]]
+    """The lines that held most memory, with their bytes."""
+
+
+def positions(threads: Iterable[StackThread]) -> list[Position]:
+    """By rank and process, the main thread first."""
+    placed = [(thread, found) for thread in threads if (found := places.place((*thread.stack, thread.role)))]
+    samples = [profile.Weighted(found, 1, thread.running, 0, False) for thread, found in placed]
+    context = profile.Context.of(samples)
+    listed = [
+        Position(thread, found, profile.kind(sample, context) == "idle")
+        for (thread, found), sample in zip(placed, samples, strict=True)
+    ]
+
+    def order(position: Position) -> tuple[object, ...]:
+        process = position.thread.process
+        return process.rank is None, process.rank or 0, process.host or "", process.pid or 0, not position.thread.main
+
+    return sorted(listed, key=order)
+
+
+def alike(listed: Iterable[Position]) -> list[list[Position]]:
+    """Threads with the same stack together. The rarest come first, and idle ones last."""
+    groups: dict[object, list[Position]] = defaultdict(list)
+    for position in listed:
+        groups[position.place.frames].append(position)
+    return sorted(groups.values(), key=lambda group: (all(each.idle for each in group), len(group)))
+
+
+def at_the_end(lookup: StackLookup, process: Process, moment: int) -> LastStacks | None:
+    """Of a process that died at about `moment`."""
+    if not (listed := positions(lookup.at_the_end(process, moment))):
+        return None
+    busy = [each for each in listed if not each.idle] or listed[:1]
+    busy.sort(key=lambda each: (not each.thread.running, each.place.handing_over, not each.place.own))
+    sampled = busy[0].thread.process
+    held = [(found, size) for stack, size in sampled.held if (found := places.place(stack))]
+    return LastStacks(busy, max(0, moment - busy[0].thread.seen) / 1e9, sampled.crashed, held)

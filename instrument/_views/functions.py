@@ -1,0 +1,140 @@
+"""Functions, lines and stacks, in a terminal and as JSON."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from instrument import _units as units
+from instrument._analysis import functions
+from instrument._analysis.summary import Node, Summary
+from instrument._analysis.threads import LastStacks
+from instrument._stacks import origin
+from instrument._stacks.places import Place, Stack
+from instrument._stacks.profile import Line, Profile
+from instrument._units import printable
+from instrument._views.screen import Cell, Screen, shorten
+
+_MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 3
+_MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
+# With fewer samples than in this many seconds, shares are noise.
+_LEAST_TIME = 0.25
+_LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
+_BAR = 10
+
+
+def location(file: str, line: int) -> str:
+    """Short, but so that the file can still be found."""
+    if origin.library(file):
+        file = re.sub(r".*/(?:(?:site|dist)-packages|python3\.\d+t?)/", "", file)
+    elif os.path.isabs(file):
+        file = os.path.basename(file)
+    return printable(f"{file if len(file) <= 40 else '…' + file[-39:]}:{line}")
+
+
+def label(name: str, file: str, line: int, call: str | None = None) -> str:
+    return f"{shorten(printable(name), 40)} ({location(file, line)})" + (f" → {printable(call)}" if call else "")
+
+
+def label_of(where: Line | Place) -> str:
+    return label(*where.frame[:3], where.call)
+
+
+def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
+    """The lines that are worth showing, the user's own first."""
+    least = _LEAST_SHARE * found.time
+    lines = [line for line in found.lines if line.self_time > least] or list(found.lines[:most])
+    return sorted(lines[:most], key=lambda line: not line.own) if found.time >= _LEAST_TIME else []
+
+
+def growth(found: Profile) -> str:
+    """One sentence, or ""."""
+    lines = sorted(found.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
+    least = max([_LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
+    parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
+    return f"Memory grew by about {'; '.join(parts)}" if parts else ""
+
+
+def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
+    """A sentence for each path whose self time is large."""
+    found = functions.of(summary)
+    total = sum(node.self_time for node in summary.root.walk())
+    large = [node for node in found.by_path if found.is_span(node) and node.self_time >= _LARGE_SPAN * total]
+    sentences = []
+    for node in sorted(large, key=lambda node: -node.self_time)[:most]:
+        inside = found.in_path(node)
+        lines = [line for at, line in enumerate(hottest(inside, 2)) if not at or line.self_time > 0.15 * inside.time]
+        if parts := [f"{line.self_time / inside.time:.0%} {label_of(line)}" for line in lines]:
+            sentences.append(f"In {shorten(printable(node.name), 30)}: {'; '.join(parts)}")
+    return sentences
+
+
+def show(summary: Summary, screen: Screen, *, full: bool = False) -> None:
+    found = functions.of(summary).run
+    lines = [line for line in found.lines if line.self_time][:_MOST_FUNCTIONS] if full else hottest(found)
+    sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(found)]
+    if lines or any(sentences):
+        screen.line()
+    rows: list[list[Cell]] = []
+    for line in lines:
+        halves = round(2 * _BAR * line.self_time / found.time)
+        bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
+        rows.append([label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
+    if rows:
+        screen.table(["line", "time", "CPU", ""], rows)
+    for sentence in filter(None, sentences):
+        screen.paragraph(sentence, indent="  ")
+
+
+def last_stacks(last: LastStacks | None) -> list[str]:
+    """The lines that a death's banner adds."""
+    if last is None:
+        return []
+    ago = "at the end" if last.age < 0.001 else f"{units.duration(last.age)} before the end"
+    lines = []
+    for at, (thread, where, _) in enumerate(last.positions[:_MOST_THREADS]):
+        state = "running" if thread.running else "waiting"
+        lead = "crashed in" if last.exact else f"another thread {state} in" if at else f"last seen {ago}, {state} in"
+        outer = where.frames[where.frames.index(where.frame) + 1 :]
+        callers = [label(*frame[:3]) for frame in outer if origin.library(frame[1]) is None or not where.own]
+        lines.append(f"{lead} {' ‹ '.join([label_of(where), *callers[:_MOST_CALLERS]])}")
+    if len(last.positions) > _MOST_THREADS:
+        lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
+    least = max([_LEAST_GROWTH, *(size // 10 for _, size in last.held)])
+    if held := [f"{units.size(size)} at {label_of(where)}" for where, size in last.held if size >= least]:
+        lines.append(f"memory had grown by about {'; '.join(held[:_MOST_GROWTH])}")
+    return lines
+
+
+def _frames(stack: Stack) -> list[dict[str, Any]]:
+    return [{"name": name, "file": file, "line": line} for name, file, line, _ in stack]
+
+
+def last_stacks_as_json(last: LastStacks | None) -> dict[str, Any]:
+    """The keys that a death gains."""
+    threads = last.positions if last else []
+    return {
+        "stack": _frames(threads[0].place.frames) if threads else [],
+        "stack_age": last and last.age,
+        "stack_exact": bool(last and last.exact),
+        "threads": [{"running": each.thread.running, "stack": _frames(each.place.frames)} for each in threads],
+        "memory_held": [_frames((where.frame,))[0] | {"bytes": size} for where, size in (last.held if last else ())],
+    }
+
+
+def _rows(listed: Iterable[Any]) -> list[dict[str, Any]]:
+    return [function._asdict() for function in listed]
+
+
+def as_json(summary: Summary) -> list[dict[str, Any]]:
+    every: Sequence[Any] = functions.of(summary).run.functions
+    return _rows(each for at, each in enumerate(every) if at < _MOST_FUNCTIONS or each.memory_growth >= _LEAST_GROWTH)
+
+
+def of_path_as_json(summary: Summary, node: Node) -> list[dict[str, Any]]:
+    listed = functions.of(summary).in_path(node).functions[:_MOST_IN_A_PATH]
+    return _rows(function for function in listed if function.self_time or function.memory_growth)

@@ -1,0 +1,76 @@
+"""Where the threads of a live run are, for `instrument top`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from instrument import _units as units
+from instrument._analysis import threads
+from instrument._analysis.threads import Position
+from instrument._stacks import origin
+from instrument._units import plural, printable
+from instrument._views.functions import label, label_of
+from instrument._views.screen import Screen, shorten
+
+_MOST_PIDS, _DEEPEST = 4, 60
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def _ranks(group: Sequence[Position]) -> str:
+    return _ranges(each.thread.process.rank for each in group if each.thread.process.rank is not None)
+
+
+def _pids(group: Sequence[Position], several_hosts: bool) -> list[str]:
+    processes = dict.fromkeys(each.thread.process for each in group)
+    return [f"{shorten(printable(each.host or '?'), 10)}:" * several_hosts + str(each.pid) for each in processes]
+
+
+def _state(group: Sequence[Position]) -> str:
+    if any(each.thread.running for each in group):
+        return "running"
+    seconds = min(each.thread.seen - each.thread.since for each in group) / 1e9
+    return f"waiting {units.duration(seconds)}" if seconds >= 1 else "waiting"
+
+
+def show_lines(positions: Sequence[Position], screen: Screen, most: int | None = None) -> None:
+    """One row for the busy threads that are at the same line. The rarest come first."""
+    groups: dict[object, list[Position]] = {}
+    for each in positions:
+        if not each.idle:
+            groups.setdefault((each.place.frame, each.place.call, each.thread.process.rank is None), []).append(each)
+    several, ranked = len({each.thread.process.host for each in positions}) > 1, bool(_ranks(positions))
+    rows = []
+    for group in sorted(groups.values(), key=len)[:most]:
+        pids = _pids(group, several)
+        who = [shorten(_ranks(group), 16)] * ranked + [pids[0] + f" +{len(pids) - 1}" * (len(pids) > 1)]
+        rows.append([label_of(group[0].place), *who, _state(group)])
+    if rows:
+        screen.line()
+        screen.table(["line", *["rank"] * ranked, "pid", "state"], rows)
+    if len(rows) < len(groups):
+        screen.line(f"… {len(groups) - len(rows):,} more; --stacks shows them all", "dim")
+
+
+def show_stacks(positions: Sequence[Position], screen: Screen) -> None:
+    several = len({each.thread.process.host for each in positions}) > 1
+    for group in threads.alike(positions):
+        pids, ranks, idle = _pids(group, several), _ranks(group), all(each.idle for each in group)
+        parts = [f"rank {ranks}" if ranks.isdecimal() else f"ranks {ranks}"] * bool(ranks)
+        parts += [
+            f"pid {', '.join(pids[:_MOST_PIDS])}" + f" and {len(pids) - _MOST_PIDS} more" * (len(pids) > _MOST_PIDS)
+        ]
+        parts += [group[0].place.role if len(group) == 1 else plural(len(group), "thread"), _state(group)]
+        screen.line()
+        screen.paragraph(" · ".join(parts), "dim" if idle else "bold", indent="    ")
+        frames = group[0].place.frames
+        for at, frame in enumerate(frames):
+            if len(frames) <= _DEEPEST or not _DEEPEST // 2 <= at < len(frames) - _DEEPEST // 2:
+                screen.line(f"  {label(*frame[:3])}", "" if origin.library(frame[1]) is None else "dim")
+            elif at == _DEEPEST // 2:
+                screen.line(f"  … {plural(len(frames) - _DEEPEST, 'more frame')}", "dim")
