@@ -24,7 +24,7 @@ class Functions:
         # The task of `instrument run` has the samples of every thread that was in no span.
         self._catch_alls = {summary.root, *(node for node in summary.root.children.values() if node.name in commands)}
         self.by_path: dict[Node, list[Weighted]] = {}
-        """The distinct stacks that were sampled directly in each path, idle threads' too: the stuff of a flame graph."""
+        """The distinct stacks sampled directly in each path, idle threads' too. A flame graph is made of these."""
         places: dict[Stack, Place | None] = {}
         for node in (summary.root, *summary.root.walk()):
             for stack, (wall, cpu, memory) in node.stacks.items():
