@@ -73,5 +73,5 @@ def test_every_check_runs_though_the_first_fails(machine, rehearse):
     for name in ("alone", "two_processes", "forked_loader"):
         outcomes = {what: each["ok"] for what, each in checks[name]["comparisons"].items()}
         assert outcomes["memory of all"] and outcomes["job 1: memory"] and outcomes["job 1: PyTorch's tensors"], checks
-    assert checks["out_of_memory"]["comparisons"]["the report names the task"]["ok"]
+    assert checks["out_of_memory"]["status"] == "passed", checks["out_of_memory"]
     assert {"nvmlInit", "nvmlDeviceGetFieldValues"} <= set(checks["call_times"]["saw"]["seconds"])

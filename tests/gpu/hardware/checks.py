@@ -232,11 +232,12 @@ def gpu_sync(found):
                 context.launch(seconds)
             context.wait()
     spans = instrument.load().spans
+    took = {name: statistics.median(span.duration for span in spans if span.name == name) for name in lengths}
+    found.saw(**took)
     for name, (seconds, sync) in lengths.items():
-        median = statistics.median(span.duration for span in spans if span.name == name)
-        found.saw(**{name: median})
         if sync:
-            found.close(name, median, seconds, share=0.05, margin=0.0005)
+            launching = took[f"{seconds} s, gpu_sync=0"]
+            found.close(name, took[name], launching + seconds, share=0.05, margin=0.0005)
 
 
 def out_of_memory(found):
