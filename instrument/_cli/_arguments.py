@@ -32,6 +32,12 @@ def run_folder(run: str | None) -> str:
     return spools.collect(layout.find_run(_settings.current().root, run))
 
 
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise ValueError("expected a whole number above 0")
+    return int(text)
+
+
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
     """For `type=`: keeps the parser's own message, which argparse would replace."""
 

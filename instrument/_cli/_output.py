@@ -5,27 +5,38 @@ from __future__ import annotations
 import contextlib
 import gzip
 import os
+import shutil
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 
 
 @contextlib.contextmanager
 def written(path: str) -> Iterator[TextIO]:
-    """Text for `path`, compressed if it ends in `.gz`. An earlier file stays until the new one is whole."""
+    """Text for `path`, compressed if it ends in `.gz`."""
     if path == "-":
         yield sys.stdout
         return
-    replaces = os.path.isfile(path) and not os.path.islink(path) and os.access(os.path.dirname(path) or ".", os.W_OK)
-    draft = f"{path}.{os.getpid()}.tmp" if replaces else path
+    compressed = path.lower().endswith(".gz")
+    with (
+        replacing(path) as draft,
+        gzip.open(draft, "wt", 3, "utf-8") if compressed else open(draft, "w", encoding="utf-8") as file,
+    ):
+        yield file
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """The name to write to, so that an earlier file at `path` stays until the new one is whole."""
+    if not os.path.isfile(path) or os.path.islink(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        yield path
+        return
+    draft = Path(f"{path}.{os.getpid()}.tmp")
     try:
-        compressed = path.lower().endswith(".gz")
-        with gzip.open(draft, "wt", 3, "utf-8") if compressed else open(draft, "w", encoding="utf-8") as file:
-            if replaces:
-                os.chmod(draft, os.stat(path).st_mode)
-            yield file
-        if replaces:
-            os.replace(draft, path)
+        draft.touch(0o600)
+        yield str(draft)
+        shutil.copymode(path, draft)
+        draft.replace(path)
     finally:
-        if replaces and os.path.exists(draft):
-            os.remove(draft)
+        draft.unlink(missing_ok=True)

@@ -84,6 +84,12 @@ class Recording:
         """One flat dict for each span, for `pandas.DataFrame` or `polars.DataFrame`."""
         return rows.of_spans(self._run)
 
+    def table(self) -> Any:
+        """The same as a `pyarrow.Table`, in order of start. It needs the extra `arrow`."""
+        from instrument._load import arrow
+
+        return arrow.table(rows.in_order(self._run))
+
     def sample_rows(self, task: Span | None = None) -> list[dict[str, Any]]:
         """`samples(task)` as flat dicts."""
         return rows.of_samples(self._run, self.samples(task))

@@ -1,33 +1,37 @@
-"""Spans and samples as rows for a data frame. Every row has every column, and a column has one type or None."""
+"""Spans and samples as columns and rows. Every row has every column, and a column has one type or None."""
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from instrument._analysis.summary import summarize
 from instrument._journal.format import USAGE_PREFIX
-from instrument._journal.model import SAMPLE_NUMBERS, Process, Sample, Span
+from instrument._journal.model import SAMPLE_NUMBERS, Sample, Span, head_of
 from instrument._journal.usage import FIELDS
+from instrument._recording import calls
+from instrument._recording.calls import Batch
 from instrument._recording.run import Run
+from instrument._recording.table import engine_task
 
 Row = dict[str, Any]
+Columns = dict[str, Sequence[Any] | None]
+"""None stands for a column with no value in any row."""
 
+_WHERE = ("host", "pid", "rank", "worker", "block_id")
+COLUMNS = (
+    *("run_id", "name", "path", "trace_id", "span_id", "parent_id", "task_id", "try", *_WHERE, "thread"),
+    *("start_time", "end_time", "duration", "status", "error_type", *FIELDS, "attributes"),
+)
 # Polars takes a column's type from this many rows, and fails on a later value if they were all None.
 _INFERRED_FROM = 100
-_NO_USAGE = dict.fromkeys(FIELDS)
+_BATCH = 1 << 14
 _USAGE_KEYS = frozenset(USAGE_PREFIX + name for name in FIELDS)
-
-
-def _where(process: Process) -> Row:
-    return {name: getattr(process, name) for name in ("host", "pid", "rank", "worker", "block_id")}
-
-
-def _status(span: Span) -> str:
-    if span.killed:
-        return "killed"
-    return "open" if not span.ended else "error" if span.status == "error" else "ok"
 
 
 def _text(text: str | None) -> str | None:
@@ -35,44 +39,81 @@ def _text(text: str | None) -> str | None:
     return text and text.encode(errors="backslashreplace").decode()
 
 
-def of_spans(run: Run) -> list[Row]:
+def _hex(numbers: array[int]) -> list[str]:
+    """Ten times as fast as formatting each."""
+    copy = array("Q", numbers)
+    if sys.byteorder == "little":
+        copy.byteswap()
+    return copy.tobytes().hex(" ", 8).split()
+
+
+def columns(run_id: str, batch: Batch) -> Columns:
+    count, owners = len(batch.nodes), set(batch.processes)
+    paths = {node: "/".join(node.path) for node in set(batch.nodes)}
+    found: dict[str, Any] = dict.fromkeys(COLUMNS) | {
+        "run_id": [_text(run_id)] * count,
+        "name": [node.name for node in batch.nodes],
+        "path": list(map(paths.__getitem__, batch.nodes)),
+        "trace_id": list(map(str.__add__, _hex(batch.highs), _hex(batch.lows))),
+        "span_id": _hex(batch.ids),
+        "parent_id": [
+            text if parent else None for text, parent in zip(_hex(batch.parents), batch.parents, strict=True)
+        ],
+        "thread": [owner.threads.get(key) for owner, key in zip(batch.processes, batch.threads, strict=True)],
+        "start_time": batch.starts.tolist(),
+        "end_time": batch.ends.tolist(),
+        "duration": [(end - start) / 1e9 for start, end in zip(batch.starts, batch.ends, strict=True)],
+        "status": ["ok"] * count,
+        "attributes": ["{}"] * count,
+    }
+    for name in _WHERE:
+        values = {owner: getattr(owner, name) for owner in owners}
+        if any(value is not None for value in values.values()):
+            found[name] = list(map(values.__getitem__, batch.processes))
+    for row, span in batch.details.items():
+        for name, value in _details(span).items() if head_of(span)[-1] else ():
+            if value is not None:
+                found[name] = found[name] or [None] * count
+                found[name][row] = value
+    return found
+
+
+_as_json = functools.partial(json.dumps, default=repr)
+
+
+def _details(span: Span) -> Row:
+    own = {key: value for key, value in span.attributes.items() if key not in _USAGE_KEYS}
+    status = "killed" if span.killed else "open" if not span.ended else "error" if span.status == "error" else "ok"
+    found: Row = {"name": span.name, "status": status, "error_type": _text(span.error_type)}
+    found["attributes"] = _as_json(own) if own else None
+    if span.usage is not None:
+        found |= vars(span.usage) | {"task_id": f"{span.span_id:016x}", "try": 0}
+        if task := engine_task(span):
+            found |= {"task_id": _text(task.id), "try": task.attempt, "worker": _text(task.worker) or None}
+    return found
+
+
+def rows_in(found: Columns) -> Iterator[Row]:
+    values = (repeat(None) if column is None else column for column in found.values())
+    return (dict(zip(found, row, strict=True)) for row in zip(*values, strict=False))
+
+
+def in_order(run: Run) -> Iterator[Columns]:
+    """All the spans of a run that is in memory, by their start."""
     spans: list[Span] = []
-    summary = summarize(run, visit=lambda row, span: spans.append(span))
-    table, rows = summary.table, []
-    paths = {node: "/".join(node.path) for node in set(summary.nodes)}
-    places = {process.id: _where(process) for process, _ in table.stretches}
-    for row in sorted(range(len(table)), key=lambda row: (table.starts[row], -table.ends[row])):
-        span, task = spans[row], table.engine_tasks.get(row)
-        span_id = f"{span.span_id:016x}"
-        own = {key: value for key, value in span.attributes.items() if key not in _USAGE_KEYS}
-        rows.append(
-            {
-                "run_id": _text(run.id),
-                "name": span.name,
-                "path": paths[summary.nodes[row]],
-                "trace_id": f"{span.trace_id:032x}",
-                "span_id": span_id,
-                "parent_id": f"{span.parent_id:016x}" if span.parent_id else None,
-                "task_id": _text(task.id) if task else span_id if span.usage else None,
-                "try": task.attempt if task else 0 if span.usage else None,
-                **places[span.process.id],
-                **({"worker": _text(task.worker)} if task and task.worker else {}),
-                "thread": span.process.threads.get(span.thread),
-                "start_time": table.starts[row],
-                "end_time": table.ends[row],
-                "duration": table.duration(row),
-                "status": _status(span),
-                "error_type": _text(span.error_type),
-                **(vars(span.usage) if span.usage else _NO_USAGE),
-                "attributes": json.dumps(own, default=repr) if own else "{}",
-            }
-        )
-    return _typed_early(rows)
+    nodes = summarize(run, visit=lambda row, span: spans.append(span)).nodes
+    pairs = sorted(zip(spans, nodes, strict=True), key=lambda pair: (pair[0].start_time, -pair[0].end_time))
+    for at in range(0, len(pairs), _BATCH):
+        yield columns(run.id, calls.of_spans(pairs[at : at + _BATCH]))
+
+
+def of_spans(run: Run) -> list[Row]:
+    return _typed_early([row for found in in_order(run) for row in rows_in(found)])
 
 
 def of_samples(run: Run, samples: Iterable[Sample]) -> list[Row]:
-    places = {process.id: _where(process) for process in run.processes}
-    nowhere = _where(Process(""))
+    places = {process.id: {name: getattr(process, name) for name in _WHERE} for process in run.processes}
+    nowhere = dict.fromkeys(_WHERE)
     return _typed_early(
         [
             {"run_id": _text(run.id), **places.get(sample.process_id, nowhere), "time": sample.time}

@@ -26,7 +26,9 @@ class EngineTask(NamedTuple):
     worker: str | None
 
 
-def _engine_task(span: Span) -> EngineTask:
+def engine_task(span: Span) -> EngineTask | None:
+    if _ENGINE_KEY not in span._encoded and engine.NAME not in span._notes.attributes:
+        return None
     found = span.attributes
     attempt, size, worker = found.get(engine.TRY), found.get(engine.RESULT_SIZE), found.get(engine.WORKER)
     dependencies = found.get(engine.DEPENDENCIES)
@@ -87,8 +89,8 @@ class Table:
         if (usage := span.usage) is not None:
             self.tasks[row] = len(self._usages)
             self._usages.extend([_NAN if value is None else value for value in vars(usage).values()])
-            if _ENGINE_KEY in span._encoded or engine.NAME in span._notes.attributes:
-                self.engine_tasks[row] = _engine_task(span)
+            if task := engine_task(span):
+                self.engine_tasks[row] = task
 
     def rows_of_parents(self) -> dict[int, int]:
         """The row of each span that is a parent, by its id."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -67,18 +68,29 @@ class Screen:
             self.line(indent * bool(at) + line.plain.replace(_GLUE, " "), style)
 
     def table(
-        self, headings: Sequence[str], rows: Sequence[Sequence[Cell]], *, left: int = 1, shrink: bool = True
+        self,
+        headings: Sequence[str],
+        rows: Sequence[Sequence[Cell]],
+        *,
+        left: int = 1,
+        shrink: bool = True,
+        below: Sequence[Cell | None] = (),
     ) -> None:
-        """The first `left` columns are text, and the first gives way on a narrow screen. The rest are numbers."""
+        """The first `left` columns are text, and the first gives way on a narrow screen. The rest are numbers.
+
+        `below` has a line to put under each row, or None.
+        """
         cells = [[Text(h, "bold") for h in headings], *([_text(cell) for cell in row] for row in rows)]
         widths = [max(row[index].cell_len for row in cells) for index in range(len(headings))]
         if shrink:
             widths[0] = min(widths[0], max(12, self.width - sum(widths[1:]) - 2 * (len(widths) - 1)))
-        for row in cells:
+        for row, note in itertools.zip_longest(cells, [None, *below]):
             for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
                 cell.truncate(width, overflow="ellipsis")
                 cell.align("left" if index < left or not headings[index] else "right", width)
             self.line(Text("  ").join(row))
+            if note:
+                self.line(note)
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[Callable[[], object]]:

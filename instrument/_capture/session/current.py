@@ -58,7 +58,7 @@ def _try_to_start(settings: Settings, sampled: bool) -> None:
 
 def _recorder_for(settings: Settings) -> Recorder:
     with signals_deferred():
-        from instrument._capture.session import run_folder
+        from instrument._capture.session import labels, run_folder
         from instrument._capture.session.recorder import Recorder
 
     if not all(each.unforked[0] for each in session.recorders):
@@ -68,15 +68,20 @@ def _recorder_for(settings: Settings) -> Recorder:
         if folder in (each.wanted_folder, each.folder):
             each.sampler_link.renew(settings)
             return each
+    if not session.borrowed_settings:
+        labels.warn_if_reused(settings, folder)
     session.recorders.append(recorder := Recorder(settings))
     return recorder
 
 
 def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
+    from instrument._capture.session import labels
+
     seed = os.urandom(32)
     primitives.reseed(seed[:16])
     hot.reseed_ids(seed[16:])
     recorder.apply(settings)
+    labels.record(recorder, settings)
     if any(each.open for each in session.recorders if each is not recorder):
         recorder.edges.resets = False  # The peak mark is the process's, and a task of another run may be using it.
     session.recorders[:] = sorted(session.recorders, key=lambda each: each is recorder)
