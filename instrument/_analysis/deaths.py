@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from instrument._analysis import threads
 from instrument._analysis.summary import Summary
 from instrument._journal import format
 from instrument._journal.attributes import Value
 from instrument._journal.model import Process, Span
 from instrument._recording.journal import Journal
+from instrument._recording.stack_lookup import StackLookup
 from instrument._recording.status import Outcome, last_seen
 
 # Memory is still rising if it grew by this share over the last stretch, and also in the second half of that.
@@ -41,6 +43,7 @@ class Death(NamedTuple):
     limit: int | None
     growth: float | None
     """Bytes a second at the end. 0 if memory was not rising, and None if that is not known."""
+    stacks: threads.LastStacks | None = None
 
     @property
     def task(self) -> Span | None:
@@ -69,7 +72,11 @@ def find(summary: Summary, outcome: Outcome) -> list[Death]:
     found = {each: _death(summary, each, killed[each.process], by_id, each in mains) for each in outcome.lost}
     for wrapper in [journal for journal in found if journal.facts.wrapper]:
         _give_way(wrapper, found)
-    return sorted(found.values(), key=lambda death: (death.cause == "killed", death.time))
+    lookup = StackLookup(summary.folder)
+    return [
+        death._replace(stacks=threads.at_the_end(lookup, death.process, death.time))
+        for death in sorted(found.values(), key=lambda death: (death.cause == "killed", death.time))
+    ]
 
 
 def _give_way(wrapper: Journal, found: dict[Journal, Death]) -> None:

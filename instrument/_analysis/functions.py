@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import facts_of
 from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks import StackProcess
 from instrument._stacks.places import Place, Stack, place
 from instrument._stacks.profile import Profile, Weighted, profile
 from instrument._units import plural
@@ -51,16 +53,21 @@ class Functions:
     @functools.cached_property
     def caveats(self) -> list[str]:
         processes = StackLookup(self._folder).processes()
-        notes = []
-        for reason, count in Counter(each.unread for each in processes if each.unread).items():
-            pids = [each.pid for each in processes if each.unread == reason]
-            which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
-            notes.append(f"No stacks{which}: {reason}. {_REMEDY}")
-        if any(each.inside for each in processes):
-            notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
+        notes = caveats_of(processes)
         if (dropped := sum(each.dropped for each in processes)) > max(_MANY_DROPPED, self.run.time):
             notes.append(f"{plural(dropped, 'stack')} changed while being read. Their time went to the one before.")
         return notes
+
+
+def caveats_of(processes: Sequence[StackProcess]) -> list[str]:
+    notes = []
+    for reason, count in Counter(each.unread for each in processes if each.unread).items():
+        pids = [each.pid for each in processes if each.unread == reason]
+        which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
+        notes.append(f"No stacks{which}: {reason}. {_REMEDY}")
+    if any(each.inside for each in processes):
+        notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
+    return notes
 
 
 _known: weakref.WeakKeyDictionary[Summary, Functions] = weakref.WeakKeyDictionary()

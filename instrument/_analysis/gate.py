@@ -16,6 +16,7 @@ class Side(NamedTuple):
     """As in `report --json`."""
     flaws: tuple[str, ...] = ()
     """Why its totals are not those of a whole run, each in words that follow its name."""
+    functions: tuple[dict[str, Any], ...] = ()
 
 
 def fault_in(report: dict[str, Any]) -> str | None:
@@ -53,7 +54,7 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
         causes = _listed(run, "partial_causes", str) or ["spans were dropped or could not be read"]
         if run.get("status") not in ("running", "unknown"):
             flaws.append(f"is incomplete ({'; '.join(causes[:3])})")
-    return Side(name, rows, tuple(flaws))
+    return Side(name, rows, tuple(flaws), tuple(_listed(report, "functions", dict)))
 
 
 def _listed(holder: dict[str, Any], key: str, kind: type) -> list[Any]:

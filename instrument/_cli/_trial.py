@@ -14,12 +14,16 @@ from instrument._kernel.tree import SAMPLER_MODULE
 
 _PATIENCE = 15
 _PROGRAM = f"""
-import json, time, instrument
+import json, os, time, instrument
+from instrument._recording.stack_lookup import StackLookup
 with instrument.monitored("trial") as task:
     end = time.monotonic() + {_PATIENCE}
     while not (sampled := bool(instrument.load().samples())) and time.monotonic() < end:
         time.sleep(0.05)
-print(json.dumps(vars(task.usage) | dict(sampled=sampled)))
+    while sampled and not (found := StackLookup(os.path.abspath("trial")).processes()) and time.monotonic() < end:
+        time.sleep(0.05)
+unread = found[0].unread if sampled and found else "the reader gave none"
+print(json.dumps(vars(task.usage) | dict(sampled=sampled, unread=unread)))
 """
 _REINSTALL = "install instrument and its dependencies again for this Python"
 

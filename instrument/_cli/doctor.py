@@ -20,7 +20,7 @@ from instrument._cli.gpus import Check
 from instrument._errors import InstrumentError
 from instrument._journal import retention
 from instrument._journal.writer import FIRST_SEGMENT, LARGEST_SEGMENT
-from instrument._kernel import mapping, mounts, own, process
+from instrument._kernel import interpreter, mapping, mounts, own, process
 from instrument._kernel.files import HAS_PROC, read
 from instrument._units import printable
 from instrument._views.screen import Screen
@@ -55,6 +55,7 @@ def _topics() -> Iterator[tuple[str, Iterator[Check] | list[Check]]]:
     yield "counters", _counters(trial.usage)
     yield "limits", _limits()
     yield "sampler", _sampler(trial)
+    yield "stacks", _stacks(trial)
     yield "spans", _hot_path()
     yield "NVTX", _nvtx()
     yield "GPU", gpus.checks()
@@ -151,6 +152,21 @@ def _sampler(trial: _trial.Trial) -> Iterator[Check]:
         yield Check(True, "started, sampled a task and left")
     if _settings.current().sampler == "off":
         yield Check(True, "it is turned off", "unset INSTRUMENT_SAMPLER")
+
+
+def _stacks(trial: _trial.Trial) -> Iterator[Check]:
+    mode = _settings.current().stacks
+    if mode == "off":
+        yield Check(True, "turned off", "unset INSTRUMENT_STACKS")
+    elif mode == "thread":
+        yield Check(True, "sampled by a thread, which is blind while native code holds the GIL")
+    elif trial.usage and (reason := trial.usage.get("unread")):
+        yield Check(True, f"none: {reason}", "INSTRUMENT_STACKS=thread samples them from inside")
+    elif not trial.failure:
+        yield Check(True, "read from outside, without pausing the program")
+        if interpreter.ptrace_scope() == 1:
+            text = "Yama hides a subprocess that never imports instrument, and a process that uses MPI"
+            yield Check(True, text, "start the job with: instrument run")
 
 
 def _hot_path() -> Iterator[Check]:

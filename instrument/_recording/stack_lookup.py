@@ -11,7 +11,7 @@ from instrument._journal.model import Process, Span, facts_of
 from instrument._kernel.refusals import tolerated
 from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks import Part, Segment, StackProcess, StackThread, is_stack_journal
-from instrument._stacks import places
+from instrument._stacks import origin, places
 from instrument._stacks.profile import Profile, Weighted, profile
 
 _CACHED, _MOST_READ = 4, 8
@@ -108,6 +108,8 @@ class StackLookup:
 
     def _samples(self, span: Span) -> Iterator[Weighted]:
         process, whole_job = span.process, bool(facts_of(span.process).wrapper)
+        # Among coroutines that overlap, a sample may be any one's.
+        shared = bool(span.usage and span.usage.overlapped)
         for journal in self._found(process):
             numbers = self._overlapping(journal, span.start_time, span.end_time)
             # Of a very long span a few segments are enough.
@@ -115,10 +117,10 @@ class StackLookup:
             for part in (part for number in picked for part in self._parts(journal, number)):
                 scale = len(numbers) / len(picked)
                 for index, thread in enumerate(part.threads):
-                    own = thread.ident == span.thread & (1 << 48) - 1 and _is(thread.process, process)
+                    own = thread.ident == ident_of(span) and _is(thread.process, process)
                     if own or (whole_job and thread.process.wrapper == process.id):
                         for stack, wall, cpu, memory in part.between(index, span.start_time, span.end_time):
-                            if place := places.place(stack):
+                            if not (shared and _in_event_loop(stack)) and (place := places.place(stack)):
                                 yield Weighted(place, wall * scale, cpu * scale, memory, own)
 
     def processes(self) -> list[StackProcess]:
@@ -129,6 +131,15 @@ class StackLookup:
                 for part in self._parts(journal, number):
                     found |= {(each.space, each.pid, each.unread): each for each in part.processes.values()}
         return list(found.values())
+
+
+def ident_of(span: Span) -> int:
+    """The reader puts a count above the 48 bits of an id that was reused."""
+    return span.thread & (1 << 48) - 1
+
+
+def _in_event_loop(stack: places.Stack) -> bool:
+    return any(origin.library(frame[1]) in ("asyncio", "trio", "gevent") for frame in stack)
 
 
 def _is(sampled: StackProcess, process: Process) -> bool:

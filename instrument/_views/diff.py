@@ -8,9 +8,11 @@ from typing import Any
 from rich.text import Text
 
 from instrument import _units as units
+from instrument._analysis import function_changes
 from instrument._analysis.diff import SIZES, Change, Limit, Measure, PathChange
 from instrument._analysis.gate import Side
 from instrument._units import plural, printable
+from instrument._views import functions
 from instrument._views.screen import Cell, Screen
 
 _TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory", "growth": "memory growth"}
@@ -57,6 +59,7 @@ def show(
             )
     if any(change.within_spread for row in rows for change in row.changes.values()):
         screen.line("~ within the calls' own spread: it may be noise", "dim")
+    _show_functions(sides, screen)
     if limit is None:
         return
     over = [(row, metric) for row in rows for metric in limit.exceeded(row)]
@@ -71,6 +74,17 @@ def show(
         change = row.changes[metric]
         figures_text = f"{_TITLES[metric]} {_figure(metric, change.before)} → {_figure(metric, change.after)}"
         screen.paragraph(f"  {printable(' › '.join(row.path))}: {figures_text}", indent="    ")
+
+
+def _show_functions(sides: tuple[Side, Side], screen: Screen) -> None:
+    cells: list[list[Cell]] = []
+    for each in function_changes.grown(sides[0].functions, sides[1].functions):
+        figure = units.duration if each.measure == "self_time" else units.size
+        change = Text(f"+{figure(each.after - each.before)}", "red")
+        cells.append([functions.label(*each[:4]), figure(each.before), figure(each.after), change])
+    if cells:
+        screen.line()
+        screen.table(["functions that grew", "before", "after", "change"], cells)
 
 
 def as_json(sides: tuple[Side, Side], rows: list[PathChange], limit: Limit | None) -> dict[str, Any]:
@@ -99,4 +113,5 @@ def as_json(sides: tuple[Side, Side], rows: list[PathChange], limit: Limit | Non
         "caveats": caveats,
         "regressions": regressions,
         "spans": spans,
+        "functions": [each._asdict() for each in function_changes.grown(sides[0].functions, sides[1].functions)],
     }

@@ -12,6 +12,7 @@ from instrument._analysis.failures import Failure
 from instrument._analysis.verdict import Verdict
 from instrument._journal.model import Process, Span, facts_of
 from instrument._units import plural, printable
+from instrument._views import functions
 from instrument._views.screen import Screen, shorten
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
@@ -108,6 +109,7 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
     else:
         title = title[0].upper() + title[1:] + f" ({len(equal):,} processes)" * (len(equal) > 1)
     lines = [*_attribute_lines(death.spans), _memory(death), _last_seen(death, len(equal) > 1)]
+    lines += functions.last_stacks(death.stacks)
     if death.other_paths:
         more = ", …" * (len(death.other_paths) > 3)
         lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
@@ -174,6 +176,7 @@ def _death_json(death: Death) -> dict[str, Any]:
         "peak_memory": death.memory,
         "memory_limit": death.limit,
         "memory_rate": death.growth,
+        **functions.last_stacks_as_json(death.stacks),
     }
 
 

@@ -19,7 +19,7 @@ from instrument._stacks.profile import Line, Profile
 from instrument._units import printable
 from instrument._views.screen import Cell, Screen, shorten
 
-_MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 3
+_MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 _MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
 # With fewer samples than in this many seconds, shares are noise.
 _LEAST_TIME = 0.25
@@ -90,6 +90,10 @@ def show(summary: Summary, screen: Screen, *, full: bool = False) -> None:
         screen.paragraph(sentence, indent="  ")
 
 
+def caveats(summary: Summary) -> list[str]:
+    return list(map(printable, functions.of(summary).caveats))
+
+
 def last_stacks(last: LastStacks | None) -> list[str]:
     """The lines that a death's banner adds."""
     if last is None:
@@ -98,10 +102,10 @@ def last_stacks(last: LastStacks | None) -> list[str]:
     lines = []
     for at, (thread, where, _) in enumerate(last.positions[:_MOST_THREADS]):
         state = "running" if thread.running else "waiting"
-        lead = "crashed in" if last.exact else f"another thread {state} in" if at else f"last seen {ago}, {state} in"
+        lead = "crashed in" if last.exact else f"another thread {state} in" if at else f"{ago} it was {state} in"
         outer = where.frames[where.frames.index(where.frame) + 1 :]
         callers = [label(*frame[:3]) for frame in outer if origin.library(frame[1]) is None or not where.own]
-        lines.append(f"{lead} {' ‹ '.join([label_of(where), *callers[:_MOST_CALLERS]])}")
+        lines.append(f"{lead} {', called by '.join([label_of(where), *callers[:_MOST_CALLERS]])}")
     if len(last.positions) > _MOST_THREADS:
         lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
     least = max([_LEAST_GROWTH, *(size // 10 for _, size in last.held)])

@@ -14,7 +14,7 @@ from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views import cluster, coverage, endings, gpu
+from instrument._views import cluster, coverage, endings, functions, gpu
 from instrument._views.screen import Cell, Screen, shorten
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 150, 30
@@ -29,6 +29,7 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
     if summary.root.children:
         screen.line()
         _tree(summary, screen, full, died=bool(ended.deaths))
+        functions.show(summary, screen, full=full)
         _tasks(summary, screen, full)
     endings.show_handled(ended, screen)
     if findings.cluster is not None:
@@ -180,7 +181,7 @@ def caveats(summary: Summary) -> list[str]:
     notes = [f"Not read: {printable(problem)}" for problem in summary.problems[:5]]
     if len(summary.problems) > 5:
         notes.append(f"… and {plural(len(summary.problems) - 5, 'more problem')}; --json lists them")
-    notes[:0] = coverage.notes(summary)
+    notes[:0] = coverage.notes(summary) + functions.caveats(summary)
     hosts = groups.host_names(summary.processes) if summary.shifts else {}
     for host, shift in list({hosts[name]: shift for name, shift in summary.shifts.items()}.items())[:5]:
         off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"

@@ -57,7 +57,7 @@ def show_lines(positions: Sequence[Position], screen: Screen, most: int | None =
         screen.line(f"… {len(groups) - len(rows):,} more; --stacks shows them all", "dim")
 
 
-def show_stacks(positions: Sequence[Position], screen: Screen) -> None:
+def show_alike(positions: Sequence[Position], screen: Screen) -> None:
     several = len({each.thread.process.host for each in positions}) > 1
     for group in threads.alike(positions):
         pids, ranks, idle = _pids(group, several), _ranks(group), all(each.idle for each in group)

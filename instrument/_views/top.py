@@ -6,20 +6,28 @@ import os
 import time
 
 from instrument import _units as units
-from instrument._analysis import catalog
+from instrument._analysis import catalog, functions, threads
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import Activity
 from instrument._journal.model import Span
+from instrument._recording.stack_lookup import Standing
 from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
+from instrument._views.threads import show_alike, show_lines
 
 
-def show(folder: str, activities: list[Activity], screen: Screen, most: int | None = None) -> None:
+def show(
+    folder: str, activities: list[Activity], screen: Screen, most: int | None = None, stacks: Standing | None = None
+) -> None:
     run = printable(os.path.basename(folder))
     if not activities:
         status = catalog.describe(folder).status
         screen.paragraph(f"Nothing is running in run {run} ({status}). See how it went with: instrument report")
         return
+    positions = threads.positions(stacks.threads if stacks else ())
+    most_lines = most and max(1, most - len(activities) - 3, most // 2 - 3)
+    if most and most_lines and positions:
+        most = max(1, most - min(most_lines, len(positions)) - 3)
     processes = {activity.process for activity in activities}
     hosts, now = host_names(processes), time.time_ns()
     several, gpu = len(set(hosts.values())) > 1, any(activity.gpu_memory is not None for activity in activities)
@@ -50,3 +58,13 @@ def show(folder: str, activities: list[Activity], screen: Screen, most: int | No
     screen.line("Cores and memory are the whole process's, with its children.", "dim")
     if age := max(activity.age for activity in activities):
         screen.line(f"The oldest of them was sampled {units.duration(age)} ago.", "dim")
+    show_lines(positions, screen, most_lines)
+
+
+def show_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
+    count = plural(len({thread.process for thread in stacks.threads}), "process")
+    screen.line(f"Run {printable(os.path.basename(folder))} · {count} · {time.strftime('%H:%M:%S')}", "bold")
+    show_alike(threads.positions(stacks.threads), screen)
+    notes = functions.caveats_of(stacks.processes)
+    for note in notes if notes or stacks.threads else ["No stacks: INSTRUMENT_STACKS is off, or no Python is running."]:
+        screen.paragraph(printable(note), "yellow", indent="  ")
