@@ -69,9 +69,32 @@ install_prometheus() {
     unpack_debs prometheus prometheus
 }
 
+# A kernel, and an initramfs with busybox and the modules that tests/components/guest.py needs.
+install_guest() {
+    local image version module folder=$root/guest/unpacked
+    mkdir -p "$folder"
+    (cd "$folder" && private_apt download linux-image-amd64)
+    image=$(dpkg-deb --field "$folder"/linux-image-amd64_*.deb Depends)
+    unpack_debs guest/unpacked "${image%% *}" busybox-static
+    version=$(basename "$folder"/lib/modules/*)
+    mv "$folder/boot/vmlinuz-$version" "$root/guest/kernel"
+    depmod --basedir "$folder" "$version"
+    mkdir -p "$folder"/initramfs/{bin,modules}
+    cp "$(find "$folder" -type f -name busybox -path '*/bin/*')" "$folder/initramfs/bin"
+    modprobe --dirname "$folder" --set-version "$version" --show-depends --all \
+        virtio_pci 9pnet_virtio 9p virtio_blk crc32c_generic ext4 | awk '/^insmod/ && !seen[$2]++ {print $2}' |
+        while read -r module; do
+            cp "$module" "$folder/initramfs/modules"
+            echo "${module##*/}"
+        done >"$folder/initramfs/modules/order"
+    (cd "$folder/initramfs" && find . | cpio --create --format newc) >"$root/guest/initramfs"
+    rm -rf "$folder"
+}
+
 install_system() {
     DEBIAN_FRONTEND=noninteractive private_apt install --yes --no-install-recommends \
-        bindfs btrfs-progs chromium e2fsprogs graphviz iproute2
+        bindfs btrfs-progs chromium e2fsprogs graphviz iproute2 \
+        cpio kmod qemu-system-x86 munge slurm-client slurmctld slurmd
 }
 
 install_python_oldest() { conda_create python/3.10 python=3.10; }
@@ -131,7 +154,7 @@ recipe() { declare -f "install_$1" | cksum; }
 
 installed() {
     case $1 in
-        system) command -v chromium && command -v ip ;;
+        system) command -v chromium && command -v ip && command -v qemu-system-x86_64 && command -v slurmd ;;
         *) [[ -f $root/.done/$1 && $(<"$root/.done/$1") == "$(recipe "$1")" ]] ;;
     esac >/dev/null
 }
@@ -177,9 +200,10 @@ from_pypi() {
 
 from_debian() {
     local started=()
-    if installed nsight && installed prometheus && installed system; then return; fi
+    if installed nsight && installed prometheus && installed system && installed guest; then return; fi
     run apt_lists
     ensure_together nsight prometheus system
+    ensure guest
     rm -rf "$root/apt"
 }
 
