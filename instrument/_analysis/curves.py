@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from instrument._analysis.charged import Charged, Parts
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary
@@ -32,10 +33,21 @@ class Allocation:
     peak_exact: bool = False
     throttled: float = 0.0
     """Seconds for which a CPU quota held it back."""
+    waits: Curve = field(default_factory=dict)
+    """How many of its threads were waiting for a CPU."""
+    charged: Charged = field(default_factory=Charged)
+    parts: Parts | None = None
+    """The peak of what a scheduler charges. `memory` and `peak` are resident memory."""
+    levels: list[tuple[float, float]] = field(default_factory=list)
+    """Seconds and bytes of the charge or, where that was not recorded, of `memory`."""
+
+    @property
+    def charge(self) -> int | None:
+        return self.parts.total if self.parts else self.peak
 
     @property
     def memory_limit(self) -> int | None:
-        return self.processes[0].memory_limit
+        return _shared_limit(self.processes[0])
 
     @property
     def cpu_quota(self) -> float | None:
@@ -106,6 +118,10 @@ def trace(summary: Summary, run: Run) -> Curves:
     bins = max(_FEWEST_BINS, min(_MOST_BINS, _MOST_CELLS // max(1, len(summary.processes))))
     step = max(summary.duration, 1e-6) / bins
     gauges = {process.id: _Gauge(bins) for process in summary.processes}
+    waits = {process.id: _Gauge(bins) for process in summary.processes}
+    waited: dict[str, tuple[int, float]] = {}
+    allocations = _allocations(summary)
+    charges = {process.id: allocation.charged for allocation in allocations for process in allocation.processes}
     hosts = {process.host for process in summary.processes}
     previous: dict[str, Sample] = {}
     throttled: dict[str, tuple[float, float]] = {}
@@ -118,6 +134,12 @@ def trace(summary: Summary, run: Run) -> Curves:
             before, previous[item.process_id] = previous.get(item.process_id), item
             at = (item.time - zero) / 1e9 / step
             gauge.add(at, item.memory, cores_between(before, item) if before else None)
+            charges[item.process_id].add(item)
+            if item.cpu_wait is not None:
+                since, seconds = waited.get(item.process_id, (item.time, 0.0))
+                rate = max(0.0, item.cpu_wait - seconds) * 1e9 / (item.time - since) if item.time > since else None
+                waits[item.process_id].add(at, None, rate)
+                waited[item.process_id] = item.time, item.cpu_wait
             if (total := item.throttled_time) is not None:
                 low, high = throttled.get(item.process_id, (total, total))
                 throttled[item.process_id] = min(low, total), max(high, total)
@@ -131,13 +153,11 @@ def trace(summary: Summary, run: Run) -> Curves:
             gauge.add(at, _number(item, "memory_used"), _number(item, "utilization"))
     for device, gauge in devices.values():
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
-    allocations = _allocations(summary)
-    ends: dict[Process, float] = {}
-    for process, rows in summary.table.stretches:
-        last = (max(summary.table.ends[rows.start : rows.stop]) - zero) / 1e9 / step
-        ends[process] = max(last, ends.get(process, 0))
+    ends = {name: (end - zero) / 1e9 / step for name, end in summary.ends.items()}
     for allocation in allocations:
-        _fill_curves(allocation, gauges, ends)
+        _fill_curves(allocation, gauges, waits, ends)
+        resident = [(index * step, level) for index, level in sorted(allocation.memory.items())]
+        allocation.levels = allocation.charged.levels or resident
         _fill_peak(allocation, summary)
         spans = (throttled.get(process.id, (0.0, 0.0)) for process in allocation.processes)
         allocation.throttled = max(high - low for low, high in spans)
@@ -156,13 +176,19 @@ def _device(reading: Reading, with_host: bool) -> GpuCurves:
     return GpuCurves(name + f" on {reading.host}" * with_host, memory_total=_number(reading, "memory_total"))
 
 
+def _shared_limit(process: Process) -> int | None:
+    """Dask's limit is for one worker alone."""
+    facts = facts_of(process)
+    return facts.cgroup_memory_limit if facts.worker_memory_limit else process.memory_limit
+
+
 def _allocations(summary: Summary) -> list[Allocation]:
     hosts = host_names(summary.processes)
     found: dict[object, Allocation] = {}
     for process in summary.processes:
         # Slurm gives each rank a group of its own, below the job's, which holds the limit.
-        apart = process.memory_limit and process.scheduler != "slurm"
-        key = hosts[process.id], process.memory_limit, facts_of(process).memory_cgroup if apart else None
+        apart = (limit := _shared_limit(process)) and process.scheduler != "slurm"
+        key = hosts[process.id], limit, facts_of(process).memory_cgroup if apart else None
         found.setdefault(key, Allocation(hosts[process.id], [])).processes.append(process)
     return list(found.values())
 
@@ -190,30 +216,34 @@ def _add_up(parts: list[tuple[_Gauge, Curve]]) -> Curve:
     return {index: max(accumulate(change for *_, change in sorted(found))) for index, found in changes.items()}
 
 
-def _fill_curves(allocation: Allocation, gauges: dict[str, _Gauge], ends: dict[Process, float]) -> None:
+def _fill_curves(
+    allocation: Allocation, gauges: dict[str, _Gauge], waits: dict[str, _Gauge], ends: dict[str, float]
+) -> None:
     """`ends` has the bin of each process's last span."""
     by_pid: dict[int | None, list[Process]] = defaultdict(list)
     for process in allocation.processes:
         by_pid[process.pid].append(process)
-    memory, cores = [], []
+    memory, cores, waiting = [], [], []
     for process in allocation.processes:
         gauge = gauges[process.id]
         # While an ancestor lives, only its samples count shared pages once.
         sampled = (above for above in _ancestors(process, by_pid) if gauges[above.id].levels)
-        alone = max((max(gauges[above.id].last, ends.get(above, 0)) for above in sampled), default=-1)
+        alone = max((max(gauges[above.id].last, ends.get(above.id, 0)) for above in sampled), default=-1)
         memory.append((gauge, {index: value for index, value in gauge.levels.items() if index > alone}))
         cores.append((gauge, {index: value for index, value in gauge.rates.items() if index > alone}))
-    allocation.memory, allocation.cores = _add_up(memory), _add_up(cores)
+        waiting.append((gauge, {index: value for index, value in waits[process.id].rates.items() if index > alone}))
+    allocation.memory, allocation.cores, allocation.waits = _add_up(memory), _add_up(cores), _add_up(waiting)
 
 
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:
-    table, own = summary.table, set(allocation.processes)
-    peaks = [int(max(allocation.memory.values(), default=0))]
-    peaks += [process.peak_memory or 0 for process in own if not facts_of(process).wrapper]
-    for process, rows in table.stretches:
-        if process in own:
-            usages = filter(None, map(table.usage, filter(table.tasks.__contains__, rows)))
-            peaks.append(max((usage.peak_memory or 0 for usage in usages), default=0))
+    marks = {
+        process.id: max(
+            summary.peaks.get(process.id) or 0, 0 if facts_of(process).wrapper else process.peak_memory or 0
+        )
+        for process in allocation.processes
+    }
+    allocation.parts = allocation.charged.peak(marks)
+    peaks = [int(max(allocation.memory.values(), default=0)), *marks.values()]
     allocation.peak = max(peaks) or None
     # Only a task around the whole run can vouch for its peak. A sample may differ from it by a few pages.
     outermost = [node.usage if node.count == 1 else None for node in summary.root.children.values()]

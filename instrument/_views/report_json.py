@@ -37,7 +37,7 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
         },
         **endings.as_json(ended),
         "spans": rows(summary),
-        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence} for a in findings.advice],
+        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in findings.advice],
         "by": findings.balance and _balance(findings.balance),
         "cluster": findings.cluster and _cluster(findings.cluster, summary.table),
     }

@@ -6,11 +6,11 @@ import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
-from instrument._analysis.advice import _cores_to_request, advise
+from instrument._analysis.advice import advise
+from instrument._analysis.advice.cores import fewest_cores
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import summarize
 from instrument._recording.run import Run
@@ -64,9 +64,9 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
         "Kubernetes": f"memory: {memory // MiB}Mi, cpu: 1",
         "Ray": f"memory={memory}, num_cpus=1",
     }
-    assert json.loads(job.cli("report", "--json").stdout)["advice"] == [
-        {"kind": "request", "text": advice.text, "evidence": advice.evidence}
-    ]
+    (told,) = json.loads(job.cli("report", "--json").stdout)["advice"]
+    assert told.items() >= {"kind": "request", "text": advice.text, "evidence": advice.evidence}.items()
+    assert (told["memory"], told["cores"], told["peak"]) == (memory, 1, sum(told["parts"].values()))
     assert f"--mem={memory // MiB}M" in job.cli("report").stdout
 
 
@@ -137,7 +137,7 @@ def test_a_function_is_sized_only_from_calls_that_ran_alone(tmp_path):
     found = side_by_side(tmp_path, alone=(code, {"THREADS": 1}), overlapped=(code, {"THREADS": 2}))
     assert "each call of fit" in found["alone"]["task_request"].text
     assert 300 * MiB < requested(found["alone"]["task_request"]) <= 384 * MiB
-    assert set(found["overlapped"]) == {"request"}
+    assert set(found["overlapped"]) - {"starved"} == {"request"}
 
 
 def test_after_an_oom_kill_the_peak_is_only_a_lower_bound(job, cgroup):  # noqa: F811
@@ -271,5 +271,4 @@ def test_a_job_that_crashed_is_not_told_that_what_it_had_used_is_enough(tmp_path
     ("curve", "cores"), [([1] * 92 + [64] * 8, 29), ([1.05] * 100, 1), ([1] * 99 + [4], 1), ([1e300] * 9, 1 << 16)]
 )
 def test_the_cores_asked_for_keep_the_job_within_a_tenth_of_its_time(curve, cores):
-    allocation = SimpleNamespace(cores=dict(enumerate(curve)), cpu_quota=None)
-    assert _cores_to_request(allocation, 1.0) == cores
+    assert fewest_cores(dict(enumerate(curve)), 1.0) == cores

@@ -1,0 +1,33 @@
+"""What to do about a run, in a few lines. docs/advice.md lists the rules and their thresholds."""
+
+from __future__ import annotations
+
+from instrument._analysis import verdict
+from instrument._analysis.advice import cores, dask, gpu, memory, request, threads
+from instrument._analysis.advice.wording import Advice
+from instrument._analysis.curves import Curves, trace
+from instrument._analysis.summary import Summary
+from instrument._recording.run import Run
+
+__all__ = ["Advice", "advise"]
+
+
+def advise(summary: Summary, run: Run, curves: Curves | None = None) -> list[Advice]:
+    """Pass `curves` if you have them, to spare a reading of the samples."""
+    curves, ending = curves or trace(summary, run), verdict.of(summary)
+    leaks = list(memory.memory_growth(summary))
+    return [
+        # Growth comes first, since no request is enough for a leak.
+        *(memory.still_growing(curves, ending) if ending.status != "finished" or not leaks else ()),
+        *dask.worker_ran_out(summary, ending),
+        *request.request(request.need(summary, curves, ending)),
+        *request.task_request(summary, curves, ending),
+        *dask.spilling(summary),
+        *memory.near_limit(curves, ending),
+        *leaks,
+        *cores.throttled(curves),
+        *cores.starved(curves),
+        *cores.idle_cores(curves, ending),
+        *gpu.idle_gpu(curves),
+        *threads.unbound(summary),
+    ]

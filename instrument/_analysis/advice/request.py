@@ -1,0 +1,222 @@
+"""What to request from a scheduler, for the job and for one call of an engine's function."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from instrument import _units as units
+from instrument._analysis.advice import dask, wording
+from instrument._analysis.advice.cores import cores_to_request, mean_wanted, use_of_cores, whole_cores
+from instrument._analysis.advice.wording import MIB, SHORT, Advice, amounts, on_host, round_up
+from instrument._analysis.curves import Allocation, Curves
+from instrument._analysis.summary import Node, Summary
+from instrument._analysis.verdict import Verdict
+from instrument._journal.model import facts_of
+from instrument._recording.window import WHOLE_RUN
+
+_TINY = 100 * MIB
+_HEADROOM = 1.25
+# The code of the interpreter and its libraries is not charged for good, but with no room for it a job crawls.
+_ROOM_FOR_CODE = 48 * MIB
+_WORTH_A_WORD = 16 * MIB
+# Libraries alone come to this much.
+_MANY_MAPPED = 64 * MIB
+# For a recording that did not measure them: the sampler or the wrapper, and the exporter.
+_ONE_OF_OURS, _EXPORTER = 15 * MIB, 26 * MIB
+
+
+class Need(NamedTuple):
+    """What one run says that the job needs on its fullest host."""
+
+    memory: int | None
+    """The bytes to request, with headroom and rounded up. None where the run cannot tell."""
+    cores: int | None = None
+    evidence: str = ""
+    """How the figures came about, or why there are none."""
+    guess: bool = False
+    """The job ran out of memory, so its true need is not known."""
+    trivial: bool = False
+    """The run is too short or small for a request to be worth the words."""
+    slurm_tasks: int = 1
+    each_host: bool = False
+    figures: Mapping[str, Any] = {}
+
+
+def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
+    if not curves.allocations:
+        return Need(None, evidence="It has no spans.")
+    busiest = max(curves.allocations, key=lambda allocation: cores_to_request(allocation, curves.step) or 0)
+    cores = cores_to_request(busiest, curves.step)
+    if dask.out_of_memory(ending):
+        return Need(None, evidence="A Dask worker ran out of memory.")
+    found = _after_running_out(curves, ending) or _withheld(summary, ending) or _measured(curves)
+    if found.memory is None:
+        return found
+    evidence = found.evidence
+    if cores is not None and not found.guess:
+        wanted = mean_wanted(busiest, curves.step)
+        evidence += f" They used {use_of_cores(busiest, curves.step)}"
+        evidence += f", but wanted {wanted:.1f}." if wanted else "."
+    if ending.deaths and not found.guess:
+        evidence += " A process was killed, so the whole job may need more."
+    return found._replace(
+        cores=cores,
+        evidence=evidence,
+        trivial=not found.guess and (summary.duration < SHORT or (found.trivial and (cores or 1) == 1)),
+        slurm_tasks=_slurm_tasks(busiest, summary),
+        each_host=wording.several_hosts(curves),
+    )
+
+
+def _withheld(summary: Summary, ending: Verdict) -> Need | None:
+    """What a job had used when it stopped says little about what it needs."""
+    if ending.status != "finished":
+        return Need(None, evidence=f"Its status is {ending.status}.")
+    if summary.window != WHOLE_RUN:
+        return Need(None, evidence="Only part of it was read.")
+    return Need(None, evidence=f"Its recording is partial: {'; '.join(ending.partial)}.") if ending.partial else None
+
+
+def _after_running_out(curves: Curves, ending: Verdict) -> Need | None:
+    death = next((death for death in ending.deaths if death.cause == "oom_killed"), None)
+    victim = death and next((one for one in curves.allocations if death.process in one.processes), None)
+    if death is None or victim is None or ending.status == "running":
+        return None
+    if not (reached := victim.memory_limit or victim.charge):
+        return None
+    return Need(
+        round_up(2 * reached),
+        evidence=f"It {'' if death.certain else 'probably '}ran out of memory at "
+        f"{'its limit of ' if victim.memory_limit else ''}{units.size(reached)}{on_host(victim, curves)}. "
+        "That is only a lower bound of what it needs, and twice as much is a guess.",
+        guess=True,
+    )
+
+
+def _with_headroom(peak: int) -> int:
+    return round_up(max(peak * _HEADROOM, min(peak + _ROOM_FOR_CODE, peak * 1.5)))
+
+
+def _measured(curves: Curves) -> Need:
+    largest = max(curves.allocations, key=lambda allocation: allocation.charge or 0)
+    parts, charged = largest.parts, largest.charged
+    if parts is None:
+        return _from_resident_memory(largest, curves)
+    named = {
+        "anonymous": parts.anonymous,
+        "shared memory and tmpfs files": parts.shared,
+        "in a spike between samples": parts.spike,
+        "page tables": parts.page_tables,
+        "instrument's own": parts.own,
+    }
+    listed = ", ".join(f"{units.size(size)} {name}" for name, size in named.items() if size >= 2 * MIB)
+    evidence = (
+        f"All processes{on_host(largest, curves)} together peaked at {units.size(parts.total)} ({listed}), "
+        f"and this adds at least {_HEADROOM - 1:.0%}."
+    )
+    if charged.mapped_files >= _MANY_MAPPED:
+        evidence += f" {units.size(charged.mapped_files)} of mapped files are left out: the kernel can drop those."
+    if parts.spike >= max(_MANY_MAPPED, parts.total / 4):
+        evidence += " If the spike was a mapped file, less will do."
+    if charged.unattributed >= _WORTH_A_WORD:
+        evidence += (
+            f" Another {units.size(charged.unattributed)} of tmpfs files could not be attributed: "
+            "add that if the job made them."
+        )
+    if charged.rough:
+        evidence += " This system does not tell which pages are shared, so they count in every process: less may do."
+    apart = {"mapped_files": charged.mapped_files, "unattributed": charged.unattributed}
+    return Need(
+        _with_headroom(parts.total),
+        evidence=evidence,
+        trivial=max(largest.peak or 0, parts.total - parts.own, charged.mapped_files) < _TINY,
+        figures={"peak": parts.total, "parts": parts._asdict(), **apart, "rough": charged.rough},
+    )
+
+
+def _from_resident_memory(allocation: Allocation, curves: Curves) -> Need:
+    """For a run with no sampler, or from a release that did not record the charge."""
+    if not allocation.peak:
+        return Need(None, evidence="Its memory was not measured.")
+    if allocation.charged.largest_alone:
+        return Need(None, evidence="Only the largest of its processes was measured.")
+    facts = [facts_of(process) for process in allocation.processes]
+    own = _ONE_OF_OURS * (allocation.charged.sampled + any(each.wrapper for each in facts))
+    own += _EXPORTER * any(each.exports for each in facts)
+    ours = f"{units.size(own)} for instrument's own and " if own else ""
+    return Need(
+        _with_headroom(allocation.peak + own),
+        evidence=f"All processes{on_host(allocation, curves)} together peaked at "
+        f"{units.peak(allocation.peak, allocation.peak_exact)}, and this adds {ours}at least {_HEADROOM - 1:.0%}. "
+        "This recording has only resident memory, which counts mapped files and lacks tmpfs files.",
+        trivial=allocation.peak < _TINY,
+        figures={"peak": allocation.peak + own, "parts": None, "rough": True},
+    )
+
+
+def _slurm_tasks(allocation: Allocation, summary: Summary) -> int:
+    """`srun torchrun` has one task on a host, whatever the number of ranks."""
+    tasks = {facts_of(process).slurm_task for process in allocation.processes} - {None}
+    # Earlier releases recorded only the rank.
+    if not tasks and allocation.parts is None and "torchrun" not in summary.id:
+        tasks = {process.rank for process in allocation.processes if process.scheduler == "slurm"} - {None}
+    return len(tasks) or 1
+
+
+def request(needed: Need) -> Iterator[Advice]:
+    if needed.memory is None or needed.trivial:
+        return
+    what = amounts(needed.memory, needed.cores) + " on each host" * needed.each_host
+    yield Advice(
+        "request",
+        f"Request more memory: try {what}." if needed.guess else f"Next time, request {what}.",
+        needed.evidence,
+        wording.spell(needed.memory, needed.cores, needed.slurm_tasks),
+        {"memory": needed.memory, "cores": needed.cores, "guess": needed.guess, **needed.figures},
+    )
+
+
+def task_request(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice]:
+    """An engine schedules call by call, so size its hungriest function."""
+    if summary.duration < SHORT or ending.status == "running" or dask.out_of_memory(ending):
+        return
+    functions: dict[str, list[Node]] = defaultdict(list)
+    for node in summary.root.walk():
+        if node.engine_tasks:
+            functions[node.name].append(node)
+    sized = [(peak, name) for name, nodes in functions.items() if (peak := _peak_of_a_call(nodes))]
+    peak, name = max(sized, default=(0, ""))
+    if peak < 2 * _TINY:
+        return
+    nodes, memory = functions[name], round_up(peak * _HEADROOM)
+    cores = max((whole_cores(node.most_cores) for node in nodes if node.most_cores is not None), default=None)
+    exact = all(node.usage and node.usage.peak_exact for node in nodes)
+    evidence = (
+        f"Over {units.plural(sum(node.count for node in nodes), 'call')}, each alone in its worker, "
+        f"the worker peaked at {units.peak(peak, exact)}."
+    )
+    if (mapped := max((one.charged.mapped_files for one in curves.allocations), default=0)) >= peak / 2:
+        evidence += f" Up to {units.size(min(mapped, peak))} of that may be mapped files, which the kernel can drop."
+    if ending.status != "finished" or ending.partial:
+        evidence += " The run is not whole, so other calls may need more."
+    on_dask = any(facts_of(process).worker_memory_limit for process in summary.processes)
+    yield Advice(
+        "task_request",
+        f"Give each call of {wording.short(name)} {amounts(memory, cores)}.",
+        evidence,
+        wording.spell_for_dask(memory) if on_dask else wording.spell(memory, cores),
+        {"memory": memory, "cores": cores},
+    )
+
+
+def _peak_of_a_call(nodes: list[Node]) -> int | None:
+    usages = [node.usage for node in nodes if node.usage and not (node.killed or node.open)]
+    # An overlapped peak is the whole process's, and a killed call's is a lower bound.
+    if len(usages) < len(nodes) or any(usage.overlapped for usage in usages):
+        return None
+    # The peak of a function that takes next to nothing is whatever its worker held already.
+    if max(usage.memory_growth or 0 for usage in usages) < _WORTH_A_WORD:
+        return None
+    return max(usage.peak_memory or 0 for usage in usages)

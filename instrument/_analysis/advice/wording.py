@@ -1,0 +1,70 @@
+"""One piece of advice, and the words and units that the rules share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from instrument import _units as units
+from instrument._analysis.curves import Allocation, Curves
+
+MIB, GIB = 1 << 20, 1 << 30
+SHORT, LONG_ENOUGH_TO_IDLE = 2.0, 5.0
+"""Seconds."""
+
+Spellings = tuple[tuple[str, str], ...]
+
+
+class Advice(NamedTuple):
+    kind: str
+    headline: str
+    evidence: str
+    spellings: Spellings = ()
+    """For a request, each scheduler's name and how it is written there."""
+    figures: Mapping[str, Any] = {}
+    """What JSON has beside the words."""
+
+    @property
+    def text(self) -> str:
+        spelled = " · ".join(f"{system}: {flags}" for system, flags in self.spellings)
+        return f"{self.headline} {spelled}".rstrip()
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 40 else name[:39] + "…"
+
+
+def several_hosts(curves: Curves) -> bool:
+    return len({allocation.host for allocation in curves.allocations}) > 1
+
+
+def on_host(allocation: Allocation, curves: Curves) -> str:
+    return f" on {allocation.host}" if several_hosts(curves) else ""
+
+
+def round_up(size: float) -> int:
+    unit = 64 * MIB if size <= GIB else 256 * MIB if size <= 4 * GIB else GIB
+    return math.ceil(size / unit) * unit
+
+
+def _amount(memory: int) -> str:
+    return f"{memory // GIB}G" if memory % GIB == 0 else f"{memory // MIB}M"
+
+
+def spell(memory: int, cores: int | None, slurm_tasks: int = 1) -> Spellings:
+    slurm, kubernetes, ray = f"--mem={_amount(memory)}", f"memory: {_amount(memory)}i", f"memory={memory}"
+    if cores is not None:
+        slurm += f" --cpus-per-task={math.ceil(cores / slurm_tasks)}"
+        kubernetes += f", cpu: {cores}"
+        ray += f", num_cpus={cores}"
+    return ("Slurm", slurm), ("Kubernetes", kubernetes), ("Ray", ray)
+
+
+def spell_for_dask(memory: int) -> Spellings:
+    return (("Dask", f"memory_limit='{_amount(memory)}iB'"),)
+
+
+def amounts(memory: int, cores: int | None) -> str:
+    size = f"{memory / GIB:g} GiB" if memory >= GIB else f"{memory // MIB} MiB"
+    return size if cores is None else f"{size} and {units.plural(cores, 'core')}"
