@@ -16,6 +16,7 @@ import instrument
 from instrument import monitored, profile
 
 ROUNDS = 15
+SCHEMA = "https://opentelemetry.io/schemas/1.11.0"
 
 
 class Discard(SpanExporter):
@@ -163,6 +164,26 @@ def raising():
 def under_a_provider():
     trace.set_tracer_provider(sdk_provider())
     return compare((blocks(profile), 3000), (blocks(trace.get_tracer("peer").start_as_current_span), 3000))
+
+
+def as_the_provider(with_details):
+    """`start_as_current_span`, bare or as an instrumentation calls it."""
+    from instrument.integrations.opentelemetry import enable
+
+    enable()
+
+    def loop_of(span):
+        def loop(count):
+            for index in range(count):
+                attributes = {"http.method": "GET", "http.url": "http://shop/orders", "index": index}
+                with span("GET", kind=trace.SpanKind.CLIENT, attributes=attributes) as request:
+                    if request.is_recording():
+                        request.set_attribute("http.status_code", 200)
+
+        return loop if with_details else blocks(span)
+
+    ours = trace.get_tracer("opentelemetry.instrumentation.requests", "1.0", schema_url=SCHEMA).start_as_current_span
+    return compare((loop_of(ours), 20_000), (loop_of(sdk_span()), 3000))
 
 
 def as_decorator():

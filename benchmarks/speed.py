@@ -45,6 +45,8 @@ def spans():
     yield row(
         "under the program's own provider", "that provider's span", fresh("spans", "under_a_provider"), at_most=1.25
     )
+    for what, detailed in (("`start_as_current_span` of our provider", False), ("the same, as for HTTP", True)):
+        yield row(what, "the same in the SDK", fresh("spans", "as_the_provider", detailed), cheaper=8)
     yield row("as a decorator", "the same in the SDK", fresh("spans", "as_decorator"), cheaper=15)
     yield row("in a coroutine", "the same in the SDK", fresh("spans", "in_coroutine"), cheaper=15)
     yield row("in 8 threads, all CPU", "the same in the SDK", fresh("spans", "in_threads"))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
@@ -17,7 +17,7 @@ from opentelemetry.trace import Link, SpanKind, Status, StatusCode
 
 from instrument._capture import decorators, spans
 from instrument._capture.core import context, propagation, values
-from instrument._capture.core.hot import TRACED, LiveSpan, encode_if_simple, profile
+from instrument._capture.core.hot import TRACED, Current, LiveSpan, encode_if_simple, profile
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.flush import flush
 from instrument._capture.session.state import session
@@ -28,10 +28,9 @@ from instrument._journal import format, origin
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
-_INTERNAL = SpanKind.INTERNAL
+_INTERNAL, _CLIENT = SpanKind.INTERNAL, SpanKind.CLIENT
 _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
 _NEW_TRACE = Context({context.SPAN_KEY: trace.INVALID_SPAN})
-_ORIGIN = format.ORIGIN
 _NOTHING = trace.NoOpTracer()
 _MANY_OPEN = 2000
 
@@ -93,8 +92,26 @@ class Source:
     """How a span was started. There is one for each way to call a tracer, not one for each span."""
 
     def __init__(self, tracer: Tracer, kind: SpanKind, records: bool, sets_status: bool, is_current: bool) -> None:
-        self.tracer, self.kind, self.number = tracer, kind, kind.value
+        self.tracer, self.scope, self.kind, self.number = tracer, tracer.scope, kind, kind.value
         self._records, self._sets_status, self._is_current = records, sets_status, is_current
+
+    @staticmethod
+    def new_span(name: Any, attributes: Any) -> LiveSpan:
+        span: LiveSpan = profile(name if type(name) is str else values.text(values.describe(name)))
+        if attributes:
+            if encode_if_simple(attributes) is None:
+                spans.details_of(span).renames = False
+                attributes = values.without_none(attributes)
+            span.data = attributes
+        return span
+
+    @staticmethod
+    def unrecorded(name: str, parent: Context | None = None) -> trace.Span:
+        """While recording is off, the caller's trace still passes through."""
+        return _NOTHING.start_span(name, parent)
+
+    def decorate(self, function: Any, name: str, attributes: Any) -> Any:
+        return _decorate(function, functools.partial(Current, self, name, attributes))
 
     def fail(self, span: LiveSpan, error: BaseException) -> None:
         """As the API's `use_span` does, or for `with tracer.start_span(...)` as the SDK's span."""
@@ -116,7 +133,7 @@ class Source:
         if name == "instrumentation_scope":
             from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-            return InstrumentationScope(*origin.decode(self.tracer.scope))
+            return InstrumentationScope(*origin.decode(self.scope))
         return _recorded(span)[name]
 
 
@@ -150,7 +167,7 @@ class Tracer(trace.Tracer):
     def __init__(self, provider: TracerProvider, scope: bytes, sampler: Any) -> None:
         self.provider, self.scope, self._sampler = provider, scope, sampler
         self._sources: dict[tuple[int, bool, bool, bool], Source] = {}
-        self._usual = self._source(_INTERNAL, True, True, True)
+        self._internal, self._client = (self._source(kind, True, True, True) for kind in (_INTERNAL, _CLIENT))
 
     def _source(self, kind: SpanKind, records: bool, sets_status: bool, is_current: bool) -> Source:
         kind = kind if type(kind) is SpanKind else _INTERNAL
@@ -173,11 +190,11 @@ class Tracer(trace.Tracer):
         **newer: Any,
     ) -> Any:
         if context is None and start_time is None and end_on_exit and not links and self._sampler is None:
-            if kind is _INTERNAL and record_exception and set_status_on_exception:
-                return _Current(self._usual, name, attributes)
+            if record_exception and set_status_on_exception and (kind is _INTERNAL or kind is _CLIENT):
+                return Current(self._internal if kind is _INTERNAL else self._client, name, attributes)
             if kind not in _ENTRIES or (session.recorder is not None and not session.recorder.root_parent):
                 source = self._source(kind, record_exception, set_status_on_exception, True)
-                return _Current(source, name, attributes)
+                return Current(source, name, attributes)
         rules = record_exception, set_status_on_exception
         start = functools.partial(self.start_span, name, context, kind, attributes, links, start_time, *rules)
         return _Used(start, end_on_exit, *rules)
@@ -200,7 +217,7 @@ class Tracer(trace.Tracer):
                 return self._start(recorder, source, name, context, attributes, links, start_time)
         except Exception as error:
             failed("recording a span", error)
-        return _NOTHING.start_span(name, context)
+        return Source.unrecorded(name, context)
 
     def _start(
         self,
@@ -218,14 +235,14 @@ class Tracer(trace.Tracer):
         # Under the span that started the program, all of a server's requests would be one endless trace.
         if recorder.root_parent and source.kind in _ENTRIES and context.SPAN_KEY not in outer:
             outer = _NEW_TRACE
-        span = _new_span(name, attributes)
+        span = source.new_span(name, attributes)
         if start_time is not None:
             spans.details_of(span).start_time = start_time
         added: dict[str, Any] = {}
         if self._sampler is not None:
             spans.details_of(span).sample = functools.partial(self._sample, span, outer, source.kind, links, added)
         span._begin(recorder, outer)
-        _adopt(span, source)
+        span._adopt(source)
         if added:
             span.set_attributes(added)
         for link in links or ():
@@ -238,48 +255,6 @@ class Tracer(trace.Tracer):
         result = self._sampler.should_sample(outer, trace_id, span.label, kind, span.data, links or ())
         added.update(result.attributes or {})
         return result.decision.is_sampled(), result.trace_state
-
-
-def _new_span(name: Any, attributes: Any) -> LiveSpan:
-    span: LiveSpan = profile(name if type(name) is str else values.text(values.describe(name)))
-    if attributes:
-        if encode_if_simple(attributes) is None:
-            spans.details_of(span).renames = False
-            attributes = values.without_none(attributes)
-        span.data = attributes
-    return span
-
-
-def _adopt(span: LiveSpan, source: Source) -> None:
-    span.data = source
-    span.flags |= TRACED
-    span.record += span._note(_ORIGIN, "", source.tracer.scope, source.number)
-
-
-class _Current:
-    """The usual `start_as_current_span`. Nothing begins until it is entered, since it may be used as a decorator."""
-
-    __slots__ = "_attributes", "_name", "_source", "_span"
-
-    def __init__(self, source: Source, name: str, attributes: Mapping[str, Any] | None) -> None:
-        self._source, self._name, self._attributes = source, name, attributes
-
-    def __enter__(self) -> Any:
-        span = self._span = _new_span(self._name, self._attributes)
-        if span.__enter__() is not span:
-            # Recording is off, and the caller's trace still passes through.
-            return _NOTHING.start_span(self._name)
-        try:
-            _adopt(span, self._source)
-        except BaseException as error:
-            spans.interrupted(span, error)
-        return span
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._span.__exit__(kind, error, traceback)
-
-    def __call__(self, function: Any) -> Any:
-        return _decorate(function, functools.partial(_Current, self._source, self._name, self._attributes))
 
 
 class _Used:

@@ -57,6 +57,9 @@ def test_a_monitored_cell_is_a_task_and_behaves_as_a_cell(notebook):
     task = notebook.load().task("build <b>rows</b>")
     assert task.usage.memory_growth > 140 << 20 and task.usage.cpu_time > 1.4
     assert f"{task.usage.memory_growth / (1 << 20):.0f} MiB" in shown(table, "html")
+    hottest = shown(table, "plain").partition("hottest lines")[2].splitlines()[1]
+    assert "line 5  " in hottest and "while time.thread_time() < end" in hottest, shown(table, "plain")
+    assert "&lt; end" in shown(table, "html")
     assert [output["output_type"] for output in notebook.outputs["silent"]] == ["display_data"]
 
 

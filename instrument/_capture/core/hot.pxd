@@ -29,7 +29,7 @@ cdef extern from "primitives.h":
 
 cdef object _slow, _null, _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
 cdef Py_ssize_t _MAX_NAME, _MOST_LATE, _LONGEST_LATE
-cdef int _SAMPLED, _RARE, _DELEGATED, _ATTRIBUTES, _LINK, _LINK_IDS
+cdef int _SAMPLED, _RARE, _DELEGATED, _TRACED, _ORIGIN, _ATTRIBUTES, _LINK, _LINK_IDS
 
 cdef class BaseRecorder:
     cdef public object unforked, write
@@ -88,6 +88,7 @@ cdef class LiveSpan:
     cpdef _store(self, bytes records)
     cpdef _keep(self, bytes records)
     cpdef _conclude(self, attributes)
+    cpdef _adopt(self, source)
     @cython.locals(number=uint64_t)
     cpdef str _link(self)
     @cython.locals(now=uint64_t, link=str)
@@ -95,3 +96,13 @@ cdef class LiveSpan:
 
 @cython.locals(span=LiveSpan)
 cpdef object profile(event_type, extra_data=*)
+
+@cython.final
+@cython.freelist(16)
+@cython.no_gc
+cdef class Current:
+    cdef object source, name, attributes
+    cdef LiveSpan span
+
+    @cython.locals(span=LiveSpan)
+    cpdef object __enter__(self)

@@ -34,10 +34,11 @@ _PROVIDER_NAME = context.PROVIDER_NAME
 _MAX_NAME = format.MAX_NAME
 _SAMPLED = format.SAMPLED
 _DELEGATED = format.DELEGATED
+_ORIGIN = format.ORIGIN
 _ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
 STRANDED = 0x100
 """A flag that is never recorded: the span was closed from another context, and is still current in its own."""
-TRACED = 0x200
+TRACED = _TRACED = 0x200
 """Nor is this one: the span came from our `TracerProvider`, and its `data` is now a `provider.Source`."""
 # A child of a span with one of these flags needs more than its ids.
 _RARE = format.DELEGATED | format.HAS_TRACE_STATE | STRANDED
@@ -339,6 +340,12 @@ class LiveSpan:
         else:
             self.set_attributes(attributes)
 
+    def _adopt(self, source: Any) -> None:
+        """Make a span that has just begun one of our `TracerProvider`'s."""
+        self.data = source
+        self.flags |= _TRACED
+        self._keep(note_record(_ORIGIN, 0, self.id, "", source.scope, source.number))
+
     def _link(self) -> Any:
         """Itself as a link's target."""
         # Under a provider the id that the backend knows is its twin's.
@@ -371,7 +378,7 @@ class LiveSpan:
     instrumentation_scope = _of_delegate("instrumentation_scope")
 
     def is_recording(self) -> Any:
-        return _slow.is_open(self)
+        return self.recorder is not None and self._is_ours() and self in self.recorder.open
 
     def set_attribute(self, key: Any, value: Any) -> None:
         if not self._set_simply(key, value):
@@ -426,6 +433,36 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     span.data = extra_data
     span.details = span.recorder = span.outer = span.late = None
     return span
+
+
+class Current:
+    """The usual `start_as_current_span`. Nothing begins until it is entered, since it may be used as a decorator."""
+
+    __slots__ = "attributes", "name", "source", "span"
+
+    def __init__(self, source: Any, name: Any, attributes: Any) -> None:
+        self.source, self.name, self.attributes = source, name, attributes
+
+    def __enter__(self) -> Any:
+        name, attributes = self.name, self.attributes
+        if type(name) is str and (attributes is None or simple_attributes(attributes) is not None):
+            span = profile(name, attributes)
+        else:
+            span = self.source.new_span(name, attributes)
+        self.span = span
+        if span.__enter__() is not span:
+            return self.source.unrecorded(name)
+        try:
+            span._adopt(self.source)
+        except BaseException as error:
+            _slow.interrupted(span, error)
+        return span
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.span.__exit__(kind, error, traceback)
+
+    def __call__(self, function: Any) -> Any:
+        return self.source.decorate(function, self.name, self.attributes)
 
 
 def put(value: Any) -> None:
