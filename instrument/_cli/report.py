@@ -12,9 +12,11 @@ from instrument._analysis import findings, verdict
 from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
 from instrument._cli._output import written
+from instrument._cli._window import add_window, window_of
 from instrument._errors import InstrumentError
 from instrument._recording import status
 from instrument._recording.run import Run
+from instrument._recording.window import WHOLE_RUN, Window
 from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.screen import Screen, progress_bar
 
@@ -23,6 +25,7 @@ _MANY = 50_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_run(parser)
+    add_window(parser)
     printed = parser.add_mutually_exclusive_group()
     printed.add_argument("--json", action="store_true", help="print JSON, with one row for each path of span names")
     printed.add_argument("--csv", action="store_true", help="print those rows as CSV")
@@ -32,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--full", action="store_true", help="show every row, however many")
 
 
-def _read(run: Run) -> Summary:
+def _read(run: Run, window: Window = WHOLE_RUN) -> Summary:
     with progress_bar("Reading") as progress:
-        return summarize(run, progress)
+        return summarize(run, progress, window=window)
 
 
 def show(folder: str, stream: TextIO) -> None:
@@ -45,7 +48,7 @@ def show(folder: str, stream: TextIO) -> None:
 
 def main(args: argparse.Namespace) -> int:
     status.wait_for_heartbeats(folder := _arguments.run_folder(args.run))
-    summary = _read(run := Run(folder))
+    summary = _read(run := Run(folder), window_of(args, run))
     if args.by == "rank" and all(process.rank is None for process in summary.processes):
         raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
     if args.html:

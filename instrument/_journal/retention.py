@@ -34,6 +34,18 @@ def dropped_runs(root: str) -> int:
     return layout.read_count(os.path.join(root, _STATE), "dropped_runs")
 
 
+def tally(root: str) -> int:
+    """The bytes in use under `root`, or somewhat more."""
+    with tolerated():
+        return os.path.getsize(os.path.join(root, _TALLY)) * BLOCK
+    return 0
+
+
+def writers(root: str) -> int:
+    """How many journals were live when `root` was last near its cap."""
+    return layout.read_count(os.path.join(root, _STATE), "writers")
+
+
 class Retention:
     def __init__(self, root: str, max_size: int) -> None:
         self._root = root
@@ -44,8 +56,7 @@ class Retention:
         least = layout.whole_blocks(least)
         if wanted > least:
             # The newest segment of a live journal cannot go, so all of those together must stay well under the cap.
-            writers = layout.read_count(os.path.join(self._root, _STATE), "writers")
-            wanted = min(wanted, self.cap // max(32, 4 * writers)) // BLOCK * BLOCK
+            wanted = min(wanted, self.cap // max(32, 4 * writers(self._root))) // BLOCK * BLOCK
         size = max(least, wanted)
         with tolerated():
             used = self._add(charge := size + _OVERHEAD * first, own if first else None)

@@ -20,6 +20,7 @@ _OF_A_JOURNAL = re.compile(
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
     r"|exit\.\w+\.json|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
+    r"|(totals\.fold|folded\.json)(\.[0-9a-f]+\.tmp)?|fold\.lock"
 )
 # A run with no journal may be just starting.
 _STARTING = 60
@@ -40,6 +41,8 @@ class _Journal:
     state: State = "dead"
     sent: float = 0
     """The segments before this one are exported."""
+    folded: int = 0
+    """The segments before this one are in the run's totals."""
 
 
 class _Run:
@@ -67,8 +70,10 @@ class _Run:
 
     def judge(self) -> None:
         exports = any(name.endswith(".sent") for name in self.sizes)
+        folded = layout.read_json(os.path.join(self.folder, layout.FOLDED)) if layout.FOLDED in self.sizes else {}
         for name, journal in self.journals.items():
             journal.segments.sort()
+            journal.folded = number if type(number := folded.get(name)) is int else 0
             if not journal.segments:
                 continue
             last = journal.segments[-1]
@@ -103,7 +108,7 @@ class Sweep:
         self.dropped_runs = self.writers = 0
 
     def free(self, high: int, low: int) -> None:
-        """If more than `high` bytes are used, delete down to `low`. At each step what is exported goes first.
+        """If more than `high` bytes are used, delete down to `low`. What is folded or exported goes first.
 
         The steps: finished runs, the oldest segments of live ones, and only if need be the journals of other hosts
         and containers, which cannot be judged from here.
@@ -147,7 +152,8 @@ class Sweep:
                 written = 0.0
                 for segment in journal.segments if journal.state in over else journal.segments[:-1]:
                     written = max(written, segment.written)  # Whatever the clock did, a journal goes in order.
-                    order.append((segment.number >= journal.sent, written, index, name, segment.number))
+                    needed = segment.number >= journal.folded, segment.number >= journal.sent
+                    order.append((*needed, written, index, name, segment.number))
         dropped: Counter[str] = Counter()
         for *_, index, name, number in sorted(order):
             if self.used <= goal:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from instrument._journal import format, layout, reader
 from instrument._journal.model import Mark, Process, Reading, Sample, Span
-from instrument._recording import clocks, unended
+from instrument._recording import clocks, samples, unended
 from instrument._recording.journal import Journal, journals
 from instrument._recording.scan import checkpoint, walk
 from instrument._recording.scan.checkpoint import Checkpoint
@@ -96,10 +96,8 @@ class Run:
         yield from (span for span in unended.spans(programs, self.shifts) if not span._flags & format.MARK)
 
     def samples(self) -> Iterator[Sample | Reading]:
-        """Everything that the samplers recorded, each sampler's in order."""
-        for journal in self.journals(layout.SAMPLER):
-            yield from (item for item in journal.read() if isinstance(item, Sample | Reading))
-            self._problems.update(dict.fromkeys(journal.problems))
+        """Everything that the samplers recorded, each sampler's in order. Past the size cap the oldest are thinned."""
+        return samples.read(self.folder, self.shifts, self._problems)
 
 
 def _as_mark(item: reader.Item) -> Mark | None:

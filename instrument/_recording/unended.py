@@ -8,11 +8,12 @@ import itertools
 import time
 from collections.abc import Container, Iterable, Iterator
 
-from instrument._journal import format, layout
+from instrument._journal import format
 from instrument._journal.model import Sample, Span, edges_of
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, Usage, rough_gpu_figures
+from instrument._recording import samples as sampled
 from instrument._recording.clocks import Shifts
-from instrument._recording.journal import Journal, journals
+from instrument._recording.journal import Journal
 
 _COUNTERS = ("cpu_user", "cpu_system", "read_bytes", "write_bytes", "disk_read_bytes", "disk_write_bytes")
 _CAUSES = {"killed": "died", "oom_killed": "ran out of memory", "limit_exceeded": "was stopped at a limit"}
@@ -30,14 +31,13 @@ def spans(programs: list[Journal], shifts: Shifts | None = None) -> Iterator[Spa
 def _key_samples(programs: list[Journal], shifts: Shifts | None) -> dict[str, list[Sample]]:
     """For each journal, the few samples that its open spans need: the last, and each that holds a maximum."""
     kept: dict[str, dict[str, list[Sample]]] = {journal.name: {} for journal in programs}
-    for sampler in journals(programs[0].folder, layout.SAMPLER, shifts=shifts):
-        for sample in sampler.read():
-            if isinstance(sample, Sample) and (stacks := kept.get(sample.process_id)) is not None:
-                for name in (*_MAXIMA, "time"):
-                    stack, value = stacks.setdefault(name, []), getattr(sample, name) or 0
-                    while stack and stack[-1].time <= sample.time and (getattr(stack[-1], name) or 0) <= value:
-                        stack.pop()
-                    stack.append(sample)
+    for sample in sampled.read(programs[0].folder, shifts):
+        if isinstance(sample, Sample) and (stacks := kept.get(sample.process_id)) is not None:
+            for name in (*_MAXIMA, "time"):
+                stack, value = stacks.setdefault(name, []), getattr(sample, name) or 0
+                while stack and stack[-1].time <= sample.time and (getattr(stack[-1], name) or 0) <= value:
+                    stack.pop()
+                stack.append(sample)
     return {name: [s for stack in stacks.values() for s in stack] for name, stacks in kept.items()}
 
 

@@ -19,6 +19,7 @@ from instrument._journal.spool import Spool
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.exporter import Exporters
+from instrument._sampler.folding import Folding
 from instrument._sampler.gpu import GpuChild
 from instrument._sampler.heartbeat import Heartbeat
 from instrument._sampler.keeper import Keeper
@@ -76,6 +77,7 @@ class Sampler:
         self._keepers: dict[str, Keeper] = {}
         self._singles = Singles(self._fork)
         self._gpu = GpuChild(control, self._fork)
+        self._folding = Folding(control, self._fork)
         self._stacks = StackChild(control, self._fork)
         self._host: HostCounters | None = None
         self._host_pace = Pace(light=True)
@@ -167,6 +169,8 @@ class Sampler:
             self._stacks.keep_running(watched.member for watched in self._watched.values())
         # After the samples, which have just seen most processes alive.
         self._bury_the_dead()
+        with guarded("starting to fold the recording"):
+            self._folding.keep_running(self._watched)
         self._budget.settle()
         self._singles.reap(self._watched.values())
         if any(watched.wants_gpu() for watched in self._watched.values()):
@@ -255,6 +259,7 @@ class Sampler:
 
     def finish(self) -> None:
         self._gpu.stop()
+        self._folding.stop()
         with guarded("recording stacks"):
             self._stacks.stop()
         self._exporters.stop()

@@ -6,6 +6,7 @@ segments are still there, every span counts once.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -76,11 +77,15 @@ def encode(saved: Checkpoint) -> bytes:
 def load(folder: str) -> Checkpoint | None:
     """None if the run has none. Raises ValueError if it cannot be used."""
     try:
-        data = layout.read_file(os.path.join(folder, layout.FOLD), _LARGEST)
+        return _decode(layout.read_file(os.path.join(folder, layout.FOLD), _LARGEST))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise ValueError(f"{layout.FOLD} cannot be read ({error.strerror})") from None
+
+
+@functools.lru_cache(maxsize=1)
+def _decode(data: bytes) -> Checkpoint:
     try:
         unpacker = zlib.decompressobj()
         text = unpacker.decompress(data.removeprefix(_MAGIC), _LARGEST)
@@ -102,6 +107,10 @@ def _try(saved: Checkpoint) -> None:
         _check(_JOURNAL.fullmatch(name) and name.startswith(layout.PROGRAM))
         Source(os.devnull, name, [], {}, scanner)
     restore(saved, scanner, totals=True)
+    for each in saved.samples.values():
+        _check(whole(each["next"]) and type(each["lost"]) is bool and type(each["rows"]) is list)
+    for segment, joined, lost in saved.stacks.values():
+        _check(whole(segment) >= 0 and whole(joined) >= 0 and type(lost) is bool)
 
 
 def _check(condition: object) -> None:
@@ -236,7 +245,7 @@ def _save_node(node: Node, detail: Detail, ids: int) -> dict[str, Any]:
     return {
         "name": node.name,
         "counts": [getattr(node, name) for name in _COUNTS],
-        "time": [node.total_ns, node.self_ns, node.self_whole],
+        "time": [node.total_ns, node.self_ns, node.doubt_ns],
         "times": _save_sketch(node.times, detail),
         "slowest": [[duration, _save_call(call, detail)] for duration, call in node.longest[: detail.calls]],
         "failures": [[*kind, f.count, f.own, _save_call(f.latest, detail)] for kind, f in node.failures.items()],
@@ -370,8 +379,7 @@ def _restore_sketch(sketch: Sketch, values: list[Any]) -> None:
 def _restore_node(node: Node, values: dict[str, Any], scanner: Scanner) -> None:
     for name, count in zip(_COUNTS, values["counts"], strict=True):
         setattr(node, name, whole(count) if name.endswith(("start", "end")) else _count(count))
-    total, own, self_whole = values["time"]
-    node.total_ns, node.self_ns, node.self_whole = real(total), real(own), bool(self_whole)
+    node.total_ns, node.self_ns, node.doubt_ns = map(real, values["time"])
     _restore_sketch(node.times, values["times"])
     _check(node.times.count == node.count and node.total_ns >= 0)
     for duration, call in values["slowest"]:

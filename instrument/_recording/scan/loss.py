@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from instrument._journal import layout
+from instrument._recording import samples
 from instrument._recording.scan.scanner import NEVER
 from instrument._recording.scan.walk import Walk
 
@@ -45,7 +46,15 @@ def assess(walk: Walk) -> Loss:
     removed = max(0, removed) if since is None or walk.window.since <= since else 0
     _mark(walk, NEVER if removed else max((source.cursor.gap_end for source in walk.sources), default=0))
     uncounted = missing + removed
-    return Loss(max(dropped, uncounted), uncounted, _causes(walk) if uncounted else [], since)
+    return Loss(max(dropped, uncounted), uncounted, _causes(walk) if uncounted else _of_samples(walk, since), since)
+
+
+def _of_samples(walk: Walk, detail_since: int | None) -> list[str]:
+    if walk.window.since > (detail_since or NEVER):
+        return []
+    folded = walk.saved.samples if walk.saved else {}
+    lost = ["samples"] * samples.are_lost(walk.samplers, folded) + ["stacks"] * any(feed.lost for feed in walk.feeds)
+    return [f"INSTRUMENT_MAX_SIZE removed {' and '.join(lost)} before they were folded"] if lost else []
 
 
 def _last_removal(walk: Walk) -> int:
@@ -61,7 +70,7 @@ def _mark(walk: Walk, gap_end: int) -> None:
     if gap_end > walk.window.since and (gap_end == NEVER or len(walk.sources) > 1):
         for node in walk.root.walk():
             if node.first_start < gap_end and (node.children or node.times.high >= _BRIEF):
-                node.self_whole = False
+                node.doubt_ns = node.total_ns
 
 
 def _causes(walk: Walk) -> list[str]:

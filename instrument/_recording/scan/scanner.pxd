@@ -112,4 +112,4 @@ cdef class Scanner:
     @cython.locals(data=bytes, at=Py_ssize_t, row=Py_ssize_t)
     cdef _add_row(self, Frame frame, long long end)
     @cython.locals(frames=list, parents=set, frame=Frame, node=Node, common=Node)
-    cpdef Node node_at(self, Cursor cursor, uint64_t thread)
+    cpdef Node node_at(self, Cursor cursor, uint64_t thread, long long time)

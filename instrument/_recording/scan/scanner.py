@@ -422,7 +422,7 @@ class Scanner:
         if frame.end > cursor.last_end:
             cursor.last_end = frame.end
         if max(start, self.since) < cursor.gap_end:
-            node.self_whole = False
+            node.doubt_ns += min(frame.end, cursor.gap_end) - max(start, self.since)
         if end - start > node.bar:
             node.add_slow(end - start, frame.call(end))
         if frame.usage is not None:
@@ -487,15 +487,15 @@ class Scanner:
             self.details[row] = frame.call(end)
         self.rows += 1
 
-    def node_at(self, cursor: Cursor, thread: int) -> Node | None:
+    def node_at(self, cursor: Cursor, thread: int, time: int) -> Node | None:
         """The innermost span that is open on a thread. If coroutines have several open, their common ancestor.
 
-        Thread 0 stands for any.
+        Thread 0 stands for any. Spans that began after `time` do not count.
         """
         frames = []
         parents = set()
         for frame in cursor.open.values():
-            if (not thread or frame.thread() == thread) and not frame.doubtful and not frame.flags & _MARK:
+            if (not thread or frame.thread() == thread) and frame.start <= time and not frame.flags & _MARK:
                 frames.append(frame)
                 parents.add(frame.parent)
         common = None

@@ -51,8 +51,7 @@ cdef class Node:
     cdef public Py_ssize_t depth
     cdef public dict children, failures, stacks
     cdef public long long count, errors, killed, open, engine_tasks, first_start, last_end, bar
-    cdef public double total_ns, self_ns
-    cdef public bint self_whole
+    cdef public double total_ns, self_ns, doubt_ns
     cdef public Sketch times
     cdef public UsageTotals used
     cdef public list longest

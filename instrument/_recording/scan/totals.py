@@ -221,8 +221,8 @@ class Node:
         self.count = self.errors = self.killed = self.open = self.engine_tasks = 0
         self.first_start = self.last_end = 0
         self.total_ns = self.self_ns = 0.0
-        self.self_whole = True
-        """False if some of its children may have been lost. `self_time` is then an upper bound."""
+        self.doubt_ns = 0.0
+        """The time in which it may have had children that were lost."""
         self.times = Sketch()
         self.used: UsageTotals | None = None
         self.longest: list[tuple[int, kept.Kept]] = []
@@ -298,6 +298,11 @@ class Node:
     def self_time(self) -> float:
         """The time during which none of a span's children ran, in any thread or process."""
         return max(0.0, self.self_ns) / 1e9
+
+    @property
+    def self_whole(self) -> bool:
+        """False if lost children could make `self_time` over 1% too high."""
+        return self.doubt_ns <= 0.01 * max(0.0, self.self_ns)
 
     @property
     def usage(self) -> Usage | None:

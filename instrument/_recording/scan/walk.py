@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from instrument._journal import layout
 from instrument._journal.model import Span
-from instrument._recording import clocks, unended
+from instrument._recording import clocks, stacks, unended
+from instrument._recording.journal import Journal
 from instrument._recording.scan import checkpoint, kept
 from instrument._recording.scan.checkpoint import Checkpoint
 from instrument._recording.scan.scanner import NEVER, Frame, Hints, Scanner, failure_of
 from instrument._recording.scan.source import Source
+from instrument._recording.scan.stack_feed import StackFeed
 from instrument._recording.scan.totals import Node, usage_record
 from instrument._recording.window import WHOLE_RUN, Window
 
@@ -21,6 +24,8 @@ Progress = Callable[[int, int], None]
 
 
 _MOST_WALKS = 5
+# A record from this far in the future has a time that its program made up.
+_WRONG_TIME = 60_000_000_000
 
 
 def _merged(*parts: Hints) -> Hints:
@@ -43,6 +48,7 @@ class Walk:
         window: Window = WHOLE_RUN,
         hints: Hints | None = None,
         detail_only: bool = False,
+        fold_until: int | None = None,
         progress: Progress | None = None,
     ) -> None:
         """With `detail_only`, or a window that cuts what was folded, the checkpoint only tells where parents were."""
@@ -71,6 +77,23 @@ class Walk:
             source.progress = (lambda: progress(next(done), total)) if progress else None
             scanner.schedule(0 if source.position[0] else source.opening()[0], source.cursor)
         self.unended: dict[Span, Node] = {}
+        self.samplers: list[Journal] = []
+        self.feeds: list[StackFeed] = []
+        if not detail_only:
+            self._add_samplers(saved.stacks if saved and self.resumed else {}, fold_until or NEVER)
+        if fold_until is not None:
+            scanner.horizon, scanner.remember = time.time_ns() + _WRONG_TIME, checkpoint.DETAILS[0].parents
+            for source in self.sources:
+                source.may_go_on = True
+
+    def _add_samplers(self, joined: dict[str, Any], stop: int) -> None:
+        for name in (name for name in self.segments if name.startswith(layout.SAMPLER)):
+            journal = Journal(self.folder, name, list(self.segments[name]), self.shifts)
+            if stacks.is_stack_journal(journal):
+                self.feeds.append(feed := StackFeed(journal, self.scanner, *joined.get(name, ())))
+                feed.start(stop)
+            else:
+                self.samplers.append(journal)
 
     def hints(self) -> Hints | None:
         """All that is known for the next walk, or None if that would find nothing new."""

@@ -1,0 +1,80 @@
+"""Folds what a run has recorded into its checkpoint, so that the size cap takes only detail."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from instrument._journal import layout
+from instrument._journal.retention import Retention
+from instrument._kernel.locks import locked
+from instrument._recording import clocks, samples
+from instrument._recording.run import Run
+from instrument._recording.scan import checkpoint, walk
+from instrument._recording.scan.checkpoint import DETAILS, Checkpoint
+from instrument._recording.scan.scanner import Hints
+from instrument._recording.scan.walk import Walk
+
+# Of the cap: the room that a checkpoint should keep to, and the room beyond which folding stops.
+_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
+_LARGEST = 4 << 20
+# Seconds by which a fold stays behind, so that the stacks, and the spans of other processes, have been written.
+LAG = 0.15
+_LAG_ACROSS_HOSTS = 5.0
+
+
+def fold(folder: str, retention: Retention, lag: float = LAG) -> bool:
+    """False if the totals have outgrown their room, as when each span has a name of its own."""
+    with locked(os.path.join(folder, layout.FOLD_LOCK), wait=False) as held:
+        if not held:
+            return True  # The sampler of another host is at it.
+        for name in layout.names_in(folder):
+            if name.startswith((layout.FOLD, layout.FOLDED)) and name.endswith(".tmp"):
+                layout.remove(os.path.join(folder, name))
+        return _fold(Run(folder), retention, lag)
+
+
+def _fold(run: Run, retention: Retention, lag: float) -> bool:
+    shifts, before, now = run.shifts, run.checkpoint(), time.time_ns()
+    seen = {clocks.clock_of(journal.process) for journal in run.journals(layout.PROGRAM)}
+    lag = max(lag, _LAG_ACROSS_HOSTS) if len(seen) > 1 else lag
+    until = max(now - round(lag * 1e9), before.until if before else 0)
+
+    def make(hints: Hints | None) -> Walk:
+        return Walk(run.folder, shifts, before, hints=hints, fold_until=until)
+
+    done = walk.read(make, until)
+    level = before.detail if before else 0
+    sampled = samples.fold(done.samplers, before.samples if before else {}, DETAILS[level].sample_bins)
+    stacks = (before.stacks if before else {}) | {feed.name: feed.place() for feed in done.feeds}
+    start = min((node.first_start for node in done.root.walk() if node.count), default=until)
+    while True:
+        journals, spans = checkpoint.save(done.scanner, DETAILS[level])
+        # The shifts stay as they are from now on, since the times in the totals have them.
+        saved = Checkpoint(start, until, level, dict.fromkeys(seen, 0) | shifts, journals, spans, sampled, stacks)
+        data = checkpoint.encode(saved)
+        if len(data) <= min(_LARGEST, max(2 * layout.BLOCK, retention.cap * _SHARE)) or level == len(DETAILS) - 1:
+            break
+        level += 1
+        sampled = samples.thinner(sampled, DETAILS[level].sample_bins)
+    if len(data) > min(4 * _LARGEST, retention.cap * _MOST_SHARE):
+        return False
+    _write(run.folder, data, retention)
+    layout.write_json(os.path.join(run.folder, layout.FOLDED), _first_unfolded(done, saved))
+    return True
+
+
+def _write(folder: str, data: bytes, retention: Retention) -> None:
+    path = os.path.join(folder, layout.FOLD)
+    grown = layout.whole_blocks(len(data)) - (layout.whole_blocks(os.path.getsize(path)) if os.path.exists(path) else 0)
+    layout.write_file(path, data)
+    if grown > 0:
+        retention.claim(folder, grown)
+
+
+def _first_unfolded(done: Walk, saved: Checkpoint) -> dict[str, int]:
+    """For each journal, the segments before this one can go. It only guides the sweep: the checkpoint is the truth."""
+    found = {source.name: source.position[0] + bool(source.finished) for source in done.sources}
+    found |= {name: each["next"] for name, each in saved.samples.items()}
+    found |= {name: place[0] for name, place in saved.stacks.items()}
+    return {name: number for name, number in found.items() if name in done.segments}

@@ -1,0 +1,109 @@
+"""Keeps a child folding a run into totals, once the run is large enough for the size cap to come near it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import time
+from collections.abc import Collection
+
+from instrument._control.rendezvous import Control
+from instrument._journal import layout, retention
+from instrument._journal.retention import Retention
+from instrument._kernel.refusals import tolerated
+from instrument._sampler.child import Fork, Wanted
+
+# Shares of the cap: the size at which folding starts, and the growth from one fold to the next.
+_START, _STEP = 1 / 8, 1 / 16
+_LARGEST_STEP = 32 << 20
+_FASTEST_WRITER = 100e6  # bytes a second
+_SHORTEST_NAP, _LONGEST_NAP = 0.01, 1.0
+# Listing the folder may take this share of the time.
+_LOOKING = 1 / 200
+_RESTART_AFTER = 5.0
+_LAG_FOR_SPOOL = 3.0
+
+
+def _segments(folder: str) -> set[str]:
+    return set(filter(layout.SEGMENT.fullmatch, layout.names_in(folder)))
+
+
+def _size(folder: str, names: Collection[str]) -> int:
+    total = 0
+    for name in names:
+        with tolerated():
+            total += os.path.getsize(os.path.join(folder, name))
+    return total
+
+
+class Folding:
+    def __init__(self, control: Control, fork: Fork) -> None:
+        self._control, self._fork = control, fork
+        self._folder = ""
+        self._spooled = False
+        self._max_size = self._cap = self._tally = self._child = 0
+        self._look_at = self._settings_at = 0.0
+
+    def keep_running(self, members: Collection[str]) -> None:
+        """Called at every tick with the names of the watched processes. It mostly costs one `stat`."""
+        if not members or (now := time.monotonic()) < self._look_at:
+            return
+        if now > self._settings_at:
+            self._settings_at = now + 1.0
+            self._read_settings(next(iter(members)))
+        if self._child and os.waitpid(self._child, os.WNOHANG)[0]:
+            self._child, self._look_at = 0, now + _RESTART_AFTER
+        elif not self._child and self._folder and self._is_needed(len(members), now):
+            lag = _LAG_FOR_SPOOL * self._spooled
+            self._child = self._fork(functools.partial(_keep_folding, self._folder, self._max_size, lag))
+
+    def _read_settings(self, name: str) -> None:
+        """A program may set the cap after its first span."""
+        if (member := self._control.member(name)) and member.settings["max_size"] != self._max_size:
+            self.stop()
+            self._folder, self._spooled = member.folder, member.local != member.folder
+            self._max_size, self._tally = member.settings["max_size"], 0
+            self._cap = retention.cap(os.path.dirname(member.folder), self._max_size)
+
+    def _is_needed(self, members: int, now: float) -> bool:
+        root = os.path.dirname(self._folder)
+        if (tally := retention.tally(root)) == self._tally:
+            return False
+        # Other live runs leave this one less of the cap.
+        self._tally, start = tally, _START * self._cap * members / max(members, retention.writers(root))
+        if tally < start:
+            return False
+        folded = os.path.exists(os.path.join(self._folder, layout.FOLD))
+        needed = folded or _size(self._folder, _segments(self._folder)) >= start
+        self._look_at = now + min(_LONGEST_NAP, (time.monotonic() - now) / _LOOKING) * (not needed)
+        return needed
+
+    def stop(self) -> None:
+        """A reader goes on from the last checkpoint, so the child need not finish."""
+        if self._child:
+            with contextlib.suppress(OSError):
+                os.kill(self._child, signal.SIGKILL)
+                os.waitpid(self._child, 0)
+            self._child = 0
+
+
+def _keep_folding(folder: str, max_size: int, lag: float, wanted: Wanted) -> None:
+    from instrument._recording import fold
+
+    room = Retention(os.path.dirname(folder), max_size)
+    step = min(room.cap * _STEP, _LARGEST_STEP)
+    known: set[str] = set()
+    grown, fits = step, True
+    while wanted():
+        cpu = time.process_time()
+        found = _segments(folder)
+        grown, known = grown + _size(folder, found - known), found
+        nap = max(_SHORTEST_NAP, step / _FASTEST_WRITER, (time.process_time() - cpu) / _LOOKING)
+        if fits and grown >= step:
+            with tolerated():  # A full disk, or a run that was deleted.
+                fits = fold.fold(folder, room, max(lag, fold.LAG))
+            grown = 0
+        else:
+            time.sleep(min(nap, _LONGEST_NAP) if fits else _LONGEST_NAP)
