@@ -10,7 +10,7 @@ from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
 from instrument._recording.table import Table
-from instrument._views import endings
+from instrument._views import endings, functions
 
 VERSION = 1
 
@@ -36,6 +36,8 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
             "problems": summary.problems,
         },
         **endings.as_json(ended),
+        "functions": functions.as_json(summary),
+        "stack_notes": functions.caveats(summary),
         "spans": rows(summary),
         "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in findings.advice],
         "by": findings.balance and _balance(findings.balance),
@@ -57,6 +59,7 @@ def rows(summary: Summary) -> list[dict[str, Any]]:
             "gpu_rough": gpu.rough(node),
             "gpu_notes": gpu.notes(node),
             "spread": _spread(node),
+            "functions": functions.of_path_as_json(summary, node),
         }
         for node in summary.root.walk()
     ]
