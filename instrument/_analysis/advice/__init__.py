@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument._analysis import verdict
-from instrument._analysis.advice import cores, dask, gpu, memory, request, threads
+from instrument._analysis.advice import cores, dask, gpu, loading, memory, request, threads
 from instrument._analysis.advice.wording import Advice
 from instrument._analysis.curves import Curves, trace
 from instrument._analysis.summary import Summary
@@ -25,6 +25,7 @@ def advise(summary: Summary, run: Run, curves: Curves | None = None) -> list[Adv
         *dask.spilling(summary),
         *memory.near_limit(curves, ending),
         *leaks,
+        *loading.input_bound(summary),
         *cores.throttled(curves),
         *cores.starved(curves),
         *cores.idle_cores(curves, ending),
