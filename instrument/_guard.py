@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import opcode
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
@@ -12,6 +13,7 @@ from instrument._real import os
 
 WRAPPER_FILE = "<instrument wrapper>"
 """The file name in the code of a decorator's wrapper, which has the globals of the function that it wraps."""
+_RAISE = bytes([opcode.opmap["RAISE_VARARGS"]])
 _warned: set[str] = set()
 # The test suite sets this, so that a bug of ours cannot hide behind the guard.
 _STRICT = bool(os.environ.get("_INSTRUMENT_STRICT"))
@@ -47,17 +49,22 @@ def need_frames(count: int) -> None:
 
 def pass_on_if_the_programs(error: Exception) -> None:
     """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
-    entry, foreign = error.__traceback__, []
-    ours = False
+    entry, last, foreign = error.__traceback__, None, []
     while entry is not None:
-        if not (ours := is_our_frame(entry.tb_frame)):
+        if not is_our_frame(entry.tb_frame):
             foreign.append(entry.tb_frame)
-        entry = entry.tb_next
-    # What another thread raises in this one, through `PyThreadState_SetAsyncExc`, has no frame and no arguments.
-    if ours and not error.args and not isinstance(error, AssertionError | MemoryError | StopIteration):
+        entry, last = entry.tb_next, entry
+    if last is not None and not error.args and _was_sent(error, last):
         raise error
     if foreign and (not _handlers().isdisjoint(frame.f_code for frame in foreign) or any(map(_interrupts, foreign))):
         raise error
+
+
+def _was_sent(error: Exception, last: TracebackType) -> bool:
+    """What another thread sends through `PyThreadState_SetAsyncExc` has no arguments, and no `raise` made it."""
+    if type(error).__module__ == "builtins" and isinstance(error, MemoryError | NotImplementedError | StopIteration):
+        return False
+    return last.tb_frame.f_code.co_code[last.tb_lasti : last.tb_lasti + 1] != _RAISE
 
 
 def _handled() -> dict[int, Any]:
@@ -107,6 +114,22 @@ class guarded:
             return False
         if kind is not RecursionError:  # Then there may be no room for the call.
             failed(self._doing, error)
+        return True
+
+
+class suppress:
+    """As `contextlib.suppress`, but not for what the program's signal handler raises."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
+        pass_on_if_the_programs(error)
         return True
 
 

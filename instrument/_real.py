@@ -7,10 +7,10 @@ after it. Each copy is loaded anew and is not in `sys.modules`, so they do not f
 from __future__ import annotations
 
 import builtins
+import io
 import sys
 from collections.abc import Callable
-from importlib import _bootstrap_external, machinery, util
-from types import ModuleType
+from importlib import machinery, util
 from typing import IO, TYPE_CHECKING, Any
 
 __all__ = ["module", "open_file", "os", "thread", "thread_name", "time"]
@@ -90,14 +90,14 @@ def _above_standard_streams(system_open: Callable[..., int]) -> Callable[..., in
 
 
 def _catch_only_refusals(system: Any, path: Any) -> None:
-    """The usual `exists` and `isdir` would swallow the `TimeoutError` of a signal handler, which has no number."""
+    """The usual `exists` and `isdir` would swallow the `TimeoutError` of a signal handler."""
 
     def mode(name: Any) -> int:
         try:
             found: int = system.stat(name).st_mode
             return found
         except OSError as error:
-            if error.errno is None:
+            if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             return 0
 
@@ -131,20 +131,21 @@ else:
     os, time = _own_os(), _own_time()
 thread: Any = module("_thread")
 """Its locks, ids and `_local` are those of real threads, where gevent's are those of greenlets."""
-# The import system's own `_io`, which nobody replaces.
-_io: ModuleType = vars(_bootstrap_external)["_io"]
-_files = {"open": _io.open}
 
 
 def thread_name() -> str:
     """`threading.current_thread()` may be a mock, or make up a thread for each greenlet."""
     running = getattr(sys.modules.get("threading"), "_active", {})
     found, native = running.get(thread.get_ident()), thread.get_native_id()
-    found = found or next((each for each in running.copy().values() if each.native_id == native), None)
-    return name if isinstance(name := getattr(found, "name", None), str) else f"Thread {native}"
+    if found is None:  # Under gevent and eventlet they are listed by greenlet.
+        found = next((each for each in running.copy().values() if getattr(each, "_native_id", 0) == native), None)
+    if isinstance(name := getattr(found, "name", None), str):
+        return name
+    return "MainThread" if native == os.getpid() else f"Thread {native}"
 
 
-def open_file(path: str, mode: str = "rb", flags: int = 0, **options: Any) -> IO[bytes]:
+def open_file(path: str, mode: str = "rb", flags: int = 0, buffering: int = -1) -> IO[bytes]:
     """A binary file. `flags` are added to those of the mode, and a new file is its owner's alone."""
-    file: IO[bytes] = _files["open"](path, mode, opener=lambda name, own: os.open(name, own | flags, 0o600), **options)
-    return file
+    # Every `open` function gets replaced by someone, but these classes do not.
+    raw = io.FileIO(path, mode, opener=lambda name, own: os.open(name, own | flags, 0o600))
+    return raw if not buffering else io.BufferedWriter(raw) if raw.writable() else io.BufferedReader(raw)

@@ -11,7 +11,7 @@ from opentelemetry import trace
 
 from instrument import _settings
 from instrument._capture import spans
-from instrument._capture.core import hot, values
+from instrument._capture.core import dynamo, hot, values
 from instrument._capture.session.current import reconsider
 from instrument._real import os
 from instrument._settings import SamplerMode
@@ -63,6 +63,7 @@ def iterate(name: str, iterable: Iterable[T]) -> Iterator[T]: ...
 def iterate(name: str, iterable: AsyncIterable[T]) -> AsyncIterator[T]: ...
 
 
+@dynamo.traced_as(dynamo.no_waits)
 def iterate(name: str, iterable: Any) -> Any:
     """The same items, with a span around each wait for one: `for batch in iterate("load", loader):`."""
     profile(name)

@@ -259,11 +259,12 @@ def leave(span: LiveSpan, error: BaseException | None) -> None:
     """
     here = context.get()
     current: Any = here.get(context.SPAN_KEY)
-    while current is not span and type(current) is LiveSpan:
+    while current is not span and type(current) is LiveSpan and current.recorder is not None:
         if current.details is not None and current.details.origin is span:
             span = current
             break
-        current = current.outer and current.outer.get(context.SPAN_KEY)
+        earlier = current.details.displaced if current.flags & STRANDED else current.outer
+        current = earlier and earlier.get(context.SPAN_KEY)
     if (outer := span.outer) is not None:
         # Another library's span that was left current inside ours hides the chain.
         if current is span or here.get(context.OWN_SPAN_KEY) is span:

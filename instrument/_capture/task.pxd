@@ -7,6 +7,7 @@ from instrument._capture.core.hot cimport BaseRecorder, LiveSpan, Switch
 
 cdef extern from "primitives.h":
     int set_item "PyDict_SetItem"(object mapping, object key, object value) except -1
+    bint has_frames "in_has_frames"(int count)
     object lookup "in_lookup"(object mapping, object key, object missing)
 
 cdef object _modules, _TASK_KEY, _UNKNOWN, _PROVIDER_SLOT, _PROVIDER_NAME, profile

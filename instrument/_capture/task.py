@@ -125,7 +125,8 @@ class Task:
                 recorder = session.started()
                 if recorder is None:
                     recorder = current_recorder(sampled=self._sampler != "off")
-                if recorder is not None:
+                # An edge that the recursion limit cut short would spoil the figures of every later task.
+                if recorder is not None and has_frames(24):
                     self._open(recorder, self._make_span(name))
             except RecursionError:
                 pass  # There may be no room even to call `failed`.

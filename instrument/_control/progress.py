@@ -1,11 +1,11 @@
 """How the program asks the exporter to catch up, and hears how far it has got. Times are monotonic."""
 
-import contextlib
 from typing import NamedTuple
 
 from instrument import _settings
 from instrument._control import routes
 from instrument._control.rendezvous import Control
+from instrument._guard import suppress
 from instrument._journal import layout
 from instrument._real import os
 
@@ -47,7 +47,7 @@ def read(control: Control, route: str | None = None) -> ExportProgress:
 
 
 def write(control: Control, route: str, progress: ExportProgress) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         layout.write_json(control.file(f"progress-{route}.json"), progress._asdict())
 
 
@@ -57,10 +57,9 @@ def ask_to_flush(control: Control) -> None:
 
 def latest_request(control: Control) -> bytes:
     """Changes whenever a process asks for a flush."""
-    try:
+    with suppress(OSError):
         return layout.read_file(control.file("flush"), 8)
-    except OSError:
-        return b""
+    return b""
 
 
 def watched(control: Control) -> set[str]:

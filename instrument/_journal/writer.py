@@ -14,11 +14,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from instrument import _real
-from instrument._guard import warn_once
+from instrument._guard import pass_on_if_the_programs, warn_once
 from instrument._journal import format, layout
 from instrument._journal.layout import BLOCK
 from instrument._journal.retention import Retention
 from instrument._kernel import mapping, mounts
+from instrument._kernel.files import raise_unless_the_kernels
 from instrument._kernel.refusals import exists, is_gone, tolerated
 from instrument._real import os, time
 
@@ -123,10 +124,10 @@ class Writer:
             return True
         finally:
             # No flag says whether we hold it, since KeyboardInterrupt could come before the flag was set.
-            try:  # noqa: SIM105
+            try:
                 self._lock.release()
-            except RuntimeError:
-                pass
+            except RuntimeError as error:
+                pass_on_if_the_programs(error)
 
     def _drain(self) -> None:
         while self._waiting:
@@ -134,7 +135,8 @@ class Writer:
             record, spans = entry = self._waiting.popleft()
             try:
                 (full if self._segment is None else self._segment.write)(record)
-            except ValueError:
+            except ValueError as error:
+                pass_on_if_the_programs(error)
                 self._waiting.appendleft(entry)
                 if not self._try_to_roll(len(record)):
                     self._waiting.popleft()
@@ -161,8 +163,7 @@ class Writer:
         try:
             self._roll(needed)
         except OSError as error:
-            if error.errno is None:
-                raise  # The program's own, such as a TimeoutError from its handler of SIGALRM.
+            raise_unless_the_kernels(error)
             self._retry_at = time.monotonic_ns() + _RETRY_NS
             warn_once(
                 "disk",

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._real import os
 
 HAS_PROC = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 
 
 def raise_unless_the_kernels(error: OSError) -> None:
-    """A `TimeoutError` from the program's signal handler is an `OSError` too, but has no number."""
+    """A `TimeoutError` from the program's signal handler is an `OSError` too, and mostly has no number."""
+    pass_on_if_the_programs(error)
     if error.errno is None:
         raise error
 
@@ -39,7 +41,8 @@ def number(path: str) -> int | None:
     """The integer that a file holds."""
     try:
         return int(read(path) or b"")
-    except ValueError:
+    except ValueError as error:
+        pass_on_if_the_programs(error)
         return None
 
 
@@ -52,7 +55,8 @@ def field(text: bytes | None, label: bytes) -> int | None:
         return None
     try:
         return int(text[start + len(label) : start + len(label) + 40].split(None, 1)[0])
-    except (ValueError, IndexError):
+    except (ValueError, IndexError) as error:
+        pass_on_if_the_programs(error)
         return None
 
 

@@ -1,11 +1,12 @@
 """Tells the system's errors from the program's own.
 
 A signal handler runs wherever the thread happens to be, and the `TimeoutError` that it raises is an `OSError` too.
-It has no error number, and must reach the program.
+It mostly has no error number, and must reach the program.
 """
 
 from __future__ import annotations
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._real import os
 
 
@@ -16,7 +17,10 @@ class tolerated:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        return isinstance(error, OSError) and error.errno is not None
+        if not isinstance(error, OSError) or error.errno is None:
+            return False
+        pass_on_if_the_programs(error)
+        return True
 
 
 def exists(path: str) -> bool:

@@ -12,11 +12,11 @@ from opentelemetry.context import Context
 from instrument._journal import format
 
 SPAN_KEY: str = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
-TASK_KEY = context.create_key("instrument-task")
+TASK_KEY = "instrument-task"
 # With a provider, other libraries' spans come between ours. This finds the nearest of ours above them.
-OWN_SPAN_KEY = context.create_key("instrument-span")
+OWN_SPAN_KEY = "instrument-span"
 # Tells our processor that the provider's span is the twin of one that is recorded already.
-TWIN_KEY = context.create_key("instrument-twin")
+TWIN_KEY = "instrument-twin"
 
 
 class RemoteParent(trace.NonRecordingSpan):

@@ -15,6 +15,7 @@ cdef extern from "primitives.h":
     bytes end_record "in_end_record"(int64_t time, uint64_t span)
     bytes note_record "in_note_record"(int kind, int64_t time, uint64_t span, str text, bytes attributes, int flags)
     str link_text "in_link_text"(uint64_t high, uint64_t low, uint64_t span, int flags)
+    bint has_frames "in_has_frames"(int count)
     bint is_encodable "in_is_encodable"(str text)
     bytes simple_attribute "in_simple_attribute"(object key, object value)
     bytes simple_attributes "in_simple_attributes"(object data)
@@ -86,6 +87,7 @@ cdef class LiveSpan:
 
     cpdef bint _is_ours(self) except -1
     cpdef _store(self, bytes records)
+    cpdef bytes _out_of_frames(self)
     cpdef _keep(self, bytes records)
     cpdef _conclude(self, attributes)
     cpdef _adopt(self, source)

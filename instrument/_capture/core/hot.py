@@ -7,13 +7,14 @@ one, so it hands itself to `connect`, and mypy checks the calls through the type
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
 from instrument._capture.core import context
 from instrument._capture.core.primitives import *  # noqa: F403
-from instrument._guard import need_frames
+from instrument._guard import pass_on_if_the_programs
 from instrument._journal import format
 
 if TYPE_CHECKING:
@@ -85,12 +86,12 @@ class BaseRecorder:
 
     def put(self, record: Any, spans: Any) -> None:
         """Store a record that `write` refused. At the recursion limit it waits: a new segment takes many frames."""
-        try:
-            need_frames(50)
-        except RecursionError:
+        if not has_frames(50):
             self.backlog.append((record, spans))
             self.write = _no_room
             return
+        if isinstance(refusal := sys.exc_info()[1], ValueError):
+            pass_on_if_the_programs(refusal)
         waiting, self.backlog = self.backlog, []
         for entry in (*waiting, (record, spans)):
             self.append(*entry)  # type: ignore[attr-defined]
@@ -190,9 +191,11 @@ class LiveSpan:
                     set_variable(_set_context, self.outer)
                 self.inner = self.outer = None
                 if byte_at(recorder.unforked, 0):
-                    if kind is RecursionError:
-                        self._store(self._out_of_frames())
-                    self._end(recorder)
+                    try:
+                        if kind is RecursionError:
+                            self._store(self._out_of_frames())
+                    finally:
+                        self._end(recorder)
             except RecursionError:
                 pass
         except BaseException as failure:
@@ -279,7 +282,8 @@ class LiveSpan:
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
             recorder.open.remove(self)
             store(recorder.write, record)
-        except KeyError:
+        except KeyError as error:
+            pass_on_if_the_programs(error)
             return  # It has ended already.
         except ValueError:
             try:

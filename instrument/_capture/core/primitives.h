@@ -22,6 +22,16 @@ static inline uint64_t in_clock(void) {
 #endif
 }
 
+static inline int in_has_frames(int count) {
+#if PY_VERSION_HEX >= 0x030C0000
+    return PyThreadState_Get()->py_recursion_remaining > count;
+#elif PY_VERSION_HEX >= 0x030B0000
+    return PyThreadState_Get()->recursion_remaining > count;
+#else
+    return Py_GetRecursionLimit() - PyThreadState_Get()->recursion_depth > count;
+#endif
+}
+
 static inline uint64_t in_thread_id(void) { return PyThread_get_thread_ident(); }
 
 /* xoroshiro128++. The hot path only ever asks for 64 bits. */

@@ -15,6 +15,7 @@ from typing import Any
 from zlib import crc32
 
 from instrument import _real
+from instrument._guard import need_frames
 from instrument._journal import format
 from instrument._journal.attributes import encode_one
 
@@ -24,6 +25,7 @@ __all__ = [
     "clock",
     "copy_as",
     "end_record",
+    "has_frames",
     "is_encodable",
     "isnan",
     "link_text",
@@ -93,6 +95,15 @@ def _set_and_hold(setter: Any, value: Any) -> None:
 
 
 set_variable: Any = _set_and_hold if sys.version_info < (3, 12) else store
+
+
+def has_frames(count: int) -> bool:
+    """Whether the stack has room for so many more."""
+    try:
+        need_frames(count)
+    except RecursionError:
+        return False
+    return True
 
 
 def reseed(seed: bytes) -> None:

@@ -13,7 +13,7 @@ from instrument._control import launch, progress, rendezvous, routes
 from instrument._control.progress import ExportProgress
 from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
-from instrument._guard import warn_once
+from instrument._guard import suppress, warn_once
 from instrument._journal import layout
 from instrument._real import os, time
 
@@ -137,7 +137,7 @@ def print_for_children(control: Control, folder: str, console: bool = False) -> 
         warn_once(topic, message)
     console = console or "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
     for path in progress.console_files(folder) if console else ():
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             os.rename(path, taken := f"{path}.{os.getpid()}")
             text = layout.read_file(taken, 1 << 30).decode()
             layout.remove(taken)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import Any
 
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
+from instrument._guard import suppress
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
 from instrument._real import os, time
@@ -60,16 +60,15 @@ def _program() -> dict[str, Any]:
         "executable": sys.executable,
         "python": sys.version.split()[0],
     }
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         facts["working_directory"] = os.getcwd()
     if sys.platform == "win32":
         return facts | {"user": variable("USERNAME")}
     import pwd
 
-    try:
+    with suppress(KeyError):
         return facts | {"user": pwd.getpwuid(os.getuid()).pw_name}
-    except KeyError:
-        return facts | {"user": str(os.getuid())}
+    return facts | {"user": str(os.getuid())}
 
 
 def _ancestors() -> list[int]:

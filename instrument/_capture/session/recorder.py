@@ -52,12 +52,27 @@ class Recorder(BaseRecorder):
         if "dir" in _settings.configured and os.path.isdir(os.path.dirname(self.wanted_folder)):
             # Such as a `TemporaryDirectory`, which must not come back once the program has removed it.
             self.facts["keeps_root"] = True
-        self._open_journal(self.wanted_folder)
-        self.sampler_link = link = SamplerLink(self.edges, self.export_link)
-        with guarded("preparing the sampler"):
+        self.sampler_link = SamplerLink(self.edges, self.export_link)
+        self.board, self.control, self.waits = self.sampler_link.board, self.sampler_link.control, True
+        self.wait_for_sampler = self.sampler_link.wait_for_sampler
+        self._joined = False
+        try:
+            self._open_journal(self.wanted_folder)
+            self._prepare(settings)
+        except BaseException:
+            if self.write is not None:
+                self.leave()  # Or this journal would be taken for that of a process that died.
+            raise
+
+    def _join(self) -> None:
+        with guarded("preparing the sampler"), self.edges.aside():
+            link = self.sampler_link
             link.join(self)
-        self.board, self.control, self.waits = link.board, link.control, link.waits
-        self.edges.board, self.wait_for_sampler = link.board, link.wait_for_sampler
+            self.board, self.control, self.waits = link.board, link.control, link.waits
+            self.edges.board, self._joined = link.board, True
+
+    def _prepare(self, settings: Settings) -> None:
+        self._join()
         self._prepare_roots()
         if nvtx.attached():
             with guarded("starting NVTX"):
@@ -169,7 +184,8 @@ class Recorder(BaseRecorder):
         self._follow_writer()
 
     def _follow_writer(self) -> None:
-        self.write = self.writer.write
+        if not self.backlog:  # Later records must not overtake those.
+            self.write = self.writer.write
         self._publish()
 
     def start_again_if_deleted(self) -> None:
@@ -214,6 +230,9 @@ class Recorder(BaseRecorder):
                 with self.edges.aside():
                     self.writer.check()
                 self._follow_writer()
+                if not self._joined:
+                    self._join()
+                    self.apply(self.settings)
                 self.follow_export_variables()
                 if self.sampled or self.exports:
                     self.want_exporter()
