@@ -9,8 +9,9 @@
 set -euo pipefail
 
 root=$(realpath -m "${INSTRUMENT_TEST_COMPONENTS:-$HOME/.cache/instrument-components}")
+checkout=$(realpath "$(dirname "$0")/..")
 uv=$root/uv/bin/uv
-conda=(python_oldest python_newest python_free_threaded)
+conda=(python_oldest python_newest python_free_threaded python_windows)
 
 case "$*" in
     "") ;;
@@ -54,6 +55,13 @@ install_instrumentations() {
         opentelemetry-{distro,util-http,instrumentation{,-asgi,-dbapi,-fastapi,-requests,-sqlite3,-threading}}==0.66b2
 }
 
+# The package's dependencies for the Windows Python that runs under Wine.
+install_windows_packages() {
+    rm -rf "$root/windows/packages"
+    "$uv" pip install --python "$root/uv" --target "$root/windows/packages" \
+        --python-platform x86_64-pc-windows-msvc --python-version 3.11 --requirements "$checkout/pyproject.toml"
+}
+
 # Unpacked, since installing it pulls in a GPU driver.
 install_nsight() {
     unpack_debs nsight nsight-systems nsight-systems-target libssh-4
@@ -94,12 +102,20 @@ install_guest() {
 install_system() {
     DEBIAN_FRONTEND=noninteractive private_apt install --yes --no-install-recommends \
         bindfs btrfs-progs chromium e2fsprogs graphviz iproute2 \
-        cpio kmod qemu-system-x86 munge slurm-client slurmctld slurmd
+        cpio kmod qemu-system-x86 munge slurm-client slurmctld slurmd wine wine64
+}
+
+install_wine_prefix() {
+    rm -rf "$root/windows/prefix"
+    mkdir -p "$root/windows"
+    WINEPREFIX=$root/windows/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=" \
+        unshare --net sh -c 'wine winecfg -v win10 && wineserver --wait'
 }
 
 install_python_oldest() { conda_create python/3.10 python=3.10; }
 install_python_newest() { conda_create python/3.13 python=3.13; }
 install_python_free_threaded() { conda_create python/free-threaded python-freethreading=3.14; }
+install_python_windows() { conda_create windows/python python=3.11 --platform win-64; } # Wine 8 lacks a call for 3.12.
 install_ndcctools() { conda_create ndcctools ndcctools; }
 
 unpack_wheel() {
@@ -125,7 +141,7 @@ conda_create() {
         return 1
     fi
     rm -rf "${root:?}/$1"
-    micromamba create --yes --no-pyc --prefix "$root/$1" --override-channels --channel conda-forge "$2"
+    micromamba create --yes --no-pyc --prefix "$root/$1" --override-channels --channel conda-forge "${@:2}"
 }
 
 private_apt() {
@@ -154,7 +170,8 @@ recipe() { declare -f "install_$1" | cksum; }
 
 installed() {
     case $1 in
-        system) command -v chromium && command -v ip && command -v qemu-system-x86_64 && command -v slurmd ;;
+        system) command -v chromium && command -v ip && command -v qemu-system-x86_64 && command -v slurmd &&
+            command -v wine ;;
         *) [[ -f $root/.done/$1 && $(<"$root/.done/$1") == "$(recipe "$1")" ]] ;;
     esac >/dev/null
 }
@@ -195,15 +212,15 @@ wait_for_started() {
 from_pypi() {
     local started=()
     ensure uv
-    ensure_together phoenix rotel perfetto nvml instrumentations
+    ensure_together phoenix rotel perfetto nvml instrumentations windows_packages
 }
 
 from_debian() {
     local started=()
-    if installed nsight && installed prometheus && installed system && installed guest; then return; fi
+    if installed nsight && installed prometheus && installed system && installed guest && installed wine_prefix; then return; fi
     run apt_lists
     ensure_together nsight prometheus system
-    ensure guest
+    ensure guest wine_prefix
     rm -rf "$root/apt"
 }
 

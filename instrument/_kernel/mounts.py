@@ -12,7 +12,8 @@ from instrument._real import os
 # system (btrfs, ZFS) needs new blocks for it even after preallocation: on a full disk that is SIGBUS.
 _SAFE_TO_MAP = frozenset({"ext2", "ext3", "ext4", "xfs", "tmpfs", "ramfs", "rootfs", "overlay"})
 # The local disks of macOS and Windows, where a store goes to the cache and a full disk fails only its writing out.
-_SAFE_TO_MAP |= {"apfs", "hfs", "ntfs"}
+_SAFE_TO_MAP |= {"apfs", "hfs", "local disk"}
+_WINDOWS_DRIVES = {2: "removable disk", 3: "local disk", 4: "network drive"}
 _MACOS_DATA = "/System/Volumes/Data"
 _IN_MEMORY = frozenset({"tmpfs", "ramfs", "rootfs"})
 _LEFT_FREE = 32 << 20
@@ -30,6 +31,8 @@ def _unescape(text: str) -> str:
 
 
 def table() -> list[Mount]:
+    if sys.platform == "win32":
+        return []
     if sys.platform != "linux":
         from instrument._kernel import portable
 
@@ -51,11 +54,17 @@ def _parse(text: bytes) -> list[Mount]:
 
 def file_system(path: str) -> str | None:
     """The type of the file system that holds `path`, which need not exist yet."""
-    inside = os.path.normcase(os.path.realpath(path)) + os.sep
+    if sys.platform == "win32":
+        import ctypes
+
+        # Listing the volumes would wake each of them, and wait for any that is on the network.
+        drive = os.path.splitdrive(os.path.realpath(path))[0] + os.sep
+        return _WINDOWS_DRIVES.get(ctypes.WinDLL("kernel32").GetDriveTypeW(drive))
+    inside = os.path.realpath(path) + "/"
     inside = inside.removeprefix(_MACOS_DATA) if sys.platform == "darwin" else inside
     kind, longest = None, 0
     for mount in table():
-        prefix = os.path.normcase(mount.point).rstrip(os.sep) + os.sep
+        prefix = mount.point.rstrip("/") + "/"
         if inside.startswith(prefix) and len(prefix) >= longest:
             kind, longest = mount.kind, len(prefix)
     return kind

@@ -128,6 +128,10 @@ class Own:
             self._mark, self._mark_faults = nan if mark is None else mark, faults or -1
         return self._mark
 
+    def read_peak(self) -> float:
+        """As `peak`, with no `process_usage`."""
+        return kibibytes(self._read(self._status), b"VmHWM:") or nan
+
     def reset_peak(self) -> int | None:
         """Lower the peak mark to what is resident, by writing one byte. Returns the old mark, or None if it cannot."""
         # Opened each time: a write through a descriptor that the program has reused would damage its file.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import TYPE_CHECKING
 
 import psutil
@@ -62,9 +61,9 @@ def own_environment() -> dict[str, str]:
 
 
 def mounts() -> list[tuple[str, str]]:
-    """Each mount point and its type of file system. Windows would wait for a network drive, so those are left out."""
+    """Each mount point and its type of file system."""
     with _refused:
-        return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=sys.platform != "win32")]
+        return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=True)]
     return []
 
 

@@ -1,13 +1,12 @@
 """A process's descendants, and the memory that they hold together."""
 
-import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from instrument._kernel import process
 from instrument._kernel.files import HAS_PROC, kibibytes, raise_unless_the_kernels, read
 from instrument._kernel.process import NO_IO, PAGE, Io, Stat, plus
+from instrument._real import os, time
 
 SAMPLER_MODULE = "instrument._sampler"
 EXPORTER_MODULE = "instrument._export"
@@ -38,6 +37,11 @@ class Descendants(NamedTuple):
     """By the child's pid."""
     grown: Mapping[int, float] = {}
     """By thread, the CPU that its branches have used since the reading before."""
+    unread: frozenset[tuple[int, int, float]] = frozenset()
+    """Members whose I/O is missing from `io`: only root may read that of a zombie, or of a program that is setuid.
+
+    Each is its branch, its pid and its CPU time, which stays the same only while it does no I/O.
+    """
 
 
 class _Share(NamedTuple):
@@ -53,10 +57,15 @@ class _Share(NamedTuple):
 
 def children_of(state: Stat) -> list[int]:
     """Ours too, which a `Tree` leaves out."""
-    return [pid for pid, _ in _children(state)]
+    return [pid for pid, _ in children_by_thread(state)]
 
 
-def _children(state: Stat) -> list[tuple[int, int]]:
+def newest_pid() -> bytes:
+    """The last that the system handed out. gVisor always says 0."""
+    return (read("/proc/loadavg") or b"0").split()[-1]
+
+
+def children_by_thread(state: Stat) -> list[tuple[int, int]]:
     """Each child's pid, and the thread that started it."""
     if not _HAS_CHILD_LISTS:
         from instrument._kernel import portable
@@ -106,16 +115,36 @@ class Tree:
         self._members: list[int] = []
         self._newest_pid = self._walked_at = b""
         self._shares: dict[int, _Share] = {}
-        self._io: dict[int, tuple[tuple[float, float], Io]] = {}
+        self._io: dict[int, tuple[tuple[float, float], Io, bool]] = {}
         self._origins: dict[int, tuple[int, int]] = {}
         """For each member, the child that it is or is below, and the thread that started that child."""
         self._branches: dict[int, Branch] = {}
         self._marks: dict[tuple[int, int, int], int | None] = {}
+        self.clocks: dict[int, float | None] = {}
+        """After `branch`, each member's CPU clock. None if it was running, when its clock can be a tick behind."""
 
     def descendants(self, root: Stat) -> Descendants:
         """CPU and I/O here include zombies and what each descendant has reaped, but not `root` itself."""
-        states = self._walk(root)
+        return self._add_up(self._walk(root))
+
+    def branch(self, root: Stat, child: int, thread: int) -> Descendants | None:
+        """As `descendants`, of one child and all below it. None if it is gone."""
+        for _ in range(3):
+            # Read first, so that whatever a member does from now on shows as a change.
+            earlier = {pid: process.clock(pid) for pid in {child, *self.clocks}}
+            if (top := process.stat(child)) is None or top.parent != root.pid:
+                return None
+            below, whole = self._search(top) if top.status != "zombie" else ([], True)
+            states = [top, *below]
+            if whole:
+                break
+        self._origins = {state.pid: (child, thread) for state in states}
+        self.clocks = {state.pid: None if state.status == "running" else earlier.get(state.pid) for state in states}
+        return self._add_up(states)
+
+    def _add_up(self, states: list[Stat]) -> Descendants:
         user = system = 0.0
+        unread = []
         known, self._io = self._io, {}
         earlier, self._branches = self._branches, {}
         for state in states:
@@ -124,10 +153,15 @@ class Tree:
             system += times[1]
             # A process that used no CPU did no I/O.
             before = known.get(state.pid)
-            io = before[1] if before and before[0] == times and state.status != "running" else process.io(state.pid)
-            io = io or (before[1] if before else NO_IO)
-            self._io[state.pid] = times, io
+            if before and before[0] == times and state.status != "running":
+                _, io, refused = before
+            else:
+                refused = (fresh := process.io(state.pid)) is None and process.clock(state.pid) is not None
+                io = fresh or (before[1] if before else NO_IO)
+            self._io[state.pid] = times, io, refused
             child, thread = self._origins[state.pid]
+            if refused:
+                unread.append((child, state.pid, round(sum(times), 6)))
             if branch := self._branches.get(child):
                 self._branches[child] = Branch(thread, branch.cpu + times[0] + times[1], plus(branch.io, io))
             else:
@@ -138,7 +172,7 @@ class Tree:
             if (more := branch.cpu - (earlier[child].cpu if child in earlier else 0.0)) > 0:
                 grown[branch.thread] = grown.get(branch.thread, 0.0) + more
         alive = tuple(state for state in states if state.status != "zombie")
-        return Descendants(alive, user, system, all_io, self._branches, grown)
+        return Descendants(alive, user, system, all_io, self._branches, grown, frozenset(unread))
 
     def _stat(self, pid: int) -> Stat | None:
         clock, known = process.clock(pid) if self._patience else None, self._stats.get(pid)
@@ -152,16 +186,16 @@ class Tree:
 
     def _children(self, state: Stat) -> list[tuple[int, int]]:
         if state.pid not in self._stats:
-            return _children(state)
+            return children_by_thread(state)
         if state.pid not in self._lists:
-            self._lists[state.pid] = _children(state)
+            self._lists[state.pid] = children_by_thread(state)
         return self._lists[state.pid]
 
     def _walk(self, root: Stat) -> list[Stat]:
         if (now := time.monotonic()) > self._forget_at:
             self._forget_at, self._stats, self._lists = now + self._patience, {}, {}
-        # While the system has handed out no new pid, the tree has no new member. gVisor always says 0.
-        newest = (read("/proc/loadavg") or b"0").split()[-1]
+        # While the system has handed out no new pid, the tree has no new member.
+        newest = newest_pid()
         if newest == self._newest_pid and newest != b"0":
             known = [state for pid in self._members if (state := self._stat(pid))]
             if len(known) == len(self._members):

@@ -73,7 +73,8 @@ def test_there_is_no_proc_at_all(job):
 def test_psutil_stands_in_for_proc(job):
     program = job.script(
         """
-        import os, runpy, sys
+        import runpy, sys
+        from instrument._real import os
         exists = os.path.exists
         os.path.exists = lambda path: not str(path).startswith("/proc") and exists(path)
         import instrument._kernel.files

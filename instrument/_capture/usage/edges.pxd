@@ -14,7 +14,8 @@ cdef extern from "primitives.h":
     uint64_t thread_id "in_thread_id"()
 
 cdef int PLAIN
-cdef long long _SLACK
+cdef long long _SLACK, _CROWD
+cdef double nan
 
 @cython.final
 cdef class EdgeReader:
@@ -24,8 +25,9 @@ cdef class EdgeReader:
     cdef object _lock, _tree, _local, _overlap, _ours
     cdef uint64_t _last_thread
     cdef long long _turns, _stuck_at, _our_faults
-    cdef bint _has_proc
-    cdef double _our_user, _our_system
+    cdef bint _has_proc, _counts_spawns
+    cdef Edge _exact
+    cdef double _our_user, _our_system, _reaped_cpu
     cdef Own _own
     cdef TaskThread _main
     cdef list _abandoned
@@ -39,6 +41,14 @@ cdef class EdgeReader:
     cpdef open(self, TaskTotals totals, double interval, bint per_task, bytes gpu)
     @cython.locals(edge=Edge, any_child=bint, cpu=in_cpu)
     cdef _read_first(self, TaskTotals totals, TaskThread thread)
+    @cython.locals(exact=Edge, reaped=in_rusage)
+    cdef bint _is_crowded(self) except -1
+    @cython.locals(edge=Edge, cpu=in_cpu)
+    cdef _read_first_roughly(self, TaskTotals totals, TaskThread thread)
+    @cython.locals(edge=Edge, exact=Edge, own=Own, journal=cython.longlong, resident=double, files=double)
+    cdef Edge _rough_edge(self, TaskThread thread)
+    @cython.locals(edge=Edge)
+    cdef Edge _last_edge(self, TaskTotals totals)
     @cython.locals(slot=Py_ssize_t)
     cdef _withdraw(self, TaskTotals totals)
     @cython.locals(thread=TaskThread, edge=Edge, first=Edge)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from math import nan
 from typing import Any
 
 from instrument import _real
@@ -22,14 +23,19 @@ from instrument._journal.format import OVERLAPPED
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import IoReading
+from instrument._kernel.crowd import Crowd
 from instrument._kernel.own import Own
-from instrument._kernel.tree import Descendants, Tree
+from instrument._kernel.tree import Descendants
 from instrument._real import os
 
 # ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
 _SLACK = 512 << 10
 _PATIENCE = 5.0
+# The kernel adds up a process's counters thread by thread. So with more open tasks than this, an overlapped task reads
+# only its own thread's. The process's may be this old, and its children may have used this much CPU, for each task.
+_CROWD, _STALE_NS, _STALE_CPU = 16, 100_000, 50e-6
+_SPAWN_EVENTS = frozenset({"_winapi.CreateProcess", "os.spawn", "os.system"})
 
 
 class EdgeReader:
@@ -49,7 +55,7 @@ class EdgeReader:
         self.forks = 0
         self._own: Own = None  # type: ignore[assignment]
         self._main: TaskThread = None  # type: ignore[assignment]
-        self._tree = Tree(patience=0)
+        self._tree = Crowd()
         self._local = _real.thread._local()
         self._open: dict[TaskTotals, None] = {}
         self._innermost: TaskTotals | None = None
@@ -57,7 +63,10 @@ class EdgeReader:
         self._ours = no_io()
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
-        self._has_proc = False
+        self._has_proc = self._counts_spawns = False
+        self._exact: Edge | None = None
+        """The latest edge that is not rough."""
+        self._reaped_cpu = 0.0
 
     def _start(self) -> None:
         """Put off until the first task, so that a program with only spans holds no descriptors."""
@@ -67,6 +76,13 @@ class EdgeReader:
         self._main = TaskThread(os.getpid(), self._ours)
         self._own = Own()
         self._has_proc = process.proc_is_ours()
+        if sys.platform == "win32":  # It keeps no record of children that have ended.
+            self._counts_spawns = True
+            sys.addaudithook(self._count_spawn)
+
+    def _count_spawn(self, event: str, arguments: object) -> None:
+        if event in _SPAWN_EVENTS:
+            self.forks += 1
 
     def turn(self) -> Any:
         """`with edges.turn():` is the lock, but gives up on a holder that gets nowhere.
@@ -138,10 +154,13 @@ class EdgeReader:
             if self._abandoned:
                 self._drop_abandoned()
             thread = totals.home = self._thread()
-            self._read_first(totals, thread)
             parent = totals.parent
             while parent is not None and parent not in self._open:
                 parent = totals.parent = parent.parent
+            if self._overlap is not None and self._is_crowded() and self._overlap.needs_no_totals(totals):
+                self._read_first_roughly(totals, thread)
+            else:
+                self._read_first(totals, thread)
             nested = totals.kind == PLAIN and parent is self._innermost and (parent is None or parent.home is thread)
             try:
                 totals.is_open = True
@@ -176,6 +195,38 @@ class EdgeReader:
         cpu = thread_cpu(True)
         totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.io_at(edge)
 
+    def _is_crowded(self) -> bool:
+        """Whether the next edge may be rough."""
+        exact = self._exact
+        if len(self._open) <= _CROWD or exact is None or not self._has_proc or self._counts_spawns:
+            return False
+        size, reaped = max(len(self._open), exact.children), reaped_usage()
+        ended = reaped.user + reaped.system - self._reaped_cpu
+        return clock() - exact.time < size * _STALE_NS and ended < size * _STALE_CPU
+
+    def _read_first_roughly(self, totals: TaskTotals, thread: TaskThread) -> None:
+        edge = totals.first = self._rough_edge(thread)
+        totals.exact = edge.mark <= edge.resident + _SLACK
+        cpu = thread_cpu(False)
+        totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.read_io()
+
+    def _rough_edge(self, thread: TaskThread) -> Edge:
+        """Its time, and the process's own memory, are read anew."""
+        edge, exact, own = Edge.__new__(Edge), self._exact, self._own
+        assert exact is not None
+        edge.copy_counters(exact)
+        edge.time, edge.rough, edge.own_io = clock(), True, nan
+        edge.journal = journal = self.journal_bytes
+        resident, files = own.memory()
+        edge.resident, edge.resident_files = resident - journal, files - journal
+        edge.memory = edge.resident + (exact.memory - exact.resident)
+        edge.mark = own.read_peak() - journal
+        edge.threads = own.threads(0)
+        self._disown_reads(thread)
+        if edge.mark > self.process_peak:
+            self.process_peak = int(edge.mark)
+        return edge
+
     def abandon(self, totals: TaskTotals) -> None:
         """Forget a task whose edge was interrupted. Left open, it would overlap every later one."""
         self._abandoned.append(totals)
@@ -209,11 +260,10 @@ class EdgeReader:
         return self._overlap
 
     def close(self, totals: TaskTotals) -> Edge:
-        edge, first = Edge.__new__(Edge), totals.first
+        first = totals.first
         with self.turn():
-            self._read_own_usage(edge, True)
+            edge = self._last_edge(totals)
             thread = self._thread()
-            self._read_counters(edge, thread, has_children())
             if self._overlap is None and totals is self._innermost:
                 del self._open[totals]
                 self._innermost = totals.parent
@@ -222,12 +272,23 @@ class EdgeReader:
                 self._end_overlap_if_over()
             totals.is_open, totals.span = False, None
 
-            self._read_memory(edge, thread)
+            if not edge.rough:
+                self._read_memory(edge, thread)
+            if self._counts_spawns and edge.reaped_faults != first.reaped_faults:
+                edge.blind = True
             if edge.mark > first.mark:
                 totals.peak, totals.exact = max(totals.peak, edge.mark), True
-            elif edge.faults == first.faults and edge.faults:
+            elif edge.faults == first.faults and edge.faults and not edge.rough:
                 totals.exact = True  # With no page fault, nothing has become resident.
             self._withdraw(totals)
+        return edge
+
+    def _last_edge(self, totals: TaskTotals) -> Edge:
+        if (totals.overlapped or totals.stepped) and self._is_crowded():
+            return self._rough_edge(self._thread())
+        edge = Edge.__new__(Edge)
+        self._read_own_usage(edge, True)
+        self._read_counters(edge, self._thread(), has_children())
         return edge
 
     def suspend(self, totals: TaskTotals) -> None:
@@ -244,6 +305,8 @@ class EdgeReader:
         # What other threads and children use between a generator's steps is its consumer's.
         if totals.kind != GENERATOR:
             return None
+        if self._is_crowded():
+            return self._rough_edge(thread)
         edge = Edge()
         self._read_counters(edge, thread, has_children())
         self._read_own_usage(edge, False)
@@ -287,13 +350,16 @@ class EdgeReader:
                     break
         else:
             edge.blind, io = False, self._process_io(thread)
-        edge.tree, edge.children, edge.forks = tree, 0, self.forks
+        edge.tree, edge.children, edge.forks, edge.rough = tree, 0, self.forks, False
+        self._reaped_cpu = reaped.user + reaped.system
         edge.reaped_peak, edge.reaped_faults = reaped.peak, reaped.faults - self._our_faults
         edge.others_user, edge.others_system = reaped.user - self._our_user, reaped.system - self._our_system
         edge.read, edge.written, edge.disk_read, edge.disk_written = io.read, io.written, io.disk_read, io.disk_written
         edge.own_io = io.read + io.written + io.disk_read + io.disk_written
         if tree is not None:
             edge.add_tree(tree)
+            if self._counts_spawns:
+                edge.reaped_faults = self.forks - len(tree.branches)  # It changes whenever a child has ended.
 
     def _read_memory(self, edge: Edge, thread: TaskThread) -> None:
         own = self._own
@@ -308,12 +374,13 @@ class EdgeReader:
             self.process_peak = int(edge.mark)
         if edge.children and not isnan(resident):
             self._read_tree_memory(edge, thread)
+        self._exact = edge
 
     def _read_tree_memory(self, edge: Edge, thread: TaskThread) -> None:
         alive = edge.tree.alive if edge.tree else ()
         with Aside(thread):
             if root := process.stat(os.getpid()):
-                edge.memory = max(edge.resident, self._tree.memory((root, *alive)) - self.journal_bytes)
+                edge.memory = max(edge.resident, self._tree.memory(root, alive) - self.journal_bytes)
             edge.child_marks = self._tree.marks(alive)
 
     def _reset_mark(self, edge: Edge, thread: TaskThread) -> bool:

@@ -49,6 +49,9 @@ class Overlap:
         self._io_doubt: dict[TaskTotals, int] = {}
         """Likewise, bytes."""
         self._owners: dict[int, TaskTotals | None] = dict.fromkeys(_branches(first))
+        self._places = {totals: (depth, depth) for depth, totals in enumerate(tasks, 1)}
+        """For each open task, its number in the order of opening, and how many tasks at most are it or above it."""
+        self._opened = len(tasks)
         for totals in tasks:
             totals.user = totals.system = totals.shared = totals.settled = totals.claim = 0.0
             totals.io, totals.children = NO_IO, 0
@@ -78,41 +81,56 @@ class Overlap:
         """Whether the open tasks are once more plain ones, nested on one thread."""
         if len(self._alone) != len(self._open):
             return False
-        if self._alone and (self._alone[-1].home.stack != self._alone or any(one.stepped for one in self._alone)):
+        if self._alone and (self._alone[-1].stepped or self._alone[-1].home.stack != self._alone):
+            return False
+        if any(one.stepped for one in self._alone):
             return False
         for thread in self._threads:
             thread.stack = []
         return True
 
+    def needs_no_totals(self, totals: TaskTotals) -> bool:
+        """Whether a task that is about to open is sure to be charged by its thread's counters, not the process's."""
+        return totals.kind != PLAIN or self._place(totals.parent)[1] < len(self._open)
+
+    def _place(self, totals: TaskTotals | None) -> tuple[int, int]:
+        return (0, 0) if totals is None else self._places[totals]
+
+    def _count_above(self, parent: TaskTotals | None) -> int:
+        """The open tasks above a new one. It may be too high, but is their whole number only if they all are."""
+        if self._alone and self._alone[-1] is parent is next(reversed(self._open)):
+            return len(self._open)
+        if (most := self._place(parent)[1]) < len(self._open):
+            return most
+        return len(_from(parent))
+
     def open(self, totals: TaskTotals) -> list[TaskTotals]:
         """Returns the tasks that have become overlapped."""
         thread, edge = totals.home, totals.first
-        self._charge(
-            thread, calls.Cpu(totals.thread_user, totals.thread_system), totals.thread_io, edge.tree is not None
-        )
+        cpu = calls.Cpu(totals.thread_user, totals.thread_system)
+        self._charge(thread, cpu, totals.thread_io, edge.tree is not None or edge.rough)
         self._split(edge, thread)
-        above, parent = set(), totals.parent
-        if parent is not None:
+        if (parent := totals.parent) is not None:
             parent.children += 1
-        while parent is not None:
-            above.add(parent)
-            # Ended tasks are cut out, or one that starts its own successor would build a chain without end.
-            parent.parent = _nearest_open(parent.parent)
-            parent = parent.parent
+        above = self._count_above(parent)
+        self._opened += 1
+        self._places[totals] = self._opened, above + 1
         overlapped = []
-        if len(above) < len(self._open):
-            totals.overlapped = True
-            for other in self._alone:
-                other.overlapped = other not in above
-            overlapped = [totals, *(other for other in self._alone if other.overlapped)]
-            self._alone = [other for other in self._alone if not other.overlapped]
+        if above < len(self._open):
+            overlapped.append(totals)
+            # A task that is alone is above all that opened after it, and below all that opened before.
+            while self._alone and self._places[self._alone[-1]] > self._place(parent):
+                overlapped.append(self._alone.pop())
+            for each in overlapped:
+                each.overlapped = True
         else:
             self._alone.append(totals)
         if thread.stack:
             top = thread.stack[-1]
             totals.stepped = totals.stepped or top.stepped
             # A block that is not above us, and still on this thread, has yielded without our seeing it.
-            top.blurred = top.blurred or (top not in above and totals.kind == PLAIN and top.kind == PLAIN)
+            if top is not parent and totals.kind == PLAIN and top.kind == PLAIN and not top.blurred:
+                top.blurred = top not in _from(parent)
         thread.stack.append(totals)
         return overlapped
 
@@ -127,14 +145,20 @@ class Overlap:
             for other in stack[at:] if not (totals.blurred and stack[-1].blurred) else ():
                 other.blurred = True
             del stack[at]
-        del self._open[totals]
+        if edge.tree and any(_nearest_open(self._owners.get(child)) is totals for child, _, _ in edge.tree.unread):
+            totals.io = None
+        del self._open[totals], self._places[totals]
         if self._doubt.pop(totals, 0.0) > 0.05 + 0.03 * (totals.user + totals.system):
             totals.blurred = True
         if self._io_doubt.pop(totals, 0) > _MUCH_IO:
             totals.io = None
-        if not totals.overlapped:
+        if self._alone and self._alone[-1] is totals:
+            self._alone.pop()
+        elif not totals.overlapped:
             self._alone.remove(totals)
-        if (parent := _nearest_open(totals.parent)) is not None:
+        # Ended tasks are cut out, or one that starts its own successor would build a chain without end.
+        parent = totals.parent = _nearest_open(totals.parent)
+        if parent is not None:
             parent.children += totals.children - 1
             parent.user += totals.user
             parent.system += totals.system
@@ -148,6 +172,7 @@ class Overlap:
     def drop(self, totals: TaskTotals) -> None:
         self._doubt.pop(totals, None)
         self._io_doubt.pop(totals, None)
+        self._places.pop(totals, None)
         for tasks in (totals.home.stack, self._alone):
             if totals in tasks:
                 tasks.remove(totals)
@@ -173,7 +198,7 @@ class Overlap:
 
     def _look(self, edge: Edge | None, thread: TaskThread) -> None:
         """With no edge, at this thread alone: that is enough between the steps of a coroutine."""
-        if edge is None:
+        if edge is None or edge.rough:
             self._charge(thread, calls.thread_cpu(False), thread.read_io(), True)
         else:
             self._charge(thread, calls.thread_cpu(True), thread.io_at(edge), edge.tree is not None)
@@ -215,6 +240,8 @@ class Overlap:
     def _split(self, edge: Edge, thread: TaskThread) -> None:
         """Share out what has been used, since the last time, on no thread that runs tasks."""
         last = self._last
+        if edge.rough:
+            return
         if len(self._open) > 4 and edge.user + edge.system - last.user - last.system < _SPLIT_EVERY * len(self._open):
             return
         self._last = edge
@@ -254,7 +281,11 @@ class Overlap:
         takers: dict[TaskTotals, float] = {}
         suspects: list[TaskTotals] = []
         if edge.tree or last.tree or edge.reaped_faults != last.reaped_faults:
+            unread = {child for child, _, _ in last.tree.unread} - _branches(edge).keys() if last.tree else ()
+            # The I/O of a child that could not be read arrives as it is reaped, and its own task may have ended.
+            orphaned = any(_nearest_open(self._owners.get(child)) is None for child in unread)
             takers, suspects = self._split_children(edge, last, lately)
+            suspects = list(takers) or candidates if orphaned else suspects
         if not takers and len(candidates) == 1 and not candidates[0].overlapped:
             takers = {candidates[0]: 1.0}
         if all_io is not None and self._given_io is not None and all_io != self._given_io:
@@ -335,6 +366,15 @@ def _nearest_open(totals: TaskTotals | None) -> TaskTotals | None:
     while totals is not None and not totals.is_open:
         totals = totals.parent
     return totals
+
+
+def _from(totals: TaskTotals | None) -> set[TaskTotals]:
+    """A task and the open ones above it."""
+    found = set()
+    while (totals := _nearest_open(totals)) is not None:
+        found.add(totals)
+        totals = totals.parent
+    return found
 
 
 def _shares(weights: dict[TaskTotals, float]) -> dict[TaskTotals, float]:

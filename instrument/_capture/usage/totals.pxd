@@ -21,9 +21,10 @@ cdef class Edge:
     cdef public double own_user, own_system, own_io, resident, resident_files, mark, threads
     cdef public long long time, children, reaped_peak, reaped_faults, forks
     cdef public long long most_resident, faults, voluntary, involuntary, journal
-    cdef public bint blind
+    cdef public bint blind, rough
     cdef public object tree, child_marks
 
+    cdef copy_counters(self, Edge other)
     cdef bytes record(self, int kind, uint64_t span)
 
 @cython.final

@@ -47,6 +47,8 @@ class Edge:
     forks: int
     blind: bool
     """It has children, and they could not be read."""
+    rough: bool
+    """It was read in a crowd of tasks, and the process's counters are those of an edge a moment before."""
     tree: Descendants | None
     """None if there is no child, alive or not yet reaped."""
     children: int
@@ -84,6 +86,16 @@ class Edge:
         if isnan(self.read):
             return None
         return int(self.read), int(self.written), int(self.disk_read), int(self.disk_written)
+
+    def copy_counters(self, other: Edge) -> None:
+        self.own_user, self.own_system = other.own_user, other.own_system
+        self.others_user, self.others_system = other.others_user, other.others_system
+        self.read, self.written = other.read, other.written
+        self.disk_read, self.disk_written = other.disk_read, other.disk_written
+        self.reaped_peak, self.reaped_faults, self.forks = other.reaped_peak, other.reaped_faults, other.forks
+        self.blind, self.tree, self.children = other.blind, other.tree, other.children
+        self.child_marks, self.most_resident, self.faults = other.child_marks, other.most_resident, other.faults
+        self.voluntary, self.involuntary = other.voluntary, other.involuntary
 
     def add_tree(self, tree: Descendants) -> None:
         self.children = len(tree.alive)
@@ -227,6 +239,8 @@ class TaskTotals:
         first = self.first
         read = written = disk_read = disk_written = nan
         if not (self.overlapped or self.stepped):
+            if (first.tree is not None or last.tree is not None) and _unread(first) != _unread(last):
+                return nan, nan, nan, nan
             read, written = last.read - first.read, last.written - first.written
             disk_read, disk_written = last.disk_read - first.disk_read, last.disk_written - first.disk_written
         elif not self.blurred and self.io is not None:
@@ -251,6 +265,10 @@ def amend(record: bytes, fields: Sequence[str], **figures: float | None) -> byte
         numbers[fields.index(name)] = value
     kind, _, _, time, subject = format.HEAD.unpack_from(record)
     return format.numbers(kind, time, subject, numbers)
+
+
+def _unread(edge: Edge) -> frozenset[tuple[int, int, float]]:
+    return frozenset() if edge.tree is None else edge.tree.unread
 
 
 def _raised(figure: float, sampled: float | None) -> float:
@@ -283,11 +301,11 @@ def _none_left(first: Edge, last: Edge) -> bool:
 
 def _largest_spike(first: Edge, last: Edge, own_peak: int) -> int:
     """The most that one surviving descendant took and gave back. It can be told where its mark has risen."""
-    if last.tree is None or not last.child_marks:
+    if last.tree is None or not last.child_marks or last.child_marks == first.child_marks:
         return 0
-    earlier = {(state.pid, state.start): state.resident for state in first.tree.alive} if first.tree else {}
-    largest = 0
-    for state in last.tree.alive:
+    largest, risen = 0, {key[0] for key, _ in last.child_marks.items() - (first.child_marks or {}).items()}
+    earlier = {(s.pid, s.start): s.resident for s in first.tree.alive if s.pid in risen} if first.tree else {}
+    for state in [each for each in last.tree.alive if each.pid in risen]:
         key = state.pid, state.start
         mark = last.child_marks.get(key, 0)
         if key not in earlier:
