@@ -24,6 +24,7 @@ len(rows) >> 20""",
     "usage": "with instrument.monitored('block') as task: pass\ntask.usage",
     "first": "instrument.load()",
     "second": "display(instrument.load())",
+    "first-again": "instrument.load()",
 }
 RUN = """
 import json, nbclient, nbformat
@@ -86,6 +87,8 @@ def test_usage_that_is_unknown_says_why():
 def test_a_second_display_is_small_and_draws_with_the_firsts_script(notebook):
     first, second = (shown(notebook.outputs[cell][0], "html") for cell in ("first", "second"))
     assert len(first) < 2_500_000 and len(second) < 200_000
+    # Running a cell again clears its output, so the new one must hold the script.
+    assert len(shown(notebook.outputs["first-again"][0], "html")) > 1_000_000
     path = notebook.folder / "page.html"
     path.write_text(f'<!doctype html><meta charset="utf-8">{second}{first}', "utf-8")
     with open_page(path) as visit:

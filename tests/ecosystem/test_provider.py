@@ -96,6 +96,9 @@ def test_random_calls_of_the_api_send_what_the_sdk_sends(job, receiver, env):
     theirs = received(official, by_number)
     assert len(theirs) > 500
     assert_same(received(receiver, by_number), theirs)
+    rows, spans = json.loads(job.cli("report", "--json").stdout)["spans"], job.load().spans
+    assert sum(row["count"] for row in rows) == len(spans)
+    assert sum(row["total_time"] for row in rows) == pytest.approx(sum(span.duration for span in spans))
 
 
 def test_the_programs_own_provider_sends_each_span_once_and_the_recording_has_the_same(job, receiver):
