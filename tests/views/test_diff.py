@@ -1,5 +1,6 @@
 """`instrument diff`"""
 
+import csv
 import json
 import sys
 
@@ -100,3 +101,68 @@ def test_a_closed_pipe_does_not_hide_a_regression(runs):
     command = runs.spawn([sys.executable, "-m", "instrument", "diff", "a", "b", "--fail-over", "10%"])
     command.stdout.close()
     assert command.wait() == 1
+
+
+EPOCHS = """
+    for number in range(4):
+        with monitored("epoch"):
+            if number == 2:
+                exec(os.environ.get("THEN", ""))
+"""
+
+
+def test_a_run_that_stops_early_is_no_side_of_the_gate(job):
+    endings = {"whole": "", "killed": "os.kill(os.getpid(), 9)", "failed": "raise MemoryError"}
+    for run, then in endings.items():
+        job.run(EPOCHS, {"INSTRUMENT_RUN_ID": run, "THEN": then}, status=None)
+    program = job.start(EPOCHS, {"INSTRUMENT_RUN_ID": "live", "THEN": "print(flush=True); input()"})
+    program.stdout.readline()
+    for run, why in {"killed": "was killed", "failed": "failed", "live": "has not ended"}.items():
+        (job.folder / "saved.json").write_text(job.cli("report", run, "--json").stdout)
+        assert f"{run} {why}" in job.cli("diff", "whole", run, "--fail-over", "1000%", status=2).stderr
+        assert f"saved.json {why}" in job.cli("diff", "saved.json", "whole", "--fail-over", "1000%", status=2).stderr
+        assert json.loads(job.cli("diff", "whole", run, "--json").stdout)["partial"] is True
+    program.communicate("\n")
+    passed = job.cli("diff", "whole", "live", "--json", "--fail-over", "10%", "--min-change=1h", "--min-change=1G")
+    assert json.loads(passed.stdout)["partial"] is False
+
+
+def test_a_run_that_has_lost_spans_is_marked_and_refused(job):
+    for run in ("whole", "cut"):
+        job.run("for _ in range(3000):\n    with profile('step'): pass", {"INSTRUMENT_RUN_ID": run})
+    job.wait_until_quiet()
+    for path in [*(job.dir / "cut").glob("p-*.000002.seg"), *(job.dir / "cut").glob("summary.json")]:
+        path.unlink()
+    for run in ("whole", "cut"):
+        assert json.loads(job.cli("report", run, "--json").stdout)["run"]["partial"] == (run == "cut")
+        (row,) = csv.DictReader(job.cli("report", run, "--csv").stdout.splitlines())
+        assert row["partial"] == str(run == "cut")
+    assert "cut is incomplete" in job.cli("diff", "whole", "cut", "--fail-over", "1000%", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"total_time": "0.1"}, "total_time"),
+        ({"total_time": float("nan")}, "total_time"),
+        ({"total_time": None}, "total_time"),
+        ({"count": True}, "count"),
+        ({"usage": {"peak_memory": "20 MiB"}}, "peak_memory"),
+        ({"path": ["step"]}, "repeats"),
+        ({"usage": None}, "no path with memory"),
+    ],
+)
+def test_a_baseline_with_a_figure_that_cannot_be_compared_is_refused(runs, change, named):
+    report = json.loads(runs.cli("report", "b", "--json").stdout)
+    next(row for row in report["spans"] if row["path"] == ["load"]).update(change)
+    (runs.folder / "edited.json").write_text(json.dumps(report))
+    assert named in runs.cli("diff", "edited.json", "b", "--fail-over=10%", "--metric=time,memory", status=2).stderr
+
+
+def test_growth_shows_an_allocation_that_the_peak_hides(job):
+    code = "weights = hold(300)\nwith monitored('infer'): hold(int(os.environ['INSTRUMENT_RUN_ID']))"
+    for size in (10, 35):
+        job.run(code, {"INSTRUMENT_RUN_ID": size})
+    job.cli("diff", "10", "35", "--fail-over=10%", "--metric=memory")
+    assert "infer: memory growth" in job.cli("diff", "10", "35", "--fail-over=10%", "--metric=growth", status=1).stdout
+    job.cli("diff", "35", "10", "--fail-over=10%", "--metric=growth")
