@@ -82,7 +82,9 @@ def _status(family: _Family, lost: list[Journal]) -> Status:
 
 def _works_on(journal: Journal, over: int) -> bool:
     """Whether a process keeps the run going after its main ones. An engine's idle worker does not."""
-    if journal.process.state != "running" or (journal.process.worker is not None and not journal.open):
+    if journal.process.state != "running" or journal.facts.exited or journal.facts.ending:
+        return False
+    if journal.process.worker is not None and not journal.open:
         return False
     # Elsewhere, its last heartbeat may be from just before its container ended.
     return journal.liveness.certain or last_seen(journal) > over + _SHUTDOWN_NS
@@ -90,9 +92,10 @@ def _works_on(journal: Journal, over: int) -> bool:
 
 def _own_status(journal: Journal) -> Status:
     state, facts = journal.process.state, journal.facts
-    if facts.ending in ("killed", "failed") and state != "running":
+    if facts.ending in ("killed", "failed"):
         return "killed" if facts.ending == "killed" else "failed"
-    if state == "exited":
+    # `instrument run` is still there as it prints its report.
+    if facts.exited:
         return "failed" if facts.failure else "finished"
     if state == "dead":
         # The record of its exit may be among those that are missing.

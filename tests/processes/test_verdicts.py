@@ -95,7 +95,8 @@ def test_a_death_says_whether_memory_was_still_rising(job, rising):
     ids=["abort", "_exit", "signal", "status"],
 )
 def test_a_command_with_no_open_span_ends_as_the_wrapper_saw_it(job, command, status, words):
-    job.command(["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *RUN, "--", *command], status=None)
+    done = job.command(["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *RUN[:-1], "--", *command], status=None)
+    assert words in " ".join(done.stderr.split()) and "still running" not in done.stderr
     job.wait_until_quiet()
     assert len(verdict(job, status)["deaths"]) == (status == "killed")
     assert words in opening(job)
