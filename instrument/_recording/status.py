@@ -95,7 +95,7 @@ def _own_status(journal: Journal) -> Status:
     if facts.ending in ("killed", "failed"):
         return "killed" if facts.ending == "killed" else "failed"
     # `instrument run` is still there as it prints its report.
-    if facts.exited:
+    if facts.exited or state == "exited":
         return "failed" if facts.failure else "finished"
     if state == "dead":
         # The record of its exit may be among those that are missing.

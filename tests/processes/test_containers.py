@@ -13,22 +13,26 @@ while True:
     held.append(b"x" * (4 << 20))
     time.sleep(0.05)
 """
-SAMPLED = "wait_for(lambda: any(name.startswith('s-') for _, _, names in os.walk('.instrument') for name in names))"
+SAMPLED = """
+import glob, os, time
+while not glob.glob(f".instrument/{os.environ['INSTRUMENT_RUN_ID']}/s-*.seg"):
+    time.sleep(0.5)
+"""
 IN_SPANS = f"""
 with monitored("train"), profile("step", {{"step": 70}}):
-    {SAMPLED}
+    exec({SAMPLED!r})
     exec({GROWING!r})
 """
 # The page cache fills the cgroup to its limit, and is no reason to kill.
 CACHED = f"""
 with monitored("scan"), open("/mnt/tmp/cached", "wb") as file:
-    {SAMPLED}
-    for _ in range(160):
+    exec({SAMPLED!r})
+    for _ in range(120):
         file.write(hold(1))
     file.flush()
     assert int(open("/sys/fs/cgroup/memory.peak").read()) > 120 * MiB
     time.sleep(1.5)
-    open("/sys/fs/cgroup/cgroup.kill", "w").write("1")
+    os._exit(137)  # The kernel then kills the rest of the container.
 """
 
 
@@ -37,7 +41,7 @@ with monitored("scan"), open("/mnt/tmp/cached", "wb") as file:
 @pytest.mark.timeout(900)
 def test_only_a_container_that_ran_out_of_memory_is_reported_and_exported_so(guest, job, receiver):
     limited = guest.container(128 * MiB)
-    unedited = job.script(f"import time\n{GROWING}", "unedited.py", prelude=False)
+    unedited = job.script(SAMPLED + GROWING, "unedited.py", prelude=False)
     commands = {
         "spans": [sys.executable, job.script(IN_SPANS)],
         "unedited": [sys.executable, "-m", "instrument", "run", unedited],

@@ -44,8 +44,9 @@ def test_the_tasks_of_srun_are_the_ranks_of_one_run(job, slurm):
 def test_the_ranks_of_torchrun_under_srun_are_one_run(job, slurm):
     need_module("torch")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun.append("--master-port=20000")
     srun = [*slurm.prefix(job), "srun", "--ntasks=1", "--cpus-per-task=2"]
-    done = job.command([*srun, *torchrun, job.script(RANK), 0], {"TMPDIR": job.folder}, timeout=300)
+    done = job.command([*srun, *torchrun, job.script(RANK), 0], {"TMPDIR": job.folder}, timeout=120)
     name, found = ranks(job)
     assert name.startswith(f"slurm-{done.stdout[:1]}") and "torchrun" in name and found == [0, 1]
     assert report(job)["run"]["status"] == "finished"
