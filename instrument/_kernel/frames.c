@@ -36,6 +36,9 @@
 /* A code object's names are read again until they have stayed the same this often, and now and then after that. */
 #define TRUSTED_AFTER 8
 #define RECHECK_EVERY 128
+/* A function that has lasted this many samples has even its header read only now and then. */
+#define SETTLED_AFTER 32
+#define GLANCE_EVERY 8
 
 /* Copying */
 
@@ -44,6 +47,7 @@ typedef struct {
     uint64_t header, identity; /* Hashes of its header, and of its names and lines. */
     unsigned sightings, walk;
     int reused; /* Its address has held another function. */
+    int is_function; /* A module's code is freed as soon as it has run. */
     int first_line, first_instruction;
     Py_ssize_t instructions;
     Address copies;
@@ -56,7 +60,7 @@ typedef struct {
     pid_t pid;
     int memory;    /* A descriptor of its memory, or -1 to ask the kernel by pid. */
     Address shift; /* From an address in our interpreter to the same in its own. */
-    Address interpreter;
+    Address interpreter, newest_thread;
     Code *codes[CODE_SLOTS];
     int code_count;
     unsigned walk;
@@ -219,6 +223,7 @@ refresh_code(Process *process, Code *code, PyCodeObject *object)
     }
     code->header = header;
     code->sightings++;
+    code->is_function = object->co_flags & CO_OPTIMIZED;
     code->instructions = INSTRUCTIONS(object);
     code->first_instruction = FIRST_INSTRUCTION(object);
     code->copies = BYTECODE_COPIES(object);
@@ -374,7 +379,7 @@ walk_thread(Process *process, Address thread, int running, Walk *walk)
 }
 
 static int
-refresh_codes(Process *process, Walk *walk)
+refresh_codes(Process *process, Walk *walk, int all)
 {
     static PyCodeObject objects[MOST_PIECES];
     struct iovec to[MOST_PIECES], from[MOST_PIECES];
@@ -387,8 +392,13 @@ refresh_codes(Process *process, Walk *walk)
         if (!(codes[i] = code_at(process, walk->frames[i].code))) {
             return 0;
         }
-        if (codes[i]->walk != process->walk || !process->walk) {
-            codes[i]->walk = process->walk;
+        int repeated = codes[i]->name && codes[i]->walk == process->walk;
+        int settled = codes[i]->is_function && !codes[i]->reused && codes[i]->sightings >= SETTLED_AFTER;
+        codes[i]->walk = process->walk;
+        if (!repeated && settled && !all && codes[i]->sightings % GLANCE_EVERY) {
+            codes[i]->sightings++;
+        }
+        else if (!repeated) {
             to[count] = (struct iovec){&objects[count], sizeof(PyCodeObject)};
             from[count] = (struct iovec){(void *)codes[i]->address, sizeof(PyCodeObject)};
             waiting[count++] = codes[i];
@@ -409,9 +419,9 @@ refresh_codes(Process *process, Walk *walk)
 
 /* Fills `codes`, `instructions` and `calls` for the frames of `walk`. */
 static int
-resolve(Process *process, Walk *walk)
+resolve(Process *process, Walk *walk, int all)
 {
-    if (!refresh_codes(process, walk)) {
+    if (!refresh_codes(process, walk, all)) {
         return 0;
     }
     for (int i = 0; i < walk->depth; i++) {
@@ -465,7 +475,7 @@ confirmed_depth(Process *process, Address thread, int running)
 static int
 read_stack(Process *process, Address thread, int running)
 {
-    if (!walk_thread(process, thread, running, &first) || !resolve(process, &first)) {
+    if (!walk_thread(process, thread, running, &first)) {
         return -1;
     }
     if (!first.depth) {
@@ -477,9 +487,11 @@ read_stack(Process *process, Address thread, int running)
         }
         return 0;
     }
-    int depth = believed_depth(first.depth);
-    if (depth == first.depth && !first.doubtful) {
-        return depth;
+    if (resolve(process, &first, 0) && believed_depth(first.depth) == first.depth && !first.doubtful) {
+        return first.depth;
+    }
+    if (PyErr_Occurred() || !resolve(process, &first, 1)) {
+        return -1;
     }
     int agreed = confirmed_depth(process, thread, running);
     if (first.doubtful && agreed < first.depth) {
@@ -488,7 +500,7 @@ read_stack(Process *process, Address thread, int running)
     for (int i = 0; !first.doubtful && i < agreed; i++) {
         believed[calls[i] % CALL_SLOTS] = calls[i];
     }
-    depth = Py_MAX(agreed, believed_depth(first.depth));
+    int depth = Py_MAX(agreed, believed_depth(first.depth));
     return depth ? depth : -1;
 }
 
@@ -547,6 +559,7 @@ Process_threads(Process *process, PyObject *Py_UNUSED(none))
         errno = errno ? errno : EFAULT;
         return PyErr_SetFromErrno(PyExc_OSError);
     }
+    process->newest_thread = thread;
     PyObject *threads = PyList_New(0);
     for (PyThreadState state; threads && thread; thread = (Address)state.next) {
         if (PyList_GET_SIZE(threads) == MOST_THREADS || !copy(process, &state, thread, sizeof state)
@@ -561,6 +574,13 @@ Process_threads(Process *process, PyObject *Py_UNUSED(none))
         Py_XDECREF(entry);
     }
     return threads;
+}
+
+static PyObject *
+Process_has_new_threads(Process *process, PyObject *Py_UNUSED(none))
+{
+    Address thread, at = process->interpreter + offsetof(PyInterpreterState, FIRST_THREAD);
+    return PyBool_FromLong(!copy(process, &thread, at, sizeof thread) || thread != process->newest_thread);
 }
 
 static PyObject *
@@ -617,6 +637,7 @@ static PyTypeObject ProcessType = {
     .tp_dealloc = (destructor)Process_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"threads", (PyCFunction)Process_threads, METH_NOARGS},
+        {"has_new_threads", (PyCFunction)Process_has_new_threads, METH_NOARGS},
         {"stack", (PyCFunction)Process_stack, METH_VARARGS},
         {"native_id", (PyCFunction)Process_native_id, METH_VARARGS},
         {NULL},

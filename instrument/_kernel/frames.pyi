@@ -13,6 +13,9 @@ class Process:
         Raises OSError if the process cannot be read, or has no such interpreter now.
         """
 
+    def has_new_threads(self) -> bool:
+        """Since `threads` was called, or it cannot be read. This is cheaper."""
+
     def native_id(self, ident: int, /) -> int: ...
     def stack(self, address: int, running: bool, /) -> tuple[tuple[str, str, int, int], ...] | None:
         """Outermost first, each frame's name, file, line and first line. None if no try gave a whole one."""

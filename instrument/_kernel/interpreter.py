@@ -11,8 +11,9 @@ from instrument._real import os
 
 _CAP_SYS_PTRACE = 1 << 19
 # How much of a thread's past counts towards the share of a CPU that it gets.
-_FADING = 0.8
-_MOST_AT_ONCE_NS = 50e6
+_FADING = 0.7
+_MOST_AT_ONCE_NS = 100e6
+_SKIPS = 3
 
 
 def why_no_reader() -> str | None:
@@ -120,7 +121,7 @@ class OpenFile:
     def read(self) -> bytes:
         """Empty if it is missing, or its process has gone."""
         try:
-            return os.pread(self._descriptor, 256, 0)
+            return os.pread(self._descriptor, 512, 0)
         except OSError:
             return b""
 
@@ -147,21 +148,33 @@ class ThreadActivity:
         self._counters = b""
         self._totals: tuple[float, ...] = 0.0, 0.0
         self._on_cpu = self._wanting = 0.0
+        self._skips, self._share = 0, 100
+        self.resident = b""
+        """Changes when the size of its process does."""
         self.effort = 0.0
-        """The nanoseconds that it ran between the last two readings."""
+        """The nanoseconds that it ran between the last two readings of its counters."""
         self.gone = not self._state.read()
         self.share = 0
         """The percentage of the time that it is on a CPU: 0 while it waits, and under 100 if CPUs are short."""
 
     def has_run(self) -> bool:
-        """Since the last call. This brings `share` and `gone` up to date."""
-        counters = self._schedule.read()
-        # They count each turn on a CPU as it begins. A kernel that keeps no count gives zeros or nothing.
-        if not self.share and counters == self._counters and len(counters) > len(b"0 0 0\n"):
+        """Since the last call. This brings the attributes up to date."""
+        if self.share and self._skips:
+            self._skips -= 1  # While it runs, its state says all but how much of a CPU it gets.
+        else:
+            counters = self._schedule.read()
+            # They count each turn on a CPU as it begins. A kernel that keeps no count gives zeros or nothing.
+            if not self.share and counters == self._counters and len(counters) > len(b"0 0 0\n"):
+                return False
+            self._count(counters)
+        if not (fields := self._state.read().rpartition(b") ")[2].split(b" ", 22))[0]:
+            self.gone = True
             return False
-        self._counters, state = counters, self._state.read()
-        self.gone = not state
-        running, (ran, queued) = state.startswith(b") R", state.rfind(b")")), self._totals
+        self.share, self.resident = self._share if fields[0] == b"R" else 0, fields[21]
+        return True
+
+    def _count(self, counters: bytes) -> None:
+        self._counters, self._skips, (ran, queued) = counters, _SKIPS, self._totals
         self._totals = totals = (*map(float, counters.split()[:2]),) or self._totals
         self.effort, queued = totals[0] - ran, totals[1] - queued
         # The first reading holds the thread's whole life.
@@ -169,9 +182,7 @@ class ThreadActivity:
         self._on_cpu = self._on_cpu * _FADING + self.effort * weight
         self._wanting = self._wanting * _FADING + (self.effort + queued) * weight
         # In steps of 5, so that a steady thread repeats itself and takes no room.
-        share = 5 * max(1, round(20 * self._on_cpu / self._wanting)) if self._wanting else 100
-        self.share = share if running else 0
-        return not self.gone
+        self._share = 5 * max(1, round(20 * self._on_cpu / self._wanting)) if self._wanting else 100
 
     def forget(self) -> None:
         """Have the next `has_run` say yes."""

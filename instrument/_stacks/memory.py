@@ -17,6 +17,8 @@ from instrument._stacks.origin import Frame, Stack
 _RECENT_NS = 2_000_000_000
 _MOST_LINES, _MOST_BLOCKS, _LISTED = 4096, 1024, 5
 _NOTABLE = 1 << 20
+# Of the samples around which memory did not grow, one in so many is counted for all.
+_COUNT_EVERY = 4
 
 
 class _Sighting(NamedTuple):
@@ -31,8 +33,8 @@ class _Line:
     seen: int = 0
     grew: int = 0
     """How often memory grew just before or after it was seen running. `seen` counts both sides too."""
-    returns: int = 0
-    """How often it was seen when it had not been at the sample before."""
+    bursts: int = 0
+    """How many of those growths came after a pause."""
     held: int = 0
     most: int = 0
     stack: Stack = ()
@@ -45,33 +47,37 @@ class Growth:
         self._listed_at = 0
         self._lines: dict[Frame, _Line] = {}
         self._blocks: list[tuple[_Line, int]] = []
-        self._before: list[_Sighting] = []
+        self._before: list[tuple[Thread, int, Stack]] = []
+        self._growing, self._quiet = False, 0
         self._grower: _Sighting | None = None
 
     def note(self, now: int, level: int | None, ran: Sequence[Thread]) -> None:
-        """Call this after each sample of the process, with its memory and the threads that have run."""
+        """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
+        before, self._before = self._before, [(thread, now, thread.stack) for thread in ran if thread.share]
+        change = 0 if level is None else level - (self._level or level)
+        was_growing, self._growing = self._growing, change > 0
+        if change > 0:
+            suspects = [self._sighting(*each) for each in before + self._before if each[2]]
+            for line in (each.line for each in suspects):
+                line.seen, line.grew, line.bursts = line.seen + 1, line.grew + 1, line.bursts + (not was_growing)
+            waiting = (self._sighting(thread, now, thread.stack) for thread in ran if thread.stack)
+            self._grow(change, self._likeliest(suspects, now) or list(waiting))
+        elif (quiet := self._quiet + 1) < _COUNT_EVERY:
+            self._quiet = quiet
+        else:
+            self._quiet = 0
+            for each in filter(lambda each: each[2], self._before):
+                self._sighting(*each).line.seen += 2 * _COUNT_EVERY
         if level is None:
             return
-        change, self._level = level - (self._level or level), level
-        running = [self._sighting(thread, now) for thread in ran if thread.share and thread.stack]
-        suspects, earlier, self._before = self._before + running, [each.line for each in self._before], running
-        for each in suspects:
-            each.line.seen += 1
-            each.line.grew += change > 0
-        for each in running:
-            each.line.returns += each.line not in earlier
-        if change > 0:
-            waiting = (self._sighting(thread, now) for thread in ran if thread.stack)
-            self._grow(change, self._likeliest(suspects, now) or list(waiting))
-        elif change < 0:
-            self._shrink(-change)
+        self._level = level
+        self._shrink(max(0, -change))
         if abs(level - self._listed_at) > max(_NOTABLE, level // 50):
             self._listed_at = level
             largest = sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[:_LISTED]
             self._process.hold([(line.stack, line.held) for line in largest if line.held >= _NOTABLE])
 
-    def _sighting(self, thread: Thread, now: int) -> _Sighting:
-        stack = thread.stack
+    def _sighting(self, thread: Thread, now: int, stack: Stack) -> _Sighting:
         frame = stack[-1] if (own := origin.own_frame(stack)) is None else stack[own]
         if (line := self._lines.get(frame)) is None:
             if len(self._lines) >= _MOST_LINES:
@@ -82,7 +88,7 @@ class Growth:
     def _likeliest(self, suspects: list[_Sighting], now: int) -> list[_Sighting]:
         """A brief allocation in a loop mostly falls between two samples. Its line is known from when it did not."""
         if likely := [each for each in suspects if each.line.grew * 2 >= each.line.seen]:
-            self._grower = next((each for each in likely if each.line.returns > 1), self._grower)
+            self._grower = next((each for each in likely if each.line.bursts > 2), self._grower)
             return likely
         if self._grower is not None and now - self._grower.time < _RECENT_NS:
             return [self._grower._replace(time=now)]

@@ -11,6 +11,7 @@ from instrument._stacks.memory import Growth
 
 # A process's CPU clock lags by a scheduler tick, which would hide short bursts. So it is trusted only after a rest.
 _RESTED_NS = 1_000_000_000
+_LIST_EVERY_NS = 250_000_000
 
 
 class ProcessReader:
@@ -20,10 +21,10 @@ class ProcessReader:
         self._remote = frames.Process(pid, runtime, memory)
         self._remote.threads()
         self._memory = AnonymousMemory(pid)
-        self._listed: list[tuple[int, int]] | None = None
+        self._resident = b""
         self._threads: dict[tuple[int, int], tuple[ThreadActivity, Thread]] = {}
         self._clock: float | None = None
-        self._seen_at = self._ran_at = self._dropped = 0
+        self._list_at = self._seen_at = self._ran_at = self._dropped = 0
 
     def record_as(self, entry: Process) -> None:
         self.entry, self._growth = entry, Growth(entry)
@@ -35,32 +36,36 @@ class ProcessReader:
             if clock == self._clock is not None:
                 self._seen_at = now
                 return True
-        try:
-            listed = self._remote.threads()
-        except OSError:
-            return False
-        if listed is not None and listed != self._listed:
-            self._follow(listed, now)
-        ran = []
+        if now > self._list_at or self._remote.has_new_threads():
+            try:
+                listed = self._remote.threads()
+            except OSError:
+                return False
+            self._list_at = now + _LIST_EVERY_NS if listed else 0
+            self._follow(listed or list(self._threads), now)
+        ran, resident = [], self._resident
         for (address, _), (activity, thread) in self._threads.items():
             if activity.has_run():
                 if (stack := self._remote.stack(address, activity.share > 0)) is None:
                     activity.forget()
+                    self._list_at = 0
                     self._dropped += 1
                     if self._dropped & (self._dropped - 1) == 0 or self._dropped % 100 == 0:
                         self.entry.learn(dropped=self._dropped)
                 else:
                     thread.see(now, stack, activity.share)
-                    thread.effort = activity.effort
+                    thread.effort, resident = activity.effort, activity.resident
                     ran.append(thread)
             elif activity.gone:
-                self._listed = None
-        self._growth.note(now, self._memory.read(), ran)
-        self._seen_at, self._ran_at = now, now if ran else self._ran_at
+                self._list_at = 0
+        if ran:
+            self._growth.note(now, self._memory.read() if resident != self._resident else None, ran)
+            self._resident, self._ran_at = resident, now
+        self._seen_at = now
         return True
 
     def _follow(self, listed: list[tuple[int, int]], now: int) -> None:
-        known, self._threads, self._listed = self._threads, {}, listed
+        known, self._threads = self._threads, {}
         for key in listed:
             if key in known and not known[key][0].gone:
                 self._threads[key] = known.pop(key)
@@ -68,7 +73,7 @@ class ProcessReader:
             native = self._remote.native_id(key[1])
             # A child between `fork` and its clean-up, or between `vfork` and `exec`, lists its parent's threads.
             if (activity := ThreadActivity(self._pid, native)).gone:
-                self._listed = None
+                self._list_at = 0
             else:
                 self._threads[key] = activity, Thread(self.entry, key[1], native, main=native == self._pid)
         for _, thread in known.values():
