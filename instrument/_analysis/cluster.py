@@ -46,8 +46,7 @@ class Cluster(NamedTuple):
 
 
 def analyze(summary: Summary) -> Cluster | None:
-    table = summary.table
-    if not table.engine_tasks:
+    if not summary.engine_tasks or not (table := summary.table).engine_tasks:
         return None
     by_name: dict[str, list[int]] = defaultdict(list)
     peaks, functions = {}, []

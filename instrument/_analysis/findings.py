@@ -11,13 +11,25 @@ from instrument._analysis.cluster import Cluster
 from instrument._analysis.groups import Balance, By
 from instrument._analysis.summary import Summary
 from instrument._recording.run import Run
+from instrument._recording.window import WHOLE_RUN
+
+_MOST_ROWS = 150_000
 
 
 class Findings(NamedTuple):
     advice: Sequence[Advice] = ()
     cluster: Cluster | None = None
     balance: Balance | None = None
+    cluster_left_out: bool = False
 
 
-def find(summary: Summary, run: Run, by: By | None = None) -> Findings:
-    return Findings(advise(summary, run), cluster.analyze(summary), by and groups.balance(summary, by))
+def find(summary: Summary, run: Run, by: By | None = None, *, brief: bool = False) -> Findings:
+    """With `brief`, a large run's engine tasks are left out, since comparing them takes a row for each span."""
+    too_large = brief and by is None and summary.engine_tasks > 0 and summary.count - summary.dropped > _MOST_ROWS
+    return Findings(
+        # What part of a run used says nothing of what to request for it.
+        advise(summary, run) if summary.window == WHOLE_RUN else (),
+        None if too_large else cluster.analyze(summary),
+        by and groups.balance(summary, by),
+        too_large,
+    )

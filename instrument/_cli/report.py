@@ -43,7 +43,7 @@ def _read(run: Run, window: Window = WHOLE_RUN) -> Summary:
 def show(folder: str, stream: TextIO) -> None:
     """The plain report, as `instrument run` prints it."""
     summary = _read(run := Run(folder))
-    report.show(summary, Screen(stream), findings.find(summary, run))
+    report.show(summary, Screen(stream), findings.find(summary, run, brief=True))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -74,5 +74,7 @@ def main(args: argparse.Namespace) -> int:
     elif args.json:
         print(json.dumps(report_json.build(summary, findings.find(summary, run, args.by)), indent=1))
     elif args.by or not (args.html or args.graph):
-        report.show(summary, Screen(sys.stdout), findings.find(summary, run, args.by), full=args.full)
+        report.show(
+            summary, Screen(sys.stdout), findings.find(summary, run, args.by, brief=not args.full), full=args.full
+        )
     return 0

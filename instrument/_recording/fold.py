@@ -16,7 +16,7 @@ from instrument._recording.scan.scanner import Hints
 from instrument._recording.scan.walk import Walk
 
 # Of the cap: the room that a checkpoint should keep to, and the room beyond which folding stops.
-_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
+_SHARE, _MOST_SHARE = 1 / 16, 1 / 4
 _LARGEST = 4 << 20
 # Seconds by which a fold stays behind, so that the stacks, and the spans of other processes, have been written.
 LAG = 0.15
@@ -53,7 +53,7 @@ def _fold(run: Run, retention: Retention, lag: float) -> bool:
         # The shifts stay as they are from now on, since the times in the totals have them.
         saved = Checkpoint(start, until, level, dict.fromkeys(seen, 0) | shifts, journals, spans, sampled, stacks)
         data = checkpoint.encode(saved)
-        if len(data) <= min(_LARGEST, max(2 * layout.BLOCK, retention.cap * _SHARE)) or level == len(DETAILS) - 1:
+        if len(data) <= min(_LARGEST, max(4 * layout.BLOCK, retention.cap * _SHARE)) or level == len(DETAILS) - 1:
             break
         level += 1
         sampled = samples.thinner(sampled, DETAILS[level].sample_bins)

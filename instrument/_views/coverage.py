@@ -40,8 +40,11 @@ def _totals(summary: Summary) -> str:
     if summary.lost:
         return f"The samples are partial: {'; '.join(summary.lost)}. Peaks are lower bounds.{detail}"
     if summary.dropped and not summary.window.is_timed:
+        views = (
+            "timelines, --by and the figures by function and worker" if summary.engine_tasks else "timelines and --by"
+        )
         return (
             f"The totals cover the whole run.{detail} "
-            f"INSTRUMENT_MAX_SIZE removed the detail of {plural(summary.dropped, 'earlier span')}."
+            f"INSTRUMENT_MAX_SIZE removed {summary.dropped:,} earlier ones, which {views} leave out."
         )
     return ""

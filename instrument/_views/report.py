@@ -34,6 +34,10 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
     endings.show_handled(ended, screen)
     if findings.cluster is not None:
         cluster.show(findings.cluster, summary, screen, workers=findings.balance is None, full=full)
+    if findings.cluster_left_out:
+        screen.line(
+            f"--full compares the {summary.engine_tasks:,} tasks by function and worker; that takes a while.", "dim"
+        )
     if findings.balance is not None:
         cluster.show_balance(findings.balance, screen, tasks=findings.cluster is not None, full=full)
     if findings.advice:

@@ -150,6 +150,8 @@ def save(scanner: Scanner, detail: Detail) -> tuple[dict[str, Any], dict[str, An
     nodes = [scanner.root, *scanner.root.walk()]
     numbers = {node: number for number, node in enumerate(nodes)}
     frames = _frames(scanner, detail)
+    for frame in frames:
+        frame.settle(_KEPT_INTERVALS)
     stack_frames: dict[Any, int] = {}
     lightest = _lightest_stack(nodes, detail)
     ids = max(1, detail.parents // len(nodes))
@@ -184,7 +186,6 @@ def _frames(scanner: Scanner, detail: Detail) -> dict[Frame, int]:
 
 
 def _save_frame(frame: Frame, node: int, numbers: dict[Frame, int]) -> dict[str, Any]:
-    frame.settle(_KEPT_INTERVALS)
     intervals, interval = [], frame.latest
     while interval is not None:
         intervals.append((interval.start, interval.end))
@@ -401,6 +402,16 @@ def _restore_node(node: Node, values: dict[str, Any], scanner: Scanner) -> None:
             *levels.thinned, levels.latest = [(whole(start), int(real(memory))) for start, memory in points]
 
 
+def _renamed(node: Node, name: str | None) -> Node:
+    """For an open span that is yet to be renamed. Its folded children follow it, unless they are others' too."""
+    if name is None or node.parent is None:
+        return node
+    siblings = node.parent.children
+    if not node.count and name not in siblings:
+        siblings[name], node.name = siblings.pop(node.name), name
+    return node.parent.child(name)
+
+
 def _restore_frame(values: dict[str, Any], nodes: list[Node], frames: list[Frame], scanner: Scanner) -> Frame:
     cursor, (begin, *notes) = scanner.cursors[values["journal"]], _records_of_a_span(values["records"])
     frame = scanner.frame(cursor, begin, 0, _signed(values["offset"]))
@@ -408,7 +419,7 @@ def _restore_frame(values: dict[str, Any], nodes: list[Node], frames: list[Frame
     _check(frame.node is not scanner.root)
     for note in notes:
         scanner.note(frame, note)
-    frame.node = nodes[values["node"]]
+    frame.node = _renamed(nodes[values["node"]], scanner.given.names.get(frame.id))
     for start, stop in values["intervals"]:
         frame.cover(whole(start), whole(stop))
     end, floor, since, covered = values["numbers"]

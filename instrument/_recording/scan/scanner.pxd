@@ -48,7 +48,7 @@ cdef class Frame:
     cdef public bint failed, ended, counted, has_children, doubtful, detached
 
     cdef reset(self)
-    @cython.locals(later=Interval, found=Interval, new=Interval)
+    @cython.locals(later=Interval, found=Interval, new=Interval, before=cython.longlong)
     cpdef cover(self, long long start, long long end)
     @cython.locals(found=Interval, count=Py_ssize_t)
     cpdef settle(self, Py_ssize_t keep)
@@ -104,8 +104,6 @@ cdef class Scanner:
     cpdef note(self, Frame frame, bytes record)
     @cython.locals(parent=Frame, cursor=Cursor, start=cython.longlong, node=Node)
     cpdef end(self, Frame frame, long long end)
-    @cython.locals(before=cython.longlong)
-    cpdef cover(self, Frame parent, long long start, long long end)
     @cython.locals(node=Node, cursor=Cursor, peak=double, records=bytes, note=bytes)
     cdef _add_usage(self, Frame frame, bytes record)
     cdef _add_failure(self, Frame frame, Frame parent, long long end)

@@ -117,7 +117,7 @@ class Frame:
             end = self.end
         if end <= start:
             return
-        later, found = None, self.latest
+        later, found, before = None, self.latest, self.covered
         while found is not None and found.start > end:
             later, found = found, found.before
         while found is not None and found.end >= start:
@@ -133,6 +133,11 @@ class Frame:
             self.latest = new
         else:
             later.before = new
+        if self.counted:
+            self.node.self_ns -= self.covered - before
+        if self.intervals > _MOST_INTERVALS:
+            self.intervals = 0  # Settling covers too.
+            self.settle(_MOST_INTERVALS // 2)
 
     def settle(self, keep: int) -> None:
         """Forget all but the latest intervals. Only a child that is recorded long after the fact could need more."""
@@ -141,9 +146,9 @@ class Frame:
         found, count = self.latest, 1
         while found is not None and count < keep:
             found, count = found.before, count + 1
+        self.intervals = count
         if found is not None and found.before is not None:
-            self.floor, self.intervals = found.before.end, count
-            found.before = None
+            self.floor, found.before = found.before.end, None
 
     def cut(self, end: int) -> None:
         self.end, found = end, self.latest
@@ -406,7 +411,7 @@ class Scanner:
             return
         end = max(start, end)
         if parent is not None:
-            self.cover(parent, start, end)
+            parent.cover(start, end)
             if parent.cursor.clock != cursor.clock and self.crossing is not None:
                 self.crossing(parent, frame, end)
         node = frame.node
@@ -432,14 +437,6 @@ class Scanner:
         if self.rows >= 0:
             self._add_row(frame, end)
         frame.notes = None
-
-    def cover(self, parent: Frame, start: int, end: int) -> None:
-        before = parent.covered
-        parent.cover(start, end)
-        if parent.intervals > _MOST_INTERVALS:
-            parent.settle(_MOST_INTERVALS // 2)
-        if parent.counted:
-            parent.node.self_ns -= parent.covered - before
 
     def _add_usage(self, frame: Frame, record: bytes) -> None:
         node, cursor = frame.node, frame.cursor

@@ -71,7 +71,8 @@ class Source(Journal):
         """Give the cursor the next bytes. False at the journal's end."""
         if self._steps is None:
             self.scanner.busy[self.cursor] = None
-            self._steps = self.read(progress=self.progress)
+            self._done = self._done or self.finished is not None
+            self._steps = self.read(progress=self.progress) if self.segments else iter(())
         for _ in self._steps:
             return True
         self._finish()
@@ -117,11 +118,12 @@ class Source(Journal):
 
     def _finish(self) -> None:
         cursor = self.cursor
-        if not self.segments and self.finished:
+        if self.finished and not (self.segments and self.liveness.state == "dead"):
             self.liveness = self.finished[0]
             self.process.state = "exited" if self.facts.exited else self.liveness.state
         elif not self.segments:
-            self.incomplete = True
+            self.liveness, self.incomplete = Liveness("dead"), True
+            self.process.state = "exited" if self.facts.exited else "dead"
             self._discard(lambda frame: True)
         over = self.process.state in ("dead", "exited") and (self.liveness.certain or not self.may_go_on)
         if over or not self.may_go_on:
@@ -143,7 +145,7 @@ class Source(Journal):
             if died:
                 frame.end = min(frame.end, died)
             if frame.parent is not None and not frame.detached:
-                self.scanner.cover(frame.parent, frame.start, min(died or self.last_time, (1 << 63) - 1))
+                frame.parent.cover(frame.start, min(died or self.last_time, (1 << 63) - 1))
                 frame.parent.active -= 1
             frame.detached = True
 
