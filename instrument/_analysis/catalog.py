@@ -2,55 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from instrument._journal import layout, reader
-from instrument._recording import status
-from instrument._recording.journal import journals
+from instrument._recording import labels, status
+from instrument._recording.journal import Journal, journals
 
 RunStatus = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
 
 
 class Entry(NamedTuple):
     id: str
-    path: str
     name: str | None
-    """The program that started it."""
+    tags: dict[str, str]
     status: RunStatus
     start_time: float | None
     duration: float | None
     processes: int
-    size: int
 
 
 def describe(folder: str) -> Entry:
-    size = 0
-    for name in layout.names_in(folder):
-        with contextlib.suppress(OSError):
-            size += os.path.getsize(os.path.join(folder, name))
     try:
         programs = [journal.skim() for journal in journals(folder, layout.PROGRAM)]
     except reader.NewerFormat:
         programs = []
     if not programs:
-        return Entry(os.path.basename(folder), folder, None, "unreadable", None, None, 0, size)
-    outcome = status.judge(folder, programs)
-    first = min((journal.process for journal in programs), key=lambda process: process.start_time or 1 << 63)
-    start = first.start_time
-    end = time.time_ns() if outcome.status == "running" else max(map(status.last_seen, programs))
-    return Entry(
-        os.path.basename(folder),
-        folder,
-        first.name,
-        outcome.status,
-        start and start / 1e9,
-        start and max(0, end - start) / 1e9,
-        len(programs),
-        size,
-    )
+        return Entry(os.path.basename(folder), None, {}, "unreadable", None, None, 0)
+    found, named = status.judge(folder, programs).status, labels.of(journal.process for journal in programs)
+    return Entry(os.path.basename(folder), *named, found, *extent(programs, found), len(programs))
+
+
+def extent(programs: Sequence[Journal], found: RunStatus) -> tuple[float | None, float | None]:
+    """When the run's first process started, and the seconds from then to its end."""
+    start = min(filter(None, (journal.process.start_time for journal in programs)), default=None)
+    end = time.time_ns() if found == "running" else max(map(status.last_seen, programs), default=0)
+    return start and start / 1e9, start and max(0, end - start) / 1e9
 
 
 def is_running(folder: str) -> bool:

@@ -79,6 +79,8 @@ class Curves:
     allocations: list[Allocation]
     """The one with the highest peak first."""
     devices: list[GpuCurves]
+    cpu_times: dict[str, float] = field(default_factory=dict)
+    """By a process's id, the CPU of it and its descendants at their last sample."""
 
 
 class _Gauge:
@@ -162,7 +164,8 @@ def trace(summary: Summary, run: Run) -> Curves:
         spans = (throttled.get(process.id, (0.0, 0.0)) for process in allocation.processes)
         allocation.throttled = max(high - low for low, high in spans)
     allocations.sort(key=lambda allocation: -(allocation.peak or 0))
-    return Curves(step, allocations, sorted((device for device, _ in devices.values()), key=lambda d: d.name))
+    cpu_times = {name: (last.cpu_user or 0) + (last.cpu_system or 0) for name, last in previous.items()}
+    return Curves(step, allocations, sorted((gpu for gpu, _ in devices.values()), key=lambda gpu: gpu.name), cpu_times)
 
 
 def _number(reading: Reading, key: str) -> float | None:

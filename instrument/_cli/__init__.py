@@ -17,6 +17,7 @@ from instrument._units import printable
 COMMANDS = {
     "run": "monitor a script, a module or any command, and report on it",
     "report": "show where a run's time and resources went",
+    "spans": "list single calls: the slowest, the failed, or all as Parquet",
     "timeline": "write a run as Chrome trace JSON, for Perfetto",
     "top": "show what a live run is doing now",
     "diff": "compare two runs",

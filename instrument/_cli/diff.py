@@ -15,12 +15,13 @@ from instrument import _settings
 from instrument._analysis import diff, gate
 from instrument._analysis.diff import FIELDS, METRICS, SIZES, USUAL_METRICS, Limit, Measure
 from instrument._analysis.gate import Side
+from instrument._analysis.history.compare import baseline
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
 from instrument._recording import status
 from instrument._recording.run import Run
-from instrument._units import printable
+from instrument._units import plural, printable
 from instrument._views import diff as view
 from instrument._views import report_json
 from instrument._views.screen import Screen, progress_bar
@@ -58,8 +59,14 @@ def _least_change(text: str) -> dict[Measure, float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="A", help="a run's id or folder, or a saved `report --json`")
+    parser.add_argument("before", metavar="A", nargs="?", help="a run's id or folder, or a saved `report --json`")
     parser.add_argument("after", metavar="B", nargs="?", help="the same (default: the latest run)")
+    parser.add_argument(
+        "--last",
+        type=_arguments.checked(_arguments.count),
+        metavar="N",
+        help="compare the latest run, or A, with the median of the N finished runs of its name before it",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--fail-over",
@@ -108,10 +115,25 @@ def _read(source: str | None) -> Side:
     return gate.side_of(summary.id, report_json.build(summary))
 
 
-def main(args: argparse.Namespace) -> int:
-    sides = before, after = _read(args.before), _read(args.after)
+def _sides(args: argparse.Namespace) -> tuple[Side, Side]:
+    if args.last is not None:
+        if args.after is not None:
+            raise InstrumentError("--last finds the earlier runs itself. Name at most one run")
+        after = _read(folder := _arguments.run_folder(args.before))
+        before, count = baseline(folder, args.last)
+        if count < args.last:
+            print(f"instrument: only {plural(count, 'earlier run')} of that name finished", file=sys.stderr)
+        return before, after
+    if args.before is None:
+        raise InstrumentError("name a run or a saved report to compare with, or use: instrument diff --last 5")
+    before, after = _read(args.before), _read(args.after)
     if before.name == after.name and args.after is None:
         print(f"instrument: {printable(after.name)} is the latest run, so it is compared with itself", file=sys.stderr)
+    return before, after
+
+
+def main(args: argparse.Namespace) -> int:
+    sides = before, after = _sides(args)
     rows, limit = diff.compare(before.spans, after.spans), None
     if args.fail_over is not None:
         least = {metric: amount for given in (_NOISE, *args.min_change) for metric, amount in given.items()}

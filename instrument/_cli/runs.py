@@ -6,46 +6,82 @@ import argparse
 import json
 import sys
 import time
+from typing import Any
 
 from rich.text import Text
 
 from instrument import _settings
 from instrument import _units as units
-from instrument._analysis import catalog
-from instrument._journal import layout, retention
+from instrument._analysis.history import store
+from instrument._analysis.history.store import Stored
+from instrument._cli import _arguments
+from instrument._journal import retention
 from instrument._units import plural, printable
-from instrument._views.screen import Screen, shorten
+from instrument._views.screen import Cell, Screen, progress_bar, shorten
 
 _STYLES = {"running": "green", "failed": "red", "killed": "red"}
+_FIELDS = ("name", "tags", "status", "start_time", "duration", "processes", "peak_memory", "cpu_time", "partial")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", type=_arguments.checked(_settings.parse_name), help="only the runs with this name")
+    _arguments.add_tags(parser, "only the runs with this tag; may be repeated")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(args: argparse.Namespace) -> int:
-    root = _settings.current().root
-    entries, dropped = [catalog.describe(folder) for folder in layout.runs(root)], retention.dropped_runs(root)
+    root, runs = _settings.current().root, []
+    with progress_bar("Reading") as progress:
+        for count, each in enumerate(store.newest_first(root, args.name)):
+            progress(count, None)
+            if each.digest.tags.items() >= set(args.tag):
+                runs.append(each)
+    runs.reverse()
+    dropped = retention.dropped_runs(root)
     if args.json:
-        print(json.dumps({"version": 1, "dropped": dropped, "runs": [entry._asdict() for entry in entries]}, indent=1))
+        print(json.dumps({"version": 1, "dropped": dropped, "runs": list(map(_as_json, runs))}, indent=1))
         return 0
     screen = Screen(sys.stdout)
-    if entries:
-        room = max(8, screen.width - 44 - max(len(entry.id) for entry in entries))
-        rows: list[list[str | Text]] = [
-            [
-                printable(entry.id),
-                shorten(printable(entry.name or units.UNKNOWN), room),
-                Text(entry.status, _STYLES.get(entry.status, "")),
-                time.strftime("%m-%d %H:%M", time.localtime(entry.start_time)) if entry.start_time else units.UNKNOWN,
-                units.duration(entry.duration),
-                units.size(entry.size),
-            ]
-            for entry in entries
-        ]
-        screen.table(["run", "program", "status", "started", "took", "size"], rows, left=4, shrink=False)
+    if runs:
+        _show(runs, screen)
+    elif args.name or args.tag:
+        screen.paragraph(
+            f"No run in {printable(root)} has that name and those tags. See them all with: instrument runs"
+        )
     else:
         screen.paragraph(f"No runs in {printable(root)}. Make one with: instrument run your_script.py")
     if dropped:
-        screen.line(f"{plural(dropped, 'older run')} dropped to keep under INSTRUMENT_MAX_SIZE.", "dim")
+        left = " Only the summary is left of those marked *." * any(each.size is None for each in runs)
+        screen.paragraph(f"{plural(dropped, 'older run')} dropped to keep under INSTRUMENT_MAX_SIZE.{left}", "dim")
     return 0
+
+
+def _as_json(run: Stored) -> dict[str, Any]:
+    figures = {name: getattr(run.digest, name) for name in _FIELDS}
+    return {"id": run.digest.id, "path": run.folder, **figures, "size": run.size or 0, "removed": run.size is None}
+
+
+def _show(runs: list[Stored], screen: Screen) -> None:
+    room = screen.width - 44 - max(len(each.digest.id) for each in runs)
+    # An id that we made holds the time already.
+    started = room >= 24 or not all(each.digest.id[:8].isdecimal() for each in runs)
+    rows: list[list[Cell]] = []
+    notes = []
+    for run, _, size in runs:
+        at_least = "≥" * (run.partial and run.peak_memory is not None)
+        when = time.strftime("%m-%d %H:%M", time.localtime(run.start_time)) if run.start_time else units.UNKNOWN
+        rows.append(
+            [
+                printable(run.id) + " *" * (size is None),
+                shorten(printable(run.name or units.UNKNOWN), max(12, room - 11 * started)),
+                Text(run.status, _STYLES.get(run.status, "")),
+                *[when] * started,
+                units.duration(run.duration),
+                units.duration(run.cpu_time),
+                at_least + units.size(run.peak_memory),
+            ]
+        )
+        tags = printable(", ".join(f"{key}={value}" for key, value in run.tags.items()))
+        notes.append(Text("  " + shorten(tags, screen.width - 2), "dim") if tags else None)
+    headings = ["run", "name", "status", *["started"] * started, "took", "CPU", "peak memory"]
+    screen.table(headings, rows, left=3 + started, shrink=False, below=notes)

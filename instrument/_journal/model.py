@@ -34,6 +34,8 @@ class Facts:
     ancestors: list[object] | None = None
     run_name: str | None = None
     tags: str | None = None
+    cpu_time: float | None = None
+    """At its exit, with the children that it waited for."""
     python: str | None = None
     service: str | None = None
     resource: str | None = None

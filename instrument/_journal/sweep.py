@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from instrument._journal import format, layout, liveness, reader
+from instrument._journal import format, layout, liveness, reader, summaries
 from instrument._journal.layout import BLOCK, whole_blocks
 from instrument._journal.model import State
 from instrument._kernel.locks import locked
@@ -20,7 +20,7 @@ _OF_A_JOURNAL = re.compile(
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
     r"|exit\.\w+\.json|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
-    r"|(totals\.fold|folded\.json)(\.[0-9a-f]+\.tmp)?|fold\.lock"
+    r"|(totals\.fold|folded\.json|summary\.json)(\.[0-9a-f]+\.tmp)?|fold\.lock"
 )
 # A run with no journal may be just starting.
 _STARTING = 60
@@ -97,14 +97,14 @@ class _Run:
 
 class Sweep:
     def __init__(self, root: str, own: str) -> None:
-        self._own = own
+        self._root, self._own = root, own
         # What a link leads to is kept elsewhere on purpose, and a newer release's runs are its own business.
         self._runs = [
             _Run(folder)
             for folder in layout.runs(root)
             if not os.path.islink(folder) and layout.version_of(folder) == format.VERSION
         ]
-        self.used = 3 * BLOCK + sum(run.size for run in self._runs)
+        self.used = 3 * BLOCK + summaries.kept_size(root) + sum(run.size for run in self._runs)
         self.dropped_runs = self.writers = 0
 
     def free(self, high: int, low: int) -> None:
@@ -119,20 +119,21 @@ class Sweep:
         overs: list[set[State]] = [{"dead"}, {"dead", "unknown"}]
         for over in overs:
             if self.used > high:
-                self._remove_runs(over, low)
+                self._remove_runs(over, low, high)
                 self._remove_segments(over, low)
 
-    def _remove_runs(self, over: set[State], goal: int) -> None:
+    def _remove_runs(self, over: set[State], goal: int, cap: int) -> None:
         finished = [
             run
             for run in self._runs
             if run.folder != self._own and run.states() <= over
             if run.states() or time.time() - run.written > _STARTING
         ]
-        gone = set()
+        gone, kept = set(), []
         for run in sorted(finished, key=lambda run: not run.is_exported()):
             if self.used <= goal:
                 break
+            kept.append(summaries.take(run.folder))
             # The marker goes last, so that a sweep that is killed leaves a run for the next one.
             for name in sorted(run.sizes, key=lambda name: name == layout.MARKER):
                 self._remove(run, name)
@@ -144,6 +145,10 @@ class Sweep:
             self.dropped_runs += 1
             gone.add(run)
         self._runs = [run for run in self._runs if run not in gone]
+        if any(kept):
+            self.used -= summaries.kept_size(self._root)
+            summaries.keep(self._root, list(filter(None, kept)), cap)
+            self.used += summaries.kept_size(self._root)
 
     def _remove_segments(self, over: set[State], goal: int) -> None:
         order = []

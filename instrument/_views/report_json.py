@@ -9,6 +9,7 @@ from instrument._analysis.cluster import Cluster
 from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
+from instrument._recording import labels
 from instrument._recording.table import Table
 from instrument._views import endings, functions
 
@@ -23,6 +24,7 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
         "version": VERSION,
         "run": {
             "id": summary.id,
+            **labels.of(summary.processes)._asdict(),
             "status": ended.status,
             "partial": bool(ended.partial),
             "partial_causes": list(ended.partial),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from instrument._analysis import verdict
 from instrument._analysis.advice import cores, dask, gpu, loading, memory, request, threads
+from instrument._analysis.advice.request import Need
 from instrument._analysis.advice.wording import Advice
 from instrument._analysis.curves import Curves, trace
 from instrument._analysis.summary import Summary
@@ -12,15 +15,17 @@ from instrument._recording.run import Run
 __all__ = ["Advice", "advise"]
 
 
-def advise(summary: Summary, run: Run, curves: Curves | None = None) -> list[Advice]:
-    """Pass `curves` if you have them, to spare a reading of the samples."""
+def advise(
+    summary: Summary, run: Run, curves: Curves | None = None, cover: Callable[[Need], Need] = lambda own: own
+) -> list[Advice]:
+    """Pass `curves` if you have them, to spare a reading of the samples. `cover` may raise the request."""
     curves, ending = curves or trace(summary, run), verdict.of(summary)
     leaks = list(memory.memory_growth(summary))
     return [
         # Growth comes first, since no request is enough for a leak.
         *(memory.still_growing(curves, ending) if ending.status != "finished" or not leaks else ()),
         *dask.worker_ran_out(summary, ending),
-        *request.request(request.need(summary, curves, ending)),
+        *request.request(cover(request.need(summary, curves, ending))),
         *request.task_request(summary, curves, ending),
         *dask.spilling(summary),
         *memory.near_limit(curves, ending),

@@ -104,12 +104,14 @@ def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
 def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     from instrument._capture.session import labels
     from instrument._control import board
-    from instrument._kernel import process
+    from instrument._kernel import calls, process
 
     recorder.start_again_if_deleted()
     labels.record(recorder, _settings.current())  # They may have been configured after the last span.
     mark = process.status(os.getpid()).peak if process.proc_is_ours() else None
     peak = max(recorder.edges.process_peak, mark - recorder.writer.mapped if mark else 0)
+    used = [calls.reaped_usage(), *[calls.process_usage()] * (not session.is_wrapper)]
+    recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
     recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)

@@ -1,0 +1,1 @@
+"""Runs with one name are each other's history. It is read from their summaries, and not from their journals."""
