@@ -9,7 +9,9 @@ from instrument._analysis import deaths, failures
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
+from instrument._kernel import process
 from instrument._recording import status
+from instrument._recording.journal import Journal
 from instrument._recording.status import Status
 
 _UNFINISHED = {"running": "the run has not ended", "unknown": "it is not known whether the run has ended"}
@@ -25,14 +27,19 @@ class Verdict(NamedTuple):
     """Why the status is `unknown`."""
 
 
+def _is_here(journal: Journal) -> bool:
+    """On its own host, reading a run copies what a dead sampler left."""
+    return journal.facts.pid_space == process.pid_space()
+
+
 def of(summary: Summary) -> Verdict:
     outcome = status.judge(summary.folder, summary.journals)
     partial = [*summary.lost, *filter(None, [_UNFINISHED.get(outcome.status)])]
     if summary.problems and not summary.lost:
         partial.append("part of the recording could not be read")
-    unseen = (journal.liveness for journal in outcome.lost if not journal.liveness.witnessed)
+    unseen = (journal.liveness for journal in outcome.lost if not (journal.liveness.witnessed or _is_here(journal)))
     if any((beat.due or 0) > 1 for end in unseen for beat in end.vitals.beats[-1:]):
-        partial.append("its last seconds had not been copied to this folder when it died")
+        partial.append("its last seconds may not have been copied to this folder")
     doubts = (main.journal.liveness.evidence for main in outcome.mains if main.status == "unknown" and main.journal)
     doubt = next(filter(None, doubts), "the end of its recording is missing") if outcome.status == "unknown" else ""
     found = deaths.find(summary, outcome), failures.find(summary, outcome)
