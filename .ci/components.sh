@@ -4,14 +4,14 @@
 #     .ci/components.sh [--bench]
 #
 # Everything lands under $INSTRUMENT_TEST_COMPONENTS, apart from the Debian packages that install_system
-# names. Packages come from wherever this machine's pip, uv, apt and micromamba already get theirs.
+# names. Packages come from wherever this machine's pip, uv, npm, apt and micromamba already get theirs.
 # A component is skipped when it was installed by the recipe that it has now.
 set -euo pipefail
 
 root=$(realpath -m "${INSTRUMENT_TEST_COMPONENTS:-$HOME/.cache/instrument-components}")
 checkout=$(realpath "$(dirname "$0")/..")
 uv=$root/uv/bin/uv
-conda=(python_oldest python_newest python_free_threaded python_windows)
+conda=(python_oldest python_312 python_newest python_314 python_free_threaded python_windows)
 
 case "$*" in
     "") ;;
@@ -77,6 +77,21 @@ install_prometheus() {
     unpack_debs prometheus prometheus
 }
 
+# Go's own, without the rest of Go.
+install_pprof() {
+    local go
+    go=$(private_apt --simulate install --reinstall --no-install-recommends golang-go | grep -om1 'golang-1[.0-9]*-go')
+    unpack_debs pprof "$go"
+    mv "$(find "$root/pprof/usr" -type f -name pprof -path '*/tool/*')" "$root/pprof"
+    rm -rf "$root/pprof/usr"
+}
+
+install_speedscope() {
+    mkdir -p "$root/speedscope"
+    cd "$root/speedscope"
+    tar --extract --strip-components 3 --file "$(npm pack --silent speedscope@1.22.2)" package/dist/release/file-format-schema.json
+}
+
 # A kernel, and an initramfs with busybox and the modules that tests/components/guest.py needs.
 install_guest() {
     local image version module folder=$root/guest/unpacked
@@ -113,6 +128,8 @@ install_wine_prefix() {
 }
 
 install_python_oldest() { conda_create python/3.10 python=3.10; }
+install_python_312() { conda_create python/3.12 python=3.12; }
+install_python_314() { conda_create python/3.14 python-gil=3.14; }
 install_python_newest() { conda_create python/3.13 python=3.13; }
 install_python_free_threaded() { conda_create python/free-threaded python-freethreading=3.14; }
 install_python_windows() { conda_create windows/python python=3.11 --platform win-64; } # Wine 8 lacks a call for 3.12.
@@ -212,15 +229,15 @@ wait_for_started() {
 from_pypi() {
     local started=()
     ensure uv
-    ensure_together phoenix rotel perfetto nvml instrumentations windows_packages
+    ensure_together phoenix rotel perfetto nvml instrumentations windows_packages speedscope
 }
 
 from_debian() {
     local started=()
-    if installed nsight && installed prometheus && installed system && installed guest && installed wine_prefix; then return; fi
+    if installed nsight && installed prometheus && installed pprof && installed system && installed guest && installed wine_prefix; then return; fi
     run apt_lists
     ensure_together nsight prometheus system
-    ensure guest wine_prefix
+    ensure guest wine_prefix pprof
     rm -rf "$root/apt"
 }
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "report": "show where a run's time and resources went",
     "spans": "list single calls: the slowest, the failed, or all as Parquet",
     "timeline": "write a run as Chrome trace JSON, for Perfetto",
+    "stacks": "write a run's stacks for speedscope or pprof",
     "top": "show what a live run is doing now",
     "diff": "compare two runs",
     "runs": "list the recorded runs",

@@ -1,0 +1,64 @@
+"""What the tests of stacks share."""
+
+import json
+import sysconfig
+import textwrap
+
+import pytest
+
+from instrument._capture.core import hot
+from instrument._kernel import interpreter
+from tests.missing import missing
+
+
+def need_reader():
+    if reason := interpreter.why_no_reader():
+        plain = hot.__file__.endswith(".py") and not sysconfig.get_config_var("Py_GIL_DISABLED")
+        (pytest.skip if plain else missing)(reason)
+
+
+# For scripts that never import us. `seen` returns once the recording holds a sample of that function.
+UNEDITED = """\
+import glob, os, signal, sys, time, zlib
+
+def spin(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+def seen(name):
+    for path in glob.glob(".instrument/*/s-*.seg"):
+        with open(path, "rb") as file:
+            data, at, stream = file.read(), 68, None
+        while size := int.from_bytes(data[at + 2 : at + 6], "little"):
+            if data[at] == 0xF5 and zlib.crc32(data[at : at + size]) == 0x2144DF1C:
+                stream = zlib.decompressobj(-15) if data[at + 1] else stream
+                if f'["{name}",'.encode() in stream.decompress(data[at + 22 : at + size - 4]):
+                    return True
+            at += size
+    return False
+
+def until_seen(name=None, timeout=90):
+    name, end = name or sys._getframe(1).f_code.co_name, time.monotonic() + timeout
+    while not seen(name):
+        assert time.monotonic() < end, f"{name} was never sampled"
+        time.sleep(0.05)
+
+"""
+
+
+def unedited(job, code, name="job.py"):
+    return job.script(UNEDITED + textwrap.dedent(code), name, prelude=False)
+
+
+def line_of(script, text):
+    (number,) = (number for number, line in enumerate(script.read_text().splitlines(), 1) if text in line)
+    return number
+
+
+def report(job, *arguments):
+    return json.loads(job.cli("report", "--json", *arguments).stdout)
+
+
+def by_name(functions):
+    return {function["name"]: function for function in reversed(functions)}
