@@ -80,8 +80,10 @@ install_prometheus() {
 # Go's own, without the rest of Go.
 install_pprof() {
     local go
-    go=$(private_apt --simulate install --reinstall --no-install-recommends golang-go | grep -om1 'golang-1[.0-9]*-go')
-    unpack_debs pprof "$go"
+    mkdir -p "$root/pprof"
+    (cd "$root/pprof" && private_apt download golang-go)
+    go=$(dpkg-deb --field "$root"/pprof/golang-go_*.deb Depends)
+    unpack_debs pprof "${go%%[ ,]*}"
     mv "$(find "$root/pprof/usr" -type f -name pprof -path '*/tool/*')" "$root/pprof"
     rm -rf "$root/pprof/usr"
 }
