@@ -20,19 +20,23 @@ _CAUSES = {"killed": "died", "oom_killed": "ran out of memory", "limit_exceeded"
 _MAXIMA = ("memory", "peak_memory", "children", "threads")
 
 
-def spans(programs: list[Journal], shifts: Shifts | None = None) -> Iterator[Span]:
+def spans(
+    programs: list[Journal], shifts: Shifts | None = None, samples: dict[str, list[Sample]] | None = None
+) -> Iterator[Span]:
     """The open spans of journals that have been read, innermost first, each with its fate and last known usage."""
     if programs := [journal for journal in programs if journal.open]:
-        samples = _key_samples(programs, shifts)
+        if samples is None:
+            samples = key_samples(programs[0].folder, shifts, {journal.name for journal in programs})
         for journal in programs:
-            yield from _close(journal, samples[journal.name])
+            yield from _close(journal, samples.get(journal.name, ()))
 
 
-def _key_samples(programs: list[Journal], shifts: Shifts | None) -> dict[str, list[Sample]]:
+def key_samples(folder: str, shifts: Shifts | None, only: Container[str] | None = None) -> dict[str, list[Sample]]:
     """For each journal, the few samples that its open spans need: the last, and each that holds a maximum."""
-    kept: dict[str, dict[str, list[Sample]]] = {journal.name: {} for journal in programs}
-    for sample in sampled.read(programs[0].folder, shifts):
-        if isinstance(sample, Sample) and (stacks := kept.get(sample.process_id)) is not None:
+    kept: dict[str, dict[str, list[Sample]]] = {}
+    for sample in sampled.read(folder, shifts):
+        if isinstance(sample, Sample) and (only is None or sample.process_id in only):
+            stacks = kept.setdefault(sample.process_id, {})
             for name in (*_MAXIMA, "time"):
                 stack, value = stacks.setdefault(name, []), getattr(sample, name) or 0
                 while stack and stack[-1].time <= sample.time and (getattr(stack[-1], name) or 0) <= value:

@@ -13,10 +13,10 @@ from typing import Any
 from instrument._export.metrics import points
 from instrument._export.metrics.data import Datum, Histogram, is_delta
 from instrument._export.metrics.points import Metric, PointAttributes
+from instrument._export.otlp import aftermath
 from instrument._journal import format, layout
 from instrument._journal.model import Sample, Span, edges_of, notes_of
 from instrument._journal.reader import Position
-from instrument._recording import unended
 from instrument._recording.journal import Journal
 
 MAX_NAMES, _MAX_NAME = 200, 200
@@ -97,7 +97,7 @@ class Tasks:
                 self._names[self._label(span.name)].add(span)
         if journal.process.state == "dead" and not self._kills_counted:
             self._kills_counted = True
-            for span in unended.spans([journal]):
+            for span in aftermath.spans(journal):
                 if span.killed and span.usage is not None:
                     self._names[self._label(span.name)].add(span)
         return edges_of(last)[1] if last else None

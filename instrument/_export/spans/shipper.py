@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from instrument._export.otlp import cursor, resource
+from instrument._export.otlp import aftermath, cursor, resource
 from instrument._export.otlp.cursor import AFTER_THE_END, Scope
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.spans import stacks
@@ -16,7 +16,6 @@ from instrument._journal.attributes import Value
 from instrument._journal.model import Span, flags_of
 from instrument._journal.reader import Position
 from instrument._kernel.locks import locked
-from instrument._recording import unended
 from instrument._recording.journal import Journal
 from instrument._settings import variable
 
@@ -75,7 +74,7 @@ class Shipper:
             if type(item) is Span and flags_of(item) & mask == sampled:
                 yield journal.position, item
         if journal.process.state in ("dead", "exited"):
-            for index, span in enumerate(unended.spans([journal]), 1):
+            for index, span in enumerate(aftermath.spans(journal), 1):
                 if flags_of(span) & sampled:
                     yield (AFTER_THE_END, index), span
             self._over = True
