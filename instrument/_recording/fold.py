@@ -18,13 +18,12 @@ from instrument._recording.scan.walk import Walk
 # Of the cap: the room that a checkpoint should keep to, and the room beyond which folding stops.
 _SHARE, _MOST_SHARE = 1 / 16, 1 / 4
 _LARGEST = 4 << 20
-# Seconds by which a fold stays behind, so that the stacks, and the spans of other processes, have been written.
-LAG = 0.15
+# Seconds. Hosts may reach the folder through a spool, and their clocks differ a little.
 _LAG_ACROSS_HOSTS = 5.0
 
 
-def fold(folder: str, retention: Retention, lag: float = LAG) -> bool:
-    """False if the totals have outgrown their room, as when each span has a name of its own."""
+def fold(folder: str, retention: Retention, lag: float = 0.0) -> bool:
+    """Fold all but the last `lag` seconds. False if the totals outgrew their room, as when no two names are alike."""
     with locked(os.path.join(folder, layout.FOLD_LOCK), wait=False) as held:
         if not held:
             return True  # The sampler of another host is at it.

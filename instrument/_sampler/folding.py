@@ -23,7 +23,8 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.01, 1.0
 # Listing the folder may take this share of the time.
 _LOOKING = 1 / 200
 _RESTART_AFTER = 5.0
-_LAG_FOR_SPOOL = 3.0
+# Seconds by which a fold stays behind: for the stacks, which are written late, and for the copy of a spool.
+_SHORTEST_LAG, _LAG, _LAG_FOR_SPOOL = 0.01, 0.15, 3.0
 
 
 def _segments(folder: str) -> set[str]:
@@ -56,8 +57,7 @@ class Folding:
         if self._child and os.waitpid(self._child, os.WNOHANG)[0]:
             self._child, self._look_at = 0, now + _RESTART_AFTER
         elif not self._child and self._folder and self._is_needed(len(members), now):
-            lag = _LAG_FOR_SPOOL * self._spooled
-            self._child = self._fork(functools.partial(_keep_folding, self._folder, self._max_size, lag))
+            self._child = self._fork(functools.partial(_keep_folding, self._folder, self._max_size, self._spooled))
 
     def _read_settings(self, name: str) -> None:
         """A program may set the cap after its first span."""
@@ -89,21 +89,23 @@ class Folding:
             self._child = 0
 
 
-def _keep_folding(folder: str, max_size: int, lag: float, wanted: Wanted) -> None:
+def _keep_folding(folder: str, max_size: int, spooled: bool, wanted: Wanted) -> None:
     from instrument._recording import fold
 
     room = Retention(os.path.dirname(folder), max_size)
     step = min(room.cap * _STEP, _LARGEST_STEP)
     known: set[str] = set()
-    grown, fits = step, True
+    grown, fits, folded_at = step, True, time.monotonic()
     while wanted():
         cpu = time.process_time()
         found = _segments(folder)
         grown, known = grown + _size(folder, found - known), found
         nap = max(_SHORTEST_NAP, step / _FASTEST_WRITER, (time.process_time() - cpu) / _LOOKING)
         if fits and grown >= step:
+            # The lag must not hold back more than a step, however fast the run grows.
+            lag = min(_LAG, max(_SHORTEST_LAG, (time.monotonic() - folded_at) * step / grown))
+            grown, folded_at = 0, time.monotonic()
             with tolerated():  # A full disk, or a run that was deleted.
-                fits = fold.fold(folder, room, max(lag, fold.LAG))
-            grown = 0
+                fits = fold.fold(folder, room, _LAG_FOR_SPOOL if spooled else lag)
         else:
             time.sleep(min(nap, _LONGEST_NAP) if fits else _LONGEST_NAP)

@@ -81,7 +81,10 @@ def _causes(walk: Walk) -> list[str]:
         causes.append("the disk was full")
     if any(source.problems for source in walk.sources):
         causes.append("part of the recording is damaged")
-    if not causes or any(not source.segments or source.segments[0] > 1 for source in walk.sources):
+    spoiled = [source.name for source in walk.sources if source.dropped]
+    if any(os.path.exists(os.path.join(walk.folder, f"{name}.copy")) for name in spoiled):
+        causes.append("INSTRUMENT_MAX_SIZE removed spans of another host, whose folded totals are not gathered")
+    elif not causes or any(not source.segments or source.segments[0] > 1 for source in walk.sources):
         sampled = walk.saved or any(name.startswith(layout.SAMPLER) for name in walk.segments)
         how = (
             "before the sampler could fold them into totals" if sampled else "with no sampler to fold them into totals"

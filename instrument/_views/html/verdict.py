@@ -32,12 +32,11 @@ def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Color
 
 
 def _heading(summary: Summary, status: str) -> str:
-    table = summary.table
     first = min(summary.processes, key=lambda process: process.start_time or 0, default=None)
     facts = [f"Run {clip(summary.id)}"]
     if (start := summary.start_time) is not None:
         facts.append(time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start / 1e9)))
-    facts += [plural(len(table), "span"), plural(len(summary.processes), "process")]
+    facts += [plural(summary.count, "span"), plural(len(summary.processes), "process")]
     if (hosts := len(set(host_names(summary.processes).values()))) > 1:
         facts.append(plural(hosts, "host"))
     badges = [("bad", status)] * (status in ("killed", "failed"))
@@ -45,7 +44,7 @@ def _heading(summary: Summary, status: str) -> str:
         badges.append(("bad", f"{plural(failed, 'span')} failed"))
     if status == "running":
         badges.append(("open", "still running"))
-    elif unended := sum(not span.killed for span in table.unended.values()):
+    elif unended := sum(not span.killed for span in summary.unended):
         badges.append(("open", f"{plural(unended, 'span')} open"))
     return (
         f"<header><h1>{text((first and first.name) or summary.id)}</h1>"

@@ -1,0 +1,105 @@
+"""`report` on large recordings: whole commands, start-up included, against DuckDB on the same spans as Parquet.
+
+`python benchmarks/reading.py 0.1` runs it at a tenth of the size.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+
+from harness import clean_environment, print_table
+from views import JOB
+
+TASKS = """
+import sys
+from instrument import monitored
+
+with monitored("job"):
+    for _ in range(int(sys.argv[1])):
+        with monitored("task"): pass
+"""
+DUCKDB = """
+import duckdb, json
+print(json.dumps(duckdb.sql('''
+    select path, count(*), sum(duration), min(duration), quantile_disc(duration, [0.5, 0.95, 0.99]), max(duration),
+        stddev(duration)
+    from 'spans.parquet' group by path
+''').fetchall()))
+"""
+# Another process, since a child's peak memory starts from its parent's.
+PERCENTILES = """
+import json, math, numpy
+from instrument._journal import layout
+from instrument._recording import calls
+from instrument._recording.run import Run
+
+times = {}
+for batch in calls.batches(Run(layout.find_run("runs", None))):
+    durations = numpy.array(batch.ends) - numpy.array(batch.starts)
+    nodes = numpy.array(list(map(id, batch.nodes)))
+    for node in set(batch.nodes):
+        times.setdefault("/".join(node.path), []).append(durations[nodes == id(node)])
+exact = lambda parts: numpy.quantile(numpy.concatenate(parts), [0.5, 0.95, 0.99], method="inverted_cdf") / 1e9
+print(json.dumps({path: list(exact(parts)) for path, parts in times.items()}))
+"""
+REPORT = ["-m", "instrument", "report"]
+MiB = 1 << 20
+
+
+def run(folder, *arguments):
+    """CPU seconds, peak bytes and the output of one Python command."""
+    environment = clean_environment(folder, INSTRUMENT_MAX_SIZE="100G")
+    with tempfile.TemporaryFile() as output:
+        command = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, env=environment, stdout=output)
+        _, status, used = os.wait4(command.pid, 0)
+        assert status == 0, arguments
+        output.seek(0)
+        return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024, output.read()
+
+
+def best(folder, *arguments, tries=3):
+    return min(run(folder, *arguments) for _ in range(tries))
+
+
+def worst_percentile(folder):
+    """The largest relative error of a median, p95 or p99."""
+    exact = json.loads(run(folder, "-c", PERCENTILES)[2])
+    rows = json.loads(run(folder, *REPORT, "--json")[2])["spans"]
+    return max(
+        abs(row["spread"]["time"][name] / true - 1)
+        for row in rows
+        for name, true in zip(("median", "p95", "p99"), exact["/".join(row["path"])], strict=True)
+    )
+
+
+def against_duckdb(folder, count):
+    run(folder, "-m", "instrument", "spans", "-o", "spans.parquet")
+    ours, _, report = best(folder, *REPORT, "--json", tries=5)
+    theirs, _, groups = best(folder, "-c", DUCKDB, tries=5)
+    counts = {"/".join(row["path"]): row["count"] for row in json.loads(report)["spans"]}
+    assert counts == {path: calls for path, calls, *_ in json.loads(groups)}
+    row = [f"`report --json`, {count:,} spans", f"{ours:.2f} s", f"{theirs:.2f} s", f"{ours / theirs:.1f}", "≤ 3"]
+    print_table(["what", "CPU", "DuckDB", "ratio", "target"], [row])
+
+
+def main(scale=1.0):
+    rows = []
+    for kind, job, counts in (("spans", JOB, (1e6, 1e7)), ("tasks", TASKS, (1e5, 1e6))):
+        for count in (math.ceil(count * scale) for count in counts):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                run(folder, "-c", job, count)
+                if not rows:
+                    against_duckdb(folder, count)
+                seconds, peak, _ = best(folder, *REPORT, tries=2)
+                figures = f"{seconds:.2f} s", f"{seconds / count * 1e6:.2f} µs", f"{peak / MiB:.0f} MiB"
+                rows.append([f"{count:,} {kind}", *figures, f"{worst_percentile(folder):.2%}"])
+                print(*rows[-1], sep=", ", flush=True)
+    print()
+    print_table(["`report` on", "CPU", "for each", "peak memory (< 250 MiB)", "percentiles off by (< 1%)"], rows)
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))
