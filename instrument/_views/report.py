@@ -26,6 +26,8 @@ _MANY_CALLS = 20
 def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
     endings.show(ended := verdict.of(summary), screen)
     _heading(summary, ended.status, screen)
+    if unlike := findings.history and findings.history.unlike():
+        screen.paragraph(unlike, "yellow", indent="  ")
     if summary.root.children:
         screen.line()
         _tree(summary, screen, full, died=bool(ended.deaths))

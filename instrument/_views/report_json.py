@@ -25,6 +25,7 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
         "run": {
             "id": summary.id,
             **labels.of(summary.processes)._asdict(),
+            "unlike": findings.history and findings.history.unlike(),
             "status": ended.status,
             "partial": bool(ended.partial),
             "partial_causes": list(ended.partial),

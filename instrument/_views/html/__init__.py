@@ -7,7 +7,7 @@ import json
 from html import escape
 from pathlib import Path
 
-from instrument._analysis import advice
+from instrument._analysis import findings
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
@@ -32,7 +32,7 @@ def render(summary: Summary, run: Run, *, in_notebook: bool = False) -> str:
     if (plotly := _plotly()) is None:
         raise InstrumentError(f"the HTML report needs Plotly. {_REMEDY}")
     curves, colors = trace(summary, run), Colors(summary)
-    body = verdict.render(summary, curves, advice.advise(summary, run, curves), colors)
+    body = verdict.render(summary, curves, findings.advice_and_history(summary, run, curves)[0], colors)
     allowed = "'unsafe-inline'"
     if len(summary.table):
         data, notes = chart.build(summary, run, curves, colors)

@@ -1,0 +1,151 @@
+"""Runs have a name and tags, and those with one name are each other's history."""
+
+import json
+import shutil
+
+import pytest
+
+from instrument._analysis.history.compare import History
+from instrument._analysis.history.digest import Digest
+from instrument._journal import summaries
+from instrument._settings import parse, parse_tags
+from tests.jobs import Job, MiB
+
+NIGHT = """
+    with monitored("fit"):
+        held = hold(int(sys.argv[1]))
+        burn(0.2)
+        time.sleep(float(sys.argv[2]))
+"""
+
+
+def runs(job, *arguments):
+    return json.loads(job.cli("runs", "--json", *arguments).stdout)["runs"]
+
+
+def report(job, *arguments):
+    return json.loads(job.cli("report", "--json", *arguments).stdout)
+
+
+def request(job, *arguments):
+    return next(advice for advice in report(job, *arguments)["advice"] if advice["kind"] == "request")
+
+
+@pytest.fixture(scope="module")
+def nights(tmp_path_factory):
+    """Four nights that finished, one that was killed, and another job between them."""
+    with Job(tmp_path_factory.mktemp("history")) as job:
+        script = job.script(NIGHT, "train.py")
+        for size, seconds in (120, 0.3), (420, 0.3), (130, 0.3):
+            job.cli("run", "-q", "--name", "nightly", "--tag", f"size={size}", script, size, seconds)
+        job.cli("run", "-q", script, 900, 0.3)
+        job.run("with profile('fit'): os.kill(os.getpid(), 9)", {"INSTRUMENT_NAME": "nightly"}, status=-9)
+        job.cli("run", "-q", "--name=nightly", "--tag=a=1,2", script, 125, 6, env={"INSTRUMENT_TAGS": "site=b"})
+        job.wait_until_quiet()
+        yield job
+
+
+def test_runs_gives_names_tags_peaks_and_cpu(nights):
+    listed = runs(nights)
+    assert [run["name"] for run in listed] == ["nightly"] * 3 + ["train.py"] + ["nightly"] * 2
+    assert listed[-1]["tags"] == report(nights)["run"]["tags"] == {"site": "b", "a": "1,2"}
+    (large,) = runs(nights, "--name", "nightly", "--tag", "size=420")
+    assert 420 * MiB < large["peak_memory"] < 470 * MiB
+    (whole, _) = report(nights, large["id"])["spans"]
+    assert large["cpu_time"] == pytest.approx(whole["usage"]["cpu_time"], abs=0.05)
+    assert "site=b, a=1,2" in nights.cli("runs").stdout
+
+
+def test_runs_and_history_read_no_earlier_journal(nights, tmp_path):
+    shutil.copytree(nights.dir, tmp_path / ".instrument")
+    copy = Job(tmp_path)
+    expected = [run | {"path": None, "size": None} for run in runs(nights)]
+    for run in runs(nights)[:-1]:
+        for segment in (copy.dir / run["id"]).glob("*.seg"):
+            segment.unlink()
+    assert [run | {"path": None, "size": None} for run in runs(copy)] == expected
+    assert request(copy) == request(nights)
+
+
+def test_a_request_covers_the_largest_night_and_no_other_job(nights):
+    advice = request(nights)
+    assert advice["own_memory"] < 420 * MiB < advice["memory"] < 900 * MiB
+    assert f"This run alone needs {advice['own_memory'] // MiB} MiB" in advice["evidence"]
+
+
+def test_the_report_says_when_a_run_is_unlike_the_others(nights):
+    assert "Unlike its last 3 runs, it took" in nights.cli("report").stdout
+    assert "Unlike" not in nights.cli("report", runs(nights)[2]["id"]).stdout
+
+
+def test_a_run_within_the_range_of_the_others_is_not_unlike_them():
+    earlier = [Digest(str(seconds), duration=seconds, whole=True) for seconds in (10, 11, 40)]
+    verdicts = [History(Digest("own", duration=seconds, whole=True), earlier).unlike() for seconds in (30, 41, 9, 5)]
+    assert list(map(bool, verdicts)) == [False, True, False, True]
+
+
+def test_diff_last_judges_against_the_median_of_finished_runs(nights):
+    done = nights.cli("diff", "--last", "5", "--json", "--fail-over", "50%", "--metric", "memory")
+    fit = json.loads(done.stdout)["spans"][1]
+    assert 130 * MiB < fit["memory"]["before"] < 180 * MiB and "only 3 earlier runs" in done.stderr
+    nights.cli("diff", "--last", "3", "--fail-over", "50%", "--metric", "time", status=1)
+    assert "no earlier run named 'train.py'" in nights.cli("diff", "--last", 3, runs(nights)[3]["id"], status=2).stderr
+    assert "was killed" in nights.cli("diff", "--last=3", runs(nights)[4]["id"], "--fail-over=9%", status=2).stderr
+
+
+@pytest.mark.parametrize("damage", [{"peak_memory": "much"}, {"tags": [1]}, {"start_time": 1e99}, {"changed": None}])
+def test_a_damaged_summary_is_made_again(nights, tmp_path, damage):
+    shutil.copytree(first := runs(nights)[0]["path"], tmp_path / ".instrument/one")
+    path = tmp_path / ".instrument/one/summary.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    assert runs(Job(tmp_path))[0]["peak_memory"] == runs(nights)[0]["peak_memory"], first
+
+
+def test_configure_beats_the_flags_and_may_come_last(job):
+    code = """
+        with profile("work"): pass
+        instrument.configure(name="mine", tags={"loss": 0.5, "a": "code"})
+    """
+    job.cli("run", "-q", "--name", "flag", "--tag", "a=flag", "--tag", "b=flag", job.script(code))
+    (run,) = runs(job)
+    assert (run["name"], run["tags"]) == ("mine", {"loss": "0.5", "a": "code", "b": "flag"})
+
+
+@pytest.mark.parametrize("tags", [{"a": "1,2", "b=c": "x=y", "é": "50%", "d": "%2C"}, {}])
+def test_tags_travel_as_text(tags):
+    assert parse_tags(parse("tags", tags)) == tags
+
+
+def test_tags_are_read_as_people_type_them():
+    assert parse_tags(" a = 1, b=x y ,") == {"a": "1", "b": "x y"}
+    with pytest.raises(ValueError, match="%2C for a comma"):
+        parse_tags("shape=1,2")
+
+
+def test_an_id_that_is_used_again_after_its_run_gets_a_warning(job):
+    again = (
+        "with profile('x'): subprocess.check_call([sys.executable, '-c', 'import instrument; instrument.mark(\"y\")'])"
+    )
+    assert job.run(again, {"INSTRUMENT_RUN_ID": "night"}).stderr == ""
+    job.wait_until_quiet()
+    assert runs(job)[0]["processes"] == 2
+    assert job.run(again, {"INSTRUMENT_RUN_ID": "night"}).stderr.count("run night has already ended") == 1
+    job.wait_until_quiet()
+    assert runs(job)[0]["processes"] == 4
+
+
+def test_a_summary_outlives_its_run(job):
+    variables = {"INSTRUMENT_MAX_SIZE": "512K", "INSTRUMENT_NAME": "nightly"}
+    job.run("with monitored('fit'): held = hold(200); wait_for(lambda: instrument.load().samples())", variables)
+    job.wait_until_quiet()
+    (first,) = runs(job)
+    job.run("for _ in range(20_000):\n with profile('step'): pass", variables)
+    job.wait_until_quiet()
+    assert len(job.runs()) == 1
+    assert runs(job)[0] == first | {"size": 0, "removed": True}
+
+
+def test_the_kept_summaries_stay_within_a_tenth_of_the_cap(tmp_path):
+    for number in range(50):
+        summaries.keep(str(tmp_path), [json.dumps({"id": number, "text": "x" * 1000}).encode()], 100_000)
+    assert [each["id"] for each in summaries.kept(str(tmp_path))] == list(range(41, 50))
