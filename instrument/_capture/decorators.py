@@ -9,7 +9,7 @@ import types
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from instrument._capture.core import context, wrapper_code
+from instrument._capture.core import context, dynamo, wrapper_code
 from instrument._capture.core.hot import put
 from instrument._guard import is_our_frame
 
@@ -120,6 +120,7 @@ def wrap(function: Any, make: Callable[[], Any], *, stepped: bool, call: Any = N
         StepScope=StepScope,
         Steps=Steps,
         first_step=first_step,
+        compiling=dynamo.compiling,
     )
     if getattr(getattr(like, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE:
         wrapper = types.coroutine(wrapper)

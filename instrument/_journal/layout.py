@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from typing import Any
 
 from instrument._errors import InstrumentError
+from instrument._guard import pass_on_if_the_programs, suppress
 from instrument._journal.format import VERSION
 from instrument._kernel.refusals import tolerated
 from instrument._real import open_file, os, time
@@ -51,7 +51,7 @@ def clock_path(folder: str, pid_space: str) -> str:
 
 
 def names_in(folder: str) -> list[str]:
-    with tolerated(), contextlib.suppress(ValueError):
+    with tolerated(), suppress(ValueError):
         return os.listdir(folder)
     return []
 
@@ -101,14 +101,15 @@ def read_file(path: str, limit: int, at: int = 0) -> bytes:
 def parse_json(data: bytes) -> dict[str, Any]:
     try:
         values = json.loads(data)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        pass_on_if_the_programs(error)
         return {}
     return values if isinstance(values, dict) else {}
 
 
 def read_json(path: str) -> dict[str, Any]:
     """The object in a small file, or an empty one if it is missing or damaged."""
-    with tolerated(), contextlib.suppress(ValueError):
+    with tolerated(), suppress(ValueError):
         return parse_json(read_file(path, 1 << 20))
     return {}
 
@@ -133,7 +134,7 @@ def make_run(folder: str) -> None:
 
 def remake_run(folder: str) -> None:
     """After a deletion. The folders further up are the program's, which may have removed them on purpose."""
-    with contextlib.suppress(FileExistsError):
+    with suppress(FileExistsError):
         os.mkdir(os.path.dirname(folder), 0o700)
     make_run(folder)
 
@@ -167,7 +168,8 @@ def _started(folder: str) -> int:
         return started
     try:
         return os.stat(os.path.join(folder, MARKER)).st_mtime_ns
-    except OSError:
+    except OSError as error:
+        pass_on_if_the_programs(error)
         return 0
 
 

@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 
+from instrument._guard import WRAPPER_FILE
 from instrument._real import os
 
 Frame = tuple[str, str, int, int]
@@ -19,7 +20,10 @@ _COMMAND = re.compile(r"(?:.*/)?bin/([^/.]+)$")
 _TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>")
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # What these call is the program's. What the rest of our code calls is our own work.
-_WRAPPERS = tuple(_OURS + name for name in ("_capture" + os.sep + "decorators", "_capture" + os.sep + "bind", "integ"))
+_WRAPPERS = (
+    *(os.path.join(_OURS, "_capture", name) for name in ("api", "bind", "decorators", "stacking")),
+    _OURS + "integ",
+)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -54,7 +58,7 @@ def without_ours(stack: Stack) -> Stack:
         if frame[1].startswith(_OURS):
             if ours_from is None and not frame[1].startswith(_WRAPPERS):
                 ours_from = len(kept)
-        else:
+        elif frame[1] != WRAPPER_FILE:
             kept.append(frame)
             if ours_from is not None and library(frame[1]) is None:
                 ours_from = None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any, NamedTuple
 
 from instrument._journal import layout
+from instrument._real import os
 
 # Clocks that agree this well are left as they are.
 _TOLERANCE = 10_000_000

@@ -7,9 +7,7 @@ A segment only grows, so the length of its records says whether a copy is up to 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -23,6 +21,7 @@ from instrument._guard import warn_once
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._kernel import process
+from instrument._real import os, time
 from instrument._recording.journal import journals
 from instrument.integrations import _clock
 

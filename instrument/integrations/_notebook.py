@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import importlib
 import linecache
-import os
-import time
 from types import CodeType
 from typing import Any
 
@@ -16,6 +14,7 @@ from instrument._capture.core.hot import LiveSpan
 from instrument._guard import guarded
 from instrument._journal import layout
 from instrument._journal.model import Span
+from instrument._real import os, time
 from instrument._recording.journal import Journal
 from instrument._recording.stack_lookup import StackLookup
 

@@ -8,7 +8,6 @@ in another thread and knows the task; and the executor's `submit`, which comes a
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -25,6 +24,7 @@ from instrument import _settings
 from instrument._capture import engines
 from instrument._guard import guarded, warn_once
 from instrument._journal import engine
+from instrument._real import os
 from instrument.integrations import _gather, _ticket
 from instrument.integrations._ticket import Ticket
 

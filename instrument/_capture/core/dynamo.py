@@ -6,14 +6,18 @@ and a call outside the compiler costs nothing.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from instrument._capture.core.hot import give_attribute
+from instrument._guard import suppress
 from instrument._journal.usage import Usage
 
 F = TypeVar("F", bound=Callable[..., Any])
+# The instructions between a call and the use of what its `with` gives, in Python 3.10 to 3.14.
+_ENTERING = ("SETUP_WITH", "BEFORE_WITH", "COPY", "LOAD_SPECIAL", "SWAP", "CALL")
 
 
 def traced_as(twin: Callable[..., Any]) -> Callable[[F], F]:
@@ -29,6 +33,15 @@ class Inert:
 
     usage = Usage()
 
+    def __enter__(self) -> Inert:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+    def __call__(self, function: F) -> F:
+        return function
+
     def is_recording(self) -> bool:
         return False
 
@@ -39,12 +52,25 @@ class Inert:
     update_name = set_status = record_exception = end = _nothing
 
 
-_INERT = Inert()
+def _is_a_bare_block() -> bool:
+    """Whether the call that Dynamo is tracing is that of a `with` that has no `as`. Dynamo runs this as it traces."""
+    with suppress(AttributeError, KeyError, TypeError):  # Its internals may have changed.
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output.current_tx
+        while tracer.f_globals.get("__name__", "").startswith((__name__, "torch._dynamo.")):
+            tracer = tracer.parent
+        following = (each.opname for each in tracer.instructions[tracer.instruction_pointer :])
+        return next((name for name in following if name not in _ENTERING), "") == "POP_TOP"
+    return False
 
 
-def no_span(*arguments: Any, **options: Any) -> Any:
-    # Exactly this class: inside any other, Dynamo cannot resume after a graph break.
-    return nullcontext(_INERT)
+vars(_is_a_bare_block)["_dynamo_marked_constant"] = True
+
+
+def no_span(name: Any = None, *arguments: Any, **options: Any) -> Any:
+    if callable(name):
+        return name
+    # Only inside a `nullcontext` that gives nothing can Dynamo resume after a graph break.
+    return nullcontext() if _is_a_bare_block() else Inert()
 
 
 def no_mark(name: Any, attributes: Any = None) -> None:
@@ -53,3 +79,8 @@ def no_mark(name: Any, attributes: Any = None) -> None:
 
 def no_waits(name: Any, iterable: Any) -> Any:
     return iter(iterable)
+
+
+@traced_as(lambda: True)
+def compiling() -> bool:
+    return False

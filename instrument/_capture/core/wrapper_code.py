@@ -16,7 +16,7 @@ from instrument._guard import WRAPPER_FILE
 
 # Near the recursion limit `hide` may fail, and its error must not replace the program's.
 _TEMPLATE = """
-def outer(function, make, hide, StepScope, Steps, first_step):
+def outer(function, make, hide, StepScope, Steps, first_step, compiling):
     {define} wrapper({parameters}):
         try:{body}
         except BaseException as error:
@@ -37,6 +37,8 @@ STEPPED_COROUTINE = """
             with StepScope(make(), awaits=True) as scope:
                 return await Steps({call}.__await__(), scope)"""
 GENERATOR = """
+            if compiling():
+                return (yield from {call})
             with StepScope(make(), awaits=False) as scope:
                 return (yield from Steps({call}, scope))"""
 # The item is in a list, so that the frame does not keep it alive while it is suspended.

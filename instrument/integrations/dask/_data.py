@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from opentelemetry.context import Context
 from instrument._capture import engines
 from instrument._guard import guarded
 from instrument._journal import engine
+from instrument._real import time
 from instrument.integrations.dask import _memory
 
 KEYS = "instrument.dask.keys"

@@ -6,12 +6,12 @@ Everything travels in the messages that Dask sends anyway: annotations to a work
 from __future__ import annotations
 
 import itertools
-import time
 from typing import Any
 
 from distributed.diagnostics.plugin import SchedulerPlugin
 
 from instrument._guard import failed
+from instrument._real import time
 from instrument.integrations._clock import Ahead
 from instrument.integrations.dask._task import MOST_DEPENDENTS
 

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import os
 import pickle
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -23,6 +22,7 @@ from instrument._capture.session.state import session
 from instrument._guard import failed, guarded
 from instrument._journal import engine
 from instrument._kernel import process
+from instrument._real import os
 from instrument.integrations import _clock
 from instrument.integrations.dask import _client, _memory, _scheduler
 from instrument.integrations.dask._data import Movements
