@@ -87,9 +87,10 @@ class Charged:
         seen = self._seen.get(sample.process_id) or self._seen.setdefault(sample.process_id, _Seen(sample, sample))
         if (highest := max(sample.highest_memory or 0, sample.peak_memory or 0)) > seen.highest:
             before = seen.last if seen.highest else Sample("", 0)
-            grown, of_files = (sample.memory or 0) - (before.memory or 0), _files(sample) - _files(before)
-            seen.highest, seen.files = highest, _files(sample)
-            seen.scanning = of_files >= max(_SCANNING, 0.8 * grown)
+            reached = sample.highest_memory or 0
+            # What the marks saw, and the sampler did not take for a spike, was mapped files.
+            seen.highest, seen.files = highest, _files(sample) + max(0, reached - (sample.memory or 0) - spike)
+            seen.scanning = seen.files - _files(before) >= max(_SCANNING, 0.8 * (reached - (before.memory or 0)))
         if _beside(sample) > _beside(seen.crowded):
             seen.crowded = sample
         seen.last = sample
