@@ -1,4 +1,4 @@
-"""`report` on large recordings: whole commands, start-up included, against DuckDB on the same spans as Parquet.
+"""Reading large recordings and many runs, as whole commands. The peer is DuckDB, on the same spans as Parquet.
 
 `python benchmarks/reading.py 0.1` runs it at a tenth of the size.
 """
@@ -6,9 +6,11 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from harness import clean_environment, print_table
 from views import JOB
@@ -44,6 +46,15 @@ for batch in calls.batches(Run(layout.find_run("runs", None))):
         times.setdefault("/".join(node.path), []).append(durations[nodes == id(node)])
 exact = lambda parts: numpy.quantile(numpy.concatenate(parts), [0.5, 0.95, 0.99], method="inverted_cdf") / 1e9
 print(json.dumps({path: list(exact(parts)) for path, parts in times.items()}))
+"""
+COUNT_OPENS = """
+import sys
+from instrument._cli import main
+
+opened = []
+sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+assert main(sys.argv[2:]) == 0
+print(sum(path.endswith(".seg") and sys.argv[1] not in path for path in opened))
 """
 REPORT = ["-m", "instrument", "report"]
 MiB = 1 << 20
@@ -85,6 +96,24 @@ def against_duckdb(folder, count):
     print_table(["what", "CPU", "DuckDB", "ratio", "target"], [row])
 
 
+def many_runs(folder, count):
+    """Copies of one real run. Reading them must not open a journal."""
+    run(folder, "-m", "instrument", "run", "-q", "--", sys.executable, "-c", JOB, 10_000)
+    (first,) = Path(folder, "runs").glob("*/")
+    run(folder, "-m", "instrument", "runs")
+    for number in range(count - 1):
+        shutil.copytree(first, copy := first.with_name(f"earlier-{number}"), copy_function=os.link)
+        for name, field, earlier in (("run.json", "started", 10**9), ("summary.json", "start_time", 1)):
+            values = json.loads((copy / name).read_text())
+            (copy / name).unlink()
+            (copy / name).write_text(json.dumps(values | {field: values[field] - (number + 1) * earlier}))
+    rows = []
+    for command in ("runs", "report"):
+        seconds, _, output = best(folder, "-c", COUNT_OPENS, first.name, command)
+        rows.append([f"`{command}`", f"{seconds:.2f} s", output.split()[-1].decode()])
+    print_table([f"among {count:,} runs", "CPU", "files of other runs' journals opened"], rows)
+
+
 def main(scale=1.0):
     rows = []
     for kind, job, counts in (("spans", JOB, (1e6, 1e7)), ("tasks", TASKS, (1e5, 1e6))):
@@ -97,8 +126,13 @@ def main(scale=1.0):
                 figures = f"{seconds:.2f} s", f"{seconds / count * 1e6:.2f} µs", f"{peak / MiB:.0f} MiB"
                 rows.append([f"{count:,} {kind}", *figures, f"{worst_percentile(folder):.2%}"])
                 print(*rows[-1], sep=", ", flush=True)
+                if len(rows) == 2:
+                    seconds, peak, _ = run(folder, "-m", "instrument", "spans", "-o", "spans.parquet")
+                    print(f"`spans -o` of them: {seconds:.1f} s, {peak / MiB:.0f} MiB (target: under 500)", flush=True)
     print()
     print_table(["`report` on", "CPU", "for each", "peak memory (< 250 MiB)", "percentiles off by (< 1%)"], rows)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        many_runs(folder, math.ceil(1000 * scale))
 
 
 if __name__ == "__main__":
