@@ -43,6 +43,8 @@ class Death(NamedTuple):
     limit: int | None
     growth: float | None
     """Bytes a second at the end. 0 if memory was not rising, and None if that is not known."""
+    charged: int | None
+    """What its cgroup held and could not reclaim, at most, in its last moments."""
     stacks: threads.LastStacks | None = None
 
     @property
@@ -135,6 +137,7 @@ def _death(summary: Summary, journal: Journal, killed: list[Span], by_id: dict[i
         bool(peak and usage and usage.peak_exact),
         process.memory_limit,
         _growth(series or [(beat.time, beat.memory) for beat in end.vitals.beats]),
+        int(max((use.used or 0 for use in end.vitals.cgroup if abs(use.time - end.time) < 1.5e9), default=0)) or None,
     )
 
 

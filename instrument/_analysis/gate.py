@@ -47,6 +47,9 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
     """From `report --json`, also of a release that gave no status."""
     run, rows = report.get("run", {}), report["spans"]
     ending = _UNFINISHED.get(run.get("status")) or _cut_short(rows, judged="status" in run)
+    # Only `instrument run` sees an exit status, but a span sees `sys.exit(1)` pass.
+    if not ending and any(each.get("type") == "SystemExit" for each in _listed(report, "failures", dict)):
+        ending = _FAILED
     flaws = [ending] if ending else []
     if not ending and any(death.get("path") for death in _listed(report, "deaths", dict)):
         flaws.append("lost a process in the middle of its work")
@@ -63,7 +66,7 @@ def _listed(holder: dict[str, Any], key: str, kind: type) -> list[Any]:
 
 
 def _cut_short(rows: list[dict[str, Any]], *, judged: bool) -> str | None:
-    """By the outermost spans. These also show a `sys.exit(1)`, which only `instrument run` sees otherwise."""
+    """By the outermost spans. `judged` says that the report has a status, which covers the rest."""
     outermost = [row for row in rows if len(row["path"]) == 1]
     if not judged and any(row.get("killed") for row in outermost):
         return _UNFINISHED["killed"]

@@ -69,9 +69,14 @@ def _status(family: _Family, lost: list[Journal]) -> Status:
     deciding = [main for key, main in family.mains.items() if key not in family.wrapped]
     statuses = {main.status for main in deciding}
     over = max((main.time for main in deciding), default=0)
-    if "running" in statuses or any(_works_on(journal, over) for journal in family.journals):
+    bad = [main for main in deciding if main.status in ("killed", "failed")]
+    # A pool's workers may wait for ever for a parent that was killed.
+    others = (
+        journal for journal in family.journals if not (bad and (journal.facts.lifetime or journal.process.worker))
+    )
+    if "running" in statuses or any(_works_on(journal, over) for journal in others):
         return "running"
-    if not (bad := [main for main in deciding if main.status in ("killed", "failed")]):
+    if not bad:
         return "unknown" if "unknown" in statuses or not deciding else "finished"
     # The first to go wrong is the cause: a launcher then ends the other ranks, and itself fails.
     if all(main.status == "failed" and main in wrappers for main in bad):

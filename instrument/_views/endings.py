@@ -118,6 +118,9 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
 
 def _memory(death: Death) -> str:
     parts = [f"peak memory {'not known' if death.memory is None else units.peak(death.memory, death.exact)}"]
+    # Other processes and files in memory count against the limit too.
+    if death.charged and death.charged > (death.memory or 0) and not facts_of(death.process).worker_memory_limit:
+        parts.append(f"{units.size(death.charged)} in its cgroup")
     total = death.process.memory_total
     no_limit = f"no limit (the host has {units.size(total)})" if total else "no limit"
     parts.append(f"limit {units.size(death.limit)}" if death.limit else no_limit)
@@ -174,6 +177,7 @@ def _death_json(death: Death) -> dict[str, Any]:
         "attributes": {name: _plain(value) for name, value in death.attributes.items()},
         "other_paths": list(map(list, death.other_paths)),
         "peak_memory": death.memory,
+        "cgroup_memory": death.charged,
         "memory_limit": death.limit,
         "memory_rate": death.growth,
         **functions.last_stacks_as_json(death.stacks),

@@ -214,6 +214,24 @@ def test_a_run_ends_as_its_main_process_did_and_only_lost_workers_are_noted(job,
     assert opening(job).startswith(title[lost])
 
 
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        ("print(start().pid, flush=True); os.kill(os.getpid(), 9)", "killed"),
+        ("os.fork() and sys.exit(); mark('daemon'); print(os.getpid(), flush=True); time.sleep(60)", "running"),
+    ],
+    ids=["an orphaned worker", "a daemon"],
+)
+def test_a_child_keeps_the_run_going_only_if_it_was_meant_to(job, code, status):
+    program = job.start(f"{WORKERS}mark('main'); {code}")
+    child = psutil.Process(int(program.stdout.readline()))
+    program.wait()
+    try:
+        verdict(job, status)
+    finally:
+        child.kill()
+
+
 @pytest.mark.component
 def test_a_data_loader_that_is_left_early_is_no_death(job):
     need_module("torch")

@@ -112,12 +112,12 @@ EPOCHS = """
 
 
 def test_a_run_that_stops_early_is_no_side_of_the_gate(job):
-    endings = {"whole": "", "killed": "os.kill(os.getpid(), 9)", "failed": "raise MemoryError"}
+    endings = {"whole": "", "killed": "os.kill(os.getpid(), 9)", "failed": "raise MemoryError", "left": "sys.exit(1)"}
     for run, then in endings.items():
         job.run(EPOCHS, {"INSTRUMENT_RUN_ID": run, "THEN": then}, status=None)
     program = job.start(EPOCHS, {"INSTRUMENT_RUN_ID": "live", "THEN": "print(flush=True); input()"})
     program.stdout.readline()
-    for run, why in {"killed": "was killed", "failed": "failed", "live": "has not ended"}.items():
+    for run, why in {"killed": "was killed", "failed": "failed", "left": "failed", "live": "has not ended"}.items():
         (job.folder / "saved.json").write_text(job.cli("report", run, "--json").stdout)
         assert f"{run} {why}" in job.cli("diff", "whole", run, "--fail-over", "1000%", status=2).stderr
         assert f"saved.json {why}" in job.cli("diff", "saved.json", "whole", "--fail-over", "1000%", status=2).stderr
