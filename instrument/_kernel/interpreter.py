@@ -78,6 +78,10 @@ def program(pid: int) -> str:
     return ""
 
 
+def has_argument(pid: int, text: bytes) -> bool:
+    return text in (read(f"/proc/{pid}/cmdline") or b"")
+
+
 def open_memory(pid: int) -> int:
     """A descriptor for reading only. The kernel checks the right to it now, and not at each read."""
     return os.open(f"/proc/{pid}/mem", os.O_RDONLY)

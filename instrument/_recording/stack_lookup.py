@@ -129,7 +129,7 @@ class StackLookup:
         for journal in self._found():
             for number in dict.fromkeys(journal.segments[:1] + journal.segments[-1:]):
                 for part in self._parts(journal, number):
-                    found |= {(each.space, each.pid, each.unread): each for each in part.processes.values()}
+                    found |= {(each.space, each.pid, each.crashed): each for each in part.processes.values()}
         return list(found.values())
 
 

@@ -43,7 +43,10 @@ def starts_worker(frame: Frame) -> bool:
 def own_frame(stack: Sequence[Frame]) -> int | None:
     """The index of the innermost frame that is the user's."""
     # Under `python -c` the program itself is "<string>". Otherwise that is code that a library generated.
-    typed = bool(stack) and stack[0][1] == "<string>"
+    # multiprocessing starts its helpers that way too.
+    typed = (
+        bool(stack) and stack[0][1] == "<string>" and not (stack[1:] and stack[1][0] == "main" and library(stack[1][1]))
+    )
     for index in range(len(stack) - 1, -1, -1):
         if library(file := stack[index][1]) is None or (typed and file == "<string>"):
             return index

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from instrument._guard import guarded
 from instrument._real import os
+from instrument._settings import variable
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
@@ -134,8 +135,12 @@ def after_fork() -> None:
 
 def join_if_spawned() -> None:
     """A spawned worker imports us along with its parent's script. That is its only chance."""
-    if any(mark in argument for argument in getattr(sys, "orig_argv", ())[-3:] for mark in _SPAWNED):
-        join_from_above()
+    if any(mark in argument for argument in getattr(sys, "orig_argv", ()) for mark in _SPAWNED):
+        with guarded("preparing for stacks"):
+            from instrument._kernel.interpreter import ptrace_scope
+
+            if ptrace_scope() == 1 or variable("INSTRUMENT_STACKS") or variable("INSTRUMENT_FAULTHANDLER"):
+                join_from_above()
 
 
 def variables_for_a_command(settings: Settings, variables: dict[str, str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from instrument._export.otlp import aftermath, cursor, resource
 from instrument._export.otlp.cursor import AFTER_THE_END, Scope
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.spans import stacks
+from instrument._guard import guarded
 from instrument._journal import format
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span, flags_of
@@ -124,7 +125,8 @@ class Shipper:
     def _send(self) -> Outcome:
         batch = self._queue[: self._batch_size]
         spans = [span for _, span in batch]
-        stacks.annotate(self.folder, spans)
+        with guarded("adding stacks to spans"):
+            stacks.annotate(self.folder, spans)
         source = resource.attributes(self.journal.process, os.path.basename(self.folder))
         # Those that took the batch before a later one failed do not get it again.
         for destination in self._destinations[self._delivered :]:

@@ -13,7 +13,7 @@ from instrument._capture.session import ranks
 from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
-from instrument._kernel import frames, interpreter
+from instrument._kernel import frames, interpreter, process
 from instrument._sampler.child import Wanted
 from instrument._sampler.stacks import targets
 from instrument._sampler.stacks.reader import ProcessReader
@@ -26,7 +26,8 @@ _SEARCH_EVERY, _SEARCH_AT_LEAST_EVERY = 0.05, 1.0
 # Shares of one core. Sampling gets more for each further process, up to a limit.
 _FOR_SEARCHING, _FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.003, 0.011, 0.002, 0.022
 # A process that has just begun or called `exec` has yet to load its interpreter.
-_TRIES = 6
+_TRIES, _TRIES_UNDER_YAMA = 6, 200
+_IDLE_HELPER = b"resource_tracker import main"
 _RESTATED_REFUSALS = 100
 _ANOTHER_PYTHON = "it runs another Python than instrument's"
 _REFUSED = "the system refused to let it be read"
@@ -57,6 +58,9 @@ class _Unread:
 
     program: str
     tries: int = 0
+    runtime: int | None = None
+    """Known while only Yama is in the way. The process may yet let us in, when it imports instrument."""
+    entry: Process | None = None
 
 
 class Readers:
@@ -107,7 +111,7 @@ class Readers:
     def _follow(self) -> None:
         unread, self._unread, intervals = self._unread, {}, []
         for found in self._finder.processes():
-            pid, start = key = found.state.pid, found.state.start
+            pid, _ = key = found.state.pid, found.state.start
             if not targets.wants_stacks(found.member):
                 if key in self._readers:
                     self._readers.pop(key).end()
@@ -116,8 +120,7 @@ class Readers:
             if key not in self._readers:
                 program, before = interpreter.program(pid), unread.get(key)
                 self._unread[key] = attempt = before if before and before.program == program else _Unread(program)
-                # One that has joined the run may have let us in since.
-                if attempt.tries < _TRIES or (found.member.pid, found.member.start) == (pid, start):
+                if attempt.tries < _TRIES or attempt.runtime:
                     self._try(found, attempt)
             if key in self._readers:
                 self._readers[key].entry.learn(**_relations(found))
@@ -125,33 +128,35 @@ class Readers:
 
     def _try(self, found: Found, attempt: _Unread) -> None:
         pid, variables = found.state.pid, interpreter.environment(found.state.pid)
+        hopeful, attempt.tries = False, attempt.tries + 1
         if pid != found.member.pid and not _settings.allow_stacks(variables):
-            attempt.tries = _TRIES
             return
         known = {"pid": pid, "parent": found.state.parent, "rank": ranks.rank(variables), **_relations(found)}
-        reason, maps = None, interpreter.maps(pid)
-        if (runtime := self._runtime.find(maps)) is not None:
+        reason, maps = None, b"" if attempt.runtime else interpreter.maps(pid)
+        if runtime := attempt.runtime or self._runtime.find(maps):
             try:
                 reader = self._open(found, runtime)
             except PermissionError:
-                reason = _NOT_OUR_DESCENDANT if interpreter.ptrace_scope() == 1 and not found.wrapper else _REFUSED
+                hopeful = interpreter.ptrace_scope() == 1 and not found.wrapper
+                reason = _NOT_OUR_DESCENDANT if hopeful else _REFUSED
             except OSError:
                 pass  # Its interpreter is starting or finishing.
             else:
-                reader.record_as(Process(self._log, known))
+                (entry := attempt.entry or Process(self._log, known)).learn(unread=None)
+                reader.record_as(entry)
                 self._readers[pid, found.state.start] = reader
                 del self._unread[pid, found.state.start]
                 return
         elif b"/libpython" in maps or os.path.basename(attempt.program).startswith(("python", "pypy")):
             reason = _ANOTHER_PYTHON
-        elif not maps and pid == found.member.pid:
+        elif not maps and pid == found.member.pid and (state := process.stat(pid)) and state.virtual:
             reason = _REFUSED
-        attempt.tries += 1
-        self._unsettled |= attempt.tries < _TRIES
-        if reason and attempt.tries == _TRIES:
-            entry, self._refused = Process(self._log, known | {"unread": reason}), self._refused + 1
+        attempt.runtime = runtime if hopeful else None
+        self._unsettled |= attempt.tries < (_TRIES_UNDER_YAMA if hopeful else _TRIES)
+        if reason and attempt.tries == _TRIES and not interpreter.has_argument(pid, _IDLE_HELPER):
+            attempt.entry, self._refused = Process(self._log, known | {"unread": reason}), self._refused + 1
             if self._refused > _RESTATED_REFUSALS:
-                entry.end()
+                attempt.entry.end()
 
     def _open(self, found: Found, runtime: int) -> ProcessReader:
         try:

@@ -1,0 +1,120 @@
+"""The journal of stacks, and the files that `instrument stacks` writes for other tools."""
+
+import collections
+import json
+import random
+import re
+import sys
+import time
+import zlib
+
+import pytest
+
+from instrument._journal import format, layout
+from instrument._recording import stacks
+from instrument._recording.stack_lookup import StackLookup
+from instrument._stacks.log import Process, StackLog, Thread
+from tests.components.location import need
+from tests.stacks.programs import by_name, line_of, need_reader, report, unedited
+
+TICK = format.STACK_TICK
+
+
+def new_log(folder):
+    layout.make_run(run := str(folder / "runs" / "run"))
+    return run, StackLog(run, 1 << 30, {}, "/work")
+
+
+def test_every_threads_time_at_every_stack_comes_back_across_segments(tmp_path):
+    chance, (run, log) = random.Random(15), new_log(tmp_path)
+    names = ["f", "größe", "\udc80", "𠀀" * 30]
+    frames = [(chance.choice(names), f"/work/{chance.random()}.py", chance.randrange(99), 40) for _ in range(900)]
+    threads = [Thread(Process(log, {"pid": ident}), ident, ident, main=True) for ident in range(1, 6)]
+    now, written = time.monotonic_ns() // TICK * TICK, collections.Counter()
+    for step in range(3000):
+        thread = chance.choice(threads)
+        thread.see(now, tuple(chance.choices(frames, k=chance.randrange(6))), chance.choice((0, 50, 100)))
+        now += (length := chance.randrange(1, 900) * TICK)
+        for each in filter(lambda each: each.stack, threads):
+            written[each.ids[0], tuple((frame[1].removeprefix("/work/"), frame[2]) for frame in each.stack)] += length
+        if step % 10 == 9:
+            log.flush(now)
+    (journal,) = stacks.stack_journals(run)
+    read = collections.Counter()
+    for sample in stacks.samples(journal):
+        read[sample.thread, tuple(frame[1:3] for frame in sample.stack[-2::-1])] += round(sample.wall * 1e9)
+    assert len(journal.segments) > 1 and read == written
+    journal.segments = journal.segments[-1:]
+    assert {sample.thread for sample in stacks.samples(journal)} == {1, 2, 3, 4, 5}
+
+
+def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
+    whole = {
+        "functions": [["f", "a.py", 1]],
+        "nodes": [1, 0, 2, 1, 0, 3],
+        "processes": [[0, {"pid": 1, "held": [[1, 9]]}]],
+        "threads": [[0, 7, 7, 1]],
+        "samples": [0, -900, 2, 100, 0, 400, 1, 0],
+        "growth": [0, -5, 2, 64],
+    }
+    chance, damaged = random.Random(15), 0
+    values = ["-1", "1e99", "0.5", "null", '"x"', "[]", "{}", "9" * 30, "2", "NaN", "-" + "9" * 18, "true"]
+    for case in range(300):
+        run, log = new_log(tmp_path / str(case))
+        text = json.dumps(whole)
+        found = chance.choice(list(re.finditer(r"-?\d+|\[[^][]*\]", text)))
+        text = text[: found.start()] + chance.choice(values) + text[found.end() :] if case else text
+        stream = zlib.compressobj(wbits=-15)
+        payload = stream.compress(text.encode()) + stream.flush(zlib.Z_SYNC_FLUSH)
+        log._writer.append(format.record(format.STACKS, time.monotonic_ns(), 0, payload, format.AFRESH))
+        (journal,) = stacks.stack_journals(run)
+        samples = list(stacks.samples(journal))
+        StackLookup(run).now()
+        assert all(0 <= sample.cpu <= sample.wall and sample.memory >= 0 for sample in samples)
+        assert case or (len(samples), journal.problems) == (3, [])
+        damaged += bool(journal.problems)
+    assert damaged > 100
+
+
+@pytest.fixture
+def recorded(job):
+    need_reader()
+    code = """
+        from instrument import profile
+        def größe():
+            time.sleep(0.6)  # slow
+        with profile("start"):
+            until_seen()
+        with profile("fit"):
+            größe()
+    """
+    job.command([sys.executable, script := unedited(job, code)])
+    job.wait_until_quiet()
+    return line_of(script, "# slow"), by_name(report(job)["functions"])["größe"]["self_time"]
+
+
+@pytest.mark.component
+def test_speedscopes_published_schema_accepts_our_file(job, recorded):
+    import jsonschema
+
+    schema = json.loads(need("speedscope/file-format-schema.json").read_text())
+    job.cli("stacks", "--under", "fit", "-o", "fit.speedscope.json")
+    written = json.loads((job.folder / "fit.speedscope.json").read_text())
+    jsonschema.validate(written, schema)
+    wall, frames = written["profiles"][0], written["shared"]["frames"]
+    seconds, heaviest = max(zip(wall["weights"], wall["samples"], strict=True))
+    assert [frames[at]["name"] for at in heaviest] == ["[fit]", "<module>", "größe"]
+    assert (frames[heaviest[-1]]["line"], seconds) == pytest.approx(recorded, abs=0.05)
+
+
+@pytest.mark.component
+def test_pprof_reads_our_file(job, recorded):
+    job.cli("stacks", "-o", "run.pb.gz")
+    table = job.command([need("pprof/pprof"), "-symbolize=none", "-top", "-lines", "-unit=ms", "run.pb.gz"]).stdout
+    found = re.search(r"([\d.]+)ms .* größe job.py:(\d+)", table)
+    assert "Type: wall" in table and "<module> job.py" in table and "[fit]" in table
+    assert (int(found[2]), float(found[1]) / 1000) == pytest.approx(recorded, abs=0.01)
+
+
+def test_an_unknown_ending_names_the_two_formats(job):
+    assert ".speedscope.json, or .pb.gz" in job.cli("stacks", "-o", "flame.svg", status=2).stderr

@@ -1,0 +1,30 @@
+"""`INSTRUMENT_STACKS=thread`, which needs no compiled reader."""
+
+import sys
+
+import pytest
+
+from tests.stacks.programs import by_name, report, unedited
+
+WORKERS = """
+    import multiprocessing
+    def in_parent(): time.sleep(0.5)
+    def in_fork(): until_seen()
+    def in_spawn(): until_seen()
+    def main():
+        in_parent()
+        for method, target in (("fork", in_fork), ("spawn", in_spawn)):
+            (worker := multiprocessing.get_context(method).Process(target=target)).start()
+            worker.join()
+"""
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_thread_samples_a_script_and_its_workers_and_the_report_says_so(job, wrapped):
+    annotate = "" if wrapped else "    from instrument import monitored; main = monitored(main)\n"
+    script = unedited(job, f"{WORKERS}{annotate}    if __name__ == '__main__': main()")
+    job.command([sys.executable, *["-m", "instrument", "run", "-q"] * wrapped, script], {"INSTRUMENT_STACKS": "thread"})
+    found = report(job)
+    assert {"in_fork", "in_spawn"} <= by_name(found["functions"]).keys()
+    assert by_name(found["spans"][0]["functions"])["in_parent"]["self_time"] == pytest.approx(0.5, abs=0.2)
+    assert "blind while native code holds the GIL" in found["stack_notes"][0]
