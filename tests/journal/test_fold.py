@@ -101,6 +101,9 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
         for ours, theirs in ((row["usage"], true["usage"]), (row["spread"]["time"], true["spread"]["time"])):
             assert numbers(ours) == pytest.approx(numbers(theirs), rel=0.01), path
     assert rows["train"]["killed"] == killed and rows["prepare"]["usage"]["peak_memory"] > 150 * MiB
+    asked, truly = ([a["memory"] for a in each["advice"] if a["kind"] == "request"] for each in (found, truth))
+    assert asked == truly and (killed or asked[0] > 150 * MiB)
+    assert (found["run"]["status"], found["run"]["partial"]) == ("killed" if killed else "finished", False)
 
     summary, true_summary = summarize(Run(str(capped))), summarize(Run(str(whole)))
     assert summary.lost == [] and len(summary.processes) == len(true_summary.processes)
