@@ -11,7 +11,7 @@ from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
 from instrument._recording import labels
 from instrument._recording.table import Table
-from instrument._views import endings, functions
+from instrument._views import coverage, endings, functions
 
 VERSION = 1
 
@@ -32,6 +32,7 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
             "dropped": summary.dropped,
             "uncounted": summary.uncounted,
             "detail_since": summary.detail_since and summary.detail_since / 1e9,
+            "window": coverage.window_as_json(summary.window),
             "start_time": None if start is None else start / 1e9,
             "duration": summary.duration,
             "processes": len(summary.processes),

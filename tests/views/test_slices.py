@@ -53,7 +53,8 @@ def test_a_window_counts_only_the_time_inside_it(job, run):
         assert figures(job, "--since", spelling) == late
     assert "such as 10m" in job.cli("report", "--since", "yesterday", status=2).stderr
     assert "later than" in job.cli("report", "--since", "5s", "--until", "10s", status=2).stderr
-    assert json.loads(job.cli("report", "--json", "--until", "1h").stdout)["spans"] == []
+    empty = json.loads(job.cli("report", "--json", "--until", "1h").stdout)
+    assert empty["spans"] == [] and empty["run"]["window"]["until"] == segments.ANCHOR / SECOND + 100 - 3600
 
 
 def test_the_terminal_shows_the_median_and_p99_of_a_path_with_many_calls(job, run):
