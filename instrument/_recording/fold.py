@@ -12,12 +12,14 @@ from instrument._recording import clocks, samples
 from instrument._recording.run import Run
 from instrument._recording.scan import checkpoint, walk
 from instrument._recording.scan.checkpoint import DETAILS, Checkpoint
+from instrument._recording.scan.loss import OUTGROWN
 from instrument._recording.scan.scanner import Hints
 from instrument._recording.scan.walk import Walk
 
 # Of the cap: the room that a checkpoint should keep to, and the room beyond which folding stops.
 _SHARE, _MOST_SHARE = 1 / 16, 1 / 4
 _LARGEST = 4 << 20
+_MOST_PATHS, _MOST_MISSED = 10_000, 30_000
 # Seconds. Hosts may reach the folder through a spool, and their clocks differ a little.
 _LAG_ACROSS_HOSTS = 5.0
 
@@ -30,19 +32,56 @@ def fold(folder: str, retention: Retention, lag: float = 0.0) -> bool:
         for name in layout.names_in(folder):
             if name.startswith((layout.FOLD, layout.FOLDED)) and name.endswith(".tmp"):
                 layout.remove(os.path.join(folder, name))
-        return _fold(Run(folder), retention, lag)
+        try:
+            while not _fold(Run(folder), retention, lag):
+                pass
+        except _Outgrown:
+            index = os.path.join(folder, layout.FOLDED)
+            layout.write_json(index, layout.read_json(index) | {OUTGROWN: True})
+            return False
+        return True
+
+
+class _Outgrown(Exception):
+    pass
+
+
+class _Enough(Exception):
+    """A fold should stop at the moment in `args`, and leave the rest to the next."""
+
+
+def _walk(folder: str, shifts: clocks.Shifts, before: Checkpoint | None, until: int, may_stop: bool) -> Walk:
+    """The job is charged for a fold's memory, so what grows with the spans is checked at every segment."""
+    walks: list[Walk] = []
+
+    def check(*_: int) -> None:
+        scanner = walks[0].scanner
+        if sum(1 for _ in scanner.root.walk()) > _MOST_PATHS:
+            raise _Outgrown
+        if may_stop and len(scanner.found.missed) > _MOST_MISSED:
+            reached = max(cursor.latest for cursor in scanner.cursors.values())
+            if (before.until if before else 0) < reached < until:
+                raise _Enough(reached)
+
+    def make(hints: Hints | None) -> Walk:
+        walks[:] = [Walk(folder, shifts, before, hints=hints, fold_until=until, progress=check)]
+        return walks[0]
+
+    return walk.read(make, until)
 
 
 def _fold(run: Run, retention: Retention, lag: float) -> bool:
+    """False if it stopped early."""
     shifts, before, now = run.shifts, run.checkpoint(), time.time_ns()
     seen = {clocks.clock_of(journal.process) for journal in run.journals(layout.PROGRAM)}
     lag = max(lag, _LAG_ACROSS_HOSTS) if len(seen) > 1 else lag
-    until = max(now - round(lag * 1e9), before.until if before else 0)
-
-    def make(hints: Hints | None) -> Walk:
-        return Walk(run.folder, shifts, before, hints=hints, fold_until=until)
-
-    done = walk.read(make, until)
+    until = wanted = max(now - round(lag * 1e9), before.until if before else 0)
+    try:
+        done = _walk(run.folder, shifts, before, until, may_stop=True)
+    except _Enough as enough:
+        until = enough.args[0]
+    if until < wanted:
+        done = _walk(run.folder, shifts, before, until, may_stop=False)
     level = before.detail if before else 0
     sampled = samples.fold(done.samplers, before.samples if before else {}, DETAILS[level].sample_bins)
     stacks = (before.stacks if before else {}) | {feed.name: feed.place() for feed in done.feeds}
@@ -57,10 +96,10 @@ def _fold(run: Run, retention: Retention, lag: float) -> bool:
         level += 1
         sampled = samples.thinner(sampled, DETAILS[level].sample_bins)
     if len(data) > min(4 * _LARGEST, retention.cap * _MOST_SHARE):
-        return False
+        raise _Outgrown
     _write(run.folder, data, retention)
     layout.write_json(os.path.join(run.folder, layout.FOLDED), _first_unfolded(done, saved))
-    return True
+    return until == wanted
 
 
 def _write(folder: str, data: bytes, retention: Retention) -> None:

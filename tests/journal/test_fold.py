@@ -152,11 +152,14 @@ class Written:
     def path(self, number):
         return layout.segment_path(self.folder, segments.JOURNAL, number)
 
-    def add_segment(self):
+    def add_segment(self, name_and_parent=lambda step: ("step", 1)):
         first, self.steps = self.steps, self.steps + 100
         parts = [format.facts(format.PROCESS, 10 + first * 20, 0, {"pid": 1}), segments.begin(1, "train")]
         for step in range(first, self.steps):
-            parts += [segments.begin(step + 2, "step", 1, 10 + step * 20), segments.end(step + 2, 20 + step * 20)]
+            parts += [
+                segments.begin(step + 2, *name_and_parent(step), 10 + step * 20),
+                segments.end(step + 2, 20 + step * 20),
+            ]
         data = segments.segment(parts, spans_before=first, previous_end=self._end)
         layout.write_file(self.path(self.steps // 100), data)
         self._end = format.end_of_records(data)
@@ -216,6 +219,35 @@ def test_a_parent_that_was_folded_still_gets_its_later_children(tmp_path):
     layout.write_file(layout.segment_path(str(folder), segments.JOURNAL, 2), later)
     layout.remove(layout.segment_path(str(folder), segments.JOURNAL, 1))
     assert [node.path for node in summarize(Run(str(folder))).root.walk()] == [("submit",), ("submit", "task")]
+
+
+def test_a_fold_takes_many_unknown_parents_in_turns_and_stops_at_too_many_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(fold, "_MOST_MISSED", 50)
+    monkeypatch.setattr(fold, "_MOST_PATHS", 50)
+    run = Written(tmp_path)
+    for _ in range(3):
+        run.add_segment(lambda step: ("request", 10_000 + step))
+    run.fold()
+    assert layout.read_json(f"{run.folder}/{layout.FOLDED}") == {segments.JOURNAL: 3}
+    for _ in range(3):
+        run.add_segment(lambda step: (f"step {step}", 1))
+    assert not fold.fold(run.folder, Retention(str(tmp_path), 1 << 30))
+    for number in range(1, 6):
+        layout.remove(run.path(number))
+    summary = summarize(Run(run.folder))
+    assert (summary.root.children["request"].count, summary.uncounted) == (300, 200)
+    assert "too many different names" in summary.lost[0]
+
+
+def test_a_disk_that_was_full_for_a_while_is_named_as_the_cause(tmp_path):
+    run = Written(tmp_path)
+    for _ in range(3):
+        run.add_segment()
+    with open(run.path(1), "r+b") as file:
+        file.seek(format.LOST_AT)
+        file.write(format.lost(200, 100))
+    layout.remove(run.path(2))
+    assert summarize(Run(run.folder)).lost == ["the disk was full"]
 
 
 def test_thinned_readings_keep_their_peak_and_their_mean():

@@ -28,6 +28,8 @@ from instrument._recording.scan.totals import Levels, Node, Sketch, UsageTotals
 _MAGIC = b"INSTFOLD"
 _LARGEST = 256 << 20
 _KEPT_INTERVALS = 16
+RECENT_IDS = 10_000
+"""Of each path, in case they get children later."""
 _JOURNAL = re.compile(r"[ps]-[0-9a-f]{16}")
 _COUNTS = ("count", "errors", "killed", "engine_tasks", "first_start", "last_end")
 _FRAME_NUMBERS = ("end", "floor", "since", "covered")
@@ -299,7 +301,7 @@ def restore(saved: Checkpoint, scanner: Scanner, *, totals: bool) -> None:
         nodes.append(node := nodes[values["parent"]].child(text(values["name"])) if nodes else scanner.root)
         if ids := array("Q", bytes.fromhex(values["recent"])):
             scanner.folded.update(dict.fromkeys(ids, node))
-            node.recent = deque(ids, maxlen=DETAILS[0].parents)
+            node.recent = deque(ids, maxlen=RECENT_IDS)
     if not totals:
         for values in saved.spans["open"]:
             scanner.folded[format.HEAD.unpack_from(bytes.fromhex(values["records"]))[4]] = nodes[values["node"]]
@@ -338,9 +340,9 @@ def _records_of_a_span(records: str) -> list[bytes]:
 
 def _restore_source(cursor: Cursor, values: dict[str, Any]) -> None:
     source = cursor.source
-    *numbers, wall_offset, done, incomplete, after_gap = values["place"]
-    _check(len(numbers) == 6 and (wall_offset is None or type(wall_offset) is int) and numbers[1] <= format.MAX_SEGMENT)
-    source.resume(list(map(whole, numbers)), wall_offset, [bool(done), bool(incomplete), bool(after_gap)])
+    numbers, wall_offset, flags = values["place"][:6], values["place"][6], values["place"][7:]
+    _check((wall_offset is None or type(wall_offset) is int) and numbers[1] <= format.MAX_SEGMENT)
+    source.resume(list(map(whole, numbers)), wall_offset, list(map(bool, flags)))
     source.restate(dict(values["facts"]), _split(bytes.fromhex(values["others"])))
     source.problems = list(map(text, values["problems"]))
     gap_end, last_end, peak = values["figures"]

@@ -12,6 +12,8 @@ from instrument._recording.scan.walk import Walk
 
 # A span that is shorter than this, and has no children that we know of, did not wait for another process.
 _BRIEF = 1_000_000
+OUTGROWN = "outgrown"
+"""A key of `folded.json`: folding has stopped, since the totals got too large."""
 
 
 class Loss(NamedTuple):
@@ -89,5 +91,7 @@ def _causes(walk: Walk) -> list[str]:
         how = (
             "before the sampler could fold them into totals" if sampled else "with no sampler to fold them into totals"
         )
+        if layout.read_json(os.path.join(walk.folder, layout.FOLDED)).get(OUTGROWN):
+            how = "that have too many different names to fold into totals. Put what varies in attributes"
         causes.append(f"INSTRUMENT_MAX_SIZE removed spans {how}")
     return causes

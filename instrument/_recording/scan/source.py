@@ -32,7 +32,7 @@ class Source(Journal):
         """How its process ended and how many spans it had, once a fold has read all of it."""
         self._steps: Iterator[object] | None = None
         self._base: int | None = None
-        self._after_gap = False
+        self._after_gap = self._refused = False
 
     def opening(self) -> tuple[int, int]:
         """When its oldest segment was begun, and how many spans had ended by then."""
@@ -52,8 +52,8 @@ class Source(Journal):
 
     @property
     def refused(self) -> bool:
-        """Its last records could not be written."""
-        return self._lost > 0
+        """Some of its records could not be written."""
+        return self._refused or self._lost > 0
 
     def thread_key(self, ident: int) -> int:
         return self._threads.get(ident, ident) & (1 << 64) - 1 if self._threads else ident
@@ -101,7 +101,7 @@ class Source(Journal):
 
     def _doubt_open_spans(self) -> None:
         self._discard(lambda frame: frame.doubtful)
-        self._after_gap = True
+        self._after_gap, self._refused = True, self.refused
         for frame in self.cursor.open.values():
             frame.doubtful = True
 
@@ -154,12 +154,12 @@ class Source(Journal):
     def place(self) -> list[Any]:
         self.catch_up()
         numbers = self._number, self._at, self._ended, self._missing, self._lost, self.last_time
-        return [*numbers, self._wall_offset, self._done, self.incomplete, self._after_gap]
+        return [*numbers, self._wall_offset, self._done, self.incomplete, self._after_gap, self._refused]
 
     def resume(self, numbers: list[int], wall_offset: int | None, flags: list[bool]) -> None:
         self._number, self._at, self._ended, self._missing, self._lost, self.last_time = numbers
         self._wall_offset = wall_offset
-        self._done, self.incomplete, self._after_gap = flags
+        self._done, self.incomplete, self._after_gap, self._refused = flags
         # If its segment has gone since, the next one's header tells whether all of it had been read.
         self._done = self._done or self._number not in self.segments
         offset = (wall_offset or 0) - self.clock_ahead

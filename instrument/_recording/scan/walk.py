@@ -82,7 +82,7 @@ class Walk:
         if not detail_only:
             self._add_samplers(saved.stacks if saved and self.resumed else {}, fold_until or NEVER)
         if fold_until is not None:
-            scanner.horizon, scanner.remember = time.time_ns() + _WRONG_TIME, checkpoint.DETAILS[0].parents
+            scanner.horizon, scanner.remember = time.time_ns() + _WRONG_TIME, checkpoint.RECENT_IDS
             for source in self.sources:
                 source.may_go_on = True
 
