@@ -10,9 +10,11 @@ from instrument._capture.session.flush import flush
 from instrument._capture.spans import mark
 from instrument._capture.task import monitored
 from instrument._journal.usage import Usage
+from instrument._limit_exceeded import LimitExceeded
 from instrument._load import load
 
 __all__ = [
+    "LimitExceeded",
     "ResourceMonitor",
     "Usage",
     "bind",

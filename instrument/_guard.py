@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
+from instrument._limit_exceeded import LimitExceeded
 from instrument._real import os
 
 WRAPPER_FILE = "<instrument wrapper>"
@@ -49,6 +50,8 @@ def need_frames(count: int) -> None:
 
 def pass_on_if_the_programs(error: Exception) -> None:
     """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
+    if isinstance(error, LimitExceeded):
+        raise error
     entry, last, foreign = error.__traceback__, None, []
     while entry is not None:
         if not is_our_frame(entry.tb_frame):

@@ -20,12 +20,18 @@ class StepScope:
     def __init__(self, manager: Any, *, awaits: bool) -> None:
         self._manager = manager
         self._stepped = getattr(manager, "_stepped", None)
+        self._overdue = getattr(manager, "_overdue", None)
         self._awaits = awaits
         self._inner: Any = None
 
     def step(self, advance: Callable[..., Any], *arguments: Any) -> Any:
         outer = self._resume()
         try:
+            # A task that passed its limit while it was suspended.
+            if self._overdue and advance.__name__ != "close":
+                suspended = getattr(advance, "__self__", None)
+                if suspended is not None and (error := self._overdue(suspended)):
+                    return suspended.throw(error)
             return advance(*arguments)
         finally:
             # First, since it is what tells `__exit__` that there is something to end.

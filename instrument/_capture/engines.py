@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
@@ -19,12 +19,18 @@ from instrument._capture.task import Task
 from instrument._guard import guarded
 from instrument._real import os
 
+if TYPE_CHECKING:
+    from instrument._control.limits import Limits
+
 __all__ = [
     "Carrier",
     "ExportVariables",
+    "Limits",
     "TaskWithSpan",
     "Under",
     "carrier",
+    "limited",
+    "limits_for",
     "name_rank",
     "name_worker",
     "record",
@@ -102,6 +108,27 @@ def record(name: str, start: int, end: int, attributes: Mapping[str, Any] | None
             spans.details_of(span).start_time = start
             spans.begin(span, recorder, context.get())
             spans.end(span, end)
+
+
+def limits_for(engine: str, max_memory: object, max_time: object) -> Limits | None:
+    """Workers take this process's settings, so say here if those rule a limit out. A worker's log is seldom read."""
+    if max_memory is None and max_time is None:
+        return None
+    from instrument._capture.limits import enforcement
+    from instrument._control.limits import parse
+
+    if (limits := parse(max_memory, max_time)) and (reason := enforcement.obstacle()):
+        enforcement.warn_unenforced(limits, f"{engine}'s tasks", reason)
+    return limits
+
+
+def limited(function: Any, limits: Limits | None, name: str) -> Any:
+    """`function`, with each call held to `limits`. Call the result inside the task's span."""
+    if limits is None:
+        return function
+    from instrument._capture.limits import task
+
+    return task.limited(function, limits, name)
 
 
 def name_worker(name: str) -> None:

@@ -20,7 +20,7 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
 from instrument._capture.usage.totals import COROUTINE, GENERATOR, PLAIN, Edge, TaskTotals, amend
-from instrument._guard import failed, guarded, pass_on_if_the_programs, warn_once
+from instrument._guard import failed, guarded, pass_on_if_the_programs, signals_deferred, warn_once
 from instrument._journal import format, usage
 from instrument._journal.format import FINAL, FIRST
 from instrument._journal.usage import Usage
@@ -28,6 +28,8 @@ from instrument._real import time
 from instrument._settings import SamplerMode
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     from instrument._capture.session.recorder import Recorder
 
 # ruff: noqa: F405
@@ -109,7 +111,7 @@ class Task:
         return self._usage
 
     def __call__(self, function: F) -> F:
-        name = self._name if self._name is not None else _name_of(function)
+        name = self._name if self._name is not None else name_of(function)
         make = functools.partial(new_task, name, self._attributes, self._interval, self._sampler, self._on_finish)
         wrapper: F = stacking.decorate(function, make, stepped=True)
         return wrapper
@@ -316,7 +318,7 @@ def _wait_for_fork(recorder: Recorder, slot: int, span: LiveSpan, forked: bool) 
         time.sleep(0.0005)
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     function = getattr(function, "__func__", None) or getattr(function, "fget", function)
     while isinstance(function, _HOLDERS) and not hasattr(function, "__qualname__"):
         function = function.func
@@ -332,6 +334,8 @@ def monitored(
     interval: float | str | None = None,
     sampler: SamplerMode | None = None,
     on_finish: Callable[[Usage], object] | None = None,
+    max_memory: int | str | None = None,
+    max_time: float | str | timedelta | None = None,
 ) -> Task: ...
 
 
@@ -343,15 +347,25 @@ def monitored(
     interval: float | str | None = None,
     sampler: SamplerMode | None = None,
     on_finish: Callable[[Usage], object] | None = None,
+    max_memory: int | str | None = None,
+    max_time: float | str | timedelta | None = None,
 ) -> F: ...
 
 
 def monitored(
-    name: Any = None, *, attributes: Any = None, interval: Any = None, sampler: Any = None, on_finish: Any = None
+    name: Any = None,
+    *,
+    attributes: Any = None,
+    interval: Any = None,
+    sampler: Any = None,
+    on_finish: Any = None,
+    max_memory: Any = None,
+    max_time: Any = None,
 ) -> Any:
     """Measure what a task uses: `@monitored`, `@monitored("name", ...)` or `with monitored("name") as task:`.
 
     `interval` and `sampler` override the settings for this task. `on_finish` gets its `Usage`.
+    Past `max_memory` or `max_time`, `LimitExceeded` is raised in the task.
     """
     function = None
     if callable(name) or hasattr(type(name), "__get__"):
@@ -366,8 +380,19 @@ def monitored(
         if _settings.current().enabled:
             raise
         name, attributes, interval, sampler, on_finish = (name and values.describe(name), None, None, None, None)
-    task = Task(name, attributes, interval, sampler, on_finish)
+    if max_memory is None and max_time is None:
+        task = Task(name, attributes, interval, sampler, on_finish)
+    else:
+        task = _limited_task(max_memory, max_time, (name, attributes, interval, sampler, on_finish))
     return task if function is None else task(function)
+
+
+def _limited_task(max_memory: Any, max_time: Any, arguments: tuple[Any, ...]) -> Task:
+    with signals_deferred():
+        from instrument._capture.limits.task import LimitedTask
+        from instrument._control import limits
+
+    return LimitedTask(limits.parse(max_memory, max_time) or limits.Limits(), *arguments)
 
 
 dynamo.traced_as(dynamo.no_span)(new_task)

@@ -24,6 +24,7 @@ CLOSED = 1  # the process lives on, but has left this run
 DESCENDANTS_ONLY = 2  # its own memory and threads are left out of its samples
 RESETS = 3  # its peak mark is reset when a task begins, and so is true of every open task
 GPU = 4  # it wants GPU readings, and NVML is installed
+LIMITS = 5  # it has a table of limits
 # Numbers
 MAPPED = 8  # resident bytes that are our journal's
 SLOTS = 16

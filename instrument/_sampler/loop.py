@@ -23,6 +23,7 @@ from instrument._sampler.folding import Folding
 from instrument._sampler.gpu import GpuChild
 from instrument._sampler.heartbeat import Heartbeat
 from instrument._sampler.keeper import Keeper
+from instrument._sampler.limits import Enforcer
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
 from instrument._sampler.stacks import StackChild
@@ -87,6 +88,7 @@ class Sampler:
         self._exit_timeout = 0.0
         self._budget = Budget()
         self._heartbeat = Heartbeat()
+        self._limits = Enforcer(control)
         self._chores_at = self._copied_at = 0.0
         self.listen()
 
@@ -154,6 +156,7 @@ class Sampler:
     def _tick(self) -> float:
         """Sample what is due, and return how long to sleep."""
         series = []
+        limits_due = self._limits.check(self._watched.values())
         if (log := self._log) is not None:
             for watched in self._watched.values():
                 if not watched.board.flag(board.CLOSED):
@@ -180,7 +183,7 @@ class Sampler:
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
         now = time.monotonic()
         waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
-        return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, *waits))
+        return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, limits_due - now, *waits))
 
     def _sample(self, watched: Watched, log: Log) -> _Series:
         requests = watched.board.requests()
@@ -227,7 +230,7 @@ class Sampler:
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
-        vitals = self._heartbeat.forget(watched.member)
+        vitals = {**self._heartbeat.forget(watched.member), **self._limits.forget(watched.member)}
         with guarded("recording a process's end"), contextlib.suppress(OSError):
             if keeper := self._keepers.pop(name, None):
                 keeper.close()

@@ -33,14 +33,21 @@ __all__ = ["enable", "gather"]
 # A task goes to a worker pool at random. After this many tries for each pool, one is missed with odds of 1 in 160,000.
 _ASKS_PER_POOL = 12
 _MARK = "_instrument_wrapped"
+_LIMITS = "_instrument_limits"
 _launching = threading.local()
 
 
-def enable(dfk: DataFlowKernel | None = None) -> DataFlowKernel:
-    """Record the apps that are called on `dfk` from now on, and return it. By default it is the loaded one."""
+def enable(
+    dfk: DataFlowKernel | None = None, *, max_memory: int | str | None = None, max_time: float | str | None = None
+) -> DataFlowKernel:
+    """Record the apps that are called on `dfk` from now on, and return it. By default it is the loaded one.
+
+    `max_memory` and `max_time` hold for each try, as in `monitored`.
+    """
     dfk = _kernel("enable", dfk)
+    vars(dfk)[_LIMITS] = engines.limits_for("Parsl", max_memory, max_time)
     if not _is_wrapped(dfk):
-        _replace(dfk, submit=_noting_the_parent(dfk.submit), launch_task=_noting_the_task(dfk.launch_task))
+        _replace(dfk, submit=_noting_the_parent(dfk), launch_task=_noting_the_task(dfk.launch_task))
     return dfk
 
 
@@ -63,14 +70,17 @@ class _Keywords(dict[str, Any]):
     """An app's keyword arguments, which Parsl keeps in the task's record from before any thread can launch it."""
 
     ticket: Ticket | None = None
+    limits: engines.Limits | None = None
 
 
-def _noting_the_parent(submit: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_the_parent(dfk: DataFlowKernel) -> Callable[..., Any]:
+    submit = dfk.submit
+
     @functools.wraps(submit)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with guarded("noting who called a Parsl app"):
             keywords = _Keywords(kwargs["app_kwargs"] if "app_kwargs" in kwargs else args[5])
-            keywords.ticket = _ticket.issue("parsl")
+            keywords.ticket, keywords.limits = _ticket.issue("parsl"), vars(dfk)[_LIMITS]
             if "app_kwargs" in kwargs:
                 kwargs["app_kwargs"] = keywords
             else:
@@ -86,7 +96,8 @@ def _noting_the_task(launch_task: Callable[..., Any]) -> Callable[..., Any]:
         with guarded("describing a Parsl task"):
             ticket = getattr(task_record["kwargs"], "ticket", None)
             if ticket is not None and _prepare(task_record["dfk"].executors.get(task_record["executor"])):
-                _launching.task = task_record["func_name"], ticket.with_attributes(_describe(task_record))
+                described = ticket.with_attributes(_describe(task_record))
+                _launching.task = task_record["func_name"], described, task_record["kwargs"].limits
         try:
             return launch_task(task_record, *args, **kwargs)
         finally:
@@ -132,7 +143,11 @@ def _prepare(executor: Any) -> bool:
         # Some others look into a task's function and arguments, to find files or source code.
         if executor is not None:
             kind = type(executor).__name__
-            warn_once(kind, f"tasks on Parsl's {kind} are not recorded. Put @monitored on their functions instead.")
+            warn_once(
+                kind,
+                f"tasks on Parsl's {kind} are not recorded, and have no limits. "
+                "Put @monitored on their functions instead.",
+            )
         return False
     if not _is_wrapped(executor):
         _replace(executor, submit=_running_monitored(executor.submit))
@@ -144,8 +159,8 @@ def _running_monitored(submit: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(func: Any, resource_specification: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (task := getattr(_launching, "task", None)) is None:
             return submit(func, resource_specification, *args, **kwargs)
-        name, ticket = task
-        return submit(_Monitored(func, name), resource_specification, ticket, *args, **kwargs)
+        name, ticket, limits = task
+        return submit(_Monitored(func, name, limits), resource_specification, ticket, *args, **kwargs)
 
     return wrapper
 
@@ -153,7 +168,8 @@ def _running_monitored(submit: Callable[..., Any]) -> Callable[..., Any]:
 class _Monitored:
     """Runs an app on the worker. Equal for the same app, so that Parsl's cache still pickles each app once."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, limits: engines.Limits | None) -> None:
+        self._limits = limits
         self._function = function
         self.__name__ = name
 
@@ -161,7 +177,7 @@ class _Monitored:
         return hash(self._function)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Monitored) and other._function == self._function
+        return isinstance(other, _Monitored) and (other._function, other._limits) == (self._function, self._limits)
 
     def __repr__(self) -> str:
         return repr(self._function)
@@ -171,7 +187,7 @@ class _Monitored:
         attempt = _ticket.Try(self.__name__, ticket.with_attributes(attributes), worker).__enter__()
         error = None
         try:
-            result = self._function(*args, **kwargs)
+            result = engines.limited(self._function, self._limits, self.__name__)(*args, **kwargs)
             # An app does not raise: it returns its exception, for the kernel to raise.
             if isinstance(result, RemoteExceptionWrapper):
                 error = result.e_value

@@ -58,6 +58,10 @@ class SamplerLink:
         control.register(self._member)
         self.control = control
 
+    @property
+    def member_name(self) -> str:
+        return self._member.name
+
     def renew(self, settings: Settings, *, leaving: bool = False) -> None:
         """Say that this is once more the run for subprocesses to join, or no longer."""
         if self.control is not None:

@@ -13,14 +13,17 @@ from instrument import _settings
 from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
-from instrument._cli.run import caller, supervisor
+from instrument._cli.run import caller, limits, supervisor
 from instrument._cli.run.task import Ending, Job
+from instrument._control.limits import Limits, parse_max_memory
 from instrument._errors import InstrumentError
 from instrument._guard import guarded
 from instrument._journal.layout import read_file
 
 _TAKES_A_VALUE = (
     "--interval",
+    "--max-memory",
+    "--max-time",
     "--name",
     "--tag",
 )
@@ -40,6 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="runs with one name are each other's history (default: the program's)",
     )
     _arguments.add_tags(parser, "label the run; may be repeated")
+    parser.add_argument(
+        "--max-memory",
+        metavar="SIZE",
+        type=_arguments.checked(parse_max_memory),
+        help="stop the command when its processes hold more than this, such as 8GiB",
+    )
+    parser.add_argument(
+        "--max-time",
+        metavar="DURATION",
+        type=_arguments.checked(_settings.parse_interval),
+        help="stop the command after this long, such as 2h",
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
 
 
@@ -92,28 +107,33 @@ def main(args: argparse.Namespace) -> int:
         except ValueError as error:
             raise InstrumentError(f"--tag: {str(error).rpartition(': ')[2]}") from None
     try:
-        ending = _run(args.name, args.command)
+        ending = _run(args.name, args.command, limits.enforceable(args.max_memory, args.max_time))
     except OSError as error:
         raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
     if session.recorders and not args.quiet:
         # The command's exit status matters more than our report.
         with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
             _report(session.recorders[-1].folder)
+    if ending.breach is not None:
+        with contextlib.suppress(OSError):
+            if sys.stderr is not None:
+                print(f"instrument: stopped {args.name}: {ending.breach}", file=sys.stderr)
+        return limits.STATUS
     return supervisor.exit_like(ending.status)
 
 
-def _run(name: str, command: list[str]) -> Ending:
+def _run(name: str, command: list[str], held_to: Limits | None) -> Ending:
     # Before anything is recorded: a slip of the keyboard should not become the latest run.
     if not shutil.which(command[0]):
         number = errno.EACCES if os.sep in command[0] and os.path.exists(command[0]) else errno.ENOENT
         raise OSError(number, os.strerror(number))
-    # With nothing to record, only a container's first process still has work to do.
-    if not _settings.current().enabled and os.getpid() != 1 and sys.platform != "win32":
+    # With nothing to record, only a container's first process, or one with a limit, still has work to do.
+    if not _settings.current().enabled and os.getpid() != 1 and held_to is None and sys.platform != "win32":
         caller.become(command, caller.environment(), caller.ignored_signals())
     session.is_wrapper = True
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            ending = init.run(command, task.environ(caller.environment()))
+            ending = init.run(command, task.environ(caller.environment()), held_to)
             task.ended(ending)
         flush.finish()
     return ending

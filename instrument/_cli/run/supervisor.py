@@ -13,7 +13,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from instrument._cli.run import caller
+from instrument._cli.run.limits import CommandLimits
 from instrument._cli.run.task import Ending
+from instrument._control.limits import Limits
 from instrument._kernel import process
 from instrument._kernel.tree import WITNESS
 
@@ -88,17 +90,30 @@ class Supervisor:
         self._take_pending()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def run(self, command: Sequence[str], variables: Mapping[str, str]) -> Ending:
+    def run(self, command: Sequence[str], variables: Mapping[str, str], limits: Limits | None = None) -> Ending:
         if sys.platform == "win32":
             # Windows itself would find only an .exe. Descriptors that we inherited are the command's too.
             found = [shutil.which(command[0]) or command[0], *command[1:]]
             return Ending(subprocess.call(found, env=variables, close_fds=False))
         self._witness.ask()  # What it has had so far, the command has not.
+        held = limits and CommandLimits(limits)
         pid = caller.start(command, variables, self._ignored, self._mask)
         while (ending := _reap(pid)) is None:
-            if (number := signal.sigwait({signal.SIGCHLD, *self._numbers})) != signal.SIGCHLD:
+            if (number := self._wait(held)) != signal.SIGCHLD:
                 self._forward({number}, pid)
-        return ending
+        if held is None or held.breach is None:
+            return ending
+        held.finish()
+        return ending._replace(breach=held.breach, stopped_by=held.last_signal)
+
+    def _wait(self, held: CommandLimits | None) -> int:
+        """The next signal. SIGCHLD also stands for the time to check the limits again."""
+        assert sys.platform != "win32"
+        numbers = {signal.SIGCHLD, *self._numbers}
+        if held is None or sys.platform != "linux":
+            return signal.sigwait(numbers)
+        received = signal.sigtimedwait(numbers, held.check())
+        return received.si_signo if received and received.si_signo in numbers else signal.SIGCHLD
 
     def _forward(self, received: set[int], pid: int) -> None:
         time.sleep(_STAGGER)

@@ -20,6 +20,7 @@ from instrument._capture.usage.threads import Aside
 from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._control import board, ptrace, rendezvous
 from instrument._control.board import Seen
+from instrument._control.limits import Breach
 from instrument._guard import guarded
 from instrument._journal import heartbeat, layout, model, usage
 from instrument._kernel import cgroup, process
@@ -35,6 +36,9 @@ class Ending(NamedTuple):
     largest: int | None = None
     """The kernel's peak for the largest single process among the command and those that it waited for."""
     had_children: bool | None = None
+    breach: Breach | None = None
+    stopped_by: str = ""
+    """The last signal that it was sent for that."""
 
 
 class Job(Task):
@@ -72,6 +76,11 @@ class Job(Task):
     def ended(self, ending: Ending) -> None:
         self._ending, span = ending, self._span
         if span is None:
+            return
+        if ending.breach is not None:
+            span.recorder.learn(ending="killed", limit_exceeded=str(ending.breach))
+            span.set_attributes({"error.type": "limit_exceeded", "instrument.signal": ending.stopped_by})
+            span.set_status(StatusCode.ERROR, str(ending.breach))
             return
         if ending.status >= 0:
             span.set_attribute("process.exit.code", ending.status)

@@ -19,20 +19,22 @@ __all__ = ["enable", "gather"]
 _REPLY_TIMEOUT = 60
 
 
-def enable(client: Any = None) -> Any:
+def enable(client: Any = None, *, max_memory: int | str | None = None, max_time: float | str | None = None) -> Any:
     """Record the tasks of this client's cluster, on the workers that it has and on those that join later.
 
     With no client, record those of the local schedulers. With an asynchronous client, await the result.
+    `max_memory` and `max_time` hold for each task, as in `monitored`.
     """
+    limits = engines.limits_for("Dask", max_memory, max_time)
     if client is None:
         from instrument.integrations.dask import _local
 
-        return _local.enable()
+        return _local.enable(limits)
     _check(client, "enable")
-    return client.sync(_enable, client, engines.carrier())
+    return client.sync(_enable, client, engines.carrier(), limits)
 
 
-async def _enable(client: Any, carrier: engines.Carrier) -> None:
+async def _enable(client: Any, carrier: engines.Carrier, limits: engines.Limits | None) -> None:
     from instrument.integrations.dask import _client, _scheduler, _worker
 
     ahead = None
@@ -49,9 +51,12 @@ async def _enable(client: Any, carrier: engines.Carrier) -> None:
             )
     try:
         # Also while recording is off, since that setting must reach the workers too.
-        await client.register_plugin(_worker.Parcel(_worker.TaskPlugin(carrier, ahead)))
+        await client.register_plugin(_worker.Parcel(_worker.TaskPlugin(carrier, ahead, limits)))
     except Exception as error:
-        warn_once("dask worker", f"not every Dask worker records ({error}). Call enable() again.")
+        warn_once(
+            "dask worker",
+            f"not every Dask worker records{' or has limits' * bool(limits)} ({error}). Call enable() again.",
+        )
 
 
 def gather(client: Any) -> Any:

@@ -15,9 +15,12 @@ from instrument.integrations.dask._task import MOST_DEPENDENTS, Recorded, attrib
 
 # Our entry in the scheduler's state, which lasts for one computation.
 _OURS = "instrument"
+_limits: engines.Limits | None = None
 
 
-def enable() -> None:
+def enable(limits: engines.Limits | None) -> None:
+    global _limits
+    _limits = limits
     Callback.active.add((None, _start, _before_task, _after_task, None))
 
 
@@ -41,7 +44,7 @@ def _before_task(key: Any, graph: dict[Any, Any], state: dict[str, Any]) -> None
         attributes = attributes_of(key, dependencies, dependents) | {engine.TRY: 0}
         links = [spans[each] for each in dependencies if each in spans]
         # The graph is the scheduler's own copy.
-        graph[key] = Recorded(graph[key], key_split(key), attributes, links, parent, ending)
+        graph[key] = Recorded(graph[key], key_split(key), attributes, links, parent, ending, _limits)
 
 
 def _after_task(key: Any, result: Any, graph: dict[Any, Any], state: Any, worker: Any) -> None:

@@ -38,6 +38,7 @@ class Recorded(GraphNode):
         links: Sequence[str],
         parent: Context | engines.Carrier,
         ending: OnEnd | None = None,
+        limits: engines.Limits | None = None,
     ) -> None:
         self.node, self.key, self._dependencies = node, node.key, node.dependencies
         self._name = name
@@ -45,6 +46,7 @@ class Recorded(GraphNode):
         self._links = links
         self._parent = parent
         self._ending = ending
+        self._limits = limits
 
     @property
     def is_coro(self) -> bool:
@@ -59,14 +61,15 @@ class Recorded(GraphNode):
     def __reduce__(self) -> tuple[Any, ...]:
         """For an executor that is a process pool."""
         parent = self._parent if isinstance(self._parent, engines.Carrier) else engines.carrier(self._parent)
-        return Recorded, (self.node, self._name, self._attributes, self._links, parent)
+        return Recorded, (self.node, self._name, self._attributes, self._links, parent, None, self._limits)
 
     def __call__(self, data: Any = ()) -> Any:
         attempt = DaskTry(self._name, self._attributes, self._links, self._ending)
         if _get_running_loop() is not None and self.node.is_coro:
             return self._await(attempt, data)
         try:
-            return attempt.run(self.node, data, self._parent)
+            node = self.node if self._limits is None else engines.limited(self.node.__call__, self._limits, self._name)
+            return attempt.run(node, data, self._parent)
         except BaseException as error:
             decorators.hide_our_frames(error)
             raise
@@ -77,7 +80,7 @@ class Recorded(GraphNode):
 
         try:
             with engines.Under(self._parent):
-                await decorators.wrap(run, lambda: attempt, stepped=True)()
+                await decorators.wrap(engines.limited(run, self._limits, self._name), lambda: attempt, stepped=True)()
         except BaseException as error:
             decorators.hide_our_frames(error)
             raise

@@ -42,8 +42,14 @@ class TaskPlugin(WorkerPlugin):
 
     name = _scheduler.NAME
 
-    def __init__(self, carrier: engines.Carrier | None = None, scheduler_ahead: _clock.Ahead | None = None) -> None:
+    def __init__(
+        self,
+        carrier: engines.Carrier | None = None,
+        scheduler_ahead: _clock.Ahead | None = None,
+        limits: engines.Limits | None = None,
+    ) -> None:
         self._carrier = carrier
+        self._limits = limits
         self._scheduler_ahead = scheduler_ahead
         self._variables = engines.ExportVariables() if carrier else None
         self._client_process = (process.pid_space(), os.getpid()) if carrier else None
@@ -137,7 +143,9 @@ class TaskPlugin(WorkerPlugin):
         if attempt is not None:
             attributes[engine.TRY] = attempt
         ending = functools.partial(_ending, worker, self._results, task)
-        task.run_spec = Recorded(task.run_spec, task.prefix, attributes, links, self._parent_of(task), ending)
+        task.run_spec = Recorded(
+            task.run_spec, task.prefix, attributes, links, self._parent_of(task), ending, self._limits
+        )
 
     def _parent_of(self, task: Any) -> Context:
         """The span that submitted the task, or, for a result from elsewhere, one that waits for it."""

@@ -30,27 +30,33 @@ _LEFT_ALONE = frozenset(
 )
 
 
-def remote(target: Any = None, /, **options: Any) -> Any:
-    """`ray.remote`, with the same options and the same result, for a function or class whose calls are recorded."""
+def remote(
+    target: Any = None, /, *, max_memory: int | str | None = None, max_time: float | str | None = None, **options: Any
+) -> Any:
+    """`ray.remote`, with the same options and the same result, for a function or class whose calls are recorded.
+
+    `max_memory` and `max_time` hold for each call, as in `monitored`.
+    """
+    limits = engines.limits_for("Ray", max_memory, max_time)
     decorate: Any = ray.remote
     if target is None:
-        return functools.partial(_make_remote, decorate(**options))
-    return _make_remote(functools.partial(decorate, **options), target)
+        return functools.partial(_make_remote, decorate(**options) if options or limits is None else decorate, limits)
+    return _make_remote(functools.partial(decorate, **options), limits, target)
 
 
-def _make_remote(decorate: Callable[[Any], Any], target: Any) -> Any:
+def _make_remote(decorate: Callable[[Any], Any], limits: engines.Limits | None, target: Any) -> Any:
     if inspect.isclass(target):
-        return _carrying_to_init(decorate(_recording_subclass(target)))
+        return _carrying_to_init(decorate(_recording_subclass(target, limits)))
     if not inspect.isfunction(target):
         return decorate(target)  # Ray has the error for it.
-    function = _calls.recorded(target, target.__qualname__.rpartition("<locals>.")[2])
+    function = _calls.recorded(target, target.__qualname__.rpartition("<locals>.")[2], limits=limits)
     _calls.accept_tickets(function)
     made = decorate(function)
     made.remote.__signature__ = inspect.signature(target)
     return made
 
 
-def _recording_subclass(cls: type) -> type:
+def _recording_subclass(cls: type, limits: engines.Limits | None) -> type:
     """A subclass, so that the class and its bases stay as they are."""
 
     class Recording(cls):  # type: ignore[misc]
@@ -65,7 +71,7 @@ def _recording_subclass(cls: type) -> type:
         kind = type(declared) if isinstance(declared, staticmethod | classmethod) else None
         function = declared.__func__ if kind else declared
         if name not in _LEFT_ALONE and inspect.isfunction(function):
-            method = _recorded_method(function, cls.__name__, name)
+            method = _recorded_method(function, cls.__name__, name, limits)
             setattr(Recording, name, kind(method) if kind else method)
     return Recording
 
@@ -78,8 +84,8 @@ def _no_init(self: object) -> None:
     pass
 
 
-def _recorded_method(function: Any, class_name: str, name: str) -> Any:
-    method = _calls.recorded(function, f"{class_name}.{name}", class_name)
+def _recorded_method(function: Any, class_name: str, name: str, limits: engines.Limits | None) -> Any:
+    method = _calls.recorded(function, f"{class_name}.{name}", class_name, limits)
     # Ray takes a method's signature, kind and options from the end of the `__wrapped__` chain, and `inspect.signature`
     # stops at the first `__signature__`. So only the end of the chain has to own up to the ticket.
     innermost = _calls.recorded(inspect.unwrap(function), name)

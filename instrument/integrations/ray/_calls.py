@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from instrument._capture import decorators
+from instrument._capture import decorators, engines
 from instrument._guard import guarded
 from instrument._journal import engine
 from instrument.integrations import _ticket
@@ -55,10 +55,10 @@ def _is_result(reference: Any) -> bool:
     return int.from_bytes(reference.binary()[-4:], "little") <= _LAST_RESULT
 
 
-def recorded(function: Any, name: str, actor_class: str | None = None) -> Any:
+def recorded(function: Any, name: str, actor_class: str | None = None, limits: engines.Limits | None = None) -> Any:
     """A function of the same kind, name and attributes, which records the calls that come with a ticket."""
     call = _Call(function)
-    call.name, call.actor_class = name, actor_class
+    call.name, call.actor_class, call.limits = name, actor_class, limits
     wrapper = decorators.wrap(call, contextlib.nullcontext, stepped=False)
     vars(wrapper).clear()
     return functools.update_wrapper(wrapper, function)
@@ -69,6 +69,7 @@ class _Call(functools.partial[Any]):
 
     name: str
     actor_class: str | None
+    limits: engines.Limits | None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         ticket, function, attempt = kwargs.pop(_KEYWORD, None), self.func, None
@@ -79,6 +80,7 @@ class _Call(functools.partial[Any]):
         try:
             if attempt is None:
                 return function(*args, **kwargs)
+            function = engines.limited(function, self.limits, self.name)
             if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
                 return decorators.wrap(function, lambda: attempt, stepped=True)(*args, **kwargs)
             if inspect.iscoroutinefunction(function):

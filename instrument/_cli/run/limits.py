@@ -1,0 +1,76 @@
+"""`--max-memory` and `--max-time`. The wrapper enforces them itself, so they hold with no sampler and no recording."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import time
+
+from instrument._control.limits import GRACE, Breach, Limits
+from instrument._guard import warn_once
+from instrument._kernel import process, runaway
+from instrument._kernel.process import Stat
+from instrument._kernel.tree import Tree
+
+STATUS = 124
+"""As `timeout` exits."""
+_WHILE_STOPPING = 0.02
+
+
+def enforceable(max_memory: int | None, max_time: float | None) -> Limits | None:
+    if max_memory is None and max_time is None:
+        return None
+    limits = Limits(max_memory or math.inf, max_time or math.inf)
+    if sys.platform == "linux" and process.stat(os.getpid()) and process.proc_is_ours():
+        return limits
+    flags = " and ".join("--" + name.replace("_", "-") for name in limits.names().split(" and "))
+    warn_once("limits", f"{flags} cannot be enforced: that needs Linux, with the /proc of this pid namespace.")
+    return None
+
+
+class CommandLimits:
+    """Make it just before the command starts."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.breach: Breach | None = None
+        self.last_signal = ""
+        self._limits = limits
+        self._began, self._kill_at = time.monotonic(), math.inf
+        self._gauge = runaway.Gauge(time.time(), None)
+        runaway.adopt_orphans()
+
+    def check(self) -> float:
+        """Stop the command if it is time to. Returns the seconds until the next check."""
+        assert sys.platform != "win32"
+        now, limits = time.monotonic(), self._limits
+        if now >= self._kill_at:
+            self._send(signal.SIGKILL)
+        elif self.breach is None:
+            memory = 0
+            if limits.max_memory < math.inf and now >= self._gauge.due and (root := process.stat(os.getpid())):
+                memory = self._gauge.read(root, limits.max_memory, descendants_only=True)
+            self.breach = limits.breach(memory, now - self._began)
+            if self.breach is None:
+                due = min(self._began + limits.max_time, self._gauge.due or math.inf, now + 3600)
+                return max(0.0, due - time.monotonic())
+            self._kill_at = now + GRACE
+            self._send(signal.SIGTERM)
+        return _WHILE_STOPPING
+
+    def finish(self) -> None:
+        """The command has ended. If it was stopped, so is all that it started."""
+        last, give_up_at = self.last_signal, self._kill_at + GRACE
+        while self.breach is not None and _descendants() and time.monotonic() < give_up_at:
+            time.sleep(self.check())
+        self.last_signal = last
+
+    def _send(self, number: signal.Signals) -> None:
+        self.last_signal = number.name
+        runaway.send(_descendants(), number)
+
+
+def _descendants() -> tuple[Stat, ...]:
+    root = process.stat(os.getpid())
+    return Tree().descendants(root).alive if root else ()
