@@ -32,7 +32,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
 
 bench-all: bench
-	for name in scaling accuracy sampler stacks views reading memory dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in scaling accuracy sampler stacks views reading memory limits dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) build *.egg-info $(shell find instrument -name '*.so')

@@ -101,3 +101,8 @@ def test_a_backend_that_is_down_gets_the_spans_later_and_the_cap_holds(job, wine
     assert sum(path.stat().st_size for path in job.dir.rglob("*.seg")) <= 512 << 10
     wine.cli(job, "export", env=receiver.environ())
     assert len(receiver.spans) == len(job.load().spans) > 1000
+
+
+def test_a_limit_is_said_to_be_unenforced(job, wine):
+    done = wine.run(job, 'with monitored("fit", max_time=0.01): time.sleep(0.1)')
+    assert "max_time of 'fit' cannot be enforced: that needs Linux" in done.stderr

@@ -14,7 +14,6 @@ import gc
 import math
 import signal
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -125,8 +124,7 @@ class Enforcement:
         self._find_async_task()
         if frames.in_greenlet() or (frames.may_await(opener) and self._async_task is None):
             warn_unenforced(self.limits, repr(self._name), "while it waits, outside asyncio, nothing can wake it")
-        if self.thread == threading.main_thread().ident:
-            watcher.claim_signal()
+        watcher.claim_signal()
         _send_exception()  # Its import would otherwise delay the first stop.
         with recorder.edges.aside(), watcher.lock:
             self._subprocesses = Subprocesses(self._anchor)
@@ -224,7 +222,7 @@ class Enforcement:
 
     def _interrupt(self, now: float) -> None:
         assert sys.platform != "win32"
-        number = watcher.main_signal() if self.thread == threading.main_thread().ident else 0
+        number = watcher.signal_for(self.thread)
         frame = sys._current_frames().get(self.thread) if frames.HAS_GIL else None
         at = -1 if frame is None else frame.f_lasti
         running = self._is_running(frame) if frames.HAS_GIL else not self._suspended

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import signal
 import sys
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _LOOK_EVERY = 1.0
 _BOOT_WAIT = 10.0
 _watchers: dict[Recorder, Watcher] = {}
-_signal = 0
+_signal = _main_thread = 0
 lock = _real.thread.RLock()
 """Held to open or close a limit, and to send its exception. So none is sent to a task that has closed."""
 
@@ -123,20 +124,23 @@ class Watcher:
 
 
 def claim_signal() -> None:
-    """On the main thread. Only a signal ends its sleep or blocking read, so take one that the program does not use."""
-    global _signal
+    """Only a signal ends the main thread's sleep or blocking read, so take one that the program does not use."""
+    global _signal, _main_thread
     assert sys.platform == "linux"
-    if not main_signal():
+    if _real.thread.get_native_id() != os.getpid():
+        return
+    _main_thread = _real.thread.get_ident()
+    if not signal_for(_main_thread):
         numbers = range(signal.SIGRTMAX - 4, signal.SIGRTMIN, -1)  # Valgrind, QEMU and Java keep the last few.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         _signal = next((n for n in numbers if signal.getsignal(n) == signal.SIG_DFL and n not in blocked), 0)
-        if _signal:
+        with contextlib.suppress(ValueError):  # None is free, or Python is embedded and has another main thread.
             signal.signal(_signal, _on_signal)
 
 
-def main_signal() -> int:
-    """0 if there is none, or if the program has taken it over."""
-    return _signal if _signal and signal.getsignal(_signal) is _on_signal else 0
+def signal_for(thread: int) -> int:
+    """0 for any but the main thread, or if the program has taken our signal over."""
+    return _signal if _signal and thread == _main_thread and signal.getsignal(_signal) is _on_signal else 0
 
 
 def open_on(thread: int) -> list[Enforcement]:
