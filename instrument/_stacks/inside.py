@@ -59,7 +59,7 @@ class SamplingThread:
                     flushed_at = now
                     self._pace.settle(_SHARE)
                     self._entry.learn(**self._facts)
-                    self._log.flush(now)
+                    self._log.flush(now, anyway=True)  # Nobody will record that this process has ended.
             now = time.monotonic_ns()
             for each in self._threads.values():
                 each.lose(now)

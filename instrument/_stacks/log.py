@@ -147,11 +147,10 @@ class StackLog:
         self._tables = None
         return format.facts(format.PROCESS, time.monotonic_ns(), 0, self._identity)
 
-    def flush(self, now: int) -> None:
+    def flush(self, now: int, *, anyway: bool = False) -> None:
         """Record what has changed. Every other thread is then known to have stayed as it was until `now`."""
-        if not (self.samples or self.growth or self.changed) and (
-            not self._written or now - self._written_at < _HEARTBEAT_NS
-        ):
+        due = self._written and (anyway or now - self._written_at >= _HEARTBEAT_NS)
+        if not (self.samples or self.growth or self.changed or due):
             return
         # A deleted run is for the program to start again.
         if os.path.isdir(self._folder):

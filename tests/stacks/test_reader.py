@@ -192,7 +192,8 @@ def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, att
                 kept += 1
                 leaves[re.sub(r"^([fg])\d+", r"\1", stack[-1][0])] += 1
                 impossible += [] if is_possible(stack, source) else [stack[-4:]]
-        time.sleep(0.0001)
+        if kept % 20 == 0:
+            time.sleep(0.0001)  # On a shared CPU it must get to run too.
     assert len(impossible) < kept / 1000, impossible[:5]
     assert {"a1", "b1", "survive", "ping", "generated", "f"} <= leaves.keys()
 

@@ -169,4 +169,7 @@ class Readers:
 
 def _relations(found: Found) -> dict[str, object]:
     own = {"journal": found.member.journal} if found.member.pid == found.state.pid else {}
+    # It may have set its rank after it started.
+    if own and (rank := found.member.facts.get("rank")) is not None:
+        own["rank"] = rank
     return {**own, "under": found.member.journal, "wrapper": found.wrapper and found.wrapper.journal}
