@@ -20,6 +20,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from harness import HERE, clean_environment, print_table
 
 MOST = 15
+# Seconds of CPU after which a job is not tried again.
+ENOUGH = 1.0
 JOBS = {
     "tasks": 2000,
     "concurrent_tasks": 200,
@@ -81,7 +83,10 @@ def measure(job, size, endpoint):
 
     with contextlib.ExitStack() as stack:
         folders = [stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)) for _ in range(3)]
-        tries = [map(float, run(folder, HERE / "scaling_jobs.py", job, str(size)).split()) for folder in folders]
+        tries = []
+        for folder in folders:
+            if sum(program for program, _ in tries) < ENOUGH:
+                tries.append([*map(float, run(folder, HERE / "scaling_jobs.py", job, str(size)).split())])
         program, sampler = map(min, zip(*tries, strict=True))
         code = "import scaling; scaling.time_commands()"
         path = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))
