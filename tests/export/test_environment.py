@@ -100,6 +100,12 @@ def test_a_proxy_that_the_program_names_is_used(job, receiver):
     assert receiver.names == ["job.py", "task"]
 
 
+def test_the_root_of_the_trace_is_under_the_service_that_the_program_names(job, receiver):
+    job.cli("run", "-q", job.script(loading({"OTEL_SERVICE_NAME": "shop"}) + SPAN), env=receiver.environ())
+    job.wait_until_quiet()
+    assert [span.resource["service.name"] for span in receiver.spans] == ["shop", "shop"]
+
+
 def test_an_exporter_is_found_and_run_as_in_the_programs_own_environment(job):
     """It is installed for editing, in another virtual environment, and writes to a relative path."""
     venv.create(job.folder / "other", symlinks=True)

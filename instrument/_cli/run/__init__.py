@@ -13,7 +13,7 @@ from instrument import _settings
 from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
-from instrument._cli.run import caller, limits, supervisor
+from instrument._cli.run import caller, limits, service, supervisor
 from instrument._cli.run.task import Ending, Job
 from instrument._control.limits import Limits, parse_max_memory
 from instrument._errors import InstrumentError
@@ -135,6 +135,7 @@ def _run(name: str, command: list[str], held_to: Limits | None) -> Ending:
         with Job(name) as task:
             ending = init.run(command, task.environ(caller.environment()), held_to)
             task.ended(ending)
+            service.follow_the_programs()
         flush.finish()
     return ending
 
