@@ -14,7 +14,16 @@ from opentelemetry.context import Context
 from instrument import _settings
 from instrument._capture import stacking
 from instrument._capture.core import context, dynamo, values
-from instrument._capture.core.hot import STRANDED, TRACED, LiveSpan, connect, encode_if_simple, profile, put, random_id
+from instrument._capture.core.hot import (
+    STRANDED,
+    TRACED,
+    LiveSpan,
+    connect,
+    encode_if_simple,
+    profile,
+    put_back,
+    random_id,
+)
 from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
 from instrument._capture.session.current import application_records, current_recorder
@@ -267,11 +276,10 @@ def leave(span: LiveSpan, error: BaseException | None) -> None:
         current = earlier and earlier.get(context.SPAN_KEY)
     if (outer := span.outer) is not None:
         # Another library's span that was left current inside ours hides the chain.
-        if current is span or here.get(context.OWN_SPAN_KEY) is span:
-            put(outer)
-        elif span._is_ours():
+        is_current = current is span or here.get(context.OWN_SPAN_KEY) is span
+        if not (is_current and put_back(span)) and span._is_ours():
             _strand(span)
-    span.inner = span.outer = None
+    span.inner = span.outer = span.token = None
     try:
         if error is not None and is_open(span):
             details_of(span).fail(span, error, getattr(_nearest(outer), "id", 0))

@@ -138,6 +138,8 @@ class Proxy(functools.partial[Any]):
         return None
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("__copy__", "__deepcopy__"):  # They would give the object without our span.
+            raise AttributeError(name)
         found = getattr(self.__wrapped__, name)
         if name in _ELSEWHERE and callable(found):
             _warn(self.__wrapped__, f"does not cover {name}()")

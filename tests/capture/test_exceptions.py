@@ -1,5 +1,6 @@
 """Exceptions that pass many spans, come from a signal handler, or are described in a stack trace."""
 
+import asyncio
 import gc
 import re
 import sys
@@ -269,3 +270,27 @@ def test_spans_that_were_closed_from_another_thread_are_nobodys_parent(with_bagg
         assert trace.get_current_span() is trace.INVALID_SPAN
     assert tree(captured) == {"job": {"outer": {"inner": {}}, "next": {}}}
     assert captured.marks[0].name == "here" and not named(captured, "next").usage.overlapped
+
+
+@pytest.mark.parametrize("opens", [profile, monitored], ids=["profile", "monitored"])
+def test_nor_is_one_that_a_new_task_closed_as_asyncio_closes_a_dropped_generator(opens):
+    async def stream():
+        async with opens("stream"):
+            yield 1
+
+    async def main():
+        with profile("job") as job:
+            await anext(items := stream())
+            await asyncio.create_task(items.aclose())
+            assert trace.get_current_span() is job
+            with profile("next"):
+                later = asyncio.create_task(background())
+        await later
+
+    async def background():
+        with profile("outlives its parent"):
+            pass
+
+    with capture() as captured:
+        asyncio.run(main())
+    assert tree(captured) == {"job": {"stream": {}, "next": {"outlives its parent": {}}}}

@@ -44,8 +44,17 @@ def _context_variable() -> contextvars.ContextVar[Context] | None:
 
 VARIABLE = _context_variable()
 get: Callable[[], Context] = context.get_current if VARIABLE is None else VARIABLE.get
-# Contexts are put back by value and not by token: a token is no good in the thread that closes a generator.
-set_bare: Callable[[Context], Any] = context.attach if VARIABLE is None else VARIABLE.set
+
+
+def _swap(new: Context) -> Context:
+    old = context.get_current()
+    context.attach(new)
+    return old
+
+
+set_bare: Callable[[Context], Any] = _swap if VARIABLE is None else VARIABLE.set
+reset: Callable[[Any], Any] = context.attach if VARIABLE is None else VARIABLE.reset
+"""Takes what `set_bare` returned. It raises ValueError in another thread or task than that was called in."""
 
 
 # `PROVIDER_SLOT.get(PROVIDER_NAME, True)` is None while the program has set no provider.

@@ -28,7 +28,7 @@ cdef extern from "primitives.h":
     object set_variable "in_set_variable"(object setter, object value)
     object lookup "in_lookup"(object mapping, object key, object missing)
 
-cdef object _slow, _null, _get_context, _set_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
+cdef object _slow, _null, _get_context, _set_context, _reset_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
 cdef Py_ssize_t _MAX_NAME, _MOST_LATE, _LONGEST_LATE
 cdef int _SAMPLED, _RARE, _DELEGATED, _TRACED, _ORIGIN, _ATTRIBUTES, _LINK, _LINK_IDS
 
@@ -61,7 +61,7 @@ cdef bint _has_no_provider() except -1
 @cython.freelist(16)
 @cython.no_gc
 cdef class LiveSpan:
-    cdef public object label, data, details, late, outer, inner
+    cdef public object label, data, details, late, outer, inner, token
     cdef public BaseRecorder recorder
     cdef public bytes record
     cdef public uint64_t id, high, low

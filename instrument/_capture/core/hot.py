@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # ruff: noqa: F405
 _get_context = context.get
 _set_context = context.set_bare
+_reset_context = context.reset
 _Context = Context
 _Remote = context.RemoteParent
 _SPAN_KEY = context.SPAN_KEY
@@ -131,7 +132,7 @@ def _of_delegate(name: str) -> Any:
 class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
-    __slots__ = "data details flags high id inner label late low outer record recorder".split()  # noqa: SIM905
+    __slots__ = "data details flags high id inner label late low outer record recorder token".split()  # noqa: SIM905
     label: Any
     data: Any
     # Both are None until they are needed. With `Any` in place of `None`, mypy checks each use but asks for no test.
@@ -141,6 +142,7 @@ class LiveSpan:
     """Attributes that were set after the beginning, each encoded, by key. False once `Details` keeps them."""
     outer: Any
     inner: Any
+    token: Any
     record: Any
     id: int
     high: int
@@ -159,7 +161,7 @@ class LiveSpan:
             inner = copy_as(_Context, self._begin(recorder, outer))
             set_item(inner, _SPAN_KEY, self)
             self.outer, self.inner = outer, inner
-            set_variable(_set_context, inner)
+            self.token = set_variable(_set_context, inner)
             return self
         except RecursionError:
             return _null
@@ -175,21 +177,26 @@ class LiveSpan:
             if (
                 kind is not None
                 or self.details is not None
-                or self.outer is None
+                or self.token is None
                 or not byte_at(recorder.unforked, 0)
                 or _get_context() is not self.inner
             ):
                 _slow.leave(self, error)
                 return
-            set_variable(_set_context, self.outer)
-            self.inner = self.outer = None
+            try:
+                set_variable(_reset_context, self.token)
+            except ValueError as refusal:
+                pass_on_if_the_programs(refusal)
+                _slow.leave(self, None)
+                return
+            self.inner = self.outer = self.token = None
             self._end(recorder)
         except RecursionError:
             # No room for the slow path. Each call here takes no more frames than the beginning did.
             try:
                 if self.outer is not None and _get_context() is self.inner:
                     set_variable(_set_context, self.outer)
-                self.inner = self.outer = None
+                self.inner = self.outer = self.token = None
                 if byte_at(recorder.unforked, 0):
                     try:
                         if kind is RecursionError:
@@ -435,7 +442,7 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     span = new_object(LiveSpan)
     span.label = event_type
     span.data = extra_data
-    span.details = span.recorder = span.outer = span.late = None
+    span.details = span.recorder = span.outer = span.token = span.late = None
     return span
 
 
@@ -481,6 +488,19 @@ def encode_if_simple(attributes: Any) -> Any:
 
 def random_id() -> Any:
     return random_bits(64) or 1
+
+
+def put_back(span: LiveSpan) -> Any:
+    """Make the context from before the span current. False if this is only a copy of the one that it began in."""
+    token, span.token = span.token, None
+    try:
+        if token is not None:
+            set_variable(_reset_context, token)
+            return True
+    except (ValueError, RuntimeError) as refusal:  # The second: we were interrupted just after using the token.
+        pass_on_if_the_programs(refusal)
+    set_variable(_set_context, span.outer)
+    return token is None
 
 
 def give_attribute(function: Any, name: Any, value: Any) -> None:

@@ -73,7 +73,7 @@ copy_as = store
 _thread = _real.thread._local()
 
 
-def _set_and_hold(setter: Any, value: Any) -> None:
+def _set_and_hold(setter: Any, value: Any) -> Any:
     """Before Python 3.12 the collector can run inside `ContextVar.set`.
 
     A finalizer that opens a span would then free the mapping that is being read, and crash the interpreter. So
@@ -85,11 +85,10 @@ def _set_and_hold(setter: Any, value: Any) -> None:
         held = vars(_thread).setdefault("held", [])
     if held:
         held.append(contextvars.copy_context())
-        setter(value)
-        return
+        return setter(value)
     try:
         held.append(None)
-        setter(value)
+        return setter(value)
     finally:
         held.clear()
 
