@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests.components.deadline import wait_until
-from tests.jobs import MiB
+from tests.components.location import need_program
+from tests.jobs import ROOT, MiB
 from tests.missing import need_module
 from tests.processes.system import as_pid_1, memory_limit
 
@@ -296,6 +297,14 @@ def test_a_job_elsewhere_runs_while_its_heart_beats_and_is_killed_once_it_stops(
     assert {span.name: span.attributes["error.type"] for span in receiver.spans} == dict(train="killed", step="killed")
     assert [(death["cause"], death["certain"]) for death in verdict(job, "killed")["deaths"]] == [("killed", False)]
     assert opening(job).startswith("Probably killed in train › step")
+
+
+@pytest.mark.parametrize("ahead", [-3600, 3600])
+def test_a_live_job_on_a_host_whose_clock_is_off_is_running(job, ahead):
+    job.command([need_program("cc"), "-shared", "-fPIC", "-o", "clock.so", ROOT / "tests/clusters/clock_ahead.c"])
+    program = started(job, env={"LD_PRELOAD": job.folder / "clock.so", "CLOCK_AHEAD": ahead}, prefix=as_pid_1())
+    assert verdict(job, "running")["deaths"] == []
+    program.communicate("\n")
 
 
 def test_a_job_elsewhere_with_no_sampler_is_not_taken_for_dead(job):
