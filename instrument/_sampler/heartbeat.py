@@ -23,7 +23,8 @@ _KEPT = 60
 # Between beats a cgroup's use is recorded when it has moved by this share of its limit.
 _STEP = 0.02
 # Bytes a second. The nearer the limit, the sooner we look again, so that a fast allocation is seen before the kill.
-_FASTEST_GROWTH, _SHORTEST_NAP = 4e9, 0.02
+_FASTEST_GROWTH = 4e9
+_SHORTEST_NAP, _SHORTEST_IF_LEVEL, _LEVEL_AFTER = 0.02, 0.05, 2.0
 _NEAR = 0.85
 
 
@@ -33,6 +34,7 @@ class _Group:
         self.limit = limit
         self.limiting = headroom.limiting_folder(folder, limit)
         self.recent: deque[CgroupUse] = deque(maxlen=_KEPT)
+        self.rose_at = 0.0
 
 
 class Heartbeat:
@@ -96,8 +98,11 @@ class Heartbeat:
         for group in self._groups.values():
             if (used := uses[group.limiting]) is None:
                 continue
-            self.nap = min(self.nap, max(_SHORTEST_NAP, (group.limit - used) / _FASTEST_GROWTH))
             last = (group.recent[-1].used or 0) if group.recent else 0
+            if used - last > group.limit * _STEP:
+                group.rose_at = time.monotonic()
+            shortest = _SHORTEST_NAP if time.monotonic() < group.rose_at + _LEVEL_AFTER else _SHORTEST_IF_LEVEL
+            self.nap = min(self.nap, max(shortest, (group.limit - used) / _FASTEST_GROWTH))
             if beating or abs(used - last) > group.limit * _STEP:
                 now = time.monotonic_ns()
                 self.urgent |= used > group.limit * _NEAR and used - last > group.limit * _STEP
