@@ -90,7 +90,7 @@ def _above_standard_streams(system_open: Callable[..., int]) -> Callable[..., in
 
 
 def _catch_only_refusals(system: Any, path: Any) -> None:
-    """The usual `exists` and `isdir` would swallow the `TimeoutError` of a signal handler."""
+    """The usual `exists`, `isdir` and `realpath` would swallow the `TimeoutError` of a signal handler."""
 
     def mode(name: Any) -> int:
         try:
@@ -101,6 +101,16 @@ def _catch_only_refusals(system: Any, path: Any) -> None:
                 raise
             return 0
 
+    def realpath(name: Any, *, strict: bool = False) -> Any:
+        """Strictly first, which catches nothing."""
+        try:
+            return lenient(name, strict=strict or sys.platform != "win32")
+        except OSError as error:
+            if strict or error.errno is None:
+                raise
+        return lenient(name)
+
+    lenient, path.realpath = path.realpath, realpath
     path.exists = lambda name: mode(name) != 0
     path.isdir = lambda name: system.st.S_ISDIR(mode(name))
 

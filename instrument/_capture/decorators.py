@@ -11,7 +11,7 @@ from typing import Any
 
 from instrument._capture.core import context, dynamo, wrapper_code
 from instrument._capture.core.hot import put
-from instrument._guard import is_our_frame
+from instrument._guard import is_our_frame, need_frames
 
 
 class StepScope:
@@ -25,6 +25,14 @@ class StepScope:
         self._inner: Any = None
 
     def step(self, advance: Callable[..., Any], *arguments: Any) -> Any:
+        room = True
+        if self._inner is None:
+            try:
+                need_frames(8)
+            except RecursionError:
+                room = False  # Our own error would be chained to the program's.
+        if not room:
+            return advance(*arguments)
         outer = self._resume()
         try:
             # A task that passed its limit while it was suspended.

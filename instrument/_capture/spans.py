@@ -240,6 +240,8 @@ def annotate(span: LiveSpan, method: str, *arguments: Any) -> None:
     try:
         if is_open(span):
             getattr(details_of(span), method)(span, *arguments)
+    except RecursionError:
+        pass  # There may be no room even to call `failed`.
     except Exception as error:
         failed(f"{method}()", error)
 

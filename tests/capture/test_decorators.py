@@ -222,8 +222,9 @@ def test_an_exception_comes_out_with_the_traceback_that_it_would_have_had(decora
             with pytest.raises(ValueError) as raised:
                 call()
             found.append(traceback.extract_tb(raised.tb))
-        # Python 3.10 keeps the frame of the wrapper that re-raises.
-        return [[f.name for f in each if sys.version_info >= (3, 11) or f.name != "wrapper"] for each in found]
+        # Python 3.10 keeps the frames of the wrapper that re-raises.
+        ours = ("wrapper", "__next__", "step") if sys.version_info < (3, 11) else ()
+        return [[f.name for f in each if f.name not in ours] for each in found]
 
     with capture() as captured:
         assert frames(decorate("x")) == frames(lambda plain: plain)

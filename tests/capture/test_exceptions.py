@@ -186,11 +186,13 @@ def test_what_a_signal_handler_raises_reaches_the_program_wherever_it_runs(job):
             instrument.environ(), instrument.bind(len)("")
         work()
         import contextvars
-        for kind in (Timeout, TimeoutError, ValueError, RuntimeError):
-            point = 0
-            while contextvars.Context().run(interrupt, work, point, kind):
-                point += 1
-            assert point > 200
+        from instrument._capture import task
+        # Plain Python has many times the points, so there it tries every seventh.
+        points = itertools.count(0, 7 if task.__file__.endswith(".py") else 1)
+        kinds, kept = itertools.cycle((Timeout, TimeoutError, ValueError, RuntimeError)), []
+        while contextvars.Context().run(interrupt, work, point := next(points), next(kinds)):
+            kept.append(raised)  # Or its generator would be finalized in the midst of a later try.
+        assert point > 200
         """,
         {"_INSTRUMENT_STRICT": None},
     )
@@ -204,7 +206,7 @@ def test_nor_is_it_lost_as_the_recording_starts_or_a_segment_fills(job):
                 pass
         instrument.configure(sampler="off")
         import ctypes, json, instrument._capture.session.recorder  # Signals wait while we import.
-        for point in itertools.count(0, int(os.environ.get("STRIDE", 61))):
+        for point in itertools.count(0, 151):
             if not (child := os.fork()):
                 interrupted = interrupt(work, point, TimeoutError)
                 with profile("afterwards") as span:

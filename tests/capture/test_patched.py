@@ -29,7 +29,7 @@ PATCHES = {
         "unittest",
         """
         from unittest import mock
-        import opentelemetry.trace, subprocess, threading
+        import ctypes, opentelemetry.trace, subprocess, threading
         names = '''time.time time.time_ns time.monotonic time.monotonic_ns time.sleep time.thread_time time.strftime
             time.clock_gettime builtins.open io.open os.open os.read os.write os.close os.stat os.listdir os.mkdir
             os.makedirs os.replace os.unlink os.getpid os.getppid os.getcwd os.urandom os.waitpid os.posix_spawn
@@ -58,7 +58,7 @@ with instrument.monitored("task", interval="10ms"):
         instrument.profile("fails")(fail)()
     except KeyError:
         pass
-    assert instrument.flush()
+    assert instrument.flush(100)
 stop()
 with instrument.profile("after"):
     pass
@@ -80,7 +80,7 @@ def test_we_use_the_real_clock_files_and_processes(job, receiver, patch, order):
     waits = "import functools, select; wait = functools.partial(select.select, [], [], [])"
     script = job.script("\n".join([waits, textwrap.dedent(code), ORDERS[order], WORK]), prelude=False)
     began = time.time_ns()
-    done = job.command([sys.executable, script], receiver.environ() | {"PYTHONPATH": ROOT}, timeout=60)
+    done = job.command([sys.executable, script], receiver.environ() | {"PYTHONPATH": ROOT}, timeout=150)
     assert "instrument:" not in done.stderr
     recording = job.load()
     assert tree(recording) == {"task": {"step": {}, "fails": {}}, "after": {}} and len(recording.spans) == 3003

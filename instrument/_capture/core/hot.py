@@ -87,7 +87,11 @@ class BaseRecorder:
 
     def put(self, record: Any, spans: Any) -> None:
         """Store a record that `write` refused. At the recursion limit it waits: a new segment takes many frames."""
-        if not has_frames(50):
+        try:
+            room = has_frames(50)
+        except RecursionError:  # In plain Python even that call takes a frame.
+            room = False
+        if not room:
             self.backlog.append((record, spans))
             self.write = _no_room
             return
@@ -392,10 +396,13 @@ class LiveSpan:
         return self.recorder is not None and self._is_ours() and self in self.recorder.open
 
     def set_attribute(self, key: Any, value: Any) -> None:
-        if not self._set_simply(key, value):
-            _slow.annotate(self, "set_attributes", {key: value})
-        elif self.details is not None and self.details.delegate is not None:
-            _slow.annotate(self, "tell_delegate", key, value)
+        try:
+            if not self._set_simply(key, value):
+                _slow.annotate(self, "set_attributes", {key: value})
+            elif self.details is not None and self.details.delegate is not None:
+                _slow.annotate(self, "tell_delegate", key, value)
+        except RecursionError:
+            pass
 
     def set_attributes(self, attributes: Any) -> None:
         if type(attributes) is dict and len(attributes) <= _MOST_LATE:
