@@ -114,6 +114,7 @@ def test_a_recursion_error_passes_unchanged_and_every_span_ends(job):
             yield from generator()
         def below(frames, function):
             return below(frames - 1, function) if frames else function()
+        instrument.configure(sampler="off")
         sys.setrecursionlimit(150)
         # The first is also the program's first span. The limit falls on another of our calls each time.
         for frames in (135, *range(12)):
@@ -184,6 +185,7 @@ def test_what_a_signal_handler_raises_reaches_the_program_wherever_it_runs(job):
                 except ZeroDivisionError:
                     pass
             instrument.environ(), instrument.bind(len)("")
+        instrument.configure(sampler="off")
         work()
         import contextvars
         from instrument._capture import task
