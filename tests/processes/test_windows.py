@@ -85,7 +85,7 @@ def test_run_report_and_export(job, wine, receiver):
         "job.py/load": 0,
         "job.py/cut short": 1,
     }
-    assert "Nothing left to send." in done.stderr and len(receiver.spans) == 3
+    assert "instrument:" not in done.stderr and len(receiver.spans) == 3
 
 
 def test_a_backend_that_is_down_gets_the_spans_later_and_the_cap_holds(job, wine, receiver):

@@ -42,7 +42,7 @@ cdef class EdgeReader:
     @cython.locals(edge=Edge, any_child=bint, cpu=in_cpu)
     cdef _read_first(self, TaskTotals totals, TaskThread thread)
     @cython.locals(exact=Edge, reaped=in_rusage)
-    cdef bint _is_crowded(self) except -1
+    cdef bint _is_crowded(self, int patience) except -1
     @cython.locals(edge=Edge, cpu=in_cpu)
     cdef _read_first_roughly(self, TaskTotals totals, TaskThread thread)
     @cython.locals(edge=Edge, exact=Edge, own=Own, journal=cython.longlong, resident=double, files=double)

@@ -35,6 +35,8 @@ _PATIENCE = 5.0
 # The kernel adds up a process's counters thread by thread. So with more open tasks than this, an overlapped task reads
 # only its own thread's. The process's may be this old, and its children may have used this much CPU, for each task.
 _CROWD, _STALE_NS, _STALE_CPU = 16, 100_000, 50e-6
+# A task that opens has nothing to collect yet, so for it they may be this many times older.
+_AS_IT_OPENS = 20
 _SPAWN_EVENTS = frozenset({"_winapi.CreateProcess", "os.spawn", "os.system"})
 
 
@@ -157,7 +159,7 @@ class EdgeReader:
             parent = totals.parent
             while parent is not None and parent not in self._open:
                 parent = totals.parent = parent.parent
-            if self._overlap is not None and self._is_crowded() and self._overlap.needs_no_totals(totals):
+            if self._overlap is not None and self._is_crowded(_AS_IT_OPENS) and self._overlap.needs_no_totals(totals):
                 self._read_first_roughly(totals, thread)
             else:
                 self._read_first(totals, thread)
@@ -195,14 +197,14 @@ class EdgeReader:
         cpu = thread_cpu(True)
         totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.io_at(edge)
 
-    def _is_crowded(self) -> bool:
+    def _is_crowded(self, patience: int) -> bool:
         """Whether the next edge may be rough."""
         exact = self._exact
         if len(self._open) <= _CROWD or exact is None or not self._has_proc or self._counts_spawns:
             return False
         size, reaped = max(len(self._open), exact.children), reaped_usage()
         ended = reaped.user + reaped.system - self._reaped_cpu
-        return clock() - exact.time < size * _STALE_NS and ended < size * _STALE_CPU
+        return clock() - exact.time < patience * size * _STALE_NS and ended < size * _STALE_CPU
 
     def _read_first_roughly(self, totals: TaskTotals, thread: TaskThread) -> None:
         edge = totals.first = self._rough_edge(thread)
@@ -284,7 +286,7 @@ class EdgeReader:
         return edge
 
     def _last_edge(self, totals: TaskTotals) -> Edge:
-        if (totals.overlapped or totals.stepped) and self._is_crowded():
+        if (totals.overlapped or totals.stepped) and self._is_crowded(1):
             return self._rough_edge(self._thread())
         edge = Edge.__new__(Edge)
         self._read_own_usage(edge, True)
@@ -305,7 +307,7 @@ class EdgeReader:
         # What other threads and children use between a generator's steps is its consumer's.
         if totals.kind != GENERATOR:
             return None
-        if self._is_crowded():
+        if self._is_crowded(1):
             return self._rough_edge(thread)
         edge = Edge()
         self._read_counters(edge, thread, has_children())
