@@ -123,7 +123,8 @@ def _memory(death: Death) -> str:
         parts.append(f"{units.size(death.charged)} in its cgroup")
     total = death.process.memory_total
     no_limit = f"no limit (the host has {units.size(total)})" if total else "no limit"
-    parts.append(f"limit {units.size(death.limit)}" if death.limit else no_limit)
+    if death.cause != "limit_exceeded":  # Its evidence names the limit that matters.
+        parts.append(f"limit {units.size(death.limit)}" if death.limit else no_limit)
     if death.growth is not None:
         parts.append(f"still rising by {units.size(death.growth)}/s" if death.growth else "not rising")
     return " · ".join(parts)

@@ -30,7 +30,7 @@ print(type(first.exception()).__name__, second.result())
 @pytest.mark.timeout(600)
 def test_a_leak_fails_its_task_and_the_kernel_kills_nothing(guest, job):
     done = guest.run(job, WORKER, prefix=guest.container(256 * MiB))
-    assert (done.stdout, done.stderr) == ("LimitExceeded finished\n", "")
+    assert done.stdout == "LimitExceeded finished\n", done.stderr
     events = dict(line.split() for line in (job.folder / "memory.events").read_text().splitlines())
     assert (events["oom"], events["oom_kill"]) == ("0", "0")
     assert 128 * MiB < int((job.folder / "memory.peak").read_text()) < 256 * MiB

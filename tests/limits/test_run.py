@@ -16,7 +16,7 @@ LEAK = """
 
 def test_a_command_past_its_memory_is_stopped_and_the_report_says_why(job):
     done = job.cli("run", "--max-memory", "150MiB", job.script(LEAK), status=124)
-    assert "past max_memory of 150 MiB" in done.stderr.splitlines()[-1]
+    assert "past max_memory of 150 MiB" in done.stderr.splitlines()[-1] and "no limit" not in done.stderr
     report = json.loads(job.cli("report", "--json").stdout)
     (death,) = report["deaths"]
     assert (report["run"]["status"], death["cause"], death["certain"]) == ("killed", "limit_exceeded", True)

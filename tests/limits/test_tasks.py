@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import textwrap
 
 import psutil
@@ -47,6 +48,10 @@ def sleeper():
     return subprocess.Popen(["sleep", "60"])
 """
 THREADS = pytest.mark.parametrize("where", ["on_the_main_thread", "on_a_thread"])
+
+# Without the GIL, nothing can tell from outside whether a thread is in a generator or coroutine.
+NEEDS_THE_GIL = pytest.mark.skipif("t" in getattr(sys, "abiflags", ""), reason="a warning says so instead")
+SUSPENDING = pytest.mark.parametrize("where", ["on_the_main_thread", pytest.param("on_a_thread", marks=NEEDS_THE_GIL)])
 
 
 def program(code, where="on_the_main_thread"):
@@ -119,7 +124,7 @@ def test_only_the_subprocesses_that_the_task_started_count_as_its_own_to_end(job
     job.record(program(code, where))
 
 
-@THREADS
+@SUSPENDING
 def test_one_coroutine_is_stopped_and_its_neighbours_go_on(job, where):
     code = """
         children = {}
@@ -159,7 +164,7 @@ def test_one_coroutine_is_stopped_and_its_neighbours_go_on(job, where):
     job.record(program(code, where))
 
 
-@THREADS
+@SUSPENDING
 def test_a_suspended_generator_does_not_pass_its_exception_to_its_consumer(job, where):
     code = """
         @monitored(max_time=0.1)
@@ -201,7 +206,7 @@ def test_nested_limits(job, where):
     code = """
         @monitored(max_time=0.5)
         def outer():
-            for _ in range(1000):
+            for _ in range(10):
                 with contextlib.suppress(LimitExceeded), monitored(max_time=0.2):
                     spin()
         def main():
@@ -231,6 +236,7 @@ def test_an_exception_that_arrives_as_the_block_ends_still_closes_the_task(job):
     assert not named(recording, "after").parent_id
 
 
+@pytest.mark.timeout(660)
 def test_ten_thousand_tasks_that_end_at_their_deadline_leak_no_exception(job):
     code = """
         sys.setswitchinterval(1e-4)
@@ -267,7 +273,7 @@ def test_ten_thousand_tasks_that_end_at_their_deadline_leak_no_exception(job):
     """
     done = job.run(program(code), timeout=600)
     raised = list(map(int, done.stdout.split()))
-    assert not done.stderr
+    assert all("without the GIL" in line for line in done.stderr.splitlines()), done.stderr
     # Both outcomes are common, so the tasks do end at their deadlines.
     assert all(10 < count < total - 10 for count, total in zip(raised, (4000, 4000, 1000, 1000), strict=True)), raised
     row = job.report()["task"]

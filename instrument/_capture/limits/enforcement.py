@@ -98,7 +98,9 @@ class Enforcement:
     def __enter__(self) -> None:
         self.thread = _real.thread.get_ident()
         for outer in watcher.open_on(self.thread):
-            if outer._again and outer._error is not None and outer._is_running(sys._getframe()):
+            # Code that caught the exception of the task around it has gone on to its next piece of work.
+            if outer._error is not None and sys.exc_info()[1] is None and outer._is_running(sys._getframe()):
+                outer._again = True
                 raise outer._error.with_traceback(None)
         reason: str | None = "it failed to start"
         try:
@@ -117,7 +119,7 @@ class Enforcement:
         if (control := recorder.control) is None or recorder.board is None or launch.interpreter() is None:
             return "there is no sampler"
         if not watcher.sampler_listens(recorder, control):
-            return "the sampler did not start. See why with: instrument doctor"
+            warn_unenforced(self.limits, repr(self._name), "not in full, until the sampler starts")
         self._pid, self._span = os.getpid(), trace.get_current_span()
         opener = frames.opener(sys._getframe())
         self._anchor = opener if frames.suspends(opener) or frames.in_greenlet() else None
@@ -130,8 +132,12 @@ class Enforcement:
             self._subprocesses = Subprocesses(self._anchor)
             self._watcher = watcher.of(recorder, control)
             self._entry: Entry = self._watcher.add(self, 0 if self._anchor else _real.thread.get_native_id())
-        if self.limits.max_memory < math.inf:
-            watcher.sampler_listens(recorder, control)
+            if self.limits.max_memory < math.inf:
+                control.wake()
+        if self._anchor is not None and not (frames.HAS_GIL or watcher.signal_for(self.thread)):
+            # Nothing can tell whether it is running, so it must not be killed for a consumer's time.
+            self._seen_running(False)
+            warn_unenforced(self.limits, repr(self._name), "on this thread, without the GIL, not while it computes")
         return None
 
     def _find_async_task(self) -> None:
@@ -193,10 +199,9 @@ class Enforcement:
 
     # On the watcher's thread, with the lock held.
 
-    def is_news(self) -> bool:
-        # Not under the lock, so the task may close meanwhile.
-        ours = self._watcher
-        return self._breach is None and ours is not None and ours.table.answered(self._entry) is not None
+    @property
+    def is_within(self) -> bool:
+        return self._breach is None
 
     def look(self, now: float) -> float:
         """Returns when to look again."""
@@ -225,10 +230,10 @@ class Enforcement:
         number = watcher.signal_for(self.thread)
         frame = sys._current_frames().get(self.thread) if frames.HAS_GIL else None
         at = -1 if frame is None else frame.f_lasti
-        running = self._is_running(frame) if frames.HAS_GIL else not self._suspended
+        running = self._is_running(frame) if frames.HAS_GIL else not (self._is_stepped and self._suspended)
         if self._anchor is not None:
-            if frames.HAS_GIL and not self._is_stepped and running == self._suspended:
-                self._set_suspended(not running)
+            if frames.HAS_GIL:
+                self._seen_running(running)
             if self._async_task is not None:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     self._async_task.get_loop().call_soon_threadsafe(self._cancel)
@@ -257,10 +262,15 @@ class Enforcement:
     def _is_running(self, frame: FrameType | None) -> bool:
         return self._anchor is None or any(each is self._anchor for each in frames.stack(frame))
 
+    def _seen_running(self, running: bool) -> None:
+        if not self._is_stepped and running == self._suspended:
+            self._set_suspended(not running)
+
     def may_interrupt(self, frame: FrameType) -> bool:
         if self._breach is None or self._told or self._cancelled:
             return False
-        if not self._is_running(frame) or frames.is_enforcing(frame):
+        self._seen_running(running := self._is_running(frame))
+        if not running or frames.is_enforcing(frame):
             return False
         return not is_our_frame(frame) or time.monotonic() > self._noticed_at + _PATIENCE
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import itertools
 import opcode
 import sys
 from collections.abc import Iterator
@@ -79,7 +80,8 @@ def raises_in_place(frame: FrameType, at: int) -> bool:
 
 def described(frame: FrameType | None) -> origin.Stack:
     theirs = [each for each in stack(frame) if not is_our_frame(each)]
-    return tuple((each.f_code.co_name, each.f_code.co_filename, _line(each), 0) for each in reversed(theirs))
+    found = ((each.f_code.co_name, each.f_code.co_filename, _line(each), 0) for each in theirs)
+    return tuple(itertools.takewhile(lambda each: not origin.starts_worker(each), found))[::-1]
 
 
 def _line(frame: FrameType) -> int:

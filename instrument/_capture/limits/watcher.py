@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
 _LOOK_EVERY = 1.0
-_BOOT_WAIT = 10.0
+_BOOT_WAIT = 60.0
+_waited_in_vain: set[str] = set()
 _watchers: dict[Recorder, Watcher] = {}
 _signal = _main_thread = 0
 lock = _real.thread.RLock()
@@ -44,8 +45,11 @@ def sampler_listens(recorder: Recorder, control: Control) -> bool:
     with recorder.edges.aside():
         if control.wake():
             return True
-    recorder.wait_for_sampler(_BOOT_WAIT)
-    return control.wake()
+    if control.path not in _waited_in_vain:
+        recorder.wait_for_sampler(_BOOT_WAIT)
+    if not (listens := control.wake()):
+        _waited_in_vain.add(control.path)
+    return listens
 
 
 class Watcher:
@@ -97,7 +101,7 @@ class Watcher:
                     # Before the wait, since each call that gives up the GIL would delay the look after it.
                     with tolerated():
                         os.read(pipe, 1 << 12)
-                    if any(each.is_news() for each in list(self.open)):
+                    if any(each.is_within and self.table.answered(entry) for each, entry in self.open.copy().items()):
                         continue
                     if (now := time.monotonic()) > sampler_due:
                         sampler_due = now + _LOOK_EVERY
@@ -120,7 +124,7 @@ class Watcher:
 
     def _keep_sampler_running(self) -> None:
         if self.open and not (self._control.wake() or self._recorder.want_sampler()):
-            warn_once("limits lost", "the sampler is gone, so max_memory is not enforced and no task is killed.")
+            warn_once("limits lost", "there is no sampler, so max_memory is not enforced and no task is killed.")
 
 
 def claim_signal() -> None:
