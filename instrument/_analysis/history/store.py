@@ -81,9 +81,9 @@ def of_run(folder: str, name: str | None = None) -> Stored | None:
     return Stored(found, folder, size) if name in (None, found.name) else None
 
 
-def newest_first(root: str, name: str | None = None) -> Iterator[Stored]:
+def newest_first(root: str, name: str | None = None, *, older_than: str | None = None) -> Iterator[Stored]:
     """The runs that are there, and then those of which only a summary is left."""
-    folders = layout.runs(root)
+    folders = list(itertools.takewhile(lambda folder: folder != older_than, layout.runs(root)))
     yield from filter(None, (of_run(folder, name) for folder in reversed(folders)))
     for found in filter(None, map(digest.parse, reversed(summaries.kept(root)))):
         if name in (None, found.name):
@@ -92,7 +92,7 @@ def newest_first(root: str, name: str | None = None) -> Iterator[Stored]:
 
 def before(folder: str, own: Digest) -> Iterator[Stored]:
     """The earlier runs with the name of the one in `folder`, the latest first."""
-    for each in newest_first(os.path.dirname(folder), own.name) if own.name and own.start_time else ():
+    for each in newest_first(os.path.dirname(folder), own.name, older_than=folder) if own.name else ():
         if each.digest.start_time and each.digest.start_time < (own.start_time or 0):
             yield each
 
