@@ -8,6 +8,8 @@ _DEFAULT_INTERVAL, _SHORTEST_INTERVAL, _LONGEST_SLOWED = 0.01, 0.0005, 1.0
 _MOST = 0.5
 # CPU seconds that can be saved up, so that a short job or a burst is sampled at the full rate.
 _SAVINGS = 0.02
+# One dear moment, such as meeting many processes at once, holds the next back for no more than these seconds.
+_LONGEST_DEBT = 2.0
 
 
 class Allowance:
@@ -21,7 +23,7 @@ class Allowance:
 
     def is_open(self, share: float) -> bool:
         earlier, self._at = self._at, time.monotonic()
-        self._credit = min(_SAVINGS, self._credit + (self._at - earlier) * share)
+        self._credit = min(_SAVINGS, max(self._credit, -_LONGEST_DEBT * share) + (self._at - earlier) * share)
         return self._credit > 0
 
 

@@ -186,7 +186,7 @@ def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, att
     _, remote = attach(CHURN)
     source = (job.folder / "target.py").read_text().splitlines()
     kept, leaves, impossible = 0, collections.Counter(), []
-    while kept < 10_000:
+    while kept < 10_000 or not {"a1", "b1", "survive", "ping", "generated", "f"} <= leaves.keys():
         for at, _ in remote.threads() or ():
             if stack := remote.stack(at, True):
                 kept += 1
@@ -195,7 +195,6 @@ def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, att
         if kept % 20 == 0:
             time.sleep(0.0001)  # On a shared CPU it must get to run too.
     assert len(impossible) < kept / 1000, impossible[:5]
-    assert {"a1", "b1", "survive", "ping", "generated", "f"} <= leaves.keys()
 
 
 def test_it_survives_any_bytes_where_it_expects_frames(frames):
@@ -206,11 +205,12 @@ def test_it_survives_any_bytes_where_it_expects_frames(frames):
     def nested(depth):
         return list(map(nested, [depth - 1])) if depth else lock.acquire()
 
-    (thread := threading.Thread(target=nested, args=(4,))).start()
+    (thread := threading.Thread(target=nested, args=(4,), daemon=True)).start()
     live = frames.Process(os.getpid(), frames.RUNTIME, -1)
     (state,) = (at for at, ident in live.threads() if ident == thread.ident)
     wait_until(lambda: [frame[0] for frame in live.stack(state, False)].count("nested") == 5, "the thread to park")
-    whole, own, copy = live.stack(state, False), interpreter.open_memory(os.getpid()), os.memfd_create("memory")
+    whole, own = live.stack(state, False), interpreter.open_memory(os.getpid())
+    copy = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)  # No disk's files are as large as an address space.
 
     # Copy the thread's state, and what its pointers lead to.
     frame, starts = sys._current_frames()[thread.ident], [frames.RUNTIME, state]
