@@ -110,8 +110,11 @@ class Task:
             self._usage, self._record = usage.from_numbers(format.numbers_in(record)), None
         return self._usage
 
+    def _name_for(self, function: Any) -> str:
+        return self._name if self._name is not None else _name_of(function)
+
     def __call__(self, function: F) -> F:
-        name = self._name if self._name is not None else name_of(function)
+        name = self._name_for(function)
         make = functools.partial(new_task, name, self._attributes, self._interval, self._sampler, self._on_finish)
         wrapper: F = stacking.decorate(function, make, stepped=True)
         return wrapper
@@ -318,7 +321,7 @@ def _wait_for_fork(recorder: Recorder, slot: int, span: LiveSpan, forked: bool) 
         time.sleep(0.0005)
 
 
-def name_of(function: Any) -> str:
+def _name_of(function: Any) -> str:
     function = getattr(function, "__func__", None) or getattr(function, "fget", function)
     while isinstance(function, _HOLDERS) and not hasattr(function, "__qualname__"):
         function = function.func
@@ -383,16 +386,16 @@ def monitored(
     if max_memory is None and max_time is None:
         task = Task(name, attributes, interval, sampler, on_finish)
     else:
-        task = _limited_task(max_memory, max_time, (name, attributes, interval, sampler, on_finish))
+        task = _limited_task()((max_memory, max_time), name, attributes, interval, sampler, on_finish)
     return task if function is None else task(function)
 
 
-def _limited_task(max_memory: Any, max_time: Any, arguments: tuple[Any, ...]) -> Task:
+@functools.cache
+def _limited_task() -> Callable[..., Task]:
     with signals_deferred():
-        from instrument._capture.limits.task import LimitedTask
-        from instrument._control import limits
+        from instrument._capture.limits.task import Limited
 
-    return LimitedTask(limits.parse(max_memory, max_time) or limits.Limits(), *arguments)
+    return type("LimitedTask", (Limited, Task), {"__module__": __name__})
 
 
 dynamo.traced_as(dynamo.no_span)(new_task)

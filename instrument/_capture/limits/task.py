@@ -6,30 +6,38 @@ import functools
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instrument._capture import decorators, stacking
 from instrument._capture.limits.enforcement import Enforcement, SureExit
-from instrument._capture.task import F, Task, name_of
-from instrument._control.limits import Limits
+from instrument._control.limits import Limits, parse
 from instrument._limit_exceeded import LimitExceeded
 
+if TYPE_CHECKING:
+    from instrument._capture.task import F, Task
+else:
+    Task = object
 
-class LimitedTask(Task):
-    def __init__(self, limits: Limits, name: str | None, attributes: Any, interval: Any, sampler: Any, on_finish: Any):
+
+class Limited(Task):
+    """Mixed in with `Task` by the module of that class, which this one cannot import in turn."""
+
+    def __init__(
+        self, given: tuple[Any, Any], name: str | None, attributes: Any, interval: Any, sampler: Any, on_finish: Any
+    ) -> None:
         super().__init__(name, attributes, interval, sampler, on_finish)
-        self._limits, self._given_sampler = limits, sampler
+        self._limits = given if isinstance(given, Limits) else parse(*given) or Limits()
+        self._given_sampler = sampler
         self._options = attributes, interval, sampler, on_finish
         self._enforcement: Enforcement | None = None
         self._is_stepped = False
 
     def __call__(self, function: F) -> F:
-        name = self._name if self._name is not None else name_of(function)
-        make = functools.partial(LimitedTask, self._limits, name, *self._options)
+        make = functools.partial(type(self), self._limits, self._name_for(function), *self._options)
         wrapper: F = stacking.decorate(function, make, stepped=True)
         return wrapper
 
-    def __enter__(self) -> LimitedTask:
+    def __enter__(self) -> Limited:
         if self._name is None:
             self._name = sys._getframe(1).f_code.co_name
         super().__enter__()
@@ -52,7 +60,7 @@ class LimitedTask(Task):
             raise
         finally:
             self._enforcement = None
-            Task.__exit__(self, kind, error, stack)
+            super().__exit__(kind, error, stack)
 
     __exit__ = SureExit(_end)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _real
 from instrument._capture.session.state import session
-from instrument._control import board, limits
+from instrument._control import board, launch, limits
 from instrument._control.limits import Entry, Table
 from instrument._control.rendezvous import Control
 from instrument._guard import guarded, warn_once
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
 _LOOK_EVERY = 1.0
-_BOOT_WAIT = 60.0
+_BOOT_WAIT = 120.0
 _waited_in_vain: set[str] = set()
 _watchers: dict[Recorder, Watcher] = {}
 _signal = _main_thread = 0
@@ -45,8 +45,13 @@ def sampler_listens(recorder: Recorder, control: Control) -> bool:
     with recorder.edges.aside():
         if control.wake():
             return True
-    if control.path not in _waited_in_vain:
-        recorder.wait_for_sampler(_BOOT_WAIT)
+    if control.path not in _waited_in_vain and (launch.sampler_pid(control) or recorder.want_sampler()):
+        # On a slow machine, looking often or starting a second one would only hold up the first.
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < _BOOT_WAIT and not control.wake():
+            if not (launch.is_booting(control) or launch.sampler_pid(control)):
+                break
+            time.sleep(0.005 + waited / 20)
     if not (listens := control.wake()):
         _waited_in_vain.add(control.path)
     return listens
