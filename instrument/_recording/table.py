@@ -1,4 +1,4 @@
-"""A run's spans as columns: some forty bytes a span, so that millions fit in memory."""
+"""A run's spans as columns: some fifty bytes a span, so that millions fit in memory."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from instrument._journal.model import NO_NOTES, Process, Span
 from instrument._journal.usage import FIELDS, Usage, from_numbers
 
 _NAN = float("nan")
+_MOST_FAILED = 1000
 _ENGINE_KEY = engine.NAME.encode()
 
 
@@ -48,15 +49,19 @@ class Table:
         """`visit` is shown every span with its row, for a view that needs more than the columns."""
         self.ids, self.parents = array("Q"), array("Q")
         self.starts, self.ends = array("q"), array("q")
+        self.threads = array("Q")
+        """Keys of `Process.threads`."""
         self.names: list[str] = []
         self.errors: list[int] = []
+        self.failed: dict[int, Span] = {}
+        """The first of `errors`, whole."""
         self.engine_tasks: dict[int, EngineTask] = {}
         self.unended: dict[int, Span] = {}
         """The spans that were killed or are still open, whole."""
         self.tasks: dict[int, int] = {}
         self._usages = array("d")
         add_id, add_parent, add_name = self.ids.append, self.parents.append, self.names.append
-        add_start, add_end = self.starts.append, self.ends.append
+        add_start, add_end, add_thread = self.starts.append, self.ends.append, self.threads.append
         firsts: list[tuple[Process, int]] = []
         process = None
         for span in spans:
@@ -70,6 +75,7 @@ class Table:
             add_name(span.name)
             add_start(span.start_time)
             add_end(span.end_time)
+            add_thread(span.thread & 0xFFFF_FFFF_FFFF_FFFF)
             if span._notes is not NO_NOTES:
                 self._note(len(self.names) - 1, span)
             if visit is not None:
@@ -84,6 +90,8 @@ class Table:
     def _note(self, row: int, span: Span) -> None:
         if span.status == "error":
             self.errors.append(row)
+            if len(self.failed) < _MOST_FAILED:
+                self.failed[row] = span
         if span.killed or not span.ended:
             self.unended[row] = span
         if (usage := span.usage) is not None:

@@ -1,93 +1,101 @@
-"""The data that chart.js draws. Every part has a budget, so that the page stays small whatever the run."""
+"""The timeline's section, and the data that chart.js draws. Every part has a budget, so that the page stays small."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from html import escape
+from itertools import compress
 from typing import Any
 
 from instrument import _units as units
 from instrument._analysis.curves import Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
-from instrument._journal.format import USAGE_PREFIX
-from instrument._journal.model import Mark, facts_of, notes_of
+from instrument._journal.model import Mark, Span, facts_of
 from instrument._recording.run import Run
-from instrument._views.html.text import Colors, clip
+from instrument._views.html.details import Details
+from instrument._views.html.index import Index, Pool, encode
+from instrument._views.html.text import Colors, clip, section
 from instrument._views.layout import bars
 
 _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12
-_NAME_BUDGET, _DETAIL_BUDGET, _MARK_BUDGET = 400_000, 1_000_000, 200_000  # bytes
+_MARK_BUDGET, _MOST_DIGITS = 200_000, 7  # bytes
 # Attributes and marks take a second reading of the run.
 _READ_TWICE_UP_TO = 250_000
+_DETAIL = 3
+"""Where a bar's or a call's numbers have that of its details."""
 
 
-class _Texts:
-    """Each distinct text once, until the budget is spent. Number 0 stands for the rest."""
-
-    def __init__(self, budget: int, rest: str) -> None:
-        self.numbers = {rest: 0}
-        self.left = budget
-
-    def number(self, text: str) -> int:
-        if text not in self.numbers and self.left > 0:
-            self.left -= len(json.dumps(text)) + 5 * text.count("<") + 4
-            self.numbers[text] = len(self.numbers)
-        return self.numbers.get(text, 0)
-
-
-def build(summary: Summary, run: Run, curves: Curves, colors: Colors) -> tuple[dict[str, Any], list[str]]:
-    """The data, and what a reader should know about the parts that were left out."""
-    table, zero, tracks = summary.table, summary.start_time or 0, bars.lay_out(summary)
+def build(
+    summary: Summary, run: Run, curves: Curves, colors: Colors, index: Index, room: int
+) -> tuple[dict[str, Any], str]:
+    """The data, in at most `room` bytes, and the markup."""
+    table, zero, nodes = summary.table, summary.start_time or 0, summary.nodes
+    listed = {span.span_id for span, _ in index.calls}
+    tracks = bars.lay_out(summary, compress(range(len(table)), map(listed.__contains__, table.ids)))
     drawn = [bar for track in tracks for line in track.lines for bar in line]
     drawn.sort(key=lambda bar: (bar.row not in table.unended, not bar.errors, bar.start - bar.end))
-    names, details = _Texts(_NAME_BUDGET, "…"), _Texts(_DETAIL_BUDGET, "")
-    attributes, marks = _read_again(summary, run, {table.ids[bar.row] for bar in drawn if bar.spans == 1})
-    described = {}
-    for bar in drawn:
-        detail = "\n".join(_details(summary, bar.row, attributes)) if bar.spans == 1 else ""
-        described[bar.row] = names.number(clip(table.names[bar.row])), details.number(detail)
+    single = [bar.row for bar in drawn if bar.spans == 1]
+    spans, marks = _read_again(summary, run, {table.ids[row] for row in single})
 
-    def numbers(bar: bars.Bar) -> tuple[int, ...]:
-        span = table.unended.get(bar.row) if bar.spans == 1 else None
-        fate = 0 if span is None else 1 if span.killed else 2
-        color = colors.of(table.names[bar.row])
-        return bar.start - zero, bar.end - bar.start, *described[bar.row], color, bar.spans, int(bar.errors), fate
+    def numbers(bar: bars.Bar) -> list[int]:
+        fate, node = _fate(table.unended.get(bar.row) if bar.spans == 1 else None), nodes[bar.row]
+        times = bar.start - zero, bar.end - bar.start
+        return [*times, index.path(node), 0, colors.of(node), bar.spans, int(bar.errors), fate]
 
+    of_row = {bar.row: numbers(bar) for bar in drawn}
     hosts = host_names(summary.processes)
     track_of = {process.id: at for at, track in enumerate(tracks) for process in track.processes}
-    marked = _Texts(_MARK_BUDGET, "…")
-    data = {
+    marked = Pool(_MARK_BUDGET, "…")
+    calls = [
+        [
+            *(span.start_time - zero, span.end_time - span.start_time, index.path(node), 0, colors.of(node), 1),
+            *(int(span.status == "error"), _fate(span), track_of.get(span.process.id, -1)),
+        ]
+        for span, node in index.calls
+    ]
+    data: dict[str, Any] = {
         "duration": summary.duration,
         "tracks": [
-            {
-                "label": _label(track, hosts),
-                "lines": [[n for bar in line for n in numbers(bar)] for line in track.lines],
-            }
+            {"label": _label(track, hosts), "threads": {at: clip(name, 60) for at, name in track.threads.items()}}
             for track in tracks
         ],
+        "calls": calls,
         "marks": [
-            [
-                track_of.get(mark.process.id, 0),
-                (mark.time - zero) / 1e9,
-                marked.number("\n".join([clip(mark.name), *_lines(mark.attributes)])),
-            ]
-            for mark in marks[:_MOST_MARKS]
+            [track_of.get(mark.process.id, 0), (mark.time - zero) / 1e9, marked.number(_mark(mark))]
+            for mark in marks[: _MOST_MARKS if tracks else 0]
         ],
-        "names": list(names.numbers),
-        "details": list(details.numbers),
-        "markTexts": list(marked.numbers),
+        "markTexts": marked.values,
+        "paths": index.paths,
+        "names": index.names.values,
         "step": curves.step,
         "panels": [panel for panel in _panels(curves) if panel["curves"]],
     }
+    room -= len(encode([data, list(of_row.values())])) + _MOST_DIGITS * (len(single) + len(calls))
+    details, known = Details(summary, room), {}
+    for call, (span, node) in zip(calls, index.calls, strict=True):
+        thread = span.process.threads.get(span.thread)
+        known[span.span_id] = call[_DETAIL] = details.number(node, thread, span.usage, span)
+    for row in single:
+        if (number := known.get(table.ids[row])) is None:
+            whole = spans.get(table.ids[row]) or table.failed.get(row) or table.unended.get(row)
+            thread = table.process(row).threads.get(table.threads[row])
+            number = details.number(nodes[row], thread, table.usage(row), whole)
+        of_row[row][_DETAIL] = number
+    for track, entry in zip(tracks, data["tracks"], strict=True):
+        entry["lines"] = [[number for bar in line for number in of_row[bar.row]] for line in track.lines]
+    data |= {"details": details.records.values, "texts": details.texts.values}
+
     notes = []
     if len(drawn) < len(table):
         notes.append(f"{len(table):,} spans are merged into {len(drawn):,} bars, each coloured as its longest span.")
     if any(track.folded for track in tracks):
         notes.append("Too many spans ran at once for each to have a line, so some lie over each other.")
     if len(table) > _READ_TWICE_UP_TO:
-        notes.append("Attributes and marks are left out.")
-    elif min(names.left, details.left, marked.left) <= 0 or len(marks) > _MOST_MARKS:
+        notes.append("Marks are left out, and so are the attributes of calls that are in no list.")
+    elif len(marks) > _MOST_MARKS or any(
+        pool.overflowed for pool in (index.names, details.texts, details.records, marked)
+    ):
         notes.append("Some names, attributes or marks are left out.")
     if notes:
         notes.append("The command instrument timeline writes them all.")
@@ -95,32 +103,41 @@ def build(summary: Summary, run: Run, curves: Curves, colors: Colors) -> tuple[d
         notes.append(f"Each plot shows at most {_MOST_CURVES} hosts or GPUs.")
     if not data["panels"]:
         notes.append("There are no curves: the run was too short to be sampled, or sampling was off.")
-    return data, [" ".join(notes)] if notes else []
+    return data, _section(" ".join(notes))
 
 
-def _read_again(summary: Summary, run: Run, wanted: set[int]) -> tuple[dict[int, str], list[Mark]]:
+def _section(notes: str) -> str:
+    return section(
+        "timeline",
+        "Timeline",
+        '<span class="mouse">Drag to zoom, Shift-drag to move, click a span to select it.</span>'
+        '<span class="touch">Tap a span to select it. Pinch to zoom, swipe sideways to move.</span>'
+        '<span class="keys">Arrows select, Enter fits it, + and − zoom, Shift-arrows move, Escape resets.</span>',
+        '<div class="beside"><div><p id="selected" aria-live="polite"></p>'
+        '<div id="chart" tabindex="0" role="application" aria-label="Timeline. The arrow keys select a span.">'
+        '<canvas id="bars"></canvas><div id="plot"></div><noscript>The timeline needs JavaScript.</noscript></div>'
+        f'<p class="hint">{escape(notes)}</p></div>'
+        '<aside id="panel" tabindex="0" aria-label="The selected span"></aside></div><div id="tip" hidden></div>',
+        '<div class="controls"><button id="zoom-in" aria-label="Zoom in">+</button>'
+        '<button id="zoom-out" aria-label="Zoom out">−</button><button id="reset" disabled>Whole run</button></div>',
+    )
+
+
+def _fate(span: Span | None) -> int:
+    """KILLED and OPEN of page.js, or 0."""
+    return 0 if span is None else 1 if span.killed else 0 if span.ended else 2
+
+
+def _read_again(summary: Summary, run: Run, wanted: set[int]) -> tuple[dict[int, Span], list[Mark]]:
     if len(summary.table) > _READ_TWICE_UP_TO:
         return {}, []
-    found = {
-        span.span_id: "\n".join([*_lines(span.attributes), clip(notes_of(span).description)]).strip()
-        for span in run.spans(marks=True)
-        if span.span_id in wanted
-    }
-    return found, run.marks
+    return {span.span_id: span for span in run.spans(marks=True) if span.span_id in wanted}, run.marks
 
 
-def _lines(attributes: Mapping[str, Any]) -> list[str]:
-    own = [(key, value) for key, value in attributes.items() if not key.startswith(USAGE_PREFIX)]
-    lines = [f"{clip(key, 40)}: {clip(str(value))}" for key, value in own[:_MOST_ATTRIBUTES]]
-    return lines + [f"… and {len(own) - len(lines)} more"] * (len(own) > len(lines))
-
-
-def _details(summary: Summary, row: int, attributes: dict[int, str]) -> Iterator[str]:
-    if usage := summary.table.usage(row):
-        peak = units.peak(usage.peak_memory, usage.peak_exact) + " (the whole process's)" * usage.overlapped
-        yield f"CPU {units.duration(usage.cpu_time)} · peak memory {peak}"
-    if found := attributes.get(summary.table.ids[row]):
-        yield found
+def _mark(mark: Mark) -> str:
+    lines = [f"{clip(key, 40)}: {clip(str(value))}" for key, value in list(mark.attributes.items())[:_MOST_ATTRIBUTES]]
+    more = len(mark.attributes) - len(lines)
+    return "\n".join([clip(mark.name), *lines, *[f"… and {more} more"] * (more > 0)])
 
 
 def _label(track: bars.Track, hosts: dict[str, str]) -> str:

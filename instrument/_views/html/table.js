@@ -1,15 +1,12 @@
 // A heading sorts from the largest, then from the smallest. "span" brings the tree back.
 (() => {
-  const table = document.getElementById("spans");
+  const table = byId("spans");
   const [body, headings] = [table.tBodies[0], [...table.tHead.rows[0].cells]];
   const tree = [...body.rows];
-  const path = [];
   for (const row of tree) {
-    path.length = row.dataset.depth - 1;
-    const parent = Object.assign(document.createElement("small"), { textContent: path.length ? `in ${path.at(-1)}` : "" });
-    path.push(row.querySelector(".name").textContent);
-    row.cells[0].title = path.slice(-12).join(" › ");
-    row.cells[0].append(parent);
+    const names = namesOf(+row.querySelector("[data-path]").dataset.path);
+    row.cells[0].title = names.slice(-12).join(" › ");
+    if (names.length > 1) row.cells[0].append(make("small", "", `in ${clip(names.at(-2), 30)}`));
   }
   headings.forEach((heading, column) =>
     heading.addEventListener("click", () => {

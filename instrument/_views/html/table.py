@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from instrument import _units as units
 from instrument._analysis import spread
 from instrument._analysis.summary import Node, Summary
+from instrument._journal.model import Span
 from instrument._journal.usage import Usage
 from instrument._views import gpu
+from instrument._views.html import text as markup
+from instrument._views.html.index import Index
 from instrument._views.html.text import Colors, text
 
-_MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT = 1000, 60, 12
+_MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT, _LONGEST_NAME = 1000, 60, 12, 80
 _NAME_BUDGET = 200_000  # characters of markup
 
 
@@ -63,17 +66,27 @@ def _chosen(nodes: list[Node], most: int) -> list[Node]:
     return [node for node in nodes if node in shown]
 
 
-def render(summary: Summary, colors: Colors | None) -> str:
-    """Without `colors`, a shorter table that needs no style sheet."""
+class _Links(NamedTuple):
+    colors: Colors
+    numbers: Index
+    unended: dict[tuple[Node, bool], Span]
+    """A call of each path that was killed (True), and one that is open."""
+
+
+def section(summary: Summary, colors: Colors, index: Index) -> str:
+    links = _Links(colors, index, {(node, span.killed): span for span, node in summary.unended.items()})
+    hint = "A heading sorts, a name shows its functions, and max leads to the longest call."
+    return markup.section("paths", "Spans", hint, render(summary, links))
+
+
+def render(summary: Summary, links: _Links | None) -> str:
+    """Without `links`, a shorter table that needs no style sheet or script."""
     nodes = list(summary.root.walk())
-    shown = _chosen(nodes, _MOST_ROWS if colors else _MOST_PLAIN_ROWS)
+    shown = _chosen(nodes, _MOST_ROWS if links else _MOST_PLAIN_ROWS)
     rows = [_Row(node, node.spread() or _NO_CALLS, node.usage or Usage()) for node in shown]
     columns = [name for name, (value, _) in _COLUMNS.items() if any(value(row) is not None for row in rows)]
-    headings = (f"<th><button>{name}</button></th>" if colors else f"<th>{name}</th>" for name in ("span", *columns))
-    body = (
-        f'<tr data-depth="{row.node.depth}">{_name(row.node, colors)}{"".join(_cell(row, c) for c in columns)}</tr>'
-        for row in rows
-    )
+    headings = (f"<th><button>{name}</button></th>" if links else f"<th>{name}</th>" for name in ("span", *columns))
+    body = (f"<tr>{_name(row.node, links)}{''.join(_cell(row, c, links) for c in columns)}</tr>" for row in rows)
     notes = []
     if len(shown) < len(nodes):
         notes.append(f"These are {len(shown):,} of {len(nodes):,} paths; report --csv has them all.")
@@ -90,22 +103,29 @@ def render(summary: Summary, colors: Colors | None) -> str:
     )
 
 
-def _name(node: Node, colors: Colors | None) -> str:
+def _name(node: Node, links: _Links | None) -> str:
+    tag = "b" if node.usage else "span"
+    name = f'<{tag} class="name">{text(node.name, _LONGEST_NAME) or "&quot;&quot;"}</{tag}>'
+    if links:
+        name = f'<button data-path="{links.numbers.path(node)}">{links.colors.swatch(node)}{name}</button>'
     counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
-    badges = "".join(
-        f' <span class="badge {"open" if word == "open" else "bad"}">'
-        f"{f'{count:,} ' * (count < node.count)}{word}</span>"
-        for word, count in counts.items()
-        if count
-    )
-    indent, tag = min(node.depth - 1, _DEEPEST_INDENT), "b" if node.usage else "span"
-    return (
-        f'<td style="text-align:left;padding-left:{indent + 0.5}em">{colors.swatch(node.name) if colors else ""}'
-        f'<{tag} class="name">{text(node.name) or "&quot;&quot;"}</{tag}>{badges}</td>'
-    )
+    badges = "".join(_badge(node, word, count, links) for word, count in counts.items() if count)
+    indent = min(node.depth - 1, _DEEPEST_INDENT)
+    return f'<td style="text-align:left;padding-left:calc({indent} * var(--indent, 1em) + 0.5em)">{name}{badges}</td>'
 
 
-def _cell(row: _Row, column: str) -> str:
+def _badge(node: Node, word: str, count: int, links: _Links | None) -> str:
+    kind, words = "open" if word == "open" else "bad", f"{count:,} " * (count < node.count) + word
+    if word == "failed":
+        span = next((each.span for each in node.failures.values() if not each.span.killed), None)
+    else:
+        span = links.unended.get((node, word == "killed")) if links else None
+    if links and span:
+        return f' <button class="badge {kind}" {links.numbers.leads_to(span, node)}>{words}</button>'
+    return f' <span class="badge {kind}">{words}</span>'
+
+
+def _cell(row: _Row, column: str, links: _Links | None) -> str:
     get, show = _COLUMNS[column]
     if (value := get(row)) is None:
         return f"<td>{units.UNKNOWN if row.node.usage else ''}</td>"
@@ -114,6 +134,8 @@ def _cell(row: _Row, column: str) -> str:
         shown = f"≤ {shown}"
     if column == "peak memory":
         shown = units.peak(value, row.usage.peak_exact) + " *" * row.usage.overlapped
+    if column == "max" and links and row.node.longest:
+        shown = f"<button {links.numbers.leads_to(row.node.longest[0][1].span(), row.node)}>{shown}</button>"
     # With one call these only repeat the total.
     faint = ' class="faint"' * (row.node.count == 1 and column in ("median", "p95", "p99", "max"))
     return f'<td data-v="{value:.9g}"{faint}>{shown}</td>'

@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections import defaultdict
 from html import escape
 
-from instrument._analysis.summary import Summary
+from instrument._analysis.summary import Node, Summary
 from instrument._units import printable
 
 _LONGEST = 120
+LONGEST_BLOCK = 20_000
 _HUES = 10  # --c0 to --c9 in page.css
 
 
+def _cut(whole: str, longest: int) -> str:
+    """The middle goes, because names often differ only at their end, and a traceback has its point there."""
+    return whole if len(whole) <= longest else f"{whole[: longest // 2]}…{whole[longest // 2 + 1 - longest :]}"
+
+
 def clip(name: str, longest: int = _LONGEST) -> str:
-    name = printable(name[: longest + 1])
-    return name if len(name) <= longest else name[: longest - 1] + "…"
+    return _cut(printable(_cut(name, longest)), longest)
+
+
+def block(lines: str, longest: int = LONGEST_BLOCK) -> str:
+    """As `clip`, but it keeps line breaks and tabs."""
+    parts = (line.split("\t") for line in _cut(lines, longest).replace("\r\n", "\n").split("\n"))
+    return _cut("\n".join("\t".join(map(printable, line)) for line in parts), longest)
 
 
 def text(name: str, longest: int = _LONGEST) -> str:
@@ -26,17 +37,31 @@ def path_of(names: tuple[str, ...]) -> str:
     return "… › " * (len(names) > 6) + " › ".join(clip(name, 60) for name in names[-6:])
 
 
+def section(name: str, title: str, hint: str, content: str, controls: str = "") -> str:
+    """All of these are markup."""
+    heading = f'<header><h2>{title}</h2><p class="hint">{hint}</p>{controls}</header>'
+    return f'<section id="{name}" tabindex="-1">{heading}{content}</section>'
+
+
+def meter(share: float, kind: str = "") -> str:
+    return f'<div class="meter"><i class="{kind}" style="width:{min(1.0, share):.1%}"></i></div>'
+
+
 class Colors:
-    """A name has one colour everywhere. Those with the most self time get different ones."""
+    """A name keeps its colour unless its parent has that one. Names with the most self time get different ones."""
 
     def __init__(self, summary: Summary) -> None:
         times: dict[str, float] = defaultdict(float)
         for node in summary.root.walk():
             times[node.name] += node.self_time
-        self._ranks = {name: rank for rank, name in enumerate(sorted(times, key=lambda name: -times[name]))}
+        ranks = {name: rank for rank, name in enumerate(sorted(times, key=lambda name: -times[name]))}
+        self._hues: dict[Node | None, int] = {}
+        for node in summary.root.walk():
+            hue = ranks[node.name] % _HUES
+            self._hues[node] = (hue + _HUES // 2) % _HUES if hue == self._hues.get(node.parent) else hue
 
-    def of(self, name: str) -> int:
-        return self._ranks[name] % _HUES
+    def of(self, node: Node) -> int:
+        return self._hues.get(node, 0)
 
-    def swatch(self, name: str) -> str:
-        return f'<i class="swatch c{self.of(name)}"></i>'
+    def swatch(self, node: Node) -> str:
+        return f'<i class="swatch c{self.of(node)}"></i>'

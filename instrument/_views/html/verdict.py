@@ -8,27 +8,79 @@ from collections.abc import Iterator
 from html import escape
 
 from instrument import _units as units
-from instrument._analysis import verdict
+from instrument._analysis import functions as analysis
 from instrument._analysis.advice import Advice
 from instrument._analysis.curves import Allocation, Curves
+from instrument._analysis.deaths import Death
+from instrument._analysis.failures import Failure
 from instrument._analysis.groups import host_names
+from instrument._analysis.history.compare import History
 from instrument._analysis.summary import Summary
+from instrument._analysis.verdict import Verdict
+from instrument._journal.model import facts_of
 from instrument._units import plural
-from instrument._views import endings, report
-from instrument._views.html.text import Colors, clip, path_of, text
+from instrument._views import endings, functions, report
+from instrument._views.html import details
+from instrument._views.html.index import Index
+from instrument._views.html.text import Colors, block, clip, meter, section, text
 
-_MOST_PATHS = 5
+_MOST_PATHS, _MOST_TRACES, _MOST_THREADS, _MOST_NOTES = 5, 5, 8, 30
 
 
-def render(summary: Summary, curves: Curves, advice: list[Advice], colors: Colors) -> str:
-    ended = verdict.of(summary)
-    parts = [_heading(summary, ended.status), *map(_notice, endings.opening(ended))]
-    parts += (f'<p class="caveat">{text(note, 400)}</p>' for note in report.caveats(summary))
-    if not len(summary.table):
+def render(
+    summary: Summary,
+    ended: Verdict,
+    curves: Curves,
+    advice: list[Advice],
+    history: History | None,
+    colors: Colors,
+    index: Index,
+) -> str:
+    parts = [_heading(summary, ended.status), *map(_notice, endings.opening(ended)), _traces(summary, ended, index)]
+    notes = filter(None, [history and history.unlike(), *report.caveats(summary)[:_MOST_NOTES]])
+    parts += (f'<p class="caveat">{text(note, 600)}</p>' for note in notes)
+    if not summary.count:
         return "".join(parts) + "<section><p>This run has no spans.</p></section>"
     parts.append(f'<div class="tiles">{"".join(_tiles(summary, curves))}</div>')
-    parts.append(f'<div class="columns">{_time(summary, colors)}{_advice(advice)}</div>')
+    parts.append(f'<div class="columns">{_time(summary, colors, index)}{_advice(advice)}</div>')
     return "".join(parts)
+
+
+def _traceback(failure: Failure) -> str:
+    if failure.spans and (found := details.traceback(failure.spans[-1])):
+        return found
+    uncaught = (failure.process and facts_of(failure.process).failure) or {}
+    return details.relative(str(uncaught.get("stacktrace") or ""), failure.process) if failure.process else ""
+
+
+def _last_stacks(death: Death) -> str:
+    return "\n\n".join(
+        f"{'Running' if thread.running else 'Waiting'} {where.role or 'thread'} (most recent call last):\n"
+        + "\n".join(f"  {functions.label(*frame[:3])}" for frame in reversed(where.frames))
+        for thread, where, _ in (death.stacks.positions[:_MOST_THREADS] if death.stacks else ())
+    )
+
+
+def _traces(summary: Summary, ended: Verdict, index: Index) -> str:
+    """The whole tracebacks and stacks that the notices above them give a line of."""
+    fatal = [failure for failure in ended.failures if failure.fatal][:_MOST_TRACES]
+    failed = [(f"Traceback of {each.type}", _traceback(each), each.spans, each.path) for each in fatal]
+    died = [
+        (f"Last stack of pid {each.process.pid}", _last_stacks(each), each.spans, each.path)
+        for each in ended.deaths[:_MOST_TRACES]
+    ]
+    parts: list[str] = []
+    for title, trace, spans, path in failed + died if ended.status == "failed" else died + failed:
+        if not trace:
+            continue
+        node = next((node for node in summary.root.walk() if node.errors and node.path == path), None)
+        lead = f"<button {index.leads_to(spans[-1], node)}>Show in the timeline</button>" if node and spans else ""
+        parts.append(
+            f"<details{' open' * (not parts and ended.status in ('failed', 'killed'))}><summary>{text(title)}</summary>"
+            f'<pre tabindex="0">{escape(block(trace, 10_000))}</pre>'
+            f'<div class="controls"><button class="copy">Copy</button>{lead}</div></details>'
+        )
+    return f'<section id="traces">{"".join(parts)}</section>' if parts else ""
 
 
 def _heading(summary: Summary, status: str) -> str:
@@ -40,8 +92,8 @@ def _heading(summary: Summary, status: str) -> str:
     if (hosts := len(set(host_names(summary.processes).values()))) > 1:
         facts.append(plural(hosts, "host"))
     badges = [("bad", status)] * (status in ("killed", "failed"))
-    if failed := sum(node.errors - node.killed for node in summary.root.walk()):
-        badges.append(("bad", f"{plural(failed, 'span')} failed"))
+    failed = sum(node.errors - node.killed for node in summary.root.walk())
+    to_failures = f'<button class="badge bad" data-to="failures">{plural(failed, "span")} failed</button>'
     if status == "running":
         badges.append(("open", "still running"))
     elif unended := sum(not span.killed for span in summary.unended):
@@ -49,6 +101,7 @@ def _heading(summary: Summary, status: str) -> str:
     return (
         f"<header><h1>{text((first and first.name) or summary.id)}</h1>"
         + "".join(f'<span class="badge {kind}">{words}</span>' for kind, words in badges)
+        + to_failures * (failed > 0)
         + f'<p class="hint">{escape(" · ".join(facts))}</p></header>'
     )
 
@@ -59,12 +112,8 @@ def _notice(notice: endings.Notice) -> str:
 
 
 def _tile(label: str, value: str, note: str = "", share: float | None = None, alarm: bool = False) -> str:
-    meter = "" if share is None else _meter(share, "alarm" if alarm else "")
-    return f'<div class="tile"><span>{label}</span><b>{value}</b><span>{text(note)}</span>{meter}</div>'
-
-
-def _meter(share: float, kind: str) -> str:
-    return f'<div class="meter"><i class="{kind}" style="width:{min(1.0, share):.1%}"></i></div>'
+    bar = "" if share is None else meter(share, "alarm" if alarm else "")
+    return f'<div class="tile"><span>{label}</span><b>{value}</b><span>{text(note)}</span>{bar}</div>'
 
 
 def _tiles(summary: Summary, curves: Curves) -> Iterator[str]:
@@ -98,19 +147,30 @@ def _cores(allocation: Allocation) -> float:
     return min(filter(None, (allocation.cpu_quota, mask)), default=0)
 
 
-def _time(summary: Summary, colors: Colors) -> str:
-    total = sum(node.self_time for node in summary.root.walk()) or 1.0
-    rows = "".join(
-        f'<li><span title="{escape(path_of(node.path))}">{colors.swatch(node.name)}{text(node.name)}'
-        f"<small>{escape('in ' + path_of(node.path[-3:-1])) if node.depth > 1 else ''}</small></span>"
-        f"{_meter(node.self_time / total, f'c{colors.of(node.name)}')}"
-        f"<span>{units.duration(node.self_time)}</span><span>{node.self_time / total:.0%}</span></li>"
-        for node in heapq.nlargest(_MOST_PATHS, summary.root.walk(), key=lambda node: node.self_time)
-    )
-    return (
-        '<section><header><h2>Where the time went</h2><p class="hint">Self time, summed over threads and processes</p>'
-        f'</header><ol class="shares">{rows}</ol></section>'
-    )
+def _share(name: str, seconds: float, total: float, kind: str) -> str:
+    figures = f"<span>{units.duration(seconds)}</span><span>{seconds / total:.0%}</span>"
+    return f"<li>{name}{meter(seconds / total, kind)}{figures}</li>"
+
+
+def _time(summary: Summary, colors: Colors, index: Index) -> str:
+    found = analysis.of(summary)
+    lines = functions.hottest(found.run, _MOST_PATHS)
+    if lines and not any(map(found.is_span, summary.root.walk())):
+        hint = "By line, summed over threads and processes"
+        rows = [
+            _share(f"<span>{text(functions.label_of(line))}</span>", line.self_time, found.run.time, "c1")
+            for line in lines
+        ]
+    else:
+        hint, rows = "Self time, summed over threads and processes", []
+        total = sum(node.self_time for node in summary.root.walk()) or 1.0
+        for node in heapq.nlargest(_MOST_PATHS, summary.root.walk(), key=lambda node: node.self_time):
+            inside = f"<small>in {text(node.path[-2], 30)}</small>" if node.depth > 1 else ""
+            name = f'<button data-path="{index.path(node)}">{colors.swatch(node)}{text(node.name, 60)}{inside}</button>'
+            rows.append(_share(name, node.self_time, total, f"c{colors.of(node)}"))
+    sentences = filter(None, [*functions.inside_spans(summary), functions.growth(found.run)])
+    remarks = "".join(f'<p class="remark">{text(sentence, 600)}</p>' for sentence in sentences)
+    return section("time", "Where the time went", hint, f'<ol class="shares">{"".join(rows)}</ol>{remarks}')
 
 
 def _advice(advice: list[Advice]) -> str:

@@ -1,9 +1,9 @@
-// Starts the page in a notebook's frame. Plotly is 5 MB, so one frame holds it, compressed, and lends it to the others.
+// Unpacks Plotly and starts the graphs. In a notebook one frame holds it, and lends it to the others.
 (() => {
   const packed = document.getElementById("library").textContent;
   const run = (code) => document.body.append(Object.assign(document.createElement("script"), { textContent: code }));
   const waiting = document.getElementById("waiting");
-  document.getElementById("chart").before(waiting);
+  document.querySelector("#timeline header").after(waiting);
   const { digest } = document.getElementById("library").dataset;
   let started = false;
 
@@ -14,7 +14,7 @@
     const code = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
     run(code);
     waiting.remove();
-    run(document.getElementById("chart-code").textContent);
+    run(document.getElementById("graphs").textContent);
   }
 
   function ask(frame) {

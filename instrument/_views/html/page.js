@@ -1,0 +1,68 @@
+// What the other scripts share. Text from the recording enters the page only as text nodes, through `make`.
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const [KILLED, OPEN] = [1, 2];
+const emit = (name, detail) => document.dispatchEvent(new CustomEvent(name, { detail }));
+const on = (name, handle) => document.addEventListener(name, (event) => handle(event.detail));
+
+function make(tag, className, ...children) {
+  const element = Object.assign(document.createElement(tag), { className });
+  element.append(...children.filter(Boolean));
+  return element;
+}
+
+function duration(seconds) {
+  if (seconds >= 3600) return `${Math.floor(seconds / 3600)}h ${Math.floor((seconds % 3600) / 60)}m`;
+  const [scale, unit] = [[1, "s"], [1e3, "ms"], [1e6, "µs"]].find(([s]) => seconds * s >= 1) ?? [1e9, "ns"];
+  return seconds ? `${+(seconds * scale).toPrecision(3)} ${unit}` : "0 s";
+}
+
+// The middle goes, because names often differ only at their end.
+function clip(text, longest) {
+  if (text.length <= longest) return text;
+  const [letters, tail] = [[...text], Math.floor((longest - 1) / 2)];
+  return `${letters.slice(0, longest - 1 - tail).join("")}…${letters.slice(letters.length - tail).join("")}`;
+}
+
+function namesOf(path) {
+  const names = [];
+  for (let at = path; at; at = data.paths[at][0]) names.unshift(data.names[data.paths[at][1]]);
+  return names.length ? names : ["…"];
+}
+
+// A bar or a listed call, from the numbers that chart.py gives it.
+function spanOf([start, length, path, detail, color, spans, errors, fate], track) {
+  const name = data.names[data.paths[path][1]];
+  return { start: start / 1e9, end: (start + length) / 1e9, path, name, detail, color, spans, errors, fate, track };
+}
+
+// Rows of flame.py as a list with meters.
+function linesList(rows) {
+  const items = rows.map(([label, figure, remark, share]) => {
+    const fill = make("i", "c1");
+    fill.style.width = `${100 * share}%`;
+    const name = make("span", "", label, remark && make("small", "", remark));
+    return make("li", "", name, make("div", "meter", fill), make("span", "", figure), make("span", "", `${Math.round(100 * share)}%`));
+  });
+  return make("ol", "shares", ...items);
+}
+
+function goTo(section, focused = section) {
+  section.scrollIntoView({ block: "start" });
+  focused.focus({ preventScroll: true });
+}
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest?.("button");
+  if (!button) return;
+  const { call, path, to } = button.dataset;
+  if (call) emit("call", +call);
+  if (path) emit("path", +path);
+  if (to) goTo(byId(to) ?? byId("paths"));
+  if (button.matches(".copy")) {
+    // navigator.clipboard is not allowed in a notebook's frame.
+    getSelection().selectAllChildren(button.parentElement.previousElementSibling);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+});
