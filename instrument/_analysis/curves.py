@@ -135,7 +135,8 @@ def trace(summary: Summary, run: Run) -> Curves:
                 continue
             before, previous[item.process_id] = previous.get(item.process_id), item
             at = (item.time - zero) / 1e9 / step
-            gauge.add(at, item.memory, cores_between(before, item) if before else None)
+            # Only a process that has just died has no memory.
+            gauge.add(at, item.memory or None, cores_between(before, item) if before else None)
             charges[item.process_id].add(item)
             if item.cpu_wait is not None:
                 since, seconds = waited.get(item.process_id, (item.time, 0.0))

@@ -172,7 +172,7 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
 
         whole, before = x_range(page), pixels(page)
         page.mouse.down()
-        page.mouse.move(middle + 200, top, steps=4)
+        page.mouse.move(middle + 150, top, steps=4)
         page.mouse.up()
         page.wait_for_selector("#reset:enabled")
         start, end = x_range(page)

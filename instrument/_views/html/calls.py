@@ -27,15 +27,15 @@ def render(summary: Summary, ended: Verdict, index: Index) -> str:
 def _entry(span: Span, node: Node, index: Index, title: str, figure: str, facts: list[str]) -> str:
     items = [item for item in own_attributes(span).items() if not item[0].startswith(("instrument.", "process."))]
     facts = facts + [f"rank {span.process.rank}"] * (span.process.rank is not None)
-    facts += [clip(f"{key}={value}", 50) for key, value in items[:_MOST_ATTRIBUTES]]
+    facts += [clip(f"{key}={value!s}", 50) for key, value in items[:_MOST_ATTRIBUTES]]
     return (
         f"<li><button {index.leads_to(span, node)}><b>{text(title, 200)}</b><span>{figure}</span>"
         f"<small>{text(' · '.join(facts), 240)}</small></button></li>"
     )
 
 
-def _since_start(summary: Summary, span: Span) -> str:
-    return f"at {units.duration(max(0, span.start_time - (summary.start_time or 0)) / 1e9)}"
+def _at(summary: Summary, moment: int) -> str:
+    return f"at {units.duration(max(0, moment - (summary.start_time or 0)) / 1e9)}"
 
 
 def _failures(summary: Summary, ended: Verdict, index: Index) -> str:
@@ -49,15 +49,22 @@ def _failures(summary: Summary, ended: Verdict, index: Index) -> str:
     for row, span in failed.items():
         if (span.span_id, span.error_type) not in passed_on and not span.killed:
             found.setdefault(span.span_id, (span, summary.nodes[row], False))
-    listed = sorted(list(found.values())[:_MOST_FAILURES], key=lambda each: (not each[2], each[0].start_time))
+    # The task of `instrument run` only repeats the verdict.
+    own = [each for each in found.values() if functions.of(summary).is_span(each[1])]
+    listed = sorted(own[:_MOST_FAILURES], key=lambda each: (not each[2], each[0].end_time))
     if not listed:
         return ""
     entries = "".join(
-        _entry(span, node, index, details.exception(span), _since_start(summary, span), [path_of(node.path[-3:])])
+        _entry(span, node, index, details.exception(span), _at(summary, span.end_time), [path_of(node.path[-3:])])
         for span, node, _ in listed
     )
-    total = len(ended.deaths) + sum(failure.count for failure in ended.failures if failure.spans)
-    hint = f"{len(listed):,} of {total:,}. To see more: instrument spans --failed" if total > len(listed) else ""
+    total = sum(bool(death.spans) for death in ended.deaths) + sum(
+        failure.count for failure in ended.failures if failure.spans
+    )
+    cut = len(own) > len(listed) or len(failed) < len(summary.table.errors) or summary.dropped
+    hint = (
+        f"{len(listed):,} of {total:,}. To see more: instrument spans --failed" if total > len(listed) and cut else ""
+    )
     counted = "".join(f"<li>{escape(line)}</li>" for line in endings.handled(ended))
     counts = f'<ul class="kinds">{counted}</ul>' * any(failure.count > 1 for failure in ended.failures)
     return section("failures", "Failures", hint, f'{counts}<ol class="calls">{entries}</ol>')
@@ -71,7 +78,7 @@ def _slowest(summary: Summary, index: Index) -> str:
     calls = ((span, node) for node in longest for span in node.slowest)
     entries = []
     for span, node in heapq.nlargest(_MOST_SLOWEST, calls, key=lambda call: call[0].duration):
-        facts = [_since_start(summary, span)]
+        facts = [_at(summary, span.start_time)]
         if node.count > 2 and (usual := node.spread()) and usual.median:
             facts.append(f"{span.duration / usual.median:,.1f}× the median of {node.count:,}")
         entries.append(_entry(span, node, index, path_of(node.path[-2:]), units.duration(span.duration), facts))

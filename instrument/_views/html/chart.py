@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any
 
 from instrument import _units as units
-from instrument._analysis.curves import Curve, Curves
+from instrument._analysis.curves import Allocation, Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Mark, Span, facts_of
@@ -22,6 +22,7 @@ _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12
 _MARK_BUDGET, _MOST_DIGITS = 200_000, 7  # bytes
 # Attributes and marks take a second reading of the run.
 _READ_TWICE_UP_TO = 250_000
+_HELD = 2.0  # seconds
 _DETAIL = 3
 """Where a bar's or a call's numbers have that of its details."""
 
@@ -69,7 +70,7 @@ def build(
         "paths": index.paths,
         "names": index.names.values,
         "step": curves.step,
-        "panels": [panel for panel in _panels(curves) if panel["curves"]],
+        "panels": [panel for panel in _panels(summary, curves) if panel["curves"]],
     }
     room -= len(encode([data, list(of_row.values())])) + _MOST_DIGITS * (len(single) + len(calls))
     details, known = Details(summary, room), {}
@@ -171,14 +172,24 @@ def _sizes(title: str, curves: list[tuple[str, Curve]], levels: dict[str, float 
     }
 
 
-def _panels(curves: Curves) -> Iterator[dict[str, Any]]:
+def _until_killed(summary: Summary, allocation: Allocation, step: float) -> Curve:
+    """Its memory, with the last level held to its death, or the picture would show memory that was given back."""
+    processes, memory = set(allocation.processes), allocation.memory
+    ends = [span.end_time for span in summary.unended if span.killed and span.process in processes]
+    if not (ends and memory):
+        return memory
+    last, end = max(memory), int((max(ends) - (summary.start_time or 0)) / 1e9 / step)
+    return memory | dict.fromkeys(range(last, end + 1), memory[last]) if (end - last - 1) * step < _HELD else memory
+
+
+def _panels(summary: Summary, curves: Curves) -> Iterator[dict[str, Any]]:
     shown, largest = curves.allocations[:_MOST_CURVES], curves.allocations[0]
     several = len({one.host for one in shown}) > 1
     names = [one.host if several else f"pid {one.processes[0].pid}" for one in shown]
     missed = (largest.peak or 0) > 1.05 * max(largest.memory.values(), default=0)
     yield _sizes(
         "Memory",
-        [(name, one.memory) for name, one in zip(names, shown, strict=True)],
+        [(name, _until_killed(summary, one, curves.step)) for name, one in zip(names, shown, strict=True)],
         {"limit": largest.memory_limit, "peak": largest.peak if missed else None},
     )
     quota = largest.cpu_quota

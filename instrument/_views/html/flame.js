@@ -2,7 +2,7 @@
 (() => {
   if (!data.flame) return;
   const [plot, readout, everything] = ["flame", "box", "all-paths"].map(byId);
-  const [ROW, MOST_ROWS, NARROWEST, LETTER] = [24, 18, 3, 6.6];
+  const [ROW, MOST_ROWS, NARROWEST, READABLE, LETTER] = [24, 18, 3, 48, 6.8];
   const MEASURES = ["time", "CPU time", "memory growth"];
   const boxes = data.flame.boxes.map(([parent, label, kind, ...weights], id) => ({
     id, parent, kind, weights, label: data.flame.labels[label], children: [],
@@ -39,10 +39,13 @@
     if (plot.hidden) return void (readout.textContent = `No ${MEASURES[measure]} was sampled here.`);
     const pixels = (box) => (weight(box) / weight(root)) * plot.clientWidth;
     const shown = [];
+    // A deep stack that is too narrow to read must not set the height.
+    const reach = (box) => 1 + Math.max(0, ...childrenOf(box).filter((child) => pixels(child) >= READABLE).map(reach));
+    const most = Math.min(MOST_ROWS, reach(root) + 1);
     let [rows, deeper] = [0, false];
     (function visit(box, depth) {
       const wide = childrenOf(box).filter((child) => pixels(child) >= NARROWEST || child === cursor);
-      const children = depth < MOST_ROWS ? wide : [];
+      const children = depth < most ? wide : [];
       deeper ||= children.length < wide.length;
       shown.push([box, Math.max(0, weight(box) - children.reduce((sum, child) => sum + weight(child), 0))]);
       rows = Math.max(rows, depth);
@@ -77,7 +80,7 @@
     };
     Plotly.react(plot, [trace], layout, { displayModeBar: false });
     say(cursor);
-    if (deeper) readout.append(" · the stacks go deeper: select a box to zoom in");
+    if (deeper) readout.append(" · select a box to see deeper");
     if (listening) return;
     listening = true;
     const boxOf = ({ points }) => boxes[points[0].id.slice(1)];
@@ -95,7 +98,7 @@
   function show(path) {
     top = root = cursor = boxes[data.flame.tops[path]];
     everything.disabled = !path;
-    byId("scope").textContent = path ? namesOf(path).join(" › ") : "The whole run";
+    byId("scope").textContent = path ? namesOf(path).join("/") : "The whole run";
     const [hottest, growth] = data.flame.lines[data.flame.linesOf[path]] ?? [];
     const none = (words) => make("p", "hint", top && !hottest ? "Not in this page. Use: instrument report --under PATH" : words);
     byId("hottest").replaceChildren(hottest?.length ? linesList(hottest) : none("None was sampled."));

@@ -86,7 +86,8 @@ def build(summary: Summary, index: Index) -> dict[str, Any] | None:
     # A parent weighs at least as much as its child and comes earlier, so no box loses its parent.
     kept = set(heapq.nlargest(_MOST_BOXES, boxes, key=lambda box: max(map(float.__truediv__, box.weights, wholes))))
     numbers: dict[_Box | None, int] = {None: -1}
-    labels, rows = Pool(_LABEL_BUDGET, "…"), []
+    labels = Pool(_LABEL_BUDGET, "…")
+    rows: list[list[float]] = []
     for box in boxes:
         if box in kept or box in selectable:
             numbers[box] = len(rows)

@@ -9,7 +9,7 @@ from instrument._analysis.history.compare import History
 from instrument._views.html.text import meter, section, text
 
 _FIGURES = {
-    "duration": ("time", units.duration),
+    "duration": ("start to exit", units.duration),
     "peak_memory": ("peak memory", units.size),
     "cpu_time": ("CPU", units.duration),
 }

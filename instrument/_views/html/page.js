@@ -21,7 +21,7 @@ function duration(seconds) {
 // The middle goes, because names often differ only at their end.
 function clip(text, longest) {
   if (text.length <= longest) return text;
-  const [letters, tail] = [[...text], Math.floor((longest - 1) / 2)];
+  const [letters, tail] = [[...text], longest < 12 ? 0 : Math.floor((longest - 1) / 2)];
   return `${letters.slice(0, longest - 1 - tail).join("")}…${letters.slice(letters.length - tail).join("")}`;
 }
 

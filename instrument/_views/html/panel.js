@@ -45,7 +45,7 @@ const selection = (() => {
     byId("selected").textContent = `${clip(title, 60)} · ${facts}`;
     byId("panel").replaceChildren(
       make("h3", "title", title || '""'),
-      above.length ? make("p", "hint", `in ${above.join(" › ")}`) : "",
+      above.length ? make("p", "hint", `in ${above.join("/")}`) : "",
       make("p", span.errors ? "bad" : "", facts),
       span.removed ? make("p", "hint", "It has no bar: the size cap left only this record of it.") : "",
       ...(error ? part(span.errors ? "Error" : "Status", ...copyable(error)) : []),

@@ -5,7 +5,7 @@
   const tree = [...body.rows];
   for (const row of tree) {
     const names = namesOf(+row.querySelector("[data-path]").dataset.path);
-    row.cells[0].title = names.slice(-12).join(" › ");
+    row.cells[0].title = names.slice(-12).join("/");
     if (names.length > 1) row.cells[0].append(make("small", "", `in ${clip(names.at(-2), 30)}`));
   }
   headings.forEach((heading, column) =>

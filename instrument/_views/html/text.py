@@ -34,7 +34,7 @@ def text(name: str, longest: int = _LONGEST) -> str:
 
 
 def path_of(names: tuple[str, ...]) -> str:
-    return "… › " * (len(names) > 6) + " › ".join(clip(name, 60) for name in names[-6:])
+    return "…/" * (len(names) > 6) + "/".join(clip(name, 60) for name in names[-6:])
 
 
 def section(name: str, title: str, hint: str, content: str, controls: str = "") -> str:

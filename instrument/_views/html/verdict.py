@@ -66,8 +66,9 @@ def _traces(summary: Summary, ended: Verdict, index: Index) -> str:
     fatal = [failure for failure in ended.failures if failure.fatal][:_MOST_TRACES]
     failed = [(f"Traceback of {each.type}", _traceback(each), each.spans, each.path) for each in fatal]
     died = [
-        (f"Last stack of pid {each.process.pid}", _last_stacks(each), each.spans, each.path)
+        (f"Last stack of pid {each.stacks.positions[0].thread.process.pid}", _last_stacks(each), each.spans, each.path)
         for each in ended.deaths[:_MOST_TRACES]
+        if each.stacks
     ]
     parts: list[str] = []
     for title, trace, spans, path in failed + died if ended.status == "failed" else died + failed:
@@ -92,7 +93,7 @@ def _heading(summary: Summary, status: str) -> str:
     if (hosts := len(set(host_names(summary.processes).values()))) > 1:
         facts.append(plural(hosts, "host"))
     badges = [("bad", status)] * (status in ("killed", "failed"))
-    failed = sum(node.errors - node.killed for node in summary.root.walk())
+    failed = sum(node.errors - node.killed for node in filter(analysis.of(summary).is_span, summary.root.walk()))
     to_failures = f'<button class="badge bad" data-to="failures">{plural(failed, "span")} failed</button>'
     if status == "running":
         badges.append(("open", "still running"))
@@ -125,8 +126,11 @@ def _tiles(summary: Summary, curves: Curves) -> Iterator[str]:
     if largest.peak is None:
         yield _tile("Peak memory", units.UNKNOWN, "not measured")
     elif ceiling:
-        share, whose = largest.peak / ceiling, "the limit of" if largest.memory_limit else "the host's"
+        # A limit applies to what is charged, which includes files in memory and page tables.
+        counted = (largest.charge if largest.memory_limit else None) or largest.peak
+        share, whose = counted / ceiling, "the limit of" if largest.memory_limit else "the host's"
         note = f"{f'{share:.0%}' if share >= 0.01 else 'under 1%'} of {whose} {units.size(ceiling)}{where}"
+        note = f"{units.size(counted)} charged, " * (counted != largest.peak) + note
         yield _tile("Peak memory", units.peak(largest.peak, largest.peak_exact), note, share, share >= 0.9)
     else:
         yield _tile("Peak memory", units.peak(largest.peak, largest.peak_exact), where)
