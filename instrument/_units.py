@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Iterable
 
 UNKNOWN = "-"
 
@@ -54,6 +55,11 @@ def percent(fraction: float | None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def path(names: Iterable[str]) -> str:
+    """A path of span names, as `--under` takes it."""
+    return "/".join(map(printable, names))
 
 
 def printable(text: str) -> str:

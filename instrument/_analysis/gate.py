@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from instrument import _units as units
 from instrument._analysis.diff import FIELDS, Limit, PathChange
 
 _FAILED = "failed"
@@ -95,7 +96,7 @@ def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *,
             had, has = (figure is not None for figure in row.changes[metric][:2])
             if had != has and (had or chosen):
                 return (
-                    f"{(after if had else before).name} has no {metric} for {' › '.join(row.path)}, so --fail-over "
+                    f"{(after if had else before).name} has no {metric} for {units.path(row.path)}, so --fail-over "
                     "cannot check it. Choose other figures with --metric, or record a new baseline"
                 )
     return None

@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
             folder,
             everything=args.all,
             console=lambda text: sys.stdout.write(text) >= 0,
-            progress=lambda done, total, spans: bar(done, total, f"{spans:,} spans"),
+            progress=lambda done, total, spans: bar(done, total, plural(spans, "span")),
         )
     notes = [f"not read: {problem}" for problem in result.problems]
     if result.dropped:

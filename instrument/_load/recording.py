@@ -11,6 +11,7 @@ from typing import Any
 from instrument._journal.model import Mark, Process, Reading, Sample, Span, edges_of
 from instrument._load import rows
 from instrument._recording.run import Progress, Run
+from instrument._units import plural
 
 
 class _Snapshot(Run):
@@ -95,7 +96,7 @@ class Recording:
         return rows.of_samples(self._run, self.samples(task))
 
     def __repr__(self) -> str:
-        return f"<Recording {self.id}: {len(self.spans)} spans, {len(self.processes)} processes>"
+        return f"<Recording {self.id}: {plural(len(self.spans), 'span')}, {plural(len(self.processes), 'process')}>"
 
     def _repr_html_(self) -> str:
         from instrument._analysis.summary import summarize

@@ -43,7 +43,7 @@ def show_balance(balance: Balance, screen: Screen, *, tasks: bool, full: bool) -
     if straggler := balance.straggler:
         screen.paragraph(
             f"Straggler: {balance.by} {printable(straggler.group)} spent {units.duration(straggler.seconds)} in "
-            f"{printable(' › '.join(straggler.path[-2:]))}, against a median of {units.duration(straggler.typical)} "
+            f"{units.path(straggler.path[-2:])}, against a median of {units.duration(straggler.typical)} "
             "for the others.",
             "yellow",
             indent="  ",
@@ -113,6 +113,6 @@ def _critical_path(cluster: Cluster, summary: Summary, screen: Screen) -> None:
     screen.line()
     screen.paragraph(
         f"Critical path: {units.duration(covered(table, path))} of {units.duration(elapsed / 1e9)}, through "
-        f"{plural(len(path), 'task')}: {' › '.join(steps)}",
+        f"{plural(len(path), 'task')}: {' → '.join(steps)}",
         indent="  ",
     )

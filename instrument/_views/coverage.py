@@ -51,6 +51,6 @@ def _totals(summary: Summary) -> str:
         )
         return (
             f"The totals cover the whole run.{detail} "
-            f"INSTRUMENT_MAX_SIZE removed {summary.dropped:,} earlier ones, which {views} leave out."
+            f"INSTRUMENT_MAX_SIZE removed {plural(summary.dropped, 'earlier one')}, which {views} leave out."
         )
     return ""

@@ -48,7 +48,7 @@ def show(
             )
             verdict = _percent(change) if row.status == "both" else Text(row.status, "yellow")
             figures: list[Cell] = [_figure(metric, change.before), _figure(metric, change.after), verdict]
-            label = printable(row.path[-1] if metric == "time" else " › ".join(row.path[-2:]))
+            label = units.path(row.path[-1:] if metric == "time" else row.path[-2:])
             cells.append([indent + label, *figures, *([calls] if metric == "time" else [])])
         if cells:
             screen.line()
@@ -73,7 +73,7 @@ def show(
     for row, metric in over[:_MOST_LISTED]:
         change = row.changes[metric]
         figures_text = f"{_TITLES[metric]} {_figure(metric, change.before)} → {_figure(metric, change.after)}"
-        screen.paragraph(f"  {printable(' › '.join(row.path))}: {figures_text}", indent="    ")
+        screen.paragraph(f"  {units.path(row.path)}: {figures_text}", indent="    ")
 
 
 def _show_functions(sides: tuple[Side, Side], screen: Screen) -> None:

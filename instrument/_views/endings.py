@@ -75,7 +75,7 @@ def show_handled(verdict: Verdict, screen: Screen) -> None:
 
 
 def _path(path: Sequence[str]) -> str:
-    return " › ".join(shorten(printable(name), 40) for name in path[-6:])
+    return units.path(shorten(printable(name), 40) for name in path[-6:])
 
 
 def _who(processes: Sequence[Process | None]) -> str:

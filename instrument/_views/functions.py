@@ -24,6 +24,7 @@ _MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
 # With fewer samples than in this many seconds, shares are noise.
 _LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
+_LEAST_OF_A_LIBRARY = 0.1
 _BAR = 10
 
 
@@ -37,11 +38,16 @@ def location(file: str, line: int) -> str:
 
 
 def label(name: str, file: str, line: int, call: str | None = None) -> str:
-    return f"{shorten(printable(name), 40)} ({location(file, line)})" + (f" → {printable(call)}" if call else "")
+    return f"{shorten(printable(name), 40)} ({location(file, line)})" + _into(call)
 
 
 def label_of(where: Line | Place) -> str:
-    return label(*where.frame[:3], where.call)
+    name, file, line = where.frame[:3]
+    return location(file, line) + _into(where.call) if name == "<module>" else label(name, file, line, where.call)
+
+
+def _into(call: str | None) -> str:
+    return f" → {printable(call)}" if call else ""
 
 
 def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
@@ -49,6 +55,15 @@ def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
     least = _LEAST_SHARE * found.time
     lines = [line for line in found.lines if line.self_time > least] or list(found.lines[:most])
     return sorted(lines[:most], key=lambda line: not line.own) if found.time >= _LEAST_TIME else []
+
+
+def most_time(summary: Summary) -> str:
+    """The hottest line and its share, or "" where the samples cannot tell."""
+    found = functions.of(summary)
+    if found.caveats or not (lines := hottest(found.run)):
+        return ""
+    line = max(lines, key=lambda line: line.self_time)
+    return f"Most time: {units.percent(line.self_time / found.run.time)} at {label_of(line)}"
 
 
 def growth(found: Profile) -> str:
@@ -73,10 +88,15 @@ def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
     return sentences
 
 
-def show(summary: Summary, screen: Screen, *, full: bool = False) -> None:
+def show(summary: Summary, screen: Screen, *, full: bool = False, shown_above: LastStacks | None = None) -> None:
     found = functions.of(summary).run
     lines = [line for line in found.lines if line.self_time][:_MOST_FUNCTIONS] if full else hottest(found)
+    if not full and any(line.own for line in lines):
+        # A few samples in the interpreter's start are nothing that the user can act on.
+        lines = [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
     sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(found)]
+    if (held := _held(shown_above)) and sentences[-1].endswith(held):
+        del sentences[-1]
     if lines or any(sentences):
         screen.line()
     rows: list[list[Cell]] = []
@@ -108,10 +128,16 @@ def last_stacks(last: LastStacks | None) -> list[str]:
         lines.append(f"{lead} {', called by '.join([label_of(where), *callers[:_MOST_CALLERS]])}")
     if len(last.positions) > _MOST_THREADS:
         lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
-    least = max([_LEAST_GROWTH, *(size // 10 for _, size in last.held)])
-    if held := [f"{units.size(size)} at {label_of(where)}" for where, size in last.held if size >= least]:
-        lines.append(f"memory had grown by about {'; '.join(held[:_MOST_GROWTH])}")
+    if held := _held(last):
+        lines.append(f"memory had grown by {held}")
     return lines
+
+
+def _held(last: LastStacks | None) -> str:
+    held = last.held if last else ()
+    least = max([_LEAST_GROWTH, *(size // 10 for _, size in held)])
+    parts = [f"{units.size(size)} at {label_of(where)}" for where, size in held if size >= least]
+    return f"about {'; '.join(parts[:_MOST_GROWTH])}" if parts else ""
 
 
 def _frames(stack: Stack) -> list[dict[str, Any]]:

@@ -10,14 +10,16 @@ from rich.text import Text
 
 from instrument import _units as units
 from instrument._analysis import groups, verdict
+from instrument._analysis.advice.wording import amounts
 from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
+from instrument._journal.model import facts_of
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
 from instrument._views import cluster, coverage, endings, functions, gpu
 from instrument._views.screen import Cell, Screen, shorten
 
-_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 150, 30
+_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
 _MANY_CALLS = 20
@@ -26,12 +28,17 @@ _MANY_CALLS = 20
 def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
     endings.show(ended := verdict.of(summary), screen)
     _heading(summary, ended.status, screen)
+    # The tree of an unedited script would only repeat the heading.
+    with_tree = full or not _is_one_task(summary)
+    if with_tree and not endings.opening(ended) and (answer := _answer(summary, findings)):
+        screen.paragraph(answer, indent="  ")
     if unlike := findings.history and findings.history.unlike():
         screen.paragraph(unlike, "yellow", indent="  ")
     if summary.root.children:
-        screen.line()
-        _tree(summary, screen, full, died=bool(ended.deaths))
-        functions.show(summary, screen, full=full)
+        if with_tree:
+            screen.line()
+            _tree(summary, screen, full, died=bool(ended.deaths))
+        functions.show(summary, screen, full=full, shown_above=ended.deaths[0].stacks if ended.deaths else None)
         _tasks(summary, screen, full)
     endings.show_handled(ended, screen)
     if findings.cluster is not None:
@@ -56,13 +63,32 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
         screen.paragraph(note, "yellow", indent="  ")
 
 
+def _is_one_task(summary: Summary) -> bool:
+    """Whether the run holds nothing but the task that `instrument run` made of it."""
+    return summary.count == 1 and not _own_processes(summary) and any(node.usage for node in summary.root.walk())
+
+
+def _own_processes(summary: Summary) -> int:
+    return sum(not facts_of(process).wrapper for process in summary.processes)
+
+
+def _answer(summary: Summary, findings: Findings) -> str:
+    """What the tables below come to, for a reader who stops at the second line."""
+    parts = [functions.most_time(summary)] * (not summary.uncounted)
+    for advice in findings.advice:
+        if advice.kind == "request":
+            about = "about " * bool(advice.figures.get("rough"))
+            parts.append(f"Request {about}{amounts(advice.figures['memory'], advice.figures.get('cores'))}")
+    return " · ".join(filter(None, parts))
+
+
 def _heading(summary: Summary, status: str, screen: Screen) -> None:
     parts = [f"Run {printable(summary.id)}"]
     if (start := summary.start_time) is not None:
         parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
     parts.append(plural(summary.count, "span"))
-    if len(summary.processes) > 1:
-        parts.append(plural(len(summary.processes), "process"))
+    if (processes := _own_processes(summary)) > 1:
+        parts.append(plural(processes, "process"))
     if len(hosts := set(groups.host_names(summary.processes).values())) > 1:
         parts.append(plural(len(hosts), "host"))
     if status == "running":
@@ -138,6 +164,8 @@ def _tree(summary: Summary, screen: Screen, full: bool, *, died: bool) -> None:
             ]
         )
     screen.table(["span", "count", "total", "self", *spreads, ""], rows)
+    if any(isinstance(entry, list) for _, entry in visible):
+        screen.line("--full shows every row, and --under PATH one branch", "dim")
 
 
 def _note(node: Node, died: bool) -> str:
@@ -157,7 +185,7 @@ def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
 
     def label(node: Node, usage: Usage) -> str:
         names = node.path[-2:] if repeated[node.name] > 1 else [node.name]
-        return shorten(" › ".join(map(printable, names)), screen.width - 52) + " *" * usage.overlapped
+        return shorten(units.path(names), screen.width - 52) + " *" * usage.overlapped
 
     screen.line()
     screen.table(

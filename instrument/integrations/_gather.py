@@ -23,6 +23,7 @@ from instrument._journal.retention import Retention
 from instrument._kernel import process
 from instrument._real import os, time
 from instrument._recording.journal import journals
+from instrument._units import plural
 from instrument.integrations import _clock
 
 CHUNK = 4 << 20
@@ -198,7 +199,7 @@ class _Pull:
             if journal not in unfinished and not layout.read_json(path).get("time"):
                 layout.write_json(path, death)
         if unfinished:
-            raise OSError(f"{len(self._pending)} segments did not come")
+            raise OSError(f"{plural(len(self._pending), 'segment')} did not come")
 
     def _plan(self, source: str, listing: Listing, ahead: _clock.Ahead) -> None:
         labels = [source, listing.pid_space, *listing.clocks]

@@ -67,5 +67,5 @@ def test_only_a_container_that_ran_out_of_memory_is_reported_and_exported_so(gue
         assert (sent.attributes["error.type"], sent.attributes["instrument.inferred"]) == (cause, True)
         assert ("probably ran out of memory" in sent.status.message) == (cause == "oom_killed")
     opening = " ".join(job.cli("report", "spans").stdout.split("\n\n")[0].split())
-    assert opening.startswith("Probably out of memory in train › step step: step=70")
+    assert opening.startswith("Probably out of memory in train/step step: step=70")
     assert "limit 128 MiB · still rising by" in opening and "of its 128 MiB" in opening

@@ -62,7 +62,7 @@ def test_a_death_names_the_rank_and_the_attributes_of_the_open_spans(job):
     (death,) = report["deaths"]
     expected = dict(cause="killed", certain=True, pid=program.pid, rank=1, path=["train", "step"])
     assert expected.items() <= death.items() and death["attributes"] == {"step": 70} and not report["failures"]
-    assert opening(job).startswith("Killed in train › step, on rank 1 step: step=70")
+    assert opening(job).startswith("Killed in train/step, on rank 1 step: step=70")
     assert {row["status"] for row in csv.DictReader(job.cli("report", "--csv").stdout.splitlines())} == {"killed"}
     assert "(killed)" in job.cli("top", "--once").stdout
 
@@ -138,7 +138,7 @@ def test_an_uncaught_exception_is_a_failure_with_its_type_message_and_line(job):
     assert found == [(path, "json.decoder.JSONDecodeError", 1, True), (path, "KeyError", 3, False)]
     assert not report["deaths"] and report["failures"][0]["line"] == line
     text = opening(job)
-    assert text.startswith("Failed in train › step json.decoder.JSONDecodeError: Expecting property name")
+    assert text.startswith("Failed in train/step json.decoder.JSONDecodeError: Expecting property name")
     assert f"at job.py:{line}, in load" in text and "step=6" in text and "KeyError" not in text
 
     job.command([sys.executable, script, 6])
@@ -296,7 +296,7 @@ def test_a_job_elsewhere_runs_while_its_heart_beats_and_is_killed_once_it_stops(
     job.cli("export", env=receiver.environ())
     assert {span.name: span.attributes["error.type"] for span in receiver.spans} == dict(train="killed", step="killed")
     assert [(death["cause"], death["certain"]) for death in verdict(job, "killed")["deaths"]] == [("killed", False)]
-    assert opening(job).startswith("Probably killed in train › step")
+    assert opening(job).startswith("Probably killed in train/step")
 
 
 @pytest.mark.parametrize("ahead", [-3600, 3600])

@@ -88,7 +88,7 @@ with timed("step", 0, 310):
     assert (found["straggler"] and found["straggler"]["group"]) == straggler
     text = job.cli("report", "--by", "rank").stdout
     assert (
-        f"Straggler: rank {straggler} spent 300 ms in step › compute" if straggler else "No rank stands out"
+        f"Straggler: rank {straggler} spent 300 ms in step/compute" if straggler else "No rank stands out"
     ) in text
 
 
@@ -132,7 +132,7 @@ with timed("train", 0, 400):
     engines.record("backward", at(200 - 200 * {rank}), at(400))
 """
         job.run(code, {"RANK": rank, "INSTRUMENT_RUN_ID": "one", "INSTRUMENT_SAMPLER": "off", "T0": 2 * 10**18})
-    assert "Straggler: rank 0 spent 200 ms in train › checkpoint" in job.cli("report", "--by", "rank").stdout
+    assert "Straggler: rank 0 spent 200 ms in train/checkpoint" in job.cli("report", "--by", "rank").stdout
 
 
 def test_computing_again_is_no_retry_and_a_path_counts_no_moment_twice(job):

@@ -191,3 +191,33 @@ def test_output_that_is_closed_or_cannot_hold_a_name_is_no_crash(job):
 def test_the_energy_of_calls_that_shared_a_gpu_is_not_added_up():
     alone, beside = (Usage(gpu_energy=10.0, overlapped=overlapped) for overlapped in (False, True))
     assert (combine([alone, alone]).gpu_energy, combine([beside, beside]).gpu_energy) == (20, None)
+
+
+def test_the_paths_that_it_shows_can_be_typed(job):
+    job.record(
+        """
+        for part in "ab":
+            with profile(part), monitored("fit"): assert part == "a"
+        """,
+        status=1,
+    )
+    text = job.cli("report").stdout
+    assert text.startswith("Failed in b/fit\n")
+    assert "\na/fit " in text
+    assert "1 span\n" in job.cli("report", "--under", "a/fit").stdout
+
+
+def test_a_run_with_many_paths_keeps_its_longest_and_says_how_to_see_the_rest(job):
+    job.record("""
+        for outer in range(10):
+            with profile(f"part {outer}"):
+                for inner in range(10):
+                    with profile(f"step {inner}"): time.sleep(0.1 * (outer == inner == 9))
+    """)
+    text = job.cli("report").stdout
+    assert len(text.splitlines()) < 65
+    assert "step 9" in text and "--full shows every row" in text
+
+
+def test_one_of_a_kind_is_singular(job):
+    assert repr(job.record('with profile("only"): pass')).endswith(": 1 span, 1 process>")
