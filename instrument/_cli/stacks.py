@@ -41,7 +41,9 @@ def main(args: argparse.Namespace) -> int:
     found = functions.of(summary)
     if not found.samples:
         why = found.caveats[0] if found.caveats else "INSTRUMENT_STACKS was off, or no Python ran for long enough"
-        raise InstrumentError(f"run {summary.id} has no stacks{' there' * bool(args.under)}. {why}")
+        raise InstrumentError(
+            f"run {summary.id} has no stacks{' there' * bool(args.under)}: {why.removeprefix('No stacks: ')}"
+        )
     if name.endswith(_PPROF):
         with replacing(args.output) as draft:
             Path(draft).write_bytes(gzip.compress(profiles.pprof(summary)))

@@ -62,8 +62,9 @@ def show(
 
 
 def show_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
-    count = plural(len({thread.process for thread in stacks.threads}), "process")
-    screen.line(f"Run {printable(os.path.basename(folder))} · {count} · {time.strftime('%H:%M:%S')}", "bold")
+    count = len({thread.process for thread in stacks.threads})
+    parts = [f"Run {printable(os.path.basename(folder))}", *[plural(count, "process")] * bool(count)]
+    screen.line(" · ".join([*parts, time.strftime("%H:%M:%S")]), "bold")
     show_alike(threads.positions(stacks.threads), screen)
     notes = functions.caveats_of(stacks.processes)
     for note in notes if notes or stacks.threads else ["No stacks: INSTRUMENT_STACKS is off, or no Python is running."]:

@@ -235,7 +235,8 @@ def test_off_reads_nothing_and_a_subprocess_may_opt_out(job):
     assert "private" not in by_name(found := report(job)["functions"]) and found
     job.cli("run", "-q", script, "child", env={"INSTRUMENT_STACKS": "off"})
     assert report(job)["functions"] == []
-    assert "has no stacks" in job.cli("stacks", "-o", "a.speedscope.json", status=2).stderr
+    refusal = job.cli("stacks", "-o", "a.speedscope.json", status=2).stderr
+    assert "has no stacks" in refusal and refusal.lower().count("no stacks") == 1
 
 
 def test_another_python_is_named_as_unread_with_the_remedy(job):
