@@ -13,6 +13,7 @@ from instrument._stacks.places import BACKGROUND, MAIN, Place
 
 Kind = Literal["work", "hand-over", "idle"]
 _FOR_THREADS = ("threading.", "queue.", "concurrent.")
+_NEARLY_ALL = 0.75
 T = TypeVar("T")
 
 
@@ -47,8 +48,9 @@ class Line:
 
     @property
     def call(self) -> str:
-        """The library function in which most of its time went, or ""."""
-        return _heaviest(self.calls) if self.calls else ""
+        """The library function that took nearly all its time, or "". A lesser one would get the blame for the rest."""
+        call = _heaviest(self.calls) if self.calls else ""
+        return call if self.calls.get(call, 0.0) >= _NEARLY_ALL * self.self_time else ""
 
 
 class Function(NamedTuple):
@@ -61,7 +63,7 @@ class Function(NamedTuple):
     cpu_time: float
     memory_growth: int
     call: str | None
-    """The library function in which that line spent most of its time."""
+    """The library function in which that line spent nearly all its time."""
 
 
 class Profile(NamedTuple):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from instrument._stacks.profile import Line
 from tests.components.deadline import wait_until
 from tests.jobs import MiB
 from tests.stacks.programs import UNEDITED, by_name, line_of, need_reader, report, unedited
@@ -267,3 +268,9 @@ def test_functions_outlive_the_size_cap(job):
     job.command([sys.executable, unedited(job, code)], variables)
     first = next(row for row in report(job)["spans"] if row["path"] == ["first"])
     assert by_name(first["functions"])["early"]["self_time"] == pytest.approx(0.5, abs=0.2)
+
+
+@pytest.mark.parametrize(("in_library", "named"), [(0.55, ""), (0.9, "json.dumps")])
+def test_a_library_call_is_not_blamed_for_the_rest_of_its_line(in_library, named):
+    calls = {"json.dumps": in_library, "": 1 - in_library}
+    assert Line(("pack", "job.py", 3, 1), True, self_time=1.0, calls=calls).call == named
