@@ -87,9 +87,7 @@ with timed("step", 0, 310):
     assert [(group["name"], group["busy"]) for group in found["groups"]] == [(str(n), 0.31) for n in range(len(work))]
     assert (found["straggler"] and found["straggler"]["group"]) == straggler
     text = job.cli("report", "--by", "rank").stdout
-    assert (
-        f"Straggler: rank {straggler} spent 300 ms in step/compute" if straggler else "No rank stands out"
-    ) in text
+    assert (f"Straggler: rank {straggler} spent 300 ms in step/compute" if straggler else "No rank stands out") in text
 
 
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
