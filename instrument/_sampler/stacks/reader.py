@@ -41,7 +41,9 @@ class ProcessReader:
                 listed = self._remote.threads()
             except OSError:
                 return False
-            self._list_at = now + _LIST_EVERY_NS if listed else 0
+            # Up to Python 3.11 a thread has its creator's id until it first runs, so such a list is soon out of date.
+            settled = listed and len({ident for _, ident in listed}) == len(listed)
+            self._list_at = now + _LIST_EVERY_NS if settled else 0
             self._follow(listed or list(self._threads), now)
         ran, resident = [], self._resident
         for (address, _), (activity, thread) in self._threads.items():
