@@ -40,6 +40,8 @@ def show(rows: Sequence[dict[str, Any]], total: int, screen: Screen) -> None:
 
 def _note(row: dict[str, Any], with_run: bool, width: int) -> Text | None:
     attributes = {key: value for key, value in json.loads(row["attributes"]).items() if key != "error.type"}
-    fate = [] if row["status"] == "ok" else [row["error_type"] or row["status"]]
+    # A command's error type is its exit code, which the attributes give with its name.
+    error = "" if (row["error_type"] or "").isdigit() else row["error_type"]
+    fate = [] if row["status"] == "ok" else [error or row["status"]]
     words = [*fate, *[f"run {row['run_id']}"] * with_run, *(f"{key}={value}" for key, value in attributes.items())]
     return Text("  " + shorten(printable(" · ".join(words)), width), "red" if fate else "dim") if words else None

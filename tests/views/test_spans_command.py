@@ -114,3 +114,8 @@ def test_the_slowest_and_the_failed_call_outlive_the_cap(job):
     done = job.cli("spans", "--json", "--under", "job/step", "--slowest", "1")
     assert json.loads(done.stdout)["spans"][0]["attributes"] == '{"step": "slow"}' and "lacks some calls" in done.stderr
     assert [row["error_type"] for row in spans(job, "--failed")] == ["KeyError"]
+
+
+def test_a_failed_command_is_not_described_by_a_bare_number(job):
+    job.cli("run", "-q", "--", "sh", "-c", "exit 3", status=3)
+    assert "\n  error · process.exit.code=3" in job.cli("spans", "--failed").stdout
