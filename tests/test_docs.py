@@ -85,7 +85,10 @@ def test_the_readmes_examples_give_the_rows_that_they_show(job):
 
 def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
     reader = Reader(job, "docs/guides/slow.md")
-    assert "\nunique (orders.py:10) " in reader.next()
+    printed = reader.next()
+    assert "\nunique (orders.py:10) " in printed
+    # Stacks that are blind in part give no verdict.
+    assert printed.splitlines()[2].startswith("Most time: ") == ("INSTRUMENT_STACKS" not in reader.env)
     assert "page=7" in reader.next()
 
 
