@@ -120,7 +120,7 @@ def _death(summary: Summary, journal: Journal, killed: list[Span], by_id: dict[i
         cause, signal = leaves[0].error_type or cause, str(attributes.get("instrument.signal") or "") or None
         certain, evidence = "instrument.inferred" not in attributes, journal.facts.limit_exceeded or ""
     elif not leaves and cause == "killed" and certain and not evidence and not journal.facts.lifetime:
-        certain, evidence = False, "it ended without Python's exit handlers, as after a signal or os._exit"
+        certain, evidence = False, "it ended without Python's exit handlers, as after a signal, os._exit or exec"
     series = [(use.time, use.used) for use in end.vitals.cgroup] if cause == "oom_killed" else []
     return Death(
         process,

@@ -13,6 +13,8 @@ from instrument._recording.status import Main, Outcome
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in ([^\n]*)')
 _NOT_THE_USERS = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python\d[.\dt]*|instrument[/\\]_\w+)[/\\]|^<")
+# The line that ends the traceback of a member of an exception group.
+_MEMBER = re.compile(r"^[ |]*\| (?!Traceback |Exception Group )(?!.*sub-exceptions?\)$)([^\s|+].*)", re.MULTILINE)
 _COMPARED = 1000
 
 
@@ -32,6 +34,8 @@ class Failure(NamedTuple):
     """The latest span that it was raised in, after those that it went on to leave."""
     fatal: bool = False
     """It ended a main process."""
+    member: str = ""
+    """For an exception group, the type and message of the member that was raised at that place."""
 
 
 def find(summary: Summary, outcome: Outcome) -> list[Failure]:
@@ -54,8 +58,9 @@ def _of_spans(summary: Summary) -> Iterator[Failure]:
             if calls.own and kind not in CAUSES:
                 span = (spans := _around(calls.span, node, (kind, message)))[-1]
                 traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
-                place = _place(next(filter(None, traces), ""))
-                yield Failure(node.path, kind, message, calls.own, *place, span.end_time, span.process, spans)
+                trace = next(filter(None, traces), "")
+                where = *_place(trace), span.end_time, span.process, spans
+                yield Failure(node.path, kind, message, calls.own, *where, member=_member(message, trace))
 
 
 def _around(span: Span, node: Node, key: tuple[str, str]) -> tuple[Span, ...]:
@@ -76,11 +81,21 @@ def _add_uncaught(found: list[Failure], main: Main) -> None:
         at for at, each in enumerate(found) if (each.type, each.message[:_COMPARED]) == (kind, message[:_COMPARED])
     ]
     if not equal:
-        found.append(Failure((), kind, message, 1, *_place(recorded.get("stacktrace")), main.time, process, (), True))
+        trace = recorded.get("stacktrace")
+        found.append(
+            Failure((), kind, message, 1, *_place(trace), main.time, process, (), True, _member(message, trace))
+        )
         return
     at = max(equal, key=lambda at: found[at].time)
     # Spans have counted it already.
     found[at] = found[at]._replace(fatal=True, count=found[at].count + (not found[at].spans))
+
+
+def _member(message: str, stacktrace: object) -> str:
+    if not isinstance(stacktrace, str) or not message.endswith(("sub-exception)", "sub-exceptions)")):
+        return ""
+    found = _MEMBER.search(stacktrace.rpartition(' File "')[2])
+    return found[1].removesuffix(": ") if found else ""
 
 
 def _place(stacktrace: object) -> tuple[str | None, int | None, str | None]:

@@ -145,6 +145,8 @@ def _exception(failure: Failure) -> list[str]:
     # A message that holds another process's traceback has its point at the end.
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 2 : -1] = ["…"]
+    if failure.member:
+        lines.append(f"including {failure.member}")
     return [shorten(printable(line), 300) for line in lines] or ["an error"]
 
 

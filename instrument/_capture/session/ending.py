@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from instrument import _settings
@@ -44,19 +45,26 @@ def uncaught() -> dict[str, Any] | None:
     if trace.tb_frame.f_code.co_name not in ("<module>", "_run_module_as_main"):
         return None
     from instrument._capture.core import values
+    from instrument._capture.core.stacktrace import type_name
 
+    lines = _frames(trace)
+    # An exception group's own message says only how many errors it holds.
+    member = error
+    while sys.version_info >= (3, 11) and isinstance(member, BaseExceptionGroup):  # noqa: F821
+        member = member.exceptions[-1]
+    if member is not error:
+        lines += [*_frames(member.__traceback__), f"  | {type_name(member)}: {values.describe(member)[:300]}\n"]
+    del lines[_MOST_FRAMES:-_MOST_FRAMES]
+    return {"type": type_name(error), "message": values.describe(error)[:_MOST_TEXT], "stacktrace": "".join(lines)}
+
+
+def _frames(trace: TracebackType | None) -> list[str]:
     frames = []
     while trace is not None:
         code = trace.tb_frame.f_code
         frames.append(f'  File "{code.co_filename[-200:]}", line {trace.tb_lineno}, in {code.co_name[:100]}\n')
         trace = trace.tb_next
-    del frames[_MOST_FRAMES:-_MOST_FRAMES]
-    kind = type(error)
-    return {
-        "type": kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}",
-        "message": values.describe(error)[:_MOST_TEXT],
-        "stacktrace": "".join(frames),
-    }
+    return frames
 
 
 def note_exit_for_workers() -> None:

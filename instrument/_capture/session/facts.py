@@ -48,15 +48,22 @@ def of_this_process() -> dict[str, Any]:
     }
 
 
-def _program() -> dict[str, Any]:
+def _program_name() -> str:
     # Never the arguments: they may hold secrets.
     script = sys.argv[0] if getattr(sys, "argv", None) else ""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    program = spec.name.removesuffix(".__main__") if spec else os.path.basename(script)
+    # A joblib worker runs a module of joblib's, but is given its parent's `sys.argv`.
+    if spec and ".popen_loky_" not in spec.name:
+        return str(spec.name.removesuffix(".__main__"))
+    name = os.path.basename(script.removesuffix(os.sep + "__main__.py"))
+    return name if name and not name.startswith("-") else "python"
+
+
+def _program() -> dict[str, Any]:
     facts: dict[str, Any] = {
         "parent_pid": os.getppid(),
         "ancestors": _ancestors() or None,
-        "name": program if program and not program.startswith("-") else "python",
+        "name": _program_name(),
         "executable": sys.executable,
         "python": sys.version.split()[0],
     }

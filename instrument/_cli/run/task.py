@@ -28,6 +28,8 @@ from instrument._recording.journal import journals
 
 # An `exec` hands the command our own peak as its starting mark.
 _CLEARLY = 1 << 20
+# Those whose numbers are the same on every POSIX system.
+_FATAL_SIGNALS = {4: "SIGILL", 6: "SIGABRT", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
 
 
 class Ending(NamedTuple):
@@ -91,6 +93,8 @@ class Job(Task):
                 span.set_attribute("instrument.inferred", True)
             elif ending.status and _oom_killer_struck(span.recorder, ending, within=10):
                 how += ", just after the OOM killer ended a process in its cgroup"
+            elif fatal := _FATAL_SIGNALS.get(ending.status - 128):
+                how += f", which a shell gives when its command is killed by {fatal}"
         else:
             how = (
                 signal.Signals(-ending.status).name
