@@ -99,4 +99,17 @@ def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *,
                     f"{(after if had else before).name} has no {metric} for {units.path(row.path)}, so --fail-over "
                     "cannot check it. Choose other figures with --metric, or record a new baseline"
                 )
+    return None if any(map(limit.exceeded, rows)) else _newly_failing(before, after)
+
+
+def _newly_failing(before: Side, after: Side) -> str | None:
+    """Calls that now raise, and are caught, skip their work and so pass for fast ones."""
+    sound = {tuple(row["path"]) for row in before.spans if not row.get("errors")}
+    for row in after.spans:
+        failed, count = row.get("errors", 0) - row.get("killed", 0), row.get("count", 0)
+        if failed > 1 and 2 * failed > count and tuple(row["path"]) in sound:
+            return (
+                f"in {after.name}, {failed:,} of {count:,} calls of {units.path(row['path'])} failed, and in "
+                f"{before.name} none did, so their totals cannot be compared. See why with: instrument report"
+            )
     return None

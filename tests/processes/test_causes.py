@@ -54,3 +54,22 @@ def test_a_run_of_joblibs_workers_is_named_for_their_program(job):
     """)
     assert {span.process.name for span in recording.spans} == {"job.py"}
     assert "job.py" in job.cli("runs").stdout
+
+
+def test_the_gate_does_not_pass_calls_that_are_fast_because_they_now_fail(job):
+    code = """
+        for number in range(4):
+            try:
+                with profile("parse"):
+                    if number < int(os.environ["FAILING"]):
+                        raise ValueError
+            except ValueError:
+                pass
+    """
+    job.run(code, {"FAILING": 0})
+    (job.folder / "base.json").write_text(job.cli("report", "--json").stdout)
+    gate = "diff", "base.json", "--fail-over", "10%", "--min-change", "60s"
+    job.run(code, {"FAILING": 1})
+    job.cli(*gate, status=0)
+    job.run(code, {"FAILING": 3})
+    assert "3 of 4 calls of parse failed" in job.cli(*gate, status=2).stderr
