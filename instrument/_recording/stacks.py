@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import operator
 import os
 import zlib
 from array import array
@@ -98,6 +99,8 @@ class Part:
         self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
         self.processes: dict[int, StackProcess] = {}
         self.threads: list[StackThread] = []
+        self.rounds = array("q")
+        """The times at which stacks were read."""
         self._mains: dict[StackProcess, int] = {}
         self._open: dict[int, int] = {}
         """For each thread with a stack, the row that has yet to end."""
@@ -122,6 +125,9 @@ class Part:
                 self._mains[self.processes[process]] = len(self.threads)
             self.threads.append(StackThread(self.processes[process], int(ident), int(native), bool(main)))
         self._add_samples(now, new.get("samples", ()))
+        at = now
+        for step in new.get("rounds", ()):
+            self.rounds.append(at := at + operator.index(step) * format.STACK_TICK)
         at = now
         for thread, step, node, size in _grouped(new.get("growth", ()), 4):
             at += step * format.STACK_TICK

@@ -6,6 +6,7 @@ of one compressed stream. A new segment starts both afresh, and restates each li
 
 from __future__ import annotations
 
+import itertools
 import json
 import zlib
 from collections import defaultdict
@@ -22,6 +23,8 @@ _HEARTBEAT_NS = 1_000_000_000
 _MOST_NODES = 50_000
 # A stack may be 2,000 frames deep, and a record only so large.
 _MOST_NEW_NODES = 100_000
+# Threads that are read within this time of each other count as one round.
+_ROUND_NS = 4_000_000
 
 
 class Process:
@@ -56,6 +59,9 @@ class Thread:
         """The nanoseconds of CPU that it used between the last two samples."""
 
     def see(self, now: int, stack: Stack, share: int) -> None:
+        rounds = self.process.log.rounds
+        if stack and not (rounds and now < rounds[-1] + _ROUND_NS):
+            rounds.append(now)
         if share != self.share or stack != self.stack:
             self.stack, self.share = stack, share
             self.process.log.samples.append((self, now, stack, share))
@@ -135,6 +141,8 @@ class StackLog:
         self.changed: dict[Process, None] = {}
         self.samples: list[_Entry] = []
         self.growth: list[_Entry] = []
+        self.rounds: list[int] = []
+        """When stacks were read, changed or not. Only then is it known which span a stack ran in."""
         self._folder = folder
         self._identity = identity | {"name": format.STACK_JOURNAL}
         self._directory = os.path.join(directory, "") if directory and directory != os.sep else ""
@@ -163,7 +171,7 @@ class StackLog:
                 self._written[thread] = stack, share
             else:
                 self._written.pop(thread, None)
-        self.samples, self.growth, self.changed, self._written_at = [], [], {}, now
+        self.samples, self.growth, self.rounds, self.changed, self._written_at = [], [], [], {}, now
 
     def _store(self, now: int) -> None:
         if self._tables is not None and len(self._tables.nodes) < _MOST_NODES:
@@ -183,6 +191,9 @@ class StackLog:
             tables.process(process)
         tables.entries("samples", (restated or []) + self.samples, now)
         tables.entries("growth", self.growth, now)
+        if self.rounds:
+            ticks = (moment // format.STACK_TICK for moment in (now, *self.rounds))
+            tables.new["rounds"] = [later - earlier for earlier, later in itertools.pairwise(ticks)]
         text = json.dumps(tables.new, separators=(",", ":")).encode()
         tables.new.clear()
         payload = tables.compressor.compress(text) + tables.compressor.flush(zlib.Z_SYNC_FLUSH)

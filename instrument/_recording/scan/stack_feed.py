@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from instrument._recording import stacks
 from instrument._recording.journal import Journal
@@ -15,8 +16,8 @@ from instrument._recording.stacks import StackSample
 # While spans come and go, a stack that lasts is looked at no more often than it was sampled.
 _SHORTEST_STEP, _MOST_STEPS = 10_000_000, 32
 
-_Entry = tuple[int, int, int, StackSample]
-"""The time from which a sample is yet to be joined, a tie-breaker, its segment, and the sample."""
+_Entry = tuple[int, int, int, StackSample, Sequence[int]]
+"""The time from which a sample is yet to be joined, a tie-breaker, its segment, the sample, and its part's rounds."""
 
 
 class StackFeed:
@@ -48,7 +49,7 @@ class StackFeed:
                     end = _end(sample)
                     self._written = max(self._written, end)
                     if self._since < end < NEVER and sample.time <= self._scanner.until:
-                        yield max(sample.time, self._since), next(self._order), number, sample
+                        yield max(sample.time, self._since), next(self._order), number, sample, part.rounds
 
     def advance(self, limit: int) -> int:
         """No span begins or ends before `limit`."""
@@ -59,17 +60,17 @@ class StackFeed:
                 self._next = next(self._coming, None)
             if not self._lasting:
                 return DONE
-            time, order, segment, sample = self._lasting[0]
+            time, order, segment, sample, rounds = self._lasting[0]
             if time >= self._stop and (sample.wall or time > self._stop):
                 return min(self._stop + 1, NEVER) if self._stop < NEVER else DONE
             if moved and time >= limit:
                 return time
             moved, end = True, min(_end(sample), self._scanner.until)
             step = max(_SHORTEST_STEP * max(1, len(self._lasting) // 4), round(sample.wall * 1e9) // _MOST_STEPS)
-            reached = min(end, self._stop, max(limit, time + step))
+            reached = min(end, self._stop, _next_round(rounds, max(limit, time + step)))
             self._add(sample, time, reached)
             if reached < end:
-                heapq.heapreplace(self._lasting, (reached, order, segment, sample))
+                heapq.heapreplace(self._lasting, (reached, order, segment, sample, rounds))
             else:
                 heapq.heappop(self._lasting)
 
@@ -97,6 +98,12 @@ class StackFeed:
             max(self._joined, min(self._stop, self._written)),
             self.lost,
         ]
+
+
+def _next_round(rounds: Sequence[int], time: int) -> int:
+    """A stack is joined only where it was read: between two rounds, its thread may have been in other spans."""
+    at = bisect.bisect_left(rounds, time)
+    return max(time, rounds[at]) if at < len(rounds) else time
 
 
 def _end(sample: StackSample) -> int:
