@@ -85,6 +85,12 @@ def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *,
     for side in () if alike else (after, before):
         if side.flaws:
             return f"{side.name} {' and '.join(side.flaws)}, so its totals are partial. Give --fail-over a whole run"
+    if before.spans and after.spans and not any(row.status == "both" for row in rows):
+        old, new = (units.path(side.spans[0]["path"][:1]) for side in (before, after))
+        return (
+            f"{before.name} and {after.name} have no path in common: one's begin with {old}, the other's with {new}. "
+            "`instrument run` puts the program's name first, so start both the same way, or record a new baseline"
+        )
     missing = [metric for metric in limit.metrics if all(row.changes[metric].difference is None for row in rows)]
     if len(missing) == len(list(limit.metrics)) or (missing and chosen and not any(map(limit.exceeded, rows))):
         return (

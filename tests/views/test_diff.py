@@ -166,3 +166,12 @@ def test_growth_shows_an_allocation_that_the_peak_hides(job):
     job.cli("diff", "10", "35", "--fail-over=10%", "--metric=memory")
     assert "infer: memory growth" in job.cli("diff", "10", "35", "--fail-over=10%", "--metric=growth", status=1).stdout
     job.cli("diff", "35", "10", "--fail-over=10%", "--metric=growth")
+
+
+def test_a_baseline_that_was_started_another_way_is_refused_with_that_cause(runs):
+    report = json.loads(runs.cli("report", "b", "--json").stdout)
+    for row in report["spans"]:
+        row["path"].insert(0, "etl.py")
+    (runs.folder / "wrapped.json").write_text(json.dumps(report))
+    refusal = runs.cli("diff", "wrapped.json", "b", "--fail-over=10%", status=2).stderr
+    assert "begin with etl.py" in refusal and "start both the same way" in refusal
