@@ -234,3 +234,18 @@ def test_a_huge_run_stays_under_ten_megabytes_and_says_how(job, count, span):
     assert path.stat().st_size < 10_000_000
     assert f"{count:,} spans are merged" in path.read_text("utf-8")
     assert sum(sum(line[5::8]) for track in data_of(path)["tracks"] for line in track["lines"]) == count
+
+
+def test_long_texts_fill_no_more_than_ten_megabytes_and_listed_calls_keep_theirs(job):
+    code = """
+        import contextlib
+        for n in range(1500):
+            with contextlib.suppress(ValueError), profile(f"{n}" + "<" * 200, {"sql": f"{n}" + "<" * 1000}):
+                raise ValueError(f"row {n}" + "<" * 300)
+    """
+    job.run(code, UNSAMPLED)
+    path = write_report(job)
+    data = data_of(path)
+    assert path.stat().st_size < 10_000_000 and "attributes or marks are left out" in path.read_text("utf-8")
+    _, _, attributes, error, _ = data["details"][data["calls"][0][3]]
+    assert data["texts"][attributes[1]] == "0" + "<" * 1000 and "ValueError: row 0<" in data["texts"][error]

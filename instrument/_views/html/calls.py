@@ -80,7 +80,8 @@ def _slowest(summary: Summary, index: Index) -> str:
     for span, node in heapq.nlargest(_MOST_SLOWEST, calls, key=lambda call: call[0].duration):
         facts = [_at(summary, span.start_time)]
         if node.count > 2 and (usual := node.spread()) and usual.median:
-            facts.append(f"{span.duration / usual.median:,.1f}× the median of {node.count:,}")
+            times = span.duration / usual.median
+            facts.append(f"{times:,.{int(times < 10)}f}× the median of {node.count:,} calls")
         entries.append(_entry(span, node, index, path_of(node.path[-2:]), units.duration(span.duration), facts))
     content = f'<ol class="calls">{"".join(entries)}</ol>'
     return section("slowest", "Slowest calls", "At most five of each path", content) if entries else ""

@@ -59,7 +59,7 @@ class Details:
     """Number 0 is for a call whose details did not fit. Ask for the most wanted first."""
 
     def __init__(self, summary: Summary, budget: int) -> None:
-        self.texts, self.records = Pool(budget // 2, "…"), Pool(budget // 2, None)
+        self.texts, self.records = Pool(budget // 2, "(not in this page)"), Pool(budget // 2, None)
         self._lookup, self._shifts = StackLookup(summary.folder), summary.shifts
         self._looked_up_for = 0.0
 

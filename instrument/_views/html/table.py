@@ -7,7 +7,7 @@ from html import escape
 from typing import Any, NamedTuple
 
 from instrument import _units as units
-from instrument._analysis import spread
+from instrument._analysis import functions, spread
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import Span
 from instrument._journal.usage import Usage
@@ -75,7 +75,8 @@ class _Links(NamedTuple):
 
 def section(summary: Summary, colors: Colors, index: Index) -> str:
     links = _Links(colors, index, {(node, span.killed): span for span, node in summary.unended.items()})
-    hint = "A heading sorts, a name shows its functions, and max leads to the longest call."
+    named = ", a name shows its functions," if functions.of(summary).samples else ","
+    hint = f"A heading sorts{named} and max leads to the longest call."
     return markup.section("paths", "Spans", hint, render(summary, links))
 
 
