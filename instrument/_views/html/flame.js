@@ -30,7 +30,7 @@
 
   function fitted({ label, kind }, pixels) {
     const room = Math.floor((pixels - 8) / LETTER);
-    const name = kind && label.length > room ? label.slice(0, label.lastIndexOf(" (")) : label;
+    const name = kind && label.length > room ? label.split(" (")[0] : label;
     return room < 4 ? " " : plain(clip(name, room));
   }
 
