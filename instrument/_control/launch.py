@@ -82,7 +82,8 @@ def ensure_sampler(control: Control, offer: Offer | None) -> bool:
         if not elected:
             return True
         last = layout.read_json(path)
-        if is_booting(control):
+        # From the same reading, or a sampler that became ready in between would pass for one that never did.
+        if _booting(last):
             return True
         if not last.get("ready", True):
             warn_once("sampler", "the sampler did not start. See why with: instrument doctor")
@@ -94,7 +95,10 @@ def ensure_sampler(control: Control, offer: Offer | None) -> bool:
 
 
 def is_booting(control: Control) -> bool:
-    last = layout.read_json(control.file("launch.json"))
+    return _booting(layout.read_json(control.file("launch.json")))
+
+
+def _booting(last: dict[str, Any]) -> bool:
     return not last.get("ready", True) and time.monotonic() - last.get("time", 0) < _BOOT_TIME
 
 

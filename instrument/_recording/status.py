@@ -38,7 +38,9 @@ class Outcome(NamedTuple):
 
 def judge(folder: str, programs: Sequence[Journal]) -> Outcome:
     """From the programs' journals, of which the last segments must have been read."""
-    family = _Family(folder, [journal for journal in programs if journal.process.pid is not None])
+    family = _Family(
+        folder, [journal for journal in programs if journal.process.pid is not None or journal.liveness.witnessed]
+    )
     lost = [journal for journal in family.journals if family.was_lost(journal)]
     return Outcome(_status(family, lost), list(family.mains.values()), lost)
 
@@ -139,7 +141,7 @@ class _Family:
         facts = journal.facts
         pids = (facts.root_pid, *(facts.ancestors or (journal.process.parent_pid,)))
         above = next((each for pid in pids if (each := self._find(journal, pid)) and each is not journal), None)
-        if self._find(journal, journal.process.pid) is not journal:
+        if self._find(journal, journal.process.pid) not in (journal, None):
             self._main_of[journal.name] = None  # It called `exec`, and goes on in another journal.
         elif above is not None and not above.facts.wrapper:
             self._main_of[journal.name] = self.mains.get(above.name) or self._main_of.get(above.name)

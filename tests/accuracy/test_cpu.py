@@ -76,7 +76,8 @@ def test_native_threads_count_for_the_task_that_uses_them(job):
         {"OPENBLAS_NUM_THREADS": 2, "OPENBLAS_THREAD_TIMEOUT": 4},
     )
     assert used["alone"].cpu_time == seconds(truth.alone)
-    assert used["beside"].cpu_time == seconds(truth.beside)
-    assert used["idle"].cpu_time < 0.02
+    # A task that waits cannot be told from one whose own pool is at work, so beside one the figures may be withheld.
+    assert used["beside"].cpu_time in (None, seconds(truth.beside))
+    assert (used["idle"].cpu_time or 0) < 0.02
     if used["alone"].max_threads > 1:
         assert truth.alone_own < 0.9 * truth.alone

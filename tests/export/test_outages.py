@@ -102,7 +102,8 @@ def test_a_killed_exporter_or_sampler_is_replaced_and_a_killed_task_arrives_with
     task = receiver.spans[-1]
     assert (task.status.code, task.attributes["error.type"]) == (2, "killed")
     assert task.attributes["instrument.task.peak_memory"] > 100 * MiB
-    assert sum(point.count for point in receiver.points("instrument.task.duration")) == 4
+    assert sum(point.count for point in receiver.points("instrument.task.duration")) == 5
+    assert sum(point.count for point in receiver.points("instrument.task.duration", error_type="killed")) == 1
     assert receiver.points("instrument.task.running", instrument_task_name="task")[-1].value == 0
 
 
@@ -150,7 +151,7 @@ def test_tokens_reach_the_backend_and_no_file_command_line_or_message(job, recei
     assert program.stdout.readline() == "False\n"
     assert {request.headers["x-api-key"] for request in receiver.requests} == {token}
     children = job.our_processes()
-    control = Path(children[0].cmdline()[4])
+    control = Path(job.our_processes("_sampler")[0].cmdline()[4])
     assert control.parent == Path(next(rendezvous.private_folders(memory_first=True)))
     seen = [" ".join(child.cmdline()).encode() for child in children]
     for path in (*job.dir.rglob("*"), *control.iterdir()):
@@ -158,7 +159,7 @@ def test_tokens_reach_the_backend_and_no_file_command_line_or_message(job, recei
             seen.append(path.read_bytes() if path.is_file() else b"")
     messages = program.communicate("\n")[1] + job.cli("export", env=variables, status=1).stderr
     assert messages.count("answered 401") == 2
-    assert len(children) == 2
+    assert {b"instrument._sampler", b"instrument._export"} <= {word for data in seen for word in data.split()}
     assert not any(token.encode() in data for data in (*seen, messages.encode()))
 
 

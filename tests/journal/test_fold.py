@@ -178,7 +178,7 @@ def test_a_fold_that_is_killed_at_any_point_counts_nothing_twice(tmp_path, monke
     for step in ("write_file", "write_json"):
         run.add_segment()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(layout, step, lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr(layout, step, lambda *_: signal.default_int_handler(signal.SIGINT, None))
             run.fold()
         assert run.totals() == (run.steps, True, 0, [])
     run.add_segment()

@@ -377,7 +377,7 @@ def recorded(folder):
 def test_a_worker_serves_other_runs_and_goes_back_to_its_own(job):
     requests = ["own", "call a", "own", "call b", "call a", "call off", "own", "call c", "call d", "call b"]
     worker = serve(job, ["a", "b", "c", "d", "off"], requests, {"INSTRUMENT_RUN_ID": "home"})
-    wait_until(lambda: len(job.our_processes()) <= 3, "old runs' samplers to leave")
+    wait_until(lambda: len(job.our_processes("_sampler")) <= 3, "old runs' samplers to leave")
     assert worker.communicate() == ("", "")
     assert recorded(job.dir / "home") == {"own": 3}
     for run, calls in {"a": 2, "b": 2, "c": 1, "d": 1}.items():
@@ -408,7 +408,8 @@ def test_a_subprocess_does_not_join_a_run_that_its_parent_has_left(job):
             with monitored("captured"):
                 wait_for(lambda: instrument.load().samples())
             control = current_recorder().control.path
-            (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if control in (p.info["cmdline"] or ()))
+            words = {control, "instrument._sampler"}
+            (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if words <= set(p.info["cmdline"] or ()))
             sampler.suspend()
         try:
             subprocess.run([sys.executable, "-c", "import instrument; instrument.mark('later')"], check=True)
