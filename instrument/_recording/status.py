@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 def judge(folder: str, programs: Sequence[Journal]) -> Outcome:
     """From the programs' journals, of which the last segments must have been read."""
     family = _Family(
-        folder, [journal for journal in programs if journal.process.pid is not None or journal.liveness.witnessed]
+        folder, [journal for journal in programs if journal.process.pid is not None or journal.process.state == "dead"]
     )
     lost = [journal for journal in family.journals if family.was_lost(journal)]
     return Outcome(_status(family, lost), list(family.mains.values()), lost)
