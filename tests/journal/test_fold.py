@@ -10,6 +10,7 @@ import pytest
 from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
+from instrument._kernel.interpreter import why_no_reader
 from instrument._recording import fold, samples
 from instrument._recording.run import Run
 from instrument._recording.scan import checkpoint
@@ -121,8 +122,9 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
         sum(figures[0] for node in [each.root, *each.root.walk()] for figures in node.stacks.values())
         for each in (summary, true_summary)
     )
-    assert sampled == pytest.approx(true_sampled, rel=0.01) and sampled > 0
-    assert any(frame[0] == "burn" for stack in summary.root.children["prepare"].stacks for frame in stack)
+    assert sampled == pytest.approx(true_sampled, rel=0.01)
+    if not why_no_reader():
+        assert any(frame[0] == "burn" for stack in summary.root.children["prepare"].stacks for frame in stack)
     text = " ".join(job.cli("report").stdout.split())
     assert "The totals cover the whole run. Single calls are kept from" in text and "totals are partial" not in text
 

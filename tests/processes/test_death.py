@@ -229,8 +229,7 @@ def test_ctrl_c_gives_the_same_output_and_status(job, by):
     def without_wrappers(result):
         """Python 3.10 gives a decorator no way to leave its own frame out of a traceback."""
         lines = result[1].splitlines()
-        ours = {at + n for at, line in enumerate(lines) if "wrap.py" in line for n in (0, 1)}
-        return result[0], [line for at, line in enumerate(lines) if sys.version_info >= (3, 11) or at not in ours]
+        return result[0], [line for line in lines if sys.version_info >= (3, 11) or "<instrument wrapper>" not in line]
 
     plain = without_wrappers(interrupt([sys.executable], ""))
     assert plain[0] == -signal.SIGINT and plain[1][-1] == "KeyboardInterrupt"

@@ -63,7 +63,8 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
         step("the same, mapped", 30)
         touch(nameless := mmap.mmap(-1, 20 * MiB))
         step("shared mapping", 50)
-        os.posix_fallocate(os.memfd_create("unmapped"), 0, 20 * MiB)
+        import ctypes  # Not every build of Python has os.memfd_create.
+        os.posix_fallocate(ctypes.CDLL(None).memfd_create(b"unmapped", 0), 0, 20 * MiB)
         step("memfd", 70)
         os.unlink("/dev/shm/closed"), area.close()
         step("deleted", 40)

@@ -62,6 +62,7 @@ def test_a_mistake_names_its_cause_and_prints_nothing_else(nights, arguments, ca
     assert cause in done.stderr and done.stdout == ""
 
 
+@pytest.mark.component
 def test_the_table_has_every_type_and_the_order_of_time(nights):
     need_module("pyarrow")
     need_module("polars")
@@ -77,6 +78,7 @@ def test_the_table_has_every_type_and_the_order_of_time(nights):
     assert polars.from_arrow(table).height == 153
 
 
+@pytest.mark.component
 def test_the_manuals_queries_answer_from_parquet(nights, monkeypatch):
     need_module("duckdb")
     import duckdb
