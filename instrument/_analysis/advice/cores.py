@@ -20,17 +20,19 @@ _SLOWER = 1.1
 _MOST_CORES = 1 << 16
 # CPU time comes in ticks of 10 ms, so shorter windows would make one busy core look like more.
 _CPU_WINDOW = 0.5
+# The kernel counts a wait only as it ends, so on a crowded host waits come in lumps.
+_WAIT_WINDOW = 2.0
 
 
 def whole_cores(cores: float) -> int:
     return max(1, math.ceil(min(cores, _MOST_CORES) - 0.15))
 
 
-def _windows(cores: Curve, step: float) -> list[tuple[float, int]]:
+def _windows(cores: Curve, step: float, seconds: float = _CPU_WINDOW) -> list[tuple[float, int]]:
     """The mean cores of each window, and how long it is in steps."""
     windows: dict[int, list[float]] = defaultdict(list)
     for index, value in cores.items():
-        windows[int(index * step / _CPU_WINDOW)].append(value)
+        windows[int(index * step / seconds)].append(value)
     return [(sum(values) / len(values), len(values)) for values in windows.values()]
 
 
@@ -62,9 +64,9 @@ def mean_wanted(allocation: Allocation, step: float) -> float | None:
     return sum(wanted.values()) / len(wanted) if wanted else None
 
 
-def fewest_cores(cores: Curve, step: float) -> int:
+def fewest_cores(cores: Curve, step: float, window: float = _CPU_WINDOW) -> int:
     """With which the job would be about as quick. A short, wide phase can hold most of the work."""
-    windows = _windows(cores, step)
+    windows = _windows(cores, step, window)
 
     def enough(count: int) -> bool:
         return sum(steps * max(1, mean / count) for mean, steps in windows) <= _SLOWER * len(cores)
@@ -80,7 +82,7 @@ def cores_to_request(allocation: Allocation, step: float) -> int | None:
     if _is_throttled(allocation, step):
         found.append(math.floor(allocation.cpu_quota or 0) + 1)
     if wanted := _wanted(allocation, step):
-        found += fewest_cores(wanted, step), whole_cores(sum(wanted.values()) / len(wanted))
+        found += fewest_cores(wanted, step, _WAIT_WINDOW), whole_cores(sum(wanted.values()) / len(wanted))
     return max(found)
 
 
