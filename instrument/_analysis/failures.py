@@ -42,10 +42,10 @@ def find(summary: Summary, outcome: Outcome) -> list[Failure]:
     """The fatal ones first, earliest first, then the most frequent."""
     found = list(_of_spans(summary))
     uncaught = sorted((main for main in outcome.mains if main.failure), key=lambda main: main.time)
-    for main in uncaught:
-        _add_uncaught(found, main)
     wrappers = [each for each in found if each.process and facts_of(each.process).wrapper]
     found = [each for each in found if each not in wrappers]
+    for main in uncaught:
+        _add_uncaught(found, main, fatal=outcome.status != "finished")
     # The exit status of `instrument run`'s command is news only where nothing else explains it.
     if not uncaught and outcome.status == "failed":
         found += [each._replace(fatal=True) for each in wrappers]
@@ -60,6 +60,9 @@ def _of_spans(summary: Summary) -> Iterator[Failure]:
                 traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
                 trace = next(filter(None, traces), "")
                 where = *_place(trace), span.end_time, span.process, spans
+                if trace and span.process and facts_of(span.process).wrapper:
+                    # The span's own error is the exit status, and its event is the script's exception.
+                    kind, message = (str(span.events[-1].attributes.get(f"exception.{n}")) for n in ("type", "message"))
                 yield Failure(node.path, kind, message, calls.own, *where, member=_member(message, trace))
 
 
@@ -73,22 +76,23 @@ def _around(span: Span, node: Node, key: tuple[str, str]) -> tuple[Span, ...]:
     return tuple(reversed(chain))
 
 
-def _add_uncaught(found: list[Failure], main: Main) -> None:
+def _add_uncaught(found: list[Failure], main: Main, *, fatal: bool) -> None:
+    """Not fatal where a shell script went on without it."""
     recorded = main.failure or {}
     kind, message = str(recorded.get("type", "")), str(recorded.get("message", ""))
     process = main.journal.process if main.journal else None
-    equal = [
-        at for at, each in enumerate(found) if (each.type, each.message[:_COMPARED]) == (kind, message[:_COMPARED])
-    ]
+    # All that is known of a `sys.exit` is its status, and a span that it left has its argument.
+    compared = 0 if kind == "SystemExit" else _COMPARED
+    equal = [at for at, each in enumerate(found) if (each.type, each.message[:compared]) == (kind, message[:compared])]
     if not equal:
         trace = recorded.get("stacktrace")
         found.append(
-            Failure((), kind, message, 1, *_place(trace), main.time, process, (), True, _member(message, trace))
+            Failure((), kind, message, 1, *_place(trace), main.time, process, (), fatal, _member(message, trace))
         )
         return
     at = max(equal, key=lambda at: found[at].time)
     # Spans have counted it already.
-    found[at] = found[at]._replace(fatal=True, count=found[at].count + (not found[at].spans))
+    found[at] = found[at]._replace(fatal=fatal, count=found[at].count + (not found[at].spans))
 
 
 def _member(message: str, stacktrace: object) -> str:

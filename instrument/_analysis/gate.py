@@ -48,7 +48,7 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
     """From `report --json`, also of a release that gave no status."""
     run, rows = report.get("run", {}), report["spans"]
     ending = _UNFINISHED.get(run.get("status")) or _cut_short(rows, judged="status" in run)
-    # Only `instrument run` sees an exit status, but a span sees `sys.exit(1)` pass.
+    # Plain Python cannot record its exit status, but a span sees `sys.exit(1)` pass.
     if not ending and any(each.get("type") == "SystemExit" for each in _listed(report, "failures", dict)):
         ending = _FAILED
     flaws = [ending] if ending else []

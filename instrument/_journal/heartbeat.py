@@ -103,6 +103,11 @@ def stop_path(folder: str, journal: str) -> str:
     return os.path.join(folder, f"{journal}.stop")
 
 
+def status_path(folder: str, journal: str) -> str:
+    """The file in which a process notes an exit status other than 0, when it is too late for its journal."""
+    return os.path.join(folder, f"{journal}.status")
+
+
 def exit_path(folder: str, pid_space: str | None, pid: int | None, start: int | None) -> str:
     """The file in which a main process with no journal notes its exit."""
     return os.path.join(folder, f"exit.{crc32(f'{pid_space} {pid} {start}'.encode()):08x}.json")

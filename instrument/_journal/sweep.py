@@ -15,7 +15,7 @@ from instrument._kernel.refusals import exists, tolerated
 from instrument._real import os, time
 
 _OF_A_JOURNAL = re.compile(
-    r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|stop|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?"
+    r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|stop|status|sent|metrics|copy|lock)(\.[0-9a-f]{8})?(\.tmp)?"
 )
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"

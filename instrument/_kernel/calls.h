@@ -3,6 +3,7 @@
 
 #include <Python.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -51,6 +52,29 @@ static inline PyObject *in_read_start(int descriptor) {
     ssize_t size = pread(descriptor, text, sizeof text, 0);
     return PyBytes_FromStringAndSize(text, size < 0 ? 0 : size);
 }
+
+#ifdef __GLIBC__
+typedef struct { pid_t pid; char path[]; } in_exit_note;
+
+static inline void in_write_exit_status(int status, void *argument) {
+    in_exit_note *note = argument;
+    if (!(status &= 0xff) || getpid() != note->pid) return;
+    int descriptor = open(note->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (descriptor < 0) return;
+    dprintf(descriptor, "{\"status\": %d}", status);
+    close(descriptor);
+}
+
+static inline void in_keep_exit_status(const char *path) {
+    in_exit_note *note = malloc(sizeof *note + strlen(path) + 1);
+    if (!note) return;
+    note->pid = getpid();
+    strcpy(note->path, path);
+    on_exit(in_write_exit_status, note);
+}
+#else
+static inline void in_keep_exit_status(const char *path) {}
+#endif
 
 /* `view` is a memoryview of 64-bit integers that is never released. */
 static inline long long *in_words(PyObject *view) { return PyMemoryView_GET_BUFFER(view)->buf; }

@@ -20,6 +20,7 @@ cdef extern from "calls.h":
     bint has_children "in_has_children"()
     long long count_links "in_count_links"(int descriptor, unsigned long long inode)
     bytes read_start "in_read_start"(int descriptor)
+    void keep_exit_status "in_keep_exit_status"(const char *path)
     in_io io_counts "in_io_counts"(int descriptor, object ours, long long spent)
     in_pages page_counts "in_page_counts"(int descriptor)
     unsigned long long word_at "in_word_at"(object view, Py_ssize_t index)

@@ -23,6 +23,7 @@ __all__ = [
     "has_children",
     "io_counts",
     "isnan",
+    "keep_exit_status",
     "page_counts",
     "process_usage",
     "read_start",
@@ -150,3 +151,7 @@ def has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def keep_exit_status(path: bytes) -> None:
+    """Only C is told the status, through glibc's `on_exit`, after Python has finished. So this twin can do nothing."""

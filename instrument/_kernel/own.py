@@ -181,3 +181,9 @@ class Own:
         if not HAS_PROC:
             return process.stat(os.getpid())
         return process.parse_stat(os.getpid(), self._read(ProcFile("/proc/self/stat")))
+
+
+def note_exit_status(path: str) -> None:
+    """Have this process write its exit status to a file, unless that is 0. Compiled, and with glibc only."""
+    encoded = os.fsencode(path)
+    keep_exit_status(encoded)

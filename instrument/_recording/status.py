@@ -151,14 +151,19 @@ class _Family:
         elif journal.process.worker is not None or self._stop_signal(journal):
             self._main_of[journal.name] = self.mains.get(above.name) if above else None
         else:
-            self.mains[journal.name] = self._as_main(journal)
+            self.mains[journal.name] = self._as_main(journal, wrapped=above is not None)
             self.wrapped |= {journal.name} if above else set()
 
-    def _as_main(self, journal: Journal) -> Main:
-        status = _own_status(journal)
+    def _as_main(self, journal: Journal, *, wrapped: bool = False) -> Main:
+        status, failure = _own_status(journal), journal.facts.failure
+        # `instrument run` records the exit status itself.
+        if status == "finished" and not wrapped and journal.process.worker is None:
+            code = layout.read_json(heartbeat.status_path(self._folder, journal.name)).get("status")
+            if type(code) is int:
+                status, failure = "failed", {"type": "SystemExit", "message": f"exit status {code}"}
         if status == "killed" and (journal.facts.stopping or self._stop_signal(journal) == "SIGTERM"):
             status = "finished"
-        return Main(status, last_seen(journal), journal, journal.facts.failure, bool(journal.facts.notes_stops))
+        return Main(status, last_seen(journal), journal, failure, bool(journal.facts.notes_stops))
 
     def _unrecorded_root(self, worker: Journal) -> Main | None:
         facts = worker.facts

@@ -49,7 +49,8 @@ def handled(verdict: Verdict) -> list[str]:
     """A line for each of the most frequent failures that ended no main process."""
     failures = [failure for failure in verdict.failures if not failure.fatal]
     lines = [
-        f"{f'{each.count:,}× ' * (each.count > 1)}{shorten(_exception(each)[0], 100)}, in {_path(each.path[-2:])}"
+        f"{f'{each.count:,}× ' * (each.count > 1)}{shorten(_exception(each)[0], 100)}"
+        + f", in {_path(each.path[-2:])}" * bool(each.path)
         + f" at {_place(each)}" * bool(each.file)
         for each in failures[:_MOST_HANDLED]
     ]
@@ -139,7 +140,7 @@ def _last_seen(death: Death, first: bool) -> str:
 
 
 def _exception(failure: Failure) -> list[str]:
-    if failure.process and facts_of(failure.process).wrapper:
+    if failure.process and facts_of(failure.process).wrapper and not failure.file:
         return [printable(failure.message)]
     lines = [line for line in ": ".join(filter(None, (failure.type, failure.message))).splitlines() if line.strip()]
     # A message that holds another process's traceback has its point at the end.

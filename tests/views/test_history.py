@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -54,6 +55,21 @@ def test_runs_gives_names_tags_peaks_and_cpu(nights):
     (whole, _) = report(nights, large["id"])["spans"]
     assert large["cpu_time"] == pytest.approx(whole["usage"]["cpu_time"], abs=0.05)
     assert "site=b, a=1,2" in nights.cli("runs").stdout
+
+
+def test_a_run_under_a_launcher_has_its_scripts_name(job):
+    script, shell = job.script("", "train.py"), job.script("", "night.sh", prelude=False)
+    commands = [
+        ("train.py", [sys.executable, "-u", script, shell]),
+        ("this", ["env", "A=1", sys.executable, "-m", "this"]),
+        ("night.sh", ["sh", "-e", shell, script]),
+        ("sh", ["sh", "-c", "true secret.py"]),
+        ("wc", ["wc", "-m", script]),
+    ]
+    for _, command in commands:
+        job.cli("run", "-q", "--", *command)
+    job.cli("run", "-q", "--name", "mine", "--", "sh", shell)
+    assert [run["name"] for run in runs(job)] == [name for name, _ in commands] + ["mine"]
 
 
 def test_runs_and_history_read_no_earlier_journal(nights, tmp_path):

@@ -41,7 +41,7 @@ def _look(folder: str) -> tuple[int, int]:
         for entry in entries:
             with contextlib.suppress(OSError):
                 size += (info := entry.stat()).st_size
-                if entry.name.endswith((".seg", ".end")):
+                if entry.name.endswith((".seg", ".end", ".status")):
                     changed = max(changed, info.st_mtime_ns)
     return size, changed
 

@@ -15,6 +15,7 @@ from instrument._guard import guarded
 from instrument._real import os, time
 
 _MOST_FRAMES, _MOST_TEXT = 12, 1024
+_OUTERMOST = ("<module>", "_run_module_as_main")
 # The second is how daemon processes are stopped at exit.
 _STOPPERS = {"multiprocessing.process": "BaseProcess", "multiprocessing.popen_fork": "Popen"}
 _SPAWNERS = ("multiprocessing.popen_fork", "multiprocessing.popen_spawn_win32", "joblib.externals.loky")
@@ -40,14 +41,16 @@ def uncaught() -> dict[str, Any] | None:
     """The exception that is ending the program. The interpreter leaves it in `sys`, so no hook is needed."""
     error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     # A prompt, pytest and Tk also leave one there, and carry on. Theirs did not reach the outermost frame.
-    if not isinstance(error, BaseException) or trace is None or trace.tb_frame.f_back or hasattr(sys, "ps1"):
-        return None
-    if trace.tb_frame.f_code.co_name not in ("<module>", "_run_module_as_main"):
+    outermost = trace and not trace.tb_frame.f_back and trace.tb_frame.f_code.co_name in _OUTERMOST
+    never_ran = trace is None and isinstance(error, SyntaxError)
+    if not isinstance(error, BaseException) or not (outermost or never_ran) or hasattr(sys, "ps1"):
         return None
     from instrument._capture.core import values
     from instrument._capture.core.stacktrace import type_name
 
     lines = _frames(trace)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        lines.append(f'  File "{error.filename[-200:]}", line {error.lineno}, in <module>\n')
     # An exception group's own message says only how many errors it holds.
     member = error
     while sys.version_info >= (3, 11) and isinstance(member, BaseExceptionGroup):  # noqa: F821

@@ -104,7 +104,8 @@ def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
 def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     from instrument._capture.session import labels
     from instrument._control import board
-    from instrument._kernel import calls, process
+    from instrument._journal import heartbeat
+    from instrument._kernel import calls, own, process
 
     recorder.start_again_if_deleted()
     labels.record(recorder, _settings.current())  # They may have been configured after the last span.
@@ -113,6 +114,8 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     used = [calls.reaped_usage(), *[calls.process_usage()] * (not session.is_wrapper)]
     recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
     recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
+    if not session.is_wrapper and not recorder.facts.get("failure"):
+        own.note_exit_status(heartbeat.status_path(recorder.folder, recorder.writer.journal))
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)
     recorder.follow_export_variables()

@@ -13,10 +13,8 @@ from instrument._settings import variable
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
     from instrument._control.rendezvous import Control
-    from instrument._settings import Settings
     from instrument._stacks.inside import SamplingThread
 
-_BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))), "_stacks", "boot")
 _SPAWNED = ("--multiprocessing-fork", "from multiprocessing.forkserver import", "popen_loky_posix")
 
 
@@ -141,10 +139,3 @@ def join_if_spawned() -> None:
 
             if ptrace_scope() == 1 or variable("INSTRUMENT_STACKS") or variable("INSTRUMENT_FAULTHANDLER"):
                 join_from_above()
-
-
-def variables_for_a_command(settings: Settings, variables: dict[str, str]) -> dict[str, str]:
-    """Those that `instrument run` adds, so that a script which never imports us does what was asked."""
-    if settings.stacks != "thread" and not settings.faulthandler:
-        return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, variables.get("PYTHONPATH"))))}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import itertools
 import os
+import re
 import shutil
 import sys
 
@@ -26,6 +28,10 @@ _TAKES_A_VALUE = (
     "--max-time",
     "--name",
     "--tag",
+)
+_RUNS_MODULES = re.compile(r"python[\d.t]*|torchrun|accelerate")
+_LAUNCHER = re.compile(
+    rf"{_RUNS_MODULES.pattern}|(ba|da|z)?sh|srun|mpirun|mpiexec|deepspeed|env|uv|poetry|conda|opentelemetry-instrument"
 )
 
 
@@ -96,6 +102,19 @@ def _name_of(command: list[str]) -> str:
     )
 
 
+def _launched_by(command: list[str]) -> str | None:
+    """The script or module that a launcher is given. By the launcher's name, unlike jobs would share a history."""
+    words = list(map(os.path.basename, command))
+    if not _LAUNCHER.fullmatch(words[0]):
+        return None
+    for at, (before, word) in enumerate(itertools.pairwise(words), 1):
+        if word.endswith((".py", ".sh")) and os.path.isfile(command[at]):
+            return word
+        if before == "-m" and any(map(_RUNS_MODULES.fullmatch, words[:at])) and not word.startswith("torch.dist"):
+            return word
+    return None
+
+
 def main(args: argparse.Namespace) -> int:
     if args.interval is not None:
         _settings.update({"interval": args.interval})
@@ -133,7 +152,8 @@ def _run(name: str, command: list[str], held_to: Limits | None) -> Ending:
     session.is_wrapper = True
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            ending = init.run(command, task.environ(caller.environment()), held_to)
+            task.name_the_run(_launched_by(command))
+            ending = init.run(command, task.environ(command, caller.environment()), held_to)
             task.ended(ending)
             service.follow_the_programs()
         flush.finish()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import StatusCode
 
 from instrument._capture import bind
-from instrument._capture.session import stacks
+from instrument._capture.session import injection
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._capture.session.state import session
@@ -45,6 +46,8 @@ class Ending(NamedTuple):
 
 class Job(Task):
     _ending = Ending(0)
+    _note = ""
+    """The file to which a Python command writes its uncaught exception."""
 
     def __enter__(self) -> Job:
         with guarded("starting to record"):
@@ -69,16 +72,24 @@ class Job(Task):
         the_wrappers = "children", "threads", "resident_memory", "voluntary_switches", "involuntary_switches"
         return amend(record, model.SAMPLE_NUMBERS, memory=0, **dict.fromkeys(the_wrappers))
 
-    def environ(self, callers: dict[str, str]) -> dict[str, str]:
+    def name_the_run(self, name: str | None) -> None:
+        """Unless the user has."""
+        if name and self._span is not None and not self._span.recorder.settings.name:
+            self._span.recorder.learn(run_name=name)
+
+    def environ(self, command: list[str], callers: dict[str, str]) -> dict[str, str]:
         """The command's variables."""
         if self._span is None:
             return callers
-        return callers | bind.environ() | stacks.variables_for_a_command(self._span.recorder.settings, callers)
+        recorder, found = self._span.recorder, [shutil.which(command[0]) or command[0], *command[1:]]
+        self._note = heartbeat.exit_path(recorder.local_folder, recorder.writer.journal, None, None)
+        return callers | bind.environ() | injection.variables(found, callers, recorder.settings, self._note)
 
     def ended(self, ending: Ending) -> None:
         self._ending, span = ending, self._span
         if span is None:
             return
+        failure = injection.take_failure(self._note)
         if ending.breach is not None:
             span.recorder.learn(ending="killed", limit_exceeded=str(ending.breach))
             span.set_attributes({"error.type": "limit_exceeded", "instrument.signal": ending.stopped_by})
@@ -107,6 +118,9 @@ class Job(Task):
         if ending.status:
             span.recorder.learn(ending="killed" if kind.endswith("killed") else "failed")
             span.set_attribute("error.type", kind)
+            if failure:
+                span.add_event("exception", {f"exception.{name}": text for name, text in failure.items()})
+                how += f": {failure['type']}: {failure['message']}".removesuffix(": ")
             span.set_status(StatusCode.ERROR, how)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
