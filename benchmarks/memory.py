@@ -7,9 +7,10 @@ import os
 import sys
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import psutil
+from harness import Discard
 
 import instrument
 
@@ -17,20 +18,6 @@ MiB = 1 << 20
 STAGES = 10
 # From the end of the second stage, when buffers and caches have filled, to the end of the last.
 ALLOWED_GROWTH = 4 * MiB
-
-
-class Discard(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *arguments):
-        pass
 
 
 def resident(folder):

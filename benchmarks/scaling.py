@@ -15,9 +15,9 @@ import sys
 import tempfile
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
-from harness import HERE, clean_environment, print_table
+from harness import HERE, Discard, clean_environment, print_table
 
 MOST = 15
 # Seconds of CPU after which a job is not tried again.
@@ -45,20 +45,6 @@ COMMANDS = {
     "diff": ["diff", "job", "job"],
     "export": ["export", "--all"],
 }
-
-
-class Accept(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *arguments):
-        pass
 
 
 def time_commands():
@@ -95,7 +81,7 @@ def measure(job, size, endpoint):
 
 
 def main(names):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Accept)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Discard)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     rows = []
     for job in names or JOBS:
