@@ -16,6 +16,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of interpreters star
 os.environ["NO_PROXY"] = "127.0.0.1,localhost"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a guest, or a module's cluster or recording, go to one process, so that it is set up once."""
+    for item in items:
+        if "guest" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("guest"))
+        elif any(found[-1].scope == "module" for found in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
 @pytest.fixture
 def job(tmp_path):
     """Runs programs in a folder of their own, and fails the test if a process of ours outlives them."""
@@ -25,7 +35,7 @@ def job(tmp_path):
 
 @pytest.fixture(scope="session")
 def guest():
-    """A Linux guest with cgroup v2. Each pytest process boots it once."""
+    """A Linux guest with cgroup v2."""
     with boot() as machine:
         yield machine
 

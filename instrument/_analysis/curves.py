@@ -46,6 +46,17 @@ class Allocation:
         return self.parts.total if self.parts else self.peak
 
     @property
+    def held(self) -> int:
+        """The peak of the job's own part of the charge, or 0."""
+        return self.parts.total - self.parts.own - self.parts.page_tables if self.parts else 0
+
+    @property
+    def lacks_a_parent(self) -> bool:
+        """Only the workers of a program recorded, so their own figures do not add up to the job's."""
+        facts, pids = list(map(facts_of, self.processes)), {None, *(process.pid for process in self.processes)}
+        return any(each.root_pid not in pids for each in facts) and not any(each.wrapper for each in facts)
+
+    @property
     def memory_limit(self) -> int | None:
         return _shared_limit(self.processes[0])
 
@@ -248,7 +259,7 @@ def _fill_peak(allocation: Allocation, summary: Summary) -> None:
     }
     allocation.parts = allocation.charged.peak(marks)
     peaks = [int(max(allocation.memory.values(), default=0)), *marks.values()]
-    allocation.peak = max(peaks) or None
+    allocation.peak = (allocation.lacks_a_parent and allocation.held) or max(peaks) or None
     # Only a task around the whole run can vouch for its peak. A sample may differ from it by a few pages.
     outermost = [node.usage if node.count == 1 else None for node in summary.root.children.values()]
     usage = outermost[0] if len(outermost) == 1 else None

@@ -11,12 +11,14 @@ from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import facts_of
 from instrument._recording.stack_lookup import StackLookup
 from instrument._recording.stacks import StackProcess
-from instrument._stacks.places import Place, Stack, place
+from instrument._recording.window import WHOLE_RUN
+from instrument._stacks.places import MAIN, WORKER, Place, Stack, place
 from instrument._stacks.profile import Profile, Weighted, profile
 from instrument._units import plural
 
 _REMEDY = "INSTRUMENT_STACKS=thread samples them from inside."
 _MANY_DROPPED = 100
+_LEAST_UNSEEN, _UNSEEN_SHARE = 0.15, 0.3
 
 
 class Functions:
@@ -36,6 +38,11 @@ class Functions:
                     sample = Weighted(found, wall, cpu, int(memory), node not in self._catch_alls)
                     self.by_path.setdefault(node, []).append(sample)
         self.samples = [sample for samples in self.by_path.values() for sample in samples]
+        self.is_wrapped = bool(commands)
+        unseen = summary.duration - sum(each.wall for each in self.samples if each.place.role in (MAIN, WORKER))
+        whole = summary.window == WHOLE_RUN and not summary.lost
+        self.unseen = unseen if whole and unseen > max(_LEAST_UNSEEN, _UNSEEN_SHARE * summary.duration) else 0.0
+        """The seconds of the run for which no process has a stack, at least, where they are a large part of it."""
 
     @functools.cached_property
     def run(self) -> Profile:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from instrument._journal.model import Process
 from instrument._recording.stack_lookup import StackLookup
 from instrument._recording.stacks import StackThread
-from instrument._stacks import places, profile
+from instrument._stacks import origin, places, profile
 from instrument._stacks.places import Place
+
+_POOL_LOOPS = {("worker", "multiprocessing"), ("_process_worker", "concurrent"), ("_process_worker", "joblib")}
 
 
 class Position(NamedTuple):
@@ -53,6 +55,20 @@ def alike(listed: Iterable[Position]) -> list[list[Position]]:
     for position in listed:
         groups[position.place.frames].append(position)
     return sorted(groups.values(), key=lambda group: (all(each.idle for each in group), len(group)))
+
+
+def vanished_worker(lookup: StackLookup, before: int) -> LastStacks | None:
+    """The first worker of a pool that was last seen in the midst of the user's code. `age` is the time since then."""
+    listed = [
+        each
+        for each in positions(thread for thread in lookup.gone() if thread.seen < before and not thread.process.journal)
+        if each.place.own and any((frame[0], origin.library(frame[1])) in _POOL_LOOPS for frame in each.place.frames)
+    ]
+    if not listed:
+        return None
+    first = min(listed, key=lambda each: each.thread.seen)
+    held = [(found, size) for stack, size in first.thread.process.held if (found := places.place(stack))]
+    return LastStacks([first], (before - first.thread.seen) / 1e9, False, held)
 
 
 def at_the_end(lookup: StackLookup, process: Process, moment: int) -> LastStacks | None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from instrument._analysis import deaths, failures
+from instrument._analysis import deaths, failures, threads
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
 from instrument._kernel import process
 from instrument._recording import status
 from instrument._recording.journal import Journal
+from instrument._recording.stack_lookup import StackLookup
 from instrument._recording.status import Status
 
 _UNFINISHED = {"running": "the run has not ended", "unknown": "it is not known whether the run has ended"}
+_BROKEN_POOL = ("BrokenProcessPool", "TerminatedWorkerError")
+_WITH_ITS_PARENT_NS = 500_000_000
 
 
 class Verdict(NamedTuple):
@@ -25,6 +28,8 @@ class Verdict(NamedTuple):
     failures: Sequence[Failure] = ()
     doubt: str = ""
     """Why the status is `unknown`."""
+    vanished: threads.LastStacks | None = None
+    """A worker that recorded nothing itself, and whose loss may have broken or hung its pool."""
 
 
 def _is_here(journal: Journal) -> bool:
@@ -43,4 +48,12 @@ def of(summary: Summary) -> Verdict:
     doubts = (main.journal.liveness.evidence for main in outcome.mains if main.status == "unknown" and main.journal)
     doubt = next(filter(None, doubts), "the end of its recording is missing") if outcome.status == "unknown" else ""
     found = deaths.find(summary, outcome), failures.find(summary, outcome)
-    return Verdict(outcome.status, tuple(partial), *found, doubt)
+    return Verdict(outcome.status, tuple(partial), *found, doubt, _vanished(summary, *found))
+
+
+def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> threads.LastStacks | None:
+    ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
+    for death in died:
+        if death.stacks and any(each.place.call.startswith("multiprocessing.") for each in death.stacks.positions):
+            ends.append(death.time - _WITH_ITS_PARENT_NS)
+    return threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None

@@ -13,6 +13,8 @@ from instrument._kernel.refusals import tolerated
 from instrument._real import os
 
 HEARTBEAT, CGROUP = 0xF1, 0xF2
+# After a journal's name or an exit note's: the file with an exit status other than 0, which comes too late for those.
+STATUS = ".status"
 # Either kind, no flags, and a size under 256 bytes.
 _RECORD_START = re.compile(b"[\xf1\xf2]\x00(?=.\x00\x00\x00)", re.DOTALL)
 
@@ -101,11 +103,6 @@ class Index:
 def stop_path(folder: str, journal: str) -> str:
     """The file in which a parent notes that it stopped this worker."""
     return os.path.join(folder, f"{journal}.stop")
-
-
-def status_path(folder: str, journal: str) -> str:
-    """The file in which a process notes an exit status other than 0, when it is too late for its journal."""
-    return os.path.join(folder, f"{journal}.status")
 
 
 def exit_path(folder: str, pid_space: str | None, pid: int | None, start: int | None) -> str:

@@ -19,7 +19,7 @@ _OF_A_JOURNAL = re.compile(
 )
 _OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|(gather|run\.json)\.[0-9a-f]+\.tmp"
-    r"|exit\.\w+\.json|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
+    r"|exit\.\w+\.json(\.status)?|clock\.\w+\.json|metrics-[0-9a-f]+\.lock"
     r"|(totals\.fold|folded\.json|summary\.json)(\.[0-9a-f]+\.tmp)?|fold\.lock"
 )
 # A run with no journal may be just starting.

@@ -100,7 +100,13 @@ class StackLookup:
                     for each in part.processes.values():
                         if _is(each, process) or (each.wrapper == process.id and each.pid is not None):
                             threads[each.pid, each.crashed] = [thread for thread in standing if thread.process is each]
-        return max(filter(None, threads.values()), key=lambda own: _likeliest(own, process, moment), default=[])
+        found = max(filter(None, threads.values()), key=lambda own: _likeliest(own, process, moment), default=[])
+        return found if found and _may_be_the_end(found, process, moment) else []
+
+    def gone(self) -> list[StackThread]:
+        """The last stacks of the processes that ended lately, as far as they had one."""
+        parts = (part for each in self._found() for number in each.segments[-2:] for part in self._parts(each, number))
+        return [thread for part in parts for thread in part.standing() if thread.gone]
 
     def profile_of(self, span: Span) -> Profile:
         """What ran on a span's thread while it was open. For the task of `instrument run`, what the whole job did."""
@@ -144,6 +150,12 @@ def _in_event_loop(stack: places.Stack) -> bool:
 
 def _is(sampled: StackProcess, process: Process) -> bool:
     return sampled.journal == process.id or (not sampled.journal and sampled.pid == process.pid)
+
+
+def _may_be_the_end(threads: list[StackThread], process: Process, moment: int) -> bool:
+    """Not an earlier step of a shell script. A victim takes about a second to give back each gigabyte."""
+    sampled, age = threads[0].process, moment - max(thread.seen for thread in threads)
+    return process.pid in (sampled.pid, sampled.parent) or age < _OVERLAP_NS + sum(size for _, size in sampled.held)
 
 
 def _likeliest(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:

@@ -110,6 +110,12 @@ def _own_status(journal: Journal) -> Status:
     return state
 
 
+def _exit_status(stem: str) -> dict[str, Any] | None:
+    """As a failure, unless it was 0 or is not known."""
+    code = layout.read_json(stem + heartbeat.STATUS).get("status")
+    return {"type": "SystemExit", "message": f"exit status {code}", "status": code} if type(code) is int else None
+
+
 _Key = tuple[str | None, object]
 
 
@@ -145,7 +151,7 @@ class _Family:
             self._main_of[journal.name] = None  # It called `exec`, and goes on in another journal.
         elif above is not None and not above.facts.wrapper:
             self._main_of[journal.name] = self.mains.get(above.name) or self._main_of.get(above.name)
-        elif root := self._unrecorded_root(journal):
+        elif root := self._unrecorded_root(journal, wrapped=above is not None):
             self._main_of[journal.name] = self.mains.setdefault(key := (facts.pid_space, facts.root_pid), root)
             self.wrapped |= {key} if above else set()
         elif journal.process.worker is not None or self._stop_signal(journal):
@@ -158,22 +164,23 @@ class _Family:
         status, failure = _own_status(journal), journal.facts.failure
         # `instrument run` records the exit status itself.
         if status == "finished" and not wrapped and journal.process.worker is None:
-            code = layout.read_json(heartbeat.status_path(self._folder, journal.name)).get("status")
-            if type(code) is int:
-                status, failure = "failed", {"type": "SystemExit", "message": f"exit status {code}"}
+            failure = _exit_status(os.path.join(self._folder, journal.name))
+            status = "failed" if failure else status
         if status == "killed" and (journal.facts.stopping or self._stop_signal(journal) == "SIGTERM"):
             status = "finished"
         return Main(status, last_seen(journal), journal, failure, bool(journal.facts.notes_stops))
 
-    def _unrecorded_root(self, worker: Journal) -> Main | None:
+    def _unrecorded_root(self, worker: Journal, *, wrapped: bool) -> Main | None:
         facts = worker.facts
         if facts.root_pid is None or facts.root_start is None:
             return None
         if known := self.mains.get((facts.pid_space, facts.root_pid)):
             return known
-        note = layout.read_json(heartbeat.exit_path(self._folder, facts.pid_space, facts.root_pid, facts.root_start))
+        path = heartbeat.exit_path(self._folder, facts.pid_space, facts.root_pid, facts.root_start)
+        note = layout.read_json(path)
         if type(ended := note.get("time")) is int:
             failure = note["failure"] if isinstance(note.get("failure"), dict) else None
+            failure = failure or (None if wrapped else _exit_status(path))
             status: Status = "failed" if failure else "finished"
             return Main(status, ended - worker.clock_ahead, None, failure, bool(note.get("notes_stops")))
         if facts.pid_space != kernel.pid_space():
@@ -181,7 +188,7 @@ class _Family:
         if kernel.is_alive(facts.root_pid, facts.root_start):
             return Main("running", 0, notes_stops=bool(facts.root_notes_exit))
         # It may have written the note since we looked.
-        noted = os.path.exists(heartbeat.exit_path(self._folder, facts.pid_space, facts.root_pid, facts.root_start))
+        noted = os.path.exists(path)
         return Main("running" if noted else "killed", last_seen(worker)) if facts.root_notes_exit else None
 
     def _stop_signal(self, journal: Journal) -> object:

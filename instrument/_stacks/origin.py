@@ -17,7 +17,8 @@ Stack = tuple[Frame, ...]
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
 _STANDARD = re.compile(r"(?:.*/lib(?:64)?/(?:python|pypy)3\.\d+t?/|.*/Lib/|<frozen )([^/.>]+)")
 _COMMAND = re.compile(r"(?:.*/)?bin/([^/.]+)$")
-_TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>")
+# The last is what cloudpickle calls a script's function in a worker.
+_TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>", "<dynamic-code>")
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # What these call is the program's. What the rest of our code calls is our own work.
 _WRAPPERS = (

@@ -1,7 +1,7 @@
 """What one sampled stack means to a reader.
 
 It is charged to the innermost line of the user's own code, with the library function that this line had called. Only a
-stack with none of the user's code is charged to a library's function.
+stack with none of the user's code is charged to a library's function, or to the import that it is in.
 """
 
 from __future__ import annotations
@@ -54,10 +54,19 @@ def place(stack: Stack) -> Place | None:
     if not frames:
         return None
     own = origin.own_frame(frames[::-1])
-    at = 0 if own is None else len(frames) - 1 - own
+    at = _importer(frames) if own is None else len(frames) - 1 - own
     libraries = (name for frame in frames[: at if own is not None else None] if (name := origin.library(frame[1])))
     handing_over = next((name for name in libraries if name not in _PLUMBING), None) in _HAND_OVERS
     return Place(frames[at], _call(frames[:at]), own is not None, role, tuple(frames), handing_over)
+
+
+def _importer(frames: Sequence[Frame]) -> int:
+    """The frame that began the outermost import, or else the innermost frame."""
+    imports = (at + 1 for at, frame in enumerate(frames[:-1]) if frame[0] == "_find_and_load")
+    at = max(imports, default=0)
+    while at and at < len(frames) - 1 and origin.library(frames[at][1]) == "importlib":
+        at += 1
+    return at
 
 
 def _call(frames: Sequence[Frame]) -> str:

@@ -104,7 +104,8 @@ class Context(NamedTuple):
 def kind(sample: Weighted, context: Context) -> Kind:
     where = sample.place
     aside = where.role == BACKGROUND and not context.awaited
-    if sample.cpu >= 0.5 * sample.wall or (sample.cpu >= 0.1 * sample.wall and not where.handing_over):
+    waiting = where.handing_over or origin.library(where.frames[0][1]) == "selectors"
+    if sample.cpu >= (0.5 if waiting else 0.1) * sample.wall:
         return "work"
     leads = where.role == MAIN and (where.own or not context.any_own)
     if where.handing_over:
@@ -133,7 +134,9 @@ def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile
     In the samples of `one_thread` at a time, such as a span's, it never is.
     """
     work, waits = _busy(samples)
-    others = (sample.wall for sample in work if sample.place.role != MAIN)
+    # Workers that run only a library's code do not tell which of the user's lines set them to it.
+    own = any(sample.place.own for sample in waits)
+    others = (sample.wall for sample in work if sample.place.role != MAIN and (sample.place.own or not own))
     explained = not one_thread and sum(others) >= 0.5 * sum(sample.wall for sample in waits)
     lines: dict[Frame, Line] = {}
     for where, wall, cpu, memory, _ in work if explained else work + waits:

@@ -23,6 +23,11 @@ def show_balance(balance: Balance, screen: Screen, *, tasks: bool, full: bool) -
         kept = {group.name for group in ranked[: _MOST_ROWS // 2] + ranked[-_MOST_ROWS // 2 :]}
         groups = [group for group in groups if group.name in kept]
     screen.line()
+    if not groups:
+        screen.paragraph(
+            f"No {balance.by} recorded a span. To compare them, put @monitored on the function that they run."
+        )
+        return
     screen.table(
         [balance.by, "tasks" if tasks else "spans", "busy", "idle", "CPU", "peak memory"],
         [

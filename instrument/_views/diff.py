@@ -81,7 +81,16 @@ def _show_functions(sides: tuple[Side, Side], screen: Screen) -> None:
     for each in function_changes.grown(sides[0].functions, sides[1].functions):
         figure = units.duration if each.measure == "self_time" else units.size
         change = Text(f"+{figure(each.after - each.before)}", "red")
-        cells.append([functions.label(*each[:4]), figure(each.before), figure(each.after), change])
+        # Its hottest line need not be the one that took the memory.
+        in_memory = f"{printable(each.name)} ({functions.location(each.file, 0).removesuffix(':0')}), in memory"
+        cells.append(
+            [
+                functions.label(*each[:4]) if each.measure == "self_time" else in_memory,
+                figure(each.before),
+                figure(each.after),
+                change,
+            ]
+        )
     if cells:
         screen.line()
         screen.table(["functions that grew", "before", "after", "change"], cells)

@@ -16,6 +16,7 @@ from instrument._views import functions
 from instrument._views.screen import Screen, shorten
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
+_SHELLS = ("bash", "sh", "zsh", "dash")
 _CAUSES = {"killed": "killed", "oom_killed": "out of memory", "limit_exceeded": "stopped at a limit"}
 
 
@@ -34,12 +35,14 @@ def opening(verdict: Verdict) -> list[Notice]:
     for death in verdict.deaths:
         equal.setdefault((death.cause, death.certain, death.main, death.path, death.signal), []).append(death)
     died = [_deaths(each, verdict) for each in equal.values()]
-    failed = [_failure(failure) for failure in verdict.failures if failure.fatal]
+    failed = [_failure(failure, verdict) for failure in verdict.failures if failure.fatal]
     notices = failed + died if verdict.status == "failed" else died + failed
     if verdict.status == "killed" and not died:
         notices.insert(0, Notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
     if verdict.status == "unknown":
         notices.insert(0, Notice(f"It is not known whether this run has ended: {verdict.doubt}", fatal=False))
+    if notices and verdict.vanished:
+        notices[0] = notices[0]._replace(lines=[*notices[0].lines, functions.vanished(verdict.vanished)])
     if len(notices) > _MOST:
         notices[_MOST:] = [Notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
     return notices
@@ -48,14 +51,14 @@ def opening(verdict: Verdict) -> list[Notice]:
 def handled(verdict: Verdict) -> list[str]:
     """A line for each of the most frequent failures that ended no main process."""
     failures = [failure for failure in verdict.failures if not failure.fatal]
-    lines = [
-        f"{f'{each.count:,}× ' * (each.count > 1)}{shorten(_exception(each)[0], 100)}"
-        + f", in {_path(each.path[-2:])}" * bool(each.path)
-        + f" at {_place(each)}" * bool(each.file)
-        for each in failures[:_MOST_HANDLED]
-    ]
+    lines = [f"{each.count:,}× " * (each.count > 1) + _in_a_line(each) for each in failures[:_MOST_HANDLED]]
     rest = len(failures) - _MOST_HANDLED
     return lines + [f"… and {plural(rest, 'other failure')}; report --json lists them"] * (rest > 0)
+
+
+def _in_a_line(failure: Failure) -> str:
+    where = f", in {_path(failure.path[-2:])}" * bool(failure.path) + f" at {_place(failure)}" * bool(failure.file)
+    return shorten(_exception(failure)[0], 100) + where
 
 
 def show(verdict: Verdict, screen: Screen) -> None:
@@ -110,7 +113,7 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
     else:
         title = title[0].upper() + title[1:] + f" ({len(equal):,} processes)" * (len(equal) > 1)
     lines = [*_attribute_lines(death.spans), _memory(death), _last_seen(death, len(equal) > 1)]
-    lines += functions.last_stacks(death.stacks)
+    lines += functions.last_stacks(death.stacks, death.growth)
     if death.other_paths:
         more = ", …" * (len(death.other_paths) > 3)
         lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
@@ -142,7 +145,9 @@ def _last_seen(death: Death, first: bool) -> str:
 def _exception(failure: Failure) -> list[str]:
     if failure.process and facts_of(failure.process).wrapper and not failure.file:
         return [printable(failure.message)]
-    lines = [line for line in ": ".join(filter(None, (failure.type, failure.message))).splitlines() if line.strip()]
+    lines = [
+        line for line in ": ".join(filter(None, (failure.type, failure.message))).splitlines() if line.strip("=- ")
+    ]
     # A message that holds another process's traceback has its point at the end.
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 2 : -1] = ["…"]
@@ -156,12 +161,22 @@ def _place(failure: Failure) -> str:
     return printable(f"{file[len(folder) + 1 :] if file.startswith(folder + '/') else file}:{failure.line}")
 
 
-def _failure(failure: Failure) -> Notice:
+def _failure(failure: Failure, verdict: Verdict) -> Notice:
     title = f"Failed in {_path(failure.path)}" if failure.path else "Failed"
     title += f" ({failure.count:,} times)" if failure.count > 1 else _who([failure.process])
+    title += f", on rank {failure.rank}" * (failure.rank is not None and failure.count == 1)
     lines = _exception(failure)
     if failure.file:
         lines.append(f"at {_place(failure)}, in {shorten(printable(failure.function or '?'), 60)}")
+    elif handled := [each for each in verdict.failures if not each.fatal]:
+        # An exit status explains nothing.
+        lines.append(f"the last failure before it was {_in_a_line(max(handled, key=lambda each: each.time))}")
+    elif failure.path and failure.path[0] in _SHELLS:
+        lines.append("for a Python script's exception, start it with `instrument run` and not through a shell")
+    if failure.cause:
+        lines.append(f"caused by {shorten(printable(failure.cause), 300)}")
+    if "OOM" in failure.exit:
+        lines.append(printable(failure.exit))
     return Notice(title, [*lines, *_attribute_lines(failure.spans)])
 
 

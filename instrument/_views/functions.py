@@ -26,6 +26,8 @@ _LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
 _LEAST_OF_A_LIBRARY = 0.1
 _BAR = 10
+# Bytes a second. Slower growth comes in steps that mostly fall between two samples.
+_GRADUAL, _OR_NEAR = 300 << 20, " (or at a line in the same loop)"
 
 
 def location(file: str, line: int) -> str:
@@ -60,7 +62,7 @@ def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
 def most_time(summary: Summary) -> str:
     """The hottest line and its share, or "" where the samples cannot tell."""
     found = functions.of(summary)
-    if found.caveats or not (lines := hottest(found.run)):
+    if found.caveats or found.unseen or not (lines := hottest(found.run)):
         return ""
     line = max(lines, key=lambda line: line.self_time)
     return f"Most time: {units.percent(line.self_time / found.run.time)} at {label_of(line)}"
@@ -71,7 +73,10 @@ def growth(found: Profile) -> str:
     lines = sorted(found.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
     least = max([_LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
     parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
-    return f"Memory grew by about {'; '.join(parts)}" if parts else ""
+    if not parts:
+        return ""
+    gradual = lines[0].memory_growth < _GRADUAL * lines[0].self_time and not lines[0].call.startswith("import")
+    return f"Memory grew by about {'; '.join(parts)}" + _OR_NEAR * gradual
 
 
 def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
@@ -95,13 +100,13 @@ def show(summary: Summary, screen: Screen, *, full: bool = False, shown_above: L
         # A few samples in the interpreter's start are nothing that the user can act on.
         lines = [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
     sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(found)]
-    if (held := _held(shown_above)) and sentences[-1].endswith(held):
+    if (held := _held(shown_above)) and sentences[-1].removesuffix(_OR_NEAR).endswith(held):
         del sentences[-1]
     if lines or any(sentences):
         screen.line()
     rows: list[list[Cell]] = []
     for line in lines:
-        halves = round(2 * _BAR * line.self_time / found.time)
+        halves = round(2 * _BAR * line.self_time / (found.time + functions.of(summary).unseen))
         bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
         rows.append([label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
     if rows:
@@ -111,11 +116,16 @@ def show(summary: Summary, screen: Screen, *, full: bool = False, shown_above: L
 
 
 def caveats(summary: Summary) -> list[str]:
-    return list(map(printable, functions.of(summary).caveats))
+    found = functions.of(summary)
+    notes = list(map(printable, found.caveats))
+    if found.unseen and not notes and hottest(found.run):
+        why = "in programs other than Python" if found.is_wrapped else "before the sampler had started"
+        notes.append(f"The lines leave out about {units.duration(found.unseen)} of the run, {why}.")
+    return notes
 
 
-def last_stacks(last: LastStacks | None) -> list[str]:
-    """The lines that a death's banner adds."""
+def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]:
+    """The lines that a death's banner adds. `rate` is the bytes a second by which its memory was rising."""
     if last is None:
         return []
     ago = "at the end" if last.age < 0.001 else f"{units.duration(last.age)} before the end"
@@ -129,8 +139,14 @@ def last_stacks(last: LastStacks | None) -> list[str]:
     if len(last.positions) > _MOST_THREADS:
         lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
     if held := _held(last):
-        lines.append(f"memory had grown by {held}")
+        lines.append(f"memory had grown by {held}" + _OR_NEAR * (0 < (rate or 0) < _GRADUAL))
     return lines
+
+
+def vanished(last: LastStacks) -> str:
+    (thread, where, _), held = last.positions[0], _held(last)
+    text = f"a worker of its pool was probably killed: pid {thread.process.pid} vanished in {label_of(where)}"
+    return text + f", holding {held}" * bool(held)
 
 
 def _held(last: LastStacks | None) -> str:

@@ -30,7 +30,7 @@ def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = F
     _heading(summary, ended.status, screen)
     # The tree of an unedited script would only repeat the heading.
     with_tree = full or not _is_one_task(summary)
-    if with_tree and not endings.opening(ended) and (answer := _answer(summary, findings)):
+    if not endings.opening(ended) and (answer := _answer(summary, findings)):
         screen.paragraph(answer, indent="  ")
     if unlike := findings.history and findings.history.unlike():
         screen.paragraph(unlike, "yellow", indent="  ")

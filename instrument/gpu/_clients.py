@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._kernel import process
 from instrument._real import open_file, os
 from instrument.gpu import _nvml
@@ -21,7 +22,8 @@ def pids_are_the_hosts() -> bool:
         return True
     try:
         return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE and not _nvml.in_wsl()
-    except OSError:
+    except OSError as error:
+        pass_on_if_the_programs(error)
         return False
 
 
@@ -41,7 +43,8 @@ def inspect(pid: int) -> Client:
         has_context = b"-uvm" in files and not _inherited(pid)
     except (FileNotFoundError, ProcessLookupError):
         return Client()
-    except OSError:
+    except OSError as error:
+        pass_on_if_the_programs(error)
         return Client(maybe=True)
     return Client(bool(files), has_context, frozenset(int(name) for name in files if name.isdigit()))
 

@@ -8,6 +8,7 @@ import ctypes
 import sys
 import uuid
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._real import os, time
 
 _library: ctypes.CDLL | None = None
@@ -20,6 +21,7 @@ def _loaded() -> ctypes.CDLL | None:
         try:
             _library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
         except OSError as error:
+            pass_on_if_the_programs(error)
             # A miss searches the whole library path. Where the driver is not even installed, spare most
             # tasks that cost; the program could still load a copy from elsewhere.
             if "No such file" in str(error):

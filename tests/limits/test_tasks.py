@@ -332,3 +332,13 @@ def test_without_a_limit_there_is_no_thread_and_no_handler(job):
 def test_a_bad_limit_is_refused_by_name(given):
     with pytest.raises(ValueError, match=f"{next(iter(given))}=.*expected"):
         instrument.monitored(**given)
+
+
+def test_a_limit_uses_no_cpu_while_its_task_waits(job):
+    code = """
+        with monitored("first", max_time="1min"):
+            pass
+        with monitored("waits", max_time="1min", max_memory="1GiB"):
+            time.sleep(2)
+    """
+    assert named(job.record(code), "waits").usage.cpu_time < 0.2

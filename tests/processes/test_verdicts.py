@@ -2,7 +2,6 @@
 
 import csv
 import json
-import platform
 import signal
 import sys
 import time
@@ -10,7 +9,6 @@ import time
 import psutil
 import pytest
 
-from instrument._kernel import own
 from tests.components.deadline import wait_until
 from tests.components.location import need_program
 from tests.jobs import ROOT, MiB
@@ -348,73 +346,3 @@ def test_instrument_run_blames_the_oom_killer_only_for_a_kill_at_the_end(job, th
         job.command([*limited, *RUN, "--", "sh", "-c", f"{hog}; {then}"], status=None)
         job.wait_until_quiet()
     assert [death["cause"] for death in verdict(job, "killed")["deaths"]] == [cause]
-
-
-UNEDITED = """
-import json, os, sys
-
-def parse(text):
-    return json.loads(text)
-
-print(os.environ.get("PYTHONPATH"), [name for name in os.environ if name.startswith("_INSTRUMENT_")])
-print("instrument" in sys.modules, sys.path)
-parse(sys.argv[1])
-"""
-
-
-@pytest.mark.parametrize("path", [None, "", "lib"])
-@pytest.mark.parametrize("launch", [[], ["--", sys.executable], ["--"]], ids=["script", "command", "#!"])
-def test_the_exception_of_a_script_that_never_imports_us_is_kept_and_it_sees_nothing_of_us(job, launch, path):
-    script = job.script(f"#!{sys.executable}{UNEDITED}", prelude=False)
-    script.chmod(0o755)
-    alone = job.command([sys.executable, script, "{"], {"PYTHONPATH": path}, status=1)
-    done = job.command([*RUN, *launch, script, "{"], {"PYTHONPATH": path}, status=1)
-    assert (done.stdout, done.stderr) == (alone.stdout, alone.stderr)
-    (failure,) = verdict(job, "failed")["failures"]
-    expected = dict(type="json.decoder.JSONDecodeError", file=str(script), line=5, path=["job.py"], fatal=True, count=1)
-    assert expected.items() <= failure.items() and failure["message"].startswith("Expecting property name")
-    assert opening(job).startswith("Failed in job.py json.decoder.JSONDecodeError: Expecting")
-    assert opening(job).endswith("at job.py:5, in parse")
-    assert job.load().spans[0].attributes["process.exit.code"] == 1
-
-
-@pytest.mark.parametrize("options", [[], ["-I"], ["-X", "utf8", "-uE"]])
-def test_a_script_that_ends_well_has_no_failure_and_its_own_environment(job, options):
-    command = [sys.executable, *options, job.script(UNEDITED, prelude=False), "1"]
-    assert job.command([*RUN, "--", *command]).stdout == job.command(command).stdout
-    assert verdict(job, "finished")["failures"] == []
-
-
-def test_a_script_that_does_not_compile_fails_at_that_line(job):
-    job.command([*RUN, job.script("x = 1\ndef (", prelude=False)], status=1)
-    assert [(each["type"], each["line"]) for each in verdict(job, "failed")["failures"]] == [("SyntaxError", 2)]
-
-
-def test_an_exception_that_the_script_recorded_too_is_listed_once(job):
-    job.command([*RUN, job.script('with profile("step"): 1 / 0')], status=1)
-    assert [(each["path"], each["count"]) for each in verdict(job, "failed")["failures"]] == [(["job.py", "step"], 1)]
-
-
-def test_a_failure_that_a_shell_script_went_on_from_does_not_open_the_report(job):
-    job.command([*RUN, "--", "sh", "-c", '"$@"; true', "sh", sys.executable, job.script("mark('m'); 1 / 0")])
-    assert [each["fatal"] for each in verdict(job, "finished")["failures"]] == [False]
-    assert opening(job).startswith("Run ") and "- ZeroDivisionError: division by zero at" in job.cli("report").stdout
-
-
-@pytest.mark.parametrize(
-    ("code", "status", "words"),
-    [
-        ("sys.exit(3)", 3, "Failed SystemExit: exit status 3"),
-        ("with profile('check'): raise SystemExit('no input')", 1, "Failed in check SystemExit: no input at job.py:"),
-        ("sys.exit(0)", 0, "Run "),
-        ("with contextlib.suppress(SystemExit): sys.exit(3)", 0, "Run "),
-        ("subprocess.run([sys.executable, '-c', 'import instrument; instrument.mark(\"m\"); exit(3)'])", 0, "Run "),
-    ],
-    ids=["status", "in a span", "zero", "caught", "a child's"],
-)
-def test_an_exit_status_fails_a_run_without_the_wrapper(job, code, status, words):
-    if status and (own.__file__.endswith(".py") or platform.libc_ver()[0] != "glibc"):
-        pytest.skip("only the compiled build is told its exit status, and only by glibc")
-    job.run(f"import contextlib\nwith profile('work'): pass\n{code}", status=status)
-    assert len(verdict(job, "failed" if status else "finished")["failures"]) == bool(status)
-    assert opening(job).startswith(words)

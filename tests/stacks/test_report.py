@@ -274,3 +274,25 @@ def test_functions_outlive_the_size_cap(job):
 def test_a_library_call_is_not_blamed_for_the_rest_of_its_line(in_library, named):
     calls = {"json.dumps": in_library, "": 1 - in_library}
     assert Line(("pack", "job.py", 3, 1), True, self_time=1.0, calls=calls).call == named
+
+
+def test_a_shell_jobs_time_outside_python_is_named_and_an_earlier_step_is_not_its_end(job):
+    script = unedited(job, "def prepare(): until_seen(), spin(0.5)\nprepare()")
+    shell = f"{sys.executable} {script}; sleep 6; kill -9 $$"
+    printed = " ".join(job.cli("run", "--", "sh", "-c", shell, status=-9).stderr.split())
+    assert "in programs other than Python" in printed and "Most time" not in printed
+    assert report(job)["deaths"][0]["stack"] == []
+
+
+def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):
+    script = unedited(
+        job,
+        """
+        import hashlib
+        from concurrent.futures import ProcessPoolExecutor
+        until_seen()
+        with ProcessPoolExecutor(1, __import__("multiprocessing").get_context("fork")) as pool:
+            done = pool.submit(hashlib.pbkdf2_hmac, "sha512", b"a", b"b", 3_000_000).result()  # waits
+        """,
+    )
+    assert f"job.py:{line_of(script, '# waits')} → concurrent.result" in job.cli("run", script).stderr

@@ -96,7 +96,9 @@ def test_a_job_finishes_under_the_limit_advised_which_is_not_wasteful(job, guest
     advice = {each["kind"]: each for each in json.loads(job.cli("report", "--json").stdout)["advice"]}["request"]
     print(f"{kind}: the kernel counts {peak // MiB} MiB, we {advice['peak'] // MiB}; {advice['memory'] // MiB} advised")
     assert peak < advice["memory"] <= 1.6 * peak + 64 * MiB
-    assert advice["peak"] == pytest.approx(peak, rel=0.1, abs=10 * MiB)
+    # A segment that is mapped and unmapped between two samples counts as a file, and as a spike too.
+    twice = min(advice["parts"]["spike"], 40 * MiB) if kind == "shared_memory" else 0
+    assert advice["peak"] - twice == pytest.approx(peak, rel=0.1, abs=10 * MiB)
     assert (advice["mapped_files"] > 290 * MiB) == (kind == "mapped_file")
 
     shutil.rmtree(job.dir)

@@ -57,6 +57,28 @@ def test_runs_gives_names_tags_peaks_and_cpu(nights):
     assert "site=b, a=1,2" in nights.cli("runs").stdout
 
 
+def test_a_run_with_no_summary_yet_is_found_by_its_name(job):
+    job.cli("run", "-q", "--name", "nightly", job.script(""))
+    job.wait_until_quiet()
+    (job.runs()[0] / "summary.json").unlink(missing_ok=True)
+    assert len(runs(job, "--name", "nightly")) == 1
+
+
+def test_runs_has_the_whole_jobs_peak_where_only_forked_workers_record(job):
+    job.run("""
+        import multiprocessing
+        def work(_):
+            with monitored("work"):
+                wait_for(lambda: len(list(instrument.load().samples())) > 20)
+        weights = hold(300)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(work, range(2))
+        """)
+    job.wait_until_quiet()
+    (run,) = runs(job)
+    assert 300 * MiB < run["peak_memory"] < 500 * MiB and run["cpu_time"] is None
+
+
 def test_a_run_under_a_launcher_has_its_scripts_name(job):
     script, shell = job.script("", "train.py"), job.script("", "night.sh", prelude=False)
     commands = [

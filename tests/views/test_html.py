@@ -236,6 +236,7 @@ def test_a_huge_run_stays_under_ten_megabytes_and_says_how(job, count, span):
     assert sum(sum(line[5::8]) for track in data_of(path)["tracks"] for line in track["lines"]) == count
 
 
+@pytest.mark.component
 def test_long_texts_fill_no_more_than_ten_megabytes_and_listed_calls_keep_theirs(job):
     code = """
         import contextlib

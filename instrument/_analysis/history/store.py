@@ -17,8 +17,7 @@ from instrument._analysis.summary import summarize
 from instrument._errors import InstrumentError
 from instrument._journal import layout, summaries
 from instrument._kernel import process as kernel
-from instrument._recording import labels
-from instrument._recording.journal import Journal, journals
+from instrument._recording.journal import Journal
 from instrument._recording.run import Run
 
 _ENDED = ("finished", "failed", "killed")
@@ -75,7 +74,7 @@ def of_run(folder: str, name: str | None = None) -> Stored | None:
     """None if the run has another name than the one asked for."""
     size, changed = _look(folder)
     if (found := _saved(folder, changed)) is None:
-        if name is not None and labels.of(each.process for each in journals(folder, layout.PROGRAM)).name != name:
+        if name is not None and catalog.describe(folder).name != name:
             return None
         found = _make(folder, changed)
     return Stored(found, folder, size) if name in (None, found.name) else None

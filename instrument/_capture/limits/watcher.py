@@ -98,8 +98,9 @@ class Watcher:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self, pipe: int) -> None:
-        poll, sampler_due = _real.module("select").poll(), time.monotonic() + _LOOK_EVERY
-        poll.register(pipe)
+        select = _real.module("select")
+        poll, sampler_due = select.poll(), time.monotonic() + _LOOK_EVERY
+        poll.register(pipe, select.POLLIN)
         with guarded("enforcing a limit"):
             try:
                 while self._look():

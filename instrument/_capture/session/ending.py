@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 from instrument import _settings
@@ -14,8 +13,6 @@ from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._real import os, time
 
-_MOST_FRAMES, _MOST_TEXT = 12, 1024
-_OUTERMOST = ("<module>", "_run_module_as_main")
 # The second is how daemon processes are stopped at exit.
 _STOPPERS = {"multiprocessing.process": "BaseProcess", "multiprocessing.popen_fork": "Popen"}
 _SPAWNERS = ("multiprocessing.popen_fork", "multiprocessing.popen_spawn_win32", "joblib.externals.loky")
@@ -37,37 +34,13 @@ def facts(*, watched: bool) -> dict[str, Any]:
     return found
 
 
-def uncaught() -> dict[str, Any] | None:
-    """The exception that is ending the program. The interpreter leaves it in `sys`, so no hook is needed."""
-    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-    # A prompt, pytest and Tk also leave one there, and carry on. Theirs did not reach the outermost frame.
-    outermost = trace and not trace.tb_frame.f_back and trace.tb_frame.f_code.co_name in _OUTERMOST
-    never_ran = trace is None and isinstance(error, SyntaxError)
-    if not isinstance(error, BaseException) or not (outermost or never_ran) or hasattr(sys, "ps1"):
+def uncaught() -> dict[str, str] | None:
+    """The exception that is ending the program."""
+    if not hasattr(sys, "last_value"):
         return None
-    from instrument._capture.core import values
-    from instrument._capture.core.stacktrace import type_name
+    from instrument._capture.session.boot import _instrument_uncaught
 
-    lines = _frames(trace)
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        lines.append(f'  File "{error.filename[-200:]}", line {error.lineno}, in <module>\n')
-    # An exception group's own message says only how many errors it holds.
-    member = error
-    while sys.version_info >= (3, 11) and isinstance(member, BaseExceptionGroup):  # noqa: F821
-        member = member.exceptions[-1]
-    if member is not error:
-        lines += [*_frames(member.__traceback__), f"  | {type_name(member)}: {values.describe(member)[:300]}\n"]
-    del lines[_MOST_FRAMES:-_MOST_FRAMES]
-    return {"type": type_name(error), "message": values.describe(error)[:_MOST_TEXT], "stacktrace": "".join(lines)}
-
-
-def _frames(trace: TracebackType | None) -> list[str]:
-    frames = []
-    while trace is not None:
-        code = trace.tb_frame.f_code
-        frames.append(f'  File "{code.co_filename[-200:]}", line {trace.tb_lineno}, in {code.co_name[:100]}\n')
-        trace = trace.tb_next
-    return frames
+    return _instrument_uncaught.uncaught()
 
 
 def note_exit_for_workers() -> None:
@@ -85,14 +58,16 @@ def _write_exit() -> None:
     with guarded("noting the program's exit"):
         from instrument._capture.session import run_folder
         from instrument._journal import heartbeat, layout
-        from instrument._kernel import process
+        from instrument._kernel import own, process
         from instrument._kernel.refusals import tolerated
 
         if (settings := _settings.current()).enabled:
             root, folder = root_process.find(), run_folder.find(settings)
             note = {"time": time.time_ns(), "failure": uncaught(), "notes_stops": bool(session.stoppers)}
+            path = heartbeat.exit_path(folder, process.pid_space(), root.pid, root.start)
+            own.note_exit_status(path + heartbeat.STATUS)
             with tolerated():  # With no such folder, nothing was recorded.
-                layout.write_json(heartbeat.exit_path(folder, process.pid_space(), root.pid, root.start), note)
+                layout.write_json(path, note)
 
 
 def note_stops() -> bool:

@@ -15,6 +15,7 @@ from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
 from instrument._guard import suppress, warn_once
 from instrument._journal import layout
+from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 
 # How long the backend may keep us waiting at exit, the least that a request is given, and how long the exporter
@@ -137,7 +138,7 @@ def print_for_children(control: Control, folder: str, console: bool = False) -> 
         warn_once(topic, message)
     console = console or "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
     for path in progress.console_files(folder) if console else ():
-        with suppress(OSError, ValueError):
+        with tolerated(), suppress(ValueError):
             os.rename(path, taken := f"{path}.{os.getpid()}")
             text = layout.read_file(taken, 1 << 30).decode()
             layout.remove(taken)

@@ -10,6 +10,7 @@ from instrument._capture.session import ranks, root_process
 from instrument._guard import suppress
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
+from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 from instrument._settings import variable
 
@@ -67,7 +68,7 @@ def _program() -> dict[str, Any]:
         "executable": sys.executable,
         "python": sys.version.split()[0],
     }
-    with suppress(OSError):
+    with tolerated():
         facts["working_directory"] = os.getcwd()
     if sys.platform == "win32":
         return facts | {"user": variable("USERNAME")}

@@ -115,7 +115,7 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
     recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
     if not session.is_wrapper and not recorder.facts.get("failure"):
-        own.note_exit_status(heartbeat.status_path(recorder.folder, recorder.writer.journal))
+        own.note_exit_status(os.path.join(recorder.folder, recorder.writer.journal + heartbeat.STATUS))
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)
     recorder.follow_export_variables()

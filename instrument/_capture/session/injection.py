@@ -6,13 +6,13 @@ there, for every Python below, only when the user has asked for the sampling thr
 
 from __future__ import annotations
 
+import ast
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from instrument._capture.session import ending
-from instrument._guard import guarded
 from instrument._journal import layout
 from instrument._kernel.refusals import tolerated
 from instrument._real import os
@@ -21,15 +21,21 @@ if TYPE_CHECKING:
     from instrument._settings import Settings
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-_PYTHON = re.compile(r"python[\d.t]*(\.exe)?", re.IGNORECASE)
+_PYTHON = re.compile(r"python(3[\d.t]*)?(\.exe)?", re.IGNORECASE)
 # With these, Python would not read the file, and so would leave our variables to the script.
 _ISOLATING = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
-_TAKE_A_VALUE = ("-W", "-X")
+_TAKE_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
+_ASSIGNMENT = re.compile(r"(?!PYTHONPATH=)\w+=")
+_START_RANKS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
+_LONGEST_NOTE = 1 << 16
 
 
 def variables(command: Sequence[str], callers: Mapping[str, str], settings: Settings, note: str) -> dict[str, str]:
-    """Those to add for a command whose first word is the path of its program. Its exception goes to the file `note`."""
-    added = {"_INSTRUMENT_FAILURE_FILE": note} if _is_python(command) else {}
+    """Those to add for a command. Its uncaught exception, or those of its ranks, go to the file `note`."""
+    words = _past_env(command)
+    added = {"_INSTRUMENT_FAILURE_FILE": note} if _is_python(words) else {}
+    if added and _START_RANKS & {os.path.basename(words[0]), *words[2:3]}:
+        added["_INSTRUMENT_LAUNCHER"] = "1"
     if settings.stacks != "thread" and not settings.faulthandler:
         if not added:
             return {}
@@ -37,31 +43,30 @@ def variables(command: Sequence[str], callers: Mapping[str, str], settings: Sett
     return added | {"PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, callers.get("PYTHONPATH"))))}
 
 
-def _is_python(command: Sequence[str]) -> bool:
+def _past_env(words: Sequence[str]) -> list[str]:
+    is_env = words and os.path.basename(words[0]) == "env"
+    return list(itertools.dropwhile(_ASSIGNMENT.match, words[1:]) if is_env else words)
+
+
+def _is_python(words: Sequence[str]) -> bool:
     """Also a script whose first line names Python, such as `pytest`."""
-    words = list(command)
-    if not _PYTHON.fullmatch(os.path.basename(words[0])):
+    import shutil
+
+    if words and not _PYTHON.fullmatch(os.path.basename(words[0])):
         first = b""
         with tolerated():
-            first = layout.read_file(words[0], 256).partition(b"\n")[0]
-        words = os.fsdecode(first[2:]).split() if first.startswith(b"#!") else []
-        words = words[1:] if words and os.path.basename(words[0]) == "env" else words
-        if not (words and _PYTHON.fullmatch(os.path.basename(words[0]))):
-            return False
+            first = layout.read_file(shutil.which(words[0]) or words[0], 256).partition(b"\n")[0]
+        words = _past_env(os.fsdecode(first[2:]).split()) if first.startswith(b"#!") else []
+    if not (words and _PYTHON.fullmatch(os.path.basename(words[0]))):
+        return False
     own = (word for before, word in itertools.pairwise(words) if before not in _TAKE_A_VALUE)
     return not any(map(_ISOLATING.match, itertools.takewhile(lambda word: word.startswith("-"), own)))
 
 
-def note_failure(path: str) -> None:
-    """In the script, as it exits."""
-    with guarded("noting the program's exception"), tolerated():
-        if failure := ending.uncaught():
-            layout.write_json(path, failure)
-
-
 def take_failure(path: str) -> dict[str, str] | None:
-    """In the wrapper: the `type`, `message` and `stacktrace` that the script noted."""
-    noted = layout.read_json(path)
-    with tolerated():
+    """The `type`, `message`, `stacktrace` and `rank` of the first exception noted. The others follow from it."""
+    with tolerated(), suppress(SyntaxError, ValueError):
+        first = layout.read_file(path, _LONGEST_NOTE).partition(b"\n")[0]
         os.unlink(path)
-    return {name: str(noted.get(name, "")) for name in ("type", "message", "stacktrace")} if noted else None
+        return dict(ast.literal_eval(first.decode()))
+    return None

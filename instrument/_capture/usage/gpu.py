@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from instrument._guard import pass_on_if_the_programs
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, rough_gpu_figures
 from instrument._real import os, time
@@ -37,6 +38,7 @@ def _nvml_is_installed() -> bool:
     except ImportError:
         return False
     except OSError as error:
+        pass_on_if_the_programs(error)
         # The loader names a library that it cannot find, in any language, and is silent about one that it can.
         return "libnvidia-ml" not in str(error)
     return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import signal
 import sys
 import time
@@ -81,9 +80,9 @@ class Job(Task):
         """The command's variables."""
         if self._span is None:
             return callers
-        recorder, found = self._span.recorder, [shutil.which(command[0]) or command[0], *command[1:]]
+        recorder = self._span.recorder
         self._note = heartbeat.exit_path(recorder.local_folder, recorder.writer.journal, None, None)
-        return callers | bind.environ() | injection.variables(found, callers, recorder.settings, self._note)
+        return callers | bind.environ() | injection.variables(command, callers, recorder.settings, self._note)
 
     def ended(self, ending: Ending) -> None:
         self._ending, span = ending, self._span
@@ -119,7 +118,8 @@ class Job(Task):
             span.recorder.learn(ending="killed" if kind.endswith("killed") else "failed")
             span.set_attribute("error.type", kind)
             if failure:
-                span.add_event("exception", {f"exception.{name}": text for name, text in failure.items()})
+                rank = {"instrument.rank": int(text)} if (text := failure.pop("rank")).isdecimal() else {}
+                span.add_event("exception", {f"exception.{name}": text for name, text in failure.items()} | rank)
                 how += f": {failure['type']}: {failure['message']}".removesuffix(": ")
             span.set_status(StatusCode.ERROR, how)
 

@@ -129,7 +129,8 @@ class Readers:
     def _try(self, found: Found, attempt: _Unread) -> None:
         pid, variables = found.state.pid, interpreter.environment(found.state.pid)
         hopeful, attempt.tries = False, attempt.tries + 1
-        if pid != found.member.pid and not _settings.allow_stacks(variables):
+        wanted = pid == found.member.pid or _settings.allow_stacks(variables)
+        if not wanted or interpreter.has_argument(pid, _IDLE_HELPER):
             return
         known = {"pid": pid, "parent": found.state.parent, "rank": ranks.rank(variables), **_relations(found)}
         reason, maps = None, b"" if attempt.runtime else interpreter.maps(pid)
@@ -153,7 +154,7 @@ class Readers:
             reason = _REFUSED
         attempt.runtime = runtime if hopeful else None
         self._unsettled |= attempt.tries < (_TRIES_UNDER_YAMA if hopeful else _TRIES)
-        if reason and attempt.tries == _TRIES and not interpreter.has_argument(pid, _IDLE_HELPER):
+        if reason and attempt.tries == _TRIES:
             attempt.entry, self._refused = Process(self._log, known | {"unread": reason}), self._refused + 1
             if self._refused > _RESTATED_REFUSALS:
                 attempt.entry.end()

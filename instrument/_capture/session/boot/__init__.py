@@ -1,0 +1,1 @@
+"""The folder that `instrument run` puts on a script's `PYTHONPATH`."""
