@@ -342,3 +342,30 @@ def test_a_limit_uses_no_cpu_while_its_task_waits(job):
             time.sleep(2)
     """
     assert named(job.record(code), "waits").usage.cpu_time < 0.2
+
+
+@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="it is not stopped without the GIL")
+def test_on_another_thread_it_is_raised_inside_a_generator_and_ends_a_coroutines_block(job):
+    code = """
+        sys.setswitchinterval(1e-4)
+        def numbers(raised):
+            try:
+                with monitored("numbers", max_time=0.002):
+                    while True:
+                        yield
+            except LimitExceeded:
+                raised.append(True)
+        async def brief(chance):
+            with contextlib.suppress(LimitExceeded), monitored("brief", max_time=0.001):
+                spin(chance.uniform(0.001, 0.0015))
+        async def work(raised, chance=random.Random(1)):
+            for _ in range(1000):
+                await brief(chance)
+            for _ in range(100):
+                for _ in numbers(raised):
+                    pass
+        on_a_thread(asyncio.run, work(raised := []))
+        assert len(raised) == 100
+    """
+    job.run(program(code))
+    assert {path: row["count"] for path, row in job.report().items()} == {"brief": 1000, "numbers": 100}

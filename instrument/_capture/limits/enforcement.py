@@ -175,7 +175,7 @@ class Enforcement:
 
     def _missed_by_exit(self) -> LimitExceeded | None:
         """The exception, also that of a task around this one, that may have kept `__exit__` from running."""
-        if self._watcher is None or self._anchor is not None:
+        if self._watcher is None or not self._is_running(sys._getframe()):
             return None
         return next((each.exception(None) for each in watcher.open_on(self.thread)[::-1] if each._sent), None)
 

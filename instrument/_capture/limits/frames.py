@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import inspect
 import itertools
@@ -18,6 +19,7 @@ HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 """Without it, the frames of another thread change as they are read."""
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ENTERING = ("__enter__", "__aenter__")
+_YIELDS, _LOOKS = ("YIELD_VALUE", "SEND"), ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "JUMP_BACKWARD")
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -75,7 +77,16 @@ def is_enforcing(frame: FrameType) -> bool:
 def raises_in_place(frame: FrameType, at: int) -> bool:
     """After any other instruction, a thread may reach a `yield` before it looks for an exception that was sent."""
     name = opcode.opname[frame.f_code.co_code[max(0, at)]]
-    return at < 0 or any(part in name for part in ("CALL", "JUMP", "RESUME"))
+    looks = at < 0 or any(part in name for part in ("CALL", "JUMP", "RESUME"))
+    # From Python 3.13 on, a thread that gets the GIL back there sees the exception only at its next look.
+    return looks and not (sys.version_info >= (3, 13) and suspends(frame) and _yields_first(frame, at))
+
+
+def _yields_first(frame: FrameType, at: int) -> bool:
+    code = list(dis.get_instructions(frame.f_code))
+    start = next((each.argval for each in code if each.offset == at and each.opname == "JUMP_BACKWARD"), at + 1)
+    following = (each.opname for each in code if each.offset >= start and each.opname in _YIELDS + _LOOKS)
+    return next(following, "") in _YIELDS
 
 
 def described(frame: FrameType | None) -> origin.Stack:
