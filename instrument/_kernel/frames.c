@@ -5,7 +5,7 @@
  *
  * The thread runs on while it is read, so a copy can mix two moments. Three things keep such stacks out:
  * a frame that has returned is told by its marker, each instruction must lie inside its code, and a call from one
- * line to one function is believed only once three walks in a row have shown it.
+ * line to one function is believed only once several walks in a row have shown it.
  */
 #define Py_BUILD_CORE_MODULE 1
 #define PY_SSIZE_T_CLEAN
@@ -31,6 +31,8 @@
 #define WINDOW (32 << 10)
 #define PAGE 4096
 #define TRIES 8
+/* Frames that are copied one by one tear more often, and in a steady loop each time alike. */
+#define CONFIRMING_WALKS (FRAMES_LIE_TOGETHER ? 2 : 4)
 #define CODE_SLOTS 8192
 #define CALL_SLOTS (1 << 15)
 /* A code object's names are read again until they have stayed the same this often, and now and then after that. */
@@ -39,6 +41,8 @@
 /* A function that has lasted this many samples has even its header read only now and then. */
 #define SETTLED_AFTER 32
 #define GLANCE_EVERY 8
+/* A module that has been out of sight for this many walks has most likely ended, so its names are read again. */
+#define MODULE_AWAY 32
 
 /* Copying */
 
@@ -394,6 +398,9 @@ refresh_codes(Process *process, Walk *walk, int all)
         }
         int repeated = codes[i]->name && codes[i]->walk == process->walk;
         int settled = codes[i]->is_function && !codes[i]->reused && codes[i]->sightings >= SETTLED_AFTER;
+        if (!codes[i]->is_function && process->walk - codes[i]->walk > MODULE_AWAY) {
+            codes[i]->sightings = 0;
+        }
         codes[i]->walk = process->walk;
         if (!repeated && settled && !all && codes[i]->sightings % GLANCE_EVERY) {
             codes[i]->sightings++;
@@ -450,12 +457,12 @@ believed_depth(int depth)
     return i;
 }
 
-/* How many of the outer frames of `first` two more walks show too. */
+/* How many of the outer frames of `first` further walks show too. */
 static int
 confirmed_depth(Process *process, Address thread, int running)
 {
     int agreed = first.depth;
-    for (int round = 0, failures = 0; round < 2 && agreed;) {
+    for (int round = 0, failures = 0; round < CONFIRMING_WALKS && agreed;) {
         if (!walk_thread(process, thread, running, &again)) {
             agreed = ++failures < TRIES ? agreed : 0;
             continue;

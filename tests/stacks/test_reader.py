@@ -185,15 +185,16 @@ def is_possible(stack, source):
 def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, attach):
     _, remote = attach(CHURN)
     source = (job.folder / "target.py").read_text().splitlines()
-    kept, leaves, impossible = 0, collections.Counter(), []
+    kept, leaves, impossible, last = 0, collections.Counter(), [], {}
     while kept < 10_000 or not {"a1", "b1", "survive", "ping", "generated", "f"} <= leaves.keys():
         for at, _ in remote.threads() or ():
-            if stack := remote.stack(at, True):
-                kept += 1
+            # A process that is waiting for a CPU gives one moment again and again.
+            if (stack := remote.stack(at, True)) and stack != last.get(at):
+                kept, last[at] = kept + 1, stack
                 leaves[re.sub(r"^([fg])\d+", r"\1", stack[-1][0])] += 1
                 impossible += [] if is_possible(stack, source) else [stack[-4:]]
-        if kept % 20 == 0:
-            time.sleep(0.0001)  # On a shared CPU it must get to run too.
+            else:
+                time.sleep(0.0001)
     assert len(impossible) < kept / 1000, impossible[:5]
 
 
@@ -276,26 +277,26 @@ TIMED = """
         return clock() - start
     def holds_the_gil():
         start = clock()
-        ctypes.PyDLL(None).usleep(500_000)
+        ctypes.PyDLL(None).usleep(999_000)
         return clock() - start
     def sleeps():
         start = clock()
-        time.sleep(0.7)
+        time.sleep(1.4)
         return clock() - start
     def in_a_thread():
         start = clock()
-        while clock() < start + 0.6:
+        while clock() < start + 1.2:
             pass
         spent["in_a_thread"] = clock() - start
     def in_a_generator():
         for _ in range(3):
             start = clock()
-            while clock() < start + 0.2:
+            while clock() < start + 0.4:
                 pass
             yield clock() - start
     async def in_a_coroutine():
         start = clock()
-        while clock() < start + 0.25:
+        while clock() < start + 0.5:
             pass
         return clock() - start
     async def both():
@@ -311,8 +312,8 @@ TIMED = """
     if __name__ == "__main__":
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.apply(warm_up)
-            spent["in_a_pool"] = sum(pool.map(in_a_pool, [0.4, 0.4]))
-        spent |= {"pure": pure(1.0), "holds_the_gil": holds_the_gil(), "sleeps": sleeps()}
+            spent["in_a_pool"] = sum(pool.map(in_a_pool, [0.8, 0.8]))
+        spent |= {"pure": pure(2.0), "holds_the_gil": holds_the_gil(), "sleeps": sleeps()}
         (thread := threading.Thread(target=in_a_thread)).start()
         thread.join()
         spent |= {"in_a_generator": sum(in_a_generator()), "in_a_coroutine": asyncio.run(both())}
