@@ -93,12 +93,6 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs}
 
 
-def newest_pid() -> bytes | None:
-    """Changes whenever the system starts a process or thread. None under gVisor, which always says 0."""
-    newest = (read("/proc/loadavg") or b"0").split()[-1]
-    return None if newest == b"0" else newest
-
-
 def has_mapped(*names: bytes) -> bool:
     """Whether this process has loaded a file with one of these in its path."""
     own = read("/proc/self/maps") or b""
@@ -132,6 +126,16 @@ class OpenFile:
     def __del__(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
+
+
+class NewestPid:
+    def __init__(self) -> None:
+        self._file = OpenFile("/proc/loadavg")
+
+    def read(self) -> bytes | None:
+        """Changes whenever the system starts a process or thread. None under gVisor, which always says 0."""
+        newest = (self._file.read() or b"0").split()[-1]
+        return None if newest == b"0" else newest
 
 
 class AnonymousMemory:

@@ -73,6 +73,7 @@ class Readers:
         self._unread: dict[tuple[int, int], _Unread] = {}
         self._searching = Allowance()
         self._searched_at = self._searched_fully_at = 0.0
+        self._pids = interpreter.NewestPid()
         self._newest_pid: bytes | None = None
         self._unsettled = True
         self._sampled_at = self._refused = 0
@@ -97,7 +98,7 @@ class Readers:
         if now < self._searched_at + _SEARCH_EVERY or not self._searching.is_open(_FOR_SEARCHING):
             return
         self._searched_at, cpu = now, time.thread_time()
-        newest, self._newest_pid = self._newest_pid, interpreter.newest_pid()
+        newest, self._newest_pid = self._newest_pid, self._pids.read()
         started = newest != self._newest_pid or newest is None
         if started or self._unsettled or now > self._searched_fully_at + _SEARCH_AT_LEAST_EVERY:
             # A pid is handed out before its process is listed, so look once more.
