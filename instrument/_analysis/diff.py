@@ -82,8 +82,10 @@ def _by_path(rows: list[dict[str, Any]]) -> dict[Path, dict[str, Any]]:
 def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[PathChange]:
     """From the `spans` of two reports. In the order of the second run's tree, with vanished paths in their place."""
     old, new = _by_path(before), _by_path(after)
-    order = {path: at for at, path in enumerate(dict.fromkeys([*new, *old]))}
-    paths = sorted(order, key=lambda path: [order.get(path[:depth], 0) for depth in range(1, len(path) + 1)])
+    order: dict[Path, tuple[int, ...]] = {}
+    for at, path in sorted(enumerate(dict.fromkeys([*new, *old])), key=lambda item: len(item[1])):
+        order[path] = (*order.get(path[:-1], (0,) * (len(path) - 1)), at)
+    paths = sorted(order, key=order.__getitem__)
     return [
         PathChange(
             path,

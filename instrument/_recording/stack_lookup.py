@@ -122,7 +122,8 @@ class StackLookup:
             picked = numbers[:: -(-len(numbers) // _MOST_READ) or 1]
             for part in (part for number in picked for part in self._parts(journal, number)):
                 scale = len(numbers) / len(picked)
-                for index, thread in enumerate(part.threads):
+                for index in range(len(part.threads)) if whole_job else part.numbers_of(ident_of(span)):
+                    thread = part.threads[index]
                     own = thread.ident == ident_of(span) and _is(thread.process, process)
                     if own or (whole_job and thread.process.wrapper == process.id):
                         for stack, wall, cpu, memory in part.between(index, span.start_time, span.end_time):
@@ -145,7 +146,7 @@ def ident_of(span: Span) -> int:
 
 
 def _in_event_loop(stack: places.Stack) -> bool:
-    return any(origin.library(frame[1]) in ("asyncio", "trio", "gevent") for frame in stack)
+    return any(origin.library(frame[1]) in ("asyncio", "trio", "gevent") for frame in reversed(stack))
 
 
 def _is(sampled: StackProcess, process: Process) -> bool:

@@ -101,6 +101,8 @@ class Part:
         self.threads: list[StackThread] = []
         self.rounds = array("q")
         """The times at which stacks were read."""
+        self._by_ident: dict[int, list[int]] = defaultdict(list)
+        self._lately: dict[int, Stack] = {}
         self._mains: dict[StackProcess, int] = {}
         self._open: dict[int, int] = {}
         """For each thread with a stack, the row that has yet to end."""
@@ -123,6 +125,7 @@ class Part:
         for process, ident, native, main in new.get("threads", ()):
             if main:
                 self._mains[self.processes[process]] = len(self.threads)
+            self._by_ident[int(ident)].append(len(self.threads))
             self.threads.append(StackThread(self.processes[process], int(ident), int(native), bool(main)))
         self._add_samples(now, new.get("samples", ()))
         at = now
@@ -204,6 +207,10 @@ class Part:
         lingers = row is not None or (main not in self._open and thread.until > self.threads[main].until - _EXIT_NS)
         return MAIN if thread.main else BACKGROUND if lingers and cpu < 0.02 * wall else OTHER, "", 0, 0
 
+    def numbers_of(self, ident: int) -> Sequence[int]:
+        """Of the threads with this id, in any process."""
+        return self._by_ident.get(ident, ())
+
     def between(self, number: int, start: int, end: int) -> Iterator[tuple[Stack, float, float, int]]:
         """One thread's stacks in that time, each with its wall time, CPU time and memory."""
         starts, ends, _, nodes, values = self._rows
@@ -217,8 +224,10 @@ class Part:
         first, last = (bisect.bisect_right(growth, edge, key=starts.__getitem__) for edge in (start, end))
         for row in growth[first:last]:
             found[nodes[row]][2] -= values[row] << 10
+        # The tasks around this one will ask for the same stacks.
+        self._lately = {node: self._lately.get(node) or self._stack(node) for node in found} or self._lately
         for node, (wall, cpu, memory) in found.items():
-            yield (*self._stack(node), role), wall / 1e9, cpu / 1e11, memory
+            yield (*self._lately[node], role), wall / 1e9, cpu / 1e11, memory
 
     def samples(self) -> Iterator[StackSample]:
         """This uses the part up."""

@@ -16,11 +16,13 @@ _MOST_STRAYS = 20
 
 
 def unbound(summary: Summary) -> Iterator[Advice]:
-    overlapped = [node for node in summary.root.walk() if node.usage and node.usage.overlapped]
-    overlapped = [node for node in overlapped if not node.engine_tasks]
-    strays = sorted((node for node in overlapped if _cpu(node) >= _LEAST_CPU), key=_cpu, reverse=True)
+    tasks = ((node, node.usage) for node in summary.root.walk() if not node.engine_tasks)
+    cpu = {node: usage.cpu_time or 0.0 for node, usage in tasks if usage and usage.overlapped}
+    strays = sorted((node for node in cpu if cpu[node] >= _LEAST_CPU), key=cpu.__getitem__, reverse=True)
     for stray in strays[:_MOST_STRAYS]:
-        if parents := [node for node in overlapped if _waited_for(node, stray)]:
+        if parents := [
+            node for node in cpu if _TIMES_THE_PARENTS * cpu[node] <= cpu[stray] and _waited_for(node, stray)
+        ]:
             parent = max(parents, key=lambda node: node.depth)
             name, above = short(stray.name), short(parent.name)
             yield Advice(
@@ -29,21 +31,15 @@ def unbound(summary: Summary) -> Iterator[Advice]:
                 f"instrument.bind({name if name.isidentifier() else 'function'}) to the pool or thread.",
                 f"A thread does not inherit the current span. So {above} shows only its own "
                 f"{units.duration(parent.usage.cpu_time if parent.usage else None)} of CPU, and the "
-                f"{units.duration(_cpu(stray))} of {name} stand beside it.",
+                f"{units.duration(cpu[stray])} of {name} stand beside it.",
             )
             return
 
 
-def _cpu(node: Node) -> float:
-    return (node.usage and node.usage.cpu_time) or 0.0
-
-
 def _waited_for(parent: Node, stray: Node) -> bool:
-    if parent.path[0] == stray.path[0] and stray.path[: parent.depth] == parent.path:
-        return False
-    if _cpu(stray) < _TIMES_THE_PARENTS * _cpu(parent) or parent.path[: stray.depth] == stray.path:
-        return False
     if not parent.first_start <= stray.first_start <= stray.last_end <= parent.last_end:
+        return False
+    if stray.path[: parent.depth] == parent.path or parent.path[: stray.depth] == stray.path:
         return False
     return any(_is_inside(call, outer) for call in stray.slowest for outer in parent.slowest)
 

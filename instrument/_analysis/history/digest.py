@@ -13,7 +13,7 @@ from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import Process, facts_of
 from instrument._recording import labels
 
-_MOST_PATHS, _MOST_FUNCTIONS = 500, 20
+_MOST_PATHS, _DEEPEST, _MOST_FUNCTIONS = 500, 40, 20
 _USAGE = ("cpu_time", "peak_memory", "memory_growth")
 
 
@@ -43,7 +43,8 @@ class Digest(NamedTuple):
 def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -> Digest:
     ending = verdict.of(summary)
     needed, nodes = need(summary, curves, ending), list(summary.root.walk())
-    longest = set(heapq.nlargest(most_paths or len(nodes), nodes, key=lambda node: node.total_time))
+    shallow = [node for node in nodes if node.depth <= _DEEPEST or most_paths is None]
+    longest = set(heapq.nlargest(most_paths or len(nodes), shallow, key=lambda node: node.total_time))
     rows = [_row(node) for node in nodes if node in longest]
     lost_work = any(death.path for death in ending.deaths)
     hottest: Any = functions.of(summary).run.functions[:_MOST_FUNCTIONS]
