@@ -19,6 +19,8 @@ from instrument._units import plural
 _REMEDY = "INSTRUMENT_STACKS=thread samples them from inside."
 _MANY_DROPPED = 100
 _LEAST_UNSEEN, _UNSEEN_SHARE = 0.15, 0.3
+# Under `instrument run`, less than a second may be only Python's own start and exit.
+_LEAST_ELSEWHERE = 1.0
 
 
 class Functions:
@@ -41,7 +43,8 @@ class Functions:
         self.is_wrapped = bool(commands)
         unseen = summary.duration - sum(each.wall for each in self.samples if each.place.role in (MAIN, WORKER))
         whole = summary.window == WHOLE_RUN and not summary.lost
-        self.unseen = unseen if whole and unseen > max(_LEAST_UNSEEN, _UNSEEN_SHARE * summary.duration) else 0.0
+        least = max(_LEAST_ELSEWHERE if commands else _LEAST_UNSEEN, _UNSEEN_SHARE * summary.duration)
+        self.unseen = unseen if whole and unseen > least else 0.0
         """The seconds of the run for which no process has a stack, at least, where they are a large part of it."""
 
     @functools.cached_property
