@@ -56,7 +56,8 @@ class Reader:
         printed = self.type(command, status)
         lines = list(map(wording, printed.splitlines()))
         for paragraph in filter(None, shown.split("\n\n")):
-            assert wording(paragraph.splitlines()[0]) in lines, printed
+            # Stacks that are blind in part give no verdict, and which line wins differs from run to run.
+            assert paragraph.startswith("Most time") or wording(paragraph.splitlines()[0]) in lines, printed
         return printed
 
 

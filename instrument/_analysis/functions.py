@@ -61,8 +61,12 @@ class Functions:
         return node not in self._catch_alls
 
     @functools.cached_property
+    def processes(self) -> list[StackProcess]:
+        return StackLookup(self._folder).processes()
+
+    @functools.cached_property
     def caveats(self) -> list[str]:
-        processes = StackLookup(self._folder).processes()
+        processes = self.processes
         notes = caveats_of(processes)
         if (dropped := sum(each.dropped for each in processes)) > max(_MANY_DROPPED, self.run.time):
             notes.append(f"{plural(dropped, 'stack')} changed while being read. Their time went to the one before.")

@@ -59,6 +59,8 @@ class StackProcess:
     """A thread of its own took the samples."""
     crashed: bool = False
     """Its stack is the one that `faulthandler` gave."""
+    looping: bool = False
+    """Its memory grew in a loop of several lines, between which samples cannot tell for sure."""
     dropped: int = 0
     held: list[tuple[Stack, int]] = field(default_factory=list)
     """The stacks that hold most of its memory, each with its bytes."""
@@ -175,6 +177,7 @@ class Part:
         for name in ("journal", "under", "wrapper", "unread"):
             setattr(process, name, _text(facts.get(name) or ""))
         process.inside, process.crashed = bool(facts.get("inside")), bool(facts.get("crashed"))
+        process.looping = bool(facts.get("looping"))
         process.held = [(self._stack(node), int(size) << 10) for node, size in facts.get("held", ())[:20] if node]
 
     def _stack(self, node: int) -> Stack:

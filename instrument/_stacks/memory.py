@@ -19,6 +19,10 @@ _MOST_LINES, _MOST_BLOCKS, _LISTED = 4096, 1024, 5
 _NOTABLE = 1 << 20
 # Of the samples around which memory did not grow, one in so many is counted for all.
 _COUNT_EVERY = 4
+# Growth that a thread made between two waits is held back this long, in case its line is seen at it next time.
+_HELD_BACK_NS = 1_000_000_000
+# No thread touches new memory faster.
+_BYTES_PER_NS = 20
 
 
 class _Sighting(NamedTuple):
@@ -50,6 +54,9 @@ class Growth:
         self._before: list[tuple[Thread, int, Stack]] = []
         self._growing, self._quiet = False, 0
         self._grower: _Sighting | None = None
+        self._unplaced: list[tuple[int, list[_Sighting]]] = []
+        self._last_charged: _Line | None = None
+        self._returns = 0
 
     def note(self, now: int, level: int | None, ran: Sequence[Thread]) -> None:
         """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
@@ -60,14 +67,17 @@ class Growth:
             suspects = [self._sighting(*each) for each in before + self._before if each[2]]
             for line in (each.line for each in suspects):
                 line.seen, line.grew, line.bursts = line.seen + 1, line.grew + 1, line.bursts + (not was_growing)
-            waiting = (self._sighting(thread, now, thread.stack) for thread in ran if thread.stack)
-            self._grow(change, self._likeliest(suspects, now) or list(waiting))
+            self._place(change, self._likeliest(suspects, now), now, ran)
         elif (quiet := self._quiet + 1) < _COUNT_EVERY:
             self._quiet = quiet
         else:
             self._quiet = 0
             for each in filter(lambda each: each[2], self._before):
                 self._sighting(*each).line.seen += 2 * _COUNT_EVERY
+        if self._unplaced and (change < 0 or now - self._unplaced[0][1][0].time > _HELD_BACK_NS):
+            for size, waiting in self._unplaced:
+                self._grow(size, [each._replace(time=now) for each in waiting])
+            self._unplaced = []
         if level is None:
             return
         self._level = level
@@ -76,6 +86,22 @@ class Growth:
             self._listed_at = level
             largest = sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[:_LISTED]
             self._process.hold([(line.stack, line.held) for line in largest if line.held >= _NOTABLE])
+
+    def _place(self, size: int, suspects: list[_Sighting], now: int, ran: Sequence[Thread]) -> None:
+        if suspects:
+            if self._unplaced:
+                size += sum(each for each, _ in self._unplaced)
+                self._grower, self._unplaced = suspects[-1], []
+            self._grow(size, suspects)
+            return
+        waiting = [self._sighting(thread, now, thread.stack) for thread in ran if thread.stack]
+        # Otherwise it was a library's native threads, for the line that waits for them.
+        if any(each.thread.effort * _BYTES_PER_NS > size for each in waiting):
+            self._unplaced.append((size, waiting))
+            if len(self._unplaced) > 2:
+                self._process.learn(looping=True)
+        else:
+            self._grow(size, waiting)
 
     def _sighting(self, thread: Thread, now: int, stack: Stack) -> _Sighting:
         frame = stack[-1] if (own := origin.own_frame(stack)) is None else stack[own]
@@ -99,6 +125,10 @@ class Growth:
         total = sum(weights)
         for (line, thread, time, stack), weight in zip(suspects, weights, strict=True):
             part = int(size * weight / total)
+            self._returns += line is not self._last_charged and line.most > _NOTABLE
+            self._last_charged = line
+            if self._returns > 2:
+                self._process.learn(looping=True)
             line.held, line.stack = line.held + part, stack
             if line.held > line.most:
                 thread.grew(time, stack, line.held - line.most)

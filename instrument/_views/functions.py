@@ -27,7 +27,7 @@ _LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
 _LEAST_OF_A_LIBRARY = 0.1
 _BAR = 10
 # Bytes a second. Slower growth comes in steps that mostly fall between two samples.
-_GRADUAL, _OR_NEAR = 300 << 20, " (or at a line in the same loop)"
+_GRADUAL, _OR_NEAR = 300 << 20, " (slow growth may belong to another line of the loop)"
 
 
 def location(file: str, line: int) -> str:
@@ -68,15 +68,18 @@ def most_time(summary: Summary) -> str:
     return f"Most time: {units.percent(line.self_time / found.run.time)} at {label_of(line)}"
 
 
-def growth(found: Profile) -> str:
+def growth(summary: Summary) -> str:
     """One sentence, or ""."""
-    lines = sorted(found.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
+    found = functions.of(summary)
+    lines = sorted(found.run.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
     least = max([_LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
     parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
     if not parts:
         return ""
     gradual = lines[0].memory_growth < _GRADUAL * lines[0].self_time and not lines[0].call.startswith("import")
-    return f"Memory grew by about {'; '.join(parts)}" + _OR_NEAR * gradual
+    return f"Memory grew by about {'; '.join(parts)}" + _OR_NEAR * (
+        gradual and any(each.looping for each in found.processes)
+    )
 
 
 def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
@@ -99,7 +102,7 @@ def show(summary: Summary, screen: Screen, *, full: bool = False, shown_above: L
     if not full and any(line.own for line in lines):
         # A few samples in the interpreter's start are nothing that the user can act on.
         lines = [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
-    sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(found)]
+    sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(summary)]
     if (held := _held(shown_above)) and sentences[-1].removesuffix(_OR_NEAR).endswith(held):
         del sentences[-1]
     if lines or any(sentences):
@@ -139,7 +142,8 @@ def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]
     if len(last.positions) > _MOST_THREADS:
         lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
     if held := _held(last):
-        lines.append(f"memory had grown by {held}" + _OR_NEAR * (0 < (rate or 0) < _GRADUAL))
+        gradual = last.positions[0].thread.process.looping and 0 < (rate or 0) < _GRADUAL
+        lines.append(f"memory had grown by {held}" + _OR_NEAR * gradual)
     return lines
 
 

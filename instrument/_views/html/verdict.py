@@ -172,7 +172,7 @@ def _time(summary: Summary, colors: Colors, index: Index) -> str:
             inside = f"<small>in {text(node.path[-2], 30)}</small>" if node.depth > 1 else ""
             name = f'<button data-path="{index.path(node)}">{colors.swatch(node)}{text(node.name, 60)}{inside}</button>'
             rows.append(_share(name, node.self_time, total, f"c{colors.of(node)}"))
-    sentences = filter(None, [*functions.inside_spans(summary), functions.growth(found.run)])
+    sentences = filter(None, [*functions.inside_spans(summary), functions.growth(summary)])
     remarks = "".join(f'<p class="remark">{text(sentence, 600)}</p>' for sentence in sentences)
     return section("time", "Where the time went", hint, f'<ol class="shares">{"".join(rows)}</ol>{remarks}')
 
