@@ -8,6 +8,7 @@ import mmap
 import sys
 from typing import Any
 
+from instrument._guard import signals_deferred
 from instrument._kernel.refusals import tolerated
 from instrument._real import open_file, os
 
@@ -64,7 +65,8 @@ def _map(descriptor: int, size: int) -> mmap.mmap:
     if sys.version_info >= (3, 13):
         return mmap.mmap(descriptor, size, trackfd=False)
     try:
-        import ctypes
+        with signals_deferred():
+            import ctypes
     except ImportError:
         return mmap.mmap(descriptor, size)
     # Before Python 3.13 the way around is to lay the file over an anonymous mapping.

@@ -7,7 +7,7 @@ from typing import Any
 
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
-from instrument._guard import suppress
+from instrument._guard import signals_deferred, suppress
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
 from instrument._kernel.refusals import tolerated
@@ -72,7 +72,8 @@ def _program() -> dict[str, Any]:
         facts["working_directory"] = os.getcwd()
     if sys.platform == "win32":
         return facts | {"user": variable("USERNAME")}
-    import pwd
+    with signals_deferred():
+        import pwd
 
     with suppress(KeyError):
         return facts | {"user": pwd.getpwuid(os.getuid()).pw_name}

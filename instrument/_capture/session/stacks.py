@@ -6,7 +6,7 @@ import atexit
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from instrument._guard import guarded
+from instrument._guard import guarded, signals_deferred
 from instrument._real import os
 from instrument._settings import variable
 
@@ -62,7 +62,8 @@ def _take_part(
     global _part
     hidden = False
     if settings.get("stacks") == "on" and settings["sampler"] != "off" and control is not None:
-        from instrument._control import ptrace
+        with signals_deferred():
+            from instrument._control import ptrace
 
         hidden = ptrace.is_restricted() and not ptrace.has_lender(control, [facts["pid"], *facts.get("ancestors", ())])
     same_run = _part is not None and _part.folder == folder

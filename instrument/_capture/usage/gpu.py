@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from instrument._guard import pass_on_if_the_programs
+from instrument._guard import pass_on_if_the_programs, signals_deferred
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, rough_gpu_figures
 from instrument._real import os, time
@@ -31,7 +31,8 @@ def _nvml_is_installed() -> bool:
     if sys.platform != "linux":
         return False
     try:
-        import ctypes
+        with signals_deferred():
+            import ctypes
 
         # This searches for the library as `pynvml` would, and does not load it.
         ctypes.CDLL("libnvidia-ml.so.1", mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
