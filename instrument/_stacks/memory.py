@@ -38,7 +38,7 @@ class _Line:
     grew: int = 0
     """How often memory grew just before or after it was seen running. `seen` counts both sides too."""
     bursts: int = 0
-    """How many of those growths came after a pause."""
+    """How many of those growths came after its thread had been elsewhere. A line that runs once has one."""
     held: int = 0
     most: int = 0
     stack: Stack = ()
@@ -52,7 +52,8 @@ class Growth:
         self._lines: dict[Frame, _Line] = {}
         self._blocks: list[tuple[_Line, int]] = []
         self._before: list[tuple[Thread, int, Stack]] = []
-        self._growing, self._quiet = False, 0
+        self._still_at: dict[Thread, _Line] = {}
+        self._quiet = 0
         self._grower: _Sighting | None = None
         self._unplaced: list[tuple[int, list[_Sighting]]] = []
         self._last_charged: _Line | None = None
@@ -62,11 +63,13 @@ class Growth:
         """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
         before, self._before = self._before, [(thread, now, thread.stack) for thread in ran if thread.share]
         change = 0 if level is None else level - (self._level or level)
-        was_growing, self._growing = self._growing, change > 0
         if change > 0:
             suspects = [self._sighting(*each) for each in before + self._before if each[2]]
-            for line in (each.line for each in suspects):
-                line.seen, line.grew, line.bursts = line.seen + 1, line.grew + 1, line.bursts + (not was_growing)
+            was_at, self._still_at = self._still_at, {}
+            for line, thread, _, _ in suspects:
+                line.seen, line.grew = line.seen + 1, line.grew + 1
+                line.bursts += self._still_at.get(thread, was_at.get(thread)) is not line
+                self._still_at[thread] = line
             self._place(change, self._likeliest(suspects, now), now, ran)
         elif (quiet := self._quiet + 1) < _COUNT_EVERY:
             self._quiet = quiet
@@ -74,24 +77,37 @@ class Growth:
             self._quiet = 0
             for each in filter(lambda each: each[2], self._before):
                 self._sighting(*each).line.seen += 2 * _COUNT_EVERY
+        for thread in ran if self._still_at else ():
+            if thread in self._still_at and not self._is_at(thread, now, self._still_at[thread]):
+                del self._still_at[thread]
         if self._unplaced and (change < 0 or now - self._unplaced[0][1][0].time > _HELD_BACK_NS):
             for size, waiting in self._unplaced:
                 self._grow(size, [each._replace(time=now) for each in waiting])
             self._unplaced = []
+            self._list_holders()
         if level is None:
             return
         self._level = level
         self._shrink(max(0, -change))
         if abs(level - self._listed_at) > max(_NOTABLE, level // 50):
             self._listed_at = level
-            largest = sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[:_LISTED]
-            self._process.hold([(line.stack, line.held) for line in largest if line.held >= _NOTABLE])
+            self._list_holders()
+
+    def _holders(self, count: int) -> list[_Line]:
+        return sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[:count]
+
+    def _list_holders(self) -> None:
+        listed = [(line.stack, line.held) for line in self._holders(_LISTED) if line.held >= _NOTABLE]
+        if listed != self._process.held:
+            self._process.hold(listed)
 
     def _place(self, size: int, suspects: list[_Sighting], now: int, ran: Sequence[Thread]) -> None:
         if suspects:
             if self._unplaced:
                 size += sum(each for each, _ in self._unplaced)
-                self._grower, self._unplaced = suspects[-1], []
+                if all(each.line is not suspects[-1].line for each in self._unplaced[-1][1]):
+                    self._grower = suspects[-1]
+                self._unplaced = []
             self._grow(size, suspects)
             return
         waiting = [self._sighting(thread, now, thread.stack) for thread in ran if thread.stack]
@@ -110,6 +126,9 @@ class Growth:
                 self._lines = dict(sorted(self._lines.items(), key=lambda item: item[1].most)[_MOST_LINES // 2 :])
             line = self._lines[frame] = _Line()
         return _Sighting(line, thread, now, stack)
+
+    def _is_at(self, thread: Thread, now: int, line: _Line) -> bool:
+        return bool(thread.stack) and self._sighting(thread, now, thread.stack).line is line
 
     def _likeliest(self, suspects: list[_Sighting], now: int) -> list[_Sighting]:
         """A brief allocation in a loop mostly falls between two samples. Its line is known from when it did not."""
@@ -137,8 +156,7 @@ class Growth:
                 part += self._blocks.pop()[1]
             self._blocks.append((line, part))
         if len(self._blocks) > _MOST_BLOCKS:
-            largest = sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[: _MOST_BLOCKS // 2]
-            self._blocks = [(line, line.held) for line in largest]
+            self._blocks = [(line, line.held) for line in self._holders(_MOST_BLOCKS // 2)]
 
     def _shrink(self, size: int) -> None:
         blocks = self._blocks

@@ -243,7 +243,7 @@ def test_off_reads_nothing_and_a_subprocess_may_opt_out(job):
 def test_another_python_is_named_as_unread_with_the_remedy(job):
     if os.path.samefile(other := "/usr/bin/python3", sys.executable):
         pytest.skip("the system's Python is this one")
-    code = UNEDITED.replace("f'[\"{name}\",'", "name") + "until_seen('unread')"
+    code = UNEDITED.replace("f'[\"{name}\",'", "name") + "until_seen('another Python')"
     printed = " ".join(job.cli("run", "--", other, "-c", code).stderr.split())
     assert "another Python" in printed and "INSTRUMENT_STACKS=thread" in printed
 
