@@ -21,7 +21,7 @@ from instrument._journal.retention import Retention
 from instrument._kernel import mapping, mounts
 from instrument._kernel.files import raise_unless_the_kernels
 from instrument._kernel.refusals import exists, is_gone, tolerated
-from instrument._real import os, time
+from instrument._real import open_file, os, time
 
 FIRST_SEGMENT = 16 << 10
 LARGEST_SEGMENT = 1 << 20
@@ -227,11 +227,14 @@ class Writer:
             layout.remake_run(self.folder)
         spans_before = self._owner.ended
         restated = self._owner.restate()
-        size = self._claim(max(FIRST_SEGMENT, 2 * len(restated) + needed + BLOCK))
-        self.wall_offset = self._anchor()
         number = self._number + 1
         path = self._path(number)
         try:
+            if old is not None and sys.platform != "win32":
+                # Making room can take a while. This file tells a fold that records are waiting.
+                open_file(path + ".tmp", "wb", buffering=0).close()
+            size = self._claim(max(FIRST_SEGMENT, 2 * len(restated) + needed + BLOCK))
+            self.wall_offset = self._anchor()
             segment = _publish(path, size, format.header(size, self.wall_offset, spans_before, self._end) + restated)
             self._inode = os.stat(path).st_ino
         except BaseException:

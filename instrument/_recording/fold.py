@@ -8,6 +8,7 @@ import time
 from instrument._journal import layout
 from instrument._journal.retention import Retention
 from instrument._kernel.locks import locked
+from instrument._kernel.refusals import tolerated
 from instrument._recording import clocks, samples
 from instrument._recording.run import Run
 from instrument._recording.scan import checkpoint, walk
@@ -22,6 +23,8 @@ _LARGEST = 4 << 20
 _MOST_PATHS, _MOST_MISSED = 10_000, 30_000
 # Seconds. Hosts may reach the folder through a spool, and their clocks differ a little.
 _LAG_ACROSS_HOSTS = 5.0
+# Seconds for which a fold waits for a new segment. Its writer may have been killed.
+_PATIENCE = 0.5
 
 
 def fold(folder: str, retention: Retention, lag: float = 0.0) -> bool:
@@ -70,12 +73,22 @@ def _walk(folder: str, shifts: clocks.Shifts, before: Checkpoint | None, until: 
     return walk.read(make, until)
 
 
+def _wait_for_new_segments(folder: str) -> None:
+    """A record that waits for one can be older than the lag. Its parent's time would be settled without it."""
+    for name in layout.names_in(folder):
+        if name.startswith(layout.PROGRAM) and name.endswith(".seg.tmp"):
+            with tolerated():  # It is gone once the segment is ready.
+                while abs(time.time() - os.path.getmtime(os.path.join(folder, name))) < _PATIENCE:
+                    time.sleep(0.002)
+
+
 def _fold(run: Run, retention: Retention, lag: float) -> bool:
     """False if it stopped early."""
     shifts, before, now = run.shifts, run.checkpoint(), time.time_ns()
     seen = {clocks.clock_of(journal.process) for journal in run.journals(layout.PROGRAM)}
     lag = max(lag, _LAG_ACROSS_HOSTS) if len(seen) > 1 else lag
     until = wanted = max(now - round(lag * 1e9), before.until if before else 0)
+    _wait_for_new_segments(run.folder)
     try:
         done = _walk(run.folder, shifts, before, until, may_stop=True)
     except _Enough as enough:

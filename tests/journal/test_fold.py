@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -221,6 +222,43 @@ def test_a_parent_that_was_folded_still_gets_its_later_children(tmp_path):
     layout.write_file(layout.segment_path(str(folder), segments.JOURNAL, 2), later)
     layout.remove(layout.segment_path(str(folder), segments.JOURNAL, 1))
     assert [node.path for node in summarize(Run(str(folder))).root.walk()] == [("submit",), ("submit", "task")]
+
+
+def test_a_writer_shows_its_next_segment_while_it_waits_for_room(job):
+    program = """
+        import fcntl, glob, threading
+        def free_the_folder():
+            wait_for(lambda: glob.glob(".instrument/*/*.000002.seg.tmp"))
+            print(len(glob.glob(".instrument/*/*.seg")))
+            os.close(folder)
+        with profile("train"):
+            fcntl.flock(folder := os.open(".instrument", os.O_RDONLY), fcntl.LOCK_EX)
+            os.truncate(".instrument/.tally", 1000)
+            threading.Thread(target=free_the_folder).start()
+            with profile("step", {"text": "x" * 20_000}):
+                pass
+        """
+    assert job.run(program, {"INSTRUMENT_SAMPLER": "off", "INSTRUMENT_MAX_SIZE": "1M"}).stdout == "1\n"
+
+
+def test_a_fold_waits_for_a_span_that_is_held_up_by_a_new_segment(tmp_path, monkeypatch):
+    monkeypatch.setattr(fold, "_PATIENCE", 60.0)
+    run = Written(tmp_path)
+    run.add_segment()
+    late = [segments.begin(500, "late", 1, 1), segments.end(500, 5000), segments.end(1, 5001)]
+    layout.write_file(run.path(2) + ".tmp", segments.segment(late, spans_before=100))
+    (writer := threading.Timer(0.3, shutil.move, (run.path(2) + ".tmp", run.path(2)))).start()
+    run.fold()
+    writer.join()
+    assert summarize(Run(run.folder)).root.children["train"].self_ns == 1
+
+
+def test_a_fold_does_not_wait_for_a_writer_that_died_before_its_new_segment(tmp_path):
+    run = Written(tmp_path)
+    run.add_segment()
+    layout.write_file(run.path(2) + ".tmp", b"")
+    run.fold()
+    assert checkpoint.load(run.folder) and run.totals() == (100, True, 0, [])
 
 
 def test_a_fold_takes_many_unknown_parents_in_turns_and_stops_at_too_many_names(tmp_path, monkeypatch):
