@@ -329,6 +329,8 @@
     const [dx, dy] = [now.x - gesture.x, now.y - gesture.y];
     if (gesture.kind === "tap" && Math.hypot(dx, dy) > 8) gesture.kind = Math.abs(dx) > Math.abs(dy) ? "zoom" : "scroll";
     if (gesture.kind !== "zoom") return;
+    // Or the browser begins a fling that moves nothing, and takes the next tap as the wish to stop it.
+    if (event.cancelable) event.preventDefault();
     const share = (gesture.x - plot.getBoundingClientRect().left - LEFT) / width;
     zoom(now.apart && gesture.apart ? gesture.apart / now.apart : 1, -dx / width, share, gesture.range);
   });
