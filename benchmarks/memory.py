@@ -1,6 +1,7 @@
 """Whether memory stays flat in the program, the sampler and the exporter: python benchmarks/memory.py [SPANS]
 
-Every span has a name of its own and is exported, one in a thousand is a task, and the size cap is reached early.
+Every span has a name of its own and is exported, at least one in a thousand is a task, and the size cap is reached
+early.
 """
 
 import os
@@ -13,6 +14,7 @@ import psutil
 from harness import Discard
 
 import instrument
+from instrument._export.metrics.tasks import MAX_NAMES
 
 MiB = 1 << 20
 STAGES = 10
@@ -31,10 +33,12 @@ def resident(folder):
 
 
 def measure(spans, folder):
+    # The exporter keeps metrics for each task name up to a bound, which a short run must reach in its first stage too.
+    task_every = max(1, min(1000, spans // STAGES // MAX_NAMES))
     with instrument.monitored("service"):
         for stage in range(STAGES):
             for number in range(stage * spans // STAGES, (stage + 1) * spans // STAGES):
-                with (instrument.profile if number % 1000 else instrument.monitored)(f"request {number}"):
+                with (instrument.profile if number % task_every else instrument.monitored)(f"request {number}"):
                     pass
             if not instrument.flush(600):
                 sys.exit("not everything was exported")
