@@ -14,7 +14,9 @@ _PATIENCE = 2.0
 
 
 class Spool:
-    def __init__(self, local: str, folder: str, max_size: int) -> None:
+    def __init__(self, local: str, folder: str, max_size: int, *, abandoned: bool = False) -> None:
+        """`abandoned` says that the run is over, and that a warning would reach the user of another."""
+        self._abandoned = abandoned
         self._local = local
         self._folder = folder
         self._retention = Retention(os.path.dirname(folder), max_size)
@@ -46,7 +48,8 @@ class Spool:
         return True
 
     def _start_again(self) -> None:
-        warn_once("disk", f"{self._folder} was deleted while recording; earlier spans are gone.")
+        if not self._abandoned:
+            warn_once("disk", f"{self._folder} was deleted while recording; earlier spans are gone.")
         self._copied.clear()
         layout.remake_run(self._folder)
 

@@ -38,6 +38,7 @@ def sweep(own: Control) -> None:
             if time.time() - os.stat(control.path).st_mtime > 60 and not (control.has_live_member() or control.wake()):
                 for member in control.members():
                     if member.local != member.folder:
-                        Spool(member.local, member.folder, member.settings["max_size"]).forget(member.journal)
+                        spool = Spool(member.local, member.folder, member.settings["max_size"], abandoned=True)
+                        spool.forget(member.journal)
                     control.forget(member)
                 control.remove()

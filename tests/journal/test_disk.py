@@ -10,8 +10,12 @@ from pathlib import Path
 import pytest
 
 import instrument
+from instrument import _guard
+from instrument._control.rendezvous import Control, Member
 from instrument._kernel import cgroup
+from instrument._sampler import election
 from tests.jobs import MiB, named
+from tests.journal import segments
 from tests.journal.mounts import on_disk
 from tests.missing import missing
 
@@ -237,6 +241,18 @@ def test_the_report_collects_what_a_killed_sampler_had_not_copied(job):
     prefix = [*on_disk(job, "fuse"), "sh", "-c", both, "sh"]
     rows = json.loads(job.run(STEPS + program, ON_DISK | {"TMPDIR": job.folder}, prefix=prefix).stdout)["spans"]
     assert [(row["path"], row["count"], row["killed"]) for row in rows] == [(["job"], 1, 1), (["job", "step"], 100, 0)]
+
+
+def test_a_run_that_clears_up_after_a_deleted_one_does_not_warn_of_it(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_guard, "_warned", set())
+    local = segments.write_run(tmp_path / "spool", [segments.begin(1, "job"), segments.end(1)])
+    folder, base = str(tmp_path / "runs" / "deleted"), str(tmp_path / "control")
+    (left := Control.of_run(base, folder)).make()
+    left.register(Member(os.getpid(), 1, segments.JOURNAL, folder, str(local), {"max_size": MiB}, {}))
+    os.utime(left.path, (0, 0))
+    election.sweep(Control.of_run(base, "next"))
+    assert [span.name for span in instrument.load(folder).spans] == ["job"]
+    assert not os.path.exists(left.path) and caplog.messages == []
 
 
 @pytest.mark.component
