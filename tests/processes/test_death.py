@@ -239,6 +239,17 @@ def test_ctrl_c_gives_the_same_output_and_status(job, by):
     assert {(span.ended, span.error_type) for span in job.load().spans} == {(True, "KeyboardInterrupt")}
 
 
+@pytest.mark.parametrize("work", ["pass", "step()", "(worker := Process(target=step)).start(); worker.join()"])
+def test_what_we_import_at_exit_does_not_change_the_status_of_ctrl_c(job, work):
+    program = f"""
+        import multiprocessing
+        Process, step = multiprocessing.get_context("fork").Process, profile("step")(lambda: 0)
+        {work}
+        raise KeyboardInterrupt
+        """
+    assert job.run(program, status=None).returncode == -signal.SIGINT
+
+
 def test_one_oom_kill_is_not_blamed_on_the_workers_that_the_pool_then_ends(job):
     program = job.script("""
         import multiprocessing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -41,6 +42,17 @@ def uncaught() -> dict[str, str] | None:
     from instrument._capture.session.boot import _instrument_uncaught
 
     return _instrument_uncaught.uncaught()
+
+
+def keep_interrupted() -> None:
+    """Have a program that Ctrl-C ended still die by SIGINT, which is how a shell knows to stop its script.
+
+    CPython notes whether the last source text that it ran raised `KeyboardInterrupt`. Importing a module with a
+    named tuple runs such text, and the status would then be 1.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and uncaught():
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt", {})
 
 
 def note_exit_for_workers() -> None:

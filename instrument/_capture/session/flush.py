@@ -56,6 +56,8 @@ def finish() -> None:
             for recorder in _live_recorders():
                 if not recorder.facts.get("exited"):
                     _finish_recorder(recorder, deadline)
+    with guarded("finishing the recording"):
+        ending.keep_interrupted()
 
 
 def copy_spool(recorder: Recorder) -> None:
