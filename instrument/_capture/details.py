@@ -48,6 +48,8 @@ class Details:
     renames = True
     """Whether an attribute `name` is shown in place of the name. That is Ray's rule, and so only `profile`'s."""
     start_time: int | None = None
+    end_time: int | None = None
+    """Of a span that was over before its outcome was known."""
     links: tuple[SpanContext, ...] = ()
     """For the delegate, whose sampler may ask for them as it starts."""
     sample: Callable[[int], tuple[bool, TraceState | None]] | None = None

@@ -250,6 +250,7 @@ def end(span: LiveSpan, end_time: int | None = None) -> None:
     if not is_open(span):
         return
     recorder, details = span.recorder, details_of(span)
+    end_time = details.end_time if end_time is None else end_time
     if not recorder.plain:
         recorder.wait_for_gpu()
     span._end(recorder, None if end_time is None else recorder.monotonic(end_time))

@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanContext, TraceFlags
 from instrument import _settings
 from instrument._capture import spans, stacking
 from instrument._capture.core import context, dynamo, nvtx, values
-from instrument._capture.core.hot import LiveSpan, profile
+from instrument._capture.core.hot import LiveSpan, profile, put
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
@@ -258,6 +258,15 @@ class Task:
             recorder.task_ended(self._mode)
             if self._mode == "per-task":
                 _wait_for_fork(recorder, slot, span, False)
+
+    def _stop(self) -> None:
+        """Be over now, for a caller that learns the outcome later and then calls `__exit__`."""
+        span, totals = self._span, self._totals
+        if totals is not None and totals.is_open and span._is_ours():
+            with guarded("measuring a task"):
+                self._close(span.recorder, span, totals)
+            spans.details_of(span).end_time = time.monotonic_ns() + span.recorder.writer.wall_offset
+            put(span.outer)
 
     def _conclude(self, attributes: dict[str, Any]) -> None:
         """Set attributes once, just before the end."""

@@ -55,8 +55,9 @@ class _Tasks:
             self._usage = task.usage
 
     def _before_shared_teardown(self) -> None:
-        if self._item is None:
-            self._close()
+        # pytest tells of an error in the test's own teardown only after this one.
+        if self._item is None and self._task is not None:
+            self._task._stop()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:

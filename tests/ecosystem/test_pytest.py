@@ -66,6 +66,17 @@ def test_each_test_is_a_task_and_the_hungriest_are_listed(job, workers):
     assert f"instrument report {run.name}" in output
 
 
+def test_the_last_test_fails_by_its_own_teardown_and_is_not_charged_for_a_shared_one(job):
+    suite = SUITE.replace('    yield b"x" * (120 * MiB)', '    yield\n    with monitored("unload"): hold(120)')
+    job.script(suite, "test_suite.py")
+    run_pytest(job, "--instrument", "-k", "first_to_need or teardown_fails", status=1)
+    recording = job.load()
+    last, unload = recording.task("test_suite.py::test_teardown_fails"), recording.task("unload")
+    assert (last.attributes["pytest.outcome"], last.error_type) == ("failed", "OSError")
+    assert last.end_time <= unload.start_time and unload.parent_id != last.span_id
+    assert last.usage.memory_growth < 20 << 20 and unload.usage.memory_growth > 110 << 20
+
+
 def test_diff_gates_a_test_that_grew(job):
     job.script(SUITE, "test_suite.py")
     for size in (60, 60, 300):
