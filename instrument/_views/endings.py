@@ -171,7 +171,7 @@ def _failure(failure: Failure, verdict: Verdict) -> Notice:
     elif handled := [each for each in verdict.failures if not each.fatal]:
         # An exit status explains nothing.
         lines.append(f"the last failure before it was {_in_a_line(max(handled, key=lambda each: each.time))}")
-    elif failure.path and failure.path[0] in _SHELLS:
+    elif failure.path and failure.path[0] in _SHELLS and failure.message.partition(":")[0] == "exit status 1":
         lines.append("for a Python script's exception, start it with `instrument run` and not through a shell")
     if failure.cause:
         lines.append(f"caused by {shorten(printable(failure.cause), 300)}")

@@ -63,7 +63,9 @@ def test_noting_an_exception_needs_no_instrument_and_runs_none_of_the_scripts_fi
         (job.folder / f"app/{name}.py").parent.mkdir(exist_ok=True)
         (job.folder / f"app/{name}.py").write_text("print('imported')")
     script = job.script("try: {}['price']\nexcept KeyError as e: raise ValueError('bad row') from e", "app/x.py", False)
-    assert job.command([*RUN, "--", "env", "A=1", sys._base_executable, script], status=1).stdout == ""
+    # Python 3.13 itself imports `traceback` to print the exception.
+    plain = job.command([sys._base_executable, script], status=1).stdout
+    assert job.command([*RUN, "--", "env", "A=1", sys._base_executable, script], status=1).stdout == plain
     assert opening(job).endswith("ValueError: bad row at app/x.py:2, in <module> caused by KeyError: 'price'")
 
 
