@@ -111,7 +111,8 @@ class Tree:
         self._forget_at = 0.0
         self._stats: dict[int, tuple[float, Stat]] = {}
         self._lists: dict[int, list[tuple[int, int]]] = {}
-        self._ours: dict[tuple[int, int], bool] = {}
+        self._ours: dict[tuple[int, int, bool], bool] = {}
+        """By pid, start and `forked`: until its `exec`, a process shows its parent's command line."""
         self._members: list[int] = []
         self._newest_pid = self._walked_at = b""
         self._shares: dict[int, _Share] = {}
@@ -198,7 +199,7 @@ class Tree:
         newest = newest_pid()
         if newest == self._newest_pid and newest != b"0":
             known = [state for pid in self._members if (state := self._stat(pid))]
-            if len(known) == len(self._members):
+            if len(known) == len(self._members) and all((s.pid, s.start, s.forked) in self._ours for s in known):
                 return known
         # One that is reaped in mid-walk is in neither its own figures nor its parent's: go again.
         for _ in range(3):
@@ -220,7 +221,7 @@ class Tree:
                 if state is None:
                     whole = False
                     self._lists.pop(parent.pid, None)
-                elif (key := (pid, state.start)) not in self._ours:
+                elif (key := (pid, state.start, state.forked)) not in self._ours:
                     self._ours[key] = known[key] if key in known else is_ours(pid)
                     if not self._ours[key]:
                         found.append(state)

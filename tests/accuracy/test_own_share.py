@@ -9,7 +9,7 @@ from textwrap import dedent
 
 import pytest
 
-from instrument._kernel import tree
+from instrument._kernel import process, tree
 from tests.accuracy.measuring import TOOLS, measure, mebibytes, moved, seconds
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named
@@ -88,10 +88,32 @@ def test_a_child_of_ours_is_known_even_in_the_middle_of_its_exec():
         # This returns once the child has left our memory, which is before it has a command line.
         pid = os.posix_spawnp("sleep", [tree.WITNESS, "60"], {})
         try:
+            while process.stat(pid).forked:  # Until then it may show our own command line.
+                os.sched_yield()
             assert tree.is_ours(pid)
         finally:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
+
+
+def test_a_child_of_ours_that_was_seen_before_its_exec_is_known_after_it(job):
+    program = """
+        from instrument._kernel import process, tree
+        go, may_go = os.pipe()
+        if not (child := os.fork()):
+            os.read(go, 1)
+            os.execvp("sleep", [tree.WITNESS, "60"])
+        family, root = tree.Tree(), process.stat(os.getpid())
+        try:
+            for _ in range(3):
+                assert [state.pid for state in family.descendants(root).alive] == [child]
+            os.write(may_go, b"!")
+            wait_for(lambda: tree.is_ours(child) and process.stat(child).status == "sleeping")
+            print(family.descendants(root).alive)
+        finally:
+            os.kill(child, signal.SIGKILL)
+        """
+    assert job.run(program).stdout == "()\n"
 
 
 def test_python_otlp_and_the_report_agree(job, receiver):
