@@ -95,7 +95,7 @@ def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
 
 def test_the_guide_to_deaths_finds_the_leak_and_the_hang(job):
     reader = Reader(job, "docs/guides/died.md")
-    assert re.search(r"memory had grown by about \d+ MiB at leak.py:[89]", reader.next(status=124))
+    assert re.search(r"memory had grown by about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
     hanging = job.spawn(["instrument", "run", "-q", "hang.py"], reader.env)
     try:
         wait_until(lambda: "consume (hang.py:5)" in reader.type(reader.steps[0][0], None), "the job to hang")
