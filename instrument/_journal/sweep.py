@@ -120,7 +120,7 @@ class Sweep:
         for over in overs:
             if self.used > high:
                 self._remove_runs(over, low, high)
-                self._remove_segments(over, low)
+                self._remove_segments(over, low, high)
 
     def _remove_runs(self, over: set[State], goal: int, cap: int) -> None:
         finished = [
@@ -150,7 +150,7 @@ class Sweep:
             summaries.keep(self._root, list(filter(None, kept)), cap)
             self.used += summaries.kept_size(self._root)
 
-    def _remove_segments(self, over: set[State], goal: int) -> None:
+    def _remove_segments(self, over: set[State], goal: int, enough: int) -> None:
         order = []
         for index, run in enumerate(self._runs):
             for name, journal in run.journals.items():
@@ -158,11 +158,14 @@ class Sweep:
                 for segment in journal.segments if journal.state in over else journal.segments[:-1]:
                     written = max(written, segment.written)  # Whatever the clock did, a journal goes in order.
                     needed = segment.number >= journal.folded, segment.number >= journal.sent
-                    order.append((*needed, written, index, name, segment.number))
+                    order.append((needed, written, index, name, segment.number))
         dropped: Counter[str] = Counter()
-        for *_, index, name, number in sorted(order):
-            if self.used <= goal:
+        taking = False, False
+        for needed, _, index, name, number in sorted(order):
+            # The room between the two marks only spares sweeps. That is not worth a greater kind of loss.
+            if self.used <= (goal if needed == taking else enough):
                 break
+            taking = needed
             run = self._runs[index]
             journal = run.journals[name]
             # It may have begun another segment between our look at the folder and its end.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import signal
 import threading
@@ -11,6 +12,7 @@ import pytest
 from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
+from instrument._journal.sweep import Sweep
 from instrument._kernel.interpreter import why_no_reader
 from instrument._recording import fold, samples
 from instrument._recording.run import Run
@@ -202,6 +204,20 @@ def test_what_goes_before_it_is_folded_is_missing_and_named(tmp_path):
         assert run.totals() == (200, False, 200, [])
         assert "before the sampler could fold them" in summarize(Run(run.folder)).lost[0]
         run.fold()
+
+
+@pytest.mark.parametrize(("excess", "whole"), [(1, True), (5, False)])
+def test_what_is_not_folded_goes_only_if_the_rest_does_not_make_room(tmp_path, excess, whole):
+    run = Written(tmp_path)
+    for number in range(8):
+        run.add_segment()
+        if number == 3:
+            run.fold()
+    sweep = Sweep(str(tmp_path), run.folder)
+    segment = layout.whole_blocks(os.path.getsize(run.path(1)))
+    sweep.free(high=sweep.used - excess * segment, low=sweep.used - 6 * segment)
+    assert layout.journals(run.folder)[segments.JOURNAL][0] == (4 if whole else 7)
+    assert run.totals() == ((800, True, 0, []) if whole else (600, False, 200, []))
 
 
 def test_a_damaged_checkpoint_is_named_and_the_detail_is_still_read(tmp_path):
