@@ -175,7 +175,9 @@ def _unseen(now: _Memory, before: _Memory | None) -> int:
     """What a process took and gave back between two readings. It shows only where its peak mark has moved."""
     if before is not None and before.mark == now.mark:
         return 0
-    above = now.mark - max(now.state.resident, before.state.resident if before else 0)
+    # The charge and the mark are read after `state`, and both have what it took meanwhile.
+    beside_mark = kibibytes(now.status, b"VmRSS:") or 0
+    above = now.mark - max(beside_mark, now.state.resident, before.state.resident if before else 0)
     return above if above > _SLACK else 0
 
 
