@@ -92,7 +92,9 @@ with monitored("job", interval=600 if sys.argv[1] == "spike" else None):
 def test_a_job_finishes_under_the_limit_advised_which_is_not_wasteful(job, guest, kind):
     wrapper = ["-m", "instrument", "run"] if kind == "tmpfs_files" else []
     command = [sys.executable, *wrapper, job.script(PROGRAM), kind]
-    peak = int(guest.command(job, [*guest.container(), *command]).stdout.split()[0])
+    # Samples are dear in the guest, so at the default interval the sampler's budget puts them many seconds apart.
+    env = {} if kind == "spike" else {"INSTRUMENT_INTERVAL": "10ms"}
+    peak = int(guest.command(job, [*guest.container(), *command], env).stdout.split()[0])
     advice = {each["kind"]: each for each in json.loads(job.cli("report", "--json").stdout)["advice"]}["request"]
     print(f"{kind}: the kernel counts {peak // MiB} MiB, we {advice['peak'] // MiB}; {advice['memory'] // MiB} advised")
     assert peak < advice["memory"] <= 1.6 * peak + 64 * MiB
@@ -102,5 +104,5 @@ def test_a_job_finishes_under_the_limit_advised_which_is_not_wasteful(job, guest
     assert (advice["mapped_files"] > 290 * MiB) == (kind == "mapped_file")
 
     shutil.rmtree(job.dir)
-    guest.command(job, [*guest.container(advice["memory"]), *command])
+    guest.command(job, [*guest.container(advice["memory"]), *command], env)
     assert "oom_kill 0" in (job.folder / "memory.events").read_text()
