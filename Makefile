@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # What `make test` installs beside the package, and passes to pytest.
-EXTRAS ?= grpc,html,prometheus,dask,ray,parsl
+EXTRAS ?= grpc,html,prometheus,dask
 GROUPS ?= test workloads lint
 TESTS ?= -n 3
 
@@ -22,7 +22,7 @@ test: $(VENV)/.tests
 test-gpu: $(VENV)/.package
 	$(BIN)/python -m tests.gpu.hardware -o gpu.json
 
-lint: $(VENV)/.tests
+lint: $(VENV)/.engines
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -49,6 +49,11 @@ $(VENV)/.tests: $(BUILT) | $(BIN)/uv
 	$(INSTALL) --reinstall-package instrument-sdk --editable ".[$(EXTRAS)]" $(addprefix --group ,$(GROUPS))
 	touch $@ $(VENV)/.package
 
-$(VENV)/.bench: $(VENV)/.tests
+# Their tests take minutes, so `make test` runs them only once these are there.
+$(VENV)/.engines: $(VENV)/.tests
+	$(INSTALL) --requirements pyproject.toml --extra ray --extra parsl --group engines
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.engines
 	$(INSTALL) --group bench
 	touch $@
