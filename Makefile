@@ -4,7 +4,7 @@ VENV ?= .venv
 # What `make test` installs beside the package, and passes to pytest.
 EXTRAS ?= grpc,html,prometheus,dask
 GROUPS ?= test workloads lint
-TESTS ?= -n 3
+TESTS ?= -n 4
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
