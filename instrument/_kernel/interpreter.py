@@ -78,8 +78,8 @@ def program(pid: int) -> str:
     return ""
 
 
-def has_argument(pid: int, text: bytes) -> bool:
-    return text in (read(f"/proc/{pid}/cmdline") or b"")
+def arguments(pid: int) -> bytes:
+    return read(f"/proc/{pid}/cmdline") or b""
 
 
 def open_memory(pid: int) -> int:

@@ -276,6 +276,17 @@ def test_a_library_call_is_not_blamed_for_the_rest_of_its_line(in_library, named
     assert Line(("pack", "job.py", 3, 1), True, self_time=1.0, calls=calls).call == named
 
 
+def test_a_command_that_is_slow_to_start_does_not_die_with_the_wrappers_stack(job):
+    code = """
+        import runpy
+        sys.addaudithook(lambda event, arguments: event == "os.exec" and "sh" in arguments[1] and time.sleep(3))
+        sys.argv[1:] = "run", "-q", "--", "sh", "-c", "kill -9 $$"
+        runpy.run_module("instrument", run_name="__main__")
+    """
+    job.run(code, status=-9)
+    assert report(job)["deaths"][0]["stack"] == []
+
+
 def test_a_shell_jobs_time_outside_python_is_named_and_an_earlier_step_is_not_its_end(job):
     script = unedited(job, "def prepare(): until_seen(), spin(0.5)\nprepare()")
     shell = f"{sys.executable} {script}; sleep 6; kill -9 $$"

@@ -118,6 +118,9 @@ class Readers:
                     self._readers.pop(key).end()
                 continue
             intervals.append(found.member.settings["stack_interval"])
+            if key not in self._readers and found.is_still_the_wrapper():
+                self._unsettled = True
+                continue
             if key not in self._readers:
                 program, before = interpreter.program(pid), unread.get(key)
                 self._unread[key] = attempt = before if before and before.program == program else _Unread(program)
@@ -131,7 +134,7 @@ class Readers:
         pid, variables = found.state.pid, interpreter.environment(found.state.pid)
         hopeful, attempt.tries = False, attempt.tries + 1
         wanted = pid == found.member.pid or _settings.allow_stacks(variables)
-        if not wanted or interpreter.has_argument(pid, _IDLE_HELPER):
+        if not wanted or _IDLE_HELPER in interpreter.arguments(pid):
             return
         known = {"pid": pid, "parent": found.state.parent, "rank": ranks.rank(variables), **_relations(found)}
         reason, maps = None, b"" if attempt.runtime else interpreter.maps(pid)

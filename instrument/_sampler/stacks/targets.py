@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from instrument._capture.session import facts
 from instrument._control.rendezvous import Control, Member
+from instrument._kernel import interpreter
 from instrument._kernel.process import Stat
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.tree import Tree
@@ -30,6 +31,12 @@ class Found(NamedTuple):
     """The process itself, or the nearest member above it."""
     wrapper: Member | None
     """The `instrument run` above it."""
+
+    def is_still_the_wrapper(self) -> bool:
+        """Until its `exec`, the command has the stack of `instrument run`. An adopted orphan has other arguments."""
+        if self.wrapper is None or self.wrapper.pid != self.state.parent or not self.state.forked:
+            return False
+        return interpreter.arguments(self.state.pid) == interpreter.arguments(self.wrapper.pid)
 
 
 class _Known(NamedTuple):
