@@ -231,7 +231,10 @@ def test_coroutines_on_one_loop_each_get_their_own(job):
         """,
     )
     expected = {"a": (0.2, 500), "idle": (0, 0), "outer": (0.15, 35), "block inside": (0.1, 35), "no await": (0.05, 0)}
-    expected |= {"parent": (0.15, 15), "left": (0.1, 5), "right": (0.05, 10), "computes": (0.3, 0)}
+    # A parent also pays for its children's edges.
+    assert used["parent"].cpu_time == pytest.approx(0.15, abs=0.01)
+    assert (moved(used["parent"]), used["parent"].overlapped) == ((15, 15), True)
+    expected |= {"left": (0.1, 5), "right": (0.05, 10), "computes": (0.3, 0)}
     for name, (cpu, size) in expected.items():
         assert (used[name].cpu_time, moved(used[name]), used[name].overlapped) == (seconds(cpu), (size, size), True), (
             name

@@ -48,8 +48,11 @@ def test_a_service_keeps_its_newest_spans_and_shows_how_many_went(job):
     recording = job.load()
     kept = [span.attributes["n"] for span in recording.spans if span.name == "request"]
     assert kept == list(range(recording.dropped, 60_000)) and recording.task("service").ended
-    assert json.loads(job.cli("report", "--json").stdout)["run"]["dropped"] == recording.dropped > 0
-    assert f"partial: {recording.dropped:,} spans dropped" in job.cli("report").stdout
+    run, text = json.loads(job.cli("report", "--json").stdout)["run"], " ".join(job.cli("report").stdout.split())
+    assert run["dropped"] == recording.dropped > 0
+    # Whether the program outruns the folding depends on the machine.
+    count = f"{recording.dropped:,}"
+    assert (f"partial: {count} spans dropped" if run["uncounted"] else f"removed {count} earlier ones") in text
 
 
 def test_it_holds_with_many_processes_at_once_and_recycled_workers(job):
