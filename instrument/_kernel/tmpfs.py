@@ -21,6 +21,8 @@ _NOTICED = 2 << 20
 _BUSY, _BUSY_EVERY = 32 << 20, 1.0
 # After a search, wait this many times as long as it took.
 _REST, _LONGEST_REST = 100, 5.0
+# A rest ends early for a likely new peak. Each must be higher by a step, which keeps such searches few.
+_LEAST_STEP, _STEP = 16 << 20, 0.1
 _MOST_FILES = 100_000
 _SEGMENTS = -1
 """In place of a device, for System V segments."""
@@ -43,10 +45,11 @@ class MadeFiles:
         self._cgroup = memory_cgroup
         self._files: dict[_Inode, _File] = {}
         self._segments: set[int] = set()
+        self._in_folders: dict[str, int] = {}
         self._credit = 0
         self._on_host = self._mapped = 0
         self._searched_at = self._rest_until = 0.0
-        self._shared = self._unattributed = 0
+        self._shared = self._unattributed = self._doubtful = self._highest = 0
 
     def read(self, trees: Sequence[Collection[int]], mapped: int, produced: int) -> tuple[int, int]:
         """The job's shared memory with its files, and the size of the files that may or may not be its own.
@@ -55,22 +58,38 @@ class MadeFiles:
         since the last call.
         """
         self._credit += produced
-        if HAS_PROC and (now := time.monotonic()) >= self._rest_until:
-            on_host = kibibytes(read("/proc/meminfo"), b"Shmem:") or 0
+        now, early = time.monotonic(), HAS_PROC and self._expect_new_peak()
+        if early or (HAS_PROC and now >= self._rest_until):
+            on_host = _on_host()
             moved = max(abs(on_host - self._on_host), abs(mapped - self._mapped)) >= _NOTICED
-            busy = self._credit >= _BUSY or any(file.doubtful for file in self._files.values())
-            if moved or (busy and now > self._searched_at + _BUSY_EVERY):
+            busy = self._credit >= _BUSY or self._doubtful > 0
+            if early or moved or (busy and now > self._searched_at + _BUSY_EVERY):
                 cpu = time.thread_time()
                 self._search(trees, mapped, on_host)
                 self._on_host, self._mapped, self._searched_at = on_host, mapped, now
+                self._highest = max(self._highest, self._shared)
                 self._rest_until = now + min(_LONGEST_REST, _REST * (time.thread_time() - cpu))
         # Several trees may all have mapped the same pages, which only a search can tell.
         return max(mapped if len(trees) == 1 or not HAS_PROC else 0, self._shared), self._unattributed
 
+    def _expect_new_peak(self) -> bool:
+        """By how far tmpfs has grown while the job wrote. A peak can be over before the rest is."""
+        needed = self._highest + max(_LEAST_STEP, int(self._highest * _STEP)) - self._shared
+        if self._credit < needed or self._grown() + self._doubtful < needed:
+            return False
+        self._highest = self._shared + needed
+        return True
+
+    def _grown(self) -> int:
+        """Since the last search. In the host's total, what other containers free can hide it."""
+        in_folders = sum(_used(point) - used for point, used in self._in_folders.items())
+        return max(in_folders, _on_host() - self._on_host)
+
     def _search(self, trees: Sequence[Collection[int]], mapped: int, on_host: int) -> None:
         pids = [pid for tree in trees for pid in tree]
         points = {mount.point for mount in mounts.table() if mounts.is_in_memory(mount) and "ro" not in mount.options}
-        folders = [point for point in points if _used(point) >= _NOTICED]
+        self._in_folders = {point: _used(point) for point in points}
+        folders = [point for point, used in self._in_folders.items() if used >= _NOTICED]
         held = dict(self._open_files(pids, folders))
         held.update(self._system_v(pids))
         sizes = {inode: size for folder in folders for inode, size in self._listed(folder)} | held
@@ -78,6 +97,7 @@ class MadeFiles:
         self._attribute(sizes, set(held).union(*lengths))
 
         ours = sum(file.ours for file in self._files.values())
+        self._doubtful = sum(file.doubtful for file in self._files.values())
         counted_twice = sum(
             min(length, self._files[inode].ours)
             for of_tree in lengths
@@ -167,6 +187,10 @@ class MadeFiles:
         in_group = field(text, b"total_shmem ") or field(text, b"shmem ")
         # The kernel brings this figure up to date in batches.
         return None if in_group is None or field(text, b"total_swap ") else in_group + in_group // 16 + _NOTICED
+
+
+def _on_host() -> int:
+    return kibibytes(read("/proc/meminfo"), b"Shmem:") or 0
 
 
 def _user() -> int:

@@ -84,6 +84,22 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
     assert not any(at["rough"] for at in seen.values())
 
 
+def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
+    """They make a search dear, so the sampler rests for seconds after each."""
+    seen = looks(
+        job,
+        """
+        for number in range(40_000):
+            open(f"/dev/shm/empty{number}", "w").close()
+        write("/dev/shm/first", 10)
+        look("searched", lambda sample: sample.shared_memory > 2 * MiB)
+        write("/dev/shm/second", 200)
+        look("peak")
+        """,
+    )
+    assert 185 < seen["peak"]["shared_memory"] < 216
+
+
 def test_files_that_others_made_are_not_the_jobs(job):
     stranger = "(until [ -e go ]; do sleep 0.05; done; head -c 60M /dev/zero >/dev/shm/beside; touch done) >&- 2>&- &"
     before = "head -c 50M /dev/zero >/dev/shm/before; touch -d 2001-01-01 /dev/shm/before; sleep 1.1"
