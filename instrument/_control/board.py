@@ -15,7 +15,7 @@ from zlib import crc32
 from instrument._journal import format
 from instrument._kernel import mapping
 from instrument._kernel.calls import *  # noqa: F403
-from instrument._real import os
+from instrument._real import os, time
 
 # ruff: noqa: F405
 # Single bytes
@@ -34,7 +34,9 @@ HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on t
 HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
 _OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in the order of `Io`
 _SWITCHES = 96  # two integers: its voluntary and involuntary context switches at the latest edge of a task
-_SPAWNED, _SPAWNERS = 128, 112  # by thread id, the CPU seconds seen in the subprocesses that it started
+# A hash table of words, each a thread's id below the CPU that was seen in the subprocesses that it started.
+_SPAWNED, _SPAWNERS, _PROBES = 128, 112, 8
+_THREAD_IDS, _SPAWNED_UNIT = 1 << 22, 1e-4
 _NUMBER = struct.Struct("<d")
 
 _SLOT = 1024
@@ -105,6 +107,10 @@ class Seen(NamedTuple):
         )
 
 
+def _spawner_at(number: int) -> int:
+    return (_SPAWNED >> 3) + number % _SPAWNERS
+
+
 class Board:
     def __init__(self, path: str, *, create: bool) -> None:
         self._path = path
@@ -114,6 +120,8 @@ class Board:
         self._slots = 0
         self._ids = b""
         self._requests: list[Request] = []
+        self._spawners: dict[int, float] = {}
+        """When the sampler last wrote each word of `_SPAWNED`."""
 
     def _map(self, area: mmap.mmap) -> None:
         self._area, self._words = area, memoryview(area).cast("Q")
@@ -140,10 +148,20 @@ class Board:
         return self._words[_SWITCHES >> 3], self._words[(_SWITCHES >> 3) + 1]
 
     def spawned(self, thread: int) -> float:
-        return self.number(_SPAWNED + thread % _SPAWNERS * 8)
+        """A running total in seconds. It starts again from 0 if the thread has lost its place to busier ones."""
+        for probe in range(_PROBES):
+            word = self._words[_spawner_at(thread + probe)]
+            if not word or (word - thread) % _THREAD_IDS == 0:
+                return word // _THREAD_IDS * _SPAWNED_UNIT
+        return 0.0
 
     def add_spawned(self, thread: int, seconds: float) -> None:
-        self.set_number(_SPAWNED + thread % _SPAWNERS * 8, self.spawned(thread) + seconds)
+        places = [_spawner_at(thread + probe) for probe in range(_PROBES)]
+        free = [at for at in places if not self._words[at] or (self._words[at] - thread) % _THREAD_IDS == 0]
+        at = free[0] if free else min([(self._spawners.get(at, 0.0), at) for at in places])[1]
+        self._spawners[at] = time.monotonic()
+        units = round((self.spawned(thread) + max(0.0, seconds)) / _SPAWNED_UNIT)
+        set_word(self._words, at, units * _THREAD_IDS + thread % _THREAD_IDS)
 
     # The program's side. Its callers hold the lock of the `EdgeReader`.
 

@@ -73,6 +73,27 @@ def test_a_task_in_a_crowd_of_threads_gets_its_own_cpu_io_subprocess_and_peak(jo
     assert used["all"].cpu_time == pytest.approx(truth.all + truth.child, abs=0.04)
 
 
+def test_a_subprocess_is_not_shared_with_idle_threads_however_many_there_are(job):
+    """More than the sampler has places for, to note which thread's subprocesses ran."""
+    used, truth = measure(
+        job,
+        """
+        wait_for_sampler()
+        barrier = threading.Barrier(251)
+        def idle(name):
+            with task(name):
+                barrier.wait(), barrier.wait()
+        def busy():
+            barrier.wait()
+            with task("child", interval="20ms"):
+                truth["child"] = run_burner(1)
+            barrier.wait()
+        together(busy, *(lambda n=n: idle(f"idle {n}") for n in range(250)))
+        """,
+    )
+    assert used["child"].cpu_time == pytest.approx(truth.child, abs=0.1)
+
+
 def test_only_tasks_beside_another_are_overlapped_however_deep_they_lie(job):
     used, _ = measure(
         job,

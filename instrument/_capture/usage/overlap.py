@@ -234,7 +234,7 @@ class Overlap:
         if self._board is not None and (spawned := self._board.spawned(thread.native_id)) != thread.spawned:
             # Between its steps a coroutine's subprocess runs on, and is seen during the steps of others.
             if thread.stack and not (thread.stack[-1].stepped and thread.children):
-                thread.stack[-1].claim += spawned - thread.spawned
+                thread.stack[-1].claim += spawned - thread.spawned if spawned > thread.spawned else spawned
             thread.spawned = spawned
 
     def _split(self, edge: Edge, thread: TaskThread) -> None:
