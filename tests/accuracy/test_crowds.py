@@ -51,6 +51,9 @@ def test_a_task_in_a_crowd_of_threads_gets_its_own_cpu_io_subprocess_and_peak(jo
                 barrier.wait(), barrier.wait()
         def busy():
             barrier.wait()
+            # What it cost to start the threads is shared out by a guess, at the next edge that reads everything.
+            with task("settle"):
+                time.sleep(0.05)
             with task("own"):
                 start = time.thread_time()
                 burn(0.001), move(MiB, 2 * MiB)

@@ -1,6 +1,7 @@
 """The run that died is the one that people most need to see."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named, tree
-from tests.processes.system import Terminal, as_pid_1, memory_limit
+from tests.processes.system import Terminal, as_pid_1, memory_limit, oom_kills
 
 RUN = [sys.executable, "-m", "instrument", "run"]
 DYING = """
@@ -264,15 +265,24 @@ def test_one_oom_kill_is_not_blamed_on_the_workers_that_the_pool_then_ends(job):
                         return len(recording.tasks) == 3 and mine[0].usage.peak_memory > 60 * MiB
                     wait_for(lambda: sampled(instrument.load()))
                     hold(1024)
-                time.sleep(60)
+                wait_for(lambda: os.getppid() != parent)
+                os._exit(1)
 
+        parent = os.getpid()
         with profile("job"), ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
             for future in [pool.submit(work, name) for name in ("one", "two", "hog")]:
                 future.exception()
     """)
-    with memory_limit(256 * MiB) as limited:
-        job.command([*limited, sys.executable, program])
-        job.wait_until_quiet()
+    # On a busy machine the kernel now and then kills again before its first victim has given its memory back.
+    for _ in range(3):
+        shutil.rmtree(job.dir, ignore_errors=True)
+        with memory_limit(256 * MiB) as limited:
+            done = job.command([*limited, sys.executable, program], status=None)
+            job.wait_until_quiet()
+            kills = oom_kills(limited[-1])
+        if kills == 1:
+            break
+    assert (kills, done.returncode) == (1, 0), done.stderr
     found = {task.name: task.error_type for task in job.load().tasks}
     assert found == {"one": "killed", "two": "killed", "hog": "oom_killed"}
 
