@@ -20,6 +20,7 @@ COMPILED = [
     "instrument._kernel.own",
     "instrument.integrations.dask._try",
 ]
+OPTIMIZE = [] if "-O0" in os.environ.get("CFLAGS", "").split() else ["-O2"]
 STACK_READER = Extension(
     "instrument._kernel.frames",
     ["instrument/_kernel/frames.c"],
@@ -47,7 +48,7 @@ def extensions():
             name,
             [name.replace(".", "/") + ".py"],
             include_dirs=["instrument/_capture/core", "instrument/_kernel", "instrument/_recording/scan"],
-            extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-g0"],
+            extra_compile_args=[] if sys.platform == "win32" else [*OPTIMIZE, "-g0"],
         )
         # The rest call Linux itself, or use the C types of those that do.
         for name in (COMPILED if sys.platform == "linux" else COMPILED[:3])
