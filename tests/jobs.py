@@ -123,7 +123,9 @@ class Job:
         return instrument.load(self.dir)
 
     def runs(self):
-        return sorted(path.parent for path in self.dir.glob("*/run.json"))
+        """Oldest first. Within a second, their names are in no order."""
+        files = sorted(self.dir.glob("*/run.json"), key=lambda path: (path.stat().st_mtime_ns, path))
+        return [path.parent for path in files]
 
     def our_processes(self, module=""):
         """The samplers (`_sampler`) and exporters (`_export`) that this job's programs started."""

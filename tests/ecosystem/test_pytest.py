@@ -81,7 +81,7 @@ def test_diff_gates_a_test_that_grew(job):
     job.script(SUITE, "test_suite.py")
     for size in (60, 60, 300):
         run_pytest(job, "--instrument", "-k", "hungry", env={"SIZE": size})
-    same, again, grown = sorted(job.runs(), key=lambda run: (run / "run.json").stat().st_mtime_ns)
+    same, again, grown = job.runs()
     gate = ("--metric", "memory", "--fail-over", "20%")
     job.cli("diff", same, again, *gate)
     assert "test_hungry" in job.cli("diff", again, grown, *gate, status=1).stdout
