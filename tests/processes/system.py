@@ -56,11 +56,6 @@ def memory_limit(size):
             group.rmdir()
 
 
-def oom_kills(group):
-    counts = group / "memory.events" if (group / "memory.events").exists() else group / "memory.oom_control"
-    return int(dict(line.split() for line in counts.read_text().splitlines())["oom_kill"])
-
-
 class Terminal:
     """Runs a command in the foreground of a real terminal."""
 

@@ -8,9 +8,10 @@ import sys
 import psutil
 import pytest
 
+from instrument._kernel import cgroup
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named, tree
-from tests.processes.system import Terminal, as_pid_1, memory_limit, oom_kills
+from tests.processes.system import Terminal, as_pid_1, memory_limit
 
 RUN = [sys.executable, "-m", "instrument", "run"]
 DYING = """
@@ -279,7 +280,7 @@ def test_one_oom_kill_is_not_blamed_on_the_workers_that_the_pool_then_ends(job):
         with memory_limit(256 * MiB) as limited:
             done = job.command([*limited, sys.executable, program], status=None)
             job.wait_until_quiet()
-            kills = oom_kills(limited[-1])
+            kills = cgroup.oom_kills(str(limited[-1]))
         if kills == 1:
             break
     assert (kills, done.returncode) == (1, 0), done.stderr
