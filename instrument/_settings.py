@@ -37,20 +37,55 @@ class Settings(NamedTuple):
 
 
 _QUANTITY = r"\+?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµμ]*)"
-_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {
+    unit: seconds
+    for units, seconds in (
+        (("us", "µs", "μs"), 1e-6),
+        (("ms", "msec"), 1e-3),
+        (("", "s", "sec", "secs", "second", "seconds"), 1),
+        (("m", "min", "mins", "minute", "minutes"), 60),
+        (("h", "hr", "hrs", "hour", "hours"), 3600),
+        (("d", "day", "days"), 86400),
+    )
+    for unit in units
+}
+# Slurm's ways to write a time limit, each with the seconds that its fields stand for.
+_CLOCK_FORMS = {
+    r"(\d+):([0-5]\d)": (60, 1),
+    r"(\d+):([0-5]\d):([0-5]\d)": (3600, 60, 1),
+    r"(\d+)-(\d\d?)": (86400, 3600),
+    r"(\d+)-(\d\d?):([0-5]\d)": (86400, 3600, 60),
+    r"(\d+)-(\d\d?):([0-5]\d):([0-5]\d)": (86400, 3600, 60, 1),
+}
+_A_DURATION = "a duration such as 100ms, 2s, 1h30m or 02:00:00"
 # A bare K, M or G is binary, as in Slurm and Docker. KB, MB and GB are decimal.
 _BYTES: dict[str, float] = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_ON = ("1", "true", "t", "yes", "y", "on", "enable", "enabled")
+_OFF = ("0", "false", "f", "no", "n", "off", "disable", "disabled", "none")
+_BOOLEANS = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 _MIN_SIZE = 64 << 10
 _MAX_NAME, _MAX_TAGS = 200, 2000
 
 
+def _unquoted(text: str) -> str:
+    """Without the spaces and quotes around it. Docker's `--env-file` and Windows's `set` keep the quotes."""
+    text = text.strip()
+    quote, inside = text[:1], text[1:-1]
+    if len(text) >= 2 and quote in "\"'" and text.endswith(quote) and quote not in inside:
+        return inside.strip()
+    return text
+
+
+def _word(value: object) -> str:
+    return _unquoted(str(value)).lower()
+
+
 def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
-    match = re.fullmatch(_QUANTITY, str(value).strip().lower())
+    match = re.fullmatch(_QUANTITY, _word(value))
     if match and match[2] in units and math.isfinite(number := float(match[1]) * units[match[2]]):
         return number
     raise ValueError(f"expected {expected}")
@@ -58,7 +93,7 @@ def _quantity(value: object, units: Mapping[str, float], expected: str) -> float
 
 def parse_bool(value: object) -> bool:
     try:
-        return _BOOLEANS[str(value).strip().lower()]
+        return _BOOLEANS[_word(value)]
     except KeyError:
         raise ValueError("expected 1/0, true/false, yes/no or on/off") from None
 
@@ -66,7 +101,16 @@ def parse_bool(value: object) -> bool:
 def parse_duration(value: object) -> float:
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
-    return _quantity(value, _SECONDS, "a duration such as 0.1, 100ms or 2s")
+    text = _word(value)
+    for form, units in _CLOCK_FORMS.items():
+        if match := re.fullmatch(form, text):
+            fields = (_quantity(field, _SECONDS, _A_DURATION) for field in match.groups())
+            return sum(field * unit for field, unit in zip(fields, units, strict=True))
+    # A unit followed by a digit ends one part of "1h30m". The "e" of "1e3" is no unit.
+    parts = re.split(r"(?<=[a-z])(?<![\d.]e)\s*(?=\d)", text)
+    if len(parts) > 1 and not text[-1].isalpha():
+        raise ValueError(f"expected {_A_DURATION}, with a unit after each number")
+    return sum(_quantity(part, _SECONDS, _A_DURATION) for part in parts)
 
 
 def parse_interval(value: object) -> float:
@@ -88,13 +132,15 @@ def _parse_max_size(value: object) -> int:
 def parse_sampler(value: object) -> SamplerMode:
     modes: tuple[SamplerMode, ...] = ("shared", "per-task", "off")
     for mode in modes:
-        if mode == str(value).strip().lower().replace("_", "-"):
+        if mode == _word(value).replace("_", "-"):
             return mode
+    if _word(value) in _OFF:
+        return "off"
     raise ValueError("expected shared, per-task or off")
 
 
 def _parse_stacks(value: object) -> StacksMode:
-    if (text := str(value).strip().lower()) == "thread":
+    if (text := _word(value)) == "thread":
         return "thread"
     if text not in _BOOLEANS:
         raise ValueError("expected on, off or thread")
@@ -103,8 +149,9 @@ def _parse_stacks(value: object) -> StacksMode:
 
 def allow_stacks(variables: Mapping[str, str]) -> bool:
     """Whether a process that started with these may be read from outside."""
-    stacks, enabled = (variables.get(f"INSTRUMENT_{name}", "").lower() for name in ("STACKS", "ENABLED"))
-    return stacks != "thread" and _BOOLEANS.get(stacks, True) and _BOOLEANS.get(enabled, True)
+    stacks, enabled = (_word(variables.get(f"INSTRUMENT_{name}", "")) for name in ("STACKS", "ENABLED"))
+    sdk_is_off = _word(variables.get("OTEL_SDK_DISABLED", "")) in _ON
+    return stacks not in ("thread", *_OFF) and enabled not in _OFF and not sdk_is_off
 
 
 def _parse_dir(value: object) -> str:
@@ -174,8 +221,12 @@ _current: Settings | None = None
 
 
 def variable(name: str) -> str:
-    """An environment variable without the spaces around it. Empty means unset."""
-    return os.environ.get(name, "").strip()
+    """An environment variable without the spaces and quotes around it. Empty means unset."""
+    return _unquoted(os.environ.get(name, ""))
+
+
+def sdk_disabled() -> bool:
+    return variable("OTEL_SDK_DISABLED").lower() in _ON
 
 
 def parse(name: str, value: object) -> Any:
@@ -197,7 +248,7 @@ def _from_environment() -> dict[str, Any]:
                 found[name] = parser(text)
             except ValueError as error:
                 warn_once(key, f"ignoring {key}={text!r}: {error}")
-    if _BOOLEANS.get(variable("OTEL_SDK_DISABLED").lower()):
+    if sdk_disabled():
         found["enabled"] = False
     return found
 

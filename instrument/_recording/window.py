@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,10 +25,10 @@ class Moment(NamedTuple):
 def parse_moment(text: str) -> Moment:
     """A duration back from the run's end, or an ISO time, which is local unless it says otherwise."""
     text = text.strip()
-    try:
-        return Moment(round(_settings.parse_duration(text.removesuffix(" ago")) * 1e9), True)
-    except (ValueError, OverflowError):
-        pass
+    # Here "14:30" and "2025-03" look like times, so they are not taken for durations in Slurm's form.
+    if not re.match(r"\d+[:-]", text):
+        with contextlib.suppress(ValueError, OverflowError):
+            return Moment(round(_settings.parse_duration(text.removesuffix(" ago")) * 1e9), True)
     try:
         moment = datetime.datetime.fromisoformat(text.upper().replace("Z", "+00:00"))
         return Moment(round(moment.timestamp() * 1e6) * 1000, False)

@@ -12,7 +12,7 @@ from instrument._errors import InstrumentError
 from instrument._export.metrics.data import Counters, ResourceData
 from instrument._export.metrics.points import Point
 from instrument._export.otlp import resource
-from instrument._settings import variable
+from instrument._settings import sdk_disabled
 
 Source = Callable[[], Iterable[Point]]
 Publisher = Callable[[int, list[Point]], None]
@@ -29,7 +29,7 @@ class Stream:
     """The readings of one publisher, as they are handed to a destination."""
 
     def __init__(self, cumulative: bool = False) -> None:
-        if variable("OTEL_SDK_DISABLED").lower() == "true":
+        if sdk_disabled():
             raise InstrumentError("OTEL_SDK_DISABLED is set, so nothing would be published. Unset it.")
         self._cumulative = cumulative
         self._counters = Counters(0, {})
