@@ -15,7 +15,7 @@ from instrument import _settings
 from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
-from instrument._cli.run import caller, limits, service, supervisor
+from instrument._cli.run import caller, limits, python, service, supervisor
 from instrument._cli.run.task import Ending, Job
 from instrument._control.limits import Limits, parse_max_memory
 from instrument._errors import InstrumentError
@@ -73,13 +73,13 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
     if not rest or rest in (["-m"], ["--"]):
         parser.error("name a script, -m and a module, or -- and a command")
     if rest[0] == "-m":
-        args.name, args.command = rest[1], [sys.executable, *rest]
+        args.name, args.command = rest[1], [python.for_scripts(), *rest]
     elif rest[0] != "--" and (rest[0].endswith((".py", ".pyz")) or not shutil.which(rest[0])):
         if not os.path.exists(rest[0]):
             raise InstrumentError(f"there is no script or command {rest[0]!r}. Check its name and path")
         if _is_for_another_interpreter(rest[0]):
             raise InstrumentError(f"{rest[0]!r} is not Python. Name its interpreter, as in: instrument run -- sh FILE")
-        args.name, args.command = os.path.basename(os.path.abspath(rest[0])), [sys.executable, *rest]
+        args.name, args.command = os.path.basename(os.path.abspath(rest[0])), [python.for_scripts(), *rest]
     else:
         args.command = rest[1:] if rest[0] == "--" else rest
         args.name = _name_of(args.command)
