@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from instrument._limit_exceeded import LimitExceeded
 from instrument._real import os
+from instrument._secrets import mask
 
 WRAPPER_FILE = "<instrument wrapper>"
 """The file name in the code of a decorator's wrapper, which has the globals of the function that it wraps."""
@@ -32,9 +33,9 @@ def warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         if _relay is None:
-            logging.getLogger("instrument").warning("instrument: %s", message)
+            logging.getLogger("instrument").warning("instrument: %s", mask(message))
         else:
-            _relay(topic, message)
+            _relay(mask(topic), mask(message))
 
 
 def is_our_frame(frame: FrameType) -> bool:

@@ -261,6 +261,12 @@ def current() -> Settings:
     return _current
 
 
+def is_enabled() -> bool:
+    """As `current().enabled`, but the program may still change the environment before the settings' first use."""
+    settings = _current or Settings(**_from_environment() | configured)
+    return settings.enabled
+
+
 def update(changes: Mapping[str, object]) -> None:
     """Apply all of `changes` or none. `None` hands a setting back to the environment."""
     global _current

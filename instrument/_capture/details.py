@@ -132,7 +132,8 @@ class Details:
         if span.flags & TRACED and code is self._status and (self._has_description or not text):
             return
         self._status, self._has_description = code, bool(text)
-        text = values.text(values.describe(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
+        # The API's `use_span` and most instrumentations put an exception's text here, so it is masked.
+        text = values.text(stacktrace.message_of(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
         self.kept[format.STATUS] = span._note(format.STATUS, text, b"", code.value)
         if self.delegate is not None:
             self.delegate.set_status(Status(code, text or None))
@@ -145,7 +146,7 @@ class Details:
         timestamp: int | None,
         escaped: bool,
     ) -> None:
-        message = values.describe(error)
+        message = stacktrace.message_of(error)
         described = _described(error, message, stacktrace.whole(error, message, span.recorder))
         if span.flags & TRACED:
             described["exception.escaped"] = str(escaped)
@@ -158,7 +159,7 @@ class Details:
             return
         if _only_stops(error) or (isinstance(error, SystemExit) and error.code in (None, 0)):
             return
-        message = values.describe(error)
+        message = stacktrace.message_of(error)
         described = _described(error, message, stacktrace.leaving(error, message, span.recorder, span.id, parent))
         span.set_attribute("error.type", described["exception.type"])
         self.set_status(span, StatusCode.ERROR, f"{type(error).__name__}: {message}")

@@ -16,6 +16,9 @@ from instrument._capture.session.current import current_recorder
 from instrument._guard import guarded
 from instrument._journal import attributes as codec
 from instrument._journal import format
+from instrument._secrets import mask
+
+_CAPTURED = ("exception.message", "exception.stacktrace")
 
 
 class Processor(SpanProcessor):
@@ -76,7 +79,7 @@ def _end(span: LiveSpan, source: ReadableSpan) -> None:
         known = span.data
         span.set_attributes({k: v for k, v in values.without_none(source.attributes).items() if known.get(k) != v})
         for event in source.events:
-            span.add_event(event.name, event.attributes, event.timestamp)
+            span.add_event(event.name, _masked(event.attributes), event.timestamp)
         for link in source.links:
             span.add_link(link.context, link.attributes)
         if source.name != span.label:
@@ -85,3 +88,9 @@ def _end(span: LiveSpan, source: ReadableSpan) -> None:
     finally:
         span.recorder.delegated.discard(span.id)
         span.end(source.end_time)
+
+
+def _masked(attributes: Any) -> dict[str, Any]:
+    """An event's attributes, without the secrets in the text that the SDK took from an exception."""
+    items = (attributes or {}).items()
+    return {key: mask(value) if key in _CAPTURED and isinstance(value, str) else value for key, value in items}

@@ -89,3 +89,38 @@ def test_capture_leaves_the_programs_own_recording_whole(job):
         assert [span.name for span in captured.spans] == ["captured"]
     """)
     assert tree(recording) == {"job": {"after": {}}}
+
+
+@pytest.mark.parametrize(
+    ("env", "setup"),
+    [
+        ({"INSTRUMENT_ENABLED": "0"}, ""),
+        ({"OTEL_SDK_DISABLED": "true"}, ""),
+        ({}, "instrument.configure(enabled=False)"),
+    ],
+)
+def test_while_off_a_fork_patches_nothing(job, env, setup):
+    job.run(
+        f"""
+        import multiprocessing.popen_fork, multiprocessing.process
+        {setup}
+        owners = multiprocessing.process.BaseProcess, multiprocessing.popen_fork.Popen
+        before = [(owner.terminate, owner.kill) for owner in owners]
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply(abs, (-1,)) == 1
+        assert [(owner.terminate, owner.kill) for owner in owners] == before
+        """,
+        env,
+    )
+    assert not job.dir.exists()
+
+
+def test_a_fork_does_not_fix_the_settings_before_their_first_use(job):
+    job.run("""
+        if not os.fork():
+            os._exit(0)
+        os.wait()
+        os.environ["INSTRUMENT_ENABLED"] = "0"
+        with profile("late"): pass
+    """)
+    assert not job.dir.exists()

@@ -16,6 +16,7 @@ from instrument._capture.core.hot import BaseRecorder
 from instrument._guard import is_our_frame, pass_on_if_the_programs
 from instrument._journal import format
 from instrument._real import open_file
+from instrument._secrets import mask
 
 _HEADING = "Traceback (most recent call last):\n"
 _CAUSE = "\nThe above exception was the direct cause of the following exception:\n\n"
@@ -25,6 +26,9 @@ _WHOLE_SPANS = 16
 _TAIL = 2048  # characters
 _MOST_EXCEPTIONS = 32
 _REPEATS = 3
+_LONGEST_LINE = 1004  # characters of source, with its indent
+# Only the start of a long message is stored, and the end of its trace. With twice that, no secret is cut in two.
+_KEPT_OF_EACH_END = 2 * format.MAX_VALUE
 
 _frames: dict[tuple[str, int, str], str] = {}
 _sources: dict[str, list[str]] = {}
@@ -46,6 +50,14 @@ _passages: dict[int, _Passage] = {}
 def type_name(error: BaseException) -> str:
     kind = type(error)
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def message_of(error: object) -> str:
+    """The text of an exception or of one of its notes, with secrets masked."""
+    text = values.describe(error)
+    if len(text) > 2 * _KEPT_OF_EACH_END:
+        text = f"{text[:_KEPT_OF_EACH_END]}\n{text[-_KEPT_OF_EACH_END:]}"
+    return mask(text)
 
 
 def whole(error: BaseException, message: str, recorder: BaseRecorder) -> str:
@@ -96,7 +108,7 @@ def _chain(error: BaseException, message: str | None, recorder: BaseRecorder, se
 
 def _one(error: BaseException, message: str | None, recorder: BaseRecorder, seen: set[int]) -> str:
     stack = _stack(_visible(error.__traceback__), None, recorder)
-    text = (stack and _HEADING + stack) + _last_lines(error, values.describe(error) if message is None else message)
+    text = (stack and _HEADING + stack) + _last_lines(error, message_of(error) if message is None else message)
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple) and any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
         for number, member in enumerate(members, 1):
@@ -111,7 +123,7 @@ def _last_lines(error: BaseException, message: str) -> str:
     name = type_name(error).removeprefix("__main__.")
     text = f"{name}: {message}\n" if message else f"{name}\n"
     if isinstance(notes := getattr(error, "__notes__", None), list | tuple):
-        text += "".join(f"{values.describe(note)}\n" for note in notes)
+        text += "".join(f"{message_of(note)}\n" for note in notes)
     return text
 
 
@@ -148,10 +160,13 @@ def _repeated(count: int) -> str:
 def _describe_frame(place: tuple[str, int, str], recorder: BaseRecorder) -> str:
     file, line, function = place
     lines = _source(file, recorder)
-    source = lines[line - 1].strip()[:1000] if line and 0 < line <= len(lines) else ""
+    source = lines[line - 1].strip() if line and 0 < line <= len(lines) else ""
     if len(_frames) >= 4096:
         _frames.clear()
-    text = _frames[place] = f'  File "{file}", line {line}, in {function}\n' + (source and f"    {source}\n")
+    text = f'  File "{file}", line {line}, in {function}\n'
+    if source:
+        text = mask(f"{text}    {source}")[: len(text) + _LONGEST_LINE] + "\n"
+    _frames[place] = text
     return text
 
 

@@ -13,6 +13,7 @@ from instrument._capture.session import root_process
 from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._real import os, time
+from instrument._secrets import mask
 
 # The second is how daemon processes are stopped at exit.
 _STOPPERS = {"multiprocessing.process": "BaseProcess", "multiprocessing.popen_fork": "Popen"}
@@ -41,7 +42,8 @@ def uncaught() -> dict[str, str] | None:
         return None
     from instrument._capture.session.boot import _instrument_uncaught
 
-    return _instrument_uncaught.uncaught()
+    failure = _instrument_uncaught.uncaught()
+    return failure and {name: mask(text) for name, text in failure.items()}
 
 
 def keep_interrupted() -> None:
@@ -58,7 +60,7 @@ def keep_interrupted() -> None:
 def note_exit_for_workers() -> None:
     """Where only its workers recorded, the run still ends as this process did."""
     had_workers = session.root_process is not None or not sys.modules.keys().isdisjoint(_SPAWNERS)
-    if session.recorders or not (had_workers and root_process.may_have_workers()):
+    if session.recorders or not (had_workers and root_process.may_have_workers() and _settings.current().enabled):
         return
     _write_exit()
     # If multiprocessing has yet to wait for its workers, they may have yet to begin the run.
@@ -96,7 +98,9 @@ def note_stops() -> bool:
 
 
 def before_fork() -> None:
-    if not session.off and note_stops() and session.recorders and not session.recorders[-1].facts.get("notes_stops"):
+    if not _settings.is_enabled():
+        return
+    if note_stops() and session.recorders and not session.recorders[-1].facts.get("notes_stops"):
         session.recorders[-1].learn(notes_stops=True)
 
 

@@ -8,6 +8,7 @@ from instrument._capture.session import root_process
 from instrument._guard import warn_once
 from instrument._journal import layout
 from instrument._real import os
+from instrument._secrets import mask
 from instrument._settings import Settings, variable
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _MOST_JUDGED = 16
 
 def record(recorder: Recorder, settings: Settings) -> None:
     """Record the name and tags of `settings`, unless those settings are for another run."""
-    labels = {"run_name": settings.name, "tags": settings.tags}
+    labels = {"run_name": settings.name and mask(settings.name), "tags": settings.tags}
     new = {key: value for key, value in labels.items() if value and value != recorder.facts.get(key)}
     if new and (settings.dir, settings.run_id) == (recorder.settings.dir, recorder.settings.run_id):
         recorder.learn(**new)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from instrument._guard import guarded, signals_deferred
 from instrument._real import os
-from instrument._settings import variable
+from instrument._settings import is_enabled, variable
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
@@ -47,6 +47,8 @@ def begin(recorder: Recorder) -> None:
 def join_from_above() -> None:
     """For a process that may never open a span: it takes part in the run of the nearest process above it."""
     with guarded("preparing for stacks"):
+        if not is_enabled():
+            return
         from instrument._capture.session import run_folder
         from instrument._control import rendezvous
 
