@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from instrument._journal import layout, reader
+from instrument._journal import layout
+from instrument._journal.segments import NewerFormat
 from instrument._recording import labels, status
 from instrument._recording.journal import Journal, journals
 
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
 def describe(folder: str) -> Entry:
     try:
         programs = [journal.skim() for journal in journals(folder, layout.PROGRAM)]
-    except reader.NewerFormat:
+    except NewerFormat:
         programs = []
     if not programs:
         return Entry(os.path.basename(folder), None, {}, "unreadable", None, None, 0)

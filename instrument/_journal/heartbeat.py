@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from instrument._journal import format, layout
+from instrument._journal.segments import Segment
 from instrument._kernel.refusals import tolerated
 from instrument._real import os
 
@@ -75,13 +76,12 @@ class Index:
         self._samplers = list(samplers)
         for name, numbers in samplers.items():
             for number in numbers[-2:]:  # The last may have only just begun.
-                with tolerated():
-                    self._scan(name, layout.read_file(layout.segment_path(folder, name, number), format.MAX_RECORD))
+                segment = Segment(folder, name, number)
+                if header := segment.header_if_readable():
+                    with tolerated():
+                        self._scan(name, segment.contents(), header.anchor)
 
-    def _scan(self, sampler: str, data: bytes) -> None:
-        if len(data) < format.RECORDS_AT or crc32(data[: format.LOST_AT]) != format.WHOLE:
-            return
-        anchor = format.HEADER.unpack_from(data)[3]
+    def _scan(self, sampler: str, data: bytes, anchor: int) -> None:
         for match in _RECORD_START.finditer(data, format.RECORDS_AT):
             if size := format.whole_size(data, at := match.start()):
                 kind, _, _, time, subject = format.HEAD.unpack_from(data, at)

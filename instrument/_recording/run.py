@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from instrument._journal import format, layout, reader
 from instrument._journal.model import Mark, Process, Reading, Sample, Span
+from instrument._journal.segments import NewerFormat, Segment
 from instrument._recording import clocks, samples, unended
 from instrument._recording.journal import Journal, journals
 from instrument._recording.scan import checkpoint, walk
@@ -35,13 +36,13 @@ class Run:
 
     def _refuse_newer(self, segments: dict[str, list[int]]) -> None:
         version = layout.version_of(self.folder) or 0
-        paths = (layout.segment_path(self.folder, name, n) for name, numbers in segments.items() for n in numbers)
+        files = (Segment(self.folder, name, n) for name, numbers in segments.items() for n in numbers)
         # One newer version among ours, in a header that is not whole, is more likely damage.
-        claims = itertools.takewhile(lambda claim: claim > format.VERSION, map(reader.claimed_version, paths))
+        claims = itertools.takewhile(lambda claim: claim > format.VERSION, map(Segment.claimed_version, files))
         if (newer := list(claims)) and len(newer) == sum(map(len, segments.values())):
             version = max(version, *newer)
         if version > format.VERSION:
-            raise reader.NewerFormat(self.folder, version)
+            raise NewerFormat(self.folder, version)
 
     @property
     def problems(self) -> list[str]:

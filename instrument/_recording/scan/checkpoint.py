@@ -344,7 +344,7 @@ def _restore_source(cursor: Cursor, values: dict[str, Any]) -> None:
     _check((wall_offset is None or type(wall_offset) is int) and numbers[1] <= format.MAX_SEGMENT)
     source.resume(list(map(whole, numbers)), wall_offset, list(map(bool, flags)))
     source.restate(dict(values["facts"]), _split(bytes.fromhex(values["others"])))
-    source.problems = list(map(text, values["problems"]))
+    source.iterator.problems = list(map(text, values["problems"]))
     gap_end, last_end, peak = values["figures"]
     cursor.gap_end, cursor.last_end, cursor.peak = whole(gap_end), whole(last_end), real(peak)
     if values["finished"]:

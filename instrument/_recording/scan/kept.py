@@ -4,21 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from instrument._journal import attributes, format
+from instrument._journal import attributes, decode, format
 from instrument._journal.model import Process, Span
-from instrument._journal.reader import Reader
 
 _LAST_EVENTS = 16
-
-
-class _Decoder(Reader):
-    def span(self, call: Call) -> Span:
-        self.process, self._wall_offset = call.process, call.offset
-        for _ in self._records(call.records, 0):
-            pass
-        (span,) = self.open.values()
-        span.end_time, span.thread = call.end, call.thread
-        return span
 
 
 class Call(NamedTuple):
@@ -31,7 +20,7 @@ class Call(NamedTuple):
     """Its begin record, then its notes."""
 
     def span(self) -> Span:
-        return _Decoder("", "").span(self)
+        return decode.whole_span(self.records, self.process, self.thread, self.offset, self.end)
 
 
 class Unended(NamedTuple):

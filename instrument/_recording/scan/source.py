@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from instrument._journal import format, layout, reader
+from instrument._journal import format, layout, segments
 from instrument._journal.liveness import Liveness
+from instrument._journal.segments import Segment
 from instrument._kernel.refusals import tolerated
 from instrument._recording import clocks
 from instrument._recording.journal import Journal
@@ -32,36 +33,29 @@ class Source(Journal):
         """How its process ended and how many spans it had, once a fold has read all of it."""
         self._steps: Iterator[object] | None = None
         self._base: int | None = None
-        self._after_gap = self._refused = False
 
     def opening(self) -> tuple[int, int]:
         """When its oldest segment was begun, and how many spans had ended by then."""
-        with tolerated():
-            path = layout.segment_path(self.folder, self.name, self.segments[0]) if self.segments else ""
-            data = layout.read_file(path, format.RECORDS_AT + format.HEAD.size)
-            if len(data) == format.RECORDS_AT + format.HEAD.size and data.startswith(format.MAGIC):
-                anchor, spans = format.HEADER.unpack_from(data)[3:5]
-                time = i64(data, format.RECORDS_AT + _TIME_AT) + anchor - self.clock_ahead
-                return min(max(0, time), FARTHEST), spans
-        return 0, 0
+        oldest = Segment(self.folder, self.name, self.segments[0] if self.segments else 0)
+        header, began = oldest.header_if_readable(), oldest.began()
+        return min(max(0, (began or 0) - self.clock_ahead), FARTHEST), header.spans_before if header else 0
 
     @property
     def accounted(self) -> int:
         """The spans that it is known to have ended, whether they were read or not."""
-        return self._ended + self.dropped
+        return self.iterator.place.ended + self.dropped
 
     @property
     def refused(self) -> bool:
         """Some of its records could not be written."""
-        return self._refused or self._lost > 0
+        return self.iterator.place.was_refused or self.iterator.place.refused > 0
 
     def thread_key(self, ident: int) -> int:
-        return self._threads.get(ident, ident) & (1 << 64) - 1 if self._threads else ident
+        return self.thread_keys.get(ident, ident)
 
     def other(self, record: bytes) -> None:
-        kind, flags, _, time, subject = format.HEAD.unpack_from(record)
-        payload = record[format.HEAD.size : -4]
-        self._other(kind, flags, time + self.cursor.offset, subject, payload)
+        kind, _, _, _, payload = parsed = segments.parse(record)
+        self._read_other(parsed, self.cursor.offset)
         if kind == format.PROCESS:
             self.recorded.update(layout.parse_json(payload))
         elif kind > format.PROCESS:
@@ -71,21 +65,28 @@ class Source(Journal):
         """Give the cursor the next bytes. False at the journal's end."""
         if self._steps is None:
             self.scanner.busy[self.cursor] = None
-            self._done = self._done or self.finished is not None
+            self.iterator.place.segment_is_over |= self.finished is not None
             self._steps = self.read(progress=self.progress) if self.segments else iter(())
         for _ in self._steps:
             return True
         self._finish()
         return False
 
+    def read_segments(self, numbers: list[int], progress: Callable[[], object] | None = None) -> Iterator[Any]:
+        for block in self.iterator.blocks(numbers, progress):
+            if block.after_gap:
+                self._discard(lambda frame: frame.doubtful)
+                for frame in self.cursor.open.values():
+                    frame.doubtful = True
+            yield from self._records(block.data, block.base)
+
     def _records(self, data: bytes, base: int) -> Iterator[Any]:
-        cursor = self.cursor
-        cursor.data, cursor.at, self._base = data, self._at - base, base
-        offset = (self._wall_offset or 0) - self.clock_ahead
+        cursor, place, offset = self.cursor, self.iterator.place, self.offset
+        cursor.data, cursor.at, self._base = data, place.offset - base, base
         cursor.offset = offset if abs(offset) <= FARTHEST else -FARTHEST
-        if self._after_gap and format.whole_size(data, cursor.at):
+        if place.after_loss and format.whole_size(data, cursor.at):
             begun = i64(data, cursor.at + _TIME_AT) + cursor.offset
-            self._after_gap, cursor.gap_end = False, min(max(cursor.gap_end, begun), FARTHEST)
+            place.after_loss, cursor.gap_end = False, min(max(cursor.gap_end, begun), FARTHEST)
         yield None
         self.catch_up()
         cursor.data, cursor.at, self._base = b"", 0, None
@@ -94,22 +95,11 @@ class Source(Journal):
         """Take over what the scanner has counted."""
         cursor = self.cursor
         if self._base is not None:
-            self._at = self._base + cursor.at
-        self._ended, self._missing = self._ended + cursor.ended, self._missing + cursor.missing
+            self.iterator.place.offset = self._base + cursor.at
+        self.iterator.place.ended += cursor.ended
+        self.iterator.place.missing += cursor.missing
         self.last_time = max(self.last_time, cursor.latest)
         cursor.ended = cursor.missing = 0
-
-    def _doubt_open_spans(self) -> None:
-        self._discard(lambda frame: frame.doubtful)
-        self._after_gap, self._refused = True, self.refused
-        for frame in self.cursor.open.values():
-            frame.doubtful = True
-
-    def _problem(self, what: str, number: int = 0) -> None:
-        if number and number not in self.segments:
-            return  # The size cap took it after part of it was folded.
-        super()._problem(what, number)
-        self._after_gap = True
 
     def _discard(self, unwanted: Callable[[Frame], bool]) -> None:
         cursor = self.cursor
@@ -122,7 +112,7 @@ class Source(Journal):
             self.liveness = self.finished[0]
             self.process.state = "exited" if self.facts.exited else self.liveness.state
         elif not self.segments:
-            self.liveness, self.incomplete = Liveness("dead"), True
+            self.liveness, self.iterator.place.incomplete = Liveness("dead"), True
             self.process.state = "exited" if self.facts.exited else "dead"
             self._discard(lambda frame: True)
         over = self.process.state in ("dead", "exited") and (self.liveness.certain or not self.may_go_on)
@@ -134,7 +124,7 @@ class Source(Journal):
             self._detach()
         if over and self.may_go_on and self.segments and not self.finished:
             with tolerated():
-                self.finished = self.liveness, reader.count_spans(self.folder, self.name, self.segments[-1])
+                self.finished = self.liveness, Segment(self.folder, self.name, self.segments[-1]).count_spans()
         if not cursor.open:
             del self.scanner.busy[cursor]
 
@@ -153,17 +143,18 @@ class Source(Journal):
 
     def place(self) -> list[Any]:
         self.catch_up()
-        numbers = self._number, self._at, self._ended, self._missing, self._lost, self.last_time
-        return [*numbers, self._wall_offset, self._done, self.incomplete, self._after_gap, self._refused]
+        place = self.iterator.place
+        numbers = place.segment, place.offset, place.ended, place.missing, place.refused, self.last_time
+        return [*numbers, place.anchor, place.segment_is_over, place.incomplete, place.after_loss, place.was_refused]
 
-    def resume(self, numbers: list[int], wall_offset: int | None, flags: list[bool]) -> None:
-        self._number, self._at, self._ended, self._missing, self._lost, self.last_time = numbers
-        self._wall_offset = wall_offset
-        self._done, self.incomplete, self._after_gap, self._refused = flags
+    def resume(self, numbers: list[int], anchor: int | None, flags: list[bool]) -> None:
+        place = self.iterator.place
+        place.segment, place.offset, place.ended, place.missing, place.refused, self.last_time = numbers
+        place.anchor = anchor
+        place.segment_is_over, place.incomplete, place.after_loss, place.was_refused = flags
         # If its segment has gone since, the next one's header tells whether all of it had been read.
-        self._done = self._done or self._number not in self.segments
-        offset = (wall_offset or 0) - self.clock_ahead
-        self.cursor.offset = offset if abs(offset) <= FARTHEST else -FARTHEST
+        place.segment_is_over |= place.segment not in self.segments
+        self.cursor.offset = self.offset if abs(self.offset) <= FARTHEST else -FARTHEST
 
     def restate(self, facts: dict[str, Any], others: list[bytes]) -> None:
         """Learn again what it had learned before its place."""
