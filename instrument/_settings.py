@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     sampler: SamplerMode = "shared"
     max_size: int = 1 << 30
     exit_timeout: float = 10.0
-    exact_peak: bool = True
+    exact_peak: bool = False
     gpu: bool = True
     gpu_sync: bool = False
     name: str | None = None

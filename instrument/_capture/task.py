@@ -41,7 +41,7 @@ _TASK_KEY = context.TASK_KEY
 _PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
-# How long a `per-task` task waits for its sampler: while the first one boots, and after.
+# How long a task that needs the sampler waits for it to boot, and a `per-task` task for its own fork of it.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
 
 
@@ -179,8 +179,11 @@ class Task:
         self._mode = mode = self._sampler or recorder.mode
         shared = mode == "shared"
         per_task = not shared and mode == "per-task"
-        if (shared or per_task) and not recorder.sampled:
-            recorder.want_sampler()
+        if shared or per_task:
+            if not recorder.sampled:
+                recorder.want_sampler()
+            if recorder.edges.sampler_deadline:
+                _wait_for_sampler_if_needed(recorder)
         if span.__enter__() is not span:
             return
         self._span = span
@@ -201,6 +204,8 @@ class Task:
             totals.note_sharing(format.SUSPENDS)
         if not shared or self._interval is not None or process_peak > recorder.peak_due:
             recorder.task_began(mode, interval)
+        if totals.wakes_sampler:
+            recorder.want_sampler()
         if per_task:
             _wait_for_fork(recorder, totals.slot, span, True)
         loop = nvtx.running_loop() if self._may_await and not totals.stepped and "asyncio.events" in _modules else None
@@ -321,6 +326,21 @@ def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: LiveSpan, totals: TaskTo
     with guarded("reading the GPU"), span.recorder.edges.aside():
         record = amend(record, usage.FIELDS, **on_gpu.finish(span, totals.seen))
     return record
+
+
+def _wait_for_sampler_if_needed(recorder: Recorder) -> None:
+    """Below an earlier peak of the process, only the sampler can see a task's. So such a task waits while it boots."""
+    from instrument._control.board import SERVED
+
+    edges, board = recorder.edges, recorder.board
+    edges.sampler_deadline = deadline = min(edges.sampler_deadline, time.monotonic() + _BOOT_WAIT)
+    if board is not None and not board.flag(SERVED) and time.monotonic() < deadline:
+        if not edges.would_hide_a_peak():
+            return
+        is_coming = recorder.want_sampler()
+        while is_coming and not board.flag(SERVED) and time.monotonic() < deadline:
+            time.sleep(0.002)
+    edges.sampler_deadline = 0.0
 
 
 def _wait_for_fork(recorder: Recorder, slot: int, span: LiveSpan, forked: bool) -> None:

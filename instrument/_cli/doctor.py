@@ -122,7 +122,8 @@ def _counters(usage: dict[str, Any] | None) -> Iterator[Check]:
         text = f"this kernel gives no {' or '.join(absent)} figures, so they are shown as unknown"
         yield Check(True, text, "use Linux with a whole /proc; I/O needs CONFIG_TASK_IO_ACCOUNTING")
     if not _settings.current().exact_peak:
-        yield Check(True, "most peaks of memory are only sampled: INSTRUMENT_EXACT_PEAK is off", "unset it")
+        text = "a task's peak memory is sampled unless it is the highest so far: INSTRUMENT_EXACT_PEAK is off"
+        yield Check(True, text, "none needed; turning it on makes every peak exact, and lowers ru_maxrss")
     elif own.Own().reset_peak() is not None:
         yield Check(True, "peak memory is exact")
     else:

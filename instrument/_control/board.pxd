@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 
 from instrument._kernel.calls cimport *
 
-cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT, _SWITCHES
+cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT, _SPIKE_AT, _SWITCHES, _MARK_AT_OPEN, _HIDDEN_PEAKS
 
 @cython.final
 cdef class Board:
@@ -14,6 +14,9 @@ cdef class Board:
     cdef Py_ssize_t _last_slot
     cdef double _last_interval
 
+    cpdef bint flag(self, at) except -1
+    cpdef post_mark(self, uint64_t mark)
+    cpdef count_hidden_peak(self, int change)
     cpdef set_flag(self, at, value=*)
     cpdef post_switches(self, uint64_t voluntary, uint64_t involuntary)
     @cython.locals(slot=Py_ssize_t)

@@ -22,9 +22,10 @@ from instrument._real import os, time
 EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run
 DESCENDANTS_ONLY = 2  # its own memory and threads are left out of its samples
-RESETS = 3  # its peak mark is reset when a task begins, and so is true of every open task
+SPIKE_WATCH = 3  # the sampler is to watch it for spikes. The program sets this, and the sampler clears it
 GPU = 4  # it wants GPU readings, and NVML is installed
 LIMITS = 5  # it has a table of limits
+SERVED = 6  # the sampler has started, and has taken it on
 # Numbers
 MAPPED = 8  # resident bytes that are our journal's
 SLOTS = 16
@@ -34,6 +35,8 @@ HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on t
 HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
 _OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in the order of `Io`
 _SWITCHES = 96  # two integers: its voluntary and involuntary context switches at the latest edge of a task
+_MARK_AT_OPEN = 112  # an integer: its peak mark as the latest task began, with our journal
+_HIDDEN_PEAKS = 120  # an integer: how many of its open tasks began well below that mark
 # A hash table of words, each a thread's id below the CPU that was seen in the subprocesses that it started.
 _SPAWNED, _SPAWNERS, _PROBES = 128, 112, 8
 _THREAD_IDS, _SPAWNED_UNIT = 1 << 22, 1e-4
@@ -43,11 +46,13 @@ _SLOT = 1024
 _REQUEST = struct.Struct("=Qd?H")  # task, interval, per-task, size of the GPU request that follows
 # Each answer has its own writer. It is the task's id, a size, that many bytes and a checksum.
 _GPU_ANSWER_AT = 400
+# One word, so that it needs no checksum: KiB of resident memory, above the low bits of the task's id.
+_SPIKE_AT, _SPIKE_TAGS = _SLOT - 56, 1 << 28
 _ANSWER_AT = _SLOT - 48
 _FORKED_AT = _SLOT - 8
 _ANSWER = struct.Struct("=QH")
 _GPU_NUMBERS = 7
-_GPU_TEXT = _ANSWER_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
+_GPU_TEXT = _SPIKE_AT - _GPU_ANSWER_AT - _ANSWER.size - 8 * _GPU_NUMBERS - format.CHECKSUM.size
 _ID = struct.Struct("=Q")
 _FIRST_SIZE = 8 * _SLOT
 
@@ -97,9 +102,11 @@ class Seen(NamedTuple):
     max_children: float | None = None
     max_threads: float | None = None
     gpu: GpuSeen | None = None
+    peak_resident: int = 0
+    """Of the process alone, as far as it was watched for spikes."""
 
     def raised_to(self, other: Seen) -> Seen:
-        """The larger of each figure, without the GPU's."""
+        """The larger of each of the samples' three figures."""
         return Seen(
             max(self.peak_memory or 0, other.peak_memory or 0),
             max(self.max_children or 0, other.max_children or 0),
@@ -147,6 +154,18 @@ class Board:
     def switches(self) -> tuple[int, int]:
         return self._words[_SWITCHES >> 3], self._words[(_SWITCHES >> 3) + 1]
 
+    def mark_at_open(self) -> int:
+        """0 before the first task."""
+        return self._words[_MARK_AT_OPEN >> 3]
+
+    def hidden_peaks(self) -> int:
+        return self._words[_HIDDEN_PEAKS >> 3]
+
+    def spike(self, slot: int, task: int) -> int:
+        """The most resident bytes that the watch for spikes has seen during this task, or 0."""
+        kibibytes, tag = divmod(self._words[(slot + _SPIKE_AT) >> 3], _SPIKE_TAGS)
+        return kibibytes << 10 if tag == task % _SPIKE_TAGS else 0
+
     def spawned(self, thread: int) -> float:
         """A running total in seconds. It starts again from 0 if the thread has lost its place to busier ones."""
         for probe in range(_PROBES):
@@ -168,6 +187,12 @@ class Board:
     def post_switches(self, voluntary: int, involuntary: int) -> None:
         set_word(self._words, _SWITCHES >> 3, voluntary)
         set_word(self._words, (_SWITCHES >> 3) + 1, involuntary)
+
+    def post_mark(self, mark: int) -> None:
+        set_word(self._words, _MARK_AT_OPEN >> 3, mark)
+
+    def count_hidden_peak(self, change: int) -> None:
+        add_to_word(self._words, _HIDDEN_PEAKS >> 3, change)
 
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()
@@ -196,7 +221,12 @@ class Board:
         self._free.append(slot)
         # Most short tasks are never sampled.
         sampled = task in (word_at(words, (slot + _ANSWER_AT) >> 3), word_at(words, (slot + _GPU_ANSWER_AT) >> 3))
-        return self.answered(slot, task) if sampled else None
+        seen = self.answered(slot, task) if sampled else None
+        if word_at(words, (slot + _SPIKE_AT) >> 3):
+            if spike := self.spike(slot, task):
+                seen = (seen or Seen())._replace(peak_resident=spike)
+            set_word(words, (slot + _SPIKE_AT) >> 3, 0)
+        return seen
 
     def answered(self, slot: int, task: int) -> Seen | None:
         numbers, on_gpu = self._read(slot + _ANSWER_AT, task), self._read(slot + _GPU_ANSWER_AT, task)
@@ -249,6 +279,11 @@ class Board:
 
     def answer(self, request: Request, seen: Seen) -> None:
         self._write(request, _ANSWER_AT, format.pack_numbers((seen.peak_memory, seen.max_children, seen.max_threads)))
+
+    def answer_spike(self, request: Request, resident: int) -> None:
+        if self.is_open(request):
+            word = (resident >> 10) * _SPIKE_TAGS + request.task % _SPIKE_TAGS
+            set_word(self._words, (request.slot + _SPIKE_AT) >> 3, word)
 
     def answer_gpu(self, request: Request, seen: GpuSeen) -> None:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.

@@ -47,9 +47,9 @@ static inline long long in_count_links(int descriptor, unsigned long long inode)
     return fstat(descriptor, &info) == 0 && info.st_ino == inode ? (long long)info.st_nlink : 0;
 }
 
-static inline PyObject *in_read_start(int descriptor) {
+static inline PyObject *in_read_at(int descriptor, Py_ssize_t offset) {
     char text[4096];
-    ssize_t size = pread(descriptor, text, sizeof text, 0);
+    ssize_t size = pread(descriptor, text, sizeof text, offset);
     return PyBytes_FromStringAndSize(text, size < 0 ? 0 : size);
 }
 

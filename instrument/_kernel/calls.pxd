@@ -19,7 +19,7 @@ cdef extern from "calls.h":
     in_cpu thread_cpu "in_thread_cpu"(bint fresh)
     bint has_children "in_has_children"()
     long long count_links "in_count_links"(int descriptor, unsigned long long inode)
-    bytes read_start "in_read_start"(int descriptor)
+    bytes read_at "in_read_at"(int descriptor, Py_ssize_t offset)
     void keep_exit_status "in_keep_exit_status"(const char *path)
     in_io io_counts "in_io_counts"(int descriptor, object ours, long long spent)
     in_pages page_counts "in_page_counts"(int descriptor)

@@ -26,7 +26,7 @@ __all__ = [
     "keep_exit_status",
     "page_counts",
     "process_usage",
-    "read_start",
+    "read_at",
     "reaped_usage",
     "set_word",
     "thread_cpu",
@@ -74,10 +74,10 @@ def add_to_word(view: memoryview, index: int, count: int) -> None:
     view[index] += count
 
 
-def read_start(descriptor: int, size: int = 4096) -> bytes:
-    """The start of an open file, whose position stays as it is. Empty if it cannot be read."""
+def read_at(descriptor: int, offset: int, size: int = 4096) -> bytes:
+    """A part of an open file, whose position stays as it is. Empty at the end, and if it cannot be read."""
     try:
-        return os.pread(descriptor, size, 0) if descriptor >= 0 else b""
+        return os.pread(descriptor, size, offset) if descriptor >= 0 else b""
     except OSError as error:
         raise_unless_the_kernels(error)
         return b""
@@ -90,7 +90,7 @@ def _numbers(text: bytes) -> list[int]:
 
 def io_counts(descriptor: int, ours: memoryview, spent: int) -> IoReading:
     """The counters in an `io` file, less `ours`, and less `spent` bytes of reads. NaN if it is no such file."""
-    at = _numbers(text := read_start(descriptor, _SHORT_FILE))
+    at = _numbers(text := read_at(descriptor, 0, _SHORT_FILE))
     if len(at) < 12 or min(at[1], at[3], at[9], at[11]) < 0 or not text.startswith(b"rchar:"):
         return IoReading(len(text), nan, nan, nan, nan)
     return IoReading(len(text), at[1] - ours[0] - spent, at[3] - ours[1], at[9] - ours[2], at[11] - ours[3])
@@ -98,7 +98,7 @@ def io_counts(descriptor: int, ours: memoryview, spent: int) -> IoReading:
 
 def page_counts(descriptor: int) -> Pages:
     """The resident pages in a `statm` file, and those of them that are backed by files. NaN if it is no such file."""
-    at = _numbers(text := read_start(descriptor, _SHORT_FILE))
+    at = _numbers(text := read_at(descriptor, 0, _SHORT_FILE))
     if len(at) != 7 or at[4] or at[6] or min(at[1], at[2]) < 0:
         return Pages(len(text), nan, nan)
     return Pages(len(text), at[1], at[2])

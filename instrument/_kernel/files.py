@@ -18,18 +18,21 @@ def raise_unless_the_kernels(error: OSError) -> None:
 
 
 def read(path: str) -> bytes | None:
+    """The whole file, or None if it cannot be read.
+
+    Only an empty read is the end. In the middle of a list in `/proc` a read is short whenever the next entry does
+    not fit, and one entry can be of any length.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise_unless_the_kernels(error)
         return None
     try:
-        data = chunk = os.read(descriptor, 4096)
-        # Lists come a page at a time, less one entry; a much shorter read is the last.
-        while len(chunk) > 2048:
-            chunk = os.read(descriptor, 4096)
-            data += chunk
-        return data
+        chunks = []
+        while chunk := os.read(descriptor, 4096):
+            chunks.append(chunk)
+        return b"".join(chunks)
     except OSError as error:
         raise_unless_the_kernels(error)
         return None

@@ -5,7 +5,7 @@ cimport cython
 from instrument._kernel.calls cimport *
 
 cdef double nan
-cdef long long PAGE
+cdef long long PAGE, _RARE_LENGTH
 
 cdef class ProcFile:
     cdef public int descriptor
@@ -13,6 +13,7 @@ cdef class ProcFile:
     cdef object _device, _path, _tools, __weakref__
     cdef bint _missing
 
+    @cython.locals(text=bytes, chunk=bytes)
     cpdef bytes read(self)
     cpdef bint recover(self) except -1
 

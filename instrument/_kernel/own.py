@@ -18,6 +18,7 @@ from instrument._kernel.process import PAGE
 from instrument._real import os
 
 # ruff: noqa: F405
+_RARE_LENGTH = 4096
 _holders: weakref.WeakValueDictionary[int, ProcFile] = weakref.WeakValueDictionary()
 
 
@@ -37,11 +38,21 @@ class ProcFile:
         self.recover()
 
     def read(self) -> bytes:
-        return read_start(self.descriptor)
+        """The whole file, which only an empty read ends. Empty if it cannot be read."""
+        text = b""
+        while chunk := read_at(self.descriptor, len(text)):
+            text += chunk
+            # A file of the program's that has taken our number could go on for ever.
+            if len(text) >= _RARE_LENGTH and not self._is_ours():
+                return b""
+        return text
+
+    def _is_ours(self) -> bool:
+        return _identity(self.descriptor) == (self._device, self.inode)
 
     def recover(self) -> bool:
         """After a read that made no sense: open the file again if it was taken from us."""
-        if self._missing or _identity(self.descriptor) == (self._device, self.inode):
+        if self._missing or self._is_ours():
             return False
         self.descriptor = -1
         try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
-import select
 import signal
 import time
 from typing import TYPE_CHECKING
@@ -26,6 +25,7 @@ from instrument._sampler.keeper import Keeper
 from instrument._sampler.limits import Enforcer
 from instrument._sampler.log import Log
 from instrument._sampler.single import Singles
+from instrument._sampler.spikes import Waiter
 from instrument._sampler.stacks import StackChild
 from instrument._sampler.watched import Watched
 
@@ -87,6 +87,7 @@ class Sampler:
         self._exporters = Exporters(control)
         self._exit_timeout = 0.0
         self._budget = Budget()
+        self._waiter = Waiter()
         self._heartbeat = Heartbeat()
         self._limits = Enforcer(control)
         self._chores_at = self._copied_at = 0.0
@@ -149,7 +150,10 @@ class Sampler:
             rest = min(nap, _REST_AFTER_WAKING) if woken else 0.0
             if rest:
                 time.sleep(rest)
-            if woken := bool(select.select([self._pipe], [], [], nap - rest)[0]):
+            for watched in self._watched.values():
+                watched.board.set_flag(board.SERVED)
+            watches = (watched.spikes for watched in self._watched.values())
+            if woken := self._waiter.wait(self._pipe, nap - rest, watches):
                 self._exporters.receive(os.read(self._pipe, 1 << 16))
                 self.admit()
 
@@ -190,7 +194,9 @@ class Sampler:
         shared = [request for request in requests if not (request.per_task and self._singles.serve(watched, request))]
         idle = 0 if requests else watched.board.number(board.IDLE_INTERVAL)
         interval = min((request.interval for request in shared), default=idle)
-        if interval > 0 and watched.pace.take(interval, self._budget):
+        at_a_top = watched.spikes.wants_sample and time.monotonic() >= self._budget.resume_at(watched.pace.light)
+        watched.spikes.wants_sample = False
+        if interval > 0 and watched.pace.take(interval, self._budget, anyway=at_a_top):
             cpu = time.process_time()
             watched.sample(shared, log, interval, watched.pace.slowed)
             self._budget.charge(interval, cpu, watched.pace.light)

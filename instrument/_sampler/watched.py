@@ -17,6 +17,7 @@ from instrument._kernel.waits import CpuWaits
 from instrument._sampler import charges
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
+from instrument._sampler.spikes import SpikeWatch
 
 
 def state_of(member: Member) -> Stat | None:
@@ -56,6 +57,7 @@ class Watched:
         self.pace = Pace(light=True)
         self.alive_at = self.tree_memory = self.resident = self._held_at = 0
         self.job = charges.join(member)
+        self.spikes = SpikeWatch(member.pid, shared)
         self._tree = Tree()
         self._waits = CpuWaits()
         self._cpu = 0.0, 0.0
@@ -98,8 +100,9 @@ class Watched:
         if root.resident == 0:
             return  # It is dying, and has already given its memory back.
         journal = int(self.board.number(board.MAPPED))
-        peak = status.peak - journal if status.peak and self.board.flag(board.RESETS) else None
         resident, children, threads = root.resident - journal, len(tree.alive), root.threads
+        peak = self._peak_since_latest_task(status, resident, journal)
+        self.spikes.note_sample(resident)
         if self.board.flag(board.DESCENDANTS_ONLY):
             # Until the child has called `exec`, it has its parent's memory.
             if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
@@ -145,6 +148,14 @@ class Watched:
         number = layout.journal_number(self.member.journal)
         log.write(format.numbers(format.SAMPLE, now, number, model.sample_numbers(sample)))
         self._answer(requests, Seen(max(memory, peak or 0), children, threads))
+
+    def _peak_since_latest_task(self, status: ProcessStatus, resident: int, journal: int) -> int | None:
+        """Of the process alone. Unlike the kernel's mark, it is true of every task that is open."""
+        if not (mark_at_open := self.board.mark_at_open()):
+            return None
+        if status.peak and status.peak > mark_at_open:
+            return status.peak - journal
+        return max(resident, self.spikes.peak_of_every_task() if self.spikes.is_on() else 0)
 
     def _read_io(self) -> Io | None:
         """Without the recorder's own reads and writes, as in a task's first record."""

@@ -50,6 +50,7 @@ def wait_for_sampler():
     with monitored("warm-up", interval="20ms"):
         wait_for(lambda: instrument.load().samples())
 '''
+EXACT_PEAK = {"INSTRUMENT_EXACT_PEAK": "1"}
 
 
 def measure(job, code, env=None, before="", **options):

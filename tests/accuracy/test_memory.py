@@ -2,13 +2,13 @@ import sys
 
 import pytest
 
-from tests.accuracy.measuring import measure, mebibytes
+from tests.accuracy.measuring import EXACT_PEAK, measure, mebibytes
 from tests.jobs import MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak mark is Linux's")
 
 
-def test_a_spike_of_any_length_is_exact(job):
+def test_with_exact_peaks_a_spike_of_any_length_is_exact(job):
     used, _ = measure(
         job,
         """
@@ -42,6 +42,7 @@ def test_a_spike_of_any_length_is_exact(job):
         with task("after"):
             pass
         """,
+        EXACT_PEAK,
     )
     expected = {"200": 200, "50": 50, "120": 120, "none": 0, "parent": 150, "child": 30, "grandchild": 10}
     expected |= {"sibling": 60, "native": 80, "many spans": 0, "frees": 0, "after": 0}
@@ -61,7 +62,7 @@ def test_the_size_of_whatever_started_the_program_is_not_its_peak(job, earlier):
             with task(str(size)):
                 spike(size)
         """
-    used, _ = measure(job, code, prefix=large)
+    used, _ = measure(job, code, EXACT_PEAK, prefix=large)
     assert [usage.memory_growth for usage in used.values()] == [mebibytes(30), mebibytes(150), mebibytes(20)]
 
 
@@ -82,11 +83,12 @@ def test_another_threads_tasks_do_not_wipe_a_spike(job):
             stop.set()
         together(resetting, spiking)
         """,
+        EXACT_PEAK,
     )
     assert [usage.memory_growth for usage in used.values()] == [mebibytes(60)] * 8
 
 
-def test_with_exact_peak_off_the_kernels_mark_is_left_alone(job):
+def test_by_default_the_kernels_mark_is_left_alone(job):
     used, truth = measure(
         job,
         """
@@ -99,7 +101,6 @@ def test_with_exact_peak_off_the_kernels_mark_is_left_alone(job):
             spike(40)
         truth["after"] = mark_now()
         """,
-        {"INSTRUMENT_EXACT_PEAK": "0"},
     )
     assert truth.after >= truth.before > 120 << 10
     assert (used["record"].memory_growth, used["record"].peak_exact) == (mebibytes(120), True)

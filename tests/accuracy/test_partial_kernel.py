@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.accuracy.measuring import measure, mebibytes, moved, seconds
+from tests.accuracy.measuring import EXACT_PEAK, measure, mebibytes, moved, seconds
 from tests.components.location import need_program
 from tests.jobs import MiB
 from tests.missing import missing
@@ -45,7 +45,7 @@ def assert_cpu_is_right(used, truth):
 
 @pytest.mark.parametrize("name", ["io", "clear_refs", "status", "statm"])
 def test_one_file_is_masked(job, name):
-    used, truth = measure(job, WORK, prefix=masking(f"mount --bind /dev/null /proc/$$/{name}"))
+    used, truth = measure(job, WORK, EXACT_PEAK, prefix=masking(f"mount --bind /dev/null /proc/$$/{name}"))
     work = used["work"]
     assert_cpu_is_right(used, truth)
     assert moved(work) == ((None, None) if name == "io" else (11, 22))
@@ -121,6 +121,7 @@ def test_the_program_closes_our_descriptors_and_reuses_their_numbers(job):
                     spike(30), move(100, 200)
         truth["texts"] = [(file.tell(), file.seek(0), file.read()) for file in files]
         """,
+        EXACT_PEAK,
     )
     assert truth.texts == [[13, 0, "1 2 3 4 5 6 7"]] * 12
     for name, usage in used.items():

@@ -14,7 +14,7 @@ cdef extern from "primitives.h":
     uint64_t thread_id "in_thread_id"()
 
 cdef int PLAIN
-cdef long long _SLACK, _CROWD
+cdef long long _SLACK, _CROWD, _WORTH_WATCHING
 cdef double nan
 
 @cython.final
@@ -22,6 +22,7 @@ cdef class EdgeReader:
     cdef public Board board
     cdef public long long journal_bytes, process_peak, forks
     cdef public bint resets
+    cdef public double sampler_deadline
     cdef object _lock, _tree, _local, _overlap, _ours
     cdef uint64_t _last_thread
     cdef long long _turns, _stuck_at, _our_faults
@@ -39,7 +40,9 @@ cdef class EdgeReader:
     cdef TaskThread _thread(self)
     @cython.locals(thread=TaskThread, parent=TaskTotals, nested=bint)
     cpdef open(self, TaskTotals totals, double interval, bint per_task, bytes gpu)
-    @cython.locals(edge=Edge, any_child=bint, cpu=in_cpu)
+    @cython.locals(first=Edge)
+    cdef _post(self, Board board, TaskTotals totals, double interval, bint per_task, bytes gpu)
+    @cython.locals(edge=Edge, any_child=bint, resetting=bint, cpu=in_cpu)
     cdef _read_first(self, TaskTotals totals, TaskThread thread)
     @cython.locals(exact=Edge, reaped=in_rusage)
     cdef bint _is_crowded(self, int patience) except -1
@@ -51,7 +54,7 @@ cdef class EdgeReader:
     cdef Edge _last_edge(self, TaskTotals totals)
     @cython.locals(slot=Py_ssize_t)
     cdef _withdraw(self, TaskTotals totals)
-    @cython.locals(thread=TaskThread, edge=Edge, first=Edge)
+    @cython.locals(thread=TaskThread, edge=Edge, first=Edge, rise=double)
     cpdef Edge close(self, TaskTotals totals)
     cdef in_io _process_io(self, TaskThread thread) except *
     cdef _disown_reads(self, TaskThread thread)
@@ -61,5 +64,5 @@ cdef class EdgeReader:
     cdef _read_counters(self, Edge edge, TaskThread thread, bint any_child)
     @cython.locals(own=Own, journal=cython.longlong, resident=double, files=double)
     cdef _read_memory(self, Edge edge, TaskThread thread)
-    @cython.locals(own=Own, totals=TaskTotals, used=in_rusage)
+    @cython.locals(own=Own, totals=TaskTotals, first=Edge, used=in_rusage)
     cdef bint _reset_mark(self, Edge edge, TaskThread thread) except -1

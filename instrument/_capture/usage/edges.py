@@ -1,8 +1,10 @@
 """Reads the kernel's counters at the edges of tasks.
 
 A task that has the process to itself gets the process's counters. While the open tasks are plain ones, nested on
-one thread, that is all there is to it; otherwise `Overlap` decides what is whose. The peak mark belongs to the
-whole process, so it is folded into every open task before it is reset.
+one thread, that is all there is to it; otherwise `Overlap` decides what is whose.
+The kernel's peak mark gives a task's exact peak if the task begins at the mark or raises it. Otherwise an earlier
+peak hides the task's own, and the sampler is asked to watch for spikes. Only if the user has asked for exact peaks
+is the mark reset instead. It belongs to the whole process, so it is then first folded into every open task.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
-from math import nan
+from math import inf, nan
 from typing import Any
 
 from instrument import _real
@@ -18,12 +20,13 @@ from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._capture.usage.overlap import Overlap
 from instrument._capture.usage.threads import Aside, Farewell, TaskThread, no_io
 from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
-from instrument._control.board import RESETS, Board
+from instrument._control.board import SPIKE_WATCH, Board
 from instrument._journal.format import OVERLAPPED
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import IoReading
 from instrument._kernel.crowd import Crowd
+from instrument._kernel.files import HAS_PROC, kibibytes, read
 from instrument._kernel.own import Own
 from instrument._kernel.tree import Descendants
 from instrument._real import os
@@ -31,6 +34,8 @@ from instrument._real import os
 # ruff: noqa: F405
 # The mark comes from coarser counters than the resident size, so it can stand this far above it after a reset.
 _SLACK = 512 << 10
+# A mark that is nearer than this to the resident size hides nothing that is worth watching for.
+_WORTH_WATCHING = 4 << 20
 _PATIENCE = 5.0
 # The kernel adds up a process's counters thread by thread. So with more open tasks than this, an overlapped task reads
 # only its own thread's. The process's may be this old, and its children may have used this much CPU, for each task.
@@ -53,6 +58,8 @@ class EdgeReader:
         """The resident memory that is our journal's."""
         self.resets = False
         """Whether the peak mark may be reset, and can be."""
+        self.sampler_deadline = inf
+        """Until then the sampler may still be starting. 0 once no task needs to wait for it."""
         self.process_peak = 0
         self.forks = 0
         self._own: Own = None  # type: ignore[assignment]
@@ -172,13 +179,37 @@ class EdgeReader:
                     for other in self._share(totals).open(totals):
                         other.note_sharing(OVERLAPPED)
                 self._open[totals] = None
-                # Posted after the mark is reset, so that the sampler cannot give this task an older peak.
-                if interval and self.board is not None:
-                    totals.slot = self.board.post(totals.span_id, interval, per_task, gpu)
+                if self.board is not None:
+                    self._post(self.board, totals, interval, per_task, gpu)
             except BaseException:
                 self._drop(totals)
                 raise
         return self.process_peak
+
+    def _post(self, board: Board, totals: TaskTotals, interval: float, per_task: bool, gpu: bytes) -> None:
+        first = totals.first
+        # The mark goes first, so that the sampler cannot give this task an older peak.
+        if not isnan(first.mark):
+            board.post_mark(int(first.mark) + first.journal)
+        if not interval:
+            return
+        totals.slot = board.post(totals.span_id, interval, per_task, gpu)
+        if totals.exact or first.mark - first.resident < _WORTH_WATCHING:
+            return
+        totals.peak_is_hidden = True
+        board.count_hidden_peak(1)
+        if not board.flag(SPIKE_WATCH):
+            board.set_flag(SPIKE_WATCH, True)
+            totals.wakes_sampler = True
+
+    def would_hide_a_peak(self) -> bool:
+        """Whether a task that opened now would have to be watched for spikes."""
+        if self.resets or not HAS_PROC:
+            return False
+        with self.aside():
+            status = read("/proc/self/status")
+        mark, resident = kibibytes(status, b"VmHWM:"), kibibytes(status, b"VmRSS:")
+        return mark is not None and resident is not None and mark - resident >= _WORTH_WATCHING
 
     def _read_first(self, totals: TaskTotals, thread: TaskThread) -> None:
         edge = totals.first = Edge.__new__(Edge)
@@ -187,13 +218,13 @@ class EdgeReader:
         self._read_own_usage(edge, False)
         self._read_memory(edge, thread)
         totals.exact = edge.mark <= edge.resident + _SLACK
-        if any_child or not totals.exact:
-            totals.exact = totals.exact or self._reset_mark(edge, thread)
+        resetting = self.resets and not totals.exact
+        if resetting:
+            totals.exact = self._reset_mark(edge, thread)
+        if any_child or resetting:
             # Again, so that the cost of all this is not the task's.
             self._read_counters(edge, thread, any_child)
             self._read_own_usage(edge, False)
-        if self.board is not None:
-            self.board.set_flag(RESETS, self.resets)
         cpu = thread_cpu(True)
         totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.io_at(edge)
 
@@ -251,6 +282,8 @@ class EdgeReader:
         if (slot := totals.slot) and self.board is not None:
             totals.slot = 0
             totals.seen = self.board.withdraw(slot, totals.span_id)
+            if totals.peak_is_hidden:
+                self.board.count_hidden_peak(-1)
 
     def _end_overlap_if_over(self) -> None:
         if self._overlap is None or self._overlap.is_over():
@@ -278,8 +311,11 @@ class EdgeReader:
                 self._read_memory(edge, thread)
             if self._counts_spawns and edge.reaped_faults != first.reaped_faults:
                 edge.blind = True
-            if edge.mark > first.mark:
+            rise = (edge.mark + edge.journal) - (first.mark + first.journal)  # As the kernel has it.
+            if rise > 0:
                 totals.peak, totals.exact = max(totals.peak, edge.mark), True
+            elif rise < -_SLACK and not self.resets:
+                totals.exact = False  # The program has reset the mark itself, and may have wiped a peak.
             elif edge.faults == first.faults and edge.faults and not edge.rough:
                 totals.exact = True  # With no page fault, nothing has become resident.
             self._withdraw(totals)
@@ -387,7 +423,7 @@ class EdgeReader:
 
     def _reset_mark(self, edge: Edge, thread: TaskThread) -> bool:
         """Whether the mark now stands at what is resident."""
-        if isnan(edge.mark) or not self.resets:
+        if isnan(edge.mark):
             return False
         own, journal = self._own, self.journal_bytes
         old = own.reset_peak()
@@ -399,7 +435,8 @@ class EdgeReader:
         old -= journal
         self.process_peak = max(self.process_peak, old)
         for totals in reversed(self._open):
-            if old > totals.peak and not old <= totals.first.mark:
+            first = totals.first
+            if old > totals.peak and not old + journal <= first.mark + first.journal:
                 totals.peak, totals.exact = old, True
             elif totals.peak >= old:
                 break  # Older tasks have seen all that this one has.

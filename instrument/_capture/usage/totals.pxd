@@ -36,7 +36,7 @@ cdef class TaskTotals:
     cdef public LiveSpan span
     cdef public uint64_t span_id
     cdef public Py_ssize_t slot
-    cdef public bint is_open, exact, overlapped, blurred, stepped, running
+    cdef public bint is_open, exact, peak_is_hidden, wakes_sampler, overlapped, blurred, stepped, running
     cdef public double user, system, shared, settled, claim, peak, thread_user, thread_system
     cdef public tuple io
     cdef public object home, seen, thread_io, inside

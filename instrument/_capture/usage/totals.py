@@ -151,6 +151,11 @@ class TaskTotals:
         self.seen: Seen | None = None
         self.peak = 0.0
         self.exact = False
+        """The kernel's mark covers the task, so `peak` is that of its process."""
+        self.peak_is_hidden = False
+        """It began well below the mark, and so is watched for spikes."""
+        self.wakes_sampler = False
+        """The sampler was not watching yet as it began."""
 
         # The rest is kept by `Overlap`.
         self.overlapped = False
@@ -255,6 +260,8 @@ class TaskTotals:
         if isnan(first.resident + last.resident):
             return nan
         own = max(self.peak, first.resident, last.resident)
+        if self.seen is not None and not self.exact:
+            own = max(own, self.seen.peak_resident)
         return own if first.tree is None and last.tree is None and not reaped else _tree_peak(first, last, own)
 
 
