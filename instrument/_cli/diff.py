@@ -24,6 +24,7 @@ from instrument._recording.run import Run
 from instrument._units import plural, printable
 from instrument._views import diff as view
 from instrument._views import report_json
+from instrument._views.findings import Report
 from instrument._views.screen import Screen, progress_bar
 
 # A task that allocates nothing still grows by a page now and then, which is more than any percentage of nothing.
@@ -111,8 +112,8 @@ def _read(source: str | None) -> Side:
         return _saved(source)
     status.wait_for_heartbeats(folder := _arguments.run_folder(source))
     with progress_bar("Reading") as progress:
-        summary = summarize(Run(folder), progress)
-    return gate.side_of(summary.id, report_json.build(summary))
+        summary = summarize(run := Run(folder), progress)
+    return gate.side_of(summary.id, report_json.measurements(Report(summary, run)))
 
 
 def _sides(args: argparse.Namespace) -> tuple[Side, Side]:

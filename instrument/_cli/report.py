@@ -8,7 +8,6 @@ import json
 import sys
 from typing import TextIO
 
-from instrument._analysis import findings, verdict
 from instrument._analysis.summary import Summary, summarize
 from instrument._cli import _arguments
 from instrument._cli._output import written
@@ -18,6 +17,7 @@ from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN, Window
 from instrument._views import graphviz, report, report_csv, report_json
+from instrument._views.findings import Report
 from instrument._views.screen import Screen, progress_bar
 
 _MANY = 50_000
@@ -43,7 +43,7 @@ def _read(run: Run, window: Window = WHOLE_RUN) -> Summary:
 def show(folder: str, stream: TextIO) -> None:
     """The plain report, as `instrument run` prints it."""
     summary = _read(run := Run(folder))
-    report.show(summary, Screen(stream), findings.find(summary, run, brief=True))
+    report.show(Report(summary, run), Screen(stream))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -51,13 +51,14 @@ def main(args: argparse.Namespace) -> int:
     summary = _read(run := Run(folder), window_of(args, run))
     if args.by == "rank" and all(process.rank is None for process in summary.processes):
         raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
+    found = Report(summary, run, args.by, full=args.full)
     if args.html:
         from instrument._views import html
 
         with progress_bar("Drawing", after=0) as progress:
             if len(summary.table) > _MANY:
                 progress(0, None)
-            page = html.render(summary, run)
+            page = html.render(found)
         with written(args.html) as file:
             file.write(page)
         print(f"Wrote {args.html}", file=sys.stderr)
@@ -70,11 +71,9 @@ def main(args: argparse.Namespace) -> int:
     if args.csv:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        report_csv.write(report_json.rows(summary), verdict.of(summary), sys.stdout)
+        report_csv.write(report_json.rows(summary), found.verdict, sys.stdout)
     elif args.json:
-        print(json.dumps(report_json.build(summary, findings.find(summary, run, args.by)), indent=1))
+        print(json.dumps(report_json.build(found), indent=1))
     elif args.by or not (args.html or args.graph):
-        report.show(
-            summary, Screen(sys.stdout), findings.find(summary, run, args.by, brief=not args.full), full=args.full
-        )
+        report.show(found, Screen(sys.stdout))
     return 0

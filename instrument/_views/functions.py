@@ -17,7 +17,7 @@ from instrument._stacks import origin
 from instrument._stacks.places import Place, Stack
 from instrument._stacks.profile import Line, Profile
 from instrument._units import printable
-from instrument._views.screen import Cell, Screen, shorten
+from instrument._views.screen import Cell, shorten
 
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 _MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
@@ -68,27 +68,28 @@ def most_time(summary: Summary) -> str:
     return f"Most time: {units.percent(line.self_time / found.run.time)} at {label_of(line)}"
 
 
-def growth(summary: Summary) -> str:
-    """One sentence, or ""."""
+def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
+    """One sentence, or "". A death's last stacks name the lines that held memory, and those are not repeated."""
     found = functions.of(summary)
     lines = sorted(found.run.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
     least = max([_LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
     parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
-    if not parts:
+    grown = f"about {'; '.join(parts)}"
+    if not parts or grown == _held(already_said):
         return ""
     gradual = lines[0].memory_growth < _GRADUAL * lines[0].self_time and not lines[0].call.startswith("import")
-    return f"Memory grew by about {'; '.join(parts)}" + _OR_NEAR * (
-        gradual and any(each.looping for each in found.processes)
-    )
+    if gradual and any(each.looping for each in found.processes):
+        return f"Memory grew by {grown}{_OR_NEAR}"
+    return f"Memory grew by {grown}"
 
 
-def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
+def inside_spans(summary: Summary, *, full: bool) -> list[str]:
     """A sentence for each path whose self time is large."""
     found = functions.of(summary)
     total = sum(node.self_time for node in summary.root.walk())
     large = [node for node in found.by_path if found.is_span(node) and node.self_time >= _LARGE_SPAN * total]
     sentences = []
-    for node in sorted(large, key=lambda node: -node.self_time)[:most]:
+    for node in sorted(large, key=lambda node: -node.self_time)[: None if full else _MOST_SPANS]:
         inside = found.in_path(node)
         lines = [line for at, line in enumerate(hottest(inside, 2)) if not at or line.self_time > 0.15 * inside.time]
         if parts := [f"{line.self_time / inside.time:.0%} {label_of(line)}" for line in lines]:
@@ -96,26 +97,19 @@ def inside_spans(summary: Summary, most: int | None = _MOST_SPANS) -> list[str]:
     return sentences
 
 
-def show(summary: Summary, screen: Screen, *, full: bool = False, shown_above: LastStacks | None = None) -> None:
+def rows(summary: Summary, *, full: bool) -> list[list[Cell]]:
+    """For the terminal's table: each hot line, its time, its CPU and a bar."""
     found = functions.of(summary).run
     lines = [line for line in found.lines if line.self_time][:_MOST_FUNCTIONS] if full else hottest(found)
     if not full and any(line.own for line in lines):
         # A few samples in the interpreter's start are nothing that the user can act on.
         lines = [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
-    sentences = [*inside_spans(summary, None if full else _MOST_SPANS), growth(summary)]
-    if (held := _held(shown_above)) and sentences[-1].removesuffix(_OR_NEAR).endswith(held):
-        del sentences[-1]
-    if lines or any(sentences):
-        screen.line()
-    rows: list[list[Cell]] = []
+    table: list[list[Cell]] = []
     for line in lines:
         halves = round(2 * _BAR * line.self_time / (found.time + functions.of(summary).unseen))
         bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
-        rows.append([label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
-    if rows:
-        screen.table(["line", "time", "CPU", ""], rows)
-    for sentence in filter(None, sentences):
-        screen.paragraph(sentence, indent="  ")
+        table.append([label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
+    return table
 
 
 def caveats(summary: Summary) -> list[str]:

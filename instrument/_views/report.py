@@ -9,89 +9,106 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis import groups, verdict
-from instrument._analysis.advice.wording import amounts
-from instrument._analysis.findings import Findings
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.model import facts_of
 from instrument._journal.usage import Usage
-from instrument._units import plural, printable
-from instrument._views import cluster, coverage, endings, functions, gpu
+from instrument._units import printable
+from instrument._views import cluster, functions, gpu
+from instrument._views.findings import Kind, Report
 from instrument._views.screen import Cell, Screen, shorten
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _BAR = 10
 _MANY_CALLS = 20
+_MOST_SPANS_TO_COMPARE = 150_000
 
 
-def show(summary: Summary, screen: Screen, findings: Findings, *, full: bool = False) -> None:
-    endings.show(ended := verdict.of(summary), screen)
-    _heading(summary, ended.status, screen)
-    # The tree of an unedited script would only repeat the heading.
-    with_tree = full or not _is_one_task(summary)
-    if not endings.opening(ended) and (answer := _answer(summary, findings)):
-        screen.paragraph(answer, indent="  ")
-    if unlike := findings.history and findings.history.unlike():
-        screen.paragraph(unlike, "yellow", indent="  ")
+def show(report: Report, screen: Screen) -> None:
+    summary = report.summary
+    _endings(report, screen)
+    _heading(report, screen)
+    _paragraphs(report, Kind.ANSWER, screen)
+    _paragraphs(report, Kind.UNUSUAL, screen, "yellow")
     if summary.root.children:
-        if with_tree:
+        # The tree of an unedited script would only repeat the heading.
+        if report.full or not _is_one_task(report):
             screen.line()
-            _tree(summary, screen, full, died=bool(ended.deaths))
-        functions.show(summary, screen, full=full, shown_above=ended.deaths[0].stacks if ended.deaths else None)
-        _tasks(summary, screen, full)
-    endings.show_handled(ended, screen)
-    if findings.cluster is not None:
-        cluster.show(findings.cluster, summary, screen, workers=findings.balance is None, full=full)
-    if findings.cluster_left_out:
+            _tree(summary, screen, report.full, died=bool(report.verdict.deaths))
+        _lines(report, screen)
+        _tasks(summary, screen, report.full)
+    _list(report, Kind.HANDLED, "Failures", screen)
+    _workers(report, screen)
+    _list(report, Kind.ADVICE, "Advice", screen)
+    if report.of_kind(Kind.CAVEAT):
+        screen.line()
+        _paragraphs(report, Kind.CAVEAT, screen, "yellow")
+
+
+def _endings(report: Report, screen: Screen) -> None:
+    findings = report.of_kind(Kind.ENDING)
+    for finding in findings:
+        screen.paragraph(finding.title, "bold red" if finding.fatal else "bold yellow", indent="  ")
+        for line in finding.details:
+            screen.paragraph(f"  {line}", indent="  ")
+    if findings:
+        screen.line()
+
+
+def _paragraphs(report: Report, kind: Kind, screen: Screen, style: str = "") -> None:
+    for finding in report.of_kind(kind):
+        screen.paragraph(finding.title, style, indent="  ")
+
+
+def _list(report: Report, kind: Kind, heading: str, screen: Screen) -> None:
+    findings = report.of_kind(kind)
+    if findings:
+        screen.line()
+        screen.line(heading, "bold")
+    for finding in findings:
+        screen.paragraph(f"- {finding.title}", indent="  ")
+        for line in finding.details:
+            screen.paragraph(f"  {line}", "dim", indent="  ")
+        for system, flags in finding.spellings:
+            screen.line(f"    {system:<12}{flags}", "cyan")
+
+
+def _lines(report: Report, screen: Screen) -> None:
+    rows = functions.rows(report.summary, full=report.full)
+    if rows or report.of_kind(Kind.LINES):
+        screen.line()
+    if rows:
+        screen.table(["line", "time", "CPU", ""], rows)
+    _paragraphs(report, Kind.LINES, screen)
+
+
+def _workers(report: Report, screen: Screen) -> None:
+    """Comparing an engine's tasks takes a row for each span, so a large run waits to be asked."""
+    summary = report.summary
+    asked = report.full or report.by is not None
+    if summary.engine_tasks and summary.count - summary.dropped > _MOST_SPANS_TO_COMPARE and not asked:
         screen.line(
             f"--full compares the {summary.engine_tasks:,} tasks by function and worker; that takes a while.", "dim"
         )
-    if findings.balance is not None:
-        cluster.show_balance(findings.balance, screen, tasks=findings.cluster is not None, full=full)
-    if findings.advice:
-        screen.line()
-        screen.line("Advice", "bold")
-    for advice in findings.advice:
-        screen.paragraph(f"- {printable(advice.headline)}", indent="  ")
-        screen.paragraph(f"  {printable(advice.evidence)}", "dim", indent="  ")
-        for system, flags in advice.spellings:
-            screen.line(f"    {system:<12}{flags}", "cyan")
-    if notes := caveats(summary):
-        screen.line()
-    for note in notes:
-        screen.paragraph(note, "yellow", indent="  ")
+        return
+    if report.cluster is not None:
+        cluster.show(report.cluster, summary, screen, workers=report.balance is None, full=report.full)
+    if report.balance is not None:
+        cluster.show_balance(report.balance, screen, tasks=report.cluster is not None, full=report.full)
 
 
-def _is_one_task(summary: Summary) -> bool:
+def _is_one_task(report: Report) -> bool:
     """Whether the run holds nothing but the task that `instrument run` made of it."""
-    return summary.count == 1 and not _own_processes(summary) and any(node.usage for node in summary.root.walk())
+    summary = report.summary
+    return summary.count == 1 and not report.process_count and any(node.usage for node in summary.root.walk())
 
 
-def _own_processes(summary: Summary) -> int:
-    return sum(not facts_of(process).wrapper for process in summary.processes)
-
-
-def _answer(summary: Summary, findings: Findings) -> str:
-    """What the tables below come to, for a reader who stops at the second line."""
-    parts = [functions.most_time(summary)] * (not summary.uncounted)
-    for advice in findings.advice:
-        if advice.kind == "request":
-            about = "about " * bool(advice.figures.get("rough"))
-            parts.append(f"Request {about}{amounts(advice.figures['memory'], advice.figures.get('cores'))}")
-    return " · ".join(filter(None, parts))
-
-
-def _heading(summary: Summary, status: str, screen: Screen) -> None:
+def _heading(report: Report, screen: Screen) -> None:
+    summary = report.summary
     parts = [f"Run {printable(summary.id)}"]
     if (start := summary.start_time) is not None:
         parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
-    parts.append(plural(summary.count, "span"))
-    if (processes := _own_processes(summary)) > 1:
-        parts.append(plural(processes, "process"))
-    if len(hosts := set(groups.host_names(summary.processes).values())) > 1:
-        parts.append(plural(len(hosts), "host"))
-    if status == "running":
+    parts += report.extent
+    if report.verdict.status == "running":
         parts.append("still running")
     lines = [parts[0]]
     for part in parts[1:]:
@@ -209,15 +226,3 @@ def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
     if any(usage.overlapped for _, usage in tasks):
         screen.line("* ran beside other tasks: the peak is the whole process's", "dim")
     gpu.render({node: label(node, usage) for node, usage in tasks}, screen)
-
-
-def caveats(summary: Summary) -> list[str]:
-    notes = [f"Not read: {printable(problem)}" for problem in summary.problems[:5]]
-    if len(summary.problems) > 5:
-        notes.append(f"… and {plural(len(summary.problems) - 5, 'more problem')}; --json lists them")
-    notes[:0] = coverage.notes(summary) + functions.caveats(summary)
-    hosts = groups.host_names(summary.processes) if summary.shifts else {}
-    for host, shift in list({hosts[name]: shift for name, shift in summary.shifts.items()}.items())[:5]:
-        off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"
-        notes.append(f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents.")
-    return notes

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 from typing import Any
 
-from instrument._analysis import gpu, verdict
+from instrument._analysis import gpu
 from instrument._analysis.cluster import Cluster
-from instrument._analysis.findings import Findings
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
 from instrument._recording import labels
 from instrument._recording.table import Table
 from instrument._views import coverage, endings, functions
+from instrument._views.findings import Report
 
 VERSION = 1
 
 
-def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
-    start, findings = summary.start_time, findings or Findings()
-    ended = verdict.of(summary)
+def build(report: Report) -> dict[str, Any]:
+    found = measurements(report)
+    found["run"]["unlike"] = report.history and report.history.unlike()
+    return found | {
+        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in report.advice],
+        "by": report.balance and _balance(report.balance),
+        "cluster": report.cluster and _cluster(report.cluster, report.summary.table),
+    }
+
+
+def measurements(report: Report) -> dict[str, Any]:
+    """The part that `diff` compares, which needs no other run and no row for each span."""
+    summary, ended = report.summary, report.verdict
+    start = summary.start_time
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
     return {
         "version": VERSION,
         "run": {
             "id": summary.id,
             **labels.of(summary.processes)._asdict(),
-            "unlike": findings.history and findings.history.unlike(),
             "status": ended.status,
             "partial": bool(ended.partial),
             "partial_causes": list(ended.partial),
@@ -43,9 +53,6 @@ def build(summary: Summary, findings: Findings | None = None) -> dict[str, Any]:
         "functions": functions.as_json(summary),
         "stack_notes": functions.caveats(summary),
         "spans": rows(summary),
-        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in findings.advice],
-        "by": findings.balance and _balance(findings.balance),
-        "cluster": findings.cluster and _cluster(findings.cluster, summary.table),
     }
 
 

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from instrument._analysis.advice import advise
 from instrument._analysis.advice.cores import fewest_cores
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import summarize
 from instrument._recording.run import Run
+from instrument._views.findings import Report
 from tests.gpu.nvml_fixtures import machine, nvml_libraries  # noqa: F401
 from tests.jobs import Job, MiB
 from tests.sampler.test_limits import cgroup, inside  # noqa: F401
@@ -29,7 +29,7 @@ def read(job):
 
 
 def advice_on(job):
-    return {advice.kind: advice for advice in advise(*read(job))}
+    return {advice.kind: advice for advice in Report(*read(job)).advice}
 
 
 def side_by_side(folder, **programs):

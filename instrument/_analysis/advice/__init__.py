@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from instrument._analysis import verdict
 from instrument._analysis.advice import cores, dask, gpu, loading, memory, request, threads
 from instrument._analysis.advice.request import Need
 from instrument._analysis.advice.wording import Advice
-from instrument._analysis.curves import Curves, trace
+from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Summary
-from instrument._recording.run import Run
+from instrument._analysis.verdict import Verdict
 
 __all__ = ["Advice", "advise"]
 
 
-def advise(
-    summary: Summary, run: Run, curves: Curves | None = None, cover: Callable[[Need], Need] = lambda own: own
-) -> list[Advice]:
-    """Pass `curves` if you have them, to spare a reading of the samples. `cover` may raise the request."""
-    curves, ending = curves or trace(summary, run), verdict.of(summary)
+def advise(summary: Summary, curves: Curves, ending: Verdict, cover: Callable[[Need], Need]) -> list[Advice]:
+    """`cover` raises the request to what earlier runs of the job needed."""
     leaks = list(memory.memory_growth(summary))
     return [
         # Growth comes first, since no request is enough for a leak.

@@ -5,12 +5,11 @@ from __future__ import annotations
 from html import escape
 from pathlib import Path
 
-from instrument._analysis import findings, functions
-from instrument._analysis.curves import trace
+from instrument._analysis import functions
 from instrument._analysis.summary import Summary
-from instrument._analysis.verdict import of as verdict_of
 from instrument._errors import InstrumentError
 from instrument._recording.run import Run
+from instrument._views.findings import Report
 from instrument._views.html import calls, chart, flame, history, library, table, verdict
 from instrument._views.html.index import Index, encode
 from instrument._views.html.text import Colors, text
@@ -22,25 +21,25 @@ _POLICY = "default-src 'none'; script-src {}; style-src 'unsafe-inline'; img-src
 _MOST_BYTES = 9_500_000
 
 
-def render(summary: Summary, run: Run, *, in_notebook: bool = False) -> str:
+def render(report: Report, *, in_notebook: bool = False) -> str:
     if (plotly := library.find()) is None:
         raise InstrumentError(f"the HTML report needs Plotly. {_REMEDY}")
-    curves, colors, index, ended = trace(summary, run), Colors(summary), Index(), verdict_of(summary)
-    advice, earlier = findings.advice_and_history(summary, run, curves)
-    parts = [verdict.render(summary, ended, curves, advice, earlier, colors, index)]
+    summary = report.summary
+    colors, index = Colors(summary), Index()
+    parts = [verdict.render(report, colors, index)]
     scripts, allowed = library.scripts(plotly, draws=summary.count > 0, in_notebook=in_notebook)
     data = {}
     if summary.count:
-        parts.append(calls.render(summary, ended, index))
+        parts.append(calls.render(summary, report.verdict, index))
         paths, stacks = table.section(summary, colors, index), flame.render(summary)
         data["flame"] = flame.build(summary, index)
         room = _MOST_BYTES - len("".join([*parts, paths, scripts, encode(data)]).encode())
-        drawn, timeline = chart.build(summary, run, curves, colors, index, room)
+        drawn, timeline = chart.build(summary, report.run, report.curves, colors, index, room)
         data |= drawn
         # In a script with no spans of its own, the functions are the answer.
         has_spans = any(map(functions.of(summary).is_span, summary.root.walk()))
         parts += [timeline, paths, stacks] if has_spans else [stacks, timeline, paths]
-    parts.append(history.render(earlier))
+    parts.append(history.render(report.history))
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
@@ -59,7 +58,7 @@ def for_notebook(summary: Summary, run: Run) -> str:
             f"<p><b>Run {text(summary.id)}</b></p>{table.render(summary, None)}"
             f"<p>This has no timeline. {escape(_REMEDY)}</p></div>"
         )
-    page = render(summary, run, in_notebook=True).replace("&", "&amp;").replace("'", "&#39;")
+    page = render(Report(summary, run), in_notebook=True).replace("&", "&amp;").replace("'", "&#39;")
     return (
         '<iframe title="instrument report" sandbox="allow-scripts" style="width:100%;height:800px;border:0" '
         f"srcdoc='{page}'></iframe>"

@@ -9,17 +9,15 @@ from html import escape
 
 from instrument import _units as units
 from instrument._analysis import functions as analysis
-from instrument._analysis.advice import Advice
 from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
-from instrument._analysis.groups import host_names
-from instrument._analysis.history.compare import History
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
 from instrument._journal.model import facts_of
 from instrument._units import plural
-from instrument._views import endings, functions, report
+from instrument._views import functions
+from instrument._views.findings import Finding, Kind, Report
 from instrument._views.html import details
 from instrument._views.html.index import Index
 from instrument._views.html.text import Colors, block, clip, meter, section, text
@@ -27,23 +25,25 @@ from instrument._views.html.text import Colors, block, clip, meter, section, tex
 _MOST_PATHS, _MOST_TRACES, _MOST_THREADS, _MOST_NOTES = 5, 5, 8, 30
 
 
-def render(
-    summary: Summary,
-    ended: Verdict,
-    curves: Curves,
-    advice: list[Advice],
-    history: History | None,
-    colors: Colors,
-    index: Index,
-) -> str:
-    parts = [_heading(summary, ended.status), *map(_notice, endings.opening(ended)), _traces(summary, ended, index)]
-    notes = filter(None, [history and history.unlike(), *report.caveats(summary)[:_MOST_NOTES]])
-    parts += (f'<p class="caveat">{text(note, 600)}</p>' for note in notes)
+def render(report: Report, colors: Colors, index: Index) -> str:
+    """Failures that the run survived are left to the list of failed calls, which leads to each one."""
+    summary = report.summary
+    parts = [_heading(report), *map(_ending, report.of_kind(Kind.ENDING)), _traces(summary, report.verdict, index)]
+    parts += [
+        _paragraphs(report, Kind.ANSWER, "answer"),
+        _paragraphs(report, Kind.UNUSUAL, "caveat"),
+        _paragraphs(report, Kind.CAVEAT, "caveat"),
+    ]
     if not summary.count:
         return "".join(parts) + "<section><p>This run has no spans.</p></section>"
-    parts.append(f'<div class="tiles">{"".join(_tiles(summary, curves))}</div>')
-    parts.append(f'<div class="columns">{_time(summary, colors, index)}{_advice(advice)}</div>')
+    parts.append(f'<div class="tiles">{"".join(_tiles(summary, report.curves))}</div>')
+    parts.append(f'<div class="columns">{_time(report, colors, index)}{_advice(report)}</div>')
     return "".join(parts)
+
+
+def _paragraphs(report: Report, kind: Kind, style: str) -> str:
+    findings = report.of_kind(kind)[:_MOST_NOTES]
+    return "".join(f'<p class="{style}">{text(finding.title, 600)}</p>' for finding in findings)
 
 
 def _traceback(failure: Failure) -> str:
@@ -84,15 +84,14 @@ def _traces(summary: Summary, ended: Verdict, index: Index) -> str:
     return f'<section id="traces">{"".join(parts)}</section>' if parts else ""
 
 
-def _heading(summary: Summary, status: str) -> str:
+def _heading(report: Report) -> str:
+    summary, status = report.summary, report.verdict.status
     first = min(summary.processes, key=lambda process: process.start_time or 0, default=None)
     facts = [f"Run {clip(summary.id)}"]
     if (start := summary.start_time) is not None:
         facts.append(time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start / 1e9)))
-    facts += [plural(summary.count, "span"), plural(len(summary.processes), "process")]
-    if (hosts := len(set(host_names(summary.processes).values()))) > 1:
-        facts.append(plural(hosts, "host"))
-    badges = [("bad", status)] * (status in ("killed", "failed"))
+    facts += report.extent
+    badges: list[tuple[str, str]] = [("bad", status)] if status in ("killed", "failed") else []
     failed = sum(node.errors - node.killed for node in filter(analysis.of(summary).is_span, summary.root.walk()))
     to_failures = f'<button class="badge bad" data-to="failures">{plural(failed, "span")} failed</button>'
     if status == "running":
@@ -107,9 +106,9 @@ def _heading(summary: Summary, status: str) -> str:
     )
 
 
-def _notice(notice: endings.Notice) -> str:
-    title, lines = escape(notice.title), "<br>".join(map(escape, notice.lines))
-    return f'<div class="{"death" if notice.fatal else "caveat"}"><b>{title}</b><p>{lines}</p></div>'
+def _ending(finding: Finding) -> str:
+    title, lines = escape(finding.title), "<br>".join(map(escape, finding.details))
+    return f'<div class="{"death" if finding.fatal else "caveat"}"><b>{title}</b><p>{lines}</p></div>'
 
 
 def _tile(label: str, value: str, note: str = "", share: float | None = None, alarm: bool = False) -> str:
@@ -156,7 +155,8 @@ def _share(name: str, seconds: float, total: float, kind: str) -> str:
     return f"<li>{name}{meter(seconds / total, kind)}{figures}</li>"
 
 
-def _time(summary: Summary, colors: Colors, index: Index) -> str:
+def _time(report: Report, colors: Colors, index: Index) -> str:
+    summary = report.summary
     found = analysis.of(summary)
     lines = functions.hottest(found.run, _MOST_PATHS)
     if lines and not any(map(found.is_span, summary.root.walk())):
@@ -172,16 +172,16 @@ def _time(summary: Summary, colors: Colors, index: Index) -> str:
             inside = f"<small>in {text(node.path[-2], 30)}</small>" if node.depth > 1 else ""
             name = f'<button data-path="{index.path(node)}">{colors.swatch(node)}{text(node.name, 60)}{inside}</button>'
             rows.append(_share(name, node.self_time, total, f"c{colors.of(node)}"))
-    sentences = filter(None, [*functions.inside_spans(summary), functions.growth(summary)])
-    remarks = "".join(f'<p class="remark">{text(sentence, 600)}</p>' for sentence in sentences)
+    remarks = _paragraphs(report, Kind.LINES, "remark")
     return section("time", "Where the time went", hint, f'<ol class="shares">{"".join(rows)}</ol>{remarks}')
 
 
-def _advice(advice: list[Advice]) -> str:
+def _advice(report: Report) -> str:
     items = []
-    for one in advice:
+    for one in report.of_kind(Kind.ADVICE):
         spellings = "".join(f"<dt>{system}</dt><dd><code>{flags}</code></dd>" for system, flags in one.spellings)
         spelled = f"<dl>{spellings}</dl>" if spellings else ""
-        items.append(f'<li><b>{text(one.headline, 400)}</b>{spelled}<p class="hint">{text(one.evidence, 600)}</p></li>')
+        evidence = "".join(f'<p class="hint">{text(line, 600)}</p>' for line in one.details)
+        items.append(f"<li><b>{text(one.title, 400)}</b>{spelled}{evidence}</li>")
     heading = "<header><h2>Advice</h2></header>"
     return f'<section>{heading}<ul class="advice">{"".join(items)}</ul></section>' if items else ""

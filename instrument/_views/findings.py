@@ -1,0 +1,200 @@
+"""What a report tells its reader: one list of findings, ranked here and nowhere else.
+
+The terminal and the page each draw this list in their own way, and neither decides what is worth saying, so they cannot
+disagree. To say something new, add a rule to `_RULES`.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from instrument import _units as units
+from instrument._analysis import cluster, groups, verdict
+from instrument._analysis.advice import Advice, advise
+from instrument._analysis.advice.wording import Spellings, amounts
+from instrument._analysis.cluster import Cluster
+from instrument._analysis.curves import Curves, trace
+from instrument._analysis.groups import Balance, By
+from instrument._analysis.history import digest
+from instrument._analysis.history.compare import History, history_of
+from instrument._analysis.summary import Summary
+from instrument._analysis.verdict import Verdict
+from instrument._journal.model import facts_of
+from instrument._recording.run import Run
+from instrument._recording.window import WHOLE_RUN
+from instrument._units import plural, printable
+from instrument._views import coverage, endings, functions
+
+_MOST_PROBLEMS, _MOST_CLOCKS = 5, 5
+
+
+class Kind(enum.Enum):
+    """What a finding is about, which tells a view where and how to draw it."""
+
+    ENDING = "what ended the run, or one of its processes"
+    ANSWER = "where the time went and what to request, in one line"
+    UNUSUAL = "how the run differs from its history"
+    LINES = "the lines behind a span's time, or behind growing memory"
+    HANDLED = "a failure that the run survived"
+    ADVICE = "something to change"
+    CAVEAT = "what the figures leave out"
+
+
+class Finding(NamedTuple):
+    """Plain text that is safe to print."""
+
+    kind: Kind
+    title: str
+    details: Sequence[str] = ()
+    fatal: bool = False
+    """The run did not survive it."""
+    spellings: Spellings = ()
+    """For a request, each scheduler's name and how it is written there."""
+
+
+class Report:
+    """All that is worked out about a run. Each part is computed once, and only if a view asks for it."""
+
+    def __init__(self, summary: Summary, run: Run, by: By | None = None, *, full: bool = False) -> None:
+        self.summary, self.run, self.by = summary, run, by
+        self.full = full
+        """The reader asked for every row, however many."""
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The most important first."""
+        return [finding for rule in _RULES for finding in rule(self)]
+
+    def of_kind(self, kind: Kind) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind is kind]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return verdict.of(self.summary)
+
+    @cached_property
+    def curves(self) -> Curves:
+        return trace(self.summary, self.run)
+
+    @cached_property
+    def history(self) -> History | None:
+        """None for part of a run, which cannot be compared with whole ones."""
+        if self.summary.window != WHOLE_RUN:
+            return None
+        return history_of(self.summary.folder, digest.of(self.summary, self.curves))
+
+    @cached_property
+    def advice(self) -> list[Advice]:
+        """There is none for part of a run: what that used says nothing of what to request for the whole."""
+        if self.history is None:
+            return []
+        return advise(self.summary, self.curves, self.verdict, self.history.cover)
+
+    @cached_property
+    def cluster(self) -> Cluster | None:
+        return cluster.analyze(self.summary)
+
+    @cached_property
+    def balance(self) -> Balance | None:
+        return None if self.by is None else groups.balance(self.summary, self.by)
+
+    @cached_property
+    def process_count(self) -> int:
+        return sum(not facts_of(process).wrapper for process in self.summary.processes)
+
+    @cached_property
+    def extent(self) -> list[str]:
+        """For a heading: the run's spans, and its processes and hosts where it has several."""
+        parts = [plural(self.summary.count, "span")]
+        if self.process_count > 1:
+            parts.append(plural(self.process_count, "process"))
+        hosts = set(groups.host_names(self.summary.processes).values())
+        if len(hosts) > 1:
+            parts.append(plural(len(hosts), "host"))
+        return parts
+
+
+def _endings(report: Report) -> Iterator[Finding]:
+    for notice in endings.opening(report.verdict):
+        yield Finding(Kind.ENDING, notice.title, notice.lines, notice.fatal)
+
+
+def _answer(report: Report) -> Iterator[Finding]:
+    """What the tables come to, for a reader who stops at the second line. A death or a failure takes its place."""
+    if any(_endings(report)):
+        return
+    parts = []
+    if not report.summary.uncounted and (most_time := functions.most_time(report.summary)):
+        parts.append(most_time)
+    for advice in report.advice:
+        if advice.kind == "request":
+            verb = "Request about" if advice.figures.get("rough") else "Request"
+            parts.append(f"{verb} {amounts(advice.figures['memory'], advice.figures.get('cores'))}")
+    if parts:
+        yield Finding(Kind.ANSWER, " · ".join(parts))
+
+
+def _unusual(report: Report) -> Iterator[Finding]:
+    if report.history is not None and (unlike := report.history.unlike()):
+        yield Finding(Kind.UNUSUAL, unlike)
+
+
+def _lines(report: Report) -> Iterator[Finding]:
+    for sentence in functions.inside_spans(report.summary, full=report.full):
+        yield Finding(Kind.LINES, sentence)
+    deaths = report.verdict.deaths
+    if growth := functions.growth(report.summary, already_said=deaths[0].stacks if deaths else None):
+        yield Finding(Kind.LINES, growth)
+
+
+def _handled(report: Report) -> Iterator[Finding]:
+    for line in endings.handled(report.verdict):
+        yield Finding(Kind.HANDLED, line)
+
+
+def _advice(report: Report) -> Iterator[Finding]:
+    for advice in report.advice:
+        yield Finding(Kind.ADVICE, printable(advice.headline), [printable(advice.evidence)], spellings=advice.spellings)
+
+
+def _left_out(report: Report) -> Iterator[Finding]:
+    for note in [*coverage.notes(report.summary), *functions.caveats(report.summary)]:
+        yield Finding(Kind.CAVEAT, note)
+
+
+def _unread(report: Report) -> Iterator[Finding]:
+    problems = report.summary.problems
+    for problem in problems[:_MOST_PROBLEMS]:
+        yield Finding(Kind.CAVEAT, f"Not read: {printable(problem)}")
+    if len(problems) > _MOST_PROBLEMS:
+        yield Finding(Kind.CAVEAT, f"… and {plural(len(problems) - _MOST_PROBLEMS, 'more problem')}; --json lists them")
+
+
+def _clocks(report: Report) -> Iterator[Finding]:
+    summary = report.summary
+    if not summary.shifts:
+        return
+    hosts = groups.host_names(summary.processes)
+    shifts = {hosts[name]: shift for name, shift in summary.shifts.items()}
+    for host, shift in list(shifts.items())[:_MOST_CLOCKS]:
+        off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"
+        yield Finding(
+            Kind.CAVEAT, f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents."
+        )
+
+
+# The order of the rules is the rank of their findings.
+_RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
+    _endings,
+    _answer,
+    _unusual,
+    _lines,
+    _handled,
+    _advice,
+    _left_out,
+    _unread,
+    _clocks,
+)
