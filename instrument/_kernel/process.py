@@ -45,6 +45,8 @@ class Stat(NamedTuple):
     reaped_faults: int = 0
     forked: bool = True
     """It has not called `exec`, or may not have, and so may share pages with its parent."""
+    image: int = 0
+    """Where its stack begins, which each `exec` chooses anew. 0 for a zombie, and for another user's process."""
 
 
 class ProcessStatus(NamedTuple):
@@ -87,6 +89,7 @@ def parse_stat(pid: int, text: bytes | None) -> Stat | None:
         int(at[36]) if len(at) > 36 else None,
         int(at[8]),
         int(at[6]) & _FORKED_WITHOUT_EXEC != 0,
+        int(at[25]),
     )
 
 

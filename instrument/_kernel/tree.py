@@ -235,7 +235,7 @@ class Tree:
             key = state.pid, state.start, state.faults
             if key in known:
                 self._marks[key] = known[key]
-            elif not (state.forked and _borrows_memory(state)):
+            elif not (state.forked and borrows_memory(state)):
                 self._marks[key] = process.status(state.pid).peak
         return {key[:2]: mark for key, mark in self._marks.items() if mark is not None}
 
@@ -284,7 +284,7 @@ def _still_holds(before: Stat) -> bool:
 def _read_share(state: Stat) -> _Share | None:
     rollup = read(f"/proc/{state.pid}/smaps_rollup")
     proportional = kibibytes(rollup, b"Pss:")
-    if proportional is None or _borrows_memory(state):
+    if proportional is None or borrows_memory(state):
         return None
     files, status = kibibytes(rollup, b"Pss_File:"), read(f"/proc/{state.pid}/status")
     if files is None:
@@ -307,7 +307,7 @@ def _unshared(state: Stat, others: list[_Share]) -> _Share:
     return _Share(state, state.resident - common, files - common, files, None, status)
 
 
-def _borrows_memory(state: Stat) -> bool:
+def borrows_memory(state: Stat) -> bool:
     """Between `vfork` and `exec` a child shows its parent's whole memory as its own."""
     mine = read(f"/proc/{state.pid}/statm")
     return mine is not None and mine == read(f"/proc/{state.parent}/statm")

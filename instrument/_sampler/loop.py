@@ -24,6 +24,7 @@ from instrument._sampler.heartbeat import Heartbeat
 from instrument._sampler.keeper import Keeper
 from instrument._sampler.limits import Enforcer
 from instrument._sampler.log import Log
+from instrument._sampler.processes import Census
 from instrument._sampler.single import Singles
 from instrument._sampler.spikes import Waiter
 from instrument._sampler.stacks import StackChild
@@ -83,6 +84,7 @@ class Sampler:
         self._host: HostCounters | None = None
         self._host_pace = Pace(light=True)
         self._log: Log | None = None
+        self._census: Census | None = None
         self._spool: Spool | None = None
         self._exporters = Exporters(control)
         self._exit_timeout = 0.0
@@ -121,6 +123,9 @@ class Sampler:
         self._log = self._log or Log(member)
         if member.local != member.folder and self._spool is None:
             self._spool = Spool(member.local, member.folder, member.settings["max_size"])
+        with guarded("listing the run's processes"):
+            self._census = self._census or Census(member)
+            self._census.admit(member)
         self._exporters.admit(member)
         self._stacks.admit(member)
         self._keepers[member.name] = Keeper(member)
@@ -153,7 +158,10 @@ class Sampler:
             for watched in self._watched.values():
                 watched.board.set_flag(board.SERVED)
             watches = (watched.spikes for watched in self._watched.values())
-            if woken := self._waiter.wait(self._pipe, nap - rest, watches):
+            exits = self._census.descriptors if self._census else []
+            readable = self._waiter.wait([self._pipe, *exits], nap - rest, watches)
+            woken = bool(readable)
+            if self._pipe in readable:
                 self._exporters.receive(os.read(self._pipe, 1 << 16))
                 self.admit()
 
@@ -161,6 +169,7 @@ class Sampler:
         """Sample what is due, and return how long to sleep."""
         series = []
         limits_due = self._limits.check(self._watched.values())
+        next_look = self._list_processes()
         if (log := self._log) is not None:
             for watched in self._watched.values():
                 if not watched.board.flag(board.CLOSED):
@@ -187,7 +196,15 @@ class Sampler:
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
         now = time.monotonic()
         waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
-        return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, limits_due - now, *waits))
+        return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, limits_due - now, next_look, *waits))
+
+    def _list_processes(self) -> float:
+        """Returns the seconds until the next look for new ones."""
+        with guarded("listing the run's processes"):
+            if self._census is not None:
+                self._census.note_ends()
+                return self._census.look()
+        return _LONGEST_NAP
 
     def _sample(self, watched: Watched, log: Log) -> _Series:
         requests = watched.board.requests()
@@ -236,6 +253,7 @@ class Sampler:
 
     def _bury(self, name: str) -> None:
         watched = self._watched.pop(name)
+        self._list_processes()  # Whoever sees the death must also see its exit status.
         vitals = {**self._heartbeat.forget(watched.member), **self._limits.forget(watched.member)}
         with guarded("recording a process's end"), contextlib.suppress(OSError):
             if keeper := self._keepers.pop(name, None):
@@ -267,6 +285,9 @@ class Sampler:
                 self._spool.copy()
 
     def finish(self) -> None:
+        if self._census is not None:
+            with guarded("listing the run's processes"):
+                self._census.finish()
         self._gpu.stop()
         self._folding.stop()
         with guarded("recording stacks"):

@@ -128,24 +128,23 @@ class Waiter:
         self._credit = _SAVINGS
         self._settled_at = time.monotonic()
 
-    def wait(self, pipe: int, seconds: float, watches: Iterable[SpikeWatch]) -> bool:
-        """Returns whether `pipe` can be read. It also returns early when a watch wants a sample."""
+    def wait(self, descriptors: list[int], seconds: float, watches: Iterable[SpikeWatch]) -> list[int]:
+        """Returns the descriptors that can be read. It also returns early when a watch wants a sample."""
         watches = [watch for watch in watches if watch.is_on()]
         if not watches:
-            return _is_readable(pipe, seconds)
+            return _readable(descriptors, seconds)
         deadline, cpu = time.monotonic() + seconds, time.thread_time()
         while True:
             now = time.monotonic()
             for watch in watches:
                 watch.look(now)
             if any(watch.wants_sample for watch in watches):
-                return False
+                return []
             cpu_before, cpu = cpu, time.thread_time()
             nap = self._next_nap(now, cpu - cpu_before, any(watch.is_rising() for watch in watches))
-            if _is_readable(pipe, max(0.0, min(nap, deadline - now))):
-                return True
-            if nap >= deadline - now:
-                return False
+            readable = _readable(descriptors, max(0.0, min(nap, deadline - now)))
+            if readable or nap >= deadline - now:
+                return readable
 
     def _next_nap(self, now: float, cost: float, rising: bool) -> float:
         """`cost` is the CPU of the latest round of looks, with the waking for it."""
@@ -156,5 +155,5 @@ class Waiter:
         return _INTERVAL_WHILE_RISING if rising else _USUAL_INTERVAL
 
 
-def _is_readable(pipe: int, seconds: float) -> bool:
-    return bool(select.select([pipe], [], [], seconds)[0])
+def _readable(descriptors: list[int], seconds: float) -> list[int]:
+    return select.select(descriptors, [], [], seconds)[0]
