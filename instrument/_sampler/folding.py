@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import signal
 import time
 from collections.abc import Collection
 
@@ -13,7 +11,7 @@ from instrument._control.rendezvous import Control
 from instrument._journal import layout, retention
 from instrument._journal.retention import Retention
 from instrument._kernel.refusals import tolerated
-from instrument._sampler.child import Fork, Wanted
+from instrument._sampler.child import Child, Fork, Wanted
 
 # Shares of the cap: the size at which folding starts, and the growth from one fold to the next.
 _START, _STEP = 1 / 8, 1 / 16
@@ -22,7 +20,6 @@ _FASTEST_WRITER = 100e6  # bytes a second
 _SHORTEST_NAP, _LONGEST_NAP = 0.01, 1.0
 # Listing the folder may take this share of the time.
 _LOOKING = 1 / 200
-_RESTART_AFTER = 5.0
 # Seconds by which a fold stays behind: for the stacks, which are written late, and for the copy of a spool.
 _SHORTEST_LAG, _LAG, _LAG_FOR_SPOOL = 0.01, 0.15, 3.0
 
@@ -44,7 +41,8 @@ class Folding:
         self._control, self._fork = control, fork
         self._folder = ""
         self._spooled = False
-        self._max_size = self._cap = self._tally = self._child = 0
+        self._max_size = self._cap = self._tally = 0
+        self._child = Child()
         self._look_at = self._settings_at = 0.0
 
     def keep_running(self, members: Collection[str]) -> None:
@@ -54,10 +52,9 @@ class Folding:
         if now > self._settings_at:
             self._settings_at = now + 1.0
             self._read_settings(next(iter(members)))
-        if self._child and os.waitpid(self._child, os.WNOHANG)[0]:
-            self._child, self._look_at = 0, now + _RESTART_AFTER
-        elif not self._child and self._folder and self._is_needed(len(members), now):
-            self._child = self._fork(functools.partial(_keep_folding, self._folder, self._max_size, self._spooled))
+        if self._folder and not self._child.is_running() and self._is_needed(len(members), now):
+            work = functools.partial(_keep_folding, self._folder, self._max_size, self._spooled)
+            self._child.keep_running(lambda: self._fork(work))
 
     def _read_settings(self, name: str) -> None:
         """A program may set the cap after its first span."""
@@ -82,11 +79,7 @@ class Folding:
 
     def stop(self) -> None:
         """A reader goes on from the last checkpoint, so the child need not finish."""
-        if self._child:
-            with contextlib.suppress(OSError):
-                os.kill(self._child, signal.SIGKILL)
-                os.waitpid(self._child, 0)
-            self._child = 0
+        self._child.stop()
 
 
 def _keep_folding(folder: str, max_size: int, spooled: bool, wanted: Wanted) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
-import signal
 import time
 from collections.abc import Collection
 
 from instrument._control.board import Request
 from instrument._sampler.budget import Budget, Pace
-from instrument._sampler.child import Fork, Wanted
+from instrument._sampler.child import Child, Fork, Wanted
 from instrument._sampler.log import Log
 from instrument._sampler.watched import Watched
 
@@ -20,30 +19,26 @@ _LONGEST_NAP = 0.1
 class Singles:
     def __init__(self, fork: Fork) -> None:
         self._fork = fork
-        # The pid is 0 for a task whose child could not be made or has died: the sampler serves that one itself.
-        self._children: dict[tuple[Watched, Request], int] = {}
+        self._children: dict[tuple[Watched, Request], Child] = {}
 
     def serve(self, watched: Watched, request: Request) -> bool:
-        """Whether the task has a child of its own, which is forked if need be."""
+        """Whether the task has a child of its own, which is forked if need be.
+
+        If the child cannot be made or has died, the sampler serves the task itself.
+        """
         if (watched, request) not in self._children:
-            try:
-                self._children[watched, request] = self._fork(functools.partial(_serve, watched, request))
-            except OSError:
-                self._children[watched, request] = 0
+            child = self._children[watched, request] = Child()
+            with contextlib.suppress(OSError):
+                child.keep_running(lambda: self._fork(functools.partial(_serve, watched, request)))
             watched.board.set_forked(request)
-        return self._children[watched, request] != 0
+        return self._children[watched, request].is_running()
 
     def reap(self, alive: Collection[Watched]) -> None:
-        for (watched, request), pid in list(self._children.items()):
-            if watched.board.is_open(request) and watched in alive:
-                if pid and os.waitpid(pid, os.WNOHANG)[0]:
-                    self._children[watched, request] = 0
-                continue
-            if pid:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            del self._children[watched, request]
-            watched.board.set_forked(request, False)
+        """Stop the children whose tasks have ended."""
+        for watched, request in list(self._children):
+            if not (watched.board.is_open(request) and watched in alive):
+                self._children.pop((watched, request)).stop()
+                watched.board.set_forked(request, False)
 
 
 def _serve(watched: Watched, request: Request, wanted: Wanted) -> None:
