@@ -22,9 +22,9 @@ COMPILED = [
 ]
 OPTIMIZE = [] if "-O0" in os.environ.get("CFLAGS", "").split() else ["-O2"]
 STACK_READER = Extension(
-    "instrument._kernel.frames",
-    ["instrument/_kernel/frames.c"],
-    depends=["instrument/_kernel/frames_layout.h"],
+    "instrument._remote.frames",
+    ["instrument/_remote/frames.c"],
+    depends=["instrument/_remote/frames_layout.h"],
     extra_compile_args=["-O2", "-g0"],
     optional=True,
 )

@@ -10,6 +10,6 @@ git -C "$checkout" ls-files -z --cached --others --exclude-standard | tar -C "$c
 "$uv" venv --quiet --python "$1" .venv
 INSTRUMENT_PURE_PYTHON=1 "$uv" pip install --quiet --python .venv --editable . --group test
 headers=$(.venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-cc -O2 -Wall -Werror -shared -fPIC -I "$headers" instrument/_kernel/frames.c -o instrument/_kernel/frames.so
-.venv/bin/python -c "from instrument._kernel.interpreter import why_no_reader as why; assert not why(), why()"
+cc -O2 -Wall -Werror -shared -fPIC -I "$headers" instrument/_remote/frames.c -o instrument/_remote/frames.so
+.venv/bin/python -c "from instrument._remote.access import why_no_reader as why; assert not why(), why()"
 .venv/bin/python -m pytest -q tests/stacks/test_reader.py

@@ -16,7 +16,7 @@ import psutil
 from harness import clean_environment, print_table
 
 from instrument._journal import format, layout
-from instrument._recording import stacks
+from instrument._recording.stacks import reader as stack_reader
 
 PY_SPY = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
 # Long enough for the reader to start, and to spend what it has saved up.
@@ -96,7 +96,7 @@ def reader_of(folder):
 
 def recorded_bytes(folder):
     run, total = layout.runs(str(folder / "runs"))[-1], 0
-    for journal in stacks.stack_journals(run):
+    for journal in stack_reader.stack_journals(run):
         for number in journal.segments:
             data, at = Path(layout.segment_path(run, journal.name, number)).read_bytes(), format.RECORDS_AT
             while size := format.whole_size(data, at):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from instrument._kernel import interpreter
+from instrument._remote import access
 from tests.components.deadline import wait_until
 from tests.jobs import ROOT, MiB
 
@@ -41,7 +41,7 @@ class Reader:
         for script in re.findall(r"^# \w+\.py\n(?:(?!# \w+\.py).*\n)*", examples(name), re.MULTILINE):
             (job.folder / script.split()[1]).write_text(script)
         self.env = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
-        if interpreter.why_no_reader():
+        if access.why_no_reader():
             self.env["INSTRUMENT_STACKS"] = "thread"
 
     def type(self, command, status=0):

@@ -12,7 +12,7 @@ from instrument._journal import format
 from instrument._journal.attributes import Value
 from instrument._journal.model import Process, Span
 from instrument._recording.journal import Journal
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.status import Outcome, last_seen
 
 # Memory is still rising if it grew by this share over the last stretch, and also in the second half of that.

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import facts_of
-from instrument._recording.stack_lookup import StackLookup
-from instrument._recording.stacks import StackProcess
+from instrument._recording.stacks.lookup import StackLookup
+from instrument._recording.stacks.places import MAIN, WORKER, Place, Stack, place
+from instrument._recording.stacks.profile import Profile, Weighted, profile
+from instrument._recording.stacks.reader import StackProcess
 from instrument._recording.window import WHOLE_RUN
-from instrument._stacks.places import MAIN, WORKER, Place, Stack, place
-from instrument._stacks.profile import Profile, Weighted, profile
 from instrument._units import plural
 
 _REMEDY = "INSTRUMENT_STACKS=thread samples them from inside."

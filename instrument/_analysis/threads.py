@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from instrument._journal.model import Process
-from instrument._recording.stack_lookup import StackLookup
-from instrument._recording.stacks import StackThread
-from instrument._stacks import origin, places, profile
-from instrument._stacks.places import Place
+from instrument._recording.stacks import places, profile
+from instrument._recording.stacks.lookup import StackLookup
+from instrument._recording.stacks.places import Place
+from instrument._recording.stacks.reader import StackThread
+from instrument._stacks import origin
 
 _POOL_LOOPS = {("worker", "multiprocessing"), ("_process_worker", "concurrent"), ("_process_worker", "joblib")}
 

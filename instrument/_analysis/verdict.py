@@ -12,7 +12,7 @@ from instrument._analysis.summary import Summary
 from instrument._kernel import process
 from instrument._recording import status
 from instrument._recording.journal import Journal
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.status import Status
 
 _UNFINISHED = {"running": "the run has not ended", "unknown": "it is not known whether the run has ended"}

@@ -15,7 +15,7 @@ from instrument._kernel.tree import SAMPLER_MODULE
 _PATIENCE = 15
 _PROGRAM = f"""
 import json, os, time, instrument
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 with instrument.monitored("trial") as task:
     end = time.monotonic() + {_PATIENCE}
     while not (sampled := bool(instrument.load().samples())) and time.monotonic() < end:

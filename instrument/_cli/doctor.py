@@ -20,8 +20,9 @@ from instrument._cli.gpus import Check
 from instrument._errors import InstrumentError
 from instrument._journal import retention
 from instrument._journal.writer import FIRST_SEGMENT, LARGEST_SEGMENT
-from instrument._kernel import interpreter, mapping, mounts, own, process
+from instrument._kernel import mapping, mounts, own, process
 from instrument._kernel.files import HAS_PROC, read
+from instrument._remote import access
 from instrument._units import printable
 from instrument._views.screen import Screen
 
@@ -165,7 +166,7 @@ def _stacks(trial: _trial.Trial) -> Iterator[Check]:
         yield Check(True, f"none: {reason}", "INSTRUMENT_STACKS=thread samples them from inside")
     elif not trial.failure:
         yield Check(True, "read from outside, without pausing the program")
-        if interpreter.ptrace_scope() == 1:
+        if access.ptrace_scope() == 1:
             text = "Yama hides a subprocess that never imports instrument, and a process that uses MPI"
             yield Check(True, text, "start the job with: instrument run")
 

@@ -13,7 +13,7 @@ from instrument._analysis import catalog
 from instrument._analysis.live import Live
 from instrument._cli import _arguments
 from instrument._journal import layout
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 from instrument._views import top
 from instrument._views.screen import Screen
 

@@ -12,20 +12,19 @@ from typing import TYPE_CHECKING
 
 from instrument._control import launch
 from instrument._control.rendezvous import Control
-from instrument._kernel import interpreter, process
+from instrument._kernel import process
 from instrument._kernel.refusals import exists, tolerated
 from instrument._real import os, time
+from instrument._remote import access
 
 if TYPE_CHECKING:
     import socket
 
 _PATIENCE = 2.0
-# These name a reader of their own, to copy between ranks. A process has one such slot, and it cannot be read back.
-_NAME_THEIR_OWN = (b"/libmpi", b"/libuct", b"/libfabric", b"/libpsm")
 
 
 def is_restricted() -> bool:
-    return interpreter.ptrace_scope() == 1 and not interpreter.why_no_reader()
+    return access.ptrace_scope() == 1 and not access.why_no_reader()
 
 
 def has_lender(control: Control, ancestors: list[int]) -> bool:
@@ -34,14 +33,12 @@ def has_lender(control: Control, ancestors: list[int]) -> bool:
 
 def admit_sampler(control: Control, admitted: int | None) -> int | None:
     """Name the sampler as the reader of this process, unless it is `admitted` already, and return its pid."""
-    from instrument._kernel import frames
-
     deadline = time.monotonic() + 0.1
     # Another process may be just starting it.
     while not (sampler := launch.sampler_pid(control)) and launch.is_booting(control) and time.monotonic() < deadline:
         time.sleep(0.002)
-    if sampler and sampler != admitted and not interpreter.has_mapped(*_NAME_THEIR_OWN):
-        frames.allow_reader(sampler)
+    if sampler and sampler != admitted:
+        access.allow_reader(sampler)
     return sampler
 
 
@@ -78,7 +75,7 @@ def _lend(control: Control, listener: socket.socket) -> None:
             asker = process.stat(struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
             if asker is not None and asker.parent == launch.sampler_pid(control) and (pid := peer.recv(32)).isdigit():
                 # The kernel refuses any process that is not our descendant.
-                memory = interpreter.open_memory(int(pid))
+                memory = access.open_memory(int(pid))
                 try:
                     socket.send_fds(peer, [b"!"], [memory], socket.MSG_NOSIGNAL)
                 finally:

@@ -1,6 +1,6 @@
 """Which program another process runs.
 
-A command line can hold secrets, so only one name ever leaves this module: the executable's, or for an interpreter its
+A command line can hold secrets, so a `Program` has only one name: the executable's, or for an interpreter its
 script's or module's. Where an interpreter's options cannot be told from its script, it keeps its own name.
 """
 
@@ -18,6 +18,8 @@ _PYTHON = re.compile(r"(python|pypy)[\d.]*[dmt]*|platform-python[\d.]*", re.IGNO
 _PLAIN_NAME = re.compile(r"[\w.+-]+")
 # The kernel keeps only so much of the name by which a program was started.
 _KERNEL_NAME_LENGTH = 15
+# The field of `stat`, counted from the one after the name.
+_ARGUMENTS_ADDRESS = 45
 _HELPER_CODE = re.compile(r"from [\w.]+\.(resource_tracker|forkserver) import main\b")
 _WORKER_CODE = "from multiprocessing.spawn import spawn_main"
 _WORKER_MODULE = ".popen_loky_posix"
@@ -77,6 +79,15 @@ def environment(pid: int) -> dict[str, str]:
     """The variables that the process started with."""
     entries = os.fsdecode(read(f"/proc/{pid}/environ") or b"").split("\0")
     return {name: value.strip() for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def retitle(old: str, new: str) -> None:
+    """Change one of this process's arguments as `ps` shows them, within the room that it had at first."""
+    at = (read("/proc/self/cmdline") or b"").find(b"\0" + old.encode() + b"\0")
+    fields = (read("/proc/self/stat") or b"").rpartition(b")")[2].split()
+    if at >= 0 and len(fields) > _ARGUMENTS_ADDRESS:
+        with tolerated(), open("/proc/self/mem", "wb", buffering=0) as memory:
+            os.pwrite(memory.fileno(), new.encode().ljust(len(old), b"\0"), int(fields[_ARGUMENTS_ADDRESS]) + at + 1)
 
 
 def program_of(pid: int) -> Program:

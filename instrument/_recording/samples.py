@@ -13,10 +13,10 @@ from typing import Any
 
 from instrument._journal import layout, model
 from instrument._journal.model import SAMPLE_NUMBERS, Reading, Sample
-from instrument._recording import stacks
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._recording.scan import checkpoint
+from instrument._recording.stacks import reader as stack_reader
 
 _Row = list[Any]
 """The segment, the time and the series; then a sample's numbers, or a reading's kind, host and values."""
@@ -37,7 +37,7 @@ def read(folder: str, shifts: Shifts | None, problems: dict[str, None] | None = 
     for name in sorted(folded.keys() - samplers.keys()):
         yield from _restore(folded[name], None)
     for name, journal in samplers.items():
-        if not stacks.is_stack_journal(journal):
+        if not stack_reader.is_stack_journal(journal):
             yield from _restore(folded.get(name), journal.segments[0])
             yield from (item for item in journal.read() if isinstance(item, Sample | Reading))
             if problems is not None:

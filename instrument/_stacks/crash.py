@@ -10,8 +10,8 @@ import re
 from typing import Any
 
 from instrument._journal import layout
-from instrument._real import os
-from instrument._stacks.origin import Stack
+from instrument._real import os, time
+from instrument._stacks.log import Process, StackLog, Thread
 
 SUFFIX = ".crash"
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -34,11 +34,20 @@ def enable(folder: str, facts: dict[str, Any]) -> None:
         os.close(earlier)
 
 
-def read(path: str) -> tuple[dict[str, Any], Stack]:
-    """The stack is empty if the process did not crash."""
+def record(path: str, log: StackLog) -> None:
+    """Move what a process that has ended left in its file to the log. If it did not crash, that is nothing."""
     facts, _, dump = layout.read_file(path, 1 << 20).partition(b"\n")
+    layout.remove(path)
     frames = [(_unescaped(name), _unescaped(file), int(line), 0) for file, line, name in _FRAME.findall(dump)]
-    return layout.parse_json(facts), tuple(reversed(frames))
+    if not frames:
+        return
+    now = time.monotonic_ns()
+    process = Process(log, layout.parse_json(facts) | {"crashed": True})
+    thread = Thread(process, 0, 0, main=True)
+    thread.see(now, tuple(reversed(frames)), 100)
+    thread.lose(now)
+    process.end()
+    log.flush(now)
 
 
 def _unescaped(text: bytes) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 
 from instrument._guard import guarded
 from instrument._kernel.files import HAS_PROC
-from instrument._kernel.interpreter import AnonymousMemory
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, thread, time
+from instrument._remote.activity import AnonymousMemory
+from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, StackLog, Thread
-from instrument._stacks.memory import Growth
 from instrument._stacks.origin import Frame, Stack
 from instrument._stacks.pace import Pace
 

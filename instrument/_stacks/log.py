@@ -17,10 +17,15 @@ from instrument._journal.writer import Writer
 from instrument._real import os, time
 from instrument._stacks import origin
 from instrument._stacks.origin import Stack
+from instrument._stacks.scripts import Scripts
+
+REVISION = 2
+"""Of the JSON. In the first, which does not state it, an entry point has the name of its file."""
 
 _HEARTBEAT_NS = 1_000_000_000
-# Past this the tables would take much memory, so they start afresh within the segment.
-_MOST_NODES = 50_000
+# Past any of these the tables would take much memory, here or in a reader, so they start afresh within the segment.
+_MOST_NODES, _MOST_ENTRIES, _MOST_ENDED_THREADS = 50_000, 100_000, 5000
+_MOST_FRAMES_REMEMBERED = 100_000
 # A stack may be 2,000 frames deep, and a record only so large.
 _MOST_NEW_NODES = 100_000
 # Threads that are read within this time of each other count as one round.
@@ -28,8 +33,10 @@ _ROUND_NS = 4_000_000
 
 
 class Process:
-    def __init__(self, log: StackLog, facts: dict[str, Any]) -> None:
+    def __init__(self, log: StackLog, facts: dict[str, Any], *, is_command: bool = False) -> None:
         self.log = log
+        self.is_command = is_command
+        """The user asked us to run it."""
         self.facts = facts
         self.held: list[tuple[Stack, int]] = []
         log.changed[self] = log.processes[self] = None
@@ -52,6 +59,7 @@ class Thread:
     def __init__(self, process: Process, ident: int, native: int, *, main: bool) -> None:
         self.process = process
         self.ids = ident, native, int(main)
+        self._is_main = main
         self.stack: Stack = ()
         self.share = 0
         """The percentage of the time that it is on a CPU. 0 while it waits."""
@@ -59,12 +67,13 @@ class Thread:
         """The nanoseconds of CPU that it used between the last two samples."""
 
     def see(self, now: int, stack: Stack, share: int) -> None:
-        rounds = self.process.log.rounds
-        if stack and not (rounds and now < rounds[-1] + _ROUND_NS):
-            rounds.append(now)
+        log = self.process.log
+        if stack and not (log.rounds and now < log.rounds[-1] + _ROUND_NS):
+            log.rounds.append(now)
+        stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
         if share != self.share or stack != self.stack:
             self.stack, self.share = stack, share
-            self.process.log.samples.append((self, now, stack, share))
+            log.samples.append((self, now, stack, share))
 
     def grew(self, now: int, stack: Stack, size: int) -> None:
         self.process.log.growth.append((self, now, stack, size >> 10))
@@ -84,12 +93,19 @@ class _Tables:
     def __init__(self, directory: str) -> None:
         self._directory = directory
         self.compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 6)
-        self.new: dict[str, list[Any]] = defaultdict(list)
+        self.new: dict[str, Any] = defaultdict(list, revision=REVISION)
         self.nodes: dict[tuple[int, origin.Frame], int] = {}
         self._functions: dict[tuple[str, str, int], int] = {}
         self._stacks: dict[Stack, int] = {}
         self._threads: dict[Thread, int] = {}
         self._processes: dict[Process, int] = {}
+        self._entries = self._frames_remembered = 0
+
+    def are_full(self, live_threads: int) -> bool:
+        # Fresh tables restate every live thread, so those must not count against them.
+        ended_threads = max(len(self._threads), len(self._processes)) - live_threads
+        entries = self._entries - live_threads
+        return len(self.nodes) >= _MOST_NODES or entries >= _MOST_ENTRIES or ended_threads >= _MOST_ENDED_THREADS
 
     def node(self, stack: Stack) -> int:
         """A stack is its innermost frame and the stack of its caller. 0 is the empty one."""
@@ -101,8 +117,10 @@ class _Tables:
             if not node:
                 node = self.nodes[caller, frame] = len(self.nodes) + 1
                 self.new["nodes"] += node - caller, self._function(frame), frame[2] - frame[3]
-        if len(self._stacks) > 2000:
+        self._frames_remembered += len(stack) + 1
+        if self._frames_remembered > _MOST_FRAMES_REMEMBERED:
             self._stacks.clear()
+            self._frames_remembered = 0
         self._stacks[stack] = node
         return node
 
@@ -121,6 +139,7 @@ class _Tables:
         return number
 
     def entries(self, key: str, entries: list[_Entry], now: int) -> None:
+        self._entries += len(entries)
         at = now // format.STACK_TICK
         for thread, moment, stack, value in entries:
             if (number := self._threads.get(thread)) is None:
@@ -143,6 +162,7 @@ class StackLog:
         self.growth: list[_Entry] = []
         self.rounds: list[int] = []
         """When stacks were read, changed or not. Only then is it known which span a stack ran in."""
+        self.scripts = Scripts()
         self._folder = folder
         self._identity = identity | {"name": format.STACK_JOURNAL}
         self._directory = os.path.join(directory, "") if directory and directory != os.sep else ""
@@ -174,7 +194,7 @@ class StackLog:
         self.samples, self.growth, self.rounds, self.changed, self._written_at = [], [], [], {}, now
 
     def _store(self, now: int) -> None:
-        if self._tables is not None and len(self._tables.nodes) < _MOST_NODES:
+        if self._tables is not None and not self._tables.are_full(len(self._written)):
             try:
                 self._writer.write(self._record(self._tables, now))
                 return

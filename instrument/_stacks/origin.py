@@ -16,7 +16,8 @@ Stack = tuple[Frame, ...]
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
 _STANDARD = re.compile(r"(?:.*/lib(?:64)?/(?:python|pypy)3\.\d+t?/|.*/Lib/|<frozen )([^/.>]+)")
-_COMMAND = re.compile(r"(?:.*/)?bin/([^/.]+)$")
+_ENTRY_POINT = re.compile(r"<entry point (.+)>$")
+_MARKED_AS_THE_USERS = re.compile(r".*/\./[^/]+$")
 # The last is what cloudpickle calls a script's function in a worker.
 _TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>", "<dynamic-code>")
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -31,9 +32,22 @@ _WRAPPERS = (
 def library(file: str) -> str | None:
     """The package or standard module that a file belongs to, "" for generated code, or None for the user's own."""
     path = file.replace("\\", "/")
-    if found := _INSTALLED.match(path) or _STANDARD.match(path) or _COMMAND.match(path):
+    if _MARKED_AS_THE_USERS.match(path):
+        return None
+    if found := _INSTALLED.match(path) or _STANDARD.match(path) or _ENTRY_POINT.match(path):
         return found[1]
     return "" if not file or (file.startswith("<") and not file.startswith(_TYPED)) else None
+
+
+def entry_point(command: str) -> str:
+    """The name under which the script of a package's command is recorded."""
+    return f"<entry point {command}>"
+
+
+def as_the_users(file: str) -> str:
+    """Another path to the same file, which marks it as the user's own wherever it lies."""
+    folder, name = os.path.split(file)
+    return f"{folder}/./{name}"
 
 
 def starts_worker(frame: Frame) -> bool:
@@ -45,11 +59,11 @@ def own_frame(stack: Sequence[Frame]) -> int | None:
     """The index of the innermost frame that is the user's."""
     # Under `python -c` the program itself is "<string>". Otherwise that is code that a library generated.
     # multiprocessing starts its helpers that way too.
-    typed = (
-        bool(stack) and stack[0][1] == "<string>" and not (stack[1:] and stack[1][0] == "main" and library(stack[1][1]))
-    )
+    is_helper = len(stack) > 1 and stack[1][0] == "main" and bool(library(stack[1][1]))
+    is_typed = bool(stack) and stack[0][1] == "<string>" and not is_helper
     for index in range(len(stack) - 1, -1, -1):
-        if library(file := stack[index][1]) is None or (typed and file == "<string>"):
+        file = stack[index][1]
+        if library(file) is None or (is_typed and file == "<string>"):
             return index
     return None
 

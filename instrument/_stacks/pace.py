@@ -15,15 +15,16 @@ _LONGEST_DEBT = 2.0
 class Allowance:
     """CPU time that is earned as a share of the time that passes."""
 
-    def __init__(self) -> None:
-        self._credit, self._at = _SAVINGS, time.monotonic()
+    def __init__(self, savings: float = _SAVINGS) -> None:
+        self._savings = self._credit = savings
+        self._at = time.monotonic()
 
     def spend(self, seconds: float) -> None:
         self._credit -= seconds
 
     def is_open(self, share: float) -> bool:
         earlier, self._at = self._at, time.monotonic()
-        self._credit = min(_SAVINGS, max(self._credit, -_LONGEST_DEBT * share) + (self._at - earlier) * share)
+        self._credit = min(self._savings, max(self._credit, -_LONGEST_DEBT * share) + (self._at - earlier) * share)
         return self._credit > 0
 
 
@@ -53,7 +54,10 @@ class Pace:
         share = min(_MOST, share * max(1.0, _DEFAULT_INTERVAL / wanted))
         earlier, self._cpu = self._cpu, time.thread_time()
         self._allowance.spend(self._cpu - earlier)
-        self._cost += ((self._cpu - earlier) / self.samples - self._cost) / 2
+        # The estimate of a sample's cost at most doubles at a time. Else one dear moment, such as making a segment,
+        # would stretch the interval so far that a brief process has no sample at all.
+        latest = min((self._cpu - earlier) / self.samples, 3 * max(self._cost, wanted * share))
+        self._cost = (self._cost + latest) / 2
         # A little slower than it can afford, so that the debt is paid off.
         slowed = 0.0 if self._allowance.is_open(share) else min(_LONGEST_SLOWED, 1.25 * self._cost / share)
         self.interval, self.samples = max(wanted, slowed), 0

@@ -13,9 +13,9 @@ from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.threads import LastStacks
+from instrument._recording.stacks.places import Place, Stack
+from instrument._recording.stacks.profile import Line, Profile
 from instrument._stacks import origin
-from instrument._stacks.places import Place, Stack
-from instrument._stacks.profile import Line, Profile
 from instrument._units import printable
 from instrument._views.screen import Cell, shorten
 

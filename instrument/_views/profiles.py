@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
-from instrument._stacks import profile
+from instrument._recording.stacks import profile
 from instrument._stacks.origin import Frame
 
 

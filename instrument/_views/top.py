@@ -10,7 +10,7 @@ from instrument._analysis import catalog, functions, threads
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import Activity
 from instrument._journal.model import Span
-from instrument._recording.stack_lookup import Standing
+from instrument._recording.stacks.lookup import Standing
 from instrument._units import plural, printable
 from instrument._views.screen import Screen, shorten
 from instrument._views.threads import show_alike, show_lines

@@ -16,7 +16,7 @@ from instrument._journal import layout
 from instrument._journal.model import Span
 from instrument._real import os, time
 from instrument._recording.journal import Journal
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 
 _MAX_NAME = 60
 _LINES, _LEAST_SHARE = 5, 0.02

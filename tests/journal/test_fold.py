@@ -13,10 +13,10 @@ from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._journal.sweep import Sweep
-from instrument._kernel.interpreter import why_no_reader
 from instrument._recording import fold, samples
 from instrument._recording.run import Run
 from instrument._recording.scan import checkpoint
+from instrument._remote.access import why_no_reader
 from tests.jobs import MiB
 from tests.journal import segments
 from tests.journal.test_retention import size_of

@@ -7,12 +7,12 @@ import textwrap
 import pytest
 
 from instrument._capture.core import hot
-from instrument._kernel import interpreter
+from instrument._remote import access
 from tests.missing import missing
 
 
 def need_reader():
-    if reason := interpreter.why_no_reader():
+    if reason := access.why_no_reader():
         plain = hot.__file__.endswith(".py") and not sysconfig.get_config_var("Py_GIL_DISABLED")
         (pytest.skip if plain else missing)(reason)
 

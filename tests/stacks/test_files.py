@@ -11,8 +11,8 @@ import zlib
 import pytest
 
 from instrument._journal import format, layout
-from instrument._recording import stacks
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks import reader as stack_reader
+from instrument._recording.stacks.lookup import StackLookup
 from instrument._stacks.log import Process, StackLog, Thread
 from tests.components.location import need
 from tests.stacks.programs import by_name, line_of, need_reader, report, unedited
@@ -39,13 +39,13 @@ def test_every_threads_time_at_every_stack_comes_back_across_segments(tmp_path):
             written[each.ids[0], tuple((frame[1].removeprefix("/work/"), frame[2]) for frame in each.stack)] += length
         if step % 10 == 9:
             log.flush(now)
-    (journal,) = stacks.stack_journals(run)
+    (journal,) = stack_reader.stack_journals(run)
     read = collections.Counter()
-    for sample in stacks.samples(journal):
+    for sample in stack_reader.samples(journal):
         read[sample.thread, tuple(frame[1:3] for frame in sample.stack[-2::-1])] += round(sample.wall * 1e9)
     assert len(journal.segments) > 1 and read == written
     journal.segments = journal.segments[-1:]
-    assert {sample.thread for sample in stacks.samples(journal)} == {1, 2, 3, 4, 5}
+    assert {sample.thread for sample in stack_reader.samples(journal)} == {1, 2, 3, 4, 5}
 
 
 def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
@@ -67,8 +67,8 @@ def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
         stream = zlib.compressobj(wbits=-15)
         payload = stream.compress(text.encode()) + stream.flush(zlib.Z_SYNC_FLUSH)
         log._writer.append(format.record(format.STACKS, time.monotonic_ns(), 0, payload, format.AFRESH))
-        (journal,) = stacks.stack_journals(run)
-        samples = list(stacks.samples(journal))
+        (journal,) = stack_reader.stack_journals(run)
+        samples = list(stack_reader.samples(journal))
         StackLookup(run).now()
         assert all(0 <= sample.cpu <= sample.wall and sample.memory >= 0 for sample in samples)
         assert case or (len(samples), journal.problems) == (3, [])

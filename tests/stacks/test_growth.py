@@ -2,8 +2,8 @@
 
 import pytest
 
+from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, StackLog, Thread
-from instrument._stacks.memory import Growth
 
 MIB = 1 << 20
 LOAD, APPEND, SLEEP, COMPUTE = 3, 8, 9, 10

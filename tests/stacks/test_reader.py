@@ -14,7 +14,8 @@ import time
 
 import pytest
 
-from instrument._kernel import interpreter
+from instrument._remote import access
+from instrument._remote.runtime import Runtime, maps
 from tests.components.deadline import wait_until
 from tests.stacks.programs import by_name, need_reader, report, unedited
 
@@ -22,7 +23,7 @@ from tests.stacks.programs import by_name, need_reader, report, unedited
 @pytest.fixture
 def frames():
     need_reader()
-    from instrument._kernel import frames
+    from instrument._remote import frames
 
     return frames
 
@@ -36,10 +37,10 @@ def attach(job, frames):
             child = job.spawn([sys.executable, job.script(code, "target.py", prelude=False)])
             ready = child.stdout.readline()
             assert ready, child.stderr.read()
-            memory = interpreter.open_memory(child.pid) if by_descriptor else -1
+            memory = access.open_memory(child.pid) if by_descriptor else -1
             if by_descriptor:
                 cleanup.callback(os.close, memory)
-            runtime = interpreter.Runtime(frames.RUNTIME).find(interpreter.maps(child.pid))
+            runtime = Runtime(frames.RUNTIME).find(maps(child.pid))
             return ready, frames.Process(child.pid, runtime, memory)
 
         yield start
@@ -210,7 +211,7 @@ def test_it_survives_any_bytes_where_it_expects_frames(frames):
     live = frames.Process(os.getpid(), frames.RUNTIME, -1)
     (state,) = (at for at, ident in live.threads() if ident == thread.ident)
     wait_until(lambda: [frame[0] for frame in live.stack(state, False)].count("nested") == 5, "the thread to park")
-    whole, own = live.stack(state, False), interpreter.open_memory(os.getpid())
+    whole, own = live.stack(state, False), access.open_memory(os.getpid())
     copy = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)  # No disk's files are as large as an address space.
 
     # Copy the thread's state, and what its pointers lead to.
@@ -261,7 +262,7 @@ def test_it_survives_any_bytes_where_it_expects_frames(frames):
 def test_another_program_is_never_taken_for_our_interpreter(job, frames):
     child = job.spawn(["sh", "-c", "echo; read line"])
     child.stdout.readline()
-    assert interpreter.Runtime(frames.RUNTIME).find(interpreter.maps(child.pid)) is None
+    assert Runtime(frames.RUNTIME).find(maps(child.pid)) is None
     with pytest.raises(OSError):
         frames.Process(child.pid, frames.RUNTIME, -1).threads()
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from instrument._stacks.profile import Line
+from instrument._recording.stacks.profile import Line
 from tests.components.deadline import wait_until
 from tests.jobs import MiB
 from tests.stacks.programs import UNEDITED, by_name, line_of, need_reader, report, unedited

@@ -9,9 +9,9 @@ from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.advice.wording import Advice, short
 from instrument._analysis.summary import Summary
+from instrument._recording.stacks.places import MAIN, Place
+from instrument._recording.stacks.profile import Weighted, profile
 from instrument._stacks import origin
-from instrument._stacks.places import MAIN, Place
-from instrument._stacks.profile import Weighted, profile
 
 _LEAST_TIME, _LEAST_SHARE = 1.0, 0.5
 # These only pass batches on, so the loop is further out.

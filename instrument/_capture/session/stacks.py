@@ -138,7 +138,7 @@ def join_if_spawned() -> None:
     """A spawned worker imports us along with its parent's script. That is its only chance."""
     if any(mark in argument for argument in getattr(sys, "orig_argv", ()) for mark in _SPAWNED):
         with guarded("preparing for stacks"):
-            from instrument._kernel.interpreter import ptrace_scope
+            from instrument._remote.access import ptrace_scope
 
             if ptrace_scope() == 1 or variable("INSTRUMENT_STACKS") or variable("INSTRUMENT_FAULTHANDLER"):
                 join_from_above()

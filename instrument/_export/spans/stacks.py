@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterable
 
 from instrument._journal.model import NO_NOTES, Span
-from instrument._recording.stack_lookup import StackLookup, ident_of
-from instrument._stacks import places
+from instrument._recording.stacks import places
+from instrument._recording.stacks.lookup import StackLookup, ident_of
 
 FUNCTIONS, STACK = "instrument.functions", "code.stacktrace"
 _MOST_LINES, _LEAST_SHARE, _MOST_FRAMES = 5, 0.05, 64

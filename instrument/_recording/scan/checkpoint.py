@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 
 from instrument._journal import format, heartbeat, layout
 from instrument._journal.liveness import CAUSES, Liveness
-from instrument._recording import clocks, stacks
+from instrument._recording import clocks
 from instrument._recording.scan import fields, kept
 from instrument._recording.scan.scanner import FARTHEST, NEVER, Cursor, Frame, Hints, Scanner
 from instrument._recording.scan.source import Source
 from instrument._recording.scan.totals import Levels, Node, Sketch, UsageTotals
+from instrument._recording.stacks import reader as stack_reader
 
 _MAGIC = b"INSTFOLD"
 _LARGEST = 256 << 20
@@ -286,7 +287,7 @@ def _save_stacks(node: Node, lightest: float, frames: dict[Any, int]) -> list[An
     """A stack that was seldom seen keeps only the frames that its time is charged to."""
     found: dict[Any, list[float]] = {}
     for stack, figures in node.stacks.items():
-        stack = stack if _weight(figures) > lightest else stacks.essence(stack)
+        stack = stack if _weight(figures) > lightest else stack_reader.essence(stack)
         found[stack] = [a + b for a, b in zip(figures, found.get(stack, (0, 0, 0)), strict=True)]
     return [[[frames.setdefault(f, len(frames)) for f in stack], *figures] for stack, figures in found.items()]
 

@@ -7,11 +7,11 @@ import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 
-from instrument._recording import stacks
 from instrument._recording.journal import Journal
 from instrument._recording.scan.scanner import DONE, NEVER, Scanner
 from instrument._recording.scan.totals import Node
-from instrument._recording.stacks import StackSample
+from instrument._recording.stacks import reader as stack_reader
+from instrument._recording.stacks.reader import StackSample
 
 # While spans come and go, a stack that lasts is looked at no more often than it was sampled.
 _SHORTEST_STEP, _MOST_STEPS = 10_000_000, 32
@@ -44,7 +44,7 @@ class StackFeed:
 
     def _entries(self, first: int) -> Iterator[_Entry]:
         for number in (number for number in self._journal.segments if number >= first):
-            for part in stacks.Segment(self._journal, number).parts():
+            for part in stack_reader.StackSegment(self._journal, number).take_parts():
                 for sample in part.samples():
                     end = _end(sample)
                     self._written = max(self._written, end)

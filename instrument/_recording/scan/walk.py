@@ -9,7 +9,7 @@ from typing import Any
 
 from instrument._journal import layout
 from instrument._journal.model import Span
-from instrument._recording import clocks, stacks, unended
+from instrument._recording import clocks, unended
 from instrument._recording.journal import Journal
 from instrument._recording.scan import checkpoint, kept
 from instrument._recording.scan.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from instrument._recording.scan.scanner import NEVER, Frame, Hints, Scanner, fai
 from instrument._recording.scan.source import Source
 from instrument._recording.scan.stack_feed import StackFeed
 from instrument._recording.scan.totals import Node, usage_record
+from instrument._recording.stacks import reader as stack_reader
 from instrument._recording.window import WHOLE_RUN, Window
 
 Progress = Callable[[int, int], None]
@@ -89,7 +90,7 @@ class Walk:
     def _add_samplers(self, joined: dict[str, Any], stop: int) -> None:
         for name in (name for name in self.segments if name.startswith(layout.SAMPLER)):
             journal = Journal(self.folder, name, list(self.segments[name]), self.shifts)
-            if stacks.is_stack_journal(journal):
+            if stack_reader.is_stack_journal(journal):
                 self.feeds.append(feed := StackFeed(journal, self.scanner, *joined.get(name, ())))
                 feed.start(stop)
             else:

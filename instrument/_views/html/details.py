@@ -10,7 +10,7 @@ from instrument._analysis.summary import Node, Summary
 from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.model import Process, Span, notes_of
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, Usage
-from instrument._recording.stack_lookup import StackLookup
+from instrument._recording.stacks.lookup import StackLookup
 from instrument._views.html import flame
 from instrument._views.html.index import Pool
 from instrument._views.html.text import block, clip

@@ -15,7 +15,9 @@ from instrument._stacks.log import Process, Thread
 from instrument._stacks.origin import Frame, Stack
 
 _RECENT_NS = 2_000_000_000
-_MOST_LINES, _MOST_BLOCKS, _LISTED = 4096, 1024, 5
+# The lines that are followed, in all processes together and in one.
+_MOST_LINES_OF_ALL, _MOST_LINES = 32_768, 4096
+_MOST_BLOCKS, _LISTED = 1024, 5
 _NOTABLE = 1 << 20
 # Of the samples around which memory did not grow, one in so many is counted for all.
 _COUNT_EVERY = 4
@@ -120,12 +122,19 @@ class Growth:
             self._grow(size, waiting)
 
     def _sighting(self, thread: Thread, now: int, stack: Stack) -> _Sighting:
-        frame = stack[-1] if (own := origin.own_frame(stack)) is None else stack[own]
-        if (line := self._lines.get(frame)) is None:
-            if len(self._lines) >= _MOST_LINES:
-                self._lines = dict(sorted(self._lines.items(), key=lambda item: item[1].most)[_MOST_LINES // 2 :])
-            line = self._lines[frame] = _Line()
-        return _Sighting(line, thread, now, stack)
+        own = origin.own_frame(stack)
+        frame = stack[-1 if own is None else own]
+        if frame not in self._lines:
+            self._make_room()
+            self._lines[frame] = _Line()
+        return _Sighting(self._lines[frame], thread, now, stack)
+
+    def _make_room(self) -> None:
+        """Keep the half of the lines that have held most."""
+        processes = max(1, len(self._process.log.processes))
+        room = min(_MOST_LINES, max(_LISTED, _MOST_LINES_OF_ALL // processes))
+        if len(self._lines) >= room:
+            self._lines = dict(sorted(self._lines.items(), key=lambda item: item[1].most)[-(room // 2) :])
 
     def _is_at(self, thread: Thread, now: int, line: _Line) -> bool:
         return bool(thread.stack) and self._sighting(thread, now, thread.stack).line is line

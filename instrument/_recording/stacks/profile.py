@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
+from instrument._recording.stacks.places import BACKGROUND, MAIN, Place
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
-from instrument._stacks.places import BACKGROUND, MAIN, Place
 
 Kind = Literal["work", "hand-over", "idle"]
 _FOR_THREADS = ("threading.", "queue.", "concurrent.")

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from instrument._journal import format, layout
+from instrument._journal import layout
 from instrument._journal.model import Process, Span, facts_of
-from instrument._kernel.refusals import tolerated
+from instrument._journal.segments import Segment
 from instrument._recording.journal import Journal, journals
-from instrument._recording.stacks import Part, Segment, StackProcess, StackThread, is_stack_journal
-from instrument._stacks import origin, places
-from instrument._stacks.profile import Profile, Weighted, profile
+from instrument._recording.stacks import places
+from instrument._recording.stacks.profile import Profile, Weighted, profile
+from instrument._recording.stacks.reader import Part, StackProcess, StackSegment, StackThread, is_stack_journal
+from instrument._stacks import origin
 
 _CACHED, _MOST_READ = 4, 8
 _LIST_EVERY = 0.5
@@ -34,7 +35,7 @@ class StackLookup:
         self._journals: dict[str, Journal] = {}
         self._passed: set[str] = set()
         self._listed_at = -_LIST_EVERY
-        self._segments: dict[tuple[str, int], Segment] = {}
+        self._segments: dict[tuple[str, int], StackSegment] = {}
         self._starts: dict[tuple[str, int], int] = {}
 
     def _found(self, process: Process | None = None) -> list[Journal]:
@@ -52,22 +53,17 @@ class StackLookup:
         return [journal for journal in self._journals.values() if space in (None, journal.facts.pid_space)]
 
     def _parts(self, journal: Journal, number: int) -> list[Part]:
-        segment = self._segments.pop((journal.name, number), None) or Segment(journal, number)
+        segment = self._segments.pop((journal.name, number), None) or StackSegment(journal, number)
         self._segments[journal.name, number] = segment
         if len(self._segments) > _CACHED + len(self._journals):
             del self._segments[next(iter(self._segments))]
         return segment.parts()
 
     def _start(self, journal: Journal, number: int) -> int:
-        if (key := (journal.name, number)) not in self._starts:
-            data = b""
-            with tolerated():
-                path = layout.segment_path(self._folder, journal.name, number)
-                data = layout.read_file(path, format.RECORDS_AT + format.HEAD.size)
-            data = data.ljust(format.RECORDS_AT + format.HEAD.size, b"\0")
-            began = format.HEADER.unpack_from(data)[3] + format.HEAD.unpack_from(data, format.RECORDS_AT)[3]
-            self._starts[key] = began - journal.clock_ahead
-        return self._starts[key]
+        if (journal.name, number) not in self._starts:
+            began = Segment(self._folder, journal.name, number).began() or 0
+            self._starts[journal.name, number] = began - journal.clock_ahead
+        return self._starts[journal.name, number]
 
     def _overlapping(self, journal: Journal, start: int, end: int) -> list[int]:
         numbers = journal.segments

@@ -6,6 +6,7 @@ import bisect
 import math
 import operator
 import os
+import re
 import zlib
 from array import array
 from collections import defaultdict
@@ -14,18 +15,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from instrument._journal import format, layout
-from instrument._kernel.refusals import tolerated
+from instrument._journal.segments import Record, Segment
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
+from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Stack
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
-from instrument._stacks.places import BACKGROUND, MAIN, OTHER, Stack
 
 _MOST_TEXT = 64 << 20
 _DEEPEST = 2100
+_MOST_FRAMES_REMEMBERED = 200_000
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
+_OLD_ENTRY_POINT = re.compile(r"(?:.*/)?bin/([^/.]+)")
 
 
 class StackSample(NamedTuple):
@@ -98,7 +101,10 @@ class Part:
         self._place = journal.process.host, journal.facts.pid_space
         self._inflater = zlib.decompressobj(-15)
         self._functions: list[tuple[str, str, int]] = []
+        self._revision = 1
         self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
+        """By node."""
+        self._distinct_frames: dict[Frame, Frame] = {}
         self.processes: dict[int, StackProcess] = {}
         self.threads: list[StackThread] = []
         self.rounds = array("q")
@@ -115,13 +121,17 @@ class Part:
         new = layout.parse_json(self._inflater.decompress(payload, _MOST_TEXT))
         if self._inflater.unconsumed_tail:
             raise ValueError("too large")
-        self._functions += [(_text(name), _text(file), int(line)) for name, file, line in new.get("functions", ())]
+        self._revision = operator.index(new.get("revision", self._revision))
+        for name, file, first_line in new.get("functions", ()):
+            recorded = _text(file) if self._revision > 1 else file_of_first_revision(_text(file))
+            self._functions.append((_text(name), recorded, int(first_line)))
         for back, function, line in _grouped(new.get("nodes", ()), 3):
             name, file, first_line = self._functions[function]
             if not 0 < back <= len(self._callers):
                 raise ValueError("no such caller")
             self._callers.append(len(self._callers) - back)
-            self._frames.append((name, file, first_line + int(line), first_line))
+            frame = name, file, first_line + int(line), first_line
+            self._frames.append(self._distinct_frames.setdefault(frame, frame))
         for number, facts in new.get("processes", ()):
             self._learn(self.processes.setdefault(number, StackProcess(*self._place)), dict(facts))
         for process, ident, native, main in new.get("threads", ()):
@@ -244,10 +254,14 @@ class Part:
                 added = self._add_row(start + length * piece // pieces, threads[row], nodes[row], values[row])
                 ends[added] = start + length * (piece + 1) // pieces
         stacks: dict[tuple[int, str], Stack] = {}
+        frames_remembered = 0
         for row in sorted(range(len(starts)), key=starts.__getitem__):
             thread, role, node, value = self.threads[threads[row]], roles[threads[row]], nodes[row], values[row]
             if (stack := stacks.get((node, role[0]))) is None:
+                if frames_remembered > _MOST_FRAMES_REMEMBERED:
+                    stacks, frames_remembered = {}, 0
                 stack = stacks[node, role[0]] = (*self._stack(node), role)
+                frames_remembered += len(stack)
             wall, owner = max(0, ends[row] - starts[row]) / 1e9, thread.process
             cpu, memory = (wall * value / 100, 0) if value >= 0 else (0.0, -value << 10)
             yield StackSample(starts[row], owner.journal, thread.ident, stack, wall, cpu, memory, owner.wrapper)
@@ -255,6 +269,12 @@ class Part:
 
 def _text(value: object) -> str:
     return str(value)[: format.MAX_NAME].encode(errors="backslashreplace").decode()
+
+
+def file_of_first_revision(file: str) -> str:
+    """The first release recorded an entry point by its path, and knew one only by its lying in `bin/`."""
+    found = _OLD_ENTRY_POINT.fullmatch(file)
+    return origin.entry_point(found[1]) if found else file
 
 
 def _grouped(numbers: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:
@@ -280,45 +300,59 @@ def stack_journals(folder: str, shifts: Shifts | None = None) -> list[Journal]:
     return list(filter(is_stack_journal, journals(folder, layout.SAMPLER, shifts=shifts)))
 
 
-class Segment:
+class StackSegment:
     """One segment, read as far as it has been written."""
 
     def __init__(self, journal: Journal, number: int) -> None:
         self._journal = journal
-        self._path = layout.segment_path(journal.folder, journal.name, number)
-        self._at, self._offset, self._damaged = 0, 0, False
+        self._segment = Segment(journal.folder, journal.name, number)
+        self._anchor: int | None = None
+        self._is_damaged = False
         self._parts: list[Part] = []
 
     def parts(self) -> list[Part]:
-        with tolerated():
-            if not self._at:
-                header = layout.read_file(self._path, format.LOST_AT)
-                if len(header) < format.LOST_AT or zlib.crc32(header) != format.WHOLE:
-                    return []
-                self._at = format.RECORDS_AT
-                self._offset = format.HEADER.unpack_from(header)[3] - self._journal.clock_ahead
-            if not self._damaged and any(layout.read_file(self._path, 1, self._at)):
-                self._read(layout.read_file(self._path, 4 * format.MAX_RECORD, self._at))
+        """Call it again to have what was written meanwhile added."""
+        for record in self._new_records():
+            self._add(record)
         return self._parts
 
-    def _read(self, data: bytes) -> None:
-        at = 0
-        while not self._damaged and (size := format.whole_size(data, at)):
-            kind, flags, _, time, _ = format.HEAD.unpack_from(data, at)
-            if kind == format.STACKS and flags & format.AFRESH:
-                self._parts.append(Part(self._journal))
-            if kind == format.STACKS and self._parts:
-                try:
-                    self._parts[-1].add(time + self._offset, data[at + format.HEAD.size : at + size - 4])
-                except (ValueError, TypeError, LookupError, OverflowError, zlib.error):
-                    self._damaged = True
-                    self._journal.problems.append(f"{os.path.basename(self._path)} has damaged stacks")
-            at += size
-        self._at += at
+    def take_parts(self) -> Iterator[Part]:
+        """As `parts`, for one pass. It holds one part at a time, where a segment can have many."""
+        for record in self._new_records():
+            if record.flags & format.AFRESH and self._parts:
+                yield self._parts.pop()
+            self._add(record)
+        if self._parts:
+            yield self._parts.pop()
+
+    def _new_records(self) -> Iterator[Record]:
+        if self._anchor is None:
+            header = self._segment.header_if_readable()
+            if header is None:
+                return
+            self._anchor = header.anchor - self._journal.clock_ahead
+        for record in self._segment.new_records():
+            if self._is_damaged:
+                return
+            if record.kind == format.STACKS:
+                yield record._replace(time=record.time + self._anchor)
+
+    def _add(self, record: Record) -> None:
+        if record.flags & format.AFRESH:
+            self._parts.append(Part(self._journal))
+        if not self._parts:
+            return
+        try:
+            self._parts[-1].add(record.time, record.payload)
+        except (ValueError, TypeError, LookupError, OverflowError, zlib.error):
+            self._is_damaged = True
+            self._journal.problems.append(f"{os.path.basename(self._segment.path)} has damaged stacks")
 
 
 def samples(journal: Journal) -> Iterator[StackSample]:
     """In order of time. Nothing for a journal that holds no stacks."""
-    for number in journal.segments if is_stack_journal(journal) else ():
-        for part in Segment(journal, number).parts():
+    if not is_stack_journal(journal):
+        return
+    for number in journal.segments:
+        for part in StackSegment(journal, number).take_parts():
             yield from part.samples()

@@ -34,6 +34,8 @@
 /* Frames that are copied one by one tear more often, and in a steady loop each time alike. */
 #define CONFIRMING_WALKS (FRAMES_LIE_TOGETHER ? 2 : 4)
 #define CODE_SLOTS 8192
+/* Of all processes together, at about 1 KiB each. Past this, each process keeps only its share. */
+#define MOST_CODES 16384
 #define CALL_SLOTS (1 << 15)
 /* A code object's names are read again until they have stayed the same this often, and now and then after that. */
 #define TRUSTED_AFTER 8
@@ -150,6 +152,8 @@ copy_bytes(Process *process, Address address)
 
 /* Code objects */
 
+static int process_count, codes_of_all;
+
 static void
 empty_code(Code *code)
 {
@@ -168,6 +172,7 @@ forget_codes(Process *process)
             PyMem_Free(process->codes[i]);
             process->codes[i] = NULL;
             process->code_count--;
+            codes_of_all--;
         }
     }
 }
@@ -183,6 +188,7 @@ code_at(Process *process, Address address)
     if (!process->codes[slot] && (process->codes[slot] = PyMem_Calloc(1, sizeof(Code)))) {
         process->codes[slot]->address = address;
         process->code_count++;
+        codes_of_all++;
     }
     return process->codes[slot];
 }
@@ -388,7 +394,8 @@ refresh_codes(Process *process, Walk *walk, int all)
     static PyCodeObject objects[MOST_PIECES];
     struct iovec to[MOST_PIECES], from[MOST_PIECES];
     Code *waiting[MOST_PIECES];
-    if (process->code_count + walk->depth > CODE_SLOTS * 3 / 4) {
+    int over_its_share = codes_of_all > MOST_CODES && process->code_count > walk->depth + MOST_CODES / process_count;
+    if (over_its_share || process->code_count + walk->depth > CODE_SLOTS * 3 / 4) {
         forget_codes(process);
     }
     process->walk++;
@@ -611,6 +618,7 @@ Process_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keyword
     }
     Process *process = (Process *)type->tp_alloc(type, 0);
     if (process) {
+        process_count++;
         process->pid = pid;
         process->memory = memory;
         process->shift = runtime - (Address)&_PyRuntime;
@@ -622,6 +630,7 @@ static void
 Process_dealloc(Process *process)
 {
     forget_codes(process);
+    process_count--;
     Py_TYPE(process)->tp_free(process);
 }
 
@@ -637,7 +646,7 @@ allow_reader(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 static PyTypeObject ProcessType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "instrument._kernel.frames.Process",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "instrument._remote.frames.Process",
     .tp_basicsize = sizeof(Process),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = Process_new,
@@ -653,7 +662,7 @@ static PyTypeObject ProcessType = {
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
-    .m_name = "instrument._kernel.frames",
+    .m_name = "instrument._remote.frames",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){{"allow_reader", allow_reader, METH_VARARGS}, {NULL}},
 };

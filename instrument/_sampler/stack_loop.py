@@ -1,0 +1,248 @@
+"""The stack reader's life: meet the run's Python processes, and sample them within a share of one core."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from instrument import _settings
+from instrument._capture.session import facts, ranks
+from instrument._control import ptrace
+from instrument._control.rendezvous import Control, Member
+from instrument._guard import guarded
+from instrument._kernel import process, programs
+from instrument._remote import access, runtime
+from instrument._sampler.child import Wanted
+from instrument._sampler.stack_targets import Target, Targets
+from instrument._stacks.log import Process, StackLog
+from instrument._stacks.pace import Allowance, Pace
+
+if TYPE_CHECKING:
+    from instrument._stacks.outside import SampledProcess
+
+STOP = signal.SIGURG
+"""Asks the reader to write what it has, and leave."""
+
+_FLUSH_EVERY = 0.1
+_SEARCH_EVERY = 0.05
+# Shares of one core. Each kind of work has its own, so that none can starve another: a busy machine makes searching
+# dear, and a process that is met late loses its samples. Sampling gets more for each further process, up to a limit.
+_FOR_SEARCHING, _FOR_MEETING = 0.003, 0.005
+_FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.011, 0.002, 0.022
+# CPU seconds, with which a pool that starts all at once is met at once.
+_SAVED_FOR_MEETING = 0.1
+# A process that has just begun or called `exec` has yet to load its interpreter.
+_TRIES, _TRIES_UNDER_YAMA = 6, 200
+# Reading a process takes about 100 KiB here.
+_MOST_PROCESSES = 500
+_RESTATED_REFUSALS = 100
+_ANOTHER_PYTHON = "it runs another Python than instrument's"
+_REFUSED = "the system refused to let it be read"
+_NOT_OUR_DESCENDANT = "Yama hides it (kernel.yama.ptrace_scope is 1); start the job with `instrument run`"
+_TOO_MANY = f"{_MOST_PROCESSES} other processes of this host were being read"
+
+
+def wants_stacks(member: Member) -> bool:
+    settings = member.settings
+    return settings.get("stacks") == "on" and settings["enabled"] and settings["sampler"] != "off" and not member.left
+
+
+def new_log(member: Member) -> StackLog:
+    return StackLog(member.local, member.settings["max_size"], facts.identity(), member.facts.get("working_directory"))
+
+
+def serve(control: Control, member: Member, wanted: Wanted) -> None:
+    gc.freeze()  # A collection would copy every page that this fork shares with the sampler.
+    reader = _Reader(control, member)
+    sample_at = flush_at = time.monotonic()
+    while not signal.sigtimedwait([STOP], max(0.0, min(sample_at, flush_at) - time.monotonic())):
+        now = time.monotonic()
+        if now >= sample_at:
+            with guarded("finding the processes to read stacks from"):
+                reader.find_processes(now)
+            if reader.sample():
+                flush_at = now  # A report may be waiting for its last stacks.
+            sample_at = now + reader.pace.step()
+        if now >= flush_at - reader.pace.interval / 2:
+            if not wanted():
+                break
+            flush_at = now + _FLUSH_EVERY
+            reader.flush()
+    reader.flush()
+
+
+@dataclass
+class _Unread:
+    """A process that is no Python of ours, or not yet."""
+
+    image: int
+    """Changes with an `exec`, after which it is tried afresh."""
+    clock: float | None = None
+    tries: int = 0
+    runtime: int | None = None
+    """Known while only Yama is in the way. The process may yet let us in, when it imports instrument."""
+    entry: Process | None = None
+
+    def is_worth_a_try(self) -> bool:
+        if self.runtime is None:
+            return self.tries < _TRIES
+        return self.tries < _TRIES_UNDER_YAMA
+
+
+class _Reader:
+    def __init__(self, control: Control, member: Member) -> None:
+        from instrument._remote import frames
+
+        self.pace = Pace(member.settings["stack_interval"])
+        self._control = control
+        self._log = new_log(member)
+        self._targets = Targets(control)
+        self._runtime = runtime.Runtime(frames.RUNTIME)
+        self._sampled: dict[Target, SampledProcess] = {}
+        self._unread: dict[Target, _Unread] = {}
+        self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
+        self._searched_at = 0.0
+        self._sampled_at = self._refusals = 0
+
+    def sample(self) -> bool:
+        """True if a process has ended."""
+        ended = [target for target, sampled in self._sampled.items() if not sampled.sample(time.monotonic_ns())]
+        for target in ended:
+            self._sampled.pop(target).end()
+        self._sampled_at = time.monotonic_ns()
+        self.pace.samples += 1
+        return bool(ended)
+
+    def flush(self) -> None:
+        further = max(0, len(self._sampled) - 1)
+        self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
+        with guarded("recording stacks"):
+            self._log.flush(self._sampled_at)
+
+    def find_processes(self, now: float) -> None:
+        # Before every sample, whatever it costs: a stack reaches its spans only if its process's journal is known.
+        has_news = self._targets.admit_members()
+        if has_news:
+            self._follow_members()
+        began = time.thread_time()
+        if now >= self._searched_at + _SEARCH_EVERY and self._searching.is_open(_FOR_SEARCHING):
+            self._searched_at, has_news = now, True
+            self._targets.search()
+            self._list_unread()
+            self._searching.spend(time.thread_time() - began)
+        if has_news:
+            self._meet()
+            self.pace.excuse(time.thread_time() - began)
+
+    def _follow_members(self) -> None:
+        for target, sampled in list(self._sampled.items()):
+            if wants_stacks(target.member) and not target.is_wrapper:
+                sampled.entry.learn(**_relations(target))
+            else:
+                self._sampled.pop(target).end()
+        for target, unread in self._unread.items():
+            if target.is_member and unread.runtime is not None:
+                unread.tries = min(unread.tries, _TRIES)  # It may just have let us in.
+        wanting = (each.member for each in self._targets.by_pid.values() if wants_stacks(each.member))
+        self.pace.wanted = min((member.settings["stack_interval"] for member in wanting), default=self.pace.wanted)
+        self._list_unread()
+
+    def _list_unread(self) -> None:
+        known, self._unread = self._unread, {}
+        for target in self._targets.by_pid.values():
+            if target in self._sampled or target.is_wrapper or not wants_stacks(target.member):
+                continue
+            unread, clock = known.get(target), process.clock(target.pid)
+            if unread is None or clock != unread.clock:
+                state = process.stat(target.pid)
+                if state is None or state.start != target.followed.state.start or not state.virtual:
+                    continue
+                if unread is None or unread.image != state.image:
+                    unread = _Unread(state.image)
+                unread.clock = clock
+            self._unread[target] = unread
+
+    def _meet(self) -> None:
+        """Try the processes that are not being read. Members come first, and then those that were tried least."""
+        waiting = [(target, unread) for target, unread in self._unread.items() if unread.is_worth_a_try()]
+        for target, unread in sorted(waiting, key=lambda pair: (not pair[0].is_member, pair[1].tries)):
+            if not self._meeting.is_open(_FOR_MEETING):
+                break
+            began = time.thread_time()
+            if not target.is_still_the_wrapper():
+                self._try(target, unread)
+            self._meeting.spend(time.thread_time() - began)
+
+    def _try(self, target: Target, unread: _Unread) -> None:
+        unread.tries += 1
+        variables = programs.environment(target.pid)
+        if not (target.is_member or _settings.allow_stacks(variables)) or _is_resource_tracker(target.pid):
+            return
+        known = {"pid": target.pid, "parent": target.followed.state.parent, "rank": ranks.rank(variables)}
+        reason = self._start_sampling(target, unread, known | _relations(target))
+        if reason and unread.tries >= _TRIES and unread.entry is None:
+            unread.entry = Process(self._log, known | _relations(target) | {"unread": reason})
+            self._refusals += 1
+            if self._refusals > _RESTATED_REFUSALS:
+                unread.entry.end()
+
+    def _start_sampling(self, target: Target, unread: _Unread, known: dict[str, object]) -> str | None:
+        """Returns why a Python process cannot be read. None if it is being read now, or is no Python yet."""
+        from instrument._remote.process import RemoteProcess
+        from instrument._stacks.outside import SampledProcess
+
+        address, unread.runtime = unread.runtime, None
+        if address is None:
+            maps = runtime.maps(target.pid)
+            address = self._runtime.find(maps)
+            if address is None:
+                return _why_no_runtime(target, maps)
+        if len(self._sampled) >= _MOST_PROCESSES:
+            return _TOO_MANY
+        try:
+            try:
+                remote = RemoteProcess(target.pid, address)
+            except PermissionError:
+                if target.wrapper is None:
+                    raise
+                memory = ptrace.borrow(self._control, target.wrapper.pid, target.pid)
+                remote = RemoteProcess(target.pid, address, memory)
+        except PermissionError:
+            if target.wrapper is None and access.ptrace_scope() == 1:
+                unread.runtime = address
+                return _NOT_OUR_DESCENDANT
+            return _REFUSED
+        except OSError:
+            return None  # Its interpreter is starting or finishing.
+        entry = unread.entry or Process(self._log, known, is_command=target.is_command)
+        entry.learn(**known, unread=None)
+        self._sampled[target] = SampledProcess(remote, entry)
+        del self._unread[target]
+        return None
+
+
+def _why_no_runtime(target: Target, maps: bytes) -> str | None:
+    if b"/libpython" in maps or os.path.basename(programs.executable(target.pid)).startswith(("python", "pypy")):
+        return _ANOTHER_PYTHON
+    state = process.stat(target.pid)
+    is_hidden = not maps and state is not None and state.virtual > 0
+    return _REFUSED if is_hidden and target.is_member else None
+
+
+def _is_resource_tracker(pid: int) -> bool:
+    """multiprocessing's helper only ever waits."""
+    return any("resource_tracker import main" in word for word in programs.arguments(pid))
+
+
+def _relations(target: Target) -> dict[str, object]:
+    known: dict[str, object] = {"under": target.member.journal, "wrapper": target.wrapper and target.wrapper.journal}
+    if target.is_member:
+        known["journal"] = target.member.journal
+        # It may have set its rank after it started.
+        if target.member.facts.get("rank") is not None:
+            known["rank"] = target.member.facts["rank"]
+    return known

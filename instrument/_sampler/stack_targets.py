@@ -1,0 +1,120 @@
+"""Which processes stacks are read from: the run's members on this host, and their descendants. Never any other."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+
+from instrument._control.rendezvous import Control, Member
+from instrument._kernel import process, programs
+from instrument._kernel.lineage import Followed, Lineage
+from instrument._kernel.refusals import tolerated
+
+# A file's time is that of the kernel's last tick, so a folder that changed this lately may change again unseen.
+_FILE_CLOCK_LAG_NS = 20_000_000
+
+
+@dataclass(eq=False)
+class Target:
+    followed: Followed
+    member: Member
+    """The process itself, or the nearest member above it. An orphan keeps the one that it had."""
+    wrapper: Member | None = None
+    """The `instrument run` above it, or itself if it is that."""
+    is_command: bool = False
+    """It is the first child of `instrument run`. Later ones are orphans that it has adopted."""
+    has_command: bool = False
+
+    @property
+    def pid(self) -> int:
+        return self.followed.state.pid
+
+    @property
+    def is_member(self) -> bool:
+        return self.member.pid == self.pid
+
+    @property
+    def is_wrapper(self) -> bool:
+        return self.wrapper is not None and self.wrapper.pid == self.pid
+
+    def is_still_the_wrapper(self) -> bool:
+        """Until its `exec`, the command has the stack of `instrument run`. An adopted orphan has other arguments."""
+        if self.wrapper is None or self.wrapper.pid != self.followed.state.parent or not self.followed.state.forked:
+            return False
+        return programs.arguments(self.pid) == programs.arguments(self.wrapper.pid)
+
+
+class Targets:
+    def __init__(self, control: Control) -> None:
+        self.by_pid: dict[int, Target] = {}
+        self._control = control
+        self._lineage = Lineage()
+        self._inodes: dict[str, int] = {}
+        """Of each member's file. A member that changes its settings replaces it."""
+        self._listed_change: int | None = None
+
+    def admit_members(self) -> bool:
+        """Take in the members that have joined or changed. True if there were any. Mostly this is one `stat`."""
+        changed = []
+        with tolerated():
+            last_change = os.stat(self._control.path).st_mtime_ns
+            if last_change == self._listed_change:
+                return False
+            is_final = abs(time.time_ns() - last_change) > _FILE_CLOCK_LAG_NS
+            self._listed_change = last_change if is_final else None
+            with os.scandir(self._control.path) as entries:
+                inodes = {entry.name: entry.inode() for entry in entries if entry.name.endswith(".member")}
+            changed = [name for name, inode in inodes.items() if self._inodes.get(name) != inode]
+            self._inodes = inodes
+        members = filter(None, (self._control.member(name.removesuffix(".member")) for name in changed))
+        for member in sorted(members, key=lambda member: len(member.facts.get("ancestors", ()))):
+            self._admit(member)
+        if changed:
+            self._hand_down()
+        return bool(changed)
+
+    def _admit(self, member: Member) -> None:
+        target = self.by_pid.get(member.pid)
+        if target is None or target.followed.state.start != member.start:
+            state = process.stat(member.pid)
+            if state is None or state.start != member.start:
+                return
+            above = (self.by_pid[pid] for pid in member.facts.get("ancestors", ()) if pid in self.by_pid)
+            wrapper = next((each.wrapper for each in above), None)
+            target = self._add(Target(self._lineage.follow(state), member, wrapper))
+        # After an `exec` or a change of run, the newer of a process's two members counts.
+        if not target.is_member or member.facts.get("image", 0) >= target.member.facts.get("image", 0):
+            target.member = member
+        if member.facts.get("wrapper"):
+            target.wrapper = member
+
+    def _add(self, target: Target) -> Target:
+        self.by_pid[target.pid] = target
+        parent = self.by_pid.get(target.followed.state.parent)
+        if parent is not None and parent.is_wrapper and not parent.has_command:
+            target.is_command = parent.has_command = True
+        return target
+
+    def search(self) -> None:
+        """Find the descendants that are new, and forget those that have ended."""
+        for followed in self._lineage.search():
+            above = self.by_pid.get(followed.state.parent)
+            if above is not None:
+                self._add(Target(followed, above.member, above.wrapper))
+            else:
+                self._lineage.forget(followed)  # It was orphaned just then.
+        for target in [each for each in self.by_pid.values() if each.followed.is_gone]:
+            self._lineage.forget(target.followed)
+            del self.by_pid[target.pid]
+
+    def _hand_down(self) -> None:
+        """A process can join after its children were found. A child is never older than its parent."""
+        for target in sorted(self.by_pid.values(), key=lambda each: (each.followed.state.start, each.pid)):
+            above = self.by_pid.get(target.followed.state.parent)
+            if above is None:
+                continue
+            if not target.is_member:
+                target.member = above.member
+            if not target.is_wrapper:
+                target.wrapper = above.wrapper

@@ -1,0 +1,46 @@
+"""A script is the user's own wherever it lies, unless all that it does is to call a package."""
+
+import sys
+
+import pytest
+
+from tests.stacks.programs import UNEDITED, need_reader, report
+
+WORK = """
+import json
+def parse():
+    while not seen("parse"):
+        for _ in range(200):
+            json.loads(json.dumps(list(range(5000))))
+"""
+ENTRY_POINT = """\
+#!/usr/bin/python3
+# -*- coding: utf-8 -*-
+import re
+import sys
+from tool import parse
+if __name__ == '__main__':
+    sys.argv[0] = re.sub(r'(-script\\.pyw|\\.exe)?$', '', sys.argv[0])
+    sys.exit(parse())
+"""
+
+
+def write(job, path, text):
+    (file := job.folder / path).parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    return file
+
+
+@pytest.mark.parametrize("path", ["bin/nightly", "env/lib/python3.11/site-packages/examples/nightly.py"])
+def test_the_script_that_the_user_named_is_theirs(job, path):
+    need_reader()
+    job.cli("run", "-q", sys.executable, write(job, path, UNEDITED + WORK + "parse()"))
+    hottest = report(job)["functions"][0]
+    assert hottest["name"] == "parse" and (job.folder / hottest["file"]).samefile(job.folder / path)
+
+
+def test_an_entry_point_is_not_charged_with_its_packages_work(job):
+    need_reader()
+    package = write(job, "site-packages/tool.py", UNEDITED + WORK)
+    job.cli("run", "-q", sys.executable, write(job, "scripts/tool", ENTRY_POINT), env={"PYTHONPATH": package.parent})
+    assert "/json/" in report(job)["functions"][0]["file"]
