@@ -15,6 +15,8 @@ Kind = Literal["work", "hand-over", "idle"]
 _FOR_THREADS = ("threading.", "queue.", "concurrent.")
 _NEARLY_ALL = 0.75
 T = TypeVar("T")
+_FunctionKey = tuple[str, str, int]
+"""Its name, file and first line."""
 
 
 def _heaviest(weights: Mapping[T, float]) -> T:
@@ -134,42 +136,65 @@ def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile
     In the samples of `one_thread` at a time, such as a span's, it never is.
     """
     work, waits = _busy(samples)
+    are_explained = not one_thread and _explains(work, waits)
+    lines = _by_line(work if are_explained else work + waits)
+    return Profile(lines, _by_function(lines, work, waits))
+
+
+def _explains(work: Sequence[Weighted], waits: Sequence[Weighted]) -> bool:
+    """Whether other threads' work is there to be seen for most of these waits."""
     # Workers that run only a library's code do not tell which of the user's lines set them to it.
-    own = any(sample.place.own for sample in waits)
-    others = (sample.wall for sample in work if sample.place.role != MAIN and (sample.place.own or not own))
-    explained = not one_thread and sum(others) >= 0.5 * sum(sample.wall for sample in waits)
+    must_be_own = any(sample.place.own for sample in waits)
+    of_others = (sample for sample in work if sample.place.role != MAIN and (sample.place.own or not must_be_own))
+    return sum(sample.wall for sample in of_others) >= 0.5 * sum(sample.wall for sample in waits)
+
+
+def _by_line(samples: Sequence[Weighted]) -> list[Line]:
     lines: dict[Frame, Line] = {}
-    for where, wall, cpu, memory, _ in work if explained else work + waits:
-        if (line := lines.get(where.frame)) is None:
-            line = lines[where.frame] = Line(where.frame, where.own)
+    for where, wall, cpu, memory, _ in samples:
+        if where.frame not in lines:
+            lines[where.frame] = Line(where.frame, where.own)
+        line = lines[where.frame]
         line.self_time += wall
         line.cpu_time += cpu
         line.memory_growth += memory
         line.calls[where.call] += wall
-    totals: dict[tuple[str, str, int], float] = defaultdict(float)
-    parts: dict[tuple[str, str, int], list[Line]] = defaultdict(list)
-    call_sites: dict[tuple[str, str, int], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    charged = {(name, file, first_line) for name, file, _, first_line in [*lines, *(w.place.frame for w in waits)]}
-    for where, wall, *_ in work + waits:
-        shown = (f for f in where.frames if (f[0], f[1], f[3]) in charged or origin.library(f[1]) is None)
-        for key, number in {(f[0], f[1], f[3]): f[2] for f in shown}.items():
-            totals[key] += wall
-            call_sites[key][number] += wall
-    ranked = sorted(lines.items(), key=lambda item: -item[1].self_time)
-    for (name, file, _, first_line), line in ranked:
-        parts[name, file, first_line].append(line)
-    functions = [
-        Function(
-            key[0],
-            key[1],
-            parts[key][0].line if parts[key] else _heaviest(call_sites[key]),
-            sum(line.self_time for line in parts[key]),
-            total,
-            sum(line.cpu_time for line in parts[key]),
-            sum(line.memory_growth for line in parts[key]),
-            (parts[key][0].call or None) if parts[key] else None,
-        )
-        for key, total in totals.items()
-    ]
-    functions.sort(key=lambda function: (-function.self_time, -function.total_time))
-    return Profile([line for _, line in ranked], functions)
+    return sorted(lines.values(), key=lambda line: -line.self_time)
+
+
+def _function_of(frame: Frame) -> _FunctionKey:
+    name, file, _, first_line = frame
+    return name, file, first_line
+
+
+def _by_function(lines: Sequence[Line], work: list[Weighted], waits: list[Weighted]) -> list[Function]:
+    """The user's functions, and those of libraries to which something was charged."""
+    own_lines: dict[_FunctionKey, list[Line]] = defaultdict(list)
+    for line in lines:
+        own_lines[_function_of(line.frame)].append(line)
+    charged = own_lines.keys() | {_function_of(sample.place.frame) for sample in waits}
+    # By function and line, the time in which that line was anywhere on a stack.
+    on_stack: dict[_FunctionKey, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for sample in work + waits:
+        # A function that calls itself counts once, at its outermost line.
+        outermost = {(name, file, first_line): number for name, file, number, first_line in sample.place.frames}
+        for key, number in outermost.items():
+            if key in charged or origin.library(key[1]) is None:
+                on_stack[key][number] += sample.wall
+    functions = [_function(key, own_lines[key], times) for key, times in on_stack.items()]
+    return sorted(functions, key=lambda function: (-function.self_time, -function.total_time))
+
+
+def _function(key: _FunctionKey, lines: Sequence[Line], on_stack: Mapping[int, float]) -> Function:
+    """`lines` are those that have self time, the hottest first."""
+    self_time = sum(line.self_time for line in lines)
+    return Function(
+        name=key[0],
+        file=key[1],
+        line=lines[0].line if lines else _heaviest(on_stack),
+        self_time=self_time,
+        total_time=max(self_time, sum(on_stack.values())),  # Sums in another order round otherwise.
+        cpu_time=sum(line.cpu_time for line in lines),
+        memory_growth=sum(line.memory_growth for line in lines),
+        call=(lines[0].call or None) if lines else None,
+    )
