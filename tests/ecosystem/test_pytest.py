@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.missing import need_module
+
 SUITE = """
 import os
 import pytest
@@ -110,3 +112,180 @@ def test_without_the_flag_nothing_of_the_package_is_imported(job):
 def test_a_program_that_imported_the_package_can_call_pytest_without_a_warning(job):
     job.script("def test_nothing(): pass", "test_suite.py")
     assert "warning" not in job.run("import pytest; sys.exit(pytest.main(['-W', 'error']))").stdout.lower()
+
+
+OWN_NAMES = """
+import pytest
+
+def pytest_addoption(parser):
+    parser.addoption("--instrument", default="piano")
+    parser.addini("instrument", "which one", default="flute")
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "instrument: needs one")
+    config.pluginmanager.register(object(), "instrument")
+
+@pytest.fixture
+def instrument(request):
+    return request.config.getoption("instrument"), request.config.getini("instrument")
+"""
+USES_OWN_NAMES = """
+import pytest
+
+@pytest.mark.instrument
+def test_plays(instrument):
+    print("playing", *instrument)
+"""
+
+
+def test_a_suite_keeps_its_own_option_fixture_marker_and_key_of_our_name(job):
+    (job.folder / "music").mkdir()
+    job.script(OWN_NAMES, "music/conftest.py", prelude=False)
+    job.script(USES_OWN_NAMES, "music/test_suite.py", prelude=False)
+    assert "playing cello flute" in run_pytest(job, "-s", "music", "--instrument", "cello").stdout
+    assert "playing piano flute" in run_pytest(job, "-s").stdout  # Its conftest is then loaded during collection.
+    assert "--instrument-sdk" in run_pytest(job, "music", "--help").stdout
+    assert not job.dir.exists()
+    assert "playing cello flute" in run_pytest(job, "-s", "music", "--instrument=cello", "--instrument-sdk").stdout
+    assert [task.name for task in job.load().tasks] == ["music/test_suite.py::test_plays"]
+
+
+PEAKS = """
+import resource
+from instrument.testing import capture
+
+def test_large(): hold(200)
+def test_small(): hold(50)
+def test_captured():
+    with capture() as captured, monitored("inside"):
+        held = hold(80)
+        time.sleep(0.05)
+        del held
+    assert 75 * MiB < captured.task("inside").usage.memory_growth < 90 * MiB
+def test_the_mark_is_kept():
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 200 * 1024
+"""
+
+
+def test_the_flag_asks_for_exact_peaks_and_capture_does_not(job):
+    job.script(PEAKS, "test_suite.py")
+    run_pytest(job)
+    run_pytest(job, "--instrument", env={"INSTRUMENT_EXACT_PEAK": "0"})
+    run_pytest(job, "-k", "not mark", env={"PYTEST_ADDOPTS": "--instrument"})
+    small = job.load().task("test_suite.py::test_small").usage
+    assert small.peak_exact and 45 << 20 < small.memory_growth < 60 << 20
+
+
+ANY_ORDER = """
+import pytest
+
+@pytest.fixture(scope="session")
+def weights():
+    burn(0.3)
+    yield hold(100)
+
+@pytest.fixture(scope="session")
+def model(request):
+    return request.getfixturevalue("weights"), hold(30)
+
+@pytest.fixture
+def client(request):
+    with profile("connected"):
+        yield request.getfixturevalue("model")
+
+def test_in_its_body(request):
+    before = hold(20)
+    burn(0.1)
+    request.getfixturevalue("model")
+    with profile("after"):
+        hold(20)
+
+def test_through_a_fixture(client): pass
+def test_as_an_argument(model): pass
+"""
+
+
+def test_a_shared_fixture_that_is_requested_late_is_no_part_of_the_test(job):
+    job.script(ANY_ORDER, "test_suite.py")
+    names = [f"test_suite.py::test_{name}" for name in ("in_its_body", "through_a_fixture", "as_an_argument")]
+    for first in range(3):
+        run_pytest(job, "--instrument", *names[first:], *names[:first])
+        rows = job.report()
+        assert [rows[name]["count"] for name in (*names, "fixture model", "fixture weights")] == [1] * 5
+        assert f"{names[0]}/after" in rows
+        tasks = {task.name: task for task in job.load().tasks}
+        expected = zip((*names, "fixture model", "fixture weights"), (40, 0, 0, 30, 100), strict=True)
+        for name, mebibytes in expected:
+            used = tasks[name].usage
+            assert used.memory_growth / (1 << 20) == pytest.approx(mebibytes, abs=5), name
+            assert tasks[name].parent_id is None and not used.overlapped
+            assert tasks[name].duration == pytest.approx(used.wall_time, abs=0.1)
+        assert 0.1 <= tasks[names[0]].usage.cpu_time < 0.3
+    job.cli("diff", *job.runs()[::-2], "--metric", "growth", "--fail-over", "20%")
+
+
+SUBTESTS = """
+import unittest, pytest
+
+def test_one_is_skipped(subtests):
+    with subtests.test():
+        pytest.skip()
+
+def test_one_fails(subtests):
+    with subtests.test():
+        raise KeyError
+    with subtests.test():
+        pytest.skip()
+
+class Case(unittest.TestCase):
+    def test_unittest_skips_one(self):
+        with self.subTest():
+            self.skipTest("not today")
+"""
+
+
+def outcomes(job):
+    tests = (task for task in job.load().tasks if "pytest.outcome" in task.attributes)
+    return {task.name.rpartition("::test_")[2]: (task.attributes["pytest.outcome"], task.error_type) for task in tests}
+
+
+def test_a_skipped_subtest_is_not_the_tests_outcome_and_a_failed_one_is(job):
+    job.script(SUBTESTS, "test_suite.py")
+    run_pytest(job, "--instrument", status=1)
+    assert outcomes(job) == {
+        "one_is_skipped": ("passed", None),
+        "one_fails": ("failed", "KeyError"),
+        "unittest_skips_one": ("passed", None),
+    }
+
+
+FLAKY = """
+failures = iter(range(int(os.environ["FAILURES"]), -1, -1))
+
+def test_flaky():
+    burn(0.2)
+    if next(failures):
+        hold(150)
+        raise OSError("not this time")
+"""
+
+
+def test_an_attempt_that_is_run_again_is_apart_from_the_test_and_passes_the_gate(job):
+    need_module("pytest_rerunfailures")
+    job.script(FLAKY, "test_suite.py")
+    run_pytest(job, "--instrument", "--reruns=2", env={"FAILURES": 0})
+    output = run_pytest(job, "--instrument", "--reruns=2", env={"FAILURES": 2}).stdout
+    rerun = ("rerun", None)
+    assert outcomes(job) == {"flaky (attempt 1)": rerun, "flaky (attempt 2)": rerun, "flaky": ("passed", None)}
+    assert output.partition("most memory")[2].count("test_flaky") == 1
+    job.cli("diff", *job.runs(), "--metric", "growth", "--metric", "cpu", "--fail-over", "50%")
+    run_pytest(job, "--instrument", "--reruns=1", env={"FAILURES": 2}, status=1)
+    assert outcomes(job) == {"flaky (attempt 1)": rerun, "flaky": ("failed", "OSError")}
+
+
+def test_a_secret_in_a_tests_parameters_is_masked(job):
+    suite = "import pytest\n@pytest.mark.parametrize('url', ['postgres://me:hunter22@db/x'])\ndef test_db(url): pass"
+    job.script(suite, "test_suite.py")
+    assert "hunter22" not in run_pytest(job, "--instrument").stdout
+    (task,) = job.load().tasks
+    assert task.name.startswith("test_suite.py::test_db[postgres://me:") and "hunter22" not in task.name
