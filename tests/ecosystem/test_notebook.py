@@ -21,6 +21,7 @@ while time.thread_time() < end: sum(range(20_000))
 len(rows) >> 20""",
     "silent": "%%monitored\nkept = len(rows);\nkept;",
     "fails": "%%monitored\nx = 1\n{}['missing']",
+    "awaits": "%%monitored waiting\nimport asyncio\nawait asyncio.sleep(0.01)\nawait asyncio.sleep(0, 7)",
     "usage": "with instrument.monitored('block') as task: pass\ntask.usage",
     "first": "instrument.load()",
     "second": "display(instrument.load())",
@@ -77,6 +78,50 @@ def test_a_cell_that_fails_shows_its_usage_and_then_its_own_line(notebook):
 def test_usage_is_shown_in_units(notebook):
     (value,) = notebook.outputs["usage"]
     assert all(re.search(r"peak memory.*\d MiB", shown(value, kind), re.DOTALL) for kind in ("plain", "html"))
+
+
+@pytest.mark.component
+def test_a_cell_can_await_on_the_kernels_own_loop(notebook):
+    table, value = notebook.outputs["awaits"]
+    assert "peak memory" in shown(table, "plain") and shown(value, "plain") == "7"
+    assert notebook.load().task("waiting").usage.cpu_time is not None
+
+
+COMPARISON = """
+import contextlib, io, json
+from IPython.core.interactiveshell import InteractiveShell
+
+CELLS = [
+    "1 + 1", "1 + 1;", "1 + 1;  # quiet", "x = 1", "0", "# only a comment", "1\\n2", "for n in range(2): n",
+    "1 +", "1 / 0",
+    "import asyncio\\nawait asyncio.sleep(0, 3)", "y = await asyncio.sleep(0, 4)", "await asyncio.sleep(0, 5);",
+    "async with contextlib.AsyncExitStack():\\n    print(y)", "await asyncio.sleep(0)\\n{}[0]", "asyncio.sleep",
+    "%who_ls int", "%%capture\\nprint('hidden')", "from __future__ import annotations\\ndef f(a: missing): pass",
+]
+shell = InteractiveShell.instance(user_ns={"contextlib": contextlib})
+shell.run_cell("%load_ext instrument")
+shell.display_pub.publish = lambda *arguments, **more: None
+shell.showtraceback = shell.showsyntaxerror = lambda *arguments, **more: None
+shell.displayhook.write_output_prompt = lambda: None
+
+def outcome(cell):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        result = shell.run_cell(cell, store_history=True)
+    return output.getvalue(), type(result.error_before_exec or result.error_in_exec)
+
+for shell.ast_node_interactivity in ("last_expr", "all", "last", "none", "last_expr_or_assign"):
+    for cell in CELLS:
+        monitored, plain = outcome("%%monitored\\n" + cell), outcome(cell)
+        assert monitored == plain, (shell.ast_node_interactivity, cell, monitored, plain)
+print(5 * (len(CELLS) - 1))
+"""
+
+
+@pytest.mark.component
+def test_a_monitored_cell_shows_and_raises_what_a_plain_one_does(job):
+    need_module("IPython")
+    cells_that_compile = int(job.run(COMPARISON, {"IPYTHONDIR": job.folder / "ipython"}).stdout)
+    assert len(job.load().tasks) == cells_that_compile
 
 
 def test_usage_that_is_unknown_says_why():
