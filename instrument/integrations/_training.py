@@ -10,7 +10,7 @@ from typing import Any
 from instrument._capture import engines
 from instrument._capture.api import profile
 
-TRAIN, EPOCH, STEP, PHASE = range(4)
+TRAIN, EPOCH, STEP, PHASE, INSIDE = range(5)
 """The levels at which spans nest. Whatever happens between the steps of an epoch is at the level of a step."""
 DATA = "wait for data"
 
@@ -33,6 +33,12 @@ class _Loop(threading.local):
         while self._open and self._open[-1][0] >= level:
             self._open.pop()[2].__exit__(None if error is None else type(error), error, None)
 
+    def abandon(self, level: int, error: BaseException | None = None) -> None:
+        """As `end`, for spans whose ending hooks the framework will never call."""
+        for each in range(level, INSIDE + 1):
+            self.annotate(each, {"instrument.unfinished": True})
+        self.end(level, error)
+
     def name(self, level: int) -> str | None:
         return next((name for at, name, _, _ in self._open if at == level), None)
 
@@ -49,9 +55,7 @@ class _Loop(threading.local):
                 self._open[index] = at, name, manager, span
 
     def begin_training(self, rank: int, ranks: int) -> None:
-        # An exception that the program caught has left the last training's spans open.
-        for level in range(TRAIN, PHASE + 1):
-            self.annotate(level, {"instrument.unfinished": True})
+        self.abandon(TRAIN)  # A trainer that starts again by itself, as after running out of memory, ends nothing.
         if ranks > 1:
             engines.name_rank(rank)
         self.begin(TRAIN, "train", task=True)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from instrument._capture import engines
+from instrument import _settings
+from instrument._capture import decorators, engines
 from instrument._guard import guarded
-from instrument.integrations._training import DATA, EPOCH, PHASE, STEP, TRAIN, Losses, loop
+from instrument.integrations._training import DATA, EPOCH, INSIDE, PHASE, STEP, TRAIN, Losses, loop
 
 __all__ = ["Callback"]
 
@@ -23,24 +25,47 @@ class Callback(*_BASES):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._losses = Losses()
+        self._epoch_is_unused = False
+        """The open epoch was begun on resuming, and has had no batch yet."""
         # Lightning starts the other ranks before it calls any hook. They join this process's run if it has one.
         engines.carrier()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loop.begin_training(trainer.global_rank, trainer.world_size)
+        # No hook follows the write of a checkpoint, and none at all is called for one of weights only.
+        if _settings.current().enabled and "save_checkpoint" not in vars(trainer):
+            trainer.save_checkpoint = functools.partial(_save_checkpoint, trainer)
+        # No hook announces an epoch that is resumed in its middle.
+        self._epoch_is_unused = trainer.ckpt_path is not None
+        if self._epoch_is_unused:
+            self._begin_epoch(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._losses = Losses()
         loop.end(EPOCH)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        loop.end(TRAIN)
+        self._end_training(trainer, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._losses = Losses()
-        loop.end(TRAIN, exception)
+        self._end_training(trainer, exception)
+
+    def _end_training(self, trainer: Any, error: BaseException | None) -> None:
+        loop.end(TRAIN, error)
+        if getattr(trainer.save_checkpoint, "func", None) is _save_checkpoint:
+            del trainer.save_checkpoint
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._epoch_is_unused:  # The checkpoint was from the end of an epoch after all.
+            self._epoch_is_unused = False
+            loop.annotate(EPOCH, {"epoch": trainer.current_epoch})
+            if loop.name(STEP) != DATA:
+                loop.begin(STEP, DATA)
+        else:
+            self._begin_epoch(trainer)
+
+    def _begin_epoch(self, trainer: Any) -> None:
         loop.begin(EPOCH, "epoch", {"epoch": trainer.current_epoch}, task=True)
         loop.begin(STEP, DATA)
 
@@ -49,6 +74,7 @@ class Callback(*_BASES):  # type: ignore[misc]
         loop.end(STEP)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._epoch_is_unused = False
         self._step = trainer.global_step + 1
         loop.begin(STEP, "step", {"step": self._step, "batch": batch_idx})
         loop.begin(PHASE, "forward")
@@ -76,12 +102,8 @@ class Callback(*_BASES):  # type: ignore[misc]
                 loop.annotate(STEP, self._losses.attributes(self._step, loss, scale))
         self._wait_for_data(trainer)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        # No hook follows the write, so the span lasts until the next one. After training there is none.
-        if loop.name(TRAIN) is not None and loop.name(STEP) != "step":
-            loop.begin(STEP, "checkpoint", task=True)
-
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._epoch_is_unused = False
         loop.begin(STEP, "sanity check" if trainer.sanity_checking else "evaluate", task=True)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
@@ -100,3 +122,20 @@ class Callback(*_BASES):  # type: ignore[misc]
             loop.end(STEP)
         else:
             loop.begin(STEP, DATA)
+
+
+def _save_checkpoint(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the trainer's method while it trains."""
+    interrupted = loop.name(STEP)
+    level = STEP if interrupted in (None, DATA) else INSIDE
+    loop.begin(level, "checkpoint", task=True)
+    try:
+        result = type(trainer).save_checkpoint(trainer, *args, **kwargs)
+    except BaseException as error:
+        loop.end(level, error)
+        decorators.hide_our_frames(error)
+        raise
+    loop.end(level)
+    if interrupted == DATA:
+        loop.begin(STEP, DATA)
+    return result

@@ -50,7 +50,7 @@ from instrument.integrations.lightning import Callback
 def item(index):
     return torch.full((4,), float(index))
 
-def fit(package, crash=False, **options):
+def fit(package, crash=False, resume=None, saving=(), **options):
     class Model(package.LightningModule):
         def __init__(self):
             super().__init__()
@@ -67,8 +67,8 @@ def fit(package, crash=False, **options):
 
     losses, loader = [], torch.utils.data.DataLoader(Slow(), 2)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    trainer = package.Trainer(accelerator="cpu", callbacks=[Callback()], max_epochs=2, **quiet, **options)
-    trainer.fit(Model(), loader, loader)
+    trainer = package.Trainer(accelerator="cpu", callbacks=[Callback(), *saving], max_epochs=2, **quiet, **options)
+    trainer.fit(Model(), loader, loader, ckpt_path=resume)
     return losses
 """
 READS = {"read": {}}
@@ -104,9 +104,15 @@ json.dump(first.state.log_history, open("log.json", "w"))
 with profile("alone"):
     first.evaluate()
     first.predict(Slow())
+with profile("resumed"):
+    options = dict(num_train_epochs=2, gradient_accumulation_steps=2, save_steps=6)
+    trainer(**options).train()
+    trainer(**options).train(resume_from_checkpoint="out/checkpoint-6")
 try:
     trainer(Crash()).train()
 except ArithmeticError:
+    with profile("afterwards"):
+        pass
     trainer(Crash()).train()
 """
     done = job.run(DATA + TRANSFORMERS + program, LOCAL, status=1, timeout=500)
@@ -115,7 +121,11 @@ except ArithmeticError:
     step = {"forward and backward": {}, "optimizer": {}}
     epoch = {"wait for data": READS, "step": step, "evaluate": READS, "checkpoint": {}}
     assert tree(recording)["whole"] == {"train": {"epoch": epoch}}
-    assert {"evaluate", "predict"} <= tree(recording)["alone"].keys()
+    assert tree(recording)["alone"] == {"evaluate": READS, "predict": READS}
+    resumed = below(recording, "resumed")
+    assert values(resumed, "epoch", "epoch") == [0, 1, 1]
+    assert values(resumed, "step", "step") == [1, 2, 3, 4, 5, 6, 7, 8, 7, 8]
+    assert tree(recording)["resumed"] == {"train": {"epoch": {"wait for data": READS, "step": step, "checkpoint": {}}}}
     spans = below(recording, "whole")
     assert values(spans, "epoch", "epoch") == [0, 1]
     assert values(spans, "step", "step") == [1, 2, 3, 4, 5, 6, 7, 8]
@@ -125,7 +135,8 @@ except ArithmeticError:
 
     caught, uncaught = (span for span in recording.tasks if span.name == "train" and span.parent_id is None)
     assert caught.attributes["instrument.unfinished"] and caught.end_time <= uncaught.start_time
-    assert uncaught.error_type == "ArithmeticError"
+    assert caught.error_type == uncaught.error_type == "ArithmeticError"
+    assert tree(recording)["afterwards"] == {}
     assert all(span.ended for span in recording.spans)
 
 
@@ -148,6 +159,16 @@ with profile("older name"):
     except ArithmeticError:
         pass
 
+from lightning.pytorch.callbacks import ModelCheckpoint
+with profile("saving"):
+    fit(lightning, saving=[ModelCheckpoint("steps", "{step}", every_n_train_steps=2, save_top_k=-1)])
+with profile("weights"):
+    fit(lightning, saving=[ModelCheckpoint("weights", save_weights_only=True)])
+fit(lightning, saving=[ModelCheckpoint("epochs", "{epoch}", save_top_k=-1)])
+for name in "steps/step=2", "steps/step=4", "steps/step=6", "epochs/epoch=0":
+    with profile(name):
+        fit(lightning, resume=f"{name}.ckpt", enable_checkpointing=False, limit_val_batches=0)
+
 # Reading a tensor that has no data raises, as reading one on a GPU would wait.
 from instrument.integrations._training import Losses
 assert Losses().attributes(1, torch.ones((), device="meta")) == {}
@@ -161,6 +182,14 @@ assert Losses().attributes(1, torch.ones((), device="meta")) == {}
     assert values(spans, "step", "step") == [1, 1, 2, 2, 3, 3, 4, 4]
     assert values(spans, "step", "loss") == pytest.approx(json.load((job.folder / "losses.json").open()))
     assert sum(span.name == "optimizer" for span in spans) == 4
+    for name in "saving", "weights":  # No read of the next batch counts as part of a checkpoint.
+        assert tree(recording)[name]["train"] == {"epoch": epoch}
+    resumed = {"steps/step=2": [0, 1], "steps/step=4": [1], "steps/step=6": [1], "epochs/epoch=0": [1]}
+    for name, epochs in resumed.items():
+        assert tree(recording)[name]["train"] == {"epoch": {"wait for data": READS, "step": step}}
+        after = below(recording, name)
+        assert values(after, "epoch", "epoch") == epochs
+        assert len(values(after, "wait for data", "")) == len(values(after, "step", "step"))
     failed = [span.name for span in below(recording, "older name") if span.error_type == "ArithmeticError"]
     assert failed == ["train", "epoch", "step", "forward"]
     assert all(span.ended for span in recording.spans)
