@@ -217,12 +217,14 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 }
 
 configured: dict[str, Any] = {}
+borrowed_variables: dict[str, str] = {}
+"""The `OTEL_*` variables of the client that this worker serves. In `os.environ`, every task could read its token."""
 _current: Settings | None = None
 
 
 def variable(name: str) -> str:
     """An environment variable without the spaces and quotes around it. Empty means unset."""
-    return _unquoted(os.environ.get(name, ""))
+    return _unquoted(borrowed_variables.get(name) or os.environ.get(name, ""))
 
 
 def sdk_disabled() -> bool:

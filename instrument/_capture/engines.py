@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 
-from instrument import _settings
 from instrument._capture import spans
-from instrument._capture.bind import Carrier, Under, carrier
+from instrument._capture.bind import Under, carrier
 from instrument._capture.core import context
 from instrument._capture.core.hot import LiveSpan, profile
+from instrument._capture.session import callers
+from instrument._capture.session.callers import Carrier, ExportVariables
 from instrument._capture.session.current import current_recorder
 from instrument._capture.session.state import session
 from instrument._capture.task import Task
@@ -24,47 +25,36 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Carrier",
-    "ExportVariables",
     "Limits",
     "TaskWithSpan",
     "Under",
     "carrier",
+    "carrier_for_workers",
     "limited",
     "limits_for",
     "name_rank",
     "name_worker",
     "record",
     "submitter",
-    "under",
 ]
 
 
-class ExportVariables:
-    """This process's standard `OTEL_*` variables, to be pickled for workers. They may hold tokens: never store one."""
+def carrier_for_workers(current: Context | None = None, *, reread: bool = True) -> Carrier:
+    """With the `OTEL_*` variables. Inside a task those are its client's, and not the worker's own.
 
-    def __init__(self) -> None:
-        self._values = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+    Going through the environment costs more than the rest of a submission. Without `reread` it is done once a run.
+    """
+    found, caller = carrier(current), callers.of_this_code()
+    if caller is not None and caller.variables is not None:
+        return found._replace(variables=caller.variables)
+    if reread:
+        _own_variables.cache_clear()
+    return found._replace(variables=_own_variables(found.folder))
 
-    def __repr__(self) -> str:
-        return f"<ExportVariables {', '.join(sorted(self._values))}>"
 
-    def adopt(self) -> None:
-        """Set those that this process lacks. Call it before the first span: the exporter inherits them."""
-        if self._values == session.offered_variables:
-            return
-        # A worker outlives its clients, and one client's spans must not go to another's backend.
-        for name, value in session.taken_variables.items():
-            if os.environ.get(name) == value:
-                del os.environ[name]
-        # A worker with a destination of its own must not send it the tokens that are meant for another.
-        own_destination = _settings.exporting()
-        taken = {
-            name: value
-            for name, value in self._values.items()
-            if not _settings.variable(name) and not (own_destination and "_EXPORTER" in name)
-        }
-        os.environ.update(taken)
-        session.offered_variables, session.taken_variables = self._values, taken
+@functools.lru_cache(maxsize=1)
+def _own_variables(folder: str | None) -> ExportVariables:
+    return ExportVariables({name: value for name, value in os.environ.items() if name.startswith("OTEL_")})
 
 
 class TaskWithSpan(Task):
@@ -73,13 +63,6 @@ class TaskWithSpan(Task):
         """While the task is open and recorded."""
         span: LiveSpan | None = self._span
         return span
-
-
-@contextlib.contextmanager
-def under(parent: Carrier | None) -> Iterator[None]:
-    """Join the carrier's run, with its span as the current one."""
-    with contextlib.nullcontext() if parent is None else Under(parent):
-        yield
 
 
 def submitter(engine: str) -> Context | None:

@@ -27,6 +27,7 @@ from instrument._capture.core.hot import (
 from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
 from instrument._capture.session.current import application_records, current_recorder
+from instrument._capture.session.current import recorder_of_this_call as recorder_of_this_call
 from instrument._capture.session.state import session
 from instrument._guard import failed, guarded, pass_on_if_the_programs
 from instrument._journal import attributes as codec

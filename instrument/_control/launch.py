@@ -9,6 +9,7 @@ import contextlib
 import sys
 from typing import Any
 
+from instrument import _settings
 from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
 from instrument._guard import Restarts, warn_once
@@ -60,9 +61,9 @@ def make_offer(route: str, journal: str = "") -> Offer:
     directory = "/"
     with tolerated():
         directory = os.getcwd()
-    return Offer(
-        route, os.path.abspath(python) if (python := interpreter()) else "", directory, _environment(), journal
-    )
+    python = interpreter()
+    variables = _environment() | _settings.borrowed_variables
+    return Offer(route, os.path.abspath(python) if python else "", directory, variables, journal)
 
 
 def ensure_sampler(control: Control, offer: Offer | None) -> bool:

@@ -78,7 +78,7 @@ def settings() -> dict[str, str]:
     """This process's variables that decide where its spans go, and how."""
     return {
         name: value
-        for name in list(os.environ)
+        for name in [*os.environ, *_settings.borrowed_variables]
         if name.startswith(("OTEL_", *_OF_THE_CLIENTS)) or name.upper().endswith("_PROXY")
         if not name.startswith(_PER_PROCESS) and (value := _settings.variable(name))
     }

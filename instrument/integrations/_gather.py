@@ -78,7 +78,7 @@ def serve(request: GatherRequest) -> Reply:
 
 
 def _serve(request: GatherRequest) -> Reply:
-    with engines.under(request.carrier):
+    with engines.Under(request.carrier):
         recorder = current_recorder(sampled=False)
     if recorder is None:
         return Reply("", None, [])
@@ -134,7 +134,7 @@ def _used(data: bytes) -> int:
     return len(data.rstrip(b"\0"))
 
 
-def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
+def gather(workers: Mapping[str, Ask], carrier: engines.Carrier, *, patience: int = 1) -> bool:
     """Copy what the workers' hosts have recorded into this process's run. True if all of it came.
 
     An engine that cannot choose the worker gives `patience`: how many replies in a row may bring nothing new.
@@ -142,7 +142,7 @@ def gather(workers: Mapping[str, Ask], *, patience: int = 1) -> bool:
     recorder = current_recorder(sampled=False)
     if recorder is None or not workers:
         return True
-    folder, carrier = recorder.folder, engines.carrier()
+    folder = recorder.folder
     layout.make_run(folder)
     probe = f"gather.{os.urandom(8).hex()}.tmp"
     layout.write_file(os.path.join(folder, probe), b"")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Mapping
 from types import TracebackType
@@ -19,7 +18,6 @@ T = TypeVar("T")
 
 class Ticket(NamedTuple):
     carrier: engines.Carrier
-    variables: engines.ExportVariables
     attributes: dict[str, Any]
     local: Context | None = None
     """The submitter's own context, while the ticket stays in its process. It also names the enclosing task."""
@@ -30,7 +28,7 @@ class Ticket(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As bytes, because Parsl's pickler is written in Python and takes its time over each object.
-        return _unpack, (pickle.dumps((self.carrier, self.variables, self.attributes)),)
+        return _unpack, (pickle.dumps((self.carrier, self.attributes)),)
 
     def with_attributes(self, attributes: Mapping[str, Any]) -> Ticket:
         return self._replace(attributes={**self.attributes, **attributes})
@@ -44,14 +42,7 @@ def issue(engine_name: str) -> Ticket:
     """A ticket for a task that is being submitted here and now. While recording is off, it tells the worker so."""
     if (local := engines.submitter(engine_name)) is None:
         local = get_current()
-    carrier = engines.carrier(local)
-    return Ticket(carrier, _variables(carrier.folder), {engine.NAME: engine_name}, local)
-
-
-@functools.lru_cache(maxsize=1)
-def _variables(folder: str | None) -> engines.ExportVariables:
-    """Read once for each run: going through the environment costs more than the rest of a ticket."""
-    return engines.ExportVariables()
+    return Ticket(engines.carrier_for_workers(local, reread=False), {engine.NAME: engine_name}, local)
 
 
 class Try(engines.TaskWithSpan):
@@ -66,8 +57,6 @@ class Try(engines.TaskWithSpan):
     def __enter__(self) -> Try:
         ticket = self._ticket
         with guarded("joining the submitter's run"):
-            if ticket.local is None:
-                ticket.variables.adopt()
             under = engines.Under(ticket.carrier if ticket.local is None else ticket.local)
             under.__enter__()
             self._under = under

@@ -228,16 +228,17 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
     if not unheard:
         warn_once("gather", f"executor {executor.label!r} has no workers left. Call gather() before its blocks end.")
         return False
-    variables = engines.ExportVariables()
 
     def ask(request: _gather.GatherRequest) -> _gather.Reply:
         # Straight to the executor, so that the kernel does not count it as a task.
-        future: Future[tuple[str, _gather.Reply]] = executor.submit(_serve, {}, variables, request)
+        future: Future[tuple[str, _gather.Reply]] = executor.submit(_serve, {}, request)
         pool, reply = future.result(timeout)
         unheard.discard(pool)
         return reply
 
-    whole = _gather.gather({executor.label: ask}, patience=_ASKS_PER_POOL * len(unheard) if len(unheard) > 1 else 1)
+    patience = _ASKS_PER_POOL * len(unheard) if len(unheard) > 1 else 1
+    # With the variables: a request may be what starts a worker's recorder, and tasks may follow.
+    whole = _gather.gather({executor.label: ask}, engines.carrier_for_workers(), patience=patience)
     if whole and unheard:
         warn_once(
             "gather",
@@ -247,6 +248,5 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
     return whole and not unheard
 
 
-def _serve(variables: engines.ExportVariables, request: _gather.GatherRequest) -> tuple[str, _gather.Reply]:
-    variables.adopt()  # This may be what starts the worker's recorder, and tasks may follow.
+def _serve(request: _gather.GatherRequest) -> tuple[str, _gather.Reply]:
     return os.environ.get("PARSL_WORKER_POOL_ID", ""), _gather.serve(request)

@@ -1,7 +1,6 @@
-"""What the private modules promise to each other, and to pickles from an earlier version."""
+"""What the private modules promise to each other."""
 
 import ast
-import sys
 import threading
 from pathlib import Path
 
@@ -12,25 +11,8 @@ import instrument
 from instrument._capture.session.current import current_recorder
 from instrument._journal import usage
 from instrument.testing import capture
-from tests.jobs import named, tree
+from tests.jobs import tree
 from tests.missing import need_module
-
-# Of `bind(instrument.mark)` and of `profile("step", {"n": 1})`, as the first release wrote them.
-OLD_BOUND = (
-    "cinstrument._capture.carry\nbound\n(cinstrument._capture.spans\nmark\ncinstrument._capture.carry\nCall\n"
-    "(ccopy_reg\n_reconstructor\n(cinstrument._capture.carry\nCarrier\nc__builtin__\ntuple\n"
-    "((dVtraceparent\nV00-af387fa61cacfac92a7fe98a0e609a10-eb908d1f15392c26-01\nsV{root}/queued\n(dV\nV\nttRtRtR."
-)
-OLD_PROFILE = b"cinstrument._capture.hot\nprofile\n(Vstep\n(dVn\nI1\nstR."
-
-
-def test_pickles_from_before_an_upgrade_still_load(job):
-    bound = OLD_BOUND.format(root=job.dir).encode()
-    code = f"from pickle import loads\nloads({bound!r})('queued')\nwith loads({OLD_PROFILE!r}): pass"
-    job.command([sys.executable, "-c", code])
-    recording = job.load()
-    assert (recording.id, named(recording, "step").attributes) == ("queued", {"n": 1})
-    assert [(mark.name, mark.span_id) for mark in recording.marks] == [("queued", 0xEB908D1F15392C26)]
 
 
 @pytest.mark.component

@@ -31,6 +31,7 @@ def local_environ(home):
 class LocalJob:
     def __init__(self, job, network, home):
         self.job, self._network, self.home = job, network, home
+        self.prefix = network.prefix
 
     def run_file(self, path, env=None, timeout=170):
         """Run a program to its end, and return its output. It must succeed."""

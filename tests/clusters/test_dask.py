@@ -342,6 +342,44 @@ def test_the_local_schedulers(job):
     assert named(recording, "abs").process is not named(recording, "job").process
 
 
+def test_local_computations_that_overlap_or_nest_are_all_recorded(job):
+    run(
+        job,
+        """
+        import threading, dask
+        from dask.callbacks import Callback
+        from instrument.integrations.dask import enable
+
+        began, may_end = threading.Event(), threading.Event()
+
+        def first():
+            began.set()
+            may_end.wait()
+
+        def second(*inputs):
+            may_end.set()
+            thread.join()  # The computation that began first also ends first.
+
+        def outer():
+            return dask.delayed(abs)(-1).compute(scheduler="sync")
+
+        enable()
+        thread = threading.Thread(target=dask.delayed(first)().compute)
+        thread.start()
+        began.wait()
+        dask.delayed(second)(*(dask.delayed(float)(n) for n in range(10))).compute()
+        seen = []
+        with Callback(pretask=lambda key, graph, state: seen.append(graph[key]),
+                      posttask=lambda key, result, graph, *rest: seen.append(graph[key])):
+            dask.delayed(outer)().compute()
+        assert seen and all(type(node).__module__.startswith("dask.") for node in seen), seen
+        """,
+    )
+    recording = job.load()
+    assert Counter(span.name for span in tasks(recording)) == dict(first=1, second=1, float=10, outer=1, abs=1)
+    assert named(recording, "abs").parent_id == named(recording, "outer").span_id
+
+
 def test_preloads_asynchronous_clients_and_turning_it_off(job):
     run(
         job,
@@ -377,11 +415,10 @@ def test_preloads_asynchronous_clients_and_turning_it_off(job):
     assert task(recording, "joined").attributes[engine.WORKER] == "late"
 
 
-def test_a_worker_without_instrument_a_cancelled_task_and_a_second_backend(job):
+def test_a_worker_without_instrument_and_a_cancelled_task(job):
     need_module("distributed")
     code = """
         from distributed import Client
-        from instrument._capture import engines
         from instrument.integrations.dask import enable
 
         BARE = "import sys; sys.modules['instrument'] = None; from distributed.cli.dask_worker import main; main()"
@@ -405,24 +442,6 @@ def test_a_worker_without_instrument_a_cancelled_task_and_a_second_backend(job):
                 finally:
                     bare.kill()
             wait_for(lambda: all(span.ended for span in instrument.load().spans))
-        instrument.configure(enabled=False)
-
-        def of_a_client(**values):
-            os.environ.update(values)
-            found = engines.ExportVariables()
-            for name in values:
-                del os.environ[name]
-            return found
-
-        ENDPOINT, HEADERS = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_HEADERS"
-        first = of_a_client(**{ENDPOINT: "http://127.0.0.1:1", HEADERS: "token=first"})
-        second = of_a_client(**{ENDPOINT: "http://127.0.0.1:2"})
-        first.adopt()
-        second.adopt()
-        assert (os.environ[ENDPOINT], os.environ.get(HEADERS)) == ("http://127.0.0.1:2", None)
-        os.environ[ENDPOINT] = "http://127.0.0.1:3"
-        first.adopt()
-        assert (os.environ.pop(ENDPOINT), os.environ.get(HEADERS)) == ("http://127.0.0.1:3", None)
         """
     with loopback_only() as network:
         done = job.run(code, prefix=network.prefix, timeout=170)

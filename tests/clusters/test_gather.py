@@ -16,7 +16,7 @@ def settle(folder):
         os.environ["INSTRUMENT_DIR"] = os.path.abspath(folder)
 
 def work(carrier, name, count):
-    with engines.under(carrier):
+    with engines.Under(carrier):
         for n in range(count):
             with profile(name, {"n": n}):
                 pass
@@ -55,12 +55,12 @@ def test_only_what_is_new_is_copied_and_nothing_from_a_shared_folder(job):
     with host("a") as a, host(None) as shared:
         a.submit(work, carrier, "a", 1000).result()
         shared.submit(work, carrier, "shared", 10).result()
-        assert _gather.gather({"shared": asker(shared)}) and copied() == 0
-        assert _gather.gather({"a": asker(a), "the same host": asker(a)}) and 50_000 < copied() < 150_000
-        assert _gather.gather({"a": asker(a)}) and copied() == 0
+        assert _gather.gather({"shared": asker(shared)}, carrier) and copied() == 0
+        assert _gather.gather({"a": asker(a), "the same host": asker(a)}, carrier) and 50_000 < copied() < 150_000
+        assert _gather.gather({"a": asker(a)}, carrier) and copied() == 0
         a.submit(work, carrier, "a", 1).result()
         shared.submit(work, carrier, "shared", 10).result()
-        assert _gather.gather({"a": asker(a)}) and copied() > 0
+        assert _gather.gather({"a": asker(a)}, carrier) and copied() > 0
     """
     assert counts(job.record(PROGRAM + body, QUIET)) == {"a": 1001, "shared": 20}
     assert not list(job.dir.rglob("*.tmp"))
@@ -71,7 +71,7 @@ def test_an_engine_that_cannot_choose_the_worker(job):
     with host("a") as a, host("b") as b:
         a.submit(work, carrier, "a", 300).result()
         b.submit(work, carrier, "b", 500).result()
-        assert _gather.gather({"any": asker(a, a, b)}, patience=3)
+        assert _gather.gather({"any": asker(a, a, b)}, carrier, patience=3)
     """
     assert counts(job.record(PROGRAM + body, QUIET)) == {"a": 300, "b": 500}
 
@@ -88,8 +88,8 @@ def test_a_worker_that_fails_or_lists_a_foreign_name_spoils_nothing(job):
 
     with host("a") as a:
         a.submit(work, carrier, "a", 3).result()
-        assert not _gather.gather({"gone": gone, "a": asker(a)})
-        assert not _gather.gather({"confused": confused})
+        assert not _gather.gather({"gone": gone, "a": asker(a)}, carrier)
+        assert not _gather.gather({"confused": confused}, carrier)
     """
     done = job.run(PROGRAM + body, QUIET)
     assert done.stderr == "instrument: gathering from gone failed (ConnectionError: it left). Call gather() again.\n"
@@ -101,19 +101,19 @@ def test_a_span_whose_end_the_size_cap_took_does_not_stay_open(job):
     body = """
     with host("a") as a:
         a.submit(open_a_span, carrier).result()
-        assert _gather.gather({"a": asker(a)})
+        assert _gather.gather({"a": asker(a)}, carrier)
         a.submit(close_the_span).result()
         a.submit(work, carrier, "a", 300).result()
         (first,) = glob.glob("a/*/p-*.000001.seg")
         os.remove(first)
-        assert _gather.gather({"a": asker(a)})
+        assert _gather.gather({"a": asker(a)}, carrier)
     """
     helpers = """
 import glob
 span = profile("early")
 
 def open_a_span(carrier):
-    carrier.adopt()
+    engines.Under(carrier).__enter__()
     span.__enter__()
 
 def close_the_span():

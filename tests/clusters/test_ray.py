@@ -353,7 +353,7 @@ try:
     instrument.configure(enabled=None)
     from instrument.integrations import _ticket
     good = _ticket.issue
-    for _ticket.issue in (None, lambda name: good(name)._replace(variables=None)):
+    for _ticket.issue in (None, lambda name: good(name)._replace(carrier=None)):
         told["unrecorded"].append(ray.get(double.remote(1)))
 finally:
     ray.shutdown()

@@ -156,6 +156,8 @@ class LiveSpan:
     def __enter__(self) -> Any:
         recorder = _session.recorder
         try:
+            if recorder is None and not _session.off:
+                recorder = _slow.recorder_of_this_call()
             if recorder is None or not byte_at(recorder.unforked, 0) or self.recorder is not None:
                 return _null if _session.off else _slow.enter_afresh(self)
         except RecursionError:

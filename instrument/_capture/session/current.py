@@ -33,27 +33,42 @@ def current_recorder(*, sampled: bool = True) -> Recorder | None:
     elif found is not None or session.off:
         return found
     with session.lock:
-        # A signal handler or finalizer may open a span while we start, or after imports have stopped working.
-        if session.recorder is None and not session.starting and not sys.is_finalizing():
-            try:
-                session.starting = True
-                if (settings := _settings.current()).enabled:
-                    _try_to_start(settings, sampled)
-                else:
-                    session.off = True
-            finally:
-                session.starting = False
-        return session.recorder
+        if session.choose_recorder is not None:
+            return session.choose_recorder(sampled)
+        return session.recorder or start_recorder(sampled)
 
 
-def _try_to_start(settings: Settings, sampled: bool) -> None:
+def recorder_of_this_call() -> Recorder | None:
+    """For the hot path, which finds no current recorder while the calls of several callers overlap."""
+    return None if session.choose_recorder is None else current_recorder()
+
+
+def start_recorder(sampled: bool) -> Recorder | None:
+    """That of the settings in force. Call it with the session's lock held."""
+    # A signal handler or finalizer may open a span while we start, or after imports have stopped working.
+    if session.starting or sys.is_finalizing():
+        return None
+    try:
+        session.starting = True
+        if (settings := _settings.current()).enabled:
+            return _try_to_start(settings, sampled)
+        session.off = session.choose_recorder is None
+        return None
+    finally:
+        session.starting = False
+
+
+def _try_to_start(settings: Settings, sampled: bool) -> Recorder | None:
     """What stops it may pass, such as a lack of descriptors, so later spans try again, less and less often."""
     with guarded("starting to record"):
         need_frames(_FRAMES_TO_START)
         if attempt := session.failed_starts.due(time.monotonic()):
             session.failed_starts = attempt
-            start(_recorder_for(settings), settings, sampled=sampled)
+            recorder = _recorder_for(settings)
+            start(recorder, settings, sampled=sampled)
             session.failed_starts = Restarts()
+            return recorder
+    return session.recorder
 
 
 def _recorder_for(settings: Settings) -> Recorder:
@@ -68,7 +83,7 @@ def _recorder_for(settings: Settings) -> Recorder:
         if folder in (each.wanted_folder, each.folder):
             each.sampler_link.renew(settings)
             return each
-    if not session.borrowed_settings:
+    if session.caller is None:
         labels.warn_if_reused(settings, folder)
     session.recorders.append(recorder := Recorder(settings))
     return recorder
@@ -88,7 +103,8 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
     stacks.begin(recorder)
     recorder.begin(sampled)
     recorder.learn(**ending.facts(watched=recorder.sampled and recorder.control is not None))
-    session.recorder = recorder
+    if session.choose_recorder is None:
+        session.recorder = recorder
     for idle in [each for each in session.recorders[:-_MOST_RUNS] if not each.open]:
         idle.leave()
 

@@ -35,6 +35,10 @@ class ExportLink:
         self._variables, self.offer = now, launch.make_offer(routes.name(now, wrapper=session.is_wrapper), journal)
         return True
 
+    def drop_credentials(self) -> None:
+        """The process has left the run, but others may hold on to its recorder."""
+        self.offer, self._variables, self._may_export = None, {}, False
+
     def hand_over(self, control: Control, journal: str) -> None:
         """Unless the sampler has this route already, send it the offer and wait until it has taken it."""
         deadline, sent = time.monotonic() + self._patience, 0

@@ -17,7 +17,7 @@ from instrument._capture.session.sampler_link import SamplerLink
 from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
 from instrument._capture.usage.edges import EdgeReader
-from instrument._control import board
+from instrument._control import board, rendezvous
 from instrument._guard import guarded
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
@@ -29,6 +29,7 @@ from instrument._settings import SamplerMode, Settings
 _CHECK_EVERY_NS = 1_000_000_000
 _IDLE_INTERVAL = 1.0
 _PEAK_STEP = 1 << 20
+_OF_A_ROUTE = "exports", "route", "shares_route", "service", "resource"
 
 
 class Recorder(BaseRecorder):
@@ -37,8 +38,11 @@ class Recorder(BaseRecorder):
         self.settings = settings
         self.wanted_folder = run_folder.find(settings)
         self.may_export = run_folder.may_export(self.wanted_folder)
+        self.borrowed = session.caller is not None
+        """The run is that of a program whose calls this process serves."""
         self.export_link = ExportLink(self.may_export)
         self.facts = facts.of_this_process() | self._export_facts() | ({"wrapper": True} if session.is_wrapper else {})
+        self.facts |= self._shared_route()
         self.edges = EdgeReader()
         self.sampled = False
         self.delegated: set[int] = set()
@@ -90,9 +94,22 @@ class Recorder(BaseRecorder):
         offer = self.export_link.offer
         return {"exports": True, "route": offer.route} if offer else {"exports": False}
 
+    def _shared_route(self) -> dict[str, Any]:
+        """A task's subprocess does not inherit the client's variables, so it is exported along with its worker."""
+        if self.exports:
+            return {"shares_route": True} if _settings.borrowed_variables else {}
+        worker = next(run_folder.recording_ancestors(rendezvous.control_base(), os.getppid()), None)
+        if worker is None or worker.folder != self.wanted_folder or not worker.facts.get("shares_route"):
+            return {}
+        if not self.may_export or _settings.variable("OTEL_TRACES_EXPORTER"):  # It can only be `none`.
+            return {}
+        return {name: worker.facts[name] for name in _OF_A_ROUTE if name in worker.facts}
+
     def follow_export_variables(self) -> None:
-        """Those that an engine has set are for the run of its latest client, and were in place before that began."""
-        if session.recorder is self and not session.taken_variables:
+        """Only while this is the current recorder, since the variables of a worker change with its caller."""
+        with session.lock:
+            if session.recorder is not self:
+                return
             with self.edges.aside():
                 changed = self.export_link.take_up_variables(self.writer.journal)
                 now = facts.of_this_process() if changed else {}
@@ -262,6 +279,11 @@ class Recorder(BaseRecorder):
         """Resetting the kernel's mark loses the process's own peak, so the recording keeps it."""
         self.peak_due = self.edges.process_peak + _PEAK_STEP
         self.learn(peak_memory=self.edges.process_peak)
+
+    def step_aside(self) -> None:
+        """The process is about to run another program's calls. Their stacks and subprocesses stay out of this run."""
+        self.sampler_link.renew(self.settings, leaving=True)
+        stacks.stop()
 
     def leave(self) -> None:
         """Leave the run while the process lives on."""

@@ -9,9 +9,12 @@ from instrument._capture.core.hot import Switch
 from instrument._guard import Restarts
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from opentelemetry.context import Context
 
     from instrument._capture.monitor import ResourceMonitor
+    from instrument._capture.session.callers import Calls, Carrier
     from instrument._capture.session.recorder import Recorder
     from instrument._capture.session.root_process import RootProcess
 
@@ -40,14 +43,15 @@ class Session(Switch):
         self.monitors: dict[ResourceMonitor, Recorder] = {}
 
         # A worker that runs another process's calls.
+        self.calls: dict[str | None, Calls] = {}
+        """Those that are running, by their caller's run."""
+        self.caller: Carrier | None = None
+        """The one whose settings are in force."""
         self.borrowed_settings: dict[str, Any] = {}
-        """Taken from the caller's carrier. Empty unless this process is in the caller's run."""
         self.displaced_settings: dict[str, Any] = {}
         self.has_own_run = False
-        self.bound_calls = 0
-        self.offered_variables: dict[str, str] = {}
-        self.taken_variables: dict[str, str] = {}
-        """Those of the offered `OTEL_*` variables that were put into the environment."""
+        self.choose_recorder: Callable[[bool], Recorder | None] | None = None
+        """Set while the calls of several callers overlap. `recorder` is then None."""
 
         # A client that submits tasks outside any span.
         self.engine_roots: dict[tuple[str, str], Context] = {}

@@ -20,7 +20,7 @@ _REPLY_TIMEOUT = 60
 
 
 def enable(client: Any = None, *, max_memory: int | str | None = None, max_time: float | str | None = None) -> Any:
-    """Record the tasks of this client's cluster, on the workers that it has and on those that join later.
+    """Record this client's tasks, on the workers that its cluster has and on those that join later.
 
     With no client, record those of the local schedulers. With an asynchronous client, await the result.
     `max_memory` and `max_time` hold for each task, as in `monitored`.
@@ -31,15 +31,14 @@ def enable(client: Any = None, *, max_memory: int | str | None = None, max_time:
 
         return _local.enable(limits)
     _check(client, "enable")
-    return client.sync(_enable, client, engines.carrier(), limits)
+    return client.sync(_enable, client, engines.carrier_for_workers(), limits)
 
 
 async def _enable(client: Any, carrier: engines.Carrier, limits: engines.Limits | None) -> None:
     from instrument.integrations.dask import _client, _scheduler, _worker
 
-    ahead = None
+    client_id, ahead = client.id, None
     if carrier.folder is not None:
-        _client.follow(client)
         try:
             await client.register_plugin(_scheduler.Graph())
             ahead = await _scheduler.clock_ahead(client.scheduler)
@@ -50,13 +49,13 @@ async def _enable(client: Any, carrier: engines.Carrier, limits: engines.Limits 
                 "links. Install instrument where the scheduler runs.",
             )
     try:
-        # Also while recording is off, since that setting must reach the workers too.
-        await client.register_plugin(_worker.Parcel(_worker.TaskPlugin(carrier, ahead, limits)))
+        # Also while recording is off, since that setting must reach the client's tasks too.
+        _client.follow(client, lambda: client_id)
+        await client.register_plugin(_scheduler.departure_plugin(client_id))
+        await client.register_plugin(_worker.Parcel(_worker.ClientPlugin(client_id, carrier, ahead, limits)))
     except Exception as error:
-        warn_once(
-            "dask worker",
-            f"not every Dask worker records{' or has limits' * bool(limits)} ({error}). Call enable() again.",
-        )
+        lack = "records" if limits is None else "records or has limits"
+        warn_once("dask worker", f"not every Dask worker {lack} ({error}). Call enable() again.")
 
 
 def gather(client: Any) -> Any:
@@ -82,7 +81,7 @@ async def _gather_all(client: Any) -> bool:
         return asyncio.run_coroutine_threadsafe(run(), loop).result()
 
     workers = {address: functools.partial(ask, address) for address in await client.nthreads()}
-    return await asyncio.to_thread(_gather.gather, workers)
+    return await asyncio.to_thread(_gather.gather, workers, engines.carrier())
 
 
 async def _serve(request: _gather.GatherRequest) -> _gather.Reply:
@@ -107,6 +106,6 @@ async def dask_setup(server: Any) -> None:
 
     with guarded("preloading into Dask"):
         if isinstance(server, Worker):
-            await server.plugin_add(plugin=_worker.TaskPlugin())
+            await server.plugin_add(plugin=_worker.TaskPlugin(preloaded=True))
         elif isinstance(server, Scheduler):
-            await server.register_scheduler_plugin(_scheduler.Graph(), idempotent=True)
+            await server.register_scheduler_plugin(_scheduler.Graph(preloaded=True), idempotent=True)

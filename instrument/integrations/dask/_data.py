@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any
-
-from opentelemetry.context import Context
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from instrument._capture import engines
 from instrument._guard import guarded
 from instrument._journal import engine
 from instrument._real import time
-from instrument.integrations.dask import _memory
+
+if TYPE_CHECKING:
+    from instrument.integrations.dask._owner import Owner
+    from instrument.integrations.dask._worker import TaskPlugin
 
 KEYS = "instrument.dask.keys"
 BYTES = "instrument.dask.bytes"
@@ -20,13 +21,14 @@ _MOST_KEYS = 128
 
 
 class Movements:
-    def __init__(self, worker: Any, parent_of: Callable[[Any], Context]) -> None:
+    def __init__(self, worker: Any, plugin: TaskPlugin) -> None:
         self._worker = worker
-        self._parent_of = parent_of
+        self._plugin = plugin
         self._gather_dep, worker.gather_dep = worker.gather_dep, self._transfer
         self._announce, worker._send_worker_status_change = worker._send_worker_status_change, self._status_changed
+        data = worker.data
         # Without a memory limit the worker keeps its results in a plain dict.
-        self._spills = hasattr(data := worker.data, "slow_to_fast")
+        self._spills = hasattr(data, "slow_to_fast")
         if self._spills:
             self._to_memory, data.slow_to_fast = data.slow_to_fast, self._unspill
             self._to_disk, data.fast.on_evict = data.fast.on_evict, [self._spill]
@@ -49,7 +51,8 @@ class Movements:
         self._announce(*args, **kwargs)
         with guarded("recording a Dask worker's pause"):
             if self._worker.status.name == "paused":
-                _memory.add("pauses", 1)
+                for owner in self._plugin.owners:
+                    owner.add("pauses", 1)
 
     def _spill(self, key: Any, value: Any) -> None:
         start = time.time_ns()
@@ -66,11 +69,24 @@ class Movements:
     def _record(self, name: str, start: int, keys: Collection[Any], attributes: dict[str, Any]) -> None:
         end = time.time_ns()
         with guarded("recording a Dask worker's data"):
-            tasks = [task for key in keys if (task := self._worker.state.tasks.get(key)) is not None]
-            attributes |= {KEYS: tuple(sorted(map(str, keys))[:_MOST_KEYS]), engine.WORKER: str(self._worker.name)}
-            if len(tasks) == len(keys) and all(task.nbytes is not None for task in tasks):
-                attributes[BYTES] = sum(task.nbytes for task in tasks)
+            # One transfer may bring the data of several clients. Each is told of its own.
+            tasks_by_owner: dict[Owner, list[Any]] = {}
+            parents: dict[Owner, Any] = {}
+            for task in filter(None, map(self._worker.state.tasks.get, keys)):
+                owner, parent = self._plugin.owner_of_data(task)
+                if owner is not None:
+                    tasks_by_owner.setdefault(owner, []).append(task)
+                    parents.setdefault(owner, parent)
+            for owner, tasks in tasks_by_owner.items():
+                described = attributes | self._describe(tasks)
                 if name == "dask.spill":
-                    _memory.add("spilled_bytes", attributes[BYTES])
-            with engines.Under(self._parent_of(tasks[0] if tasks else None)):
-                engines.record(name, start, end, attributes)
+                    owner.add("spilled_bytes", described.get(BYTES, 0))
+                with owner.serving(parents[owner]):
+                    engines.record(name, start, end, described)
+
+    def _describe(self, tasks: list[Any]) -> dict[str, Any]:
+        keys = sorted(str(task.key) for task in tasks)
+        found: dict[str, Any] = {KEYS: tuple(keys[:_MOST_KEYS]), engine.WORKER: str(self._worker.name)}
+        if all(task.nbytes is not None for task in tasks):
+            found[BYTES] = sum(task.nbytes for task in tasks)
+        return found

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from dask.callbacks import Callback
+import dask.local
 from dask.utils import key_split
 
 from instrument._capture import engines
@@ -16,12 +18,23 @@ from instrument.integrations.dask._task import MOST_DEPENDENTS, Recorded, attrib
 # Our entry in the scheduler's state, which lasts for one computation.
 _OURS = "instrument"
 _limits: engines.Limits | None = None
+_dasks_callbacks = vars(dask.local)["local_callbacks"]
 
 
 def enable(limits: engines.Limits | None) -> None:
+    """A registered callback would not do: Dask hides all of those while any computation runs, on any thread."""
     global _limits
     _limits = limits
-    Callback.active.add((None, _start, _before_task, _after_task, None))
+    vars(dask.local)["local_callbacks"] = _with_our_callbacks
+
+
+@contextlib.contextmanager
+def _with_our_callbacks(callbacks: Any = None) -> Iterator[list[Any]]:
+    # Each is (start, start_state, pretask, posttask, finish). In this order the program's own never see our wrapper.
+    first = None, None, None, _after_task, _finish
+    last = None, _start, _before_task, None, None
+    with _dasks_callbacks(callbacks) as theirs:
+        yield [first, *theirs, last]
 
 
 def _start(graph: Any, state: dict[str, Any]) -> None:
@@ -48,5 +61,14 @@ def _before_task(key: Any, graph: dict[Any, Any], state: dict[str, Any]) -> None
 
 
 def _after_task(key: Any, result: Any, graph: dict[Any, Any], state: Any, worker: Any) -> None:
+    _unwrap(key, graph)
+
+
+def _finish(graph: dict[Any, Any], state: dict[str, Any], failed: bool) -> None:
+    for key in state.get("running", ()):
+        _unwrap(key, graph)
+
+
+def _unwrap(key: Any, graph: dict[Any, Any]) -> None:
     if isinstance(node := graph.get(key), Recorded):
         graph[key] = node.node

@@ -1,10 +1,12 @@
-"""The part in Dask's scheduler: tells a worker what only the scheduler knows of a task. It records nothing.
+"""The part in Dask's scheduler: tells a worker what only the scheduler knows of a task or a client. It records nothing.
 
-Everything travels in the messages that Dask sends anyway: annotations to a worker, and metadata back.
+What concerns a task travels in the messages that Dask sends anyway: annotations to a worker, and metadata back.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import itertools
 from typing import Any
 
@@ -16,27 +18,44 @@ from instrument.integrations._clock import Ahead
 from instrument.integrations.dask._task import MOST_DEPENDENTS
 
 NAME = "instrument"
+OWNER = "instrument.owner"
+"""An annotation: the id of the client whose task this is, if that client has called `enable`."""
 SUBMITTER = "instrument.submitter"
 """An annotation: the trace headers of the span that submitted the task."""
 GRAPH = "instrument.graph"
 """An annotation: the try, the spans of the dependencies, and the dependents."""
 SPAN = "instrument.span"
 """Metadata: the span that made the task's result."""
+DISMISS = "instrument_dismiss"
+"""A worker's handler: a client has gone."""
 _MOST_LINKS = 1024
+_UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
+_POLL_INTERVAL = 0.5
+
+
+def plugin_name(client_id: str) -> str:
+    return f"{NAME}-{client_id}"
 
 
 class Graph(SchedulerPlugin):
     name = NAME
     idempotent = True
 
+    def __init__(self, *, preloaded: bool = False) -> None:
+        self._preloaded = preloaded
+
     async def start(self, scheduler: Any) -> None:
         self._tasks = scheduler.tasks
         scheduler.handlers["instrument_time"] = _time
 
     def update_graph(self, scheduler: Any, *, tasks: Any, **rest: Any) -> None:
+        """A preload describes every task. Otherwise those of clients that did not ask are left as they are."""
+        if not self._preloaded:
+            return
         # The message for a worker is made before `transition` is called, but shares this dict unless it is empty.
         for key in tasks:
-            if not (task := scheduler.tasks[key]).annotations:
+            task = scheduler.tasks[key]
+            if not task.annotations:
                 task.annotations = {GRAPH: None}
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
@@ -44,7 +63,7 @@ class Graph(SchedulerPlugin):
             return
         try:
             task = self._tasks[key]
-            if task.annotations:
+            if task.annotations and (self._preloaded or OWNER in task.annotations):
                 before = task.annotations.get(GRAPH)
                 dependencies = itertools.islice(task.dependencies, _MOST_LINKS)
                 task.annotations[GRAPH] = (
@@ -54,6 +73,48 @@ class Graph(SchedulerPlugin):
                 )
         except Exception as error:
             failed("describing a Dask task", error)
+
+
+def departure_plugin(client_id: str) -> SchedulerPlugin:
+    """Takes a client's plugin, which holds its tokens, off the cluster once the client has gone, however it went.
+
+    The class is local so that it travels by value, and works on a scheduler where this package is not installed.
+    """
+    of_the_workers = plugin_name(client_id)
+
+    class Departure(SchedulerPlugin):
+        name = f"{of_the_workers}-departure"
+        idempotent = True
+        _removal: asyncio.Task[None] | None = None
+
+        def remove_client(self, scheduler: Any, client: str) -> None:
+            if client == client_id and self._removal is None:
+                self._removal = asyncio.create_task(self._remove(scheduler))
+
+        async def close(self) -> None:
+            if self._removal is not None:
+                self._removal.cancel()
+
+        async def _remove(self, scheduler: Any) -> None:
+            # Tasks that were given to `fire_and_forget`, or published, go on without their client.
+            while unfinished := [task for task in scheduler.tasks.values() if self._is_unfinished(task)]:
+                while unfinished:
+                    await asyncio.sleep(_POLL_INTERVAL)
+                    while unfinished and not self._is_unfinished(unfinished[-1]):
+                        unfinished.pop()
+            scheduler.worker_plugins.pop(of_the_workers, None)
+            await asyncio.gather(*(self._tell(scheduler, worker) for worker in list(scheduler.workers)))
+            scheduler.plugins.pop(self.name, None)
+
+        def _is_unfinished(self, task: Any) -> bool:
+            return task.state in _UNFINISHED and (task.annotations or {}).get(OWNER) == client_id
+
+        async def _tell(self, scheduler: Any, worker: str) -> None:
+            # The cluster is often closing along with its client, and `broadcast` would log each worker that is gone.
+            with contextlib.suppress(Exception):
+                await getattr(scheduler.rpc(worker), DISMISS)(client_id=client_id)
+
+    return Departure()
 
 
 def _time() -> int:

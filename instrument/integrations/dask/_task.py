@@ -10,6 +10,7 @@ from dask._task_spec import GraphNode
 from opentelemetry.context import Context
 
 from instrument._capture import decorators, engines
+from instrument._capture.core import context
 from instrument._journal import engine
 from instrument._kernel import process
 from instrument.integrations.dask._try import DaskTry, OnEnd
@@ -60,7 +61,10 @@ class Recorded(GraphNode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For an executor that is a process pool."""
-        parent = self._parent if isinstance(self._parent, engines.Carrier) else engines.carrier(self._parent)
+        parent = self._parent
+        if not isinstance(parent, engines.Carrier):
+            with engines.Under(parent):
+                parent = engines.carrier_for_workers()
         return Recorded, (self.node, self._name, self._attributes, self._links, parent, None, self._limits)
 
     def __call__(self, data: Any = ()) -> Any:
@@ -69,7 +73,10 @@ class Recorded(GraphNode):
             return self._await(attempt, data)
         try:
             node = self.node if self._limits is None else engines.limited(self.node.__call__, self._limits, self._name)
-            return attempt.run(node, data, self._parent)
+            if not isinstance(self._parent, engines.Carrier):
+                return attempt.run(node, data, self._parent)
+            with engines.Under(self._parent):
+                return attempt.run(node, data, context.get())
         except BaseException as error:
             decorators.hide_our_frames(error)
             raise

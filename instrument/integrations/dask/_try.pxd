@@ -5,7 +5,7 @@ cimport cython
 from instrument._capture.core.hot cimport LiveSpan
 from instrument._capture.task cimport Task
 
-cdef object Carrier, describe, put, _get_context
+cdef object describe, put, _get_context
 
 cdef class DaskTry(Task):
     cdef public object result

@@ -8,7 +8,6 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from instrument._capture.bind import Carrier
 from instrument._capture.core import context, nvtx
 from instrument._capture.core.hot import put
 from instrument._capture.task import Task
@@ -30,11 +29,11 @@ class DaskTry(Task):
         self._range: Any = None
         self.result: Any = None
 
-    def run(self, node: Any, data: Any, parent: Context | Carrier) -> Any:
+    def run(self, node: Any, data: Any, parent: Context) -> Any:
         """With `Under` spelled out, which saves three Python calls."""
         outer, self._may_await = _get_context(), False
         try:
-            put(parent.adopt() if type(parent) is Carrier else parent)
+            put(parent)
             with self:
                 self.result = node(data)
         finally:

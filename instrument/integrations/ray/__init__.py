@@ -125,21 +125,17 @@ def gather(*, timeout: float | str = 60) -> bool:
     """
     seconds = _settings.parse_duration(timeout)
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    serve: Any = ray.remote(_serve)
-    variables = engines.ExportVariables()
+    serve: Any = ray.remote(_gather.serve)
 
     def ask(node: str, request: _gather.GatherRequest) -> Any:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         # No CPU, so that it runs on a node that is full.
         task = serve.options(name="instrument.gather", num_cpus=0, scheduling_strategy=there)
-        return ray.get(task.remote(variables, request), timeout=seconds)
+        return ray.get(task.remote(request), timeout=seconds)
 
     whole = False
     with guarded("gathering from Ray's nodes"):
-        whole = _gather.gather({f"node {node['NodeID']}": functools.partial(ask, node["NodeID"]) for node in nodes})
+        workers = {f"node {node['NodeID']}": functools.partial(ask, node["NodeID"]) for node in nodes}
+        # With the variables: a request may be what starts a worker's recorder, and tasks may follow.
+        whole = _gather.gather(workers, engines.carrier_for_workers())
     return whole
-
-
-def _serve(variables: engines.ExportVariables, request: _gather.GatherRequest) -> _gather.Reply:
-    variables.adopt()  # This may be what starts the worker's recorder, and tasks may follow.
-    return _gather.serve(request)
