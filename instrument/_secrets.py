@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from instrument._real import os
@@ -83,6 +83,11 @@ def mask(text: str) -> str:
             pieces += [text[done:start], MASK]
         done = max(done, end)
     return "".join(pieces) + text[done:]
+
+
+def remember(variables: Mapping[str, str]) -> None:
+    """Also mask the secrets among these variables of another process, whose text is about to be masked."""
+    _environment.remember(variables)
 
 
 def _find(text: str) -> Iterator[Range]:
@@ -231,6 +236,10 @@ class _Environment:
     def _variables() -> Any:
         """Undecoded where possible, which takes a microsecond to compare, and not a hundred."""
         return getattr(os.environ, "_data", os.environ)
+
+    def remember(self, variables: Mapping[str, str]) -> None:
+        self._at_import |= variables
+        self._known = None
 
     def find(self, text: str) -> Iterator[Range]:
         for secret in self._secrets():

@@ -11,6 +11,7 @@ from instrument._journal import layout
 from instrument._journal.segments import NewerFormat
 from instrument._recording import labels, status
 from instrument._recording.journal import Journal, journals
+from instrument._recording.processes import ProcessTree
 
 RunStatus = Literal["running", "finished", "failed", "killed", "unknown", "unreadable"]
 
@@ -32,8 +33,9 @@ def describe(folder: str) -> Entry:
         programs = []
     if not programs:
         return Entry(os.path.basename(folder), None, {}, "unreadable", None, None, 0)
-    found, named = status.judge(folder, programs).status, labels.of(journal.process for journal in programs)
-    return Entry(os.path.basename(folder), *named, found, *extent(programs, found), len(programs))
+    tree = ProcessTree(folder, programs)
+    found, named = status.judge(tree).status, labels.of(journal.process for journal in programs)
+    return Entry(os.path.basename(folder), *named, found, *extent(programs, found), tree.count)
 
 
 def extent(programs: Sequence[Journal], found: RunStatus) -> tuple[float | None, float | None]:

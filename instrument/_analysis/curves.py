@@ -12,6 +12,7 @@ from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Process, Reading, Sample, facts_of
+from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Run
 
 _MOST_BINS, _FEWEST_BINS, _MOST_CELLS = 1000, 20, 100_000
@@ -40,6 +41,8 @@ class Allocation:
     """The peak of what a scheduler charges. `memory` and `peak` are resident memory."""
     levels: list[tuple[float, float]] = field(default_factory=list)
     """Seconds and bytes of the charge or, where that was not recorded, of `memory`."""
+    lacks_a_parent: bool = False
+    """Only the workers of a program recorded, so their own figures do not add up to the job's."""
 
     @property
     def charge(self) -> int | None:
@@ -49,12 +52,6 @@ class Allocation:
     def held(self) -> int:
         """The peak of the job's own part of the charge, or 0."""
         return self.parts.total - self.parts.own - self.parts.page_tables if self.parts else 0
-
-    @property
-    def lacks_a_parent(self) -> bool:
-        """Only the workers of a program recorded, so their own figures do not add up to the job's."""
-        facts, pids = list(map(facts_of, self.processes)), {None, *(process.pid for process in self.processes)}
-        return any(each.root_pid not in pids for each in facts) and not any(each.wrapper for each in facts)
 
     @property
     def memory_limit(self) -> int | None:
@@ -169,7 +166,7 @@ def trace(summary: Summary, run: Run) -> Curves:
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
     ends = {name: (end - zero) / 1e9 / step for name, end in summary.ends.items()}
     for allocation in allocations:
-        _fill_curves(allocation, gauges, waits, ends)
+        _fill_curves(allocation, summary.tree, gauges, waits, ends)
         resident = [(index * step, level) for index, level in sorted(allocation.memory.items())]
         allocation.levels = allocation.charged.levels or resident
         _fill_peak(allocation, summary)
@@ -205,21 +202,9 @@ def _allocations(summary: Summary) -> list[Allocation]:
         apart = (limit := _shared_limit(process)) and process.scheduler != "slurm"
         key = hosts[process.id], limit, facts_of(process).memory_cgroup if apart else None
         found.setdefault(key, Allocation(hosts[process.id], [])).processes.append(process)
+    for allocation in found.values():
+        allocation.lacks_a_parent = any(map(summary.tree.lacks_its_program, allocation.processes))
     return list(found.values())
-
-
-def _ancestors(process: Process, by_pid: dict[int | None, list[Process]]) -> list[Process]:
-    """Those that record. Their samples include this process."""
-    pids = [pid for pid in facts_of(process).ancestors or () if isinstance(pid, int)]
-    pids += filter(None, [process.parent_pid])
-    found: list[Process] = []
-    seen = {process.pid}
-    for pid in pids:  # It grows as we go.
-        if pid not in seen:
-            seen.add(pid)
-            found += by_pid.get(pid, ())
-            pids += (above.parent_pid for above in by_pid.get(pid, ()) if above.parent_pid)
-    return found
 
 
 def _add_up(parts: list[tuple[_Gauge, Curve]]) -> Curve:
@@ -232,17 +217,19 @@ def _add_up(parts: list[tuple[_Gauge, Curve]]) -> Curve:
 
 
 def _fill_curves(
-    allocation: Allocation, gauges: dict[str, _Gauge], waits: dict[str, _Gauge], ends: dict[str, float]
+    allocation: Allocation,
+    tree: ProcessTree,
+    gauges: dict[str, _Gauge],
+    waits: dict[str, _Gauge],
+    ends: dict[str, float],
 ) -> None:
     """`ends` has the bin of each process's last span."""
-    by_pid: dict[int | None, list[Process]] = defaultdict(list)
-    for process in allocation.processes:
-        by_pid[process.pid].append(process)
+    members = set(allocation.processes)
     memory, cores, waiting = [], [], []
     for process in allocation.processes:
         gauge = gauges[process.id]
         # While an ancestor lives, only its samples count shared pages once.
-        sampled = (above for above in _ancestors(process, by_pid) if gauges[above.id].levels)
+        sampled = (above for above in tree.recorded_above(process) if above in members and gauges[above.id].levels)
         alone = max((max(gauges[above.id].last, ends.get(above.id, 0)) for above in sampled), default=-1)
         memory.append((gauge, {index: value for index, value in gauge.levels.items() if index > alone}))
         cores.append((gauge, {index: value for index, value in gauge.rates.items() if index > alone}))
@@ -252,9 +239,7 @@ def _fill_curves(
 
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:
     marks = {
-        process.id: max(
-            summary.peaks.get(process.id) or 0, 0 if facts_of(process).wrapper else process.peak_memory or 0
-        )
+        process.id: max(summary.peaks.get(process.id) or 0, summary.tree.own_peak(process) or 0)
         for process in allocation.processes
     }
     allocation.parts = allocation.charged.peak(marks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,27 +12,34 @@ from instrument._analysis.summary import Summary
 from instrument._journal import format
 from instrument._journal.attributes import Value
 from instrument._journal.model import Process, Span
-from instrument._recording.journal import Journal
+from instrument._recording.processes import ProcessNode
 from instrument._recording.stacks.lookup import StackLookup
-from instrument._recording.status import Outcome, last_seen
+from instrument._recording.status import Outcome
 
 # Memory is still rising if it grew by this share over the last stretch, and also in the second half of that.
 _RISE, _STRETCH_NS = 0.02, 10_000_000_000
-# Deaths this close together have one cause.
-_TOGETHER_NS = 3_000_000_000
+_LAST_MOMENTS_NS = 1_500_000_000
+EXITED = "exited"
+"""The cause of a worker that was not killed, but left with an error status in the middle of its work."""
 
 
 class Death(NamedTuple):
     process: Process
+    """The one that died or, if that recorded nothing, the nearest above it that did."""
+    pid: int | None
+    rank: int | None
+    program: str | None
+    start_time: int | None
+    """These four are always of the one that died."""
+    recorded: bool
+    """It has a journal, so it is known in which spans it was."""
     cause: str
     certain: bool
     evidence: str
     time: int
     """When it was last seen alive."""
-    main: bool
-    """False for a worker."""
     signal: str | None
-    """Known under `instrument run`."""
+    exit_code: int | None
     spans: tuple[Span, ...]
     """The open span that began last, after those around it."""
     path: tuple[str, ...]
@@ -45,6 +53,8 @@ class Death(NamedTuple):
     """Bytes a second at the end. 0 if memory was not rising, and None if that is not known."""
     charged: int | None
     """What its cgroup held and could not reclaim, at most, in its last moments."""
+    main: bool = False
+    """False for a worker."""
     stacks: threads.LastStacks | None = None
 
     @property
@@ -64,80 +74,72 @@ def own_attributes(span: Span) -> dict[str, Value]:
 
 
 def find(summary: Summary, outcome: Outcome) -> list[Death]:
-    """One for each process. Those of the OOM killer come first, then the earliest: the others often follow from it."""
-    killed: dict[Process, list[Span]] = defaultdict(list)
+    """One for each process. Those with a known cause come first, then the earliest: the others often follow from it."""
+    cut_short: dict[Process, list[Span]] = defaultdict(list)
     for span in summary.all_unended:
-        if span.killed:
-            killed[span.process].append(span)
-    mains = {main.journal for main in outcome.mains}
+        if span.status == "error":
+            cut_short[span.process].append(span)
     by_id = {span.span_id: span for span in summary.all_unended}
-    found = {each: _death(summary, each, killed[each.process], by_id, each in mains) for each in outcome.lost}
-    for wrapper in [journal for journal in found if journal.facts.wrapper]:
-        _give_way(wrapper, found)
-    lookup = StackLookup(summary.folder)
-    return [
-        death._replace(stacks=threads.at_the_end(lookup, death.process, death.time))
-        for death in sorted(found.values(), key=lambda death: (death.cause == "killed", death.time))
-    ]
+    mains, lookup, found = {*outcome.mains, *outcome.steps}, StackLookup(summary.folder), []
+    for node in outcome.lost:
+        if (journal := node.nearest_journal()) is None:
+            continue
+        spans = cut_short[journal.process] if node.journals or node.is_command else []
+        # A command that handled the signal of a limit has closed its own spans.
+        if not spans and node.is_command and node.parent and node.parent.journal and node.evidence.exit_record:
+            spans = cut_short[node.parent.journal.process]
+        death = _death(summary, node, journal.process, spans, by_id)
+        stacks = threads.at_the_end(lookup, _as_stacks_know_it(node, journal.process), death.time)
+        found.append(death._replace(main=node in mains, stacks=stacks))
+    return sorted(found, key=lambda death: (death.cause in ("killed", EXITED), death.time))
 
 
-def _give_way(wrapper: Journal, found: dict[Journal, Death]) -> None:
-    """`instrument run` stands for its command, unless the command's own processes tell of the same death."""
-    outer = found[wrapper]
-    for journal, death in list(found.items()):
-        below = journal.facts.pid_space == wrapper.facts.pid_space and wrapper.process.pid in (
-            journal.process.parent_pid,
-            *(journal.facts.ancestors or ()),
-        )
-        is_command = below and journal.process.parent_pid == wrapper.process.pid
-        if is_command or (below and death.cause == outer.cause and abs(death.time - outer.time) < _TOGETHER_NS):
-            found.pop(wrapper, None)
-        if is_command and outer.signal:
-            # The wrapper saw it die, and so knows more than a guess from heartbeats does.
-            if not journal.liveness.witnessed and death.cause != "limit_exceeded":
-                death = death._replace(cause=outer.cause, certain=outer.certain, evidence=outer.evidence)
-            elif outer.cause == "limit_exceeded":
-                death = death._replace(cause=outer.cause, evidence=outer.evidence)
-            found[journal] = death._replace(signal=outer.signal, certain=death.certain or death.cause == outer.cause)
+def _as_stacks_know_it(node: ProcessNode, nearest: Process) -> Process:
+    """The wrapper stands for its command, whose stacks may be those of a process below it."""
+    return nearest if node.journals or node.is_command else dataclasses.replace(nearest, id="-", pid=node.pid)
 
 
-def _death(summary: Summary, journal: Journal, killed: list[Span], by_id: dict[int, Span], main: bool) -> Death:
-    parents = {span.parent_id for span in killed}
-    leaves = sorted((span for span in killed if span.span_id not in parents), key=lambda span: -span.start_time)
+def _death(summary: Summary, node: ProcessNode, process: Process, spans: list[Span], by_id: dict[int, Span]) -> Death:
+    parents = {span.parent_id for span in spans}
+    leaves = sorted((span for span in spans if span.span_id not in parents), key=lambda span: -span.start_time)
     chain: dict[Span, None] = {}
     link = leaves[0] if leaves else None
     while link is not None and link not in chain:
         chain[link] = None
         link = by_id.get(link.parent_id or 0)
     paths = list(dict.fromkeys(summary.all_unended[span].path for span in leaves)) or [()]
-    process, end = journal.process, journal.liveness
+
+    ending, vitals = node.ending, node.evidence.vitals
     usage = next((span.usage for span in chain if span.usage and span.process is process), None)
-    peak = usage and usage.peak_memory
-    seen = max((int(beat.memory or 0) for beat in end.vitals.beats), default=0)
-    cause, certain, evidence, signal = end.cause, end.certain, end.evidence, None
-    if journal.facts.ending == "killed" and leaves:  # The task of `instrument run`.
-        attributes = leaves[0].attributes
-        cause, signal = leaves[0].error_type or cause, str(attributes.get("instrument.signal") or "") or None
-        certain, evidence = "instrument.inferred" not in attributes, journal.facts.limit_exceeded or ""
-    elif not leaves and cause == "killed" and certain and not evidence and not journal.facts.lifetime:
-        certain, evidence = False, "it ended without Python's exit handlers, as after a signal, os._exit or exec"
-    series = [(use.time, use.used) for use in end.vitals.cgroup] if cause == "oom_killed" else []
+    task_peak = usage and usage.peak_memory
+    sampled_peak = max((int(beat.memory or 0) for beat in vitals.beats), default=0)
+    own_series = [(beat.time, beat.memory) for beat in vitals.beats]
+    cgroup_series = [(use.time, use.used) for use in vitals.cgroup] if ending.cause == "oom_killed" else []
+    last_beat = vitals.beats[-1].time if vitals.beats else 0
+    charged = max((use.used or 0 for use in vitals.cgroup if abs(use.time - last_beat) < _LAST_MOMENTS_NS), default=0)
+    # The first release did not record which process the command was.
+    is_identified = bool(node.journals) or node.start is not None
     return Death(
-        process,
-        cause,
-        certain,
-        evidence,
-        last_seen(journal),
-        main,
-        signal,
-        tuple(reversed(chain)),
-        paths[0],
-        tuple(paths[1:]),
-        peak or max(seen, 0 if journal.facts.wrapper else process.peak_memory or 0) or None,
-        bool(peak and usage and usage.peak_exact),
-        process.memory_limit,
-        _growth(series or [(beat.time, beat.memory) for beat in end.vitals.beats]),
-        int(max((use.used or 0 for use in end.vitals.cgroup if abs(use.time - end.time) < 1.5e9), default=0)) or None,
+        process=process,
+        pid=node.pid if is_identified else process.pid,
+        rank=process.rank if node.is_command and node.rank is None else node.rank,
+        program=node.program,
+        start_time=node.start_time,
+        recorded=bool(node.journals),
+        cause=ending.cause or EXITED,
+        certain=ending.certain,
+        evidence=ending.reason,
+        time=ending.time,
+        signal=ending.signal,
+        exit_code=ending.exit_code,
+        spans=tuple(reversed(chain)),
+        path=paths[0],
+        other_paths=tuple(paths[1:]),
+        memory=task_peak or max(sampled_peak, node.peak_memory or 0) or None,
+        exact=bool(task_peak and usage and usage.peak_exact),
+        limit=process.memory_limit,
+        growth=_growth(cgroup_series or own_series),
+        charged=int(charged) or None,
     )
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.liveness import CAUSES
-from instrument._journal.model import Process, Span, facts_of
-from instrument._recording.status import Main, Outcome
+from instrument._journal.causes import CAUSES
+from instrument._journal.model import Process, Span
+from instrument._recording.processes import ProcessNode, Role
+from instrument._recording.status import Outcome
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in ([^\n]*)')
 _NOT_THE_USERS = re.compile(
@@ -21,7 +22,8 @@ _CAUSE = "\nThe above exception was the direct cause of the following exception:
 _LAST_LINE = re.compile(r"^(?!Traceback )[A-Za-z_].*", re.MULTILINE)
 # How multiprocessing, concurrent.futures and joblib hand over a worker's traceback.
 _REMOTE = re.compile(r'RemoteTraceback: \n"""\n(.*?)"""', re.DOTALL)
-_COMPARED = 1000
+# A process's own record cuts a long message short, to no less than this.
+_COMPARED = 500
 
 
 class Failure(NamedTuple):
@@ -48,44 +50,98 @@ class Failure(NamedTuple):
     """Where that rank recorded nothing itself."""
     exit: str = ""
     """What `instrument run` knows of the exit, where it has the exception too."""
+    is_exit_status: bool = False
+    """Nothing but that is known, and `message` has it."""
+    without_span: bool = False
+    """It is known from the end of its process alone."""
 
 
 def find(summary: Summary, outcome: Outcome) -> list[Failure]:
     """The fatal ones first, earliest first, then the most frequent."""
-    found = list(_of_spans(summary))
-    uncaught = sorted((main for main in outcome.mains if main.failure), key=lambda main: main.time)
-    wrappers = [each for each in found if each.process and facts_of(each.process).wrapper]
-    found = [each for each in found if each not in wrappers]
-    for main in uncaught:
-        _add_uncaught(found, main, fatal=outcome.status != "finished")
-    # The exit status of `instrument run`'s command is news only where nothing else explains it.
-    if not uncaught and outcome.status == "failed":
-        found += [each._replace(fatal=True) for each in wrappers]
+    found: list[Failure] = []
+    of_wrappers: dict[ProcessNode, Failure] = {}
+    for failure in _of_spans(summary):
+        node = summary.tree.node_of(failure.process) if failure.process else None
+        if node is not None and node.is_wrapper:
+            of_wrappers[node] = _of_the_command(failure)
+        else:
+            found.append(failure)
+    culprits = set(outcome.culprits)
+    for node in sorted({*outcome.mains, *outcome.steps}, key=lambda node: node.ending.time):
+        if node.ending.status != "failed":
+            continue
+        told = next((of_wrappers[above] for above in node.ancestors() if above in of_wrappers), None)
+        if node in culprits:
+            _add_fatal(found, node, told)
+        # A script went on without it. Of a mere exit status there is nothing to say, since scripts test those.
+        elif node.role is not Role.LAUNCHER and not _is_only_a_status(node.ending.failure or {}):
+            _add(found, node, fatal=node in outcome.mains)
     return sorted(found, key=lambda each: (not each.fatal, each.time if each.fatal else -each.count))
 
 
 def _of_spans(summary: Summary) -> Iterator[Failure]:
+    # An exit in the middle of nested spans fails them all, and is one failure, in the innermost.
+    around_an_exit = {(span.process, span.parent_id) for span in summary.all_unended if not span.ended}
     for node in summary.root.walk():
         for (kind, message), calls in node.failures.items():
-            if calls.own and kind not in CAUSES:
-                span = (spans := _around(calls.span, node, (kind, message)))[-1]
+            is_innermost = calls.span.ended or (calls.span.process, calls.span.span_id) not in around_an_exit
+            if calls.own and is_innermost and kind not in CAUSES:
+                spans = _around(calls.span, node, (kind, message))
+                span = spans[-1]
                 traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
                 trace = next(filter(None, traces), "")
                 found = Failure(node.path, kind, message, calls.own, *_place(trace), span.end_time, span.process, spans)
-                if trace and span.process and facts_of(span.process).wrapper:
-                    found = _of_the_script(found, span.events[-1].attributes)
                 yield _with_details(found, trace)
 
 
-def _of_the_script(wrappers: Failure, event: Mapping[str, Any]) -> Failure:
-    """The error of `instrument run`'s own span is the exit status, and its event is the script's exception."""
-    kind, message, rank = (
-        str(event.get("exception.type")),
-        str(event.get("exception.message")),
-        event.get("instrument.rank"),
+def _of_the_command(wrappers: Failure) -> Failure:
+    """The error of the wrapper's span is the exit status. Its event, if it has one, is the exception behind that."""
+    events = wrappers.spans[-1].events
+    if not (events and wrappers.file):
+        return wrappers._replace(is_exit_status=True)
+    event = events[-1].attributes
+    rank = event.get("instrument.rank")
+    return wrappers._replace(
+        type=str(event.get("exception.type")),
+        message=str(event.get("exception.message")),
+        rank=rank if type(rank) is int else None,
+        exit=wrappers.message.partition(": ")[0],
     )
-    exit = wrappers.message.partition(": ")[0]
-    return wrappers._replace(type=kind, message=message, rank=rank if type(rank) is int else None, exit=exit)
+
+
+def _is_only_a_status(recorded: Mapping[str, Any]) -> bool:
+    return "status" in recorded and recorded.get("message") == f"exit status {recorded['status']}"
+
+
+def _add_fatal(found: list[Failure], node: ProcessNode, told: Failure | None) -> None:
+    """`told` is what the span of the wrapper above it says."""
+    recorded = node.ending.failure or {}
+    was_in_a_span = node.evidence.open_spans and node.evidence.left_at_once
+    if told is None or was_in_a_span:
+        _add(found, node, fatal=True)
+    elif not recorded.get("stacktrace"):
+        # Only the exit status is known, unless a span saw the `SystemExit` pass.
+        if _equal_to(node, found):
+            _add(found, node, fatal=True)
+        elif not any(each.spans == told.spans for each in found):
+            found.append(told._replace(fatal=True))
+    elif node.journals:
+        _add(found, node, fatal=True)
+    else:
+        own = _of_process(node)._replace(path=told.path, spans=told.spans, exit=told.exit)
+        _add(found, node, fatal=True, unless_counted=own)
+
+
+def _of_process(node: ProcessNode) -> Failure:
+    recorded = node.ending.failure or {}
+    kind, message, trace = str(recorded.get("type", "")), str(recorded.get("message", "")), recorded.get("stacktrace")
+    journal = node.nearest_journal()
+    process = journal.process if journal else None
+    failure = Failure((), kind, message, 1, *_place(trace), node.ending.time, process, ())
+    # Where a tool such as pytest calls `sys.exit` says nothing of why.
+    if _is_only_a_status(recorded) and _NOT_THE_USERS.search(failure.file or ""):
+        failure = failure._replace(file=None, line=None, function=None)
+    return _with_details(failure._replace(rank=None if node.journals else node.rank), trace)
 
 
 def _with_details(failure: Failure, trace: object) -> Failure:
@@ -104,27 +160,32 @@ def _around(span: Span, node: Node, key: tuple[str, str]) -> tuple[Span, ...]:
     return tuple(reversed(chain))
 
 
-def _add_uncaught(found: list[Failure], main: Main, *, fatal: bool) -> None:
-    """Not fatal where a shell script went on without it."""
-    recorded = main.failure or {}
-    kind, message = str(recorded.get("type", "")), str(recorded.get("message", ""))
-    process = main.journal.process if main.journal else None
-    equal = [at for at, each in enumerate(found) if each.type == kind and _says_the_same(each, recorded, process)]
+def _add(found: list[Failure], node: ProcessNode, *, fatal: bool, unless_counted: Failure | None = None) -> None:
+    """Add what ended a process, or mark it where spans or other processes have it already."""
+    equal = _equal_to(node, found)
     if not equal:
-        trace = recorded.get("stacktrace")
-        found.append(_with_details(Failure((), kind, message, 1, *_place(trace), main.time, process, (), fatal), trace))
+        found.append((unless_counted or _of_process(node))._replace(fatal=fatal, without_span=True))
         return
     at = max(equal, key=lambda at: found[at].time)
-    # Spans have counted it already.
-    found[at] = found[at]._replace(fatal=fatal, count=found[at].count + (not found[at].spans))
+    same = found[at]
+    # A span has counted this very exception. Another process's is one more.
+    found[at] = same._replace(fatal=fatal or same.fatal, count=same.count + same.without_span)
 
 
-def _says_the_same(failure: Failure, recorded: dict[str, Any], process: Process | None) -> bool:
-    if (status := recorded.get("status")) is None:
-        return failure.message[:_COMPARED] == str(recorded.get("message", ""))[:_COMPARED]
+def _equal_to(node: ProcessNode, found: list[Failure]) -> list[int]:
+    recorded, process = node.ending.failure or {}, node.journal.process if node.journal else None
+    kind = str(recorded.get("type", ""))
+    return [at for at, each in enumerate(found) if each.type == kind and _says_the_same(each, recorded, process)]
+
+
+def _says_the_same(failure: Failure, recorded: Mapping[str, Any], process: Process | None) -> bool:
+    if failure.message[:_COMPARED] == str(recorded.get("message", ""))[:_COMPARED]:
+        return True
+    if not _is_only_a_status(recorded) or failure.process is not process or (failure.count > 1 and failure.spans):
+        return False
     # A span that `sys.exit` left has its argument. A text gives status 1.
-    agrees = failure.message == str(status) or (status == 1 and not failure.message.isdecimal())
-    return agrees and failure.process is process and (failure.count == 1 or not failure.spans)
+    status = recorded["status"]
+    return failure.message == str(status) or (status == 1 and not failure.message.isdecimal())
 
 
 def _member(message: str, stacktrace: object) -> str:

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.model import facts_of
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.stacks.places import MAIN, WORKER, Place, Stack, place
 from instrument._recording.stacks.profile import Profile, Weighted, profile
@@ -26,7 +25,7 @@ _LEAST_ELSEWHERE = 1.0
 class Functions:
     def __init__(self, summary: Summary) -> None:
         self._folder = summary.folder
-        commands = {process.name for process in summary.processes if facts_of(process).wrapper}
+        commands = {process.name for process in summary.processes if not summary.tree.is_the_jobs(process)}
         # The task of `instrument run` has the samples of every thread that was in no span.
         self._catch_alls = {summary.root, *(node for node in summary.root.children.values() if node.name in commands)}
         self.by_path: dict[Node, list[Weighted]] = {}

@@ -8,7 +8,12 @@ from instrument import _units as units
 from instrument._analysis.diff import FIELDS, Limit, PathChange
 
 _FAILED = "failed"
-_UNFINISHED = {"killed": "was killed", "failed": _FAILED, "running": "has not ended", "unknown": "may not have ended"}
+_UNFINISHED = {
+    "killed": "was killed",
+    "failed": _FAILED,
+    "running": "has not ended",
+    "unknown": "may not have finished",
+}
 
 
 class Side(NamedTuple):
@@ -45,12 +50,9 @@ def fault_in(report: dict[str, Any]) -> str | None:
 
 
 def side_of(name: str, report: dict[str, Any]) -> Side:
-    """From `report --json`, also of a release that gave no status."""
+    """From `report --json`. Its status says how the run ended, and is not judged again here."""
     run, rows = report.get("run", {}), report["spans"]
-    ending = _UNFINISHED.get(run.get("status")) or _cut_short(rows, judged="status" in run)
-    # Plain Python cannot record its exit status, but a span sees `sys.exit(1)` pass.
-    if not ending and any(each.get("type") == "SystemExit" for each in _listed(report, "failures", dict)):
-        ending = _FAILED
+    ending = _UNFINISHED.get(run.get("status") or _status_of_a_bare_report(rows))
     flaws = [ending] if ending else []
     if not ending and any(death.get("path") for death in _listed(report, "deaths", dict)):
         flaws.append("lost a process in the middle of its work")
@@ -66,25 +68,25 @@ def _listed(holder: dict[str, Any], key: str, kind: type) -> list[Any]:
     return [each for each in found if isinstance(each, kind)] if isinstance(found, list) else []
 
 
-def _cut_short(rows: list[dict[str, Any]], *, judged: bool) -> str | None:
-    """By the outermost spans. `judged` says that the report has a status, which covers the rest."""
+def _status_of_a_bare_report(rows: list[dict[str, Any]]) -> str:
+    """A saved report can lack `run.status`. Then its outermost spans are all that there is to go by."""
     outermost = [row for row in rows if len(row["path"]) == 1]
-    if not judged and any(row.get("killed") for row in outermost):
-        return _UNFINISHED["killed"]
+    if any(row.get("killed") for row in outermost):
+        return "killed"
     # One call of many may fail in a run that goes on.
     once = [row for row in outermost if row.get("count") == 1]
-    if any(row.get("errors", 0) > row.get("killed", 0) for row in once):
-        return _FAILED
-    return _UNFINISHED["running"] if not judged and any(row.get("open") for row in once) else None
+    if any(row.get("errors") for row in once):
+        return "failed"
+    return "running" if any(row.get("open") for row in once) else "finished"
 
 
 def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *, chosen: bool) -> str | None:
     """Why the gate can give no answer. `chosen` says that the user named the metrics."""
     # Two runs that failed at the same point did the same work.
     alike = before.flaws == after.flaws == (_FAILED,) and all(row.counts[0] == row.counts[1] for row in rows)
-    for side in () if alike else (after, before):
-        if side.flaws:
-            return f"{side.name} {' and '.join(side.flaws)}, so its totals are partial. Give --fail-over a whole run"
+    flawed = next((side for side in (after, before) if side.flaws), None)
+    if flawed is not None and not alike:
+        return f"{flawed.name} {' and '.join(flawed.flaws)}, so its totals are partial. Give --fail-over a whole run"
     if before.spans and after.spans and not any(row.status == "both" for row in rows):
         old, new = (units.path(side.spans[0]["path"][:1]) for side in (before, after))
         return (
@@ -97,15 +99,17 @@ def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *,
             f"{before.name} and {after.name} have no path with {' or '.join(missing)} in common, so --fail-over "
             "has nothing to check. See without it how they differ"
         )
-    for row in () if any(map(limit.exceeded, rows)) else rows:
-        for metric in limit.metrics if row.status == "both" else ():
+    if any(map(limit.exceeded, rows)):
+        return None
+    for row in (row for row in rows if row.status == "both"):
+        for metric in limit.metrics:
             had, has = (figure is not None for figure in row.changes[metric][:2])
             if had != has and (had or chosen):
                 return (
                     f"{(after if had else before).name} has no {metric} for {units.path(row.path)}, so --fail-over "
                     "cannot check it. Choose other figures with --metric, or record a new baseline"
                 )
-    return None if any(map(limit.exceeded, rows)) else _newly_failing(before, after)
+    return _newly_failing(before, after)
 
 
 def _newly_failing(before: Side, after: Side) -> str | None:

@@ -65,7 +65,7 @@ def _members(summary: Summary, by: By) -> dict[str, list[int]]:
     table, hosts = summary.table, host_names(summary.processes)
     members: dict[str, list[int]] = defaultdict(list)
     for process, rows in table.stretches:
-        if facts_of(process).wrapper or (by == "rank" and process.rank is None):
+        if not summary.tree.is_the_jobs(process) or (by == "rank" and process.rank is None):
             continue
         name = {"rank": str(process.rank), "host": hosts[process.id]}.get(by)
         if name is not None or not table.engine_tasks:

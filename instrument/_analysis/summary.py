@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from instrument._journal.model import Process, Span, facts_of
 from instrument._recording import selection
 from instrument._recording.journal import Journal
+from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Progress, Run
 from instrument._recording.scan import loss
 from instrument._recording.scan.totals import Node
@@ -70,6 +71,10 @@ class Summary:
         self.start_time = min((node.first_start for node in nodes), default=None)
         self.end_time = max((node.last_end for node in nodes), default=None)
         self.duration = ((self.end_time or 0) - (self.start_time or 0)) / 1e9
+
+    @functools.cached_property
+    def tree(self) -> ProcessTree:
+        return ProcessTree(self.folder, self.journals, self.all_unended)
 
     @functools.cached_property
     def _rows(self) -> _Rows:

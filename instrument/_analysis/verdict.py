@@ -11,11 +11,10 @@ from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
 from instrument._kernel import process
 from instrument._recording import status
-from instrument._recording.journal import Journal
+from instrument._recording.processes import ProcessNode
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.status import Status
 
-_UNFINISHED = {"running": "the run has not ended", "unknown": "it is not known whether the run has ended"}
 _BROKEN_POOL = ("BrokenProcessPool", "TerminatedWorkerError")
 _WITH_ITS_PARENT_NS = 500_000_000
 
@@ -30,25 +29,36 @@ class Verdict(NamedTuple):
     """Why the status is `unknown`."""
     vanished: threads.LastStacks | None = None
     """A worker that recorded nothing itself, and whose loss may have broken or hung its pool."""
-
-
-def _is_here(journal: Journal) -> bool:
-    """On its own host, reading a run copies what a dead sampler left."""
-    return journal.facts.pid_space == process.pid_space()
+    has_ended: bool = True
+    """Also where it is not known how."""
 
 
 def of(summary: Summary) -> Verdict:
-    outcome = status.judge(summary.folder, summary.journals)
-    partial = [*summary.lost, *filter(None, [_UNFINISHED.get(outcome.status)])]
+    outcome = status.judge(summary.tree)
+    undecided = [main.ending for main in outcome.mains if main.ending.status == "unknown"]
+    has_ended = outcome.status != "running" and all(ending.is_over for ending in undecided) and bool(outcome.mains)
+    partial = list(summary.lost)
+    if outcome.status == "running":
+        partial.append("the run has not ended")
+    elif outcome.status == "unknown":
+        partial.append(f"it is not known {'how the run ended' if has_ended else 'whether the run has ended'}")
     if summary.problems and not summary.lost:
         partial.append("part of the recording could not be read")
-    unseen = (journal.liveness for journal in outcome.lost if not (journal.liveness.witnessed or _is_here(journal)))
-    if any((beat.due or 0) > 1 for end in unseen for beat in end.vitals.beats[-1:]):
+    if any(map(_may_lack_its_last_seconds, outcome.lost)):
         partial.append("its last seconds may not have been copied to this folder")
-    doubts = (main.journal.liveness.evidence for main in outcome.mains if main.status == "unknown" and main.journal)
-    doubt = next(filter(None, doubts), "the end of its recording is missing") if outcome.status == "unknown" else ""
-    found = deaths.find(summary, outcome), failures.find(summary, outcome)
-    return Verdict(outcome.status, tuple(partial), *found, doubt, _vanished(summary, *found))
+    doubt = ""
+    if outcome.status == "unknown":
+        doubt = undecided[0].reason if undecided else "the end of its recording is missing"
+    died, failed = deaths.find(summary, outcome), failures.find(summary, outcome)
+    return Verdict(outcome.status, tuple(partial), died, failed, doubt, _vanished(summary, died, failed), has_ended)
+
+
+def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
+    """A spool is copied every few seconds. On its own host, reading a run copies what a dead sampler left."""
+    known = node.evidence
+    if known.witnessed or node.pid_space == process.pid_space() or not known.vitals.beats:
+        return False
+    return (known.vitals.beats[-1].due or 0) > 1
 
 
 def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> threads.LastStacks | None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from instrument._journal import attributes as codec
 from instrument._journal import format, usage
 from instrument._journal.attributes import Value
+from instrument._journal.causes import CAUSES
 from instrument._journal.usage import Usage
 
 State = Literal["running", "exited", "dead", "unknown"]
@@ -52,10 +53,20 @@ class Facts:
     route: str | None = None
     """Which of a live run's exporters sends it."""
     exited: bool | None = None
+    exit_status: int | None = None
+    """What it gave to `os._exit`."""
+    replaced: bool | None = None
+    """It has called `exec`."""
+    notes_exits: bool | None = None
+    """It records those two, so an end with no record at all was not of its own doing."""
     wrapper: bool | None = None
     """It is `instrument run`, whose own memory is not the job's."""
+    command: dict[str, object] | None = None
+    """What `instrument run` knows of its command: which process it is, and at last how it ended."""
+    failures: list[object] | None = None
+    """The exceptions that ended Python processes below `instrument run`."""
     ending: str | None = None
-    """How the command of `instrument run` ended, if not well."""
+    """What the first release stored in place of `command`."""
     failure: dict[str, object] | None = None
     """The `type`, `message` and `stacktrace` of the uncaught exception that ended it."""
     limit_exceeded: str | None = None
@@ -329,7 +340,7 @@ class Span:
     @property
     def killed(self) -> bool:
         """Its process died with it open. For the task of `instrument run`, a signal ended the command."""
-        return self._notes.status == 2 and self.error_type in ("killed", "oom_killed", "limit_exceeded")
+        return self._notes.status == 2 and self.error_type in CAUSES
 
     @property
     def ended(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from instrument._journal.model import Mark, Process, Reading, Sample, Span, edges_of
 from instrument._load import rows
+from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Progress, Run
 from instrument._units import plural
 
@@ -43,6 +44,7 @@ class Recording:
         self.spans = sorted(run.spans(), key=lambda span: (span.start_time, -span.end_time))
         self.marks = sorted(run.marks, key=lambda mark: mark.time)
         self.processes, self.dropped, self.problems = run.processes, run.dropped, run.problems
+        self._process_count = ProcessTree.read(folder).count
 
     @property
     def tasks(self) -> list[Span]:
@@ -96,7 +98,7 @@ class Recording:
         return rows.of_samples(self._run, self.samples(task))
 
     def __repr__(self) -> str:
-        return f"<Recording {self.id}: {plural(len(self.spans), 'span')}, {plural(len(self.processes), 'process')}>"
+        return f"<Recording {self.id}: {plural(len(self.spans), 'span')}, {plural(self._process_count, 'process')}>"
 
     def _repr_html_(self) -> str:
         from instrument._analysis.summary import summarize

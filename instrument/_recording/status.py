@@ -1,48 +1,224 @@
-"""How a run ended: as its main processes did. Every command that names a status gets it here."""
+"""A run's status, from the endings of its processes. Every command that names a status gets it here."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from instrument._journal import heartbeat, layout
-from instrument._kernel import process as kernel
-from instrument._real import os, time
+from instrument._journal import layout
+from instrument._real import time
+from instrument._recording.endings import Status
+from instrument._recording.evidence import last_seen
 from instrument._recording.inference import PATIENCE
 from instrument._recording.journal import Journal, journals
+from instrument._recording.processes import ProcessNode, ProcessTree, Role, is_under_a_recording
 
-Status = Literal["running", "finished", "failed", "killed", "unknown"]
+__all__ = ["Outcome", "Status", "judge", "last_seen", "wait_for_heartbeats"]
+
+_SECOND = 1_000_000_000
 # A worker that was last seen this close to its parent's exit went with it.
-_SHUTDOWN_NS = 1_500_000_000
-
-
-class Main(NamedTuple):
-    """A process that no other process of the run started: the program, a rank, or `instrument run`."""
-
-    status: Status
-    time: int
-    """When it was last known to be alive."""
-    journal: Journal | None = None
-    """None where only its workers recorded."""
-    failure: dict[str, Any] | None = None
-    notes_stops: bool = False
+_SHUTDOWN = 3 * _SECOND // 2
+# torchrun gives the other ranks 30 s to stop, before it kills them and fails itself.
+_LONGEST_WINDING_UP = 40 * _SECOND
+# Where the kernel did not give the sampler the moment of each death, those this close cannot be put in order.
+_UNORDERED = 3 * _SECOND // 10
+# How concurrent.futures, joblib, Celery, PyTorch and `subprocess` say that a process of theirs was killed.
+_REPORTS_A_KILL = re.compile(
+    r"BrokenProcessPool|TerminatedWorkerError|WorkerLostError|exited unexpectedly|killed by signal|\bSIGKILL\b"
+)
+_SENT_TO_STOP = (None, "SIGTERM", "SIGKILL", "SIGINT", "SIGHUP", "SIGPIPE")
 
 
 class Outcome(NamedTuple):
     status: Status
-    mains: list[Main]
-    """With the programs directly under `instrument run`."""
-    lost: list[Journal]
-    """The processes that died, other than workers that their parent shut down."""
+    mains: list[ProcessNode]
+    """The processes whose endings make up the status: the program, its ranks, or the command of `instrument run`."""
+    steps: list[ProcessNode]
+    """The programs and ranks that such a command started."""
+    culprits: list[ProcessNode]
+    """Those of both that made the run fail, the first to go wrong first."""
+    lost: list[ProcessNode]
+    """The processes that died, other than those that were shut down."""
 
 
-def judge(folder: str, programs: Sequence[Journal]) -> Outcome:
-    """From the programs' journals, of which the last segments must have been read."""
-    family = _Family(
-        folder, [journal for journal in programs if journal.process.pid is not None or journal.process.state == "dead"]
+def judge(tree: ProcessTree) -> Outcome:
+    mains = [main for root in tree.roots for main in _mains_from(root)]
+    if not mains:  # Only an engine's workers recorded.
+        mains = [node for node in tree.nodes if node.journals]
+    steps = {main: _steps_of(main) for main in mains}
+    culprits = [each for main in mains if _went_wrong(main) for each in _culprits_under(main, steps[main])]
+    culprits.sort(key=lambda node: node.ending.time)
+    all_steps = [step for found in steps.values() for step in found]
+    lost = _Losses(mains, all_steps, culprits).among(tree.nodes)
+    return Outcome(_status(tree, mains, culprits), mains, all_steps, culprits, lost)
+
+
+def _mains_from(root: ProcessNode) -> Iterator[ProcessNode]:
+    """The topmost processes whose endings are known. A launcher only passes on what its ranks did."""
+    waiting = [root]
+    for node in waiting:
+        if node.command is not None:
+            yield node.command
+            was_killed_early = node.ending.status == "killed" and not node.evidence.exit_record
+            if was_killed_early and node.command.ending.status in ("finished", "failed", "unknown"):
+                yield node
+        elif node.journal is not None:
+            if node.journal.process.worker is None and not node.ending.was_shut_down:
+                yield node
+        elif node.role in (Role.MAIN, Role.RANK) and node.pid is not None and node.ending.status != "unknown":
+            yield node
+        else:
+            waiting += [child for child in node.children if child.journals or child.role is not Role.WORKER]
+
+
+def _steps_of(main: ProcessNode) -> list[ProcessNode]:
+    if not main.is_command:
+        return []
+    return [node for node in main.walk()[1:] if node.role in (Role.MAIN, Role.RANK) and not is_under_a_recording(node)]
+
+
+def _went_wrong(node: ProcessNode) -> bool:
+    return node.ending.status in ("failed", "killed") and not node.ending.was_shut_down
+
+
+def _culprits_under(main: ProcessNode, steps: list[ProcessNode]) -> list[ProcessNode]:
+    """A shell or a launcher fails because a step or a rank did. That one tells why."""
+    went_wrong = list(filter(_went_wrong, steps))
+    if main.ending.exit_code is None or main.ending.cause == "limit_exceeded" or not went_wrong:
+        return [main]
+    last = max(went_wrong, key=lambda step: step.end_time)
+    if not _was_passed_on(last, main):
+        return [main]
+    # Ranks run together. Of a script's steps, those that had ended before this one began were tolerated.
+    return [step for step in went_wrong if step is last or step.end_time >= (last.start_time or last.end_time)]
+
+
+def _was_passed_on(step: ProcessNode, command: ProcessNode) -> bool:
+    """Whether the command's exit code is the news of this step's end, and not of something after it."""
+    if command.ending.time - step.end_time > _LONGEST_WINDING_UP:
+        return False
+    for later in command.walk():
+        began_afterwards = (later.start_time or 0) > step.end_time
+        if began_afterwards and (later.role in (Role.MAIN, Role.RANK) or _went_wrong(later)):
+            return False
+    # A shell passes on the step's own code. A launcher gives 1, and `make` 2.
+    own_code = step.ending.exit_code
+    return own_code is None or command.ending.exit_code in (own_code, 1, 2)
+
+
+def _status(tree: ProcessTree, mains: list[ProcessNode], culprits: list[ProcessNode]) -> Status:
+    statuses = {main.ending.status for main in mains}
+    if "running" in statuses:
+        return "running"
+    ended_at = max((main.ending.time for main in mains), default=0)
+    if any(_works_on(node, ended_at, after_failure=bool(culprits)) for node in tree.nodes):
+        return "running"
+    if culprits:
+        return culprits[0].ending.status
+    return "unknown" if "unknown" in statuses or not mains else "finished"
+
+
+def _works_on(node: ProcessNode, mains_ended_at: int, *, after_failure: bool) -> bool:
+    """Whether a process keeps the run going after its main ones, as a daemon does."""
+    journal = node.journal
+    if journal is None or node.ending.status != "running":
+        return False
+    is_engines = journal.process.worker is not None
+    if is_engines and not journal.open:
+        return False
+    # A pool's workers may wait for ever for a parent that was killed.
+    if after_failure and (is_engines or journal.facts.lifetime or node.is_wrapper):
+        return False
+    # Elsewhere, its last heartbeat may be from just before its container ended.
+    return node.ending.certain or node.ending.time > mains_ended_at + _SHUTDOWN
+
+
+class _Losses:
+    """Which deaths are news. Pools and launchers kill their processes as a matter of course."""
+
+    def __init__(self, mains: list[ProcessNode], steps: list[ProcessNode], culprits: list[ProcessNode]) -> None:
+        self._mains = dict.fromkeys(mains)
+        self._programs = dict.fromkeys([*mains, *steps])
+        self._culprits = dict.fromkeys(culprits)
+        self._victims = {victim for program in self._programs for victim in _victims_reported_by(program)}
+
+    def among(self, nodes: list[ProcessNode]) -> list[ProcessNode]:
+        lost = [node for node in nodes if self._is_lost(node)]
+        return [node for node in lost if not _is_told_by_another(node, lost)]
+
+    def _is_lost(self, node: ProcessNode) -> bool:
+        if node.ending.was_shut_down or node.ending.status not in ("killed", "failed"):
+            return False
+        if node in self._programs:
+            return self._is_lost_program(node)
+        return node.journal is not None and not node.is_wrapper and self._is_lost_worker(node, node.journal)
+
+    def _is_lost_program(self, node: ProcessNode) -> bool:
+        if node.ending.status != "killed":
+            return False
+        if node in self._mains or node.journal is not None:
+            return True
+        # A launcher terminates the other ranks once one has gone wrong. With no spans, they have nothing to add.
+        is_first = node is next(iter(self._culprits), None)
+        return node in self._culprits and (is_first or node.ending.signal != "SIGTERM")
+
+    def _is_lost_worker(self, worker: ProcessNode, journal: Journal) -> bool:
+        ending, known, lifetime = worker.ending, worker.evidence, journal.facts.lifetime
+        if ending.status == "failed":
+            return known.open_spans and known.left_at_once
+        if known.exit_record:
+            return False  # Its work was done.
+        has_cause_of_its_own = ending.cause != "killed" and ending.certain
+        if has_cause_of_its_own or ending.signal not in _SENT_TO_STOP or worker in self._victims:
+            return True
+
+        owner = next((above for above in worker.ancestors() if above in self._programs), None)
+        # An engine announces each shutdown, and a parent that has imported us notes each worker that it stops.
+        would_be_announced = lifetime == "announced"
+        would_be_noted = bool(lifetime and owner and owner.evidence.notes_stops and known.witnessed)
+        would_be_noted = would_be_noted and not known.stop_signal
+        if not (known.open_spans or would_be_announced or would_be_noted):
+            return False
+        owners = [owner] if owner else list(self._programs)
+        if not owners or any(each.ending.status in ("running", "killed", "unknown") for each in owners):
+            return True
+        # Daemon workers are stopped at exit, which is noted only if they were forked.
+        needs_margin = not (would_be_announced or (would_be_noted and lifetime == "noted"))
+        return ending.time < max(each.ending.time for each in owners) - (_SHUTDOWN if needs_margin else 0)
+
+
+def _victims_reported_by(program: ProcessNode) -> list[ProcessNode]:
+    """A pool that loses a worker kills the others and raises at once. The worker that died first is the lost one."""
+    failure = program.ending.failure or {}
+    if not _REPORTS_A_KILL.search(f"{failure.get('type')} {failure.get('message')}"):
+        return []
+    killed = [
+        node
+        for node in program.walk()[1:]
+        if node.ending.status == "killed"
+        and not (node.ending.was_shut_down or node.evidence.stop_signal)
+        and node.end_time > program.ending.time - 2 * _SHUTDOWN
+    ]
+    # A large victim can take longer to go than the workers that are terminated because of it.
+    first = min(killed, key=lambda node: (node.ending.signal == "SIGTERM", node.end_time), default=None)
+    if first is None:
+        return []
+    if all(node.ending.signal for node in killed):
+        return [first]
+    return [node for node in killed if node.evidence.open_spans and node.end_time <= first.end_time + _UNORDERED]
+
+
+def _is_told_by_another(node: ProcessNode, lost: list[ProcessNode]) -> bool:
+    """A shell that died with its step, or said that it had, is the same death with less detail."""
+    if not node.is_command or node.journals:
+        return False
+    return any(
+        node in other.ancestors()
+        and other.ending.cause == node.ending.cause
+        and abs(other.ending.time - node.ending.time) < 2 * _SHUTDOWN
+        for other in lost
     )
-    lost = [journal for journal in family.journals if family.was_lost(journal)]
-    return Outcome(_status(family, lost), list(family.mains.values()), lost)
 
 
 def wait_for_heartbeats(folder: str) -> None:
@@ -60,166 +236,3 @@ def wait_for_heartbeats(folder: str) -> None:
 
 def _in_doubt(journal: Journal) -> bool:
     return journal.skim().process.state in ("running", "unknown") and not journal.liveness.certain
-
-
-def last_seen(journal: Journal) -> int:
-    return max(journal.last_time, journal.liveness.time and journal.liveness.time - journal.clock_ahead)
-
-
-def _status(family: _Family, lost: list[Journal]) -> Status:
-    wrappers = [main for main in family.mains.values() if main.journal and main.journal.facts.wrapper]
-    deciding = [main for key, main in family.mains.items() if key not in family.wrapped]
-    statuses = {main.status for main in deciding}
-    over = max((main.time for main in deciding), default=0)
-    bad = [main for main in deciding if main.status in ("killed", "failed")]
-    # A pool's workers may wait for ever for a parent that was killed.
-    others = (
-        journal for journal in family.journals if not (bad and (journal.facts.lifetime or journal.process.worker))
-    )
-    if "running" in statuses or any(_works_on(journal, over) for journal in others):
-        return "running"
-    if not bad:
-        return "unknown" if "unknown" in statuses or not deciding else "finished"
-    # The first to go wrong is the cause: a launcher then ends the other ranks, and itself fails.
-    if all(main.status == "failed" and main in wrappers for main in bad):
-        inner = (family.mains[key] for key in family.wrapped)
-        bad = [m for m in inner if m.status == "failed" or (m.status == "killed" and m.journal in lost)] or bad
-    return min(bad, key=lambda main: main.time).status
-
-
-def _works_on(journal: Journal, over: int) -> bool:
-    """Whether a process keeps the run going after its main ones. An engine's idle worker does not."""
-    if journal.process.state != "running" or journal.facts.exited or journal.facts.ending:
-        return False
-    if journal.process.worker is not None and not journal.open:
-        return False
-    # Elsewhere, its last heartbeat may be from just before its container ended.
-    return journal.liveness.certain or last_seen(journal) > over + _SHUTDOWN_NS
-
-
-def _own_status(journal: Journal) -> Status:
-    state, facts = journal.process.state, journal.facts
-    if facts.ending in ("killed", "failed"):
-        return "killed" if facts.ending == "killed" else "failed"
-    # `instrument run` is still there as it prints its report.
-    if facts.exited or state == "exited":
-        return "failed" if facts.failure else "finished"
-    if state == "dead":
-        # The record of its exit may be among those that are missing.
-        return "unknown" if journal.incomplete and not journal.liveness.witnessed else "killed"
-    return state
-
-
-def _exit_status(stem: str) -> dict[str, Any] | None:
-    """As a failure, unless it was 0 or is not known."""
-    code = layout.read_json(stem + heartbeat.STATUS).get("status")
-    return {"type": "SystemExit", "message": f"exit status {code}", "status": code} if type(code) is int else None
-
-
-_Key = tuple[str | None, object]
-
-
-class _Family:
-    """Which processes of a run are main ones, and which work for them."""
-
-    def __init__(self, folder: str, programs: list[Journal]) -> None:
-        self._folder = folder
-        self.journals = programs
-        self.mains: dict[object, Main] = {}
-        self.wrapped: set[object] = set()
-        self._main_of: dict[str, Main | None] = {}
-        self._by_pid: dict[_Key, list[Journal]] = {}
-        for journal in sorted(programs, key=lambda journal: journal.last_time):
-            self._by_pid.setdefault((journal.facts.pid_space, journal.process.pid), []).append(journal)
-        # Parents first.
-        for journal in sorted(programs, key=lambda journal: len(journal.facts.ancestors or ())):
-            self._place(journal)
-        if not self.mains:  # Only an engine's workers recorded.
-            self.mains = {journal.name: self._as_main(journal) for journal in programs}
-
-    def _find(self, journal: Journal, pid: object) -> Journal | None:
-        """The process that had this pid as `journal`'s began."""
-        found = self._by_pid.get((journal.facts.pid_space, pid), ()) if type(pid) is int else ()
-        older = [each for each in found if (each.facts.start or 0) <= (journal.facts.start or 0)]
-        return max(reversed(older), key=lambda each: each.facts.start or 0, default=None)
-
-    def _place(self, journal: Journal) -> None:
-        facts = journal.facts
-        pids = (facts.root_pid, *(facts.ancestors or (journal.process.parent_pid,)))
-        above = next((each for pid in pids if (each := self._find(journal, pid)) and each is not journal), None)
-        if self._find(journal, journal.process.pid) not in (journal, None):
-            self._main_of[journal.name] = None  # It called `exec`, and goes on in another journal.
-        elif above is not None and not above.facts.wrapper:
-            self._main_of[journal.name] = self.mains.get(above.name) or self._main_of.get(above.name)
-        elif root := self._unrecorded_root(journal, wrapped=above is not None):
-            self._main_of[journal.name] = self.mains.setdefault(key := (facts.pid_space, facts.root_pid), root)
-            self.wrapped |= {key} if above else set()
-        elif journal.process.worker is not None or self._stop_signal(journal):
-            self._main_of[journal.name] = self.mains.get(above.name) if above else None
-        else:
-            self.mains[journal.name] = self._as_main(journal, wrapped=above is not None)
-            self.wrapped |= {journal.name} if above else set()
-
-    def _as_main(self, journal: Journal, *, wrapped: bool = False) -> Main:
-        status, failure = _own_status(journal), journal.facts.failure
-        # `instrument run` records the exit status itself.
-        if status == "finished" and not wrapped and journal.process.worker is None:
-            failure = _exit_status(os.path.join(self._folder, journal.name))
-            status = "failed" if failure else status
-        if status == "killed" and (journal.facts.stopping or self._stop_signal(journal) == "SIGTERM"):
-            status = "finished"
-        return Main(status, last_seen(journal), journal, failure, bool(journal.facts.notes_stops))
-
-    def _unrecorded_root(self, worker: Journal, *, wrapped: bool) -> Main | None:
-        facts = worker.facts
-        if facts.root_pid is None or facts.root_start is None:
-            return None
-        if known := self.mains.get((facts.pid_space, facts.root_pid)):
-            return known
-        path = heartbeat.exit_path(self._folder, facts.pid_space, facts.root_pid, facts.root_start)
-        note = layout.read_json(path)
-        if type(ended := note.get("time")) is int:
-            failure = note["failure"] if isinstance(note.get("failure"), dict) else None
-            failure = failure or (None if wrapped else _exit_status(path))
-            status: Status = "failed" if failure else "finished"
-            return Main(status, ended - worker.clock_ahead, None, failure, bool(note.get("notes_stops")))
-        if facts.pid_space != kernel.pid_space():
-            return None
-        if kernel.is_alive(facts.root_pid, facts.root_start):
-            return Main("running", 0, notes_stops=bool(facts.root_notes_exit))
-        # It may have written the note since we looked.
-        noted = os.path.exists(path)
-        return Main("running" if noted else "killed", last_seen(worker)) if facts.root_notes_exit else None
-
-    def _stop_signal(self, journal: Journal) -> object:
-        dead = journal.process.state == "dead"
-        return dead and layout.read_json(heartbeat.stop_path(self._folder, journal.name)).get("signal")
-
-    def was_lost(self, journal: Journal) -> bool:
-        facts, end = journal.facts, journal.liveness
-        if (own := self.mains.get(journal.name)) is not None:
-            return own.status == "killed" and not self._exited_at_once(journal)
-        if journal.process.state != "dead" or (journal.incomplete and not end.witnessed):
-            return False
-        if end.cause != "killed" and end.certain:
-            return True
-        main, stop = self._main_of[journal.name], self._stop_signal(journal)
-        # Dask's nanny terminates a worker that is over its limit. One that is closed says so itself.
-        announces = facts.lifetime == "announced"
-        if facts.stopping or (stop == "SIGTERM" and not announces):
-            return False
-        noted = bool(facts.lifetime and main and main.notes_stops and end.witnessed and not stop)
-        # Idle, it may have left by `os._exit`, as forks do.
-        if not (journal.open or noted or announces):
-            return False
-        parents = [main] if main else list(self.mains.values())
-        if any(parent.status in ("running", "killed", "unknown") for parent in parents) or not parents:
-            return True
-        margin = 0 if announces or (noted and facts.lifetime == "noted") else _SHUTDOWN_NS
-        return last_seen(journal) < max(parent.time for parent in parents) - margin
-
-    def _exited_at_once(self, journal: Journal) -> bool:
-        """`instrument run` saw it exit with a status, so it called `os._exit`, and it left no span open."""
-        parent = self._find(journal, journal.process.parent_pid)
-        watched = parent is not None and parent.facts.wrapper and parent.facts.ending != "killed"
-        return bool(watched and parent and parent.process.state != "dead" and not journal.open)

@@ -9,14 +9,18 @@ import time
 from collections.abc import Container, Iterable, Iterator
 
 from instrument._journal import format
-from instrument._journal.model import Sample, Span, edges_of
+from instrument._journal.causes import CAUSES
+from instrument._journal.model import Notes, Sample, Span, edges_of
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, Usage, rough_gpu_figures
+from instrument._recording import endings, evidence
 from instrument._recording import samples as sampled
 from instrument._recording.clocks import Shifts
+from instrument._recording.endings import Ending
+from instrument._recording.evidence import Evidence
 from instrument._recording.journal import Journal
 
 _COUNTERS = ("cpu_user", "cpu_system", "read_bytes", "write_bytes", "disk_read_bytes", "disk_write_bytes")
-_CAUSES = {"killed": "died", "oom_killed": "ran out of memory", "limit_exceeded": "was stopped at a limit"}
+_ERROR = 2
 _MAXIMA = ("memory", "peak_memory", "children", "threads")
 
 
@@ -46,37 +50,46 @@ def key_samples(folder: str, shifts: Shifts | None, only: Container[str] | None 
 
 
 def _close(journal: Journal, samples: Iterable[Sample]) -> list[Span]:
-    state, end, now = journal.process.state, journal.liveness, time.time_ns()
+    known = evidence.of_journal(journal)
+    ending, gpu = endings.judge(known), journal.liveness.gpu
     spans = list(reversed(journal.open.values()))
     history = _History(samples)
-    last_seen = max(journal.last_time, end.time and end.time - journal.clock_ahead, *history.times[-1:])
+    if ending.status == "running" and ending.certain:
+        end_time = time.time_ns() - journal.clock_ahead
+    else:
+        end_time = max([ending.time, *history.times[-1:]])
     for span in spans:
-        notes = span._annotate()
-        span.end_time = max(
-            span.start_time, now - journal.clock_ahead if state == "running" and end.certain else last_seen
-        )
-        if state == "dead" and not journal.incomplete:
-            notes.fate, notes.status = "killed", 2
-            how = _CAUSES[end.cause] if end.certain else f"probably {_CAUSES[end.cause]}"
-            notes.description = f"the process {how}" + f": {end.evidence}" * bool(end.evidence)
-            notes.attributes["error.type"] = end.cause
-            if not end.certain:
-                notes.attributes["instrument.inferred"] = True
-        elif state in ("dead", "exited"):
-            notes.fate = "unfinished"
-            notes.attributes["instrument.unfinished"] = True
-        else:
-            notes.fate = "open"
+        span.end_time = max(span.start_time, end_time)
+        _note_fate(span._annotate(), ending, known)
     tasks = {span.span_id: first for span in spans if (first := edges_of(span)[0])}
     relatives = _relatives(journal.open, tasks)
     for span in spans:
         if span.span_id in tasks and span._notes.used is None:
             overlapped = relatives[span.span_id] < len(tasks) or bool(span._notes.shares & format.OVERLAPPED)
             used = history.usage(span, tasks[span.span_id], overlapped)
-            span._notes.usage = _with_gpu(
-                span, used, end.gpu.get(f"{span.span_id:016x}") if isinstance(end.gpu, dict) else None
-            )
+            figures = gpu.get(f"{span.span_id:016x}") if isinstance(gpu, dict) else None
+            span._notes.usage = _with_gpu(span, used, figures)
     return spans
+
+
+def _note_fate(notes: Notes, ending: Ending, known: Evidence) -> None:
+    if not ending.is_over:
+        notes.fate = "open"
+    elif ending.cause is not None and not (known.records_missing or known.exit_record):
+        clause = CAUSES[ending.cause].clause
+        how = f"the process {clause}" if ending.certain else f"the process probably {clause}"
+        notes.fate, notes.status = "killed", _ERROR
+        notes.description = f"{how}: {ending.reason}" if ending.reason else how
+        notes.attributes["error.type"] = ending.cause
+        if not ending.certain:
+            notes.attributes["instrument.inferred"] = True
+    else:
+        notes.fate = "unfinished"
+        notes.attributes["instrument.unfinished"] = True
+        # At an orderly exit only a daemon thread's spans are open, and the exit status is not about those.
+        if ending.exit_code and known.left_at_once and not known.records_missing:
+            notes.status, notes.description = _ERROR, f"exit status {ending.exit_code}"
+            notes.attributes["error.type"] = "SystemExit"
 
 
 def _with_gpu(span: Span, used: Usage, figures: object) -> Usage:

@@ -10,14 +10,13 @@ from instrument import _units as units
 from instrument._analysis.deaths import Death, own_attributes
 from instrument._analysis.failures import Failure
 from instrument._analysis.verdict import Verdict
-from instrument._journal.model import Process, Span, facts_of
+from instrument._journal.causes import CAUSES
+from instrument._journal.model import Span, facts_of
 from instrument._units import plural, printable
 from instrument._views import functions
-from instrument._views.screen import Screen, shorten
+from instrument._views.screen import shorten
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
-_SHELLS = ("bash", "sh", "zsh", "dash")
-_CAUSES = {"killed": "killed", "oom_killed": "out of memory", "limit_exceeded": "stopped at a limit"}
 
 
 class Notice(NamedTuple):
@@ -33,14 +32,15 @@ def opening(verdict: Verdict) -> list[Notice]:
     """What ended the run comes first."""
     equal: dict[object, list[Death]] = {}
     for death in verdict.deaths:
-        equal.setdefault((death.cause, death.certain, death.main, death.path, death.signal), []).append(death)
+        equal.setdefault((_cause(death), death.main, _where(death)), []).append(death)
     died = [_deaths(each, verdict) for each in equal.values()]
     failed = [_failure(failure, verdict) for failure in verdict.failures if failure.fatal]
     notices = failed + died if verdict.status == "failed" else died + failed
     if verdict.status == "killed" and not died:
         notices.insert(0, Notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
     if verdict.status == "unknown":
-        notices.insert(0, Notice(f"It is not known whether this run has ended: {verdict.doubt}", fatal=False))
+        question = "how this run ended" if verdict.has_ended else "whether this run has ended"
+        notices.insert(0, Notice(f"It is not known {question}: {printable(verdict.doubt)}", fatal=False))
     if notices and verdict.vanished:
         notices[0] = notices[0]._replace(lines=[*notices[0].lines, functions.vanished(verdict.vanished)])
     if len(notices) > _MOST:
@@ -61,31 +61,13 @@ def _in_a_line(failure: Failure) -> str:
     return shorten(_exception(failure)[0], 100) + where
 
 
-def show(verdict: Verdict, screen: Screen) -> None:
-    for notice in (notices := opening(verdict)):
-        screen.paragraph(notice.title, "bold red" if notice.fatal else "bold yellow", indent="  ")
-        for line in notice.lines:
-            screen.paragraph(f"  {line}", indent="  ")
-    if notices:
-        screen.line()
-
-
-def show_handled(verdict: Verdict, screen: Screen) -> None:
-    if lines := handled(verdict):
-        screen.line()
-        screen.line("Failures", "bold")
-    for line in lines:
-        screen.paragraph(f"- {line}", indent="  ")
-
-
 def _path(path: Sequence[str]) -> str:
     return units.path(shorten(printable(name), 40) for name in path[-6:])
 
 
-def _who(processes: Sequence[Process | None]) -> str:
-    known = [process for process in processes if process is not None]
-    for noun in ("worker", "rank"):
-        names = sorted({name for process in known if (name := getattr(process, noun)) is not None})
+def _who(workers: Sequence[str | None], ranks: Sequence[int | None]) -> str:
+    for noun, known in (("worker", workers), ("rank", ranks)):
+        names = sorted({name for name in known if name is not None})
         if names:
             listed = ", ".join(shorten(printable(str(name)), 30) for name in names[:_MOST_NAMED])
             return f", on {noun}{'s' * (len(names) > 1)} {listed}{', …' * (len(names) > _MOST_NAMED)}"
@@ -103,10 +85,8 @@ def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
 
 def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
     death, survived = equal[0], verdict.status in ("finished", "running")
-    cause = "probably " * (not death.certain) + _CAUSES.get(death.cause, "killed")
-    cause += f" by {shorten(printable(death.signal), 20)}" if death.signal and death.cause == "killed" else ""
-    title = f"{cause} {f'in {_path(death.path)}' if death.path else 'outside any span'}"
-    title += _who([each.process for each in equal])
+    title = f"{_cause(death)} {_where(death)}"
+    title += _who([each.process.worker for each in equal], [each.rank for each in equal])
     if survived:
         lost = f"{len(equal):,} processes were" if len(equal) > 1 else "One process was"
         title = f"{lost} lost, and the run went on: {title}"
@@ -118,6 +98,22 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
         more = ", …" * (len(death.other_paths) > 3)
         lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
     return Notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
+
+
+def _cause(death: Death) -> str:
+    if death.cause not in CAUSES:
+        return f"exited with status {death.exit_code}"
+    cause = CAUSES[death.cause].title
+    # "Killed" alone is how SIGKILL is commonly said.
+    if death.signal and death.signal != "SIGKILL" and death.cause == "killed":
+        cause += f" by {shorten(printable(death.signal), 20)}"
+    return cause if death.certain else f"probably {cause}"
+
+
+def _where(death: Death) -> str:
+    if death.path:
+        return f"in {_path(death.path)}"
+    return "outside any span" if death.recorded or not death.program else f"in {_path([death.program])}"
 
 
 def _memory(death: Death) -> str:
@@ -136,14 +132,15 @@ def _memory(death: Death) -> str:
 
 def _last_seen(death: Death, first: bool) -> str:
     process, task = death.process, death.task
-    age = (death.time - (task.start_time if task else process.start_time or death.time)) / 1e9
+    age = (death.time - (task.start_time if task else death.start_time or death.time)) / 1e9
     text = f"{'the first was ' * first}last seen alive {units.duration(max(0, age))} into "
-    text += shorten(printable(task.name if task else process.name or "the program"), 30)
-    return text + f", in pid {process.pid} on {printable(process.host or '?')}" * (not facts_of(process).wrapper)
+    text += shorten(printable(task.name if task else death.program or "the program"), 30)
+    text += f", in pid {death.pid} on {printable(process.host or '?')}"
+    return f"{text}, before SIGKILL" if death.signal == "SIGKILL" and death.cause == "killed" else text
 
 
 def _exception(failure: Failure) -> list[str]:
-    if failure.process and facts_of(failure.process).wrapper and not failure.file:
+    if failure.is_exit_status:
         return [printable(failure.message)]
     lines = [
         line for line in ": ".join(filter(None, (failure.type, failure.message))).splitlines() if line.strip("=- ")
@@ -163,16 +160,17 @@ def _place(failure: Failure) -> str:
 
 def _failure(failure: Failure, verdict: Verdict) -> Notice:
     title = f"Failed in {_path(failure.path)}" if failure.path else "Failed"
-    title += f" ({failure.count:,} times)" if failure.count > 1 else _who([failure.process])
-    title += f", on rank {failure.rank}" * (failure.rank is not None and failure.count == 1)
+    if failure.count > 1:
+        title += f" ({failure.count:,} times)"
+    elif failure.process is not None:
+        title += _who([failure.process.worker], [failure.process.rank if failure.rank is None else failure.rank])
     lines = _exception(failure)
     if failure.file:
         lines.append(f"at {_place(failure)}, in {shorten(printable(failure.function or '?'), 60)}")
-    elif handled := [each for each in verdict.failures if not each.fatal]:
-        # An exit status explains nothing.
+    # An exit status explains nothing.
+    handled = [each for each in verdict.failures if not each.fatal]
+    if handled and (not failure.file or failure.message.startswith("exit status ")):
         lines.append(f"the last failure before it was {_in_a_line(max(handled, key=lambda each: each.time))}")
-    elif failure.path and failure.path[0] in _SHELLS and failure.message.partition(":")[0] == "exit status 1":
-        lines.append("for a Python script's exception, start it with `instrument run` and not through a shell")
     if failure.cause:
         lines.append(f"caused by {shorten(printable(failure.cause), 300)}")
     if "OOM" in failure.exit:
@@ -190,7 +188,12 @@ def _death_json(death: Death) -> dict[str, Any]:
         "certain": death.certain,
         "evidence": death.evidence or None,
         "signal": death.signal,
-        **{name: getattr(death.process, name) for name in ("pid", "rank", "worker", "host")},
+        "exit_code": death.exit_code,
+        "program": death.program,
+        "pid": death.pid,
+        "rank": death.rank,
+        "worker": death.process.worker,
+        "host": death.process.host,
         "time": death.time / 1e9,
         "path": list(death.path),
         "attributes": {name: _plain(value) for name, value in death.attributes.items()},

@@ -22,7 +22,6 @@ from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._journal.model import facts_of
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
 from instrument._units import plural, printable
@@ -103,7 +102,7 @@ class Report:
 
     @cached_property
     def process_count(self) -> int:
-        return sum(not facts_of(process).wrapper for process in self.summary.processes)
+        return self.summary.tree.count
 
     @cached_property
     def extent(self) -> list[str]:

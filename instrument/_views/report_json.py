@@ -45,7 +45,7 @@ def measurements(report: Report) -> dict[str, Any]:
             "window": coverage.window_as_json(summary.window),
             "start_time": None if start is None else start / 1e9,
             "duration": summary.duration,
-            "processes": len(summary.processes),
+            "processes": report.process_count,
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,
         },

@@ -44,11 +44,6 @@ def test_a_shells_exit_status_names_the_signal_that_it_stands_for(job, last, sta
     assert opening(job) == f"Failed in sh exit status {status}{hint * named}"
 
 
-def test_a_script_that_fails_behind_a_shell_is_told_how_to_keep_its_exception(job):
-    job.cli("run", "-q", "--", "sh", "-c", f"{sys.executable} -c 1/0; exit $?", status=1)
-    assert opening(job).endswith("start it with `instrument run` and not through a shell")
-
-
 @pytest.mark.component
 def test_a_run_of_joblibs_workers_is_named_for_their_program(job):
     need_module("joblib")

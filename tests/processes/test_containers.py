@@ -32,7 +32,8 @@ with monitored("scan"), open("/mnt/tmp/cached", "wb") as file:
     file.flush()
     assert int(open("/sys/fs/cgroup/memory.peak").read()) > 120 * MiB
     time.sleep(1.5)
-    os._exit(137)  # The kernel then kills the rest of the container.
+    import ctypes
+    ctypes.CDLL(None)._exit(137)  # Unseen, as a kill is. The kernel then kills the rest of the container.
 """
 
 

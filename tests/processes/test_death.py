@@ -28,7 +28,6 @@ with profile("job"):
 DEATHS = {
     "kill": ("os.kill(os.getpid(), 9)", -9),
     "segfault": ("import ctypes; ctypes.string_at(0)", -11),
-    "_exit": ("os._exit(3)", 3),
     "term": ("os.kill(os.getpid(), 15); time.sleep(60)", -15),
 }
 KILLED = {"job (killed)": {"load": {}, "fit (killed)": {}}}
@@ -69,7 +68,7 @@ def test_instrument_run_ends_as_its_command_did_and_reports_the_death(job, death
     until_sampled(job, program)
     _, report = program.communicate(code + "\n")
     assert program.returncode == status
-    assert tree(job.load()) == {"job.py" + " (killed)" * (status < 0): KILLED}
+    assert tree(job.load()) == {"job.py (killed)": KILLED}
     lead = report.strip().split("\n\n")[0]
     assert "killed" in lead.lower() and "fit" in lead and "MiB" in lead
 

@@ -80,8 +80,8 @@ def test_run_report_and_export(job, wine, receiver):
         commands += f"assert main({arguments}) == 0\n"
     done = wine.run(job, commands, env=receiver.environ())
     report, _ = json.JSONDecoder().raw_decode(done.stdout)
-    assert {"/".join(row["path"]): row["killed"] for row in report["spans"]} == {
-        "job.py": 0,
+    assert {"/".join(row["path"]): row["errors"] for row in report["spans"]} == {
+        "job.py": 1,
         "job.py/load": 0,
         "job.py/cut short": 1,
     }

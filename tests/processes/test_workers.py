@@ -244,7 +244,7 @@ def test_exec_stays_in_the_run_and_ends_the_old_programs_spans(job):
     job.script(
         """
         with profile("new"):
-            wait_for(lambda: any(span.killed for span in instrument.load().spans))
+            wait_for(lambda: any("instrument.unfinished" in span.attributes for span in instrument.load().spans))
         """,
         "new.py",
     )
@@ -254,7 +254,7 @@ def test_exec_stays_in_the_run_and_ends_the_old_programs_spans(job):
             os.chdir("elsewhere")
             os.execv(sys.executable, [sys.executable, "../new.py"])
         """)
-    assert tree(only_run(job)) == {"old (killed)": {}, "new": {}}
+    assert tree(only_run(job)) == {"old": {}, "new": {}}
 
 
 BOUND = """

@@ -89,7 +89,7 @@ def test_a_bad_option_is_refused(runs, option):
 def test_fail_over_does_not_pass_what_it_could_not_check(job):
     job.run('with profile("job"): time.sleep(0.05)', {"INSTRUMENT_RUN_ID": "whole"})
     job.run('with profile("job"): 1 / 0', {"INSTRUMENT_RUN_ID": "crashed"}, status=1)
-    job.run('with profile("job"): os._exit(3)', {"INSTRUMENT_RUN_ID": "killed"}, status=3)
+    job.run('with profile("job"): os.kill(os.getpid(), 9)', {"INSTRUMENT_RUN_ID": "killed"}, status=-9)
     job.run('with profile("other"): pass', {"INSTRUMENT_RUN_ID": "renamed"})
     for run, why in {"crashed": "failed", "killed": "was killed", "renamed": "no path", "": "empty"}.items():
         assert why in job.cli("diff", "whole", run, "--fail-over", "10%", status=2).stderr

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 from instrument._analysis import catalog, functions, gate, verdict
 from instrument._analysis.advice.request import need
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Node, Summary
-from instrument._journal.model import Process, facts_of
 from instrument._recording import labels
 
 _MOST_PATHS, _DEEPEST, _MOST_FUNCTIONS = 500, 40, 20
@@ -53,9 +51,9 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         *labels.of(summary.processes),
         ending.status,
         *catalog.extent(summary.journals, ending.status),
-        len(summary.processes),
+        summary.tree.count,
         max((max(allocation.peak or 0, allocation.held) for allocation in curves.allocations), default=0) or None,
-        None if any(each.lacks_a_parent for each in curves.allocations) else _cpu_time(summary, curves),
+        None if any(each.lacks_a_parent for each in curves.allocations) else summary.tree.cpu_time(curves.cpu_times),
         partial=bool(ending.partial),
         whole=ending.status == "finished" and not (ending.partial or lost_work),
         needed_memory=needed.memory,
@@ -70,19 +68,6 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
 def _row(node: Node) -> dict[str, Any]:
     row = {"path": list(node.path), "count": node.count, "total_time": node.total_time}
     return row | ({"usage": {name: getattr(usage, name) for name in _USAGE}} if (usage := node.usage) else {})
-
-
-def _cpu_time(summary: Summary, curves: Curves) -> float | None:
-    """A process's figure includes the descendants that it saw. They may have used more, out of its sight."""
-    by_pid = {(facts_of(process).pid_space, process.pid): process for process in summary.processes}
-    below: dict[Process | None, float] = defaultdict(float)
-    # Children first.
-    for process in sorted(by_pid.values(), key=lambda process: -len(facts_of(process).ancestors or ())):
-        facts = facts_of(process)
-        pids = (pid for pid in facts.ancestors or () if isinstance(pid, int))
-        above = next(filter(None, (by_pid.get((facts.pid_space, pid)) for pid in pids)), None)
-        below[above] += max(below[process], facts.cpu_time or curves.cpu_times.get(process.id, 0.0))
-    return below[None] or None
 
 
 def parse(saved: dict[str, Any]) -> Digest | None:

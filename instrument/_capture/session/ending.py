@@ -1,19 +1,27 @@
-"""What a process records so that a reader can tell how the job ended: its place in the job, and its own end."""
+"""What a process records so that a reader can tell how the job ended: its place in the job, and its own end.
+
+Most ways of ending run Python's exit handlers, and so `flush.finish`. `os._exit` and `exec` do not, and would look the
+same as a kill, so a process that records has stand-ins for them that leave a record first.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from instrument import _settings
 from instrument._capture.session import root_process
+from instrument._capture.session.boot import _instrument_exits as exits
 from instrument._capture.session.state import session
 from instrument._guard import guarded
 from instrument._real import os, time
 from instrument._secrets import mask
+
+if TYPE_CHECKING:
+    from instrument._capture.session.recorder import Recorder
 
 # The second is how daemon processes are stopped at exit.
 _STOPPERS = {"multiprocessing.process": "BaseProcess", "multiprocessing.popen_fork": "Popen"}
@@ -24,6 +32,7 @@ def facts(*, watched: bool) -> dict[str, Any]:
     from instrument._control import launch
 
     found: dict[str, Any] = {"notes_stops": note_stops(), "watched": watched and launch.interpreter() is not None}
+    found["notes_exits"] = _note_exits()
     # Slurm 23.02 and later.
     if (limit := _settings.variable("SLURM_JOB_END_TIME")).isdecimal() and len(limit) < 12:
         found["time_limit_at"] = int(limit)
@@ -36,14 +45,65 @@ def facts(*, watched: bool) -> dict[str, Any]:
     return found
 
 
-def uncaught() -> dict[str, str] | None:
-    """The exception that is ending the program."""
-    if not hasattr(sys, "last_value"):
-        return None
-    from instrument._capture.session.boot import _instrument_uncaught
+def failure() -> dict[str, Any] | None:
+    """The uncaught exception, or the failing `sys.exit`, that is ending the program."""
+    found = exits.failure()
+    return found and masked(found)
 
-    failure = _instrument_uncaught.uncaught()
-    return failure and {name: mask(text) for name, text in failure.items()}
+
+def masked(failure: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: mask(value) if isinstance(value, str) else value for name, value in failure.items()}
+
+
+def _note_exits() -> bool:
+    """Put the stand-ins in place. True if all of them are."""
+    programs_os = sys.modules["os"]
+    exits.watch_sys_exit()
+    installed = [_ExitAtOnce.install(programs_os, "_exit")]
+    if sys.platform != "win32":
+        installed += [_Exec.install(programs_os, name, _before_exec) for name in ("execv", "execve")]
+    return all(installed)
+
+
+class _ExitAtOnce(exits.StandIn):
+    """For `os._exit`."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        given = [*arguments, *named.values()]
+        is_valid = len(given) == 1 and named.keys() <= {"status"} and isinstance(given[0], int)
+        if not is_valid or abs(given[0]) >= 1 << 31:
+            return self.__wrapped__(*arguments, **named)
+        try:
+            with guarded("noting the program's exit"):
+                _note_exit_at_once(int(given[0]) if sys.platform == "win32" else given[0] & 0xFF)
+        finally:
+            # Even if a signal handler has raised: a fork that came back from here would run on as its parent.
+            self.__wrapped__(given[0])
+
+
+class _Exec(exits.Exec):
+    """A class of its own, so that it is put around the one that `instrument run` may have installed."""
+
+
+def _own_recorders() -> list[Recorder]:
+    return [each for each in session.recorders if each.unforked[0]]
+
+
+def _note_exit_at_once(status: int) -> None:
+    for recorder in _own_recorders():
+        recorder.learn(exited=True, exit_status=status)
+    if not session.recorders and session.stoppers and root_process.may_have_workers():
+        _write_exit(status)
+
+
+def _before_exec(arguments: Any) -> tuple[Any, Callable[[], None]]:
+    def note(*, replaced: bool) -> None:
+        with guarded("noting an exec"):
+            for recorder in _own_recorders():
+                recorder.learn(replaced=replaced)
+
+    note(replaced=True)
+    return arguments, lambda: note(replaced=False)
 
 
 def keep_interrupted() -> None:
@@ -52,7 +112,7 @@ def keep_interrupted() -> None:
     CPython notes whether the last source text that it ran raised `KeyboardInterrupt`. Importing a module with a
     named tuple runs such text, and the status would then be 1.
     """
-    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and uncaught():
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and exits.failure():
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt", {})
 
@@ -68,7 +128,7 @@ def note_exit_for_workers() -> None:
         util.Finalize(None, _write_exit, exitpriority=-1000)
 
 
-def _write_exit() -> None:
+def _write_exit(status: int | None = None) -> None:
     with guarded("noting the program's exit"):
         from instrument._capture.session import run_folder
         from instrument._journal import heartbeat, layout
@@ -77,7 +137,12 @@ def _write_exit() -> None:
 
         if (settings := _settings.current()).enabled:
             root, folder = root_process.find(), run_folder.find(settings)
-            note = {"time": time.time_ns(), "failure": uncaught(), "notes_stops": bool(session.stoppers)}
+            note = {
+                "time": time.time_ns(),
+                "failure": failure(),
+                "status": status,
+                "notes_stops": bool(session.stoppers),
+            }
             path = heartbeat.exit_path(folder, process.pid_space(), root.pid, root.start)
             own.note_exit_status(path + heartbeat.STATUS)
             with tolerated():  # With no such folder, nothing was recorded.
@@ -100,7 +165,11 @@ def note_stops() -> bool:
 def before_fork() -> None:
     if not _settings.is_enabled():
         return
-    if note_stops() and session.recorders and not session.recorders[-1].facts.get("notes_stops"):
+    if not note_stops():
+        return
+    if not session.recorders:
+        _note_exits()  # Its workers will take it for killed unless it leaves a note.
+    elif not session.recorders[-1].facts.get("notes_stops"):
         session.recorders[-1].learn(notes_stops=True)
 
 

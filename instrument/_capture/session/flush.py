@@ -113,10 +113,11 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     labels.record(recorder, _settings.current())  # They may have been configured after the last span.
     mark = process.status(os.getpid()).peak if process.proc_is_ours() else None
     peak = max(recorder.edges.process_peak, mark - recorder.writer.mapped if mark else 0)
-    used = [calls.reaped_usage(), *[calls.process_usage()] * (not session.is_wrapper)]
-    recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
-    recorder.learn(exited=True, peak_memory=peak or None, failure=ending.uncaught())
-    if not session.is_wrapper and not recorder.facts.get("failure"):
+    if "cpu_time" not in recorder.facts:  # `instrument run` has recorded its command's.
+        used = calls.reaped_usage(), calls.process_usage()
+        recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
+    recorder.learn(exited=True, peak_memory=peak or None, failure=ending.failure())
+    if not recorder.facts.get("failure"):
         own.note_exit_status(os.path.join(recorder.folder, recorder.writer.journal + heartbeat.STATUS))
     if recorder.board is not None:
         recorder.board.set_flag(board.EXITED)

@@ -1,7 +1,8 @@
-"""How `instrument run` gets into a script that never imports us: by `boot/sitecustomize.py`, on `PYTHONPATH`.
+"""How `instrument run` learns what ended a script that never imports us: by `boot/sitecustomize.py`, on `PYTHONPATH`.
 
-A command that is itself Python gets it for its uncaught exception, and takes it off the path as it starts. It stays
-there, for every Python below, only when the user has asked for the sampling thread or for `faulthandler`.
+The folder is put there for a command that is Python, or whose business is to start other programs, such as a shell.
+Each Python takes it off again as it starts, and appends a note to a file if it fails. `boot/_instrument_step.py` is
+that side.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from instrument import _secrets
+from instrument._capture.session import ending
 from instrument._journal import layout
 from instrument._kernel.refusals import tolerated
 from instrument._real import os
@@ -22,24 +25,27 @@ if TYPE_CHECKING:
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _PYTHON = re.compile(r"python(3[\d.t]*)?(\.exe)?", re.IGNORECASE)
+_STARTS_PROGRAMS = re.compile(
+    r"(ba|da|a|z|k|mk|c|tc|fi)?sh|g?make|just|uvx?|pixi|(micro)?mamba|srun|mpirun|mpiexec"
+    r"|time|timeout|nice|ionice|nohup|setsid|stdbuf|taskset|numactl|flock|xargs|unshare"
+)
 # With these, Python would not read the file, and so would leave our variables to the script.
 _ISOLATING = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
 _TAKE_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 _ASSIGNMENT = re.compile(r"(?!PYTHONPATH=)\w+=")
-_START_RANKS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
-_LONGEST_NOTE = 1 << 16
+_LONGEST_NOTES = 2 << 20
+# Of many ranks the first to fail tells why, and of a script's many steps the last.
+_KEPT_AT_EACH_END = 8
 
 
-def variables(command: Sequence[str], callers: Mapping[str, str], settings: Settings, note: str) -> dict[str, str]:
-    """Those to add for a command. Its uncaught exception, or those of its ranks, go to the file `note`."""
-    words = _past_env(command)
-    added = {"_INSTRUMENT_FAILURE_FILE": note} if _is_python(words) else {}
-    if added and _START_RANKS & {os.path.basename(words[0]), *words[2:3]}:
-        added["_INSTRUMENT_LAUNCHER"] = "1"
-    if settings.stacks != "thread" and not settings.faulthandler:
-        if not added:
-            return {}
-        added["_INSTRUMENT_CALLERS_PATH"] = f"={callers['PYTHONPATH']}" if "PYTHONPATH" in callers else "unset"
+def variables(command: Sequence[str], callers: Mapping[str, str], settings: Settings, notes: str) -> dict[str, str]:
+    """Those to add for a command. The exceptions of its Python processes go to the file `notes`, which must exist."""
+    added = {"_INSTRUMENT_FAILURE_FILE": notes} if notes and _may_run_python(_past_env(command)) else {}
+    if settings.stacks == "thread" or settings.faulthandler:
+        added["_INSTRUMENT_STAY_ON_PATH"] = "1"
+    if not added:
+        return {}
+    added["_INSTRUMENT_CALLERS_PATH"] = f"={callers['PYTHONPATH']}" if "PYTHONPATH" in callers else "unset"
     return added | {"PYTHONPATH": os.pathsep.join(filter(None, (_BOOT, callers.get("PYTHONPATH"))))}
 
 
@@ -48,25 +54,42 @@ def _past_env(words: Sequence[str]) -> list[str]:
     return list(itertools.dropwhile(_ASSIGNMENT.match, words[1:]) if is_env else words)
 
 
-def _is_python(words: Sequence[str]) -> bool:
-    """Also a script whose first line names Python, such as `pytest`."""
+def _may_run_python(words: Sequence[str]) -> bool:
     import shutil
 
-    if words and not _PYTHON.fullmatch(os.path.basename(words[0])):
-        first = b""
-        with tolerated():
-            first = layout.read_file(shutil.which(words[0]) or words[0], 256).partition(b"\n")[0]
-        words = _past_env(os.fsdecode(first[2:]).split()) if first.startswith(b"#!") else []
-    if not (words and _PYTHON.fullmatch(os.path.basename(words[0]))):
+    if not words:
         return False
-    own = (word for before, word in itertools.pairwise(words) if before not in _TAKE_A_VALUE)
-    return not any(map(_ISOLATING.match, itertools.takewhile(lambda word: word.startswith("-"), own)))
+    name = os.path.basename(words[0])
+    if _PYTHON.fullmatch(name):
+        return not _is_isolated(words)
+    if _STARTS_PROGRAMS.fullmatch(name):
+        return True
+    beginning = b"\0"
+    with tolerated():
+        beginning = layout.read_file(shutil.which(words[0]) or words[0], 256)
+    if not beginning.startswith(b"#!"):
+        return b"\0" not in beginning  # A text with no such line is given to sh.
+    interpreter = _past_env(os.fsdecode(beginning[2:].partition(b"\n")[0]).split())
+    is_python = bool(interpreter and _PYTHON.fullmatch(os.path.basename(interpreter[0])))
+    return not (is_python and _is_isolated(interpreter))
 
 
-def take_failure(path: str) -> dict[str, str] | None:
-    """The `type`, `message`, `stacktrace` and `rank` of the first exception noted. The others follow from it."""
-    with tolerated(), suppress(SyntaxError, ValueError):
-        first = layout.read_file(path, _LONGEST_NOTE).partition(b"\n")[0]
-        os.unlink(path)
-        return dict(ast.literal_eval(first.decode()))
-    return None
+def _is_isolated(python: Sequence[str]) -> bool:
+    own = (word for before, word in itertools.pairwise(python) if before not in _TAKE_A_VALUE)
+    return any(map(_ISOLATING.match, itertools.takewhile(lambda word: word.startswith("-"), own)))
+
+
+def take_failures(notes: str) -> list[dict[str, Any]]:
+    """Remove the file, and return its notes in their order, with secrets masked."""
+    lines = []
+    with tolerated():
+        lines = layout.read_file(notes, _LONGEST_NOTES).splitlines()
+        os.unlink(notes)
+    del lines[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
+    found = []
+    for line in lines:
+        with suppress(SyntaxError, ValueError):  # A full disk cuts a line short.
+            note = ast.literal_eval(line.decode())
+            _secrets.remember(note.pop("variables"))
+            found.append(note | {"failure": ending.masked(note["failure"])})
+    return found

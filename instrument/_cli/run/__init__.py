@@ -15,8 +15,8 @@ from instrument import _settings
 from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
-from instrument._cli.run import caller, limits, python, service, supervisor
-from instrument._cli.run.task import Ending, Job
+from instrument._cli.run import caller, limits, python, supervisor
+from instrument._cli.run.task import Exit, Job
 from instrument._control.limits import Limits, parse_max_memory
 from instrument._errors import InstrumentError
 from instrument._guard import guarded
@@ -126,22 +126,22 @@ def main(args: argparse.Namespace) -> int:
         except ValueError as error:
             raise InstrumentError(f"--tag: {str(error).rpartition(': ')[2]}") from None
     try:
-        ending = _run(args.name, args.command, limits.enforceable(args.max_memory, args.max_time))
+        exit = _run(args.name, args.command, limits.enforceable(args.max_memory, args.max_time))
     except OSError as error:
         raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
     if session.recorders and not args.quiet:
         # The command's exit status matters more than our report.
         with contextlib.suppress(OSError, KeyboardInterrupt), guarded("the report"):
             _report(session.recorders[-1].folder)
-    if ending.breach is not None:
+    if exit.breach is not None:
         with contextlib.suppress(OSError):
             if sys.stderr is not None:
-                print(f"instrument: stopped {args.name}: {ending.breach}", file=sys.stderr)
+                print(f"instrument: stopped {args.name}: {exit.breach}", file=sys.stderr)
         return limits.STATUS
-    return supervisor.exit_like(ending.status)
+    return supervisor.exit_like(exit.status)
 
 
-def _run(name: str, command: list[str], held_to: Limits | None) -> Ending:
+def _run(name: str, command: list[str], held_to: Limits | None) -> Exit:
     # Before anything is recorded: a slip of the keyboard should not become the latest run.
     if not shutil.which(command[0]):
         number = errno.EACCES if os.sep in command[0] and os.path.exists(command[0]) else errno.ENOENT
@@ -153,11 +153,10 @@ def _run(name: str, command: list[str], held_to: Limits | None) -> Ending:
     with supervisor.Supervisor() as init:
         with Job(name) as task:
             task.name_the_run(_launched_by(command))
-            ending = init.run(command, task.environ(command, caller.environment()), held_to)
-            task.ended(ending)
-            service.follow_the_programs()
+            exit = init.run(command, task.environ(command, caller.environment()), held_to, task.started)
+            task.ended(exit)
         flush.finish()
-    return ending
+    return exit
 
 
 def _report(folder: str) -> None:

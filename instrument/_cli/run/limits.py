@@ -39,7 +39,6 @@ class CommandLimits:
         self._limits = limits
         self._began, self._kill_at = time.monotonic(), math.inf
         self._gauge = runaway.Gauge(time.time(), None)
-        runaway.adopt_orphans()
 
     def check(self) -> float:
         """Stop the command if it is time to. Returns the seconds until the next check."""

@@ -10,13 +10,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from instrument._cli.run import caller
 from instrument._cli.run.limits import CommandLimits
-from instrument._cli.run.task import Ending
+from instrument._cli.run.task import Exit
 from instrument._control.limits import Limits
-from instrument._kernel import process
+from instrument._kernel import process, runaway
 from instrument._kernel.tree import WITNESS
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
@@ -90,21 +90,34 @@ class Supervisor:
         self._take_pending()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def run(self, command: Sequence[str], variables: Mapping[str, str], limits: Limits | None = None) -> Ending:
+    def run(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        limits: Limits | None,
+        started: Callable[[int], None],
+    ) -> Exit:
+        """`started` is given the command's pid."""
         if sys.platform == "win32":
             # Windows itself would find only an .exe. Descriptors that we inherited are the command's too.
             found = [shutil.which(command[0]) or command[0], *command[1:]]
-            return Ending(subprocess.call(found, env=variables, close_fds=False))
+            with subprocess.Popen(found, env=variables, close_fds=False) as child:
+                started(child.pid)
+                return Exit(child.wait())
         self._witness.ask()  # What it has had so far, the command has not.
+        # Or a process that outlives its parent would leave the tree, and take its usage along.
+        if sys.platform == "linux":
+            runaway.adopt_orphans()
         held = limits and CommandLimits(limits)
         pid = caller.start(command, variables, self._ignored, self._mask)
-        while (ending := _reap(pid)) is None:
+        started(pid)
+        while (exit := _reap(pid)) is None:
             if (number := self._wait(held)) != signal.SIGCHLD:
                 self._forward({number}, pid)
         if held is None or held.breach is None:
-            return ending
+            return exit
         held.finish()
-        return ending._replace(breach=held.breach, stopped_by=held.last_signal)
+        return exit._replace(breach=held.breach, stopped_by=held.last_signal)
 
     def _wait(self, held: CommandLimits | None) -> int:
         """The next signal. SIGCHLD also stands for the time to check the limits again."""
@@ -130,17 +143,17 @@ class Supervisor:
         return {signal.sigwait({number}) for number in self._numbers & signal.sigpending()}
 
 
-def _reap(pid: int) -> Ending | None:
+def _reap(pid: int) -> Exit | None:
     """Reap every child that has ended. None while the command has not."""
     if sys.platform != "linux":
         done, status = os.waitpid(pid, os.WNOHANG)
-        return Ending(os.waitstatus_to_exitcode(status)) if done else None
+        return Exit(os.waitstatus_to_exitcode(status)) if done else None
     # Left as a zombie at first, since its entry still tells whether it had children of its own.
     while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | os.WNOHANG):
         state = process.stat(pid) if ended.si_pid == pid and process.proc_is_ours() else None
         _, status, used = os.wait4(ended.si_pid, 0)
         if ended.si_pid == pid:
-            return Ending(os.waitstatus_to_exitcode(status), used.ru_maxrss * 1024, state and state.reaped_faults > 0)
+            return Exit(os.waitstatus_to_exitcode(status), used.ru_maxrss * 1024, state and state.reaped_faults > 0)
     return None
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
+import tempfile
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opentelemetry.trace import StatusCode
@@ -24,29 +25,39 @@ from instrument._control.limits import Breach
 from instrument._guard import guarded
 from instrument._journal import heartbeat, layout, model, usage
 from instrument._kernel import cgroup, process
-from instrument._recording.journal import journals
+from instrument._kernel.refusals import tolerated
+from instrument._recording import endings, evidence, status
+from instrument._recording.endings import Ending
+from instrument._recording.evidence import Evidence
+from instrument._recording.journal import Journal, journals
+from instrument._recording.processes import ProcessNode, ProcessTree
 
 # An `exec` hands the command our own peak as its starting mark.
 _CLEARLY = 1 << 20
-# Those whose numbers are the same on every POSIX system.
-_FATAL_SIGNALS = {4: "SIGILL", 6: "SIGABRT", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+# A process frees its memory before its parent sees it end, at about 1 GB/s.
+_FREEING_NS_PER_BYTE = 1
 
 
-class Ending(NamedTuple):
+class Exit(NamedTuple):
+    """What the wrapper saw as it reaped its command."""
+
     status: int
-    """The exit status, or minus the signal."""
+    """The exit code, or minus the signal."""
     largest: int | None = None
     """The kernel's peak for the largest single process among the command and those that it waited for."""
     had_children: bool | None = None
     breach: Breach | None = None
-    stopped_by: str = ""
+    stopped_by: str | None = None
     """The last signal that it was sent for that."""
 
 
 class Job(Task):
-    _ending = Ending(0)
-    _note = ""
-    """The file to which a Python command writes its uncaught exception."""
+    _exit = Exit(0)
+    _notes = ""
+    """The file to which the command's Python processes append their exceptions."""
+    _command: Mapping[str, object] = {}
+    """The fact `command`, so far."""
+    _cpu_time = 0.0
 
     def __enter__(self) -> Job:
         with guarded("starting to record"):
@@ -81,67 +92,91 @@ class Job(Task):
         if self._span is None:
             return callers
         recorder = self._span.recorder
-        self._note = heartbeat.exit_path(recorder.local_folder, recorder.writer.journal, None, None)
-        return callers | bind.environ() | injection.variables(command, callers, recorder.settings, self._note)
+        # The notes are not masked yet, so they stay out of the run's folder.
+        with tolerated():
+            descriptor, self._notes = tempfile.mkstemp(".failures", dir=recorder.control and recorder.control.path)
+            os.close(descriptor)
+        return callers | bind.environ() | injection.variables(command, callers, recorder.settings, self._notes)
 
-    def ended(self, ending: Ending) -> None:
-        self._ending, span = ending, self._span
+    def started(self, pid: int) -> None:
+        if self._span is not None:
+            with guarded("recording the command's start"):
+                state = process.stat(pid) if process.proc_is_ours() else None
+                self._command = {"pid": pid, "start": state and state.start}
+                self._span.recorder.learn(command=self._command)
+
+    def ended(self, exit: Exit) -> None:
+        self._exit, span = exit, self._span
         if span is None:
             return
-        failure = injection.take_failure(self._note)
-        if ending.breach is not None:
-            span.recorder.learn(ending="killed", limit_exceeded=str(ending.breach))
-            span.set_attributes({"error.type": "limit_exceeded", "instrument.signal": ending.stopped_by})
-            span.set_status(StatusCode.ERROR, str(ending.breach))
+        with guarded("recording how the command ended"):
+            recorder = span.recorder
+            command = {
+                **self._command,
+                "status": exit.status,
+                "oom_kill": bool(exit.status) and _oom_killer_struck(recorder, exit, within=2),
+                "earlier_oom_kill": exit.status > 0 and _oom_killer_struck(recorder, exit, within=10),
+                "limit": exit.breach and str(exit.breach),
+                "stop_signal": exit.stopped_by,
+            }
+            recorder.learn(command=command, failures=injection.take_failures(self._notes))
+            self._describe(span, endings.judge(evidence.with_wrapper(Evidence(), command)))
+            # The task is the root of the program's trace. The program may have named its service in a `.env` file.
+            for journal in self._journals_of_the_command(recorder)[:1]:
+                if journal.facts.service or journal.facts.resource:
+                    recorder.learn(service=journal.facts.service, resource=journal.facts.resource)
+
+    def _describe(self, span: Any, ending: Ending) -> None:
+        """Put the ending on the task's span, where a backend will look for it."""
+        if ending.exit_code is not None and ending.cause != "limit_exceeded":
+            span.set_attribute("process.exit.code", ending.exit_code)
+        if ending.signal is not None:
+            span.set_attribute("instrument.signal", ending.signal)
+        if not ending.certain:
+            span.set_attribute("instrument.inferred", True)
+        if ending.status == "finished":
             return
-        if ending.status >= 0:
-            span.set_attribute("process.exit.code", ending.status)
-            kind, how = str(ending.status), f"exit status {ending.status}"
-            # A shell exits with this when its command is killed. A pool or a launcher takes longer, and fails.
-            if ending.status == 128 + 9 and _oom_killer_struck(span.recorder, ending):
-                kind = "oom_killed"
-                span.set_attribute("instrument.inferred", True)
-            elif ending.status and _oom_killer_struck(span.recorder, ending, within=10):
-                how += ", just after the OOM killer ended a process in its cgroup"
-            elif fatal := _FATAL_SIGNALS.get(ending.status - 128):
-                how += f", which a shell gives when its command is killed by {fatal}"
-        else:
-            how = (
-                signal.Signals(-ending.status).name
-                if -ending.status in set(signal.Signals)
-                else f"signal {-ending.status}"
-            )
-            span.set_attribute("instrument.signal", how)
-            oom = how == "SIGKILL" and _oom_killer_struck(span.recorder, ending)
-            kind = "oom_killed" if oom else "KeyboardInterrupt" if how == "SIGINT" else "killed"
-        if ending.status:
-            span.recorder.learn(ending="killed" if kind.endswith("killed") else "failed")
-            span.set_attribute("error.type", kind)
-            if failure:
-                rank = {"instrument.rank": int(text)} if (text := failure.pop("rank")).isdecimal() else {}
-                span.add_event("exception", {f"exception.{name}": text for name, text in failure.items()} | rank)
-                how += f": {failure['type']}: {failure['message']}".removesuffix(": ")
-            span.set_status(StatusCode.ERROR, how)
+        if ending.cause == "limit_exceeded":
+            span.set_attribute("error.type", ending.cause)
+            span.set_status(StatusCode.ERROR, ending.reason)
+            return
+        span.set_attribute("error.type", ending.cause or str(ending.exit_code or "KeyboardInterrupt"))
+        description = ending.signal or ", ".join(filter(None, (f"exit status {ending.exit_code}", ending.reason)))
+        culprit = _first_to_raise(span.recorder.local_folder) if ending.status == "failed" else None
+        if culprit is not None and (failure := culprit.ending.failure):
+            event = {f"exception.{name}": failure.get(name, "") for name in ("type", "message", "stacktrace")}
+            span.add_event("exception", event if culprit.rank is None else event | {"instrument.rank": culprit.rank})
+            if failure.get("message") != f"exit status {ending.exit_code}":
+                description += f": {failure.get('type')}: {failure.get('message')}".removesuffix(": ")
+        span.set_status(StatusCode.ERROR, description)
+
+    def _journals_of_the_command(self, recorder: Recorder) -> list[Journal]:
+        """It has none unless it records, and several if it called `exec`."""
+        found = journals(recorder.folder, layout.PROGRAM)
+        here = [journal for journal in found if journal.facts.pid_space == recorder.facts["pid_space"]]
+        return [journal.skim() for journal in here if journal.process.pid == self._command.get("pid")]
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         recorder = self._span and self._span.recorder
         self._aside.__exit__()
         super().__exit__(kind, error, traceback)
         if recorder:
+            recorder.learn(cpu_time=round(self._cpu_time, 6))
             with guarded("waiting for the sampler"):
                 _let_the_sampler_see_deaths(recorder)
 
     def _usage_record(self, record: bytes, totals: TaskTotals, last: Edge) -> bytes:
         first, seen = totals.first, totals.seen or Seen()
         own_peak = process.status(os.getpid()).peak or 0
-        largest = self._ending.largest if (self._ending.largest or 0) > own_peak + _CLEARLY else None
+        largest = self._exit.largest if (self._exit.largest or 0) > own_peak + _CLEARLY else None
         # A process that reset its mark told the kernel less than the truth, and its journal the truth.
-        recorded = _recorded_peaks(session.recorders[-1])
+        recorded = [each.process.peak_memory or 0 for each in self._journals_of_the_command(session.recorders[-1])]
         peak = max(largest or 0, int(seen.peak_memory or 0), *recorded) or None
-        children = max(int(seen.max_children or 0), bool(self._ending.had_children))
-        known = seen.max_children is not None or self._ending.had_children is not None
+        children = max(int(seen.max_children or 0), bool(self._exit.had_children))
+        known = seen.max_children is not None or self._exit.had_children is not None
         user = max(0.0, last.others_user - first.others_user)
         system = max(0.0, last.others_system - first.others_system)
+        self._cpu_time = user + system
         # Windows keeps no totals for children that have ended.
         cpu = (None, None, None) if sys.platform == "win32" else (user, system, user + system)
         return amend(
@@ -151,13 +186,13 @@ class Job(Task):
             start_memory=0,
             peak_memory=peak,
             memory_growth=peak,
-            peak_exact=bool(largest or recorded) and not children and self._ending.had_children is False,
+            peak_exact=bool(largest or recorded) and not children and self._exit.had_children is False,
             max_children=children if known else None,
             max_threads=seen.max_threads,
         )
 
 
-def _oom_killer_struck(recorder: Recorder, ending: Ending, within: float = 2.0) -> bool:
+def _oom_killer_struck(recorder: Recorder, exit: Exit, within: float) -> bool:
     """Whether the cgroup's count rose in the last seconds. A kill that the command outlived did not end it."""
     before, folder = recorder.facts.get("oom_kills"), str(recorder.facts.get("memory_cgroup") or "")
     if before is None or (now := cgroup.oom_kills(folder) or 0) <= before:
@@ -166,18 +201,14 @@ def _oom_killer_struck(recorder: Recorder, ending: Ending, within: float = 2.0) 
         name: numbers for name, numbers in layout.journals(recorder.local_folder).items() if name[0] == layout.SAMPLER
     }
     beats = heartbeat.Index(recorder.local_folder, samplers).vitals(recorder.writer.journal, folder).beats
-    # A victim takes about a second to give back each gigabyte.
-    since = time.time_ns() - within * 1e9 - (ending.largest or 0)
+    since = time.time_ns() - within * 1e9 - (exit.largest or 0) * _FREEING_NS_PER_BYTE
     return bool(now > max([before, *(beat.oom_kills or 0 for beat in beats if beat.time < since)]))
 
 
-def _recorded_peaks(recorder: Recorder) -> list[int]:
-    """The command's true peak, if it recorded one."""
-    return [
-        journal.skim().process.peak_memory or 0
-        for journal in journals(recorder.folder, layout.PROGRAM)
-        if journal.facts.pid_space == recorder.facts["pid_space"] and journal.process.parent_pid == os.getpid()
-    ]
+def _first_to_raise(folder: str) -> ProcessNode | None:
+    """The process whose exception made the command fail: the command itself, a step or a rank."""
+    culprits = status.judge(ProcessTree.read(folder)).culprits
+    return next((each for each in culprits[:1] if (each.ending.failure or {}).get("stacktrace")), None)
 
 
 def _let_the_sampler_see_deaths(recorder: Recorder) -> None:

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from instrument._journal import format, heartbeat, layout
-from instrument._journal.liveness import CAUSES, Liveness
+from instrument._journal.causes import CAUSES
+from instrument._journal.liveness import Liveness, exit_status_in
 from instrument._recording import clocks
 from instrument._recording.scan import fields, kept
 from instrument._recording.scan.scanner import FARTHEST, NEVER, Cursor, Frame, Hints, Scanner
@@ -353,6 +354,7 @@ def _restore_source(cursor: Cursor, values: dict[str, Any]) -> None:
         cause = known["cause"] if known["cause"] in CAUSES else "killed"
         death = Liveness("dead", cause, whole(known["time"]), known["gpu"], bool(known["witnessed"]))
         death = death._replace(evidence=text(known["evidence"]), vitals=heartbeat.from_json(known))
+        death = death._replace(status=exit_status_in(known.get("status")))
         source.finished = death, whole(spans)
 
 

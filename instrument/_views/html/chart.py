@@ -11,7 +11,8 @@ from instrument import _units as units
 from instrument._analysis.curves import Allocation, Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
-from instrument._journal.model import Mark, Span, facts_of
+from instrument._journal.model import Mark, Span
+from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Run
 from instrument._views.html.details import Details
 from instrument._views.html.index import Index, Pool, encode
@@ -58,7 +59,10 @@ def build(
     data: dict[str, Any] = {
         "duration": summary.duration,
         "tracks": [
-            {"label": _label(track, hosts), "threads": {at: clip(name, 60) for at, name in track.threads.items()}}
+            {
+                "label": _label(track, summary.tree, hosts),
+                "threads": {at: clip(name, 60) for at, name in track.threads.items()},
+            }
             for track in tracks
         ],
         "calls": calls,
@@ -141,10 +145,10 @@ def _mark(mark: Mark) -> str:
     return "\n".join([clip(mark.name), *lines, *[f"… and {more} more"] * (more > 0)])
 
 
-def _label(track: bars.Track, hosts: dict[str, str]) -> str:
+def _label(track: bars.Track, tree: ProcessTree, hosts: dict[str, str]) -> str:
     process = track.processes[0]
     own = f"rank {process.rank}" if process.rank is not None else process.worker or f"pid {process.pid}"
-    if facts_of(process).wrapper:
+    if not tree.is_the_jobs(process):
         own = "instrument run"
     more = f" +{len(track.processes) - 1}" if len(track.processes) > 1 else ""
     return clip(own, 60) + more + (f" · {clip(hosts[process.id], 60)}" if len(set(hosts.values())) > 1 else "")
