@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from instrument._kernel import mounts
 from instrument._kernel.files import field, number, read
+from instrument._kernel.refusals import tolerated
 from instrument._real import os
 
 # cgroup v1 writes "no limit" as a number near 2**63.
 _NO_LIMIT = 1 << 60
+_MOST_GROUPS = 300
+FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO, a constant of the kernel
 
 
 class Cgroup(NamedTuple):
@@ -64,6 +67,47 @@ def oom_kills(folder: str | None) -> int | None:
     if not folder:
         return None
     return field(read(f"{folder}/memory.events") or read(f"{folder}/memory.oom_control"), b"oom_kill ")
+
+
+def shared_memory(folder: str) -> int | None:
+    """The shared memory and tmpfs files that this memory group is charged for. None if some may be in swap."""
+    text = read(f"{folder}/memory.stat")
+    if field(text, b"total_swap ") or number(f"{folder}/memory.swap.current"):
+        return None
+    return field(text, b"total_shmem ") or field(text, b"shmem ")
+
+
+def processes(folder: str) -> list[int] | None:
+    """The pids in this group and in those below it. None if they are not all known.
+
+    From inside a pid namespace, v1 omits the processes outside it and v2 lists each as 0. So there the list is trusted
+    only for a container's own group, where one such process is what started the container.
+    """
+    if not (_is_in_first_pid_namespace() or _is_a_containers(folder)):
+        return None
+    pids, folders = list[int](), [folder]
+    for group in folders:  # It grows as we go.
+        text = read(f"{group}/cgroup.procs")
+        if text is None or len(folders) > _MOST_GROUPS:
+            return None
+        pids += map(int, text.split())
+        with tolerated(), os.scandir(group) as entries:
+            folders += [entry.path for entry in entries if entry.is_dir()]
+    return [pid for pid in pids if pid] if pids.count(0) <= 1 else None
+
+
+def _is_in_first_pid_namespace() -> bool:
+    with tolerated():
+        return os.readlink("/proc/self/ns/pid") == FIRST_PID_NAMESPACE
+    return False
+
+
+def _is_a_containers(folder: str) -> bool:
+    """It is the top of what is mounted here, but is not the host's root group."""
+    if os.path.exists(f"{os.path.dirname(folder)}/cgroup.procs"):
+        return False
+    is_v1 = os.path.exists(f"{folder}/tasks")
+    return not os.path.exists(f"{folder}/release_agent") if is_v1 else os.path.exists(f"{folder}/memory.max")
 
 
 def throttled_time(folder: str | None) -> float | None:

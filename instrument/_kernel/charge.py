@@ -8,13 +8,13 @@ no measure of it: it has the clean pages of mapped files, and lacks what is in t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from instrument._kernel import process
 from instrument._kernel.files import HAS_PROC, field, kibibytes, read
 from instrument._kernel.process import PAGE, Stat
-from instrument._kernel.tmpfs import MadeFiles
+from instrument._kernel.tmpfs import SharedMemoryMeter
 from instrument._kernel.tree import Tree
 from instrument._real import time
 
@@ -37,7 +37,7 @@ class Charge(NamedTuple):
     mapped_files: int = 0
     """Resident, but not charged for good: the kernel drops them when memory is short."""
     unattributed: int = 0
-    """Tmpfs files that this user made meanwhile, with no sign that the job did. They are not in `total`."""
+    """Tmpfs files that this user made meanwhile, with no evidence that the job did. They are not in `total`."""
     rough: bool = False
     """The kernel does not tell what is shared or what is a file, so `total` may be too high."""
 
@@ -52,8 +52,6 @@ class TreeReading(NamedTuple):
     pids: frozenset[int]
     above_resident: int
     """How far the peak marks went above its resident memory, mapped files included."""
-    produced: int
-    """A running total of the bytes that it can have put into tmpfs: what it wrote, and faulted in beside its heap."""
 
 
 class _Memory(NamedTuple):
@@ -108,25 +106,24 @@ class TreeMeter:
     def __init__(self) -> None:
         self._members: dict[int, _Memory] = {}
         self._last = Charge()
-        self._faults = self._written = self._produced = 0
+        self._faults = 0
         self._huge_faults, self._huge_faults_due = 0, 0.0
 
-    def read(self, tree: Tree, members: Sequence[Stat], written: int) -> TreeReading:
-        """Call it after `tree.memory(members)`, whose dear readings it uses. `written` is the tree's running total."""
+    def read(self, tree: Tree, members: Sequence[Stat]) -> TreeReading:
+        """Call it after `tree.memory(members)`, whose dear readings it uses."""
         before, self._members = self._members, {}
         now = self._read_members(tree, members, before)
 
         faults = sum(state.faults + state.reaped_faults for state in members)
         faulted, last = max(0, faults - self._faults) * PAGE, self._last
-        self._produced += max(0, written - self._written) + max(0, faulted - max(0, now.anonymous - last.anonymous))
-        self._faults, self._written, self._last = faults, written, now
+        self._faults, self._last = faults, now
 
         above = sum(_unseen(each, before.get(pid)) for pid, each in self._members.items())
         huge = self._huge_pages_faulted(at_once=above > 0)
         # A mark counts mapped files too. But those come many pages to a fault, and anonymous memory only one.
         peak = min(max(last.total, now.total) + above, last.total + faulted + huge if faults else 1 << 62)
         charge = now._replace(spike=max(0, peak - now.total) if above else 0)
-        return TreeReading(charge, frozenset(state.pid for state in members), above, self._produced)
+        return TreeReading(charge, frozenset(state.pid for state in members), above)
 
     def _read_members(self, tree: Tree, members: Sequence[Stat], before: dict[int, _Memory]) -> Charge:
         for state, status, rollup in tree.shares() if len(members) > 1 else ():
@@ -186,13 +183,10 @@ class JobMeter:
 
     def __init__(self, began: float, memory_cgroup: str | None) -> None:
         """`began` is when the job's first process started, in seconds since the epoch."""
-        self._files = MadeFiles(began, memory_cgroup)
-        self._produced: dict[object, int] = {}
+        self._shared = SharedMemoryMeter(began, memory_cgroup)
 
-    def read(self, trees: dict[object, TreeReading], own: int = 0) -> Charge:
-        """The latest reading of each tree, under any key that stays the same."""
+    def read(self, trees: Mapping[int, TreeReading], own: int = 0) -> Charge:
+        """`trees` has the latest reading of each, by the pid at its top."""
         mapped = _add([tree.charge for tree in trees.values()])
-        known, self._produced = self._produced, {key: tree.produced for key, tree in trees.items()}
-        produced = sum(total - known.get(key, 0) for key, total in self._produced.items())
-        shared, unattributed = self._files.read([tree.pids for tree in trees.values()], mapped.shared, produced)
-        return mapped._replace(shared=shared, own=own, unattributed=unattributed)
+        shared = self._shared.read({top: tree.pids for top, tree in trees.items()}, mapped.shared)
+        return mapped._replace(shared=shared.certain, own=own, unattributed=shared.unattributed)

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterable
 
-from instrument._kernel import process, tree
+from instrument._kernel import cgroup, process, tree
 from instrument._kernel.charge import JobMeter, TreeMeter
 from instrument._kernel.files import read
 from instrument._kernel.process import Stat
@@ -23,6 +23,8 @@ class Gauge:
     """The charge for one process tree, read the more often the nearer it is to a limit."""
 
     def __init__(self, began: float, memory_cgroup: str | None) -> None:
+        """`memory_cgroup` is the folder of the tree's. None stands for that of this process."""
+        memory_cgroup = memory_cgroup or next(iter(cgroup.of_this_process().memory), None)
         self.due = 0.0
         """When to read again, on the monotonic clock."""
         self._tree, self._meter, self._job = tree.Tree(), TreeMeter(), JobMeter(began, memory_cgroup)
@@ -32,7 +34,7 @@ class Gauge:
         below = self._tree.descendants(root)
         members = below.alive if descendants_only else (root, *below.alive)
         self._tree.memory(members)
-        reading = self._meter.read(self._tree, members, (process.io(root.pid) or process.NO_IO)[1] + below.io[1])
+        reading = self._meter.read(self._tree, members)
         total = self._job.read({root.pid: reading}).total
         wait = min(max((limit - total) / _FASTEST_LEAK, _SHORTEST_WAIT), _LONGEST_WAIT)
         # A large tree is slow to read, and must not take a whole core.

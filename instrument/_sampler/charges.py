@@ -34,8 +34,8 @@ class _Top:
         self._meter = TreeMeter()
         self._tree = Tree()
 
-    def take(self, tree: Tree, members: Sequence[Stat], written: int) -> None:
-        self.reading, self.read_at = self._meter.read(tree, members, written), time.monotonic()
+    def take(self, tree: Tree, members: Sequence[Stat]) -> None:
+        self.reading, self.read_at = self._meter.read(tree, members), time.monotonic()
 
     def refresh(self, oldest: float) -> None:
         """For a launcher that does not record, or a parent that is sampled less often than its workers."""
@@ -48,7 +48,7 @@ class _Top:
         below = self._tree.descendants(root)
         members = below.alive if self.wrapper else (root, *below.alive)
         self._tree.memory(members)
-        self.take(self._tree, members, (process.io(self.pid) or process.NO_IO)[1] + below.io[1])
+        self.take(self._tree, members)
         self._rest_until = self.read_at + _REST * (time.thread_time() - cpu)
 
 
@@ -69,14 +69,14 @@ class JobCharge:
         if self._tops.keys().isdisjoint(member.facts.get("ancestors") or ()):
             self._tops_due = 0.0
 
-    def read(self, pid: int, tree: Tree, members: Sequence[Stat], written: int, interval: float) -> int:
+    def read(self, pid: int, tree: Tree, members: Sequence[Stat], interval: float) -> int:
         """Call it as `pid` is sampled. Returns how far the peak marks of its tree went above its resident memory."""
         if (now := time.monotonic()) >= self._tops_due:
             self._tops_due = now + 2.0
             self._find_tops()
         above = 0
         if (own_top := self._tops.get(pid)) is not None:
-            own_top.take(tree, members, written)
+            own_top.take(tree, members)
             above = own_top.reading.above_resident if own_top.reading else 0
         # The samples of one tick share one sum.
         if above or now - self._read_at > interval / 2 or (own_top is not None and len(self._tops) == 1):
@@ -85,7 +85,7 @@ class JobCharge:
         return above
 
     def _add_up(self, oldest: float) -> None:
-        trees: dict[object, TreeReading] = {}
+        trees: dict[int, TreeReading] = {}
         for pid, top in self._tops.items():
             # One that has ended must not count beside the one that follows it.
             if len(self._tops) > 1 and top.read_at < self._read_at - 0.01 and process.clock(pid) is None and HAS_PROC:

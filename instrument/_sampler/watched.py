@@ -116,7 +116,7 @@ class Watched:
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
         user, system = self._steady(user + tree.user, system + tree.system)
         read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
-        above_resident = self.job.read(pid, self._tree, members, written or 0, interval)
+        above_resident = self.job.read(pid, self._tree, members, interval)
         sample = Sample(
             "",
             now,

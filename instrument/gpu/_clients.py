@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from instrument._guard import pass_on_if_the_programs
 from instrument._kernel import process
+from instrument._kernel.cgroup import FIRST_PID_NAMESPACE
 from instrument._real import open_file, os
 from instrument.gpu import _nvml
 from instrument.gpu._devices import Process
 
-_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO, a constant of the kernel
 _DEVICE_FILE = re.compile(rb"/dev/nvidia(ctl|-uvm|[0-9]+)$", re.MULTILINE)
 _LONGEST_MEMORY_NS = 5_000_000_000
 
@@ -21,7 +21,7 @@ def pids_are_the_hosts() -> bool:
     if sys.platform != "linux":
         return True
     try:
-        return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE and not _nvml.in_wsl()
+        return os.readlink("/proc/self/ns/pid") == FIRST_PID_NAMESPACE and not _nvml.in_wsl()
     except OSError as error:
         pass_on_if_the_programs(error)
         return False

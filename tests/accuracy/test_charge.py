@@ -27,12 +27,12 @@ def test_growth_in_the_middle_of_a_reading_counts_once(job, kept):
 
     meter, tree = TreeMeter(), Tree()
     program.stdout.readline()
-    start = meter.read(tree, [process.stat(program.pid)], 0).charge.total
+    start = meter.read(tree, [process.stat(program.pid)]).charge.total
     advance()
     stale = process.stat(program.pid)
     advance()
     # As for a busy process, there are page faults enough to explain a spike.
-    found = meter.read(tree, [stale._replace(faults=stale.faults + 100_000)], 0).charge
+    found = meter.read(tree, [stale._replace(faults=stale.faults + 100_000)]).charge
     assert found.total + found.spike - start == pytest.approx(100 * MiB, abs=10 * MiB)
     assert (found.spike == 0) == kept
     program.communicate("\n")

@@ -23,10 +23,11 @@ def look(name, condition=lambda sample: True):
     seen[name] = {field: value / MiB for field, value in sample._asdict().items() if type(value) is int}
     seen[name]["rough"] = sample.charge_is_rough
 
-def write(path, mebibytes):
-    with open(path, "wb") as file:
+def write(path, mebibytes, before_closing=int):
+    with open(path, "wb", buffering=0) as file:
         for _ in range(mebibytes):
             file.write(bytes(MiB))
+        before_closing()
 
 def touch(area):
     for at in range(0, len(area), mmap.PAGESIZE):
@@ -56,7 +57,7 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
         step("start", 0)
         heap = hold(40)
         step("heap", 0)
-        write("/dev/shm/closed", 30)
+        write("/dev/shm/closed", 30, lambda: step("closed file", 30))
         step("closed file", 30)
         with open("/dev/shm/closed", "r+b") as file:
             touch(area := mmap.mmap(file.fileno(), 0))
@@ -91,10 +92,8 @@ def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
         """
         for number in range(40_000):
             open(f"/dev/shm/empty{number}", "w").close()
-        write("/dev/shm/first", 10)
-        look("searched", lambda sample: sample.shared_memory > 2 * MiB)
-        write("/dev/shm/second", 200)
-        look("peak")
+        write("/dev/shm/first", 10, lambda: look("searched", lambda sample: sample.shared_memory > 2 * MiB))
+        write("/dev/shm/second", 200, lambda: (time.sleep(0.5), look("peak")))
         """,
     )
     assert 185 < seen["peak"]["shared_memory"] < 216

@@ -29,11 +29,14 @@ def test_segments_that_were_filled_and_closed_are_in_the_request(job):
 from multiprocessing.shared_memory import SharedMemory
 shard = hold(20)
 with monitored("stage"):
-    for _ in range(8):
-        segment = SharedMemory(create=True, size=len(shard))
+    segments = [SharedMemory(create=True, size=len(shard)) for _ in range(8)]
+    for segment in segments:
         segment.buf[:] = shard
+    # In a cgroup that is shared, only a segment that was seen open is known to be the job's.
+    time.sleep(1), sampled()
+    for segment in segments:
         segment.close()
-    time.sleep(2), sampled()
+    time.sleep(1), sampled()
 """
     job.run(code, prefix=masking("mount -t tmpfs shm /dev/shm"))
     advice = advice_on(job)["request"]
