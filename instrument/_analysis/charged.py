@@ -35,6 +35,15 @@ def _parts(sample: Sample, spike: int) -> Parts:
     return Parts(max(0, (sample.charged_memory or 0) - shared - tables - own), shared, tables, own, spike)
 
 
+class Throttling(NamedTuple):
+    """What `memory.high` did to the job's cgroup between its first sample and its last."""
+
+    times: int
+    wait_time: float | None
+    """None where the kernel does not tell."""
+    watched_time: float
+
+
 @dataclass
 class _Seen:
     """What one process's samples tell of a peak that they missed."""
@@ -48,6 +57,10 @@ class _Seen:
     """The mapped files in that."""
     scanning: bool = False
     """It got there by reading a mapped file, so what came on top is most likely more of that file."""
+
+
+def _time(sample: Sample) -> int:
+    return sample.time
 
 
 def _files(sample: Sample) -> int:
@@ -71,11 +84,16 @@ class Charged:
         self._width = 10_000_000
         self._peak: Parts | None = None
         self._seen: dict[str, _Seen] = {}
+        self._under_high: tuple[Sample, Sample] | None = None
+        """The first and the last sample, where `memory.high` is the limit."""
 
     def add(self, sample: Sample) -> None:
         self.sampled = True
         if sample.children and sample.memory and sample.resident_memory and self.largest_alone is not False:
             self.largest_alone = sample.memory <= sample.resident_memory
+        if sample.memory_throttles is not None:
+            first, last = self._under_high or (sample, sample)
+            self._under_high = min(first, sample, key=_time), max(last, sample, key=_time)
         if sample.charged_memory is None:
             return
         self._add_level(sample.time, sample.charged_memory)
@@ -108,6 +126,16 @@ class Charged:
     def levels(self) -> list[tuple[float, float]]:
         """Seconds and bytes of real samples, in order. In a long run, the highest of each stretch."""
         return [(time / 1e9, level) for time, level in sorted(self._levels.values())]
+
+    @property
+    def throttling(self) -> Throttling | None:
+        """None unless `memory.high` is the limit."""
+        if self._under_high is None:
+            return None
+        first, last = self._under_high
+        waited = None if first.memory_wait is None or last.memory_wait is None else last.memory_wait - first.memory_wait
+        times = (last.memory_throttles or 0) - (first.memory_throttles or 0)
+        return Throttling(times, waited, (last.time - first.time) / 1e9)
 
     def peak(self, marks: Mapping[str, int]) -> Parts | None:
         """`marks` has the most resident memory that each process's tasks saw. None if no sample has a charge.

@@ -197,12 +197,15 @@ class Sample(NamedTuple):
     mapped_files: int | None = None
     unattributed_memory: int | None = None
     charge_is_rough: bool = False
+    # Running totals of its cgroup, where `memory.high` is the limit.
+    memory_throttles: int | None = None
+    memory_wait: float | None = None
 
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
 _STATUS_AT = SAMPLE_NUMBERS.index("status")
-_FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait"}
+_FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait", "memory_wait"}
 
 
 def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:

@@ -1,4 +1,4 @@
-"""The limits of a process's control group, v1 or v2, and the kernel's counts of hitting them."""
+"""The limits of a process's control group, v1 or v2, and what the kernel counts for it."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,11 @@ from instrument._real import os
 _NO_LIMIT = 1 << 60
 _MOST_GROUPS = 300
 FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO, a constant of the kernel
+# Page cache fills any cgroup that reads files, and the kernel drops it before it kills.
+_RECLAIMABLE = {
+    "memory.current": (b"active_file ", b"inactive_file ", b"slab_reclaimable "),
+    "memory.usage_in_bytes": (b"total_active_file ", b"total_inactive_file "),
+}
 
 
 class Cgroup(NamedTuple):
@@ -20,6 +25,17 @@ class Cgroup(NamedTuple):
     cpu: tuple[str, ...] = ()
 
     def memory_limit(self) -> int | None:
+        """The most that it can use unhindered. Past `memory.high` it is throttled, and past `memory.max` killed."""
+        high = self.memory_high()
+        return high[0] if high else self.memory_max()
+
+    def memory_high(self) -> tuple[int, str] | None:
+        """The tightest `memory.high` and the folder that sets it, if that is below `memory.max`."""
+        most = self.memory_max() or _NO_LIMIT
+        limits = [(number(f"{folder}/memory.high"), folder) for folder in self.memory]
+        return min(((limit, folder) for limit, folder in limits if limit and limit < most), default=None)
+
+    def memory_max(self) -> int | None:
         limits = [number(f"{f}/{name}") for f in self.memory for name in ("memory.max", "memory.limit_in_bytes")]
         # Under v1 a container cannot see its ancestors, but is told the tightest of their limits.
         limits += [field(read(f"{f}/memory.stat"), b"hierarchical_memory_limit ") for f in self.memory[:1]]
@@ -46,6 +62,14 @@ def of_this_process() -> Cgroup:
     return Cgroup(_folders("memory", paths, table), _folders("cpu", paths, table))
 
 
+def at(folder: str) -> Cgroup:
+    """The memory group that has this folder."""
+    folders = [folder]
+    while (parent := os.path.dirname(folders[-1])) != folders[-1]:
+        folders.append(parent)
+    return Cgroup(tuple(folders))
+
+
 def _folders(controller: str, paths: dict[str, str], table: list[mounts.Mount]) -> tuple[str, ...]:
     if controller in paths:
         path, found = paths[controller], [m for m in table if m.kind == "cgroup" and controller in m.options]
@@ -60,6 +84,31 @@ def _folders(controller: str, paths: dict[str, str], table: list[mounts.Mount]) 
     below = os.path.relpath(path, mount.root)
     parts = [] if below == "." or below.startswith("..") else below.split("/")
     return tuple(os.path.join(mount.point, *parts[:depth]) for depth in range(len(parts), -1, -1))
+
+
+def limiting_folder(folder: str, limit: int) -> str:
+    """The outermost of a group and its ancestors with this `memory.max`. Slurm sets it above the task's own group."""
+    return next((each for each in reversed(at(folder).memory) if Cgroup((each,)).memory_max() == limit), folder)
+
+
+def unreclaimable(folder: str) -> int | None:
+    """The bytes that the kernel could not take back from this memory group without killing."""
+    for name, labels in _RECLAIMABLE.items():
+        if (charged := number(f"{folder}/{name}")) is not None:
+            parts = read(f"{folder}/memory.stat")
+            return max(0, charged - sum(field(parts, label) or 0 for label in labels)) if parts else None
+    return None
+
+
+def memory_throttling(folder: str) -> tuple[int, float | None]:
+    """How often this group has passed its `memory.high`, and for how many seconds it has waited for memory.
+
+    The seconds are None on a kernel that keeps no figures of pressure.
+    """
+    count = field(read(f"{folder}/memory.events"), b"high ") or 0
+    some_waited = (read(f"{folder}/memory.pressure") or b"").partition(b"\n")[0]
+    microseconds = some_waited.partition(b"total=")[2]
+    return count, int(microseconds) / 1e6 if microseconds.isdigit() else None
 
 
 def oom_kills(folder: str | None) -> int | None:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from instrument._control.rendezvous import Member
-from instrument._kernel import charge, process
+from instrument._kernel import cgroup, charge, process
 from instrument._kernel.charge import Charge, JobMeter, TreeMeter, TreeReading
 from instrument._kernel.files import HAS_PROC
 from instrument._kernel.process import Stat
@@ -59,7 +59,10 @@ class JobCharge:
         self._tops_due = self._own_due = self._read_at = 0.0
         self._sampler, self._own = os.getpid(), 0
         started = process.stat(_outermost(first)) or process.stat(first.pid)
-        self._meter = JobMeter(process.created(started) if started else time.time(), first.facts.get("memory_cgroup"))
+        folder = first.facts.get("memory_cgroup")
+        self._meter = JobMeter(process.created(started) if started else time.time(), folder)
+        high = cgroup.at(folder).memory_high() if folder else None
+        self._throttling_folder = high[1] if high else None
         self.charge: Charge | None = None
         self.sample_fields: dict[str, Any] = {}
 
@@ -97,6 +100,9 @@ class JobCharge:
                 top.reading = top.reading._replace(charge=top.reading.charge._replace(spike=0))
         self.charge = self._meter.read(trees, self._read_own()) if trees else None
         self.sample_fields = _sample_fields(self.charge) if self.charge else {}
+        if self._throttling_folder is not None:
+            count, seconds = cgroup.memory_throttling(self._throttling_folder)
+            self.sample_fields |= {"memory_throttles": count, "memory_wait": seconds}
 
     def _read_own(self) -> int:
         if (now := time.monotonic()) >= self._own_due and (sampler := process.stat(self._sampler)):

@@ -13,7 +13,7 @@ from instrument._control import board
 from instrument._control.rendezvous import Member
 from instrument._journal import format, heartbeat, layout
 from instrument._journal.heartbeat import Beat, CgroupUse
-from instrument._kernel import cgroup, headroom
+from instrument._kernel import cgroup
 from instrument._kernel.refusals import tolerated
 from instrument._sampler.log import Log
 from instrument._sampler.watched import Watched
@@ -32,7 +32,7 @@ class _Group:
     def __init__(self, folder: str, limit: int) -> None:
         self.number = heartbeat.cgroup_number(folder)
         self.limit = limit
-        self.limiting = headroom.limiting_folder(folder, limit)
+        self.limiting = cgroup.limiting_folder(folder, limit)
         self.recent: deque[CgroupUse] = deque(maxlen=_KEPT)
         self.rose_at = 0.0
 
@@ -79,8 +79,8 @@ class Heartbeat:
             return b""
         if self._file_clock is None:
             self._file_clock = _file_clock(member.folder)
-        if (folder := _cgroup_of(member)) and folder not in self._groups and member.facts.get("memory_limit"):
-            self._groups[folder] = _Group(folder, member.facts["memory_limit"])
+        if member.facts.get("memory_limit"):
+            self._follow_group(_cgroup_of(member))
         beat = Beat(
             watched.alive_at + log.wall_offset,
             _memory(watched) or None,
@@ -92,9 +92,14 @@ class Heartbeat:
         recent.append(beat)
         return format.numbers(heartbeat.HEARTBEAT, watched.alive_at, layout.journal_number(member.journal), beat[1:])
 
+    def _follow_group(self, folder: str | None) -> None:
+        """Only `memory.max` kills, so a group that has no more than a `memory.high` is not followed."""
+        if folder and folder not in self._groups and (limit := cgroup.at(folder).memory_max()):
+            self._groups[folder] = _Group(folder, limit)
+
     def _look_at_groups(self, beating: bool, log: Log) -> list[bytes]:
         records, self.nap = [], _EVERY
-        uses = {folder: headroom.unreclaimable(folder) for folder in {g.limiting for g in self._groups.values()}}
+        uses = {folder: cgroup.unreclaimable(folder) for folder in {g.limiting for g in self._groups.values()}}
         for group in self._groups.values():
             if (used := uses[group.limiting]) is None:
                 continue

@@ -7,6 +7,7 @@ import pytest
 
 from tests.accuracy.test_partial_kernel import masking
 from tests.jobs import MiB
+from tests.sampler.test_limits import cgroup, inside  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems have no limits")
 
@@ -66,13 +67,14 @@ def test_files_that_the_job_was_seen_writing_count_after_it_has_closed_them(job,
     job.command([*masking("mount -t tmpfs shm /dev/shm"), *run_with_limit(job.script(code))], status=124)
 
 
-@pytest.mark.component
-@pytest.mark.soak
-@pytest.mark.timeout(600)
-def test_in_a_cgroup_of_its_own_files_that_nobody_saw_open_count(job, guest):
+def test_in_a_cgroup_of_its_own_files_that_nobody_saw_open_count(job, cgroup):  # noqa: F811
     # Each file is open for a moment only. The shell around the job does nothing but wait.
-    script = "head -c 150M /dev/zero | split -b 1M - /dev/shm/part; sleep 60"
-    command = [*run_with_limit("--"), "sh", "-c", script]
-    guest.command(job, [*guest.container(), "sh", "-c", '"$@"; exit $?', "sh", *command], status=124)
+    script = "head -c 150M /dev/zero | split -b 256K - /dev/shm/part; sleep 30"
+    prefix = [*inside(cgroup("memory", {})[1]), *masking("mount -t tmpfs shm /dev/shm"), "sh", "-c", '"$@"; exit $?']
+    job.command([*prefix, "sh", *run_with_limit("--"), "sh", "-c", script], status=124)
     (death,) = json.loads(job.cli("report", "--json").stdout)["deaths"]
     assert death["cause"] == "limit_exceeded"
+
+
+def test_but_not_while_another_job_shares_that_cgroup(job, cgroup):  # noqa: F811
+    job.command([*inside(cgroup("memory", {})[1]), *beside_another_job(*run_with_limit(job.script(BUSY % None)))])

@@ -24,6 +24,7 @@ def advise(summary: Summary, curves: Curves, ending: Verdict, cover: Callable[[N
         *request.request(cover(request.need(summary, curves, ending))),
         *request.task_request(summary, curves, ending),
         *dask.spilling(summary),
+        *memory.throttled(curves),
         *memory.near_limit(curves, ending),
         *leaks,
         *loading.input_bound(summary),

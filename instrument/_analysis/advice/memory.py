@@ -9,16 +9,50 @@ from itertools import pairwise
 
 from instrument import _units as units
 from instrument._analysis.advice.wording import MIB, SHORT, Advice, on_host, short
-from instrument._analysis.curves import Curves
+from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
 
 _NEAR_LIMIT = 0.9
+_NOTABLE_WAIT = 0.05
 _LEAK, _FEWEST_CALLS = 32 * MIB, 5
 _OF_THE_LEVEL = 0.05
 
 Points = Sequence[tuple[float, float]]
 """Seconds and bytes."""
+
+
+def _is_throttled(allocation: Allocation) -> bool:
+    """Page cache takes any job that reads files to `memory.high`. That is harmless unless the job then waits."""
+    throttling, limit = allocation.charged.throttling, allocation.memory_limit
+    if throttling is None or limit is None:
+        return False
+    if (allocation.charge or 0) > limit:
+        return True
+    waited = throttling.wait_time is None or throttling.wait_time >= _NOTABLE_WAIT * throttling.watched_time
+    return throttling.times > 0 and waited
+
+
+def throttled(curves: Curves) -> Iterator[Advice]:
+    allocation = next(filter(_is_throttled, curves.allocations), None)
+    if allocation is None or (throttling := allocation.charged.throttling) is None:
+        return
+    evidence = (
+        f"It peaked at {units.size(allocation.charge)}{on_host(allocation, curves)}, and its control group has a "
+        f"memory.high of {units.size(allocation.memory_limit)}. Past that, page cache included, the kernel makes it "
+        "wait instead of killing it."
+    )
+    if throttling.times:
+        evidence += f" That happened {units.plural(throttling.times, 'time')}."
+    if throttling.wait_time:
+        waited, watched = units.duration(throttling.wait_time), units.duration(throttling.watched_time)
+        evidence += f" It waited for memory for {waited} of {watched}."
+    yield Advice(
+        "memory_throttled",
+        "The job was throttled at its memory limit (memory.high): raise it, or use less memory.",
+        evidence,
+        figures={"memory_limit": allocation.memory_limit, "times": throttling.times, "wait_time": throttling.wait_time},
+    )
 
 
 def near_limit(curves: Curves, ending: Verdict) -> Iterator[Advice]:
@@ -30,12 +64,13 @@ def near_limit(curves: Curves, ending: Verdict) -> Iterator[Advice]:
         if one.charge and not one.charged.rough and (limit := one.memory_limit or one.processes[0].memory_total)
     ]
     share, limit, allocation = max(shares, key=lambda one: one[0], default=(0, 0, None))
-    if allocation is not None and share >= _NEAR_LIMIT:
+    if allocation is not None and share >= _NEAR_LIMIT and not _is_throttled(allocation):
+        fate = "throttled" if allocation.charged.throttling else "killed"
         whose = "the limit of" if allocation.memory_limit else "the host's"
         peak = units.peak(allocation.charge, allocation.peak_exact or allocation.parts is not None)
         yield Advice(
             "near_limit",
-            "Memory came close to the limit: a slightly larger input may get the job killed.",
+            f"Memory came close to the limit: a slightly larger input may get the job {fate}.",
             f"The peak{on_host(allocation, curves)} was {peak}, {share:.0%} of {whose} {units.size(limit)}.",
         )
 
