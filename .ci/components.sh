@@ -55,6 +55,14 @@ install_instrumentations() {
         opentelemetry-{distro,util-http,instrumentation{,-asgi,-dbapi,-fastapi,-requests,-sqlite3,-threading}}==0.66b2
 }
 
+# Two instrumentations of LangChain from other makers. The tests' own OpenTelemetry API and SDK must be the ones used.
+install_langchain() {
+    rm -rf "$root/langchain"
+    "$uv" pip install --python "$root/uv" --target "$root/langchain" langchain-core==1.9.7 \
+        opentelemetry-instrumentation-langchain==0.62.4 openinference-instrumentation-langchain==0.1.90
+    "$uv" pip uninstall --python "$root/uv" --target "$root/langchain" opentelemetry-{api,sdk}
+}
+
 # The package's dependencies for the Windows Python that runs under Wine.
 install_windows_packages() {
     rm -rf "$root/windows/packages"
@@ -231,7 +239,7 @@ wait_for_started() {
 from_pypi() {
     local started=()
     ensure uv
-    ensure_together phoenix rotel perfetto nvml instrumentations windows_packages speedscope
+    ensure_together phoenix rotel perfetto nvml instrumentations langchain windows_packages speedscope
 }
 
 from_debian() {

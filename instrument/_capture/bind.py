@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from opentelemetry.context import Context
 
 from instrument import _settings
-from instrument._capture import decorators
+from instrument._capture import decorators, spans
 from instrument._capture.core import context, propagation
 from instrument._capture.core.hot import put
 from instrument._capture.session import callers
@@ -27,7 +27,7 @@ def carrier(current: Context | None = None) -> Carrier:
     recorder = current_recorder()
     if recorder is None:
         return Carrier({}, None, {})
-    current = context.get() if current is None else current
+    current = spans.without_stale_spans(context.get()) if current is None else current
     if context.SPAN_KEY not in current:
         current = Context({**recorder.inherited, **current})
     defaults = Settings._field_defaults
@@ -97,7 +97,8 @@ def bind(fn: Callable[P, R]) -> Callable[P, R]:
     """A picklable callable that runs `fn` under the current span, in another thread, process or host."""
     if not callable(fn):
         raise TypeError(f"bind() takes a callable, not {type(fn).__name__}")
-    return bound(fn, Call(context.get()))
+    current = spans.without_stale_spans(context.get())
+    return bound(fn, Call(Context({**current, context.BOUND_KEY: current.get(context.SPAN_KEY)})))
 
 
 def environ() -> dict[str, str]:

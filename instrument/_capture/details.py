@@ -9,10 +9,13 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceState
 
-from instrument._capture.core import stacktrace, values
+from instrument._capture.core import context, stacktrace, values
 from instrument._capture.core.hot import TRACED, LiveSpan, encode_if_simple
 from instrument._journal import attributes as codec
 from instrument._journal import format
+
+# The SDK's spans keep as many events, and links.
+_MOST_READABLE = 128
 
 
 def _encode(span: LiveSpan, attributes: Mapping[Any, Any] | None) -> tuple[Mapping[str, Any], bytes]:
@@ -21,7 +24,7 @@ def _encode(span: LiveSpan, attributes: Mapping[Any, Any] | None) -> tuple[Mappi
         return {}, b""
     if (encoded := encode_if_simple(attributes)) is not None:
         return attributes, encoded
-    cleaned = values.clean(values.without_none(attributes) if span.flags & TRACED else attributes)
+    cleaned = values.clean(values.as_in_opentelemetry(attributes) if span.flags & TRACED else attributes)
     return cleaned, codec.encode(cleaned)
 
 
@@ -58,6 +61,11 @@ class Details:
     """Of a stranded span: the context from before it."""
     borrowers: deque[Context] | None = None
     """The contexts of stranded children, in which this span is now the current one."""
+    end_flag: Any = None
+    """Of a span that was open across a fork: a shared byte, which is set at its end."""
+    event_records: deque[bytes] | None = None
+    link_records: deque[bytes] | None = None
+    """The latest of each, where an instrumentation may ask for them."""
     _cleaner: values.Cleaner | None = None
     _status = StatusCode.UNSET
     _has_description = False
@@ -74,7 +82,7 @@ class Details:
 
     def set_attributes(self, span: LiveSpan, attributes: Mapping[Any, Any]) -> None:
         if span.flags & TRACED:
-            attributes = values.without_none(attributes)
+            attributes = values.as_in_opentelemetry(attributes)
         if self._cleaner is None:
             # From here on the limits are counted, those that were set so far included.
             self._cleaner = values.Cleaner()
@@ -97,12 +105,13 @@ class Details:
     def add_event(
         self, span: LiveSpan, name: object, attributes: Mapping[Any, Any] | None, timestamp: int | None, flags: int = 0
     ) -> None:
-        text, (cleaned, encoded) = values.text(values.describe(name)), _encode(span, attributes)
-        span._note(
-            format.EVENT, text, encoded, flags, None if timestamp is None else span.recorder.monotonic(timestamp)
-        )
+        text, (cleaned, encoded) = values.name(name), _encode(span, attributes)
+        time = None if timestamp is None else span.recorder.monotonic(timestamp)
+        record = span._note(format.EVENT, text, encoded, flags, time)
         if self.delegate is not None:
             self.delegate.add_event(text, cleaned, timestamp)
+        elif context.own_provider is not None:
+            self.event_records = _with_latest(self.event_records, record)
 
     def add_link(self, span: LiveSpan, target: SpanContext, attributes: Mapping[Any, Any] | None) -> None:
         if not target or not (target.is_valid or attributes or target.trace_state):
@@ -112,12 +121,14 @@ class Details:
             encoded += codec.encode_one(format.LINK_STATE, target.trace_state.to_header())
         # The target's trace flags, then "whether it is remote is known" and "it is remote".
         flags = target.trace_flags & 3 | 0x40 | 0x80 * bool(target.is_remote)
-        span._note(format.LINK, f"{target.trace_id:032x}{target.span_id:016x}", encoded, flags)
+        record = span._note(format.LINK, f"{target.trace_id:032x}{target.span_id:016x}", encoded, flags)
         if self.delegate is not None:
             self.delegate.add_link(target, cleaned)
+        elif context.own_provider is not None:
+            self.link_records = _with_latest(self.link_records, record)
 
     def update_name(self, span: LiveSpan, name: object) -> None:
-        text = values.text(values.describe(name))
+        text = values.name(name)
         self.kept[format.RENAME] = span._note(format.RENAME, text, b"")
         if self.delegate is not None:
             self.delegate.update_name(text)
@@ -164,6 +175,18 @@ class Details:
         span.set_attribute("error.type", described["exception.type"])
         self.set_status(span, StatusCode.ERROR, f"{type(error).__name__}: {message}")
         self.add_event(span, "exception", described, None)
+
+
+def details_of(span: LiveSpan) -> Details:
+    if span.details is None:
+        span.details = Details()
+    return span.details
+
+
+def _with_latest(records: deque[bytes] | None, record: bytes) -> deque[bytes]:
+    records = deque(maxlen=_MOST_READABLE) if records is None else records
+    records.append(record)
+    return records
 
 
 def _described(error: BaseException, message: str, stack: str) -> dict[str, str]:

@@ -12,12 +12,14 @@ from instrument._capture import spans
 from instrument._capture.core import context, values
 from instrument._capture.core.hot import LiveSpan, profile, random_id
 from instrument._capture.provider import encode_scope
+from instrument._capture.readable import SCOPE
 from instrument._capture.session.current import current_recorder
 from instrument._guard import guarded
 from instrument._journal import attributes as codec
 from instrument._journal import format
 from instrument._secrets import mask
 
+_MOST_SCOPES = 256
 _CAPTURED = ("exception.message", "exception.stacktrace")
 
 
@@ -37,14 +39,14 @@ class Processor(SpanProcessor):
     def _begin(self, source: Any, outer: Context) -> None:
         if (recorder := current_recorder()) is None:
             return
-        recorder.tracer(self._provider, spans.SCOPE)  # Records the resource, for a span that is killed.
+        recorder.tracer(self._provider, SCOPE)  # Records the resource, for a span that is killed.
         own, parent = source.context, source.parent
-        span: LiveSpan = profile(values.text(values.describe(source.name)))
+        span: LiveSpan = profile(values.name(source.name))
         # The SDK draws from `random`, so after `random.seed()` it can repeat the id of an open span.
         span.id = random_id() if own.span_id in recorder.delegated else own.span_id
         span.high, span.low = divmod(own.trace_id, 1 << 64)
         remote = parent is not None and parent.is_remote
-        span.flags = format.DELEGATED | format.SAMPLED * own.trace_flags.sampled | format.REMOTE_PARENT * remote
+        span.flags = format.DELEGATED | format.from_trace_flags(own.trace_flags) | format.REMOTE_PARENT * remote
 
         lineage: dict[str, codec.Value] = {"trace_state": own.trace_state.to_header()} if own.trace_state else {}
         above: Any = outer.get(context.SPAN_KEY)
@@ -55,7 +57,7 @@ class Processor(SpanProcessor):
             # In the report it belongs under the span that started the program. For the backend it is a root.
             lineage["parent"], parent_id = "0", recorder.root_parent
 
-        span.data = values.clean(values.without_none(source.attributes))
+        span.data = values.clean(values.as_in_opentelemetry(source.attributes))
         span._open(recorder, recorder.monotonic(source.start_time), parent_id, span.label, codec.encode(span.data))
         recorder.delegated.add(span.id)
         self._open[id(own)] = own, span
@@ -64,24 +66,32 @@ class Processor(SpanProcessor):
             span.record += span._note(format.LINEAGE, "", codec.encode(lineage))
 
     def _scope(self, scope: Any) -> bytes:
-        if id(scope) not in self._scopes:
-            self._scopes[id(scope)] = scope, encode_scope(scope.name, scope.version, scope.schema_url, scope.attributes)
-        return self._scopes[id(scope)][1]
+        known = self._scopes.get(id(scope))
+        if known is None:
+            if len(self._scopes) >= _MOST_SCOPES:
+                self._scopes.clear()  # Older SDKs make a new one for each `get_tracer`.
+            known = scope, encode_scope(scope.name, scope.version, scope.schema_url, scope.attributes)
+            self._scopes[id(scope)] = known
+        return known[1]
 
     def on_end(self, span: ReadableSpan) -> None:
         if (found := self._open.pop(id(span.context), None)) is not None:
             with guarded("recording a span of the program's TracerProvider"):
                 _end(found[1], span)
 
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        """Each span is in the journal already. Before SDK 1.42 the inherited `None` would skip later processors."""
+        return True
+
 
 def _end(span: LiveSpan, source: ReadableSpan) -> None:
     try:
-        known = span.data
-        span.set_attributes({k: v for k, v in values.without_none(source.attributes).items() if known.get(k) != v})
+        known, final = span.data, values.as_in_opentelemetry(source.attributes)
+        span.set_attributes({key: value for key, value in final.items() if known.get(key) != value})
         for event in source.events:
             span.add_event(event.name, _masked(event.attributes), event.timestamp)
         for link in source.links:
-            span.add_link(link.context, link.attributes)
+            span.add_link(link.context, values.as_in_opentelemetry(link.attributes))
         if source.name != span.label:
             span.update_name(source.name)
         span.set_status(source.status)
@@ -92,5 +102,5 @@ def _end(span: LiveSpan, source: ReadableSpan) -> None:
 
 def _masked(attributes: Any) -> dict[str, Any]:
     """An event's attributes, without the secrets in the text that the SDK took from an exception."""
-    items = (attributes or {}).items()
+    items = values.as_in_opentelemetry(attributes).items()
     return {key: mask(value) if key in _CAPTURED and isinstance(value, str) else value for key, value in items}

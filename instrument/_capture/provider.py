@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, SpanKind, Status, StatusCode
+from opentelemetry.trace import Link, SpanKind, StatusCode
 
-from instrument._capture import decorators, spans
+from instrument._capture import decorators, readable, spans
 from instrument._capture.core import context, propagation, values
 from instrument._capture.core.hot import TRACED, Current, LiveSpan, encode_if_simple, profile
 from instrument._capture.session.current import current_recorder
@@ -23,7 +23,7 @@ from instrument._capture.session.flush import flush
 from instrument._capture.session.state import session
 from instrument._guard import failed, warn_once
 from instrument._journal import attributes as codec
-from instrument._journal import format, origin
+from instrument._journal import origin
 
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
@@ -33,12 +33,14 @@ _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
 _NEW_TRACE = Context({context.SPAN_KEY: trace.INVALID_SPAN})
 _NOTHING = trace.NoOpTracer()
 _MANY_OPEN = 2000
+_MOST_SCOPES = 256
 
 
 class TracerProvider(trace.TracerProvider):
     def __init__(self) -> None:
-        self._tracers: dict[bytes, Tracer] = {}
-        self._sampler = propagation.installed_sampler()
+        make = functools.partial(Tracer, sampler=propagation.installed_sampler())
+        # Some libraries ask for their tracer on every call.
+        self._tracer = functools.lru_cache(_MOST_SCOPES)(make)
 
     def get_tracer(
         self,
@@ -49,17 +51,13 @@ class TracerProvider(trace.TracerProvider):
         **newer: Any,
     ) -> Tracer:
         scope = encode_scope(instrumenting_module_name, instrumenting_library_version, schema_url, attributes)
-        if (found := self._tracers.get(scope)) is None:
-            found = self._tracers[scope] = Tracer(self, scope, self._sampler)
-        return found
+        return self._tracer(scope)
 
     # What programs use of the SDK's provider.
 
-    @functools.cached_property
+    @property
     def resource(self) -> Any:
-        from opentelemetry.sdk.resources import Resource
-
-        return Resource.create()
+        return readable.resource()
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return flush(timeout_millis / 1000)
@@ -85,23 +83,23 @@ def the_provider() -> trace.TracerProvider:
 
 def encode_scope(name: object, version: object, schema_url: object, attributes: Any) -> bytes:
     name, version, schema_url = (values.text(values.describe(each or "")) for each in (name, version, schema_url))
-    return origin.encode(name, version, schema_url, codec.encode(values.clean(values.without_none(attributes))))
+    return origin.encode(name, version, schema_url, codec.encode(values.clean(values.as_in_opentelemetry(attributes))))
 
 
 class Source:
     """How a span was started. There is one for each way to call a tracer, not one for each span."""
 
     def __init__(self, tracer: Tracer, kind: SpanKind, records: bool, sets_status: bool, is_current: bool) -> None:
-        self.tracer, self.scope, self.kind, self.number = tracer, tracer.scope, kind, kind.value
+        self.scope, self.kind, self.number = tracer.scope, kind, kind.value
         self._records, self._sets_status, self._is_current = records, sets_status, is_current
 
     @staticmethod
     def new_span(name: Any, attributes: Any) -> LiveSpan:
-        span: LiveSpan = profile(name if type(name) is str else values.text(values.describe(name)))
+        span: LiveSpan = profile(name if type(name) is str else values.name(name))
         if attributes:
             if encode_if_simple(attributes) is None:
                 spans.details_of(span).renames = False
-                attributes = values.without_none(attributes)
+                attributes = values.as_in_opentelemetry(attributes)
             span.data = attributes
         return span
 
@@ -122,50 +120,10 @@ class Source:
         if self._sets_status:
             span.set_status(StatusCode.ERROR, f"{type(error).__name__}: {values.describe(error)}")
 
-    def read(self, span: LiveSpan, name: str) -> Any:
-        """A property of the SDK's spans. Instrumentations read some, although the API has none."""
-        if name == "kind":
-            return self.kind
-        if name == "context":
-            return span.get_span_context()
-        if name == "resource":
-            return self.tracer.provider.resource
-        if name == "instrumentation_scope":
-            from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-
-            return InstrumentationScope(*origin.decode(self.scope))
-        return _recorded(span)[name]
-
-
-def _recorded(span: LiveSpan) -> dict[str, Any]:
-    """The properties that only the span's records hold."""
-    records: bytes = span._restated()
-    _, flags, at, start, _, parent, _, _, _, size = format.BEGIN_HEAD.unpack_from(records)
-    own, text_at = span.get_span_context(), format.BEGIN_HEAD.size
-    remote = bool(flags & format.REMOTE_PARENT)
-    found: dict[str, Any] = {
-        "name": records[text_at : text_at + size].decode(),
-        "attributes": codec.decode(records[text_at + size : at - format.CHECKSUM.size]),
-        "parent": trace.SpanContext(own.trace_id, parent, remote, own.trace_flags, own.trace_state) if parent else None,
-        "start_time": start + span.recorder.writer.wall_offset,
-        "status": Status(),
-    }
-    while at < len(records):
-        kind, flags, whole, _, _, size = format.NOTE_HEAD.unpack_from(records, at)
-        payload = records[at + format.NOTE_HEAD.size : at + whole - format.CHECKSUM.size]
-        if kind == format.ATTRIBUTES:
-            found["attributes"] |= codec.decode(payload[size:])
-        elif kind == format.RENAME:
-            found["name"] = payload[:size].decode()
-        elif kind == format.STATUS:
-            found["status"] = Status(StatusCode(flags), payload[:size].decode() or None)
-        at += whole
-    return found
-
 
 class Tracer(trace.Tracer):
-    def __init__(self, provider: TracerProvider, scope: bytes, sampler: Any) -> None:
-        self.provider, self.scope, self._sampler = provider, scope, sampler
+    def __init__(self, scope: bytes, sampler: Any) -> None:
+        self.scope, self._sampler = scope, sampler
         self._sources: dict[tuple[int, bool, bool, bool], Source] = {}
         self._internal, self._client = (self._source(kind, True, True, True) for kind in (_INTERNAL, _CLIENT))
 

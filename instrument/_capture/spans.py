@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from instrument import _settings
-from instrument._capture import stacking
+from instrument._capture import forks, stacking
 from instrument._capture.core import context, dynamo, values
 from instrument._capture.core.hot import (
     STRANDED,
@@ -26,6 +26,9 @@ from instrument._capture.core.hot import (
 )
 from instrument._capture.core.primitives import clock
 from instrument._capture.details import Details
+from instrument._capture.details import details_of as details_of
+from instrument._capture.readable import SCOPE
+from instrument._capture.readable import member as member
 from instrument._capture.session.current import application_records, current_recorder
 from instrument._capture.session.current import recorder_of_this_call as recorder_of_this_call
 from instrument._capture.session.state import session
@@ -36,7 +39,6 @@ from instrument._journal import format
 if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
-SCOPE = "instrument"
 _LOW = (1 << 64) - 1
 processed: dict[int, tuple[trace.SpanContext, LiveSpan]] | None = None
 """Once our processor is on the program's provider: that provider's open spans, by the `id` of their context."""
@@ -50,30 +52,16 @@ class NullSpan(trace.NonRecordingSpan):
 NULL_SPAN = NullSpan(trace.INVALID_SPAN_CONTEXT)
 
 
-def details_of(span: LiveSpan) -> Details:
-    if span.details is None:
-        span.details = Details()
-    return span.details
-
-
 def context_of(span: LiveSpan) -> trace.SpanContext:
     if span.recorder is None:
         return trace.INVALID_SPAN_CONTEXT
-    flags, state = trace.TraceFlags(span.flags & format.SAMPLED), getattr(span.details, "trace_state", None)
+    flags, state = trace.TraceFlags(format.to_trace_flags(span.flags)), getattr(span.details, "trace_state", None)
     return trace.SpanContext(span.high << 64 | span.low, span.id, False, flags, state)
 
 
 async def awaited(method: Callable[..., Any], *arguments: Any) -> Any:
     """For `async with`."""
     return method(*arguments)
-
-
-def of_delegate(span: LiveSpan, name: str) -> Any:
-    if span.recorder is not None and span.flags & TRACED:
-        return span.data.read(span, name)
-    if span.details is None or span.details.delegate is None:
-        raise AttributeError(f"a span has {name!r} only under the program's own TracerProvider")
-    return getattr(span.details.delegate, name)
 
 
 def is_open(span: LiveSpan) -> bool:
@@ -142,11 +130,8 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
     if not recorder.plain:
         recorder.wait_for_gpu()
 
+    outer = without_stale_spans(outer)
     above: Any = outer.get(context.SPAN_KEY)
-    while type(above) is LiveSpan and above.flags & STRANDED:
-        outer = Context(outer)
-        _revert(outer, above.details.displaced)
-        above = outer.get(context.SPAN_KEY)
     inside = outer
     if above is None and recorder.inherited:
         inside = Context({**recorder.inherited, **outer})
@@ -192,6 +177,7 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
     if details.scope is not None:
         encoded += codec.encode_one(format.SCOPE, details.scope)
     flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
+    flags |= format.from_trace_flags((own or found).trace_flags) & format.RANDOM_TRACE_ID
 
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
     start = None if details.start_time is None else recorder.monotonic(details.start_time)
@@ -201,6 +187,20 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
     if recorder.nvtx is not None and start is None and not flags & format.MARK:
         details.range = recorder.nvtx.open(name, attributes.get("cname"))
     return inside if own is None else Context({**inside, context.OWN_SPAN_KEY: span})
+
+
+def without_stale_spans(within: Context) -> Context:
+    """Past the spans that are current only because they were ended where this context was out of reach."""
+    while type(span := within.get(context.SPAN_KEY)) is LiveSpan:
+        if span.flags & STRANDED:
+            earlier = span.details.displaced
+        elif forks.has_ended_in_parent(span) and within.get(context.BOUND_KEY) is not span:
+            earlier = span.outer or {}
+        else:
+            break
+        within = Context(within)
+        _revert(within, earlier)
+    return within
 
 
 def _name_and_attributes(span: LiveSpan, details: Details) -> tuple[str, dict[str, Any], bytes]:
@@ -255,6 +255,8 @@ def end(span: LiveSpan, end_time: int | None = None) -> None:
     if not recorder.plain:
         recorder.wait_for_gpu()
     span._end(recorder, None if end_time is None else recorder.monotonic(end_time))
+    if details.end_flag is not None:
+        details.end_flag[0] = 1
     if details.range is not None and recorder.nvtx is not None:
         recorder.nvtx.close(details.range)
     if details.delegate is not None:
@@ -283,7 +285,7 @@ def leave(span: LiveSpan, error: BaseException | None) -> None:
         is_current = current is span or here.get(context.OWN_SPAN_KEY) is span
         if not (is_current and put_back(span)) and span._is_ours():
             _strand(span)
-    span.inner = span.outer = span.token = None
+    span.inner = span.outer = span.reset_token = None
     try:
         if error is not None and is_open(span):
             details_of(span).fail(span, error, getattr(_nearest(outer), "id", 0))

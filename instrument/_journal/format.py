@@ -39,7 +39,7 @@ ORIGIN = 0xFD  # a note: the kind and scope of a span that came through the Open
 
 # Flags of BEGIN. MARK also applies to EVENT.
 OVERLAPPED, SUSPENDS = 1, 2  # flags of a FIRST with no numbers: why the samples are not this task's alone
-SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE = 1, 2, 4, 8, 16
+SAMPLED, REMOTE_PARENT, DELEGATED, MARK, HAS_TRACE_STATE, RANDOM_TRACE_ID = 1, 2, 4, 8, 16, 32
 LINK_TRACE_FLAGS, LINK_REMOTE = 0x03, 0x80  # flags of a LINK: those of its target's context
 AFRESH = 1  # flag of STACKS: its stream and its numbering begin here
 
@@ -65,6 +65,15 @@ LINK_STATE = "w3c.tracestate"
 USAGE_PREFIX = "instrument.task."
 
 NAN = float("nan")
+
+
+def from_trace_flags(trace_flags: int) -> int:
+    """The flags of a BEGIN for those of a W3C `traceparent`, which are 1 for sampled and 2 for a random trace id."""
+    return (SAMPLED if trace_flags & 1 else 0) | (RANDOM_TRACE_ID if trace_flags & 2 else 0)
+
+
+def to_trace_flags(flags: int) -> int:
+    return (1 if flags & SAMPLED else 0) | (2 if flags & RANDOM_TRACE_ID else 0)
 
 
 def seal(body: bytes) -> bytes:

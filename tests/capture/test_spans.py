@@ -290,3 +290,26 @@ def test_only_profile_takes_its_name_from_an_attribute():
         with monitored("greet", attributes={"name": "x"}), profile("event", {"name": "shown"}):
             pass
     assert (tree(captured), captured.marks[0].name) == ({"greet": {"shown": {}}}, "greeted")
+
+
+def test_the_programs_memory_does_not_grow_with_the_number_of_names(job):
+    job.run(
+        """
+        import gc
+        from opentelemetry import trace
+
+        def blocks_after(numbers):
+            for number in numbers:
+                name = f"item {number}"
+                with monitored(name), profile(name), instrument.library(name)(name):
+                    mark(name)
+                    with trace.get_tracer(name).start_as_current_span(name) as span:
+                        span.itself = span
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        before = blocks_after(range(1000))
+        assert blocks_after(range(1000, 5000)) - before < 2000
+        """,
+        {"OTEL_PYTHON_TRACER_PROVIDER": "instrument"},
+    )

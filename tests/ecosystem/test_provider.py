@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -71,6 +72,10 @@ def received(receiver, identify):
 
 def by_number(index, span):
     return plain(span.attributes)["n"]
+
+
+def by_start(index, span):
+    return index
 
 
 def assert_same(ours, theirs):
@@ -184,6 +189,87 @@ span.end(7)
     assert (span.start_time, span.end_time, span.error_type) == (5, 7, "KeyError")
 
 
+READS = """
+import gc, json, weakref
+target = trace.SpanContext(1, 2, True, trace.TraceFlags(1), trace.TraceState([("vendor", "1")]))
+span = tracer.start_span("a", attributes={"x": 1}, links=[trace.Link(target, {"why": "batch"})], start_time=10**9)
+span.add_event("retry", {"n": 2}, 2 * 10**9)
+span.token, span.note = "theirs", "kept"
+notes = weakref.WeakKeyDictionary({span: "weak"})
+assert span.end_time is None and isinstance(span, trace.Span)
+span.end(3 * 10**9)
+span.end(4 * 10**9)
+(event,), (link,) = span.events, span.links
+print(span.end_time, event.name, event.timestamp, dict(event.attributes), link.context, dict(link.attributes))
+print(span.token, span.note, notes[span], span.dropped_events, dict(span._attributes))
+print({key: value for key, value in json.loads(span.to_json()).items() if key not in ("context", "resource")})
+span.itself = span
+del span
+gc.collect()
+assert not notes
+with profile("ours", {"y": 2}):
+    current = trace.get_current_span()
+    current.add_event("seen")
+    current.note = weakref.ref(current)
+    print(current.name, dict(current.attributes), current.end_time, current.kind, current.events[0].name)
+"""
+
+
+def test_a_span_has_the_sdks_members_takes_new_ones_and_can_be_held_weakly(job):
+    bare_sdk = "from opentelemetry import trace\nfrom opentelemetry.sdk.trace import TracerProvider\n"
+    theirs = job.run(bare_sdk + "trace.set_tracer_provider(TracerProvider())\n" + API + READS).stdout
+    assert job.run(API + READS, OURS).stdout == theirs and "retry" in theirs
+
+
+@pytest.mark.parametrize("setup", [ENABLE, SDK + ENABLE], ids=["ours", "the SDK's"])
+def test_an_enum_that_is_a_number_or_text_is_that_on_another_librarys_span(job, setup):
+    code = """
+import enum, http
+Verb = enum.Enum("Verb", {"READ": "get"}, type=str)
+given = {"status": http.HTTPStatus.NOT_FOUND, "verbs": [Verb.READ]}
+with profile("ours", given), tracer.start_as_current_span(Verb.READ, attributes=given) as span:
+    span.set_attribute("late", http.HTTPStatus.OK)
+    span.add_event("reply", given)
+"""
+    recording = job.record(setup + API + code)
+    theirs, values = named(recording, "get"), {"status": 404, "verbs": ("get",)}
+    assert (theirs.attributes, theirs.events[0].attributes) == (values | {"late": 200}, values)
+    assert named(recording, "ours").attributes == {"status": "NOT_FOUND", "verbs": ("READ",)}
+
+
+@pytest.mark.parametrize("flags", ["00", "01", "02", "03"])
+def test_the_flags_of_a_traceparent_are_passed_on(job, flags):
+    code = """
+import pickle
+from opentelemetry import propagate
+def show():
+    propagate.inject(headers := {})
+    print(headers["traceparent"][-2:], instrument.environ()["TRACEPARENT"][-2:])
+@profile("step")
+def step():
+    show()
+with profile("root"), monitored("task"), profile("slow path", {"none": None}), tracer.start_as_current_span("library"):
+    show()
+    pickle.loads(pickle.dumps(instrument.bind(step)))()
+caller = propagate.extract({"traceparent": os.environ["TRACEPARENT"]})
+with tracer.start_as_current_span("request", caller, trace.SpanKind.SERVER), profile("inside"):
+    show()
+"""
+    done = job.run(API + code, OURS | {"TRACEPARENT": f"00-{'a' * 32}-{'b' * 16}-{flags}"})
+    assert done.stdout.split() == [flags] * 6
+
+
+def test_the_programs_force_flush_reaches_the_processors_after_ours(job, receiver):
+    setup = SDK.replace("provider.add_span", f"trace.set_tracer_provider(provider)\n{ENABLE}provider.add_span")
+    code = """
+tracer.start_span("late").end()
+assert provider.force_flush() is True
+os._exit(0)
+"""
+    job.run(setup + API + code, receiver.environ() | {"OTEL_BSP_SCHEDULE_DELAY": 600_000})
+    assert receiver.names == ["late"]
+
+
 def test_a_link_keeps_its_flags_and_trace_state(job, receiver):
     code = """
 target = trace.SpanContext(1, 2, True, trace.TraceFlags(3), trace.TraceState([("vendor", "1")]))
@@ -282,7 +368,7 @@ def test_the_official_instrumentations_send_the_same_under_our_provider_as_under
         with Receiver() as receiver:
             port = instrumented(job, script, receiver.environ() | env)
             job.wait_until_quiet()
-        found = received(receiver, lambda index, span: index)
+        found = received(receiver, by_start)
         for span in found.values():
             span["attributes"][0].pop("net.peer.port", None)
             span["attributes"][0].pop("client.port", None)
@@ -312,3 +398,28 @@ def test_the_official_threading_instrumentation_carries_our_span_into_a_pool(job
     """
     instrumented(job, job.script(code), OURS | NO_DISTRO)
     assert tree(job.load()) == {"job": {"item": {}}}
+
+
+@pytest.mark.component
+@pytest.mark.soak
+@pytest.mark.parametrize("maker", ["traceloop", "openinference"])
+def test_langchains_instrumentations_send_the_same_under_our_provider_as_under_the_sdk(job, maker):
+    calls = Path(__file__).with_name("langchain_calls.py").read_text("utf-8")
+    quiet = {"PYTHONPATH": location.need("langchain"), "LANGSMITH_TRACING": "false", "OTEL_METRICS_EXPORTER": "none"}
+
+    def spans(setup):
+        with Receiver() as receiver:
+            # On one line, since an error's description has line numbers.
+            script = job.script(f"exec({setup!r})\n{calls}", "chains.py", prelude=False)
+            done = job.command([sys.executable, script, maker], receiver.environ() | quiet)
+            job.wait_until_quiet()
+        # Each run of a chain draws ids of its own.
+        text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", json.dumps(received(receiver, by_start)))
+        return json.loads(text), done.stderr
+
+    (theirs, their_log), (ours, our_log) = spans(SDK), spans(ENABLE)
+    assert len(theirs) > 15 and any(span["status"][0] == 2 for span in theirs.values())
+    assert_same(ours, theirs)
+    assert our_log == their_log
+    recorded = job.load().spans
+    assert len(recorded) == len(theirs) and not any(span.killed for span in recorded)

@@ -17,6 +17,8 @@ TASK_KEY = "instrument-task"
 OWN_SPAN_KEY = "instrument-span"
 # Tells our processor that the provider's span is the twin of one that is recorded already.
 TWIN_KEY = "instrument-twin"
+# The span that `bind` was called in. It stays the parent even in a fork that outlives it.
+BOUND_KEY = "instrument-bound"
 
 
 class RemoteParent(trace.NonRecordingSpan):
@@ -24,7 +26,7 @@ class RemoteParent(trace.NonRecordingSpan):
 
     def __init__(self, of: trace.SpanContext) -> None:
         super().__init__(of)
-        flags = format.REMOTE_PARENT | format.SAMPLED * of.trace_flags.sampled
+        flags = format.REMOTE_PARENT | format.from_trace_flags(of.trace_flags)
         self.ids = *divmod(of.trace_id, 1 << 64), of.span_id, flags
 
 

@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t, uint64_t
 cdef extern from "primitives.h":
     uint64_t clock "in_clock"()
     uint64_t thread_id "in_thread_id"()
+    uint64_t thread_serial "in_thread_serial"()
     uint64_t random_bits "in_random_bits"(int bits)
     void reseed "in_reseed"(object seed)
     bytes begin_record "in_begin_record"(
@@ -29,8 +30,9 @@ cdef extern from "primitives.h":
     object lookup "in_lookup"(object mapping, object key, object missing)
 
 cdef object _slow, _null, _get_context, _set_context, _reset_context, _Context, _Remote, _SPAN_KEY, _PROVIDER_SLOT, _PROVIDER_NAME
+cdef tuple _TRACE_FLAGS
 cdef Py_ssize_t _MAX_NAME, _MOST_LATE, _LONGEST_LATE
-cdef int _SAMPLED, _RARE, _DELEGATED, _TRACED, _ORIGIN, _ATTRIBUTES, _LINK, _LINK_IDS
+cdef int _OF_A_TRACE, _RARE, _INHERITED, _DELEGATED, _TRACED, _ORIGIN, _ATTRIBUTES, _LINK, _LINK_IDS
 
 cdef class BaseRecorder:
     cdef public object unforked, write
@@ -59,13 +61,15 @@ cdef bint _has_no_provider() except -1
 
 @cython.final
 @cython.freelist(16)
-@cython.no_gc
 cdef class LiveSpan:
-    cdef public object label, data, details, late, outer, inner, token
+    cdef public object label, data, details, late, outer, inner, reset_token
     cdef public BaseRecorder recorder
     cdef public bytes record
     cdef public uint64_t id, high, low
+    cdef public int64_t ended_at
     cdef public int flags
+    cdef dict __dict__
+    cdef object __weakref__
 
     @cython.locals(recorder=BaseRecorder)
     cpdef object __enter__(self)
@@ -73,10 +77,10 @@ cdef class LiveSpan:
     cpdef object __exit__(self, kind, error, traceback)
     @cython.locals(
         above=LiveSpan, name=str, attributes=bytes, record=bytes, flags=int,
-        high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t, thread=uint64_t,
+        high=uint64_t, low=uint64_t, parent_id=uint64_t, now=uint64_t,
     )
     cpdef object _begin(self, BaseRecorder recorder, outer)
-    @cython.locals(record=bytes)
+    @cython.locals(record=bytes, now=int64_t)
     cpdef _end(self, BaseRecorder recorder, time=*)
     @cython.locals(record=bytes)
     cpdef _open(self, BaseRecorder recorder, time, uint64_t parent, str name, bytes attributes)
@@ -95,6 +99,8 @@ cdef class LiveSpan:
     cpdef str _link(self)
     @cython.locals(now=uint64_t, link=str)
     cpdef _write_links(self, targets)
+
+cdef bint _is_only_inherited(LiveSpan span) except -1
 
 @cython.locals(span=LiveSpan)
 cpdef object profile(event_type, extra_data=*)

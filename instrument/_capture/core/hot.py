@@ -34,7 +34,9 @@ _SPAN_KEY = context.SPAN_KEY
 _PROVIDER_SLOT = context.PROVIDER_SLOT
 _PROVIDER_NAME = context.PROVIDER_NAME
 _MAX_NAME = format.MAX_NAME
-_SAMPLED = format.SAMPLED
+# The flags that a child takes from its parent.
+_OF_A_TRACE = format.SAMPLED | format.RANDOM_TRACE_ID
+_TRACE_FLAGS = tuple(map(format.to_trace_flags, range(_OF_A_TRACE + 1)))
 _DELEGATED = format.DELEGATED
 _ORIGIN = format.ORIGIN
 _ATTRIBUTES, _LINK, _LINK_IDS = format.ATTRIBUTES, format.LINK, format.LINK_IDS
@@ -42,8 +44,10 @@ STRANDED = 0x100
 """A flag that is never recorded: the span was closed from another context, and is still current in its own."""
 TRACED = _TRACED = 0x200
 """Nor is this one: the span came from our `TracerProvider`, and its `data` is now a `provider.Source`."""
+INHERITED = _INHERITED = 0x400
+"""Nor this: the span was open when this process was forked, and its own process may end it. See `forks.py`."""
 # A child of a span with one of these flags needs more than its ids.
-_RARE = format.DELEGATED | format.HAS_TRACE_STATE | STRANDED
+_RARE = format.DELEGATED | format.HAS_TRACE_STATE | STRANDED | INHERITED
 # So many attributes of so many bytes are within every limit, and need no counting.
 _MOST_LATE, _LONGEST_LATE = 128, 8000
 _RECURSION_ERROR = simple_attribute("error.type", "RecursionError") or b""
@@ -71,7 +75,7 @@ class BaseRecorder:
         self.open: set[LiveSpan] = set()
         self.ended = 0
         self.backlog: list[tuple[bytes, int]] = []
-        # `attend` is called after this moment, and when the thread changes.
+        # `attend` is called after this moment, and when the thread's serial number is another.
         self.due = 0
         self.thread = 0
         # No profiler is attached, and no span waits for the GPU.
@@ -129,14 +133,23 @@ def _has_no_provider() -> Any:
     return found is None or found is context.own_provider
 
 
-def _of_delegate(name: str) -> Any:
-    return property(lambda span: _slow.of_delegate(span, name))
+def _is_only_inherited(span: LiveSpan) -> Any:
+    """And still open in its own process, so that a child of it is as common as any."""
+    return span.flags & _RARE == _INHERITED and not byte_at(span.details.end_flag, 0)
+
+
+def _readable(name: str) -> Any:
+    return property(lambda span: _slow.member(span, name))
 
 
 class LiveSpan:
     """A span that is its own context manager. It is registered as an OpenTelemetry `Span`."""
 
-    __slots__ = "data details flags high id inner label late low outer record recorder token".split()  # noqa: SIM905
+    # Instrumentations set attributes of their own on a span, and hold it weakly.
+    __slots__ = (
+        *("data", "details", "ended_at", "flags", "high", "id", "inner", "label", "late", "low", "outer"),
+        *("record", "recorder", "reset_token", "__dict__", "__weakref__"),
+    )
     label: Any
     data: Any
     # Both are None until they are needed. With `Any` in place of `None`, mypy checks each use but asks for no test.
@@ -146,12 +159,13 @@ class LiveSpan:
     """Attributes that were set after the beginning, each encoded, by key. False once `Details` keeps them."""
     outer: Any
     inner: Any
-    token: Any
+    reset_token: Any
     record: Any
     id: int
     high: int
     low: int
     flags: int
+    ended_at: int
 
     def __enter__(self) -> Any:
         recorder = _session.recorder
@@ -167,7 +181,7 @@ class LiveSpan:
             inner = copy_as(_Context, self._begin(recorder, outer))
             set_item(inner, _SPAN_KEY, self)
             self.outer, self.inner = outer, inner
-            self.token = set_variable(_set_context, inner)
+            self.reset_token = set_variable(_set_context, inner)
             return self
         except RecursionError:
             return _null
@@ -183,26 +197,26 @@ class LiveSpan:
             if (
                 kind is not None
                 or self.details is not None
-                or self.token is None
+                or self.reset_token is None
                 or not byte_at(recorder.unforked, 0)
                 or _get_context() is not self.inner
             ):
                 _slow.leave(self, error)
                 return
             try:
-                set_variable(_reset_context, self.token)
+                set_variable(_reset_context, self.reset_token)
             except ValueError as refusal:
                 pass_on_if_the_programs(refusal)
                 _slow.leave(self, None)
                 return
-            self.inner = self.outer = self.token = None
+            self.inner = self.outer = self.reset_token = None
             self._end(recorder)
         except RecursionError:
             # No room for the slow path. Each call here takes no more frames than the beginning did.
             try:
                 if self.outer is not None and _get_context() is self.inner:
                     set_variable(_set_context, self.outer)
-                self.inner = self.outer = self.token = None
+                self.inner = self.outer = self.reset_token = None
                 if byte_at(recorder.unforked, 0):
                     try:
                         if kind is RecursionError:
@@ -239,9 +253,9 @@ class LiveSpan:
             return _slow.begin(self, recorder, outer)
         if type(parent) is LiveSpan:
             above = parent
-            if above.flags & _RARE:
+            if above.flags & _RARE and not _is_only_inherited(above):
                 return _slow.begin(self, recorder, outer)
-            high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _SAMPLED
+            high, low, parent_id, flags = above.high, above.low, above.id, above.flags & _OF_A_TRACE
         elif parent is None and recorder.plain_roots and _has_no_provider():
             parent_id, flags = recorder.root_parent, recorder.root_flags
             if parent_id:
@@ -253,13 +267,12 @@ class LiveSpan:
         else:
             return _slow.begin(self, recorder, outer)
         now = clock()
-        thread = thread_id()
-        if now > recorder.due or thread != recorder.thread:
-            recorder.attend()
+        if now > recorder.due or thread_serial() != recorder.thread:
+            recorder.attend(thread_serial())
             now = clock()
         self.id = random_bits(64) or 1
         self.high, self.low, self.flags = high, low, flags
-        self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread, name, attributes)
+        self.record = record = begin_record(flags, now, self.id, parent_id, high, low, thread_id(), name, attributes)
         self.recorder = recorder
         # Open first, so that a segment that another thread begins just now restates it.
         recorder.open.add(self)
@@ -271,8 +284,8 @@ class LiveSpan:
 
     def _open(self, recorder: Recorder, time: Any, parent: Any, name: Any, attributes: Any) -> None:
         """The last step of `_begin`, for the slow path, which has set the ids and flags."""
-        if clock() > recorder.due or thread_id() != recorder.thread:
-            recorder.attend()
+        if clock() > recorder.due or thread_serial() != recorder.thread:
+            recorder.attend(thread_serial())
         self.record = record = begin_record(
             self.flags,
             clock() if time is None else time,
@@ -290,10 +303,12 @@ class LiveSpan:
 
     def _end(self, recorder: Recorder, time: Any = None) -> None:
         """Record the end, from any thread. A span with details needs `spans.end` around this."""
-        record = end_record(clock() if time is None else time, self.id)
+        now = clock() if time is None else time
+        record = end_record(now, self.id)
         try:
             # Closed first, so that a new segment cannot restate a span that ended in the old one.
             recorder.open.remove(self)
+            self.ended_at = now
             store(recorder.write, record)
         except KeyError as error:
             pass_on_if_the_programs(error)
@@ -367,7 +382,7 @@ class LiveSpan:
         """Itself as a link's target."""
         # Under a provider the id that the backend knows is its twin's.
         number = self.get_span_context().span_id if self.flags & _DELEGATED else self.id
-        return link_text(self.high, self.low, number, self.flags & _SAMPLED)
+        return link_text(self.high, self.low, number, _TRACE_FLAGS[self.flags & _OF_A_TRACE])
 
     def _write_links(self, targets: Any) -> None:
         now = clock()
@@ -384,15 +399,24 @@ class LiveSpan:
         return details.context if details is not None and details.context else _slow.context_of(self)
 
     # What programs and processors read from an SDK span. A `__getattr__` would slow every span.
-    name = _of_delegate("name")
-    attributes = _of_delegate("attributes")
-    context = _of_delegate("context")
-    parent = _of_delegate("parent")
-    kind = _of_delegate("kind")
-    resource = _of_delegate("resource")
-    start_time = _of_delegate("start_time")
-    status = _of_delegate("status")
-    instrumentation_scope = _of_delegate("instrumentation_scope")
+    name = _readable("name")
+    attributes = _readable("attributes")
+    _attributes = _readable("_attributes")
+    context = _readable("context")
+    parent = _readable("parent")
+    kind = _readable("kind")
+    resource = _readable("resource")
+    start_time = _readable("start_time")
+    end_time = _readable("end_time")
+    status = _readable("status")
+    events = _readable("events")
+    links = _readable("links")
+    instrumentation_scope = _readable("instrumentation_scope")
+    instrumentation_info = _readable("instrumentation_info")
+    dropped_attributes = _readable("dropped_attributes")
+    dropped_events = _readable("dropped_events")
+    dropped_links = _readable("dropped_links")
+    to_json = _readable("to_json")
 
     def is_recording(self) -> Any:
         return self.recorder is not None and self._is_ours() and self in self.recorder.open
@@ -451,7 +475,7 @@ def profile(event_type: Any, extra_data: Any = None) -> Any:
     span = new_object(LiveSpan)
     span.label = event_type
     span.data = extra_data
-    span.details = span.recorder = span.outer = span.token = span.late = None
+    span.details = span.recorder = span.outer = span.reset_token = span.late = None
     return span
 
 
@@ -501,7 +525,7 @@ def random_id() -> Any:
 
 def put_back(span: LiveSpan) -> Any:
     """Make the context from before the span current. False if this is only a copy of the one that it began in."""
-    token, span.token = span.token, None
+    token, span.reset_token = span.reset_token, None
     try:
         if token is not None:
             set_variable(_reset_context, token)

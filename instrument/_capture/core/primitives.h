@@ -34,6 +34,8 @@ static inline int in_has_frames(int count) {
 
 static inline uint64_t in_thread_id(void) { return PyThread_get_thread_ident(); }
 
+static inline uint64_t in_thread_serial(void) { return PyThreadState_GetID(PyThreadState_Get()); }
+
 /* xoroshiro128++. The hot path only ever asks for 64 bits. */
 static inline uint64_t in_random_bits(int bits) {
     uint64_t a = in_state[0], b = in_state[1], sum = a + b;

@@ -6,6 +6,8 @@ The compiled hot path takes the same names from `primitives.h`, and a test holds
 from __future__ import annotations
 
 import contextvars
+import functools
+import itertools
 import operator
 import struct
 import sys
@@ -42,6 +44,7 @@ __all__ = [
     "simple_attributes",
     "store",
     "thread_id",
+    "thread_serial",
 ]
 
 _begin = format.BEGIN_HEAD.pack
@@ -71,6 +74,16 @@ store: Any = getattr(operator, "call", lambda function, argument: function(argum
 copy_as = store
 # Its `held` is not empty while that thread is setting a variable.
 _thread = _real.thread._local()
+_serials = itertools.count(1)
+
+
+class _Numbered(_real.thread._local):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+
+thread_serial: Any = functools.partial(getattr, _Numbered(), "serial")
+"""A number that no other thread has had. A thread's id is given to the next as soon as it has ended."""
 
 
 def _set_and_hold(setter: Any, value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from instrument._guard import pass_on_if_the_programs
@@ -28,6 +28,11 @@ def describe(value: object) -> str:
     except Exception as error:
         pass_on_if_the_programs(error)
         return f"<{type(value).__name__}>"
+
+
+def name(value: object) -> str:
+    """A span's or an event's name. That of a `str` enum's member is its text, which `str()` does not give."""
+    return text(value if isinstance(value, str) else describe(value))
 
 
 class Cleaner:
@@ -140,7 +145,25 @@ def clean(attributes: Mapping[Any, Any] | None) -> dict[str, Value]:
     return Cleaner().add(attributes) if attributes else {}
 
 
-def without_none(attributes: Any) -> dict[Any, Any]:
-    """In the OpenTelemetry API `None` means no value, where for `profile` it is a word."""
+def as_in_opentelemetry(attributes: Any) -> dict[Any, Any]:
+    """Attributes that came through its API, where `None` means no value. For `profile` that is a word."""
     items = attributes.items() if isinstance(attributes, Mapping) else ()
-    return {key: value for key, value in items if value is not None}
+    return {key: _as_in_opentelemetry(value) for key, value in items if value is not None}
+
+
+def _as_in_opentelemetry(value: Any) -> Any:
+    if type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
+        # One more than is kept, so that the cut is counted.
+        return tuple(map(_value_of_member, itertools.islice(value, format.MAX_ITEMS + 1)))
+    return _value_of_member(value)
+
+
+def _value_of_member(value: Any) -> Any:
+    """To the SDK `HTTPStatus.NOT_FOUND` is the integer 404, and a member of a `StrEnum` is its text."""
+    if isinstance(value, enum.Enum):
+        for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+            if isinstance(value, kind):
+                return plain(value)
+    return value

@@ -24,6 +24,7 @@ from instrument._journal.writer import Writer
 from instrument._kernel import mapping
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
+from instrument._secrets import mask
 from instrument._settings import SamplerMode, Settings
 
 _CHECK_EVERY_NS = 1_000_000_000
@@ -139,6 +140,7 @@ class Recorder(BaseRecorder):
             self.root_high, self.root_low = divmod(parent.trace_id, 1 << 64)
             self.root_parent = parent.span_id
             self.root_flags = format.REMOTE_PARENT | format.SAMPLED * self.sampler.keeps(parent.trace_id, parent)
+            self.root_flags |= format.from_trace_flags(parent.trace_flags) & format.RANDOM_TRACE_ID
         else:
             self.root_flags = format.SAMPLED * (self.sampler.ratio == 1)
             plain = plain and self.sampler.ratio in (0, 1)
@@ -234,10 +236,11 @@ class Recorder(BaseRecorder):
 
     # What is done now and then, on the way into a span
 
-    def attend(self) -> None:
-        self.thread = ident = _real.thread.get_ident()
+    def attend(self, thread_serial: int) -> None:
+        self.thread = thread_serial
         if not hasattr(self._met, "yes"):
             self._met.yes = True
+            ident = _real.thread.get_ident()
             name = _real.thread_name()[:200].encode(errors="replace")
             self._threads[ident] = record = format.record(format.THREAD, time.monotonic_ns(), ident, name)
             self.store(record)
@@ -307,5 +310,7 @@ class Recorder(BaseRecorder):
             # Killed spans are exported by us, and belong under the same resource as their parents.
             resource = getattr(getattr(provider, "resource", None), "attributes", {})
             plain = {k: v for k, v in resource.items() if isinstance(v, str | int | float) and len(str(v)) < 200}
+            # The SDK's detector of the process adds its command line.
+            plain = {key: mask(value) if isinstance(value, str) else value for key, value in plain.items()}
             self.learn(provider_resource=dict(list(plain.items())[:24]))
         return known[1]
