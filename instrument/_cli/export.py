@@ -38,7 +38,12 @@ def main(args: argparse.Namespace) -> int:
         notes.append(f"the recording no longer holds {plural(result.dropped, 'span')} that had not been sent")
     if result.unnoted:
         notes.append("cannot write to the recording, so another export of it will send the same again")
-    sent = plural(result.accepted, "span") + f" and {plural(result.points, 'metric point')}" * bool(result.points)
+    if result.withheld:
+        whose = "1 process" if result.withheld == 1 else f"{result.withheld:,} processes"
+        notes.append(f"the spans of {whose} wait for another destination. Export again with its variables")
+    sent = plural(result.accepted, "span")
+    if result.points:
+        sent += f" and {plural(result.points, 'metric point')}"
     if result.unsent:
         notes.append(f"sent {sent}; {plural(result.unsent, 'span')} still unsent: {result.reason}")
     elif result.metrics_problem:

@@ -11,12 +11,12 @@ from instrument._errors import InstrumentError
 from instrument._export.metrics.data import MetricDestination
 from instrument._export.metrics.halving import Halving
 from instrument._export.otlp import endpoint
-from instrument._export.otlp.endpoint import Signal
 from instrument._export.otlp.outcome import ACCEPTED, Outcome
 from instrument._export.otlp.transport import Transport, connect
 from instrument._export.spans.shape import Limits
 from instrument._export.spans.shipper import Destination
 from instrument._journal.attributes import Value
+from instrument._journal.delivery import Signal
 from instrument._journal.model import Span
 
 Console = Callable[[str], bool]

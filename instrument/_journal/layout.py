@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from typing import Any
 
 from instrument._errors import InstrumentError
 from instrument._guard import pass_on_if_the_programs, suppress
 from instrument._journal.format import VERSION
-from instrument._kernel.refusals import tolerated
+from instrument._kernel.refusals import exists, tolerated
 from instrument._real import open_file, os, time
 
 PROGRAM, SAMPLER = "p", "s"
@@ -20,6 +21,31 @@ FOLD, FOLDED, FOLD_LOCK = "totals.fold", "folded.json", "fold.lock"
 SUMMARY = "summary.json"
 IGNORE = ".gitignore"
 SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")
+# In the folder of runs. Each user has their own: see `own_file`.
+TALLY, RETENTION, KEPT_SUMMARIES, SALT = ".tally", ".retention.json", ".summaries.jsonl", ".salt"
+
+# A run's folder may hold the user's files too. The size cap deletes, and git ignores, only these. A new kind of file
+# goes in one of the two patterns, and in the list for git.
+FILE_OF_A_JOURNAL = re.compile(
+    r"([ps]-[0-9a-f]{16})\.([0-9]+\.seg|end|stop|status|to|(sent|metrics)(-elsewhere)?|copy|lock)"
+    r"(\.[0-9a-f]{8})?(\.tmp)?"
+)
+FILE_OF_A_RUN = re.compile(
+    r"(console-\w+\.txt|dropped\.json)(\.\w+)*|gather\.[0-9a-f]+\.tmp"
+    r"|exit\.\w+\.json(\.status)?|clock\.\w+\.json|metrics-[0-9a-f]+\.lock|fold\.lock"
+    r"|(run\.json|totals\.fold|folded\.json|summary\.json|processes\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
+)
+_IGNORED_IN_A_RUN = (
+    f"[ps]-{'?' * 16}.*",
+    *(MARKER, SUMMARY, FOLD, FOLDED, FOLD_LOCK, f"{DROPPED}*"),
+    *("exit.????????.json*", "clock.*.json", "processes.*.jsonl", "console-*_*.txt*", "metrics-*.lock"),
+    f"*.{'[0-9a-f]' * 8}.tmp",
+)
+_IGNORED_IN_THE_ROOT = tuple(f"{name}*" for name in (TALLY, RETENTION, KEPT_SUMMARIES))
+_IGNORE_HEADING = b"# The files of instrument's recordings\n"
+_IGNORE_ALL = b"*\n"
+# Nobody else keeps files in a folder of this name.
+_DEFAULT_ROOT = ".instrument"
 
 
 def whole_blocks(size: int) -> int:
@@ -115,20 +141,40 @@ def read_json(path: str) -> dict[str, Any]:
 
 
 def read_count(path: str, key: str) -> int:
-    count = read_json(path).get(key)
+    return count_in(read_json(path), key)
+
+
+def count_in(values: dict[str, Any], key: str) -> int:
+    count = values.get(key)
     return count if type(count) is int and 0 < count < 1 << 63 else 0
+
+
+def own_file(root: str, name: str) -> str:
+    """The path of this user's file of that name. The first user of a shared folder has the plain name."""
+    plain = os.path.join(root, name)
+    if sys.platform == "win32":
+        return plain
+    numbered = f"{plain}-{os.geteuid()}"
+    if exists(numbered):
+        return numbered
+    with tolerated():
+        if os.lstat(plain).st_uid != os.geteuid():
+            return numbered
+    return plain
 
 
 def make_run(folder: str) -> None:
     """Make a run's folder, and the folder of runs around it."""
     root = os.path.dirname(folder)
     os.makedirs(root, 0o700, exist_ok=True)
-    if not os.path.exists(os.path.join(root, IGNORE)):
-        _hide_from_git(root)
+    all_ours = os.path.basename(root) == _DEFAULT_ROOT
+    # A folder with other things in it is the user's own, and so is the say over its `.gitignore`.
+    if not exists(os.path.join(root, IGNORE)) and not os.listdir(root):
+        hide_from_git(root, None if all_ours else _IGNORED_IN_THE_ROOT)
     os.makedirs(folder, 0o700, exist_ok=True)
-    if not os.path.exists(marker := os.path.join(folder, MARKER)):
-        if not hidden_from_git(root):
-            _hide_from_git(folder)
+    if not exists(marker := os.path.join(folder, MARKER)):
+        if _ignore_file(root) != _IGNORE_ALL and not exists(os.path.join(folder, IGNORE)):
+            hide_from_git(folder, _IGNORED_IN_A_RUN)
         write_json(marker, {"instrument": VERSION, "id": os.path.basename(folder), "started": time.time_ns()})
 
 
@@ -139,17 +185,26 @@ def remake_run(folder: str) -> None:
     make_run(folder)
 
 
-def _hide_from_git(folder: str) -> None:
-    # A folder with other things in it is the user's own, and git must go on seeing those.
-    if not os.listdir(folder):
-        write_file(os.path.join(folder, IGNORE), b"*\n")
+def hide_from_git(folder: str, patterns: tuple[str, ...] | None = None) -> None:
+    """Everything in the folder, unless `patterns` are given. `git clean -X` deletes whatever is ignored."""
+    if patterns is None:
+        text = _IGNORE_ALL
+    else:
+        text = _IGNORE_HEADING + "".join(f"/{pattern}\n" for pattern in (IGNORE, *patterns)).encode()
+    write_file(os.path.join(folder, IGNORE), text)
 
 
-def hidden_from_git(folder: str) -> bool:
-    """Whether the folder has a `.gitignore` like ours."""
+def show_to_git(folder: str) -> None:
+    """Remove the folder's `.gitignore`, if we wrote it."""
+    text = _ignore_file(folder)
+    if text == _IGNORE_ALL or text.startswith(_IGNORE_HEADING):
+        remove(os.path.join(folder, IGNORE))
+
+
+def _ignore_file(folder: str) -> bytes:
     with tolerated():
-        return read_file(os.path.join(folder, IGNORE), 3) == b"*\n"
-    return False
+        return read_file(os.path.join(folder, IGNORE), BLOCK)
+    return b""
 
 
 def version_of(folder: str) -> int | None:

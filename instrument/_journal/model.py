@@ -49,6 +49,8 @@ class Facts:
     cgroup_memory_limit: int | None = None
     spilled_bytes: int | None = None
     pauses: int | None = None
+    max_size: int | None = None
+    """Its setting of the size cap."""
     exports: bool | None = None
     route: str | None = None
     """Which of a live run's exporters sends it."""

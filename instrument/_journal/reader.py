@@ -159,7 +159,3 @@ class Reader:
         elif span := self.open.get(record.subject):
             return decode.add_note(span, record, offset)
         return None
-
-
-def count_spans(folder: str, name: str, number: int) -> int:
-    return Segment(folder, name, number).count_spans()

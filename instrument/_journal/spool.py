@@ -7,6 +7,7 @@ import contextlib
 from instrument._guard import warn_once
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
+from instrument._journal.segments import Segment
 from instrument._kernel.locks import locked
 from instrument._real import os
 
@@ -55,7 +56,7 @@ class Spool:
 
     def _copy_segment(self, journal: str, number: int) -> None:
         try:
-            data = layout.read_file(layout.segment_path(self._local, journal, number), format.MAX_SEGMENT)
+            data = Segment(self._local, journal, number).contents()
         except FileNotFoundError:
             return  # The cap holds for the local folder too.
         known = self._copied.get(journal, (0, 0, b""))

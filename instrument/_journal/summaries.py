@@ -8,20 +8,19 @@ from instrument._journal import layout
 from instrument._kernel.refusals import tolerated
 from instrument._real import os
 
-_KEPT = ".summaries.jsonl"
 _MOST_KEPT, _SHARE_OF_CAP = 1000, 10
 _LARGEST = 1 << 20
 
 
 def kept_size(root: str) -> int:
     with tolerated():
-        return layout.whole_blocks(os.stat(os.path.join(root, _KEPT)).st_size)
+        return layout.whole_blocks(os.stat(layout.own_file(root, layout.KEPT_SUMMARIES)).st_size)
     return 0
 
 
 def _lines(root: str) -> list[bytes]:
     with tolerated():
-        return layout.read_file(os.path.join(root, _KEPT), _MOST_KEPT * _LARGEST).splitlines()
+        return layout.read_file(layout.own_file(root, layout.KEPT_SUMMARIES), _MOST_KEPT * _LARGEST).splitlines()
     return []
 
 
@@ -45,4 +44,4 @@ def keep(root: str, new: list[bytes], cap: int) -> None:
             lines.append(line + b"\n")
             room -= len(line) + 1
     with tolerated():
-        layout.write_file(os.path.join(root, _KEPT), b"".join(reversed(lines)))
+        layout.write_file(layout.own_file(root, layout.KEPT_SUMMARIES), b"".join(reversed(lines)))

@@ -84,11 +84,28 @@ def is_in_memory(mount: Mount) -> bool:
     return mount.kind in _IN_MEMORY
 
 
+def _space(path: str) -> tuple[int, int] | None:
+    """The free and the total bytes of the file system that holds `path`, which need not exist yet."""
+    while not os.path.exists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    if sys.platform == "win32":
+        import shutil
+
+        usage = shutil.disk_usage(path)
+        return usage.free, usage.total
+    info = os.statvfs(path)
+    # A tmpfs with no limit, and some FUSE file systems, give no size.
+    return (info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize) if info.f_blocks else None
+
+
+def free_bytes(path: str) -> int | None:
+    space = _space(path)
+    return space[0] if space else None
+
+
 def spare_bytes(path: str) -> int | None:
     """What can be written to this file system while leaving the program some room for its own files."""
-    if sys.platform == "win32":
+    if (space := _space(path)) is None:
         return None
-    info = os.statvfs(path)
-    if not info.f_blocks:
-        return None
-    return info.f_bavail * info.f_frsize - min(_LEFT_FREE, info.f_blocks * info.f_frsize // 8)
+    free, total = space
+    return free - min(_LEFT_FREE, total // 8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterable
@@ -11,8 +10,9 @@ from collections.abc import Iterable
 from instrument._control import progress, routes
 from instrument._control.rendezvous import Control, Member
 from instrument._control.routes import Offer
-from instrument._guard import Restarts
+from instrument._journal import delivery
 from instrument._kernel.tree import EXPORTER_MODULE
+from instrument._sampler.child import Child
 
 # Once the job is over: how long export may get nowhere.
 _STALL = 3.0
@@ -29,7 +29,8 @@ class Exporters:
         """Each `instrument run` that does not yet follow the route of its program, by pid."""
         self._newcomers: list[Member] = []
         """Programs whose route has not been offered yet."""
-        self._in_use: set[str] = set()
+        self._first_users: dict[str, str] = {}
+        """For each route that a program has taken, that program's journal."""
         self._published: routes.Table | None = None
         self._take(filter(None, [routes.inherited()]))
 
@@ -63,16 +64,23 @@ class Exporters:
         """The task of `instrument run` is the root of its program's trace, so it goes where that goes."""
         if (route := self._moved.get(program.journal, program.facts.get("route"))) is None:
             return True
-        self._in_use.add(route)
+        first = self._first_users.setdefault(route, program.journal)
+        if program.facts.get("shares_route"):  # A task's subprocess goes by its worker's variables, and lacks them.
+            self._copy_destinations(first, program.journal)
         if route not in self._exporters:
             return False
         for pid in self._wrappers.keys() & set(program.facts.get("ancestors", ())):
             wrapper = self._wrappers.pop(pid)
             self._moved[wrapper.journal] = route
-            needed = self._in_use | {other.facts.get("route") for other in self._wrappers.values()}
+            self._copy_destinations(program.journal, wrapper.journal)
+            needed = self._first_users.keys() | {other.facts.get("route") for other in self._wrappers.values()}
             if (left := wrapper.facts.get("route")) in self._exporters and left not in needed:
                 self._exporters.pop(left).stop()
         return True
+
+    def _copy_destinations(self, source: str, target: str) -> None:
+        if destinations := delivery.destinations(self._folder, source):
+            delivery.note_destinations(self._folder, target, destinations)
 
     def _publish(self) -> None:
         if (table := routes.Table(list(self._exporters), self._moved.copy())) != self._published:
@@ -97,15 +105,16 @@ class Exporter:
     def __init__(self, control: Control, offer: Offer) -> None:
         self._control = control
         self._offer = offer
-        self._child: subprocess.Popen[bytes] | None = None
-        self._restarts = Restarts()
+        self._child = Child()
         self._asked: float | None = None
 
     def keep_running(self, folder: str) -> None:
-        if (self._child is None or self._child.poll() is not None) and (now := self._restarts.due(time.monotonic())):
-            self._restarts, arguments = now, [self._control.path, folder, str(os.getpid())]
-            command = [self._offer.python or sys.executable, "-S", "-m", EXPORTER_MODULE, *arguments]
-            self._child = subprocess.Popen(command, env=self._offer.environment())
+        self._child.keep_running(lambda: self._start(folder))
+
+    def _start(self, folder: str) -> int:
+        python = self._offer.python or sys.executable
+        command = [python, "-S", "-m", EXPORTER_MODULE, self._control.path, folder, str(os.getpid())]
+        return os.posix_spawn(python, command, self._offer.environment())
 
     def is_drained(self, limit: float) -> bool:
         now = time.monotonic()
@@ -120,6 +129,4 @@ class Exporter:
         self._asked = None
 
     def stop(self) -> None:
-        if self._child is not None:
-            self._child.kill()
-            self._child.wait()
+        self._child.stop()

@@ -22,8 +22,6 @@ _EXPORTERS = {"otlp": "otlp", "prometheus": "prometheus", "console": "terminal"}
 
 def run(args: argparse.Namespace) -> None:
     _start_logging(args.log_file, args.log_level)
-    if variable("OTEL_METRIC_EXPORT_INTERVAL") and not data.interval(0):
-        _log.warning("ignoring OTEL_METRIC_EXPORT_INTERVAL: expected a number of milliseconds above 0")
     interval = args.interval or data.interval(_DEFAULT_INTERVAL)
     publishers = [_publisher(name, args, interval) for name in _publisher_names(args)]
     host: AbstractContextManager[Source] = nullcontext(from_host.HostSource().read)

@@ -107,18 +107,6 @@ def test_a_killed_exporter_or_sampler_is_replaced_and_a_killed_task_arrives_with
     assert receiver.points("instrument.task.running", instrument_task_name="task")[-1].value == 0
 
 
-def test_a_new_exporter_sends_what_its_services_dead_runs_left_and_no_others(job, receiver):
-    with ClosedPort() as down:
-        for service in ("same", "other"):
-            job.run(f'mark("left by {service}")', down.environ() | {"OTEL_SERVICE_NAME": service})
-        job.wait_until_quiet()
-    job.run('mark("ran with export off")', {"OTEL_SERVICE_NAME": "same", "INSTRUMENT_SAMPLER": "off"})
-    job.run('mark("new")', receiver.environ() | {"OTEL_SERVICE_NAME": "same"})
-    job.wait_until_quiet()
-    assert receiver.names == ["left by same", "new"]
-    assert len({span.resource["instrument.run.id"] for span in receiver.spans}) == 2
-
-
 def test_spans_that_the_size_cap_took_during_an_outage_are_counted_in_the_warning(job, receiver):
     receiver.reply = Reply(503)
     program = job.start(

@@ -9,9 +9,8 @@ from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from instrument._export import destinations
-from instrument._export.otlp import cursor
 from instrument._export.spans.shipper import Shipper
-from instrument._journal import layout
+from instrument._journal import delivery, layout
 from instrument._recording.journal import journals
 from tests.export.conftest import SPANS, once_each
 from tests.receiver import Receiver, Reply
@@ -148,7 +147,7 @@ def test_a_replaced_exporter_leaves_what_was_rejected_before_it_for_a_later_expo
         for _ in batches:
             if shipper.ship() is None:
                 break
-    assert not cursor.load(str(recorded), journal).complete
+    assert not delivery.load_cursor(str(recorded), journal).complete
     assert (len(receiver.spans), export(variables).accepted) == (SPANS - 10, 10)
     assert once_each(receiver.spans)
 

@@ -9,9 +9,10 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from instrument._errors import InstrumentError
+from tests.components.deadline import wait_until
 from tests.export.conftest import SPANS
 from tests.missing import missing, need_module
-from tests.receiver import Receiver, need_grpc
+from tests.receiver import Receiver, Reply, need_grpc
 
 PREFIX = "OTEL_EXPORTER_OTLP_"
 HTTP_CASES = [
@@ -70,6 +71,35 @@ def test_limits_and_the_batch_size_apply(receiver, export):
     task = receiver.spans[-1]
     assert (task.name, len(task.attributes), len(receiver.trace_requests)) == ("task", 2, 5)
     assert task.dropped_attributes_count > 5
+
+
+@pytest.mark.parametrize("timeout", ["0.2", "200ms", "0.2s", ' "0.2 S" '])
+def test_a_timeout_may_have_a_unit(receiver, export, monkeypatch, timeout):
+    monkeypatch.setattr("instrument._export.manual._PATIENCE", 0)
+    receiver.reply = Reply(delay=60)
+    assert export(receiver.environ() | {PREFIX + "TIMEOUT": timeout}).reason.endswith("did not answer within 0.2 s")
+
+
+def test_the_delay_and_the_interval_may_have_a_unit(job, receiver):
+    variables = {"OTEL_BSP_SCHEDULE_DELAY": "1h", "OTEL_METRIC_EXPORT_INTERVAL": "0.05s"}
+    program = job.start(
+        'with monitored("task"):\n    instrument.flush(60); mark("held"); print(flush=True); input()',
+        receiver.environ() | variables,
+    )
+    program.stdout.readline()
+    wait_until(lambda: len(receiver.points("instrument.task.running")) > 30, "metrics at a short interval")
+    assert not receiver.spans
+    assert program.communicate("\n")[1] == ""
+
+
+def test_a_number_that_cannot_be_understood_is_named_and_the_spans_are_sent(job, receiver):
+    names = [PREFIX + "TRACES_TIMEOUT", PREFIX + "COMPRESSION", "OTEL_BSP_SCHEDULE_DELAY", "OTEL_SPAN_LINK_COUNT_LIMIT"]
+    names += ["OTEL_METRIC_EXPORT_INTERVAL", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"]
+    done = job.run('mark("sent")', receiver.environ() | dict.fromkeys(names, "plenty"))
+    assert sorted(line.split("=")[0] for line in done.stderr.splitlines()) == [
+        f"instrument: ignoring {name}" for name in sorted(names)
+    ]
+    assert receiver.names == ["sent"]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,38 @@ def test_the_recording_leaves_the_program_room_on_a_small_disk(job):
     assert "dropped and counted" in warning(job.run(STEPS + program, ON_DISK, prefix=on_disk(job)))
 
 
+@pytest.mark.parametrize("first", [0, 60], ids=["empty", "half full"])
+def test_the_recording_keeps_to_a_small_share_of_the_free_space(job, first):
+    program = f"""
+        steps("early", 1000)
+        with open("disk/input", "wb") as file:
+            file.write(bytes({first} * MiB))
+        for _ in range(6000):
+            with profile("step", {{"text": "x" * 20_000}}):
+                pass
+        with open("disk/checkpoint", "wb") as file:
+            file.write(bytes(int({120 - first} * MiB * 0.87)))
+        print(count("step"))
+        """
+    done = job.run(STEPS + program, ON_DISK, prefix=on_disk(job, size="120M"))
+    assert int(done.stdout) > 100 and not done.stderr
+
+
+def test_a_disk_that_others_fill_for_a_while_does_not_cost_the_earlier_runs(job):
+    job.script('for _ in range(100):\n    with profile("step", {"text": "x" * 10_000}): pass', "earlier.py")
+    program = """
+        import glob
+        for _ in range(10):
+            subprocess.run([sys.executable, "earlier.py"], check=True)
+        with open("disk/filler", "wb") as file:
+            file.write(bytes(200 * MiB))
+        mark("on a disk that is nearly full")
+        print(len(glob.glob("disk/runs/*/run.json")))
+        """
+    done = job.run(program, ON_DISK | {"INSTRUMENT_SAMPLER": "off"}, prefix=on_disk(job, size="240M"))
+    assert int(done.stdout) >= 8
+
+
 UNUSABLE = {
     "full": "(cat /dev/zero >disk/filler 2>/dev/null; true)",
     "read-only": "mount -o remount,ro disk",
@@ -117,15 +149,54 @@ def test_a_run_that_is_deleted_starts_again_and_counts_what_went(job):
 
 def test_a_deleted_working_directory_is_not_made_again(job):
     program = """
-        os.mkdir("work")
-        os.chdir("work")
         steps("before", 10)
         os.chdir("..")
         os.rename("work", "deleted")
         steps("after", 5000)
         os.mkdir("work")
         """
-    assert "was deleted" in warning(job.run(STEPS + program))
+    (job.folder / "work").mkdir()
+    assert "was deleted" in warning(job.run(STEPS + program, prefix=["env", "--chdir=work"]))
+
+
+IN_A_TEMPORARY_FOLDER = """
+import multiprocessing, os, tempfile
+
+def work():
+    import instrument
+    with instrument.profile("work"):
+        pass
+
+if __name__ == "__main__":
+    {before}
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        scratch = os.path.abspath(scratch)
+        os.chdir(scratch)
+        if method := {method!r}:
+            worker = multiprocessing.get_context(method).Process(target=work)
+            worker.start()
+            worker.join()
+        work()
+        os.chdir(os.path.dirname(scratch))
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "method", "script", "folder"),
+    [
+        ("import instrument", None, "absolute", ".instrument"),
+        ("import instrument", "fork", "absolute", "runs"),
+        ("import instrument", "spawn", "absolute", ".instrument"),
+        ("", None, "./job.py", "runs"),
+    ],
+)
+def test_the_recording_is_where_the_program_started_whatever_it_does_before_its_first_span(
+    job, before, method, script, folder
+):
+    path = job.script(IN_A_TEMPORARY_FOLDER.format(before=before, method=method), prelude=False)
+    variables = {"INSTRUMENT_DIR": "runs"} if folder == "runs" else {}
+    assert job.command([sys.executable, path if script == "absolute" else script], variables).stderr == ""
+    assert len(instrument.load(job.folder / folder).spans) == (2 if method else 1)
 
 
 def test_a_deletion_after_the_last_span_is_reported_at_exit(job):
@@ -197,6 +268,26 @@ def test_recordings_are_the_owners_alone_and_hidden_from_git(job):
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
     seen = job.command(["git", "ls-files", "--others", "--exclude-standard"]).stdout.split()
     assert [name for name in seen if name != "mine/.tally"] == ["job.py", "job2.py", "mine/notes"]
+
+
+@pytest.mark.parametrize("exists", [True, False], ids=["empty", "new"])
+def test_git_ignores_what_is_ours_and_nothing_else_in_a_folder_of_the_users(job, receiver, exists):
+    job.command(["git", "init", "-q"])
+    if exists:
+        (job.folder / "out").mkdir()
+    program = """
+        with monitored("job"):
+            steps("step", 3000)
+            for name in ("out/model.pt", "out/.env", "out/first/metrics.json", "out/first/clock.png"):
+                open(name, "w").close()
+            wait_for(lambda: os.path.exists("out/first/totals.fold"))
+        sys.exit(3)
+        """
+    variables = {"INSTRUMENT_DIR": "out", "INSTRUMENT_RUN_ID": "first", "INSTRUMENT_MAX_SIZE": "1M"}
+    job.run(STEPS + program, receiver.environ() | variables, status=3)
+    job.wait_until_quiet()
+    seen = job.command(["git", "ls-files", "--others", "--exclude-standard", "out"]).stdout.split()
+    assert seen == ["out/.env", "out/first/clock.png", "out/first/metrics.json", "out/model.pt"]
 
 
 @pytest.mark.component

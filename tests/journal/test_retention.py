@@ -4,14 +4,21 @@ import contextlib
 import json
 import os
 import shutil
+import sys
+import tempfile
 import time
 
+import pytest
+
+import instrument
 from instrument._journal import format, layout, retention
 from instrument._journal.retention import Retention
 from instrument._journal.sweep import Sweep
 from instrument._recording.run import dropped_with_journals
 from tests.jobs import MiB
 from tests.journal import segments
+from tests.missing import missing
+from tests.receiver import ClosedPort
 
 
 def size_of(root):
@@ -126,6 +133,81 @@ def test_exported_runs_go_first_then_the_oldest_and_last_those_that_may_be_alive
     assert left_under(tmp_path, 200) == ["container"]
     assert left_under(tmp_path, 100) == []
     assert retention.dropped_runs(str(tmp_path)) == 4
+
+
+def chatter(count, size=1000):
+    return f'for _ in range({count}):\n    with profile("step", {{"text": "x" * {size}}}): pass\n'
+
+
+def spans_by_run(root):
+    return {os.path.basename(folder): len(instrument.load(folder).spans) for folder in layout.runs(str(root))}
+
+
+@pytest.mark.parametrize("sampler", ["shared", "off"])
+def test_a_chatty_job_loses_its_own_old_detail_and_not_the_small_runs_before_it(job, sampler):
+    variables = {"INSTRUMENT_MAX_SIZE": "4M", "INSTRUMENT_SAMPLER": sampler}
+    job.run('with monitored("job"): os.kill(os.getpid(), 9)', variables | {"INSTRUMENT_RUN_ID": "killed"}, status=-9)
+    job.run('with monitored("job"): pass', variables | {"INSTRUMENT_RUN_ID": "finished"})
+    job.run(chatter(20_000), variables | {"INSTRUMENT_RUN_ID": "chatty"})
+    job.wait_until_quiet()
+    found = spans_by_run(job.dir)
+    assert (found["killed"], found["finished"]) == (1, 1) and 1000 < found["chatty"] < 4000
+    assert size_of(job.dir) <= 4 * MiB
+
+
+def test_killed_failed_and_unsent_runs_outlast_younger_ones_that_finished(job):
+    def run(name, code, variables=None):
+        settings = {"INSTRUMENT_MAX_SIZE": "1M", "INSTRUMENT_SAMPLER": "off", "INSTRUMENT_RUN_ID": name}
+        job.run(code, settings | (variables or {}), status=None)
+        job.wait_until_quiet()
+
+    run("killed", 'with profile("job"): os.kill(os.getpid(), 9)')
+    run("failed", 'mark("job"); 1 / 0')
+    with ClosedPort() as down:
+        run("unsent", 'mark("job")', down.environ())
+    for number in range(6):
+        run(f"finished-{number}", chatter(150))
+    left = spans_by_run(job.dir)
+    assert {"killed", "failed", "unsent"} < left.keys() and "finished-0" not in left and left["finished-5"] == 150
+
+
+def test_failed_runs_do_not_leave_a_new_one_without_room(job):
+    variables = {"INSTRUMENT_MAX_SIZE": "2M", "INSTRUMENT_SAMPLER": "off"}
+    for number in range(20):
+        make_run(job.dir, f"killed-{number}")
+    assert job.record(chatter(300), variables).dropped == 0
+
+
+def test_a_job_with_a_small_cap_spares_what_a_larger_one_is_writing_or_has_not_sent(job, receiver):
+    with ClosedPort() as down:
+        job.run(chatter(3000), down.environ() | {"INSTRUMENT_RUN_ID": "unsent"})
+    live = job.start(chatter(3000) + "print(flush=True); input()", {"INSTRUMENT_RUN_ID": "live"})
+    live.stdout.readline()
+    job.run(chatter(3000), {"INSTRUMENT_RUN_ID": "small", "INSTRUMENT_MAX_SIZE": "1M"})
+    live.communicate("\n")
+    found = spans_by_run(job.dir)
+    assert (found["unsent"], found["live"]) == (3000, 3000) and found["small"] > 100
+    assert size_of(job.dir / "small") <= MiB
+    job.cli("export", "unsent", env=receiver.environ())
+    assert len(receiver.spans) == 3000
+
+
+def test_in_a_folder_of_two_users_each_has_a_cap_and_keeps_to_their_own_runs(job):
+    if os.geteuid():
+        missing("only root can change its user")
+    # The other user may not read this interpreter's modules, so the job imports them first.
+    other = "import instrument._capture.session.recorder, instrument._journal.sweep; mark('first')\n"
+    other += "os.setuid(65534); instrument.configure(dir=sys.argv[1], run_id='other')\n"
+    with tempfile.TemporaryDirectory(dir="/tmp") as shared:
+        os.chmod(shared, 0o1777)
+        variables = {"INSTRUMENT_MAX_SIZE": "1M", "INSTRUMENT_SAMPLER": "off"}
+        job.run(chatter(200), variables | {"INSTRUMENT_DIR": shared, "INSTRUMENT_RUN_ID": "first"})
+        job.command([sys.executable, job.script(other + chatter(5000)), shared], variables)
+        before = spans_by_run(shared)
+        assert before["first"] == 200 and MiB // 2 < size_of(f"{shared}/other") <= MiB
+        job.run(chatter(5000), variables | {"INSTRUMENT_DIR": shared, "INSTRUMENT_RUN_ID": "second"})
+        assert spans_by_run(shared)["other"] == before["other"]
+        assert MiB // 2 < size_of(shared) - size_of(f"{shared}/other") <= MiB
 
 
 def test_only_our_own_files_are_deleted(tmp_path):

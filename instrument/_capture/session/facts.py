@@ -40,6 +40,7 @@ def of_this_process() -> dict[str, Any]:
         "service": variable("OTEL_SERVICE_NAME"),
         "resource": variable("OTEL_RESOURCE_ATTRIBUTES"),
         "exports": _settings.exporting(),
+        "max_size": _settings.current().max_size,
     }
     # Bounded, because readers look for these facts in the first 16 KiB of a segment.
     return {

@@ -11,6 +11,16 @@ from instrument._real import os, time
 _WORKER_MARKS = (b"\0--multiprocessing-fork\0", b"from multiprocessing.forkserver import", b".popen_loky_posix\0")
 
 
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None  # It has been deleted.
+
+
+_IMPORTED_BY, _IMPORTED_IN = os.getpid(), _working_directory()
+
+
 class RootProcess:
     def __init__(self, pid: int) -> None:
         from instrument._kernel import process
@@ -20,25 +30,42 @@ class RootProcess:
         self.start = state and state.start
         self.created = process.created(state) if state else time.time()
         self.identity = f"{process.pid_space()} {pid} {state.start}" if state else os.urandom(8).hex()
-        self.first_directory = self.directory()
+        self._first_directory = self._directory()
 
     def is_alive(self) -> bool:
         from instrument._kernel import process
 
         return self.start is not None and process.is_alive(self.pid, self.start)
 
-    def directory(self) -> str | None:
+    def directories(self) -> list[str]:
+        """Where it started, as far as this process can tell, and then where it is known to have been since."""
+        imported_in = _IMPORTED_IN if self.pid == _IMPORTED_BY else None
+        # multiprocessing notes the directory as it is imported, and passes it on to the workers that it spawns.
+        passed_on = getattr(sys.modules.get("multiprocessing.process"), "ORIGINAL_DIR", None)
+        found = (_directory_of_command(), imported_in, passed_on, self._first_directory, self._directory())
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _directory(self) -> str | None:
         """Its working directory now, if that can be told."""
         from instrument._kernel.refusals import tolerated
 
+        if self.pid == os.getpid():
+            return _working_directory()
         with tolerated():
-            if self.pid == os.getpid():
-                return os.getcwd()
             # Seen through /proc, a deleted folder or one in another mount namespace has a name that is no use.
             link = f"/proc/{self.pid}/cwd"
             if self.is_alive() and os.path.samefile(link, path := os.readlink(link)):
                 return path
         return None
+
+
+def _directory_of_command() -> str | None:
+    """Python puts the starting directory before a script's relative path, so it is known even after a `chdir`."""
+    script = sys.argv[0] if getattr(sys, "argv", None) else None
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    if not isinstance(path, str) or not script or script not in sys.orig_argv or os.path.isabs(script):
+        return None
+    return os.path.abspath(path.removesuffix(script)) if path.endswith(os.sep + script) else None
 
 
 def find() -> RootProcess:

@@ -46,13 +46,22 @@ def _inherited(settings: Settings, named: str) -> str | None:
 
 
 def _new(settings: Settings, named: str) -> str:
+    """Where the job's first process started, whichever directory it and its workers have gone to since."""
     first, relative = root_process.find(), os.path.expanduser(named or ".instrument")
-    # Workers that change directory still record beside the process that started them.
-    roots = [os.path.abspath(os.path.join(at, relative)) for at in (first.first_directory, first.directory()) if at]
-    root = roots[-1] if roots else settings.root
+    roots = [os.path.abspath(os.path.join(directory, relative)) for directory in first.directories()]
+    roots = roots or [settings.root]
+    # A service may start in `/`, and then go to a directory of its own.
+    root = next(filter(_can_be_written, roots), roots[0])
     run = settings.run_id or ranks.shared_run(root) or ranks.dated(first)
-    begun = (folder for each in roots if os.path.isdir(folder := os.path.join(each, run)))
+    # A worker that knew less of where its parent has been may have begun the run already.
+    begun = (folder for each in (root, *roots) if os.path.isdir(folder := os.path.join(each, run)))
     return next(begun, os.path.join(root, run))
+
+
+def _can_be_written(folder: str) -> bool:
+    while not os.path.exists(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    return os.access(folder, os.W_OK | os.X_OK)
 
 
 def recording_ancestors(base: str | None, pid: int) -> Iterator[Member]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from instrument._capture.session import root_process, run_folder
 from instrument._capture.session.export_link import ExportLink
 from instrument._capture.usage.edges import EdgeReader
-from instrument._control import board, launch, progress, rendezvous, routes
+from instrument._control import board, fingerprint, launch, progress, rendezvous, routes
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded, warn_once
@@ -30,6 +30,7 @@ class SamplerLink:
         """This process began the run, or this host's part of it, and so waits for export at exit."""
         self._edges = edges
         self._export = export
+        self._noted_route: str | None = None
 
     def join(self, recorder: Recorder) -> None:
         facts, folder, local = recorder.facts, recorder.folder, recorder.local_folder
@@ -82,10 +83,19 @@ class SamplerLink:
 
     def want_exporter(self) -> bool:
         """As `want_sampler`, and see to it that the sampler has an exporter for this process."""
+        self._note_destinations()
         if (wanted := self.want_sampler()) and self.control is not None:
             with guarded("starting the exporter"), self._edges.aside():
                 self._export.hand_over(self.control, self._member.journal)
         return wanted
+
+    def _note_destinations(self) -> None:
+        """So that a later run can tell whether what this process leaves unsent is meant for its own backend."""
+        offer = self._export.offer
+        if offer is not None and offer.route != self._noted_route and self.control is not None:
+            self._noted_route = offer.route
+            with guarded("noting where the spans go"), self._edges.aside():
+                fingerprint.note(self._member.folder, self._member.journal)
 
     def wait_for_sampler(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from instrument._export.metrics.points import Metric, Point, PointAttributes
+from instrument._export.otlp import variables
 from instrument._export.otlp.outcome import Outcome
 from instrument._journal.attributes import Value
 from instrument._settings import variable
@@ -66,12 +67,8 @@ class Counters:
 
 
 def interval(default: float = 5.0) -> float:
-    try:
-        seconds = float(variable("OTEL_METRIC_EXPORT_INTERVAL")) / 1000
-    except ValueError:
-        return default
-    # The SDK takes "inf" to mean only at a flush.
-    return min(max(seconds, _SHORTEST_INTERVAL), 1e6) if seconds > 0 else default
+    """The SDK takes "inf" to mean only at a flush, and so does a very long one."""
+    return max(variables.duration("OTEL_METRIC_EXPORT_INTERVAL", default), _SHORTEST_INTERVAL)
 
 
 def is_delta(metric: Metric) -> bool:

@@ -14,8 +14,8 @@ from instrument._control import progress
 from instrument._control.rendezvous import Control
 from instrument._export.metrics import data, shipper
 from instrument._export.metrics.data import MetricDestination
-from instrument._export.otlp.retry import Backoff
-from instrument._export.otlp.share import Share
+from instrument._export.otlp.outcome import Backoff
+from instrument._export.sources import Share
 from instrument._kernel import process as kernel
 
 # A task that is running should show soon, whatever the interval.
@@ -67,13 +67,13 @@ class MetricsFollower:
             if self._asked <= began and (left := due - time.monotonic()) > 0:
                 self._pause(left)
                 continue
-            began = time.monotonic()
-            self._round()
+            flushing, began = self._asked > began, time.monotonic()
+            self._round(flushing)
             self._report(metered=began, metrics_problem=self._problem)
             due = began + interval
 
-    def _round(self) -> None:
-        self._meter.look(progress.watched(self._control))
+    def _round(self, flushing: bool) -> None:
+        self._meter.look(progress.watched(self._control), surely=flushing)
         while True:
             began = time.monotonic()
             if (outcome := self._meter.ship()) is None:

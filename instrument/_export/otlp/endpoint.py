@@ -7,10 +7,13 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from instrument._control.fingerprint import otlp_setting as setting
 from instrument._errors import InstrumentError
+from instrument._export.otlp import variables
+from instrument._guard import warn_once
+from instrument._journal.delivery import Signal
 from instrument._settings import variable
 
-Signal = Literal["TRACES", "METRICS"]
 _LONGEST_MESSAGE = 500
 
 
@@ -47,10 +50,6 @@ class Endpoint(NamedTuple):
         return shown + "…" * (len(text) > _LONGEST_MESSAGE)
 
 
-def setting(signal: Signal, name: str) -> str:
-    return variable(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or variable(f"OTEL_EXPORTER_OTLP_{name}")
-
-
 def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str], None] | None = None) -> Endpoint:
     """With `warn`, a malformed header is left out and is no error."""
     protocol = {"otlp_proto_grpc": "grpc", "otlp_proto_http": "http/protobuf"}.get(exporter)
@@ -70,14 +69,13 @@ def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str
     if not grpc and scheme not in ("http", "https"):
         raise InstrumentError("the OTLP endpoint is not a URL. Write it like http://localhost:4318")
     insecure = scheme == "http" if scheme in ("http", "https") else setting(signal, "INSECURE").lower() == "true"
-    compression = setting(signal, "COMPRESSION").lower()
     return Endpoint(
         signal,
         "grpc" if grpc else "http",
         url,
         _headers(setting(signal, "HEADERS"), warn),
-        "gzip" if compression == "gzip" else "deflate" if compression == "deflate" else "none",
-        _timeout(setting(signal, "TIMEOUT")),
+        _compression(signal),
+        _timeout(signal),
         insecure,
         setting(signal, "CERTIFICATE") or None,
         setting(signal, "CLIENT_KEY") or None,
@@ -106,10 +104,24 @@ def _headers(text: str, warn: Callable[[str], None] | None) -> dict[str, str]:
     return headers
 
 
-def _timeout(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        return 10.0
+def _compression(signal: Signal) -> Literal["none", "gzip", "deflate"]:
+    name = _name_of(signal, "COMPRESSION")
+    match variable(name).lower():
+        case "gzip":
+            return "gzip"
+        case "deflate":
+            return "deflate"
+        case "" | "none":
+            return "none"
+        case other:
+            warn_once(name, f"ignoring {name}={other!r}: expected gzip, deflate or none")
+            return "none"
+
+
+def _timeout(signal: Signal) -> float:
     # The specification says milliseconds and Python's exporters read seconds. Nobody means 1000 seconds.
-    return 10.0 if not 0 < value < 1e9 else value / 1000 if value >= 1000 else value
+    return variables.duration(_name_of(signal, "TIMEOUT"), 10.0, lambda bare: bare / 1000 if bare >= 1000 else bare)
+
+
+def _name_of(signal: Signal, name: str) -> str:
+    return variables.first_set(f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}")

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from instrument._export.otlp import variables
 from instrument._journal import format, origin
 from instrument._journal.attributes import Value
 from instrument._journal.model import NO_NOTES, Event, Link, Span, notes_of
-from instrument._settings import variable
 
 SCOPE = origin.encode("instrument", "", "")
 INTERNAL, _KINDS = 0, range(5)  # The values of the API's `SpanKind`.
@@ -20,7 +20,8 @@ Attached = TypeVar("Attached", Event, Link)
 
 
 def _limit(default: int | None, *names: str) -> int | None:
-    return next((int(text) for name in names if (text := variable(f"OTEL_{name}_LIMIT")).isdecimal()), default)
+    limit = variables.count(variables.first_set(*(f"OTEL_{name}_LIMIT" for name in names)))
+    return default if limit is None else limit
 
 
 class Limits(NamedTuple):
