@@ -10,14 +10,15 @@ import sys
 from typing import Any
 
 from instrument import _settings
+from instrument._control import unnoticed
 from instrument._control.rendezvous import Control
 from instrument._control.routes import Offer
 from instrument._guard import Restarts, warn_once
 from instrument._journal import layout
-from instrument._kernel.files import number, read
+from instrument._kernel.files import number
 from instrument._kernel.locks import locked
 from instrument._kernel.refusals import tolerated
-from instrument._kernel.tree import SAMPLER_MODULE
+from instrument._kernel.tree import SAMPLER_MODULE, command_line
 from instrument._real import os, time
 
 # A profiler attaches through these, and has no business in our children.
@@ -112,7 +113,7 @@ def sampler_pid(control: Control) -> int | None:
     """That of the run's sampler, which may still be booting."""
     pid = number(control.file(_PID))
     # It may have died, and its pid be a stranger's now.
-    return pid if pid and os.fsencode(control.path) in (read(f"/proc/{pid}/cmdline") or b"").split(b"\0") else None
+    return pid if pid and os.fsencode(control.path) in command_line(pid).split(b"\0") else None
 
 
 def report_elected(control: Control) -> None:
@@ -139,13 +140,15 @@ def _spawn(python: str, control: Control, variables: dict[str, str]) -> None:
     actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in _inheritable()]
     actions += [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_RDWR, 0) for descriptor in range(3)]
     options: dict[str, Any] = {"file_actions": actions, "setsigmask": ()}
-    try:
-        pid = os.posix_spawn(command[0], command, variables, setsid=True, **options)
-    except NotImplementedError:
-        # A Python built against an old C library. The sampler's own group keeps a terminal's signals from it.
-        pid = os.posix_spawn(command[0], command, variables, setpgroup=0, **options)
-    with contextlib.suppress(ChildProcessError):  # The program ignores SIGCHLD, or has reaped it already.
-        os.waitpid(pid, 0)
+
+    def start() -> int:
+        try:
+            return os.posix_spawn(command[0], command, variables, setsid=True, **options)
+        except NotImplementedError:
+            # A Python built against an old C library. The sampler's own group keeps a terminal's signals from it.
+            return os.posix_spawn(command[0], command, variables, setpgroup=0, **options)
+
+    unnoticed.run_go_between(start)
 
 
 def _inheritable() -> list[int]:

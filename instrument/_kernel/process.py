@@ -11,6 +11,8 @@ from instrument._real import os, time
 PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01
 _FORKED_WITHOUT_EXEC = 0x40
+# The numbers of `wait4` and `waitid`.
+_WAIT_CALLS = {"x86_64": (b"61", b"247"), "aarch64": (b"260", b"95"), "ppc64le": (b"114", b"272")}
 _STATES = {b"R": "running", b"S": "sleeping", b"D": "disk-sleep", b"T": "stopped", b"t": "stopped", b"I": "idle"}
 
 Io = tuple[int, int, int, int]
@@ -128,12 +130,16 @@ def status(pid: int) -> ProcessStatus:
 
 def other_threads(state: Stat) -> dict[int, ProcessStatus]:
     """The status of each thread but the main one. Without `/proc` there is none, and `status` covers them all."""
+    return {thread: status(thread) for thread in _other_thread_ids(state)}
+
+
+def _other_thread_ids(state: Stat) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{state.pid}/task") if HAS_PROC and state.threads > 1 else []
     except OSError as error:
         raise_unless_the_kernels(error)
-        return {}
-    return {thread: status(thread) for thread in map(int, threads) if thread != state.pid}
+        return []
+    return [thread for thread in map(int, threads) if thread != state.pid]
 
 
 def parse_io(text: bytes | None) -> Io | None:
@@ -146,6 +152,20 @@ def parse_io(text: bytes | None) -> Io | None:
 def io(pid: int) -> Io | None:
     """I/O of the process and the children that it reaped."""
     return parse_io(read(f"/proc/{pid}/io"))
+
+
+def is_waiting_for_a_child(state: Stat) -> bool:
+    """Whether one of its threads is blocked in `wait` or its like."""
+    threads = [state.pid, *_other_thread_ids(state)] if HAS_PROC else []
+    return any(_is_in_wait(f"/proc/{state.pid}/task/{thread}") for thread in threads)
+
+
+def _is_in_wait(thread_folder: str) -> bool:
+    # The first needs a kernel with symbols, and the second the right to trace the process.
+    if (read(f"{thread_folder}/wchan") or b"").startswith((b"do_wait", b"kernel_wait")):
+        return True
+    call = (read(f"{thread_folder}/syscall") or b"").partition(b" ")[0]
+    return call in _WAIT_CALLS.get(os.uname().machine, ())
 
 
 def is_alive(pid: int, start: int) -> bool:

@@ -83,7 +83,7 @@ def children_by_thread(state: Stat) -> list[tuple[int, int]]:
 def is_ours(pid: int) -> bool:
     """Our sampler and exporter are adopted by the program where it is PID 1 or a subreaper."""
     if HAS_PROC:
-        arguments = os.fsdecode(_command_line(pid)).split("\0")
+        arguments = os.fsdecode(command_line(pid)).split("\0")
     else:
         from instrument._kernel import portable
 
@@ -92,7 +92,7 @@ def is_ours(pid: int) -> bool:
     return WITNESS in arguments or ("-S" in arguments and not modules.isdisjoint(arguments))
 
 
-def _command_line(pid: int) -> bytes:
+def command_line(pid: int) -> bytes:
     """It is empty for a moment during `exec`, and for good once the process has given its memory back."""
     deadline = time.monotonic() + _EXEC_TIME
     while (text := read(f"/proc/{pid}/cmdline")) == b"" and time.monotonic() < deadline:

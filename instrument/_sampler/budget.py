@@ -60,6 +60,10 @@ class Pace:
         self.slowed = False
         """The budget held back the sample that is being taken."""
 
+    @property
+    def has_begun(self) -> bool:
+        return self._last is not None
+
     def due(self, interval: float, budget: Budget) -> float:
         return max(self._wanted(interval), budget.resume_at(self.light))
 

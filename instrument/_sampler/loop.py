@@ -7,20 +7,19 @@ import os
 import resource
 import signal
 import time
-from typing import TYPE_CHECKING
 
 from instrument._control import board, launch
 from instrument._control.board import Board
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded, relay_warnings
-from instrument._journal import format
 from instrument._journal.spool import Spool
+from instrument._kernel import process, tree
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.exporter import Exporters
 from instrument._sampler.folding import Folding
-from instrument._sampler.gpu import GpuChild
 from instrument._sampler.heartbeat import Heartbeat
+from instrument._sampler.host import HostReadings
 from instrument._sampler.keeper import Keeper
 from instrument._sampler.limits import Enforcer
 from instrument._sampler.log import Log
@@ -30,10 +29,7 @@ from instrument._sampler.spikes import Waiter
 from instrument._sampler.stacks import StackChild
 from instrument._sampler.watched import Watched
 
-if TYPE_CHECKING:
-    from instrument._kernel.host import HostCounters
-
-_LONGEST_NAP, _SHORTEST_IDLE_NAP = 0.1, 0.005
+_LONGEST_NAP, _SHORTEST_IDLE_NAP, _NAP_WHILE_DRAINING = 0.1, 0.005, 0.02
 # A program may wake us for each of ten thousand tasks a second.
 _REST_AFTER_WAKING = 0.001
 # The more processes there are, the less often each is checked for its death.
@@ -65,7 +61,7 @@ def serve(control: Control) -> None:
         sampler.run()
         # Close the wake pipe, then check once more for new processes. One that joins later starts a new sampler.
         sampler.stop_listening()
-        if not sampler.admit():
+        if sampler.is_awaited or not sampler.admit():
             break
         sampler.listen()
     sampler.finish()
@@ -73,16 +69,18 @@ def serve(control: Control) -> None:
 
 class Sampler:
     def __init__(self, control: Control, lock: int) -> None:
+        self.is_awaited = False
+        """The job has adopted us and waits for nothing else, so it cannot go on until we leave."""
+        self._seemed_awaited = False
         self._control = control
         self._lock = lock
         self._watched: dict[str, Watched] = {}
         self._keepers: dict[str, Keeper] = {}
         self._singles = Singles(self._fork)
-        self._gpu = GpuChild(control, self._fork)
+        self._gpu = child.Child()
         self._folding = Folding(control, self._fork)
         self._stacks = StackChild(control, self._fork)
-        self._host: HostCounters | None = None
-        self._host_pace = Pace(light=True)
+        self._host = HostReadings()
         self._log: Log | None = None
         self._census: Census | None = None
         self._spool: Spool | None = None
@@ -130,18 +128,21 @@ class Sampler:
         self._stacks.admit(member)
         self._keepers[member.name] = Keeper(member)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
-        # A process that has called `exec` joins again, and its old self will never end its spans.
-        for name, other in list(self._watched.items()):
-            same = (other.member.pid, other.member.start) == (member.pid, member.start)
-            if same and other.member.facts.get("image") != member.facts.get("image"):
-                self._bury(min((name, member.name), key=lambda n: self._watched[n].member.facts.get("image", 0)))
-                break
+        self._drop_earlier_self(member)
+
+    def _drop_earlier_self(self, member: Member) -> None:
+        """A process that has called `exec` joins again, and its old self will never end its spans."""
+        for other in [watched.member for watched in self._watched.values()]:
+            is_same_process = (other.pid, other.start) == (member.pid, member.start)
+            if is_same_process and other.facts.get("image") != member.facts.get("image"):
+                self._drop(min(other, member, key=lambda each: each.facts.get("image", 0)).name)
+                return
 
     def run(self) -> None:
-        """Until every process has ended and export is drained."""
+        """Until every process has ended and export is drained, or the job is found waiting for us."""
         self.admit()
-        woken = False
-        while True:
+        was_woken = False
+        while not self.is_awaited:
             with guarded("starting the exporter"):
                 self._exporters.keep_running()
             self._do_chores()
@@ -151,24 +152,30 @@ class Sampler:
             elif self._exporters.are_drained(self._exit_timeout):
                 return
             else:
-                nap = 0.02
-            rest = min(nap, _REST_AFTER_WAKING) if woken else 0.0
+                nap = _NAP_WHILE_DRAINING
+            rest = min(nap, _REST_AFTER_WAKING) if was_woken else 0.0
             if rest:
                 time.sleep(rest)
-            for watched in self._watched.values():
-                watched.board.set_flag(board.SERVED)
-            watches = (watched.spikes for watched in self._watched.values())
-            exits = self._census.descriptors if self._census else []
-            readable = self._waiter.wait([self._pipe, *exits], nap - rest, watches)
-            woken = bool(readable)
-            if self._pipe in readable:
-                self._exporters.receive(os.read(self._pipe, 1 << 16))
-                self.admit()
+            was_woken = self._sleep(nap - rest)
+
+    def _sleep(self, seconds: float) -> bool:
+        """True if it was cut short, by a process's call or by its end."""
+        for watched in self._watched.values():
+            watched.board.set_flag(board.SERVED)
+        watches = (watched.spikes for watched in self._watched.values())
+        exits = self._census.descriptors if self._census else []
+        readable = self._waiter.wait([self._pipe, *exits], seconds, watches)
+        if self._pipe in readable:
+            self._exporters.receive(os.read(self._pipe, 1 << 16))
+            self.admit()
+        return bool(readable)
 
     def _tick(self) -> float:
         """Sample what is due, and return how long to sleep."""
         series = []
         limits_due = self._limits.check(self._watched.values())
+        with guarded("starting to read stacks"):
+            self._stacks.keep_running(watched.member for watched in self._watched.values())
         next_look = self._list_processes()
         if (log := self._log) is not None:
             for watched in self._watched.values():
@@ -176,27 +183,38 @@ class Sampler:
                     with guarded("sampling a process"):
                         series.append(self._sample(watched, log))
             with guarded("sampling the host"):
-                series.append(self._sample_host(log))
+                boards = (watched.board for watched in self._watched.values())
+                series.append(self._host.read_if_due(boards, log, self._budget))
             with guarded("recording a heartbeat"):
                 self._heartbeat.beat(self._watched.values(), log)
                 if self._heartbeat.urgent and self._spool is not None:
                     self._spool.copy()
-        with guarded("starting to read stacks"):
-            self._stacks.keep_running(watched.member for watched in self._watched.values())
         # After the samples, which have just seen most processes alive.
-        self._bury_the_dead()
+        self._drop_those_that_ended()
         with guarded("starting to fold the recording"):
             self._folding.keep_running(self._watched)
         self._budget.settle()
         self._singles.reap(self._watched.values())
-        if any(watched.wants_gpu() for watched in self._watched.values()):
-            with guarded("starting to read the GPUs"):
-                self._gpu.keep_running()
+        with guarded("starting to read the GPUs"):
+            self._keep_reading_gpus()
         # A task at its process's own interval does not wake us, so we must come by that often.
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
         now = time.monotonic()
         waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
         return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, limits_due - now, next_look, *waits))
+
+    def _keep_reading_gpus(self) -> None:
+        """In a fork, since NVML can take seconds to start, block while a device is in trouble, or crash."""
+        if not any(watched.wants_gpu() for watched in self._watched.values()) or self._gpu.is_running():
+            return
+        # It finishes of its own accord only where there is no GPU.
+        if not self._gpu.has_finished:
+            self._gpu.keep_running(lambda: self._fork(self._read_gpus))
+
+    def _read_gpus(self, wanted: child.Wanted) -> None:
+        from instrument._sampler import gpu_loop
+
+        gpu_loop.serve(self._control, wanted)
 
     def _list_processes(self) -> float:
         """Returns the seconds until the next look for new ones."""
@@ -213,45 +231,28 @@ class Sampler:
         interval = min((request.interval for request in shared), default=idle)
         at_a_top = watched.spikes.wants_sample and time.monotonic() >= self._budget.resume_at(watched.pace.light)
         watched.spikes.wants_sample = False
-        if interval > 0 and watched.pace.take(interval, self._budget, anyway=at_a_top):
+        # Whatever the budget, a process gets its first sample: it may be gone before the budget allows one.
+        at_once = at_a_top or not watched.pace.has_begun
+        if interval > 0 and watched.pace.take(interval, self._budget, anyway=at_once):
             cpu = time.process_time()
             watched.sample(shared, log, interval, watched.pace.slowed)
             self._budget.charge(interval, cpu, watched.pace.light)
         return watched.pace, interval
 
-    def _sample_host(self, log: Log) -> _Series:
-        """One series, at the shortest interval that any monitor of any process asks for."""
-        boards = [each.board for each in self._watched.values() if each.board.number(board.HOST_INTERVAL) > 0]
-        interval = min((each.number(board.HOST_INTERVAL) for each in boards), default=0)
-        asked = [(each, each.number(board.HOST_ASKED)) for each in boards]
-        at_once = any(when > each.number(board.HOST_READ) for each, when in asked)
-        if not interval:
-            self._host, self._host_pace = None, Pace(light=True)  # A restart does not look back over the gap.
-        if interval > 0 and self._host_pace.take(interval, self._budget, anyway=at_once):
-            from instrument._kernel.host import HostCounters  # psutil, which most runs do without
-
-            cpu, self._host = time.process_time(), self._host or HostCounters()
-            now, values = time.monotonic_ns(), {"interval": interval, **self._host.read()}
-            log.write(
-                format.facts(format.HOST, now, 0, values | {"slowed": True} if self._host_pace.slowed else values)
-            )
-            self._budget.charge(interval, cpu, light=True)
-            for each, when in asked:
-                each.set_number(board.HOST_READ, when)
-        return self._host_pace, interval
-
-    def _bury_the_dead(self) -> None:
+    def _drop_those_that_ended(self) -> None:
         lately = time.monotonic_ns() - min(_LOOK_NS_MOST, _LOOK_NS_EACH * len(self._watched))
-        everyone = self._watched.values()
-        if any(w.board.flag(board.CLOSED) or (w.alive_at < lately and w.state() is None) for w in everyone):
-            # The largest first, since that is whom the OOM killer picks.
-            for name, watched in sorted(self._watched.items(), key=lambda item: -item[1].resident):
-                if watched.board.flag(board.CLOSED) or watched.state() is None:
-                    self._bury(name)
-                elif watched.is_dying():
-                    break
+        doubtful = (each for each in self._watched.values() if each.alive_at < lately or each.board.flag(board.CLOSED))
+        if not any(map(_has_ended, doubtful)):
+            return
+        # The largest first, since that is whom the OOM killer picks.
+        for name, watched in sorted(self._watched.items(), key=lambda item: -item[1].resident):
+            if _has_ended(watched):
+                self._drop(name)
+            elif watched.is_dying():
+                break
 
-    def _bury(self, name: str) -> None:
+    def _drop(self, name: str) -> None:
+        """Record the end of a process, and stop watching it."""
         watched = self._watched.pop(name)
         self._list_processes()  # Whoever sees the death must also see its exit status.
         vitals = {**self._heartbeat.forget(watched.member), **self._limits.forget(watched.member)}
@@ -271,6 +272,10 @@ class Sampler:
             return
         self._chores_at = now + _CHORES_EVERY
         self.admit()
+        # Twice, since a parent that is about to reap its last child looks the same for a moment.
+        seems_awaited = self._is_all_that_our_parent_waits_for()
+        self.is_awaited = seems_awaited and self._seemed_awaited
+        self._seemed_awaited = seems_awaited
         for watched in self._watched.values():
             with guarded("sampling a process"):
                 watched.note_oom_kills()
@@ -284,10 +289,21 @@ class Sampler:
             with guarded("copying the recording"):
                 self._spool.copy()
 
+    def _is_all_that_our_parent_waits_for(self) -> bool:
+        """The first process of a container, or a subreaper, adopts us. Its next span will start another sampler."""
+        parent_pid = os.getppid()
+        parent = next((each.state() for each in self._watched.values() if each.member.pid == parent_pid), None)
+        if parent is None:
+            return False
+        children = filter(None, map(process.stat, tree.children_of(parent)))
+        has_its_own = any(each.status != "zombie" and not tree.is_ours(each.pid) for each in children)
+        return not has_its_own and process.is_waiting_for_a_child(parent)
+
     def finish(self) -> None:
         if self._census is not None:
             with guarded("listing the run's processes"):
                 self._census.finish()
+        self._singles.reap(())
         self._gpu.stop()
         self._folding.stop()
         with guarded("recording stacks"):
@@ -297,3 +313,8 @@ class Sampler:
             with contextlib.suppress(OSError):
                 self._spool.finish()
         self._control.remove()
+
+
+def _has_ended(watched: Watched) -> bool:
+    """Or has left the run."""
+    return watched.board.flag(board.CLOSED) or watched.state() is None

@@ -62,8 +62,7 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
     while not signal.sigtimedwait([STOP], max(0.0, min(sample_at, flush_at) - time.monotonic())):
         now = time.monotonic()
         if now >= sample_at:
-            with guarded("finding the processes to read stacks from"):
-                reader.find_processes(now)
+            reader.find_processes(now)
             if reader.sample():
                 flush_at = now  # A report may be waiting for its last stacks.
             sample_at = now + reader.pace.step()
@@ -106,6 +105,7 @@ class _Reader:
         self._unread: dict[Target, _Unread] = {}
         self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
         self._searched_at = 0.0
+        self._reads_a_non_member = False
         self._sampled_at = self._refusals = 0
 
     def sample(self) -> bool:
@@ -124,19 +124,24 @@ class _Reader:
             self._log.flush(self._sampled_at)
 
     def find_processes(self, now: float) -> None:
-        # Before every sample, whatever it costs: a stack reaches its spans only if its process's journal is known.
-        has_news = self._targets.admit_members()
-        if has_news:
-            self._follow_members()
+        """Call it before each sample."""
+        may_search = now >= self._searched_at + _SEARCH_EVERY and self._searching.is_open(_FOR_SEARCHING)
+        # A stack reaches its spans only if its process's journal is known. So while a process is being read that may
+        # yet join the run, that is checked every time, whatever the budget.
+        if not (may_search or (self._reads_a_non_member and self._targets.may_have_new_members())):
+            return
         began = time.thread_time()
-        if now >= self._searched_at + _SEARCH_EVERY and self._searching.is_open(_FOR_SEARCHING):
-            self._searched_at, has_news = now, True
-            self._targets.search()
+        with guarded("finding the processes to read stacks from"):
+            if self._targets.admit_members():
+                self._follow_members()
+            if may_search:
+                self._searched_at = now
+                self._targets.search()
             self._list_unread()
             self._searching.spend(time.thread_time() - began)
-        if has_news:
             self._meet()
-            self.pace.excuse(time.thread_time() - began)
+            self._reads_a_non_member = not all(target.is_member for target in self._sampled)
+        self.pace.excuse(time.thread_time() - began)
 
     def _follow_members(self) -> None:
         for target, sampled in list(self._sampled.items()):
@@ -149,7 +154,6 @@ class _Reader:
                 unread.tries = min(unread.tries, _TRIES)  # It may just have let us in.
         wanting = (each.member for each in self._targets.by_pid.values() if wants_stacks(each.member))
         self.pace.wanted = min((member.settings["stack_interval"] for member in wanting), default=self.pace.wanted)
-        self._list_unread()
 
     def _list_unread(self) -> None:
         known, self._unread = self._unread, {}

@@ -49,24 +49,27 @@ class Targets:
     def __init__(self, control: Control) -> None:
         self.by_pid: dict[int, Target] = {}
         self._control = control
+        self._folder = os.open(control.path, os.O_RDONLY)
         self._lineage = Lineage()
         self._inodes: dict[str, int] = {}
         """Of each member's file. A member that changes its settings replaces it."""
         self._listed_change: int | None = None
 
+    def may_have_new_members(self) -> bool:
+        return os.fstat(self._folder).st_mtime_ns != self._listed_change
+
     def admit_members(self) -> bool:
-        """Take in the members that have joined or changed. True if there were any. Mostly this is one `stat`."""
-        changed = []
-        with tolerated():
-            last_change = os.stat(self._control.path).st_mtime_ns
-            if last_change == self._listed_change:
-                return False
-            is_final = abs(time.time_ns() - last_change) > _FILE_CLOCK_LAG_NS
-            self._listed_change = last_change if is_final else None
-            with os.scandir(self._control.path) as entries:
-                inodes = {entry.name: entry.inode() for entry in entries if entry.name.endswith(".member")}
-            changed = [name for name, inode in inodes.items() if self._inodes.get(name) != inode]
-            self._inodes = inodes
+        """Take in the members that have joined or changed. True if there were any."""
+        last_change = os.fstat(self._folder).st_mtime_ns
+        if last_change == self._listed_change:
+            return False
+        is_final = abs(time.time_ns() - last_change) > _FILE_CLOCK_LAG_NS
+        self._listed_change = last_change if is_final else None
+        inodes: dict[str, int] = {}
+        with tolerated(), os.scandir(self._control.path) as entries:
+            inodes = {entry.name: entry.inode() for entry in entries if entry.name.endswith(".member")}
+        changed = [name for name, inode in inodes.items() if self._inodes.get(name) != inode]
+        self._inodes = inodes
         members = filter(None, (self._control.member(name.removesuffix(".member")) for name in changed))
         for member in sorted(members, key=lambda member: len(member.facts.get("ancestors", ()))):
             self._admit(member)

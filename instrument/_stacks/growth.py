@@ -50,50 +50,70 @@ class Growth:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._level: int | None = None
-        self._listed_at = 0
+        self._level_when_listed = 0
         self._lines: dict[Frame, _Line] = {}
         self._blocks: list[tuple[_Line, int]] = []
-        self._before: list[tuple[Thread, int, Stack]] = []
+        """The growths that have not been freed, oldest first."""
+        self._running: list[tuple[Thread, int, Stack]] = []
+        """Who was on a CPU at the latest sample, when, and where."""
         self._still_at: dict[Thread, _Line] = {}
-        self._quiet = 0
+        """The threads that have not left the line at which memory last grew."""
+        self._quiet_samples = 0
         self._grower: _Sighting | None = None
-        self._unplaced: list[tuple[int, list[_Sighting]]] = []
+        """The line that was last seen growing again and again."""
+        self._held_back: list[tuple[int, list[_Sighting]]] = []
+        """Growth at which no thread was seen running, each with the threads that had run."""
         self._last_charged: _Line | None = None
         self._returns = 0
+        """How often the charge has come back to a line after going to another."""
 
     def note(self, now: int, level: int | None, ran: Sequence[Thread]) -> None:
         """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
-        before, self._before = self._before, [(thread, now, thread.stack) for thread in ran if thread.share]
-        change = 0 if level is None else level - (self._level or level)
+        running_before = self._running
+        self._running = [(thread, now, thread.stack) for thread in ran if thread.share and thread.stack]
+        change = level - self._level if level and self._level else 0
         if change > 0:
-            suspects = [self._sighting(*each) for each in before + self._before if each[2]]
-            was_at, self._still_at = self._still_at, {}
-            for line, thread, _, _ in suspects:
-                line.seen, line.grew = line.seen + 1, line.grew + 1
-                line.bursts += self._still_at.get(thread, was_at.get(thread)) is not line
-                self._still_at[thread] = line
+            suspects = [self._sighting(*each) for each in running_before + self._running]
+            self._count_growth(suspects)
             self._place(change, self._likeliest(suspects, now), now, ran)
-        elif (quiet := self._quiet + 1) < _COUNT_EVERY:
-            self._quiet = quiet
         else:
-            self._quiet = 0
-            for each in filter(lambda each: each[2], self._before):
-                self._sighting(*each).line.seen += 2 * _COUNT_EVERY
-        for thread in ran if self._still_at else ():
+            self._count_quiet_sample()
+        for thread in ran:
             if thread in self._still_at and not self._is_at(thread, now, self._still_at[thread]):
                 del self._still_at[thread]
-        if self._unplaced and (change < 0 or now - self._unplaced[0][1][0].time > _HELD_BACK_NS):
-            for size, waiting in self._unplaced:
-                self._grow(size, [each._replace(time=now) for each in waiting])
-            self._unplaced = []
-            self._list_holders()
+        if self._held_back:
+            _, oldest = self._held_back[0]
+            if change < 0 or now - oldest[0].time > _HELD_BACK_NS:
+                self._charge_what_was_held_back(now)
         if level is None:
             return
         self._level = level
         self._shrink(max(0, -change))
-        if abs(level - self._listed_at) > max(_NOTABLE, level // 50):
-            self._listed_at = level
+        if abs(level - self._level_when_listed) > max(_NOTABLE, level // 50):
+            self._level_when_listed = level
             self._list_holders()
+
+    def _count_growth(self, suspects: list[_Sighting]) -> None:
+        was_at, self._still_at = self._still_at, {}
+        for line, thread, _, _ in suspects:
+            line.seen += 1
+            line.grew += 1
+            if self._still_at.get(thread, was_at.get(thread)) is not line:
+                line.bursts += 1
+            self._still_at[thread] = line
+
+    def _count_quiet_sample(self) -> None:
+        self._quiet_samples += 1
+        if self._quiet_samples == _COUNT_EVERY:
+            self._quiet_samples = 0
+            for each in self._running:
+                self._sighting(*each).line.seen += 2 * _COUNT_EVERY
+
+    def _charge_what_was_held_back(self, now: int) -> None:
+        for size, waiting in self._held_back:
+            self._grow(size, [each._replace(time=now) for each in waiting])
+        self._held_back = []
+        self._list_holders()
 
     def _holders(self, count: int) -> list[_Line]:
         return sorted({line for line, _ in self._blocks}, key=lambda line: -line.held)[:count]
@@ -105,18 +125,18 @@ class Growth:
 
     def _place(self, size: int, suspects: list[_Sighting], now: int, ran: Sequence[Thread]) -> None:
         if suspects:
-            if self._unplaced:
-                size += sum(each for each, _ in self._unplaced)
-                if all(each.line is not suspects[-1].line for each in self._unplaced[-1][1]):
+            if self._held_back:
+                size += sum(each for each, _ in self._held_back)
+                if all(each.line is not suspects[-1].line for each in self._held_back[-1][1]):
                     self._grower = suspects[-1]
-                self._unplaced = []
+                self._held_back = []
             self._grow(size, suspects)
             return
         waiting = [self._sighting(thread, now, thread.stack) for thread in ran if thread.stack]
         # Otherwise it was a library's native threads, for the line that waits for them.
         if any(each.thread.effort * _BYTES_PER_NS > size for each in waiting):
-            self._unplaced.append((size, waiting))
-            if len(self._unplaced) > 2:
+            self._held_back.append((size, waiting))
+            if len(self._held_back) > 2:
                 self._process.learn(looping=True)
         else:
             self._grow(size, waiting)
@@ -153,7 +173,8 @@ class Growth:
         total = sum(weights)
         for (line, thread, time, stack), weight in zip(suspects, weights, strict=True):
             part = int(size * weight / total)
-            self._returns += line is not self._last_charged and line.most > _NOTABLE
+            if line is not self._last_charged and line.most > _NOTABLE:
+                self._returns += 1
             self._last_charged = line
             if self._returns > 2:
                 self._process.learn(looping=True)

@@ -60,6 +60,7 @@ class Thread:
         self.process = process
         self.ids = ident, native, int(main)
         self._is_main = main
+        self._stack_as_read: Stack = ()
         self.stack: Stack = ()
         self.share = 0
         """The percentage of the time that it is on a CPU. 0 while it waits."""
@@ -70,10 +71,13 @@ class Thread:
         log = self.process.log
         if stack and not (log.rounds and now < log.rounds[-1] + _ROUND_NS):
             log.rounds.append(now)
-        stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
-        if share != self.share or stack != self.stack:
-            self.stack, self.share = stack, share
-            log.samples.append((self, now, stack, share))
+        if stack != self._stack_as_read:
+            self._stack_as_read = stack
+            self.stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
+        elif share == self.share:
+            return
+        self.share = share
+        log.samples.append((self, now, self.stack, share))
 
     def grew(self, now: int, stack: Stack, size: int) -> None:
         self.process.log.growth.append((self, now, stack, size >> 10))

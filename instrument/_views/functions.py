@@ -22,6 +22,7 @@ from instrument._views.screen import Cell, shorten
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 _MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
 # With fewer samples than in this many seconds, shares are noise.
+_MOST_PROGRAMS, _LEAST_OF_A_REASON = 3, 0.15
 _LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
 _LEAST_OF_A_LIBRARY = 0.1
@@ -116,9 +117,24 @@ def caveats(summary: Summary) -> list[str]:
     found = functions.of(summary)
     notes = list(map(printable, found.caveats))
     if found.unseen and not notes and hottest(found.run):
-        why = "in programs other than Python" if found.is_wrapped else "before the sampler had started"
-        notes.append(f"The lines leave out about {units.duration(found.unseen)} of the run, {why}.")
+        notes.append(_left_out(found))
     return notes
+
+
+def _left_out(found: functions.Functions) -> str:
+    why = found.why_unseen
+    names = ", ".join(map(printable, list(why.in_programs)[:_MOST_PROGRAMS]))
+    more = ", …" if len(why.in_programs) > _MOST_PROGRAMS else ""
+    reasons = {
+        f"in programs other than Python ({names}{more})": sum(why.in_programs.values()),
+        "before the sampler had started": why.before_sampler,
+        "for a reason that is not known": why.not_known,
+    }
+    notable = {reason: seconds for reason, seconds in reasons.items() if seconds >= _LEAST_OF_A_REASON * found.unseen}
+    lead = f"The lines leave out about {units.duration(found.unseen)} of the run"
+    if len(notable) == 1:
+        return f"{lead}, {next(iter(notable))}."
+    return f"{lead}: {'; '.join(f'{units.duration(seconds)} {reason}' for reason, seconds in notable.items())}."
 
 
 def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]:

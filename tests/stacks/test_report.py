@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -291,8 +292,18 @@ def test_a_shell_jobs_time_outside_python_is_named_and_an_earlier_step_is_not_it
     script = unedited(job, "def prepare(): until_seen(), spin(0.5)\nprepare()")
     shell = f"{sys.executable} {script}; sleep 6; kill -9 $$"
     printed = " ".join(job.cli("run", "--", "sh", "-c", shell, status=-9).stderr.split())
-    assert "in programs other than Python" in printed and "Most time" not in printed
+    assert "in programs other than Python (sleep)" in printed and "Most time" not in printed
     assert report(job)["deaths"][0]["stack"] == []
+
+
+@pytest.mark.soak
+def test_time_without_a_stack_is_not_blamed_on_programs_that_never_ran(job):
+    """Python is there but runs no frame, as while it compiles a script. Here it waits to be given one."""
+    program = job.spawn([sys.executable, "-m", "instrument", "run", "--", sys.executable, "-"])
+    wait_until(lambda: job.our_processes("_stacks"), "the stacks to be read")
+    time.sleep(3)
+    printed = " ".join(program.communicate(UNEDITED + "def work(): until_seen(), spin(0.3)\nwork()")[1].split())
+    assert "for a reason that is not known" in printed and "other than Python" not in printed
 
 
 def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):

@@ -22,3 +22,27 @@ def test_spans_shorter_than_the_interval_get_their_own_stacks(job):
         right += times.pop(row["path"][-1], 0)
         wrong += times.get("forward", 0) + times.get("backward", 0)
     assert wrong < right / 3
+
+
+def test_a_process_that_ends_just_after_its_first_span_has_its_stacks_in_that_span(job):
+    """Its stacks are being read before it records, so the reader has yet to learn which journal is its own."""
+    need_reader()
+    code = """
+        import subprocess
+        from instrument import profile
+        if len(sys.argv) == 1:
+            for step in "abc":
+                subprocess.run([sys.executable, __file__, step], check=True)
+            sys.exit()
+        step = sys.argv[1]
+        def be_seen_in(name):
+            exec(compile(f"def {name}(): until_seen()\\n{name}()", __file__, "exec"), globals())
+        be_seen_in(f"before_{step}")
+        with profile(step):
+            be_seen_in(f"first_{step}")
+            be_seen_in(f"second_{step}")
+        os._exit(0)
+    """
+    job.cli("run", "-q", unedited(job, code))
+    times = {row["path"][-1]: sum(each["self_time"] for each in row["functions"]) for row in report(job)["spans"]}
+    assert all(times[step] > 0 for step in "abc"), times

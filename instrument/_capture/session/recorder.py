@@ -17,7 +17,7 @@ from instrument._capture.session.sampler_link import SamplerLink
 from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
 from instrument._capture.usage.edges import EdgeReader
-from instrument._control import board, rendezvous
+from instrument._control import board, launch, rendezvous, unnoticed
 from instrument._guard import guarded
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
@@ -60,7 +60,7 @@ class Recorder(BaseRecorder):
         self.sampler_link = SamplerLink(self.edges, self.export_link)
         self.board, self.control, self.waits = self.sampler_link.board, self.sampler_link.control, True
         self.wait_for_sampler = self.sampler_link.wait_for_sampler
-        self._joined = False
+        self._joined = self._knows_samplers_parent = False
         try:
             self._open_journal(self.wanted_folder)
             self._prepare(settings)
@@ -167,14 +167,23 @@ class Recorder(BaseRecorder):
     def want_sampler(self) -> bool:
         self.sampled = True
         wanted = self.sampler_link.want_sampler()
-        stacks.admit_sampler()
+        self._meet_sampler()
         return wanted
 
     def want_exporter(self) -> bool:
         self.sampled = True
         wanted = self.sampler_link.want_exporter()
-        stacks.admit_sampler()
+        self._meet_sampler()
         return wanted
+
+    def _meet_sampler(self) -> None:
+        """It has been started, or may have been replaced."""
+        stacks.admit_sampler()
+        if self.control is not None and not (self._knows_samplers_parent or session.is_wrapper):
+            with guarded("starting the sampler"), self.edges.aside():
+                if sampler := launch.sampler_pid(self.control):
+                    self._knows_samplers_parent = True
+                    unnoticed.hide_if_adopted(sampler)
 
     def pause(self) -> None:
         """Recording was turned off, so only the tasks that are still open are sampled."""

@@ -74,6 +74,11 @@ class StackLookup:
             if until > start and self._start(journal, number) - _OVERLAP_NS < end
         ]
 
+    def began(self) -> int | None:
+        """When the first stacks were recorded. None if there are none, or the size cap has taken the first."""
+        starts = [self._start(journal, 1) for journal in self._found() if journal.segments[:1] == [1]]
+        return min(starts, default=None)
+
     def now(self) -> Standing:
         """The threads that are being sampled."""
         found = Standing([], [])
