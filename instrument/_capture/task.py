@@ -324,7 +324,7 @@ def _abandon(span: LiveSpan, totals: Any) -> None:
 
 def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: LiveSpan, totals: TaskTotals) -> bytes:
     with guarded("reading the GPU"), span.recorder.edges.aside():
-        record = amend(record, usage.FIELDS, **on_gpu.finish(span, totals.seen))
+        record = amend(record, usage.FIELDS, **on_gpu.finish(span, totals.seen, span.recorder.board))
     return record
 
 

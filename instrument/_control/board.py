@@ -33,6 +33,9 @@ HOST_INTERVAL = 24  # 0 unless a ResourceMonitor is running
 IDLE_INTERVAL = 32  # how often to sample while no task asks; 0 for never
 HOST_ASKED = 40  # when a ResourceMonitor last asked for a reading at once, on the monotonic clock
 HOST_READ = 48  # the sampler's reply: the last HOST_ASKED that it has served
+# Until when, on the monotonic clock, it shared a GPU with another process of the run. It is infinite while that lasts,
+# negative if it never has, and 0 until the sampler has read the GPUs.
+GPU_SHARED_UNTIL = 56
 _OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in the order of `Io`
 _SWITCHES = 96  # two integers: its voluntary and involuntary context switches at the latest edge of a task
 _MARK_AT_OPEN = 112  # an integer: its peak mark as the latest task began, with our journal

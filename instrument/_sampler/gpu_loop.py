@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import time
 from typing import Any
@@ -96,6 +97,7 @@ class _Gpus:
         self._budget.settle()
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
         for user in shares:
+            user.note_sharing(_shares_a_device(user, shares), now / 1e9)
             user.answer(now / 1e9, good_until)
         if shares and due:
             self._recorded_at = began / 1e9
@@ -103,7 +105,7 @@ class _Gpus:
 
     def _record(self, now: int, snapshot: Snapshot, shares: dict[_User, Share]) -> None:
         everything = any(user.board.number(board.HOST_INTERVAL) for user in shares)
-        used = {uuid for share in shares.values() for uuid in (*share.memory, *(d.uuid for d, _ in share.possible))}
+        used = {uuid for share in shares.values() for uuid in _devices_of(share)}
         parents = {gpu.index: gpu.uuid for gpu in snapshot.inventory.gpus}
         for device, reading in snapshot.readings:
             if not (everything or device.uuid in used):
@@ -129,6 +131,26 @@ class _Gpus:
             self._log.check()
 
 
+def _devices_of(share: Share) -> set[str]:
+    return {*share.memory, *(device.uuid for device, _ in share.possible)}
+
+
+def _shares_a_device(user: _User, shares: dict[_User, Share]) -> bool:
+    """Whether a process of the run that is outside this one's tree is on one of its devices."""
+    own = shares[user]
+    devices = _devices_of(own)
+    if not devices:
+        return False
+    for other, share in shares.items():
+        if other.member.pid in user.pids:
+            continue
+        for uuid in devices & _devices_of(share):
+            # An ancestor's share includes this one's, and shows another process only by being larger.
+            if user.member.pid not in other.pids or share.memory.get(uuid) != own.memory.get(uuid):
+                return True
+    return False
+
+
 def _known(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
@@ -139,15 +161,26 @@ class _User:
     def __init__(self, member: Member, shared: Board) -> None:
         self.member = member
         self.board = shared
+        self.pids: set[int] = set()
+        """As of the latest share."""
         self._tree = Tree()
         self._attribution = Attribution()
         self._tasks: dict[Request, _Task] = {}
+        self._shared_at = -1.0
 
     def share(self, snapshot: Snapshot) -> Share:
-        pids = []
+        self.pids = set()
         if any(reading.processes != () for _, reading in snapshot.readings) and (root := state_of(self.member)):
-            pids = [root.pid, *(state.pid for state in self._tree.descendants(root).alive)]
-        return self._attribution.share(snapshot, pids)
+            self.pids = {root.pid, *(state.pid for state in self._tree.descendants(root).alive)}
+        return self._attribution.share(snapshot, self.pids)
+
+    def note_sharing(self, is_sharing: bool, now: float) -> None:
+        until = self.board.number(board.GPU_SHARED_UNTIL)
+        if is_sharing:
+            until, self._shared_at = math.inf, now
+        elif until in (0, math.inf):
+            until = self._shared_at
+        self.board.set_number(board.GPU_SHARED_UNTIL, until)
 
     def measure(self, requests: list[Request], now: int, snapshot: Snapshot, share: Share) -> None:
         self._tasks = {request: self._tasks.get(request) or _Task(self.board, request, now) for request in requests}
@@ -156,7 +189,7 @@ class _User:
 
     def answer(self, read_at: float, good_until: float) -> None:
         for request, task in self._tasks.items():
-            seen = task.seen(read_at, good_until)
+            seen = task.seen(read_at, good_until, self._shared_at)
             if seen.reason != UNUSED:
                 self.board.answer_gpu(request, seen)
 
@@ -165,11 +198,14 @@ class _Task:
     def __init__(self, shared: Board, request: Request, now: int) -> None:
         began, variables = parse_request(request.gpu)
         self.meter = GpuMeter(*variables)
-        self._missed = (now - (began or now)) / 1e9
+        self._began = (began or now) / 1e9
+        self._missed = now / 1e9 - self._began
         self._earlier = (shared.answered(request.slot, request.task) or Seen()).gpu
 
-    def seen(self, read_at: float, good_until: float) -> GpuSeen:
+    def seen(self, read_at: float, good_until: float, shared_at: float) -> GpuSeen:
         usage, (first_watts, last_watts) = self.meter.usage(), self.meter.rates()
+        if shared_at >= self._began:
+            usage = usage.without_energy()
         peak, utilization = usage.peak_gpu_memory, usage.gpu_utilization
         if earlier := self._earlier:
             # The child before this one died in mid-task. Only the peak can be carried over the gap.

@@ -35,6 +35,7 @@ class GpuEdge:
     """If not, `sensors` has at most the power of an earlier edge."""
     memory: int | None = None
     no_memory: str | None = TOO_SLOW
+    has_company: bool = False
 
 
 _latest: dict[tuple[str, ...], GpuEdge] = {}
@@ -56,8 +57,10 @@ def read_edge(aside: Aside = contextlib.nullcontext, *, last: bool = False) -> G
             edge = _latest[uuids] = GpuEdge(time.monotonic_ns(), sensors)
             answers.append(edge)
             if last and sensors:
-                memory, no_memory = _own_memory(edge)
-                answers.append(replace(edge, memory=memory, no_memory=no_memory))
+                lists = {device: _devices.processes(device) for device in sensors}
+                memory, no_memory = _own_memory(lists)
+                has_company = no_memory == _attribution.MERGED or any(len(each or ()) > 1 for each in lists.values())
+                answers.append(replace(edge, memory=memory, no_memory=no_memory, has_company=has_company))
 
     _bounded.run(ask)
     now = entered if last else time.monotonic_ns()  # The wait is not the task's time.
@@ -103,7 +106,8 @@ def finish(start: GpuEdge | None, sampled: GpuUsage | None = None, aside: Aside 
         reason = sampled.reason if sampled.peak_gpu_memory else _meter.NO_UTILIZATION if sampled.devices else TOO_SHORT
     else:
         reason = _meter.NO_ENERGY if energy is None else None
-    return GpuUsage(peak, sampled.gpu_utilization, energy, tuple(sorted(held.union(sampled.devices))), reason, counted)
+    devices = tuple(sorted(held.union(sampled.devices)))
+    return GpuUsage(peak, sampled.gpu_utilization, energy, devices, reason, counted, end.has_company)
 
 
 def _energy_between(start: GpuEdge, end: GpuEdge) -> list[Energy]:
@@ -119,9 +123,8 @@ def _energy_between(start: GpuEdge, end: GpuEdge) -> list[Energy]:
     return parts
 
 
-def _own_memory(edge: GpuEdge) -> tuple[int | None, str | None]:
+def _own_memory(lists: Mapping[Device, tuple[_devices.Process, ...] | None]) -> tuple[int | None, str | None]:
     by_pid = _clients.pids_are_the_hosts()
-    lists = {device: _devices.processes(device) for device in edge.sensors}
     memory = 0
     for listed in lists.values():
         if not listed:

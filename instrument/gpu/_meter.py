@@ -4,7 +4,7 @@ Every device is followed from the task's start, since which ones the task uses s
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from instrument.gpu import _visible
 from instrument.gpu._attribution import MERGED, NO_LIST, NO_SIZE, SHARED, UNUSED, Share
@@ -14,6 +14,7 @@ from instrument.gpu._probe import Snapshot
 
 NO_UTILIZATION = "the device does not report utilization (a MIG instance never does)"
 NO_ENERGY = "the device did not report energy or power for long enough (a MIG instance never does)"
+SHARED_ENERGY = "another process used the same GPU, and the device's energy cannot be divided between them"
 # Long enough to hold more than one step of the energy counter.
 _STRETCH_NS = 2 * COUNTER_STEP_NS
 
@@ -29,6 +30,14 @@ class GpuUsage:
     """Why the first of the figures that is `None` is so."""
     counted: float = field(default=0.0, compare=False)
     """For how many seconds the energy is the counter's, and not an estimate."""
+    had_company: bool = field(default=False, compare=False)
+    """At the task's last edge, one of its devices listed more than one process."""
+
+    def without_energy(self) -> "GpuUsage":
+        """For a task that shared a device with another process of its run, whose tasks would count the same joules."""
+        if self.gpu_energy is None:
+            return self
+        return replace(self, gpu_energy=None, reason=self.reason or SHARED_ENERGY)
 
 
 class _Track:

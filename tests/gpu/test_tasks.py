@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+import sys
 import textwrap
 
 import pytest
@@ -424,3 +425,33 @@ def test_a_rough_or_withheld_figure_says_so_in_every_view(job, machine, record, 
     assert (flat["gpu_rough"], flat["gpu_notes"]) == ("gpu_energy", note)
     page = table.render(summarize(Run(str(job.runs()[0]))), None)
     assert ">~" in page and "~ rough" in page and "gVisor" in page
+
+
+@pytest.mark.parametrize(("gpus", "sampler"), [(1, "shared"), (1, "off"), (2, "shared")])
+def test_the_energy_of_a_gpu_that_two_processes_share_is_counted_once(job, machine, gpus, sampler):
+    for _ in range(gpus):
+        machine.add_gpu(power=200, utilization=0.5)
+    rank = f"""
+        machine.use(int(sys.argv[1]) % {gpus}, GiB)
+        def meet(place):
+            open(place + sys.argv[1], "w").close()
+            wait_for(lambda: os.path.exists(place + "0") and os.path.exists(place + "1"))
+        with monitored("train"):
+            meet("began")
+            wait_for_gpu() if {sampler == "shared"} else time.sleep(0.3)
+            meet("trained")
+        meet("ended")
+    """
+    script = job.script(program(HELPERS + textwrap.dedent(rank)))
+    command = ["sh", "-c", '"$@" 0 & "$@" 1; wait', "sh", sys.executable, script]
+    job.cli("run", "-q", "--name=job", "--", *command, env=machine.environ() | {"INSTRUMENT_SAMPLER": sampler})
+    rows = {path.rpartition("/")[2]: row for path, row in job.report().items()}
+    train = rows.pop("train")
+    if gpus == 2:
+        assert train["usage"]["gpu_energy"] == pytest.approx(200 * train["usage"]["wall_time"], rel=0.35)
+    else:
+        assert train["count"] == 2 and train["usage"]["gpu_energy"] is None
+    if sampler == "shared":
+        (whole,) = (row["usage"] for row in rows.values())
+        assert whole["gpu_energy"] == pytest.approx(200 * gpus * whole["wall_time"], rel=0.35)
+        assert ("cannot be divided" in str(train["gpu_notes"])) == (gpus == 1)

@@ -15,7 +15,7 @@ from instrument._real import os, time
 if TYPE_CHECKING:
     from instrument._capture.core.hot import LiveSpan
     from instrument._capture.usage.threads import Aside
-    from instrument._control.board import Seen
+    from instrument._control.board import Board, Seen
     from instrument._settings import Settings
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -72,8 +72,9 @@ class TaskGpu:
         self._began = time.monotonic_ns()
         self.request = os.fsencode("\0".join([str(self._began), *values]))
 
-    def finish(self, span: LiveSpan, seen: Seen | None) -> dict[str, float | None]:
+    def finish(self, span: LiveSpan, seen: Seen | None, shared: Board | None) -> dict[str, float | None]:
         """The GPU's fields of `Usage`. Called after the task's counters are read."""
+        from instrument._control.board import GPU_SHARED_UNTIL
         from instrument.gpu import _attribution, _edge, _meter, _torch
 
         sampled, now = None, time.monotonic_ns()
@@ -82,6 +83,10 @@ class TaskGpu:
             size = None if memory is None else int(memory)
             sampled = _meter.GpuUsage(size, utilization, energy, devices, reason, counted or 0.0)
         usage = _edge.finish(self._edge, sampled, self._aside)
+        shared_until = shared.number(GPU_SHARED_UNTIL) if shared else 0.0
+        # Only the sampler knows which processes are the run's. Until it has looked, any other may be.
+        if shared_until >= self._began / 1e9 or (not shared_until and usage.had_company):
+            usage = usage.without_energy()
         if usage.reason not in (None, _attribution.UNUSED):
             span.set_attribute(GPU_NOTE, usage.reason)
         seconds = (now - self._began) / 1e9
