@@ -29,7 +29,8 @@ def ours():
     def watch(function):
         with monitored(interval=INTERVAL) as task:
             function()
-        return {"memory": task.usage.peak_memory, "cpu": task.usage.cpu_time, "read": task.usage.read_bytes}
+        used = task.usage
+        return {"memory": used.peak_memory, "cpu": used.cpu_time, "read": used.read_bytes, "exact": used.peak_exact}
 
     return watch
 
@@ -81,17 +82,17 @@ def gpu_tracker():
 
 
 def in_process(monitor, number):
-    """The truth, and the monitor's figure if it has one."""
+    """The truth, the monitor's figure if it has one, and whether it calls a peak exact if it tells."""
     workload = WORKLOADS[number]
     truth, figures = workload.run(globals()[monitor]())
-    return truth, figures.get(workload.figure)
+    return truth, figures.get(workload.figure), figures.get("exact") if workload.figure == "memory" else None
 
 
 def under_resource_monitor(number):
     """It watches a whole command, so its truth is the whole process's too."""
     workload = WORKLOADS[number]
     if not workload.as_command or not RESOURCE_MONITOR.exists():
-        return None, None
+        return None, None, None
     with tempfile.TemporaryDirectory() as folder:
         command = ["unshare", "--map-root-user", "--net", RESOURCE_MONITOR, "-O", "usage", "--interval=1"]
         command += ["--accurate-short-processes", "--without-disk-footprint", "--"]
@@ -101,7 +102,7 @@ def under_resource_monitor(number):
         summary = json.loads(Path(folder, "usage.summary").read_text())
     value, unit = summary[{"memory": "memory", "cpu": "cpu_time", "read": "bytes_read"}[workload.figure]]
     # Its "MB" is 2**20 bytes.
-    return json.loads(done.stdout), value * {"MB": 1 << 20, "s": 1}[unit]
+    return json.loads(done.stdout), value * {"MB": 1 << 20, "s": 1}[unit], None
 
 
 def shown(figure, value):
@@ -115,9 +116,12 @@ def cell(figure, results):
     known = sorted((pair for pair in results if pair[1] is not None), key=lambda pair: pair[1] - pair[0])
     if not known:
         return "-"
-    truth, value = known[len(known) // 2]
+    truth, value, exact = known[len(known) // 2]
     small = truth < (0.05 if figure == "cpu" else 1)
-    return shown(figure, value) + ("" if small else f" ({round(100 * (value / truth - 1)):+}%)")
+    text = shown(figure, value)
+    if not small:
+        text += f" ({round(100 * (value / truth - 1)):+}%)"
+    return {True: f"{text}, exact", False: f"≥{text}", None: text}[exact]
 
 
 def main():
@@ -128,7 +132,7 @@ def main():
     for number, workload in enumerate(WORKLOADS):
         print(workload.title, file=sys.stderr, flush=True)
         results = [
-            [fresh("accuracy", "in_process", monitor, number, **THREADS) for _ in repeats]
+            [fresh("accuracy", "in_process", monitor, number, **THREADS, **workload.settings) for _ in repeats]
             for monitor in ("ours", "parsl", "gpu_tracker")
         ]
         # Without a network each of its runs first waits for some seconds, so they are made side by side.

@@ -12,13 +12,13 @@ import time
 from collections import namedtuple
 
 MiB = 1 << 20
-Workload = namedtuple("Workload", "title figure run as_command")
+Workload = namedtuple("Workload", "title figure run as_command settings")
 WORKLOADS = []
 
 
-def workload(title, figure, as_command=True):
-    """`as_command` is false where the task is only a part of what the process does."""
-    return lambda run: WORKLOADS.append(Workload(title, figure, run, as_command))
+def workload(title, figure, as_command=True, **settings):
+    """`as_command` is false where the task is only a part of what the process does. `settings` are variables."""
+    return lambda run: WORKLOADS.append(Workload(title, figure, run, as_command, settings))
 
 
 def resident():
@@ -27,9 +27,9 @@ def resident():
         return next(int(line.split()[1]) << 10 for line in file if line.startswith("Rss:"))
 
 
-def spike(size):
+def spike(size, held_for=0):
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
-        pass
+        time.sleep(held_for)
 
 
 def burn(seconds):
@@ -52,15 +52,15 @@ def timed(function):
     return (function() or 0.0) + time.process_time() - start
 
 
-def brief_spike():
+def brief_spike(held_for=0):
     time.sleep(0.33)
     before = resident()
-    spike(150 * MiB)
+    spike(150 * MiB, held_for)
     time.sleep(0.3)
     return before + 150 * MiB
 
 
-@workload("peak: a brief spike of 150 MiB", "memory")
+@workload("peak: 150 MiB, freed as soon as it is filled", "memory")
 def _(watch):
     return watching(watch, brief_spike)
 
@@ -69,6 +69,18 @@ def _(watch):
 def _(watch):
     spike(400 * MiB)
     return watching(watch, brief_spike)
+
+
+@workload("peak: the same, with `INSTRUMENT_EXACT_PEAK=1`", "memory", as_command=False, INSTRUMENT_EXACT_PEAK="1")
+def _(watch):
+    spike(400 * MiB)
+    return watching(watch, brief_spike)
+
+
+@workload("peak: 150 MiB held for 30 ms, after a spike of 400 MiB", "memory", as_command=False)
+def _(watch):
+    spike(400 * MiB)
+    return watching(watch, lambda: brief_spike(0.03))
 
 
 @workload("peak: 300 MiB shared with three forked children", "memory")
