@@ -16,10 +16,6 @@ from instrument._real import os
 
 GRACE = 5.0
 """Seconds between asking a task or a command to stop and killing it."""
-# The numbers of a slot. The first slot holds only the count of the others.
-_ID, _MAX_MEMORY, _MAX_TIME, _BEGAN, _THREAD, _RUNNING_SINCE, _ANSWERED, _IS_TIME, _FIGURE, _PASSED_AT = range(10)
-_SLOT = 10
-_FIRST_SIZE = 4096
 
 
 class Limits(NamedTuple):
@@ -47,7 +43,8 @@ class Breach(NamedTuple):
 
 
 def parse_max_memory(value: object) -> int:
-    if (size := _settings.parse_size(value)) < 1 << 20:
+    size = _settings.parse_size(value)
+    if size < 1 << 20:
         raise ValueError("expected at least 1MiB, such as 512M or 2GiB. A bare number is in bytes")
     return size
 
@@ -57,33 +54,61 @@ def parse(max_memory: object, max_time: object) -> Limits | None:
     found: dict[str, float] = {}
     given = ("max_memory", max_memory, parse_max_memory), ("max_time", max_time, _settings.parse_interval)
     for name, value, parser in given:
+        if value is None:
+            continue
         try:
-            found |= {} if value is None else {name: parser(value)}
+            found[name] = parser(value)
         except ValueError as error:
             raise ValueError(f"{name}={value!r}: {error}") from None
     return Limits(**found) if found else None
 
 
+class Posting(NamedTuple):
+    """What a process tells the sampler of one open limit. Times are on the monotonic clock."""
+
+    max_memory: float
+    max_time: float
+    opened_at: float
+    deadline: float
+    """Infinite while a debugger holds the clock."""
+    thread: float
+    shares_thread: float
+    """Whether it is a generator or coroutine, so that its thread's new subprocesses may be another task's."""
+    faults_before: float
+    """The thread's count of page faults when the task began."""
+    signal: float
+    """The signal that makes the thread run Python code, or 0."""
+    spared_until: float
+    """The process is not to be killed before this time. Infinite while the task is suspended."""
+
+
 class Entry(NamedTuple):
-    """An open task. Times are on the monotonic clock."""
+    """A posting's place in the table."""
 
     slot: int
     id: float
-    limits: Limits
-    began: float
-    thread: int
-    """The thread whose new subprocesses are all the task's, or 0."""
-    running_since: float
-    """Infinite while it is a generator or coroutine that is suspended."""
+
+
+class Answer(NamedTuple):
+    """The sampler's word that a task has passed its `max_memory`."""
+
+    memory: float
+    time: float
+
+
+# A slot holds these numbers. The first slot holds only the count of the others, and when the process last looked.
+_ID, _ANSWERED_ID, _ANSWER, _POSTING = 0, 1, 2, 4
+_SLOT = _POSTING + len(Posting._fields)
+_FIRST_SIZE = 4096
 
 
 def table_path(control: Control, member_name: str) -> str:
     return control.file(f"{member_name}.limits")
 
 
-def alarm_path(table: str) -> str:
-    """A pipe, through which the sampler says that the table has an answer."""
-    return f"{table}.alarm"
+def alarm_path(control: Control, member_name: str) -> str:
+    """A pipe, through which the sampler says that it has answered."""
+    return control.file(f"{member_name}.alarm")
 
 
 class Table:
@@ -93,24 +118,40 @@ class Table:
         self._free: list[int] = []
         self._posted = 0
 
-    def answered(self, entry: Entry) -> tuple[Breach, float] | None:
-        """The limit that the task has passed, and when the sampler saw that."""
-        numbers, at = self._numbers, entry.slot
-        if numbers[at + _ANSWERED] != entry.id:
+    def answer_to(self, entry: Entry) -> Answer | None:
+        if self._numbers[entry.slot + _ANSWERED_ID] != entry.id:
             return None
-        index = int(numbers[at + _IS_TIME])
-        return Breach(Limits._fields[index], entry.limits[index], numbers[at + _FIGURE]), numbers[at + _PASSED_AT]
+        return Answer(*self._numbers[entry.slot + _ANSWER : entry.slot + _POSTING])
+
+    def breach(self, entry: Entry) -> Breach | None:
+        answer = self.answer_to(entry)
+        return answer and Breach("max_memory", self._posting(entry).max_memory, answer.memory)
+
+    def _posting(self, entry: Entry) -> Posting:
+        return Posting(*self._numbers[entry.slot + _POSTING : entry.slot + _SLOT])
+
+    def _write(self, at: int, numbers: tuple[float, ...]) -> None:
+        for offset, number in enumerate(numbers):
+            self._numbers[at + offset] = number
+
+    @property
+    def looked_at(self) -> float:
+        """When the process's watcher last ran."""
+        return self._numbers[1]
+
+    @looked_at.setter
+    def looked_at(self, moment: float) -> None:
+        self._numbers[1] = moment
 
     # The program's side, for one thread at a time.
 
-    def post(self, limits: Limits, began: float, thread: int) -> Entry:
+    def post(self, posting: Posting) -> Entry:
         slot = self._free.pop() if self._free else self._new_slot()
         self._posted += 1
-        for offset, number in enumerate((*limits, began, thread, began), _MAX_MEMORY):
-            self._numbers[slot + offset] = number
+        self._write(slot + _POSTING, posting)
         # The id last: it is what says that the slot is in use.
-        self._numbers[slot] = self._posted
-        return Entry(slot, self._posted, limits, began, thread, began)
+        self._numbers[slot + _ID] = self._posted
+        return Entry(slot, self._posted)
 
     def _new_slot(self) -> int:
         slot = (int(self._numbers[0]) + 1) * _SLOT
@@ -119,30 +160,30 @@ class Table:
         self._numbers[0] += 1
         return slot
 
-    def set_running_since(self, entry: Entry, moment: float) -> None:
-        self._numbers[entry.slot + _RUNNING_SINCE] = moment
+    def update(self, entry: Entry, field: str, value: float) -> None:
+        self._numbers[entry.slot + _POSTING + Posting._fields.index(field)] = value
 
     def withdraw(self, entry: Entry) -> None:
-        self._numbers[entry.slot] = 0
+        self._numbers[entry.slot + _ID] = 0
         self._free.append(entry.slot)
 
     # The sampler's side.
 
-    def entries(self) -> Iterator[Entry]:
+    def postings(self) -> Iterator[tuple[Entry, Posting]]:
         end = (int(self._numbers[0]) + 1) * _SLOT
         if end > len(self._numbers) and os.path.exists(self.path):
             self._numbers = memoryview(mapping.attach(self.path)).cast("d")
         for slot in range(_SLOT, end, _SLOT):
-            if task := self._numbers[slot]:
-                max_memory, max_time, began, thread, since = self._numbers[slot + _MAX_MEMORY : slot + _ANSWERED]
-                entry = Entry(slot, task, Limits(max_memory, max_time), began, int(thread), since)
-                if self.is_open(entry):
-                    yield entry
+            if self._numbers[slot + _ID]:
+                entry = Entry(slot, self._numbers[slot + _ID])
+                posting = self._posting(entry)
+                # The slot may have gone to another task while we read it.
+                if entry.id and self.is_open(entry):
+                    yield entry, posting
 
     def is_open(self, entry: Entry) -> bool:
-        return self._numbers[entry.slot] == entry.id
+        return self._numbers[entry.slot + _ID] == entry.id
 
-    def answer(self, entry: Entry, breach: Breach, now: float) -> None:
-        for offset, number in enumerate((breach.name == "max_time", breach.value, now), _IS_TIME):
-            self._numbers[entry.slot + offset] = number
-        self._numbers[entry.slot + _ANSWERED] = entry.id
+    def answer(self, entry: Entry, answer: Answer) -> None:
+        self._write(entry.slot + _ANSWER, answer)
+        self._numbers[entry.slot + _ANSWERED_ID] = entry.id

@@ -47,6 +47,30 @@ def children_of_thread(pid: int, thread: int) -> list[int]:
     return [int(child) for child in (read(f"/proc/{pid}/task/{thread}/children") or b"").split()]
 
 
+def children_of(pid: int) -> list[int]:
+    state = process.stat(pid)
+    return tree.children_of(state) if state else []
+
+
+def resident_in_trees(roots: Iterable[Stat]) -> int:
+    """Of these processes and their descendants, counting a shared page in each."""
+    members = list(roots)
+    for state in members:
+        members += filter(None, map(process.stat, tree.children_of(state)))
+    return sum(state.resident for state in members)
+
+
+def thread_state(pid: int, thread: int) -> Stat | None:
+    return process.parse_stat(thread, read(f"/proc/{pid}/task/{thread}/stat"))
+
+
+def handles_signal(pid: int, number: int) -> bool:
+    for line in (read(f"/proc/{pid}/status") or b"").splitlines():
+        if line.startswith(b"SigCgt:"):
+            return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return False
+
+
 def send(states: Iterable[Stat], number: int) -> None:
     for state in states:
         if process.is_alive(state.pid, state.start):

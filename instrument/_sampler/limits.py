@@ -1,4 +1,8 @@
-"""Holds tasks to their limits: tells a process when one has passed its own, and kills it if the task does not stop."""
+"""Holds tasks to their limits, from outside their process.
+
+The process keeps its own time, but only we can measure its memory. We also step in when its threads cannot: with a
+signal for a call that holds the GIL, and as the last resort by killing it.
+"""
 
 from __future__ import annotations
 
@@ -10,78 +14,160 @@ import time
 from collections.abc import Iterable
 
 from instrument._control import board, limits
-from instrument._control.limits import GRACE, Breach, Entry, Table
+from instrument._control.limits import GRACE, Answer, Breach, Entry, Posting, Table
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
 from instrument._journal import layout
 from instrument._kernel import process, runaway
+from instrument._kernel.process import Stat
 from instrument._sampler.watched import Watched, state_of
 
 # The kernel rounds a process's start down to its clock tick.
 _TICK = 0.01
+# Seconds. A process that has not looked at an overdue task for this long has a thread that holds the GIL.
+_SILENCE = 0.25
+# While one task is being stopped for its memory, the others wait this long, or until memory grows by this much more.
+_NEIGHBOURS_WAIT = 2.0
+_NEIGHBOURS_SHARE, _NEIGHBOURS_BYTES = 0.1, 64 << 20
+
+_Open = dict[Entry, Posting]
 
 
-class _Limited:
+class _LimitedProcess:
     """A process that has had a task with a limit."""
 
-    def __init__(self, member: Member, table: Table) -> None:
-        self.table = table
+    def __init__(self, member: Member, table: Table, alarm_path: str) -> None:
         self.killed_for: str | None = None
-        self._member = member
+        self._member, self._table, self._alarm_path = member, table, alarm_path
         state = state_of(member)
-        self._gauge = runaway.Gauge(process.created(state) if state else time.time(), member.facts.get("memory_cgroup"))
-        self._lowest = math.inf
+        began = process.created(state) if state else time.time()
+        self._gauge = runaway.Gauge(began, member.facts.get("memory_cgroup"))
+        self._lowest_limit = math.inf
+        self._last_answer: Answer | None = None
+        self._signalled_at = self._suspended_at = 0.0
 
     def check(self) -> float:
         """Returns when to check again."""
-        now, within, due = time.monotonic(), [], math.inf
-        for entry in self.table.entries():
-            if (answer := self.table.answered(entry)) is None:
-                within.append(entry)
-            elif now >= max(answer[1], entry.running_since) + GRACE:
-                self._kill(entry, answer[0])
-        # Read after the entries, so that no task is judged by what came before it.
-        lowest = min((entry.limits.max_memory for entry in within), default=math.inf)
-        memory = self._read_memory(lowest, now) if lowest < math.inf else 0
-        for entry in within:
-            if breach := entry.limits.breach(memory, now - entry.began):
-                self.table.answer(entry, breach, now)
-                self._sound_alarm()
-            else:
-                due = min(due, entry.began + entry.limits.max_time)
-        return min(due, self._gauge.due) if lowest < math.inf else due
+        now = time.monotonic()
+        limited_in_memory: _Open = {}
+        is_stopping_a_leak = False
+        for entry, posting in self._table.postings():
+            answer = self._table.answer_to(entry)
+            if answer is not None:
+                is_stopping_a_leak = True
+                self._follow(entry, posting, answer.time, Breach("max_memory", posting.max_memory, answer.memory), now)
+            elif now >= posting.deadline:
+                self._follow(entry, posting, posting.deadline, _time_breach(posting), now)
+            elif posting.max_memory < math.inf:
+                limited_in_memory[entry] = posting
+        if not limited_in_memory:
+            return math.inf
+        # After the postings were read, so that no task is judged by the memory from before it began.
+        self._check_memory(limited_in_memory, is_stopping_a_leak, now)
+        return self._gauge.due
 
-    def _read_memory(self, lowest: float, now: float) -> int:
-        """0 if no reading is due."""
-        if (now < self._gauge.due and lowest >= self._lowest) or (root := state_of(self._member)) is None:
-            return 0
-        self._lowest = lowest
-        return self._gauge.read(root, lowest)
+    def _check_memory(self, open_limits: _Open, is_stopping_a_leak: bool, now: float) -> None:
+        lowest = min(posting.max_memory for posting in open_limits.values())
+        if now < self._gauge.due and lowest >= self._lowest_limit:
+            return
+        root = state_of(self._member)
+        if root is None:
+            return
+        self._lowest_limit = lowest
+        memory = self._gauge.read(root, lowest)
+        passed = {entry: posting for entry, posting in open_limits.items() if memory > posting.max_memory}
+        if not passed or self._neighbours_wait(memory, is_stopping_a_leak, now):
+            return
+        self._last_answer = Answer(memory, now)
+        for entry in _likeliest_causes(root, passed):
+            self._table.answer(entry, self._last_answer)
+        self._sound_alarm()
+
+    def _neighbours_wait(self, memory: int, is_stopping_a_leak: bool, now: float) -> bool:
+        """All the tasks of a process share its memory, and stopping one may bring the rest back within their limits."""
+        last = self._last_answer
+        if last is None or not is_stopping_a_leak or now > last.time + _NEIGHBOURS_WAIT:
+            return False
+        return memory < last.memory + max(_NEIGHBOURS_SHARE * last.memory, _NEIGHBOURS_BYTES)
 
     def _sound_alarm(self) -> None:
-        with contextlib.suppress(OSError), open(limits.alarm_path(self.table.path), "wb", 0, opener=_at_once) as pipe:
+        with contextlib.suppress(OSError), open(self._alarm_path, "wb", 0, opener=_without_waiting) as pipe:
             pipe.write(b"!")
 
-    def _kill(self, entry: Entry, breach: Breach) -> None:
-        if self.killed_for or (root := state_of(self._member)) is None:
+    def _follow(self, entry: Entry, posting: Posting, passed_at: float, breach: Breach, now: float) -> None:
+        """For a task that is still open after it passed its limit."""
+        if now > max(passed_at, self._table.looked_at, self._signalled_at) + _SILENCE:
+            self._signalled_at = now
+            self._signal(posting, now)
+        if now >= max(passed_at + GRACE, self._suspended_at + GRACE, posting.spared_until):
+            self._kill(entry, posting, breach)
+
+    def _signal(self, posting: Posting, now: float) -> None:
+        """Some calls hold the GIL but look for signals, as regular expressions do. The handler lets our thread run."""
+        root, number = state_of(self._member), int(posting.signal)
+        if root is None:
             return
-        began = time.time() - (time.monotonic() - entry.began) - _TICK
-        children = map(process.stat, runaway.children_of_thread(root.pid, entry.thread))
-        started = [child.pid for child in children if child and process.created_exactly(child) > began]
-        if self.table.is_open(entry):
+        if root.status == "stopped":
+            self._suspended_at = now  # By Ctrl-Z, a scheduler or gdb. It gets its time to stop once it goes on.
+        elif number and runaway.handles_signal(root.pid, number):
+            runaway.send([root], number)
+
+    def _kill(self, entry: Entry, posting: Posting, breach: Breach) -> None:
+        root = state_of(self._member)
+        if self.killed_for or root is None:
+            return
+        if posting.thread != root.pid:
+            # A thread that is blocked neither leaks nor holds the GIL, so the other threads can live with it.
+            thread = runaway.thread_state(root.pid, int(posting.thread))
+            if thread is None or thread.status != "running":
+                return
+        subprocesses = _subprocesses(root, posting)
+        if self._table.is_open(entry):
             self.killed_for = f"{breach}, and the task had not stopped {GRACE:.0f} s later"
             runaway.send([root], signal.SIGKILL)
-            runaway.kill_trees(started)
+            runaway.kill_trees(child.pid for child in subprocesses)
 
 
-def _at_once(path: str, flags: int) -> int:
+def _time_breach(posting: Posting) -> Breach:
+    return Breach("max_time", posting.max_time, posting.max_time)
+
+
+def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+
+
+def _subprocesses(root: Stat, posting: Posting) -> list[Stat]:
+    """The children that are certainly the task's."""
+    if posting.shares_thread:
+        return []
+    began = time.time() - (time.monotonic() - posting.opened_at) - _TICK
+    children = map(process.stat, runaway.children_of_thread(root.pid, int(posting.thread)))
+    return [child for child in children if child and process.created_exactly(child) > began]
+
+
+def _likeliest_causes(root: Stat, passed: _Open) -> list[Entry]:
+    """The tasks of the thread that has taken the most new memory since they began.
+
+    The kernel does not say whose a page is, but it counts the page faults by which each thread got new ones.
+    """
+    if len(passed) == 1:
+        return list(passed)
+    states = {thread: runaway.thread_state(root.pid, int(thread)) for thread in {p.thread for p in passed.values()}}
+    taken: dict[Entry, float] = {}
+    for entry, posting in passed.items():
+        state = states[posting.thread]
+        faults = state.faults - posting.faults_before if state else 0
+        in_subprocesses = runaway.resident_in_trees(_subprocesses(root, posting))
+        taken[entry] = max(0, faults) * process.PAGE + in_subprocesses
+    most = max(taken, key=taken.__getitem__)
+    on_that_thread = [entry for entry, posting in passed.items() if posting.thread == passed[most].thread]
+    return [entry for entry in on_that_thread if taken[entry] >= taken[most] / 2]
 
 
 class Enforcer:
     def __init__(self, control: Control) -> None:
         self._control = control
-        self._limited: dict[str, _Limited] = {}
+        self._processes: dict[str, _LimitedProcess] = {}
 
     def check(self, everyone: Iterable[Watched]) -> float:
         """Returns when to check again, on the monotonic clock."""
@@ -89,20 +175,21 @@ class Enforcer:
         for watched in everyone:
             if watched.board.flag(board.LIMITS):
                 with guarded("enforcing a limit"):
-                    due = min(due, self._limited_of(watched.member).check())
+                    due = min(due, self._process_of(watched).check())
         return due
 
-    def _limited_of(self, member: Member) -> _Limited:
-        if member.name not in self._limited:
-            table = Table(limits.table_path(self._control, member.name), create=False)
-            self._limited[member.name] = _Limited(member, table)
-        return self._limited[member.name]
+    def _process_of(self, watched: Watched) -> _LimitedProcess:
+        name = watched.member.name
+        if name not in self._processes:
+            table = Table(limits.table_path(self._control, name), create=False)
+            self._processes[name] = _LimitedProcess(watched.member, table, limits.alarm_path(self._control, name))
+        return self._processes[name]
 
     def forget(self, member: Member) -> dict[str, object]:
         """What to add to the record of the process's death."""
-        path, limited = limits.table_path(self._control, member.name), self._limited.pop(member.name, None)
+        limited = self._processes.pop(member.name, None)
         if limited is None:
             return {}
-        layout.remove(path)
-        layout.remove(limits.alarm_path(path))
+        layout.remove(limits.table_path(self._control, member.name))
+        layout.remove(limits.alarm_path(self._control, member.name))
         return {"cause": "limit_exceeded", "reason": limited.killed_for} if limited.killed_for else {}

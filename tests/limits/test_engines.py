@@ -78,8 +78,7 @@ with enable(parsl.load(Config(executors=[pool])), max_memory="400MiB"):
     told["memory"] = passed(python_app(leak)().result)
     told["same worker"] = python_app(healthy)().result() == before
     enable(max_time=0.5)
-    _, cause = bash_app(lambda: "sleep 60")().exception().args  # Parsl wraps whatever a bash app raises.
-    told["time"] = [cause.name, cause.limit]
+    told["time"] = passed(bash_app(lambda: "sleep 60")().result)
 """
 
 

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 import textwrap
 
 import psutil
@@ -48,10 +47,6 @@ def sleeper():
     return subprocess.Popen(["sleep", "60"])
 """
 THREADS = pytest.mark.parametrize("where", ["on_the_main_thread", "on_a_thread"])
-
-# Without the GIL, nothing can tell from outside whether a thread is in a generator or coroutine.
-NEEDS_THE_GIL = pytest.mark.skipif("t" in getattr(sys, "abiflags", ""), reason="a warning says so instead")
-SUSPENDING = pytest.mark.parametrize("where", ["on_the_main_thread", pytest.param("on_a_thread", marks=NEEDS_THE_GIL)])
 
 
 def program(code, where="on_the_main_thread"):
@@ -124,7 +119,7 @@ def test_only_the_subprocesses_that_the_task_started_count_as_its_own_to_end(job
     job.record(program(code, where))
 
 
-@SUSPENDING
+@THREADS
 def test_one_coroutine_is_stopped_and_its_neighbours_go_on(job, where):
     code = """
         children = {}
@@ -164,7 +159,7 @@ def test_one_coroutine_is_stopped_and_its_neighbours_go_on(job, where):
     job.record(program(code, where))
 
 
-@SUSPENDING
+@THREADS
 def test_a_suspended_generator_does_not_pass_its_exception_to_its_consumer(job, where):
     code = """
         @monitored(max_time=0.1)
@@ -236,6 +231,7 @@ def test_an_exception_that_arrives_as_the_block_ends_still_closes_the_task(job):
     assert not named(recording, "after").parent_id
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(660)
 def test_ten_thousand_tasks_that_end_at_their_deadline_leak_no_exception(job):
     code = """
@@ -273,13 +269,14 @@ def test_ten_thousand_tasks_that_end_at_their_deadline_leak_no_exception(job):
     """
     done = job.run(program(code), timeout=600)
     raised = list(map(int, done.stdout.split()))
-    assert all("without the GIL" in line for line in done.stderr.splitlines()), done.stderr
+    assert done.stderr == ""
     # Both outcomes are common, so the tasks do end at their deadlines.
     assert all(10 < count < total - 10 for count, total in zip(raised, (4000, 4000, 1000, 1000), strict=True)), raised
     row = job.report()["task"]
     assert (row["count"], row["errors"], row["killed"]) == (10_000, sum(raised), 0)
 
 
+@pytest.mark.soak
 def test_a_task_in_native_code_is_killed_and_the_report_says_why(job):
     code = """
         import ctypes
@@ -344,7 +341,6 @@ def test_a_limit_uses_no_cpu_while_its_task_waits(job):
     assert named(job.record(code), "waits").usage.cpu_time < 0.2
 
 
-@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="it is not stopped without the GIL")
 def test_on_another_thread_it_is_raised_inside_a_generator_and_ends_a_coroutines_block(job):
     code = """
         sys.setswitchinterval(1e-4)

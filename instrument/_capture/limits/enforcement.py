@@ -1,22 +1,13 @@
-"""The limits of one call of a task, and how `LimitExceeded` reaches that call and no other.
-
-- On the main thread a signal's handler raises it, after a look at the stack.
-- On another thread it is sent through `PyThreadState_SetAsyncExc`, and closing the limit waits for it to arrive.
-- A coroutine that is waiting is cancelled, and the cancellation becomes the exception.
-- A generator that is suspended gets it when it next runs.
-"""
+"""The limits of one call of a task, from their opening to the `LimitExceeded` that leaves the task."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import enum
 import gc
 import math
-import signal
 import sys
 import traceback
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -24,20 +15,21 @@ from opentelemetry import trace
 
 from instrument import _real, _settings
 from instrument._capture.core import nvtx
-from instrument._capture.limits import frames, watcher
+from instrument._capture.limits import frames, safe_points, threads, watcher
 from instrument._capture.limits.subprocesses import Subprocesses
 from instrument._capture.session.current import current_recorder
 from instrument._control import launch
-from instrument._control.limits import Breach, Entry, Limits
+from instrument._control.limits import GRACE, Breach, Limits, Posting
 from instrument._guard import guarded, is_our_frame, warn_once
 from instrument._kernel import runaway
-from instrument._limit_exceeded import LimitExceeded
+from instrument._limit_exceeded import LimitExceeded, TaskStopped
 from instrument._real import os, time
 from instrument._stacks import origin
 
-# For this long the task gets the chance to end its subprocesses itself, and our own code is not interrupted.
-_PATIENCE = 0.05
-_FIRST_RETRY, _LAST_RETRY = 0.002, 0.1
+# Seconds for a stop to be raised, before we end the subprocesses that the task may be waiting for.
+_SUBPROCESS_PATIENCE = 0.05
+# Seconds of clean-up after each stop but the first, which gets GRACE.
+_LATER_CLEAN_UP = 0.5
 _MOST_FRAMES = 64
 
 
@@ -48,7 +40,9 @@ def obstacle(sampler: str | None = None) -> str | None:
         return "that needs Linux"
     if not settings.enabled:
         return "recording is off"
-    return 'the sampler is "off"' if (sampler or settings.sampler) == "off" else None
+    if (sampler or settings.sampler) == "off":
+        return 'the sampler is "off"'
+    return None
 
 
 def warn_unenforced(limits: Limits, whose: str, reason: str) -> None:
@@ -56,319 +50,381 @@ def warn_unenforced(limits: Limits, whose: str, reason: str) -> None:
     warn_once(message, message)
 
 
-class SureExit:
-    """An `__exit__` that is run again if a sent exception arrives at its first instruction, which no `try` covers.
-
-    A `with` statement drops the callable that it got from here as soon as the call has failed.
-    """
-
-    def __init__(self, method: Callable[..., None]) -> None:
-        self._method = method
-
-    def __get__(self, manager: Any, owner: type | None = None) -> Callable[..., None]:
-        if manager is None:
-            return self._method
-        call = functools.partial(self._method, manager)
-        manager._last_exit = weakref.ref(call, functools.partial(self._dropped, weakref.ref(manager)))
-        return call
-
-    def _dropped(self, reference: Callable[[], Any], call: object) -> None:
-        if (manager := reference()) is not None and (error := manager._missed_by_exit()) is not None:
-            self._method(manager, type(error), error, error.__traceback__)
+class Phase(enum.Enum):
+    CLOSED = enum.auto()
+    """Not open yet, not open any more, or not enforced."""
+    WITHIN = enum.auto()
+    """The task is within its limits."""
+    DUE = enum.auto()
+    """It has passed one, and is to be stopped at the first chance."""
+    UNWINDING = enum.auto()
+    """It has been stopped or cancelled. It is due again if it swallows that, or takes too long to clean up."""
 
 
 class Enforcement:
     """A context manager, for inside the task's span."""
 
     def __init__(self, limits: Limits, name: str, sampler: str | None = None) -> None:
-        self.limits = limits
-        self.thread = 0
-        self._name, self._sampler = name, sampler
-        self._watcher: watcher.Watcher | None = None
+        self.limits, self.name, self._sampler = limits, name, sampler
+        self._phase = Phase.CLOSED
+        self._opener: FrameType | None = None
+        self.anchor: FrameType | None = None
+        """The frame of a task that shares its thread, such as a coroutine. It runs only while that is on the stack."""
+        self.asyncio_task: Any = None
         self._breach: Breach | None = None
-        self._noticed_at = self._retry_at = 0.0
-        self._stack: origin.Stack = ()
-        self._error: LimitExceeded | None = None
-        self._sent = self._cancelled = self._told = self._killed = self._again = False
-        self._is_stepped = self._suspended = False
-        self._anchor: FrameType | None = None
-        """The frame of a generator or coroutine. The task is running only while that is on the stack."""
-        self._async_task: Any = None
+        self.due_since = 0.0
+        self._stop: TaskStopped | None = None
+        self._stopped_at: origin.Stack = ()
+        self._first_stop_time = self._clean_up_until = math.inf
+        self.has_swallowed_a_stop = False
+        self._cancellations = self._earlier_cancellations = 0
+        self._subprocesses_end_at = math.inf
+
+    @property
+    def is_due(self) -> bool:
+        return self._phase is Phase.DUE
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._phase is Phase.DUE or self._phase is Phase.UNWINDING
+
+    @property
+    def can_wait(self) -> bool:
+        """A late stop does no harm after a time limit, but a leak grows meanwhile."""
+        return self._breach is not None and self._breach.name == "max_time"
+
+    def frames_within(self, stack: list[FrameType]) -> list[FrameType]:
+        """The part of a stack that is the task's, down to the frame with its `with` statement."""
+        return stack[: stack.index(self._opener) + 1] if self._opener in stack else stack
+
+    # Opening and closing.
 
     def __enter__(self) -> None:
-        self.thread = _real.thread.get_ident()
-        for outer in watcher.open_on(self.thread):
-            # Code that caught the exception of the task around it has gone on to its next piece of work.
-            if outer._error is not None and sys.exc_info()[1] is None and outer._is_running(sys._getframe()):
-                outer._again = True
-                raise outer._error.with_traceback(None)
         reason: str | None = "it failed to start"
         try:
             with guarded("starting a limit"):
                 reason = obstacle(self._sampler) or self._open()
         except BaseException:
-            self._close()
+            self._withdraw()
             raise
         if reason:
-            self._close()
-            warn_unenforced(self.limits, repr(self._name), reason)
+            self._withdraw()
+            warn_unenforced(self.limits, repr(self.name), reason)
 
     def _open(self) -> str | None:
-        if (recorder := current_recorder()) is None:
+        """Returns why the limits cannot be enforced, if so."""
+        recorder = current_recorder()
+        if recorder is None:
             return "recording could not start"
-        if (control := recorder.control) is None or recorder.board is None or launch.interpreter() is None:
+        control = recorder.control
+        if control is None or recorder.board is None or launch.interpreter() is None:
             return "there is no sampler"
-        if not watcher.sampler_listens(recorder, control):
-            warn_unenforced(self.limits, repr(self._name), "not in full, until the sampler starts")
+        if not watcher.wait_for_sampler(recorder, control):
+            warn_unenforced(self.limits, repr(self.name), "not in full, until the sampler starts")
         self._pid, self._span = os.getpid(), trace.get_current_span()
-        opener = frames.opener(sys._getframe())
-        self._anchor = opener if frames.suspends(opener) or frames.in_greenlet() else None
-        self._find_async_task()
-        if frames.in_greenlet() or (frames.may_await(opener) and self._async_task is None):
-            warn_unenforced(self.limits, repr(self._name), "while it waits, outside asyncio, nothing can wake it")
-        watcher.claim_signal()
-        _send_exception()  # Its import would otherwise delay the first stop.
-        with recorder.edges.aside(), watcher.lock:
-            self._subprocesses = Subprocesses(self._anchor)
-            self._watcher = watcher.of(recorder, control)
-            self._entry: Entry = self._watcher.add(self, 0 if self._anchor else _real.thread.get_native_id())
+        self._find_frames()
+        with recorder.edges.aside():
+            with threads.lock:
+                self.thread = threads.current()
+                threads.claim_signal(self.thread)
+            self._subprocesses = Subprocesses(self.anchor)
+            with threads.lock:
+                self._watcher = watcher.of(recorder, control)
+                self._post()
+                self._watcher.add(self)
             if self.limits.max_memory < math.inf:
                 control.wake()
-        if self._anchor is not None and not (frames.HAS_GIL or watcher.signal_for(self.thread)):
-            # Nothing can tell whether it is running, so it must not be killed for a consumer's time.
-            self._seen_running(False)
-            warn_unenforced(self.limits, repr(self._name), "on this thread, without the GIL, not while it computes")
         return None
 
-    def _find_async_task(self) -> None:
-        if self._anchor is not None and frames.may_await(self._anchor) and "asyncio" in sys.modules:
-            self._async_task = nvtx.running_loop() and sys.modules["asyncio"].current_task()
+    def _find_frames(self) -> None:
+        self._opener = opener = frames.opener(sys._getframe())
+        if frames.suspends(opener) or frames.in_greenlet():
+            self.anchor = opener
+        self._find_asyncio_task()
+        if frames.in_greenlet() or (frames.may_await(opener) and self.asyncio_task is None):
+            warn_unenforced(self.limits, repr(self.name), "while it waits, outside asyncio, nothing can wake it")
 
-    def close(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
-        """Raises LimitExceeded if the task has passed a limit and has not heard of it yet."""
-        if self._watcher is None or self._pid != os.getpid():
+    def _find_asyncio_task(self) -> None:
+        if self.anchor is None or not frames.may_await(self.anchor) or "asyncio" not in sys.modules:
             return
-        try:
-            with watcher.lock:
-                self._notice(None)
-                self._close()
-            _await_arrival(self)
-        except LimitExceeded:
-            self._close()
-            self._clear_up()
-            raise
-        for outer in watcher.open_on(self.thread):
-            # Whoever catches it around this task takes it for this task's, and goes on.
-            outer._again = outer._again or (error is not None and error is outer._error)
+        task: Any = sys.modules["asyncio"].current_task() if nvtx.running_loop() else None
+        if task is not self.asyncio_task:
+            self.asyncio_task = task
+            self._cancellations = 0
+            self._earlier_cancellations = task.cancelling() if hasattr(task, "cancelling") else 0
+
+    def _post(self) -> None:
+        resource = _real.module("resource")
+        self.opened_at = time.monotonic()
+        self.deadline = self.opened_at + self.limits.max_time
+        # The process must not be killed for a task that is suspended, and so cannot hear that it should stop.
+        self._spared_until = 0.0 if self.anchor is None else math.inf
+        posting = Posting(
+            max_memory=self.limits.max_memory,
+            max_time=self.limits.max_time,
+            opened_at=self.opened_at,
+            deadline=self.deadline,
+            thread=self.thread.native_id,
+            shares_thread=self.anchor is not None,
+            faults_before=resource.getrusage(resource.RUSAGE_THREAD).ru_minflt,
+            signal=self.thread.signal_number,
+            spared_until=self._spared_until,
+        )
+        self._entry = self._watcher.table.post(posting)
+        self._phase = Phase.WITHIN
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
+        """Raises LimitExceeded if the task has passed a limit."""
+        if self._phase is Phase.CLOSED or self._pid != os.getpid():
+            return
+        asyncio_task = self.asyncio_task
+        self._breach = self._breach or self._watcher.table.breach(self._entry)
+        self._withdraw()
         if self._breach is None:
             return
-        # Another limit's exception, an interrupt or an exit goes first.
-        ordinary = isinstance(error, Exception) and not isinstance(error, LimitExceeded)
-        replaces = error is None or ordinary or (self._cancelled and type(error).__name__ == "CancelledError")
-        due = (replaces and not self._told) or (self._again and error is None)
-        failure = self.exception(None, stack) if due else None
-        self._clear_up(stack)
-        if failure is not None:
-            raise failure from (None if self._uncancel() else error)
-
-    __exit__ = SureExit(close)
-
-    def _missed_by_exit(self) -> LimitExceeded | None:
-        """The exception, also that of a task around this one, that may have kept `__exit__` from running."""
-        if self._watcher is None or not self._is_running(sys._getframe()):
-            return None
-        return next((each.exception(None) for each in watcher.open_on(self.thread)[::-1] if each._sent), None)
-
-    def _close(self) -> None:
-        with watcher.lock:
-            if self._watcher is not None:
-                self._watcher.remove(self)
-                self._watcher = None
-                if self._breach is not None:
-                    self._kill_subprocesses()
-                self._subprocesses.close()
-
-    def _clear_up(self, stack: TracebackType | None = None) -> None:
-        """An engine keeps a failed task's traceback, whose frames would keep the leak, and fail the next task."""
-        if self._breach is not None and self._breach.name == "max_memory":
-            with guarded("freeing a stopped task's memory"):
-                traceback.clear_frames(stack)
-                traceback.clear_frames(self._error.__traceback__ if self._error else None)
-                gc.collect()
-                runaway.give_back_free_memory()
-
-    # On the watcher's thread, with the lock held.
-
-    @property
-    def is_within(self) -> bool:
-        return self._breach is None
-
-    def look(self, now: float) -> float:
-        """Returns when to look again."""
-        self._notice(now)
-        if self._breach is None:
-            return self._entry.began + self.limits.max_time
-        waited = now - self._noticed_at
-        if self._told or self._cancelled:
-            return math.inf
-        if now >= self._retry_at:
-            self._retry_at = now + min(max(_FIRST_RETRY, waited / 4), _LAST_RETRY)
-            if waited > _PATIENCE and not self._killed:
-                self._kill_subprocesses()
-            if not self._sent:
-                self._interrupt(now)
-        return self._retry_at
-
-    def _notice(self, now: float | None) -> None:
-        if self._breach is None and self._watcher is not None:
-            answer = self._watcher.table.answered(self._entry)
-            breach = answer[0] if answer else self.limits.breach(0, now - self._entry.began) if now else None
-            self._noticed_at, self._breach = time.monotonic(), breach
-
-    def _interrupt(self, now: float) -> None:
-        assert sys.platform != "win32"
-        number = watcher.signal_for(self.thread)
-        frame = sys._current_frames().get(self.thread) if frames.HAS_GIL else None
-        at = -1 if frame is None else frame.f_lasti
-        running = self._is_running(frame) if frames.HAS_GIL else not (self._is_stepped and self._suspended)
-        if self._anchor is not None:
-            if frames.HAS_GIL:
-                self._seen_running(running)
-            if self._async_task is not None:
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    self._async_task.get_loop().call_soon_threadsafe(self._cancel)
-        if not running:
-            return
-        if number:
-            signal.pthread_kill(self.thread, number)
-        elif any(each._sent and not each._told for each in watcher.open_on(self.thread)):
-            return  # A thread has room for one.
-        elif frame is None:
-            if self._anchor is None and not frames.HAS_GIL:
-                self._send(None, at)
-        elif self.may_interrupt(frame) and (self._anchor is None or frames.raises_in_place(frame, at)):
-            self._stack = frames.described(frame)
-            self._send(frame, at)
-
-    def _send(self, frame: FrameType | None, at: int) -> None:
-        # Only a class can be sent. The thread calls it to make the exception, and gets ours.
-        made = type("LimitExceeded", (LimitExceeded,), {"__new__": lambda *_: self.exception(sys._getframe())})
-        send, thread = _send_exception(), self.thread
-        # No other thread can run between this test and the call, so the task is still where it was seen.
-        if frame is None or frame.f_lasti == at:
-            self._sent = True
-            send(thread, made)
-
-    def _is_running(self, frame: FrameType | None) -> bool:
-        return self._anchor is None or any(each is self._anchor for each in frames.stack(frame))
-
-    def _seen_running(self, running: bool) -> None:
-        if not self._is_stepped and running == self._suspended:
-            self._set_suspended(not running)
-
-    def may_interrupt(self, frame: FrameType) -> bool:
-        if self._breach is None or self._told or self._cancelled:
-            return False
-        self._seen_running(running := self._is_running(frame))
-        if not running or frames.is_enforcing(frame):
-            return False
-        return not is_our_frame(frame) or time.monotonic() > self._noticed_at + _PATIENCE
-
-    def _kill_subprocesses(self) -> None:
-        self._killed = True
         with guarded("ending a task's subprocesses"):
-            self._subprocesses.kill()
+            self._subprocesses.end_all(frees_memory=not self.can_wait)
+        failure = self._record_failure(self._breach, stack)
+        is_ours = self._take_back_cancellations(asyncio_task, error) or self._is_replaced(error)
+        if self._breach.name == "max_memory":
+            with guarded("freeing a stopped task's memory"):
+                _free_memory([error, self._stop])
+        if self._stop is not None:
+            _trim_our_frames(self._stop)
+            self._stop = None
+        if is_ours:
+            raise failure from error
+
+    def _withdraw(self) -> None:
+        with threads.lock:
+            if self._phase is Phase.CLOSED:
+                return
+            if self.is_overdue:
+                self.thread.remove_overdue(self)
+            self._phase = Phase.CLOSED
+            self.thread.in_a_step.discard(self.anchor)
+            self._watcher.remove(self)
+            self._watcher.table.withdraw(self._entry)
+            self._subprocesses.close()
+            self._opener = self.anchor = self.asyncio_task = None
+
+    def _is_replaced(self, error: BaseException | None) -> bool:
+        """Whether `LimitExceeded` takes this error's place. An interrupt, an exit or an outer task's stop goes on."""
+        if error is None or error is self._stop:
+            return True
+        if isinstance(error, LimitExceeded):
+            return self._first_stop_time < math.inf  # Otherwise an inner task has passed its limit first.
+        return isinstance(error, Exception) or any(each is self._stop for each in _members(error))
+
+    def _take_back_cancellations(self, task: Any, error: BaseException | None) -> bool:
+        """Whether the error is a cancellation that only we asked for."""
+        if not self._cancellations:
+            return False
+        others = 0
+        if hasattr(task, "uncancel"):  # From Python 3.11.
+            for _ in range(self._cancellations):
+                task.uncancel()
+            others = task.cancelling() - self._earlier_cancellations
+        return _is_cancellation(error) and others <= 0
+
+    def _record_failure(self, breach: Breach, unwound: TracebackType | None) -> LimitExceeded:
+        stack = self._stopped_at
+        if not stack:
+            stack = frames.describe(frames.stack(sys._getframe()))
+            stack += frames.describe_traceback(unwound and unwound.tb_next)
+        message, file, line = f"{self.name}: {breach}", "", 0
+        if stack:
+            own = origin.own_frame(stack)
+            function, file, line, _ = stack[-1 if own is None else own]
+            message += f", at {file}:{line} in {function}"
+        name, limit, value = breach
+        if name == "max_memory":
+            limit, value = int(limit), int(value)
+        lines = [f"{frame[1]}:{frame[2]} in {frame[0]}" for frame in reversed(stack[-_MOST_FRAMES:])]
+        with guarded("recording a limit"):
+            self._span.add_event("limit_exceeded", {"name": name, "limit": limit, "value": value, "stack": lines})
+        return LimitExceeded(message, name, limit, value, file, line)
+
+    # For the watcher, which holds the lock.
+
+    def find_breach(self, now: float) -> Breach | None:
+        if now >= self.deadline:
+            return Breach("max_time", self.limits.max_time, self.limits.max_time + now - self.deadline)
+        return self._watcher.table.breach(self._entry) if self.limits.max_memory < math.inf else None
+
+    def notice(self, now: float) -> None:
+        """Become due, if a limit has been passed."""
+        if self._phase is not Phase.WITHIN:
+            return
+        self._breach = self.find_breach(now)
+        if self._breach is not None:
+            self._phase, self.due_since = Phase.DUE, now
+            self._subprocesses_end_at = now + _SUBPROCESS_PATIENCE
+            self.thread.add_overdue(self)
+
+    def follow(self, now: float, *, is_running: bool, has_neighbours: bool) -> None:
+        """For a task that is overdue: end a clean-up that takes too long, and tell the sampler how long to wait."""
+        if self._phase is Phase.UNWINDING and now > self._clean_up_until:
+            self._phase, self.due_since = Phase.DUE, now
+            self._subprocesses_end_at = now
+        if not is_running:
+            self._spare_until(math.inf)
+            return
+        is_cleaning_up = self._first_stop_time <= now < self._first_stop_time + GRACE
+        others_would_die = has_neighbours or not self.thread.is_main
+        if is_cleaning_up or (others_would_die and self.can_wait) or self._spared_until == math.inf:
+            self._spare_until(now + GRACE)
+
+    def restart_clock(self, now: float, *, is_held: bool) -> None:
+        """Time in a debugger does not count. While the clock `is_held`, the sampler has no deadline to kill by."""
+        if self._phase is Phase.DUE and self.can_wait and self._first_stop_time == math.inf:
+            self.thread.remove_overdue(self)
+            self._phase, self._breach = Phase.WITHIN, None
+        self.deadline = now + self.limits.max_time
+        self._watcher.table.update(self._entry, "deadline", math.inf if is_held else self.deadline)
+        self._spare_until(math.inf if is_held or self.anchor is not None else now + GRACE)
+
+    def _spare_until(self, moment: float) -> None:
+        if moment != self._spared_until:
+            self._spared_until = moment
+            self._watcher.table.update(self._entry, "spared_until", moment)
+
+    # For the watcher, without the lock.
+
+    def end_subprocesses_if_due(self, now: float) -> None:
+        if now >= self._subprocesses_end_at and self.is_overdue:
+            self._subprocesses_end_at = math.inf
+            with guarded("ending a task's subprocesses"):
+                if not self._subprocesses.interrupt(frees_memory=not self.can_wait):
+                    self._subprocesses_end_at = now + _SUBPROCESS_PATIENCE
+
+    def is_out_of_reach(self, now: float) -> bool:
+        """Whether it has long been due, and is still running."""
+        return self.is_due and now > self.due_since + GRACE + 1 and self.anchor is None and not self.thread.is_debugged
 
     # On the task's thread.
 
-    def exception(self, frame: FrameType | None, stack: TracebackType | None = None) -> LimitExceeded:
-        """Record where the task is, and end its subprocesses. The caller raises the result."""
-        if self._error is None:
-            assert self._breach is not None
-            self._told, (name, limit, value) = True, self._breach
-            if not self._stack or (frame is not None and not self._sent):
-                self._stack = frames.described(frame or sys._getframe()) + tuple(_unwound(stack))
-            own = origin.own_frame(self._stack)
-            function, file, line, _ = self._stack[-1 if own is None else own] if self._stack else ("", "", 0, 0)
-            message = f"{self._name}: {self._breach}" + (f", at {file}:{line} in {function}" if file else "")
-            if name == "max_memory":
-                limit, value = int(limit), int(value)
-            self._error = LimitExceeded(message, name, limit, value, file, line)
-            if self._watcher is not None:
-                self._kill_subprocesses()
-            lines = [f"{each[1]}:{each[2]} in {each[0]}" for each in self._stack[::-1][:_MOST_FRAMES]]
-            with guarded("recording a limit"):
-                self._span.add_event("limit_exceeded", {"name": name, "limit": limit, "value": value, "stack": lines})
-        return self._error
+    def stop(self, stack: list[FrameType]) -> TaskStopped:
+        """The exception to raise in the task, which is at `stack`."""
+        self._begin_unwinding(stack)
+        if self._stop is None:
+            self._stop = TaskStopped(f"{self.name}: {self._breach}")
+        return self._stop.with_traceback(None)
 
-    def _cancel(self) -> None:
-        """Between two steps of the loop, so the task is suspended, and still open when it hears of this."""
-        anchor, task = self._anchor, self._async_task
-        waits = anchor is not None and task is not None and frames.awaits(anchor)
-        if waits and self._watcher is not None and not (self._told or self._cancelled):
-            self._set_suspended(False)
-            self._cancelled = task.cancel()
-            self._kill_subprocesses()
+    def cancel(self) -> None:
+        """Called between two steps of the event loop, so the task is suspended, and still open when it hears of it."""
+        with threads.lock:
+            if not self.is_due or self.anchor is None or self.asyncio_task is None:
+                return
+            if not frames.is_at_await(self.anchor):
+                return
+            stack = frames.suspended_frames(self.asyncio_task.get_coro())
+            self._begin_unwinding(stack)
+            # Any of these frames may swallow the cancellation.
+            self.thread.set_trap(self.frames_within(stack))
+            self._cancellations += self.asyncio_task.cancel()
 
-    def _uncancel(self) -> bool:
-        cancelled, self._cancelled = self._cancelled, False
-        if cancelled and hasattr(self._async_task, "uncancel"):
-            self._async_task.uncancel()
-        return cancelled
+    def _begin_unwinding(self, stack: list[FrameType]) -> None:
+        now = time.monotonic()
+        if self._first_stop_time == math.inf:
+            self._first_stop_time, self._clean_up_until = now, now + GRACE
+            self._stopped_at = frames.describe(stack)
+            self._subprocesses_end_at = min(self._subprocesses_end_at, now)
+        self._clean_up_until = max(self._clean_up_until, now + _LATER_CLEAN_UP)
+        self._phase = Phase.UNWINDING
 
-    def _set_suspended(self, suspended: bool) -> None:
-        """The time before the kill runs only while the task can hear that it should stop."""
-        if self._watcher is not None and not (self._cancelled or (self._told and self._async_task)):
-            self._suspended = suspended
-            self._watcher.table.set_running_since(self._entry, math.inf if suspended else time.monotonic())
+    def check_if_swallowed(self, frame: FrameType) -> None:
+        """The task is about to run a statement in `frame`. Unless that is in a handler of the stop, it has gone on."""
+        if self._phase is not Phase.UNWINDING:
+            return
+        for error in _being_handled():
+            if error is self._stop or (self._cancellations and _is_cancellation(error)):
+                return
+        # asyncio's own code keeps a cancellation in a variable while it waits for other tasks, and raises it after.
+        if self._cancellations and safe_points.is_standard_library(frame):
+            return
+        self._phase, self.due_since = Phase.DUE, time.monotonic()
+        self.has_swallowed_a_stop = True
 
     # For `decorators.StepScope`, which drives generators and coroutines.
 
     def _stepped(self, *, awaits: bool) -> None:
-        self._is_stepped = True
+        """Having this method is what asks for the calls below."""
 
     def _suspend(self) -> None:
-        self._set_suspended(True)
+        if self._phase is not Phase.CLOSED and self._pid == os.getpid():
+            self.thread.in_a_step.discard(self.anchor)
+            self._spare_until(math.inf)
 
     def _resume(self) -> None:
-        self.thread = _real.thread.get_ident()
-        self._set_suspended(False)
-        if not self._cancelled:
-            self._find_async_task()
-
-    def _overdue(self, suspended: Any) -> LimitExceeded | None:
-        """The exception to throw into the generator or coroutine, in place of its next step."""
-        if self._watcher is None or self._pid != os.getpid():
-            return None
-        if self._told:
-            # A generator caught it and yielded. A coroutine may await as it clears up.
-            return None if self._anchor is None or frames.may_await(self._anchor) else self._error
-        self._notice(time.monotonic())
-        if self._breach is None:
-            return None
-        self._uncancel()
-        self._stack = frames.suspended_at(suspended)
-        return self.exception(None)
-
-
-def _await_arrival(enforcement: Enforcement) -> None:
-    """An exception that was sent is raised at a call or a loop's next turn. It must not come after the task."""
-    for _ in range(1000):
-        if enforcement._sent and not enforcement._told:
-            time.sleep(0)
-        else:
+        if self._phase is Phase.CLOSED or self._pid != os.getpid():
             return
+        if self.thread.ident != _real.thread.get_ident() or not self.thread.is_alive:
+            self._move_to_this_thread()
+        self.thread.in_a_step.add(self.anchor)
+        if not self.thread.is_debugged:
+            self._spare_until(time.monotonic() + GRACE)
+        self._find_asyncio_task()
+
+    def _move_to_this_thread(self) -> None:
+        with threads.lock:
+            earlier, self.thread = self.thread, threads.current()
+            threads.claim_signal(self.thread)
+            self._watcher.table.update(self._entry, "thread", self.thread.native_id)
+            self._watcher.table.update(self._entry, "signal", self.thread.signal_number)
+            if self.is_overdue:
+                earlier.remove_overdue(self)
+                self.thread.add_overdue(self)
+
+    def _overdue(self, suspended: Any) -> TaskStopped | None:
+        """The exception to throw into the generator or coroutine, in place of its next step."""
+        if not self.is_overdue or self._pid != os.getpid() or self.thread.is_debugged:
+            return None
+        # asyncio's locks and queues expect a cancellation, and a coroutine may await as it cleans up.
+        if frames.waits_for_something(suspended) and (self.asyncio_task is not None or not self.is_due):
+            return None
+        with threads.lock:
+            return self.stop([*frames.suspended_frames(suspended), *frames.stack(sys._getframe())])
 
 
-def _unwound(stack: TracebackType | None) -> Iterator[origin.Frame]:
-    for frame, line in traceback.walk_tb(stack):
-        if not is_our_frame(frame):
-            yield frame.f_code.co_name, frame.f_code.co_filename, line or 0, 0
+def _is_cancellation(error: BaseException | None) -> bool:
+    return isinstance(error, sys.modules["asyncio"].CancelledError)
 
 
-@functools.cache
-def _send_exception() -> Any:
-    import ctypes
+def _members(error: BaseException) -> Iterator[BaseException]:
+    """The error itself, and those in it if it is a group."""
+    yield error
+    if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        for member in error.exceptions:  # type: ignore[attr-defined]
+            yield from _members(member)
 
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
-    return signature(("PyThreadState_SetAsyncExc", ctypes.pythonapi))
+
+def _being_handled() -> Iterator[BaseException]:
+    """The exception that this thread is handling, and those during whose handling it was raised."""
+    error, seen = sys.exc_info()[1], set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield from _members(error)
+        error = error.__context__
+
+
+def _trim_our_frames(stop: TaskStopped) -> None:
+    """Its traceback should end at the program's line, and not in the trap."""
+    entry, last_of_theirs = stop.__traceback__, None
+    while entry is not None:
+        if not is_our_frame(entry.tb_frame):
+            last_of_theirs = entry
+        entry = entry.tb_next
+    if last_of_theirs is not None:
+        last_of_theirs.tb_next = None
+
+
+def _free_memory(errors: list[BaseException | None]) -> None:
+    """An engine keeps a failed task's traceback, whose frames would keep the leak, and fail the next task."""
+    for error in filter(None, errors):
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Before Python 3.13 a frame may also have a copy of its variables. Reading it brings that up to date.
+            frame.f_locals  # noqa: B018
+    gc.collect()
+    runaway.give_back_free_memory()

@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from instrument._capture import decorators, stacking
-from instrument._capture.limits.enforcement import Enforcement, SureExit
+from instrument._capture.limits.enforcement import Enforcement
 from instrument._control.limits import Limits, parse
-from instrument._limit_exceeded import LimitExceeded
+from instrument._limit_exceeded import TaskStopped
 
 if TYPE_CHECKING:
     from instrument._capture.task import F, Task
@@ -25,12 +25,12 @@ class Limited(Task):
     def __init__(
         self, given: tuple[Any, Any], name: str | None, attributes: Any, interval: Any, sampler: Any, on_finish: Any
     ) -> None:
+        """`given` is `max_memory` and `max_time`, as the user wrote them or already parsed."""
         super().__init__(name, attributes, interval, sampler, on_finish)
         self._limits = given if isinstance(given, Limits) else parse(*given) or Limits()
         self._given_sampler = sampler
         self._options = attributes, interval, sampler, on_finish
         self._enforcement: Enforcement | None = None
-        self._is_stepped = False
 
     def __call__(self, function: F) -> F:
         make = functools.partial(type(self), self._limits, self._name_for(function), *self._options)
@@ -41,37 +41,29 @@ class Limited(Task):
         if self._name is None:
             self._name = sys._getframe(1).f_code.co_name
         super().__enter__()
-        self._enforcement = enforcement = Enforcement(self._limits, self._name, self._given_sampler)
-        if self._is_stepped:
-            enforcement._stepped(awaits=False)
         try:
-            enforcement.__enter__()
+            self._enforcement = Enforcement(self._limits, self._name, self._given_sampler)
+            self._enforcement.__enter__()
         except BaseException as error:
-            self._end(type(error), error, error.__traceback__)
+            self.__exit__(type(error), error, error.__traceback__)
             raise
         return self
 
-    def _end(self, kind: type[BaseException] | None, error: BaseException | None, stack: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         try:
             if self._enforcement is not None:
-                self._enforcement.close(kind, error, stack)
+                self._enforcement.__exit__(kind, error, traceback)
         except BaseException as raised:
-            kind, error, stack = type(raised), raised, raised.__traceback__
+            # The span records what leaves the task.
+            kind, error, traceback = type(raised), raised, raised.__traceback__
             raise
         finally:
             self._enforcement = None
-            super().__exit__(kind, error, stack)
-
-    __exit__ = SureExit(_end)
-
-    def _missed_by_exit(self) -> LimitExceeded | None:
-        return self._enforcement._missed_by_exit() if self._enforcement else None
+            super().__exit__(kind, error, traceback)
 
     # For `decorators.StepScope`.
-
-    def _stepped(self, *, awaits: bool) -> None:
-        super()._stepped(awaits=awaits)
-        self._is_stepped = True
 
     def _suspend(self) -> None:
         if self._enforcement is not None:
@@ -83,7 +75,7 @@ class Limited(Task):
         if self._enforcement is not None:
             self._enforcement._resume()
 
-    def _overdue(self, suspended: Any) -> LimitExceeded | None:
+    def _overdue(self, suspended: Any) -> TaskStopped | None:
         return self._enforcement._overdue(suspended) if self._enforcement else None
 
 
