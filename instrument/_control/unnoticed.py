@@ -20,6 +20,7 @@ from instrument._kernel.files import HAS_PROC, read
 from instrument._real import os, thread
 
 _has_hidden_ours = False
+_children: dict[int, bool] = {}
 
 
 def run_go_between(start: Callable[[], int]) -> None:
@@ -94,13 +95,18 @@ def _discard_signal_from(pid: int) -> None:
 
 
 def hide_if_adopted(sampler: int) -> None:
-    """If this process has adopted that one, have its waits for any child say that there is none when all are ours.
+    state = process.stat(sampler)
+    if state is not None and state.parent == os.getpid():
+        hide_our_processes()
+
+
+def hide_our_processes() -> None:
+    """Have this process's waits for any child go as if it had adopted none of ours.
 
     A wait that goes around the `os` module is ended by the sampler's leaving. That cannot help a program that polls.
     """
     global _has_hidden_ours
-    state = None if _has_hidden_ours else process.stat(sampler)
-    if state is None or state.parent != os.getpid():
+    if _has_hidden_ours or not process.proc_is_ours():
         return
     _has_hidden_ours = True
     programs_os = sys.modules["os"]
@@ -117,16 +123,29 @@ def hide_if_adopted(sampler: int) -> None:
 
 
 def _without_ours(wait: Callable[..., Any], is_for_any: Callable[[tuple[Any, ...]], bool]) -> Callable[..., Any]:
-    # A partial, like the built-in function that it replaces, does not become a method when a class keeps it.
     def call(*arguments: Any, **options: Any) -> Any:
-        if is_for_any(arguments) and _has_only_ours():
-            raise ChildProcessError(errno.ECHILD, os.strerror(errno.ECHILD))
-        return wait(*arguments, **options)
+        if not is_for_any(arguments):
+            return wait(*arguments, **options)
+        while True:
+            are_ours = _list_children()
+            if are_ours and all(are_ours.values()):
+                raise ChildProcessError(errno.ECHILD, os.strerror(errno.ECHILD))
+            result = wait(*arguments, **options)
+            # Every kind of result begins with the pid.
+            if not (result and are_ours.get(result[0])):
+                return result
+            # One of ours has ended, or was stopped. The call may only have peeked at that.
+            with suppress(ChildProcessError):
+                os.waitpid(result[0], os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
 
+    # A partial, like the built-in function that it replaces, does not become a method when a class keeps it.
     return functools.update_wrapper(functools.partial(call), wait)
 
 
-def _has_only_ours() -> bool:
-    state = process.stat(os.getpid())
-    children = tree.children_of(state) if state else []
-    return bool(children) and all(map(tree.is_ours, children))
+def _list_children() -> dict[int, bool]:
+    """By pid, whether each is ours. A program may poll, so each is looked at only once."""
+    global _children
+    state, known = process.stat(os.getpid()), _children
+    pids = tree.children_of(state) if state else []
+    _children = {pid: known[pid] if pid in known else tree.is_ours(pid) for pid in pids}
+    return _children

@@ -81,6 +81,12 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value.strip() for name, _, value in (entry.partition("=") for entry in entries)}
 
 
+def rename(name: str) -> None:
+    """Set this process's name as `top` and `pkill` see it."""
+    with tolerated(), open("/proc/self/comm", "wb", buffering=0) as file:
+        file.write(name.encode())
+
+
 def retitle(old: str, new: str) -> None:
     """Change one of this process's arguments as `ps` shows them, within the room that it had at first."""
     at = (read("/proc/self/cmdline") or b"").find(b"\0" + old.encode() + b"\0")

@@ -12,6 +12,8 @@ SAMPLER_MODULE = "instrument._sampler"
 EXPORTER_MODULE = "instrument._export"
 STACK_READER = "instrument._stacks"
 """What a fork of the sampler has in place of that argument."""
+SAMPLER_NAME = "instrument-smpl"
+"""What the sampler and its forks call themselves. Unlike a command line, a zombie still has it."""
 WITNESS = "instrument-signal-witness"
 _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 # A proportional reading stays good until a process has changed by about this much.
@@ -83,7 +85,10 @@ def children_by_thread(state: Stat) -> list[tuple[int, int]]:
 def is_ours(pid: int) -> bool:
     """Our sampler and exporter are adopted by the program where it is PID 1 or a subreaper."""
     if HAS_PROC:
-        arguments = os.fsdecode(command_line(pid)).split("\0")
+        line = command_line(pid)
+        if not line:
+            return read(f"/proc/{pid}/comm") == SAMPLER_NAME.encode() + b"\n"
+        arguments = os.fsdecode(line).split("\0")
     else:
         from instrument._kernel import portable
 

@@ -2,8 +2,10 @@ import os
 import sys
 
 from instrument._control.rendezvous import Control
+from instrument._kernel import programs, tree
 from instrument._sampler.loop import serve
 
+programs.rename(tree.SAMPLER_NAME)
 control = Control(sys.argv[1])
 first = next(filter(None, map(control.member, control.member_names())), None)
 try:

@@ -19,6 +19,8 @@ from instrument._sampler.log import Log
 from instrument._sampler.watched import Watched
 
 _EVERY, _IF_SPOOLED = 1.0, 3.0
+# So that a beat falls on the tick before it is due, and not on the one after.
+_A_LITTLE_EARLY = 0.05
 _KEPT = 60
 # Between beats a cgroup's use is recorded when it has moved by this share of its limit.
 _STEP = 0.02
@@ -52,13 +54,15 @@ class Heartbeat:
 
     def beat(self, everyone: Collection[Watched], log: Log) -> None:
         now = time.monotonic()
-        self.urgent = terminated = signal.SIGTERM in signal.sigpending()
+        terminated = signal.SIGTERM in signal.sigpending()
         if terminated:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # This discards it.
-        due = terminated or now >= self._due
-        beating = everyone if due else list(filter(self._has_news, everyone))
-        if due:
-            self._due = now + _EVERY - 0.05
+        self.urgent = terminated
+        if terminated or now >= self._due:
+            self._due = now + _EVERY - _A_LITTLE_EARLY
+            beating = list(everyone)
+        else:
+            beating = list(filter(self._has_news, everyone))
         kills = {folder: cgroup.oom_kills(folder) for folder in {_cgroup_of(each.member) for each in beating}}
         records = [self._beat(each, kills[_cgroup_of(each.member)], terminated, log) for each in beating]
         if beating or now >= self._look_at:
@@ -104,13 +108,15 @@ class Heartbeat:
             if (used := uses[group.limiting]) is None:
                 continue
             last = (group.recent[-1].used or 0) if group.recent else 0
-            if used - last > group.limit * _STEP:
+            has_risen = used - last > group.limit * _STEP
+            if has_risen:
                 group.rose_at = time.monotonic()
             shortest = _SHORTEST_NAP if time.monotonic() < group.rose_at + _LEVEL_AFTER else _SHORTEST_IF_LEVEL
             self.nap = min(self.nap, max(shortest, (group.limit - used) / _FASTEST_GROWTH))
             if beating or abs(used - last) > group.limit * _STEP:
                 now = time.monotonic_ns()
-                self.urgent |= used > group.limit * _NEAR and used - last > group.limit * _STEP
+                if has_risen and used > group.limit * _NEAR:
+                    self.urgent = True
                 group.recent.append(CgroupUse(now + log.wall_offset, used, group.limit))
                 records.append(format.numbers(heartbeat.CGROUP, now, group.number, (used, group.limit)))
         return records

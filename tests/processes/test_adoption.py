@@ -47,6 +47,26 @@ def test_a_job_that_waits_for_all_its_children_finds_only_its_own_and_stays_samp
     assert tree(job.load()) == {"job": {"worker": {}}}
 
 
+def test_a_first_process_that_records_nothing_is_not_handed_its_workers_sampler(job):
+    code = """
+        import psutil
+        for _ in range(2):
+            if not (pid := os.fork()):
+                with monitored("worker"):
+                    wait_for(lambda: instrument.load().samples())
+                os._exit(0)
+            assert os.wait()[0] == pid
+            wait_for(lambda: {child.status() for child in psutil.Process().children()} <= {"zombie"})
+        try:
+            print(os.wait())
+        except ChildProcessError:
+            pass
+    """
+    done = job.run(code, prefix=as_pid_1(), timeout=60)
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+@pytest.mark.soak
 def test_the_sampler_leaves_when_native_code_waits_for_it_alone_and_export_goes_on(job, receiver):
     code = FORKING.format(setup="", wait="posix.wait()[0]", then="")
     done = job.run(code, receiver.environ(), prefix=as_pid_1(), timeout=60)

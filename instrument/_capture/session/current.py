@@ -141,6 +141,11 @@ def _before_fork() -> None:
         if not session.recorders:
             root_process.find()
         ending.before_fork()
+        # It will adopt a sampler that its child starts, even if it records nothing itself.
+        if os.getpid() == 1 and _settings.is_enabled() and not session.is_wrapper:
+            from instrument._control import unnoticed
+
+            unnoticed.hide_our_processes()
 
 
 def _after_fork_in_parent() -> None:
