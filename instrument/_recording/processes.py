@@ -167,6 +167,7 @@ class _Builder:
     def __init__(self, folder: str, programs: Sequence[Journal], killed_spans: list[Span]) -> None:
         self._folder = folder
         self._nodes: list[ProcessNode] = []
+        self._by_space: dict[str | None, list[ProcessNode]] = defaultdict(list)
         self._by_pid: dict[tuple[str | None, int], list[ProcessNode]] = defaultdict(list)
         self._clocks_ahead = {journal.facts.pid_space: journal.clock_ahead for journal in programs}
         self._workers_of: dict[ProcessNode, list[Journal]] = defaultdict(list)
@@ -210,6 +211,7 @@ class _Builder:
         node = ProcessNode(pid_space, pid, start)
         same_pid.append(node)
         self._nodes.append(node)
+        self._by_space[pid_space].append(node)
         return node
 
     def _holder_of(self, pid: object, below: ProcessNode) -> ProcessNode | None:
@@ -294,9 +296,9 @@ class _Builder:
         command.program, command.host = command.program or wrapper.program, wrapper.host
         self._commands[command] = known
         # All else below the wrapper came from its command, through processes that nobody saw.
-        failed_here = [node for node in self._failures if node.parent is None and node.pid_space == wrapper.pid_space]
-        for node in [*(node for node in self._nodes if node.parent is wrapper), *failed_here]:
-            if node is not command and node not in command.ancestors():
+        for node in self._by_space[wrapper.pid_space]:
+            is_below = node.parent is wrapper or (node.parent is None and node in self._failures)
+            if is_below and node is not command and node not in command.ancestors():
                 node.parent = command
 
     def _first_child_of(self, wrapper: ProcessNode) -> ProcessNode | None:
@@ -305,7 +307,8 @@ class _Builder:
                 return node.journals[0].process.parent_pid
             return node.record.parent if node.record else None
 
-        children = [node for node in self._nodes if node.parent is wrapper and parent_pid(node) == wrapper.pid]
+        here = self._by_space[wrapper.pid_space]
+        children = [node for node in here if node.parent is wrapper and parent_pid(node) == wrapper.pid]
         return min(children, key=lambda node: node.start or 0, default=None)
 
     # What each was for

@@ -198,11 +198,15 @@ def test_a_secret_that_only_the_step_knows_is_masked(job):
     assert not any(b"x9y8z7" in path.read_bytes() for path in job.runs()[0].iterdir())
 
 
-@pytest.mark.parametrize("launch", [RUN, [sys.executable]], ids=["unedited", "with spans"])
-def test_the_message_of_sys_exit_is_kept_with_its_line(job, launch):
+@pytest.mark.parametrize(
+    ("launch", "function"),
+    [(RUN, "sys.exit"), (RUN, "exit"), ([sys.executable], "sys.exit")],
+    ids=["unedited", "builtin", "with spans"],
+)
+def test_the_message_of_sys_exit_is_kept_with_its_line(job, launch, function):
     begin = "" if launch is RUN else "import instrument; instrument.mark('begun')"
     caught = "\ntry: __import__('sys').exit('caught')\nexcept SystemExit: pass"
-    script = job.script(begin + caught + STEP.format(code="sys.exit('no input')"), prelude=False)
+    script = job.script(begin + caught + STEP.format(code=f"{function}('no input')"), prelude=False)
     assert job.command([*launch, script], status=1).stderr == "no input\n"
     assert only_failure(job) == ("SystemExit", "no input", "job.py", line_of(script, "# here"))
 

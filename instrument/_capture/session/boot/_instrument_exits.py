@@ -31,10 +31,11 @@ class StandIn:
     @classmethod
     def install(cls, module: "Any", name: str, *arguments: "Any") -> bool:
         """False if something else has replaced the function, such as a test's mock, which must stay as it is."""
-        present = getattr(module, name)
+        present = getattr(module, name, None)
         if type(present) is cls:
             return True
-        if type(present) is not type(len) and getattr(type(present), "stands_in", None) is not True:
+        is_the_interpreters = type(present) is type(len) or type(present).__module__ == "_sitebuiltins"
+        if not is_the_interpreters and getattr(type(present), "stands_in", None) is not True:
             return False
         stand_in: Any = cls(module, name, *arguments)
         setattr(module, name, stand_in)
@@ -102,12 +103,14 @@ class _ExitCall:
 
 class _Exit(StandIn):
     def __call__(self, *arguments: "Any", **named: "Any") -> "Any":
-        held_by_the_traceback = _ExitCall(arguments[0] if arguments else None, sys._getframe())  # noqa: F841
+        held_by_the_traceback = _ExitCall(arguments[0] if arguments else named.get("code"), sys._getframe())  # noqa: F841
         return self.__wrapped__(*arguments, **named)
 
 
 def watch_sys_exit() -> None:
     _Exit.install(sys, "exit")
+    for name in ("exit", "quit"):
+        _Exit.install(sys.modules["builtins"], name)
 
 
 def failure() -> "dict[str, Any] | None":
