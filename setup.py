@@ -10,8 +10,10 @@ from setuptools.command.build_ext import build_ext
 
 COMPILED = [
     "instrument._capture.core.hot",
+    "instrument._recording.scan.open_spans",
     "instrument._recording.scan.scanner",
     "instrument._recording.scan.totals",
+    "instrument._views.layout.lanes",
     "instrument._capture.task",
     "instrument._capture.usage.edges",
     "instrument._capture.usage.totals",
@@ -51,7 +53,7 @@ def extensions():
             extra_compile_args=[] if sys.platform == "win32" else [*OPTIMIZE, "-g0"],
         )
         # The rest call Linux itself, or use the C types of those that do.
-        for name in (COMPILED if sys.platform == "linux" else COMPILED[:3])
+        for name in (COMPILED if sys.platform == "linux" else COMPILED[:5])
     ]
     # Annotations are for mypy. The C types are in the .pxd files.
     directives = {

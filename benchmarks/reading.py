@@ -34,12 +34,12 @@ print(json.dumps(duckdb.sql('''
 # Another process, since a child's peak memory starts from its parent's.
 PERCENTILES = """
 import json, math, numpy
+from instrument._analysis.summary import summarize
 from instrument._journal import layout
-from instrument._recording import calls
 from instrument._recording.run import Run
 
 times = {}
-for batch in calls.batches(Run(layout.find_run("runs", None))):
+for batch in summarize(Run(layout.find_run("runs", None))).batches():
     durations = numpy.array(batch.ends) - numpy.array(batch.starts)
     nodes = numpy.array(list(map(id, batch.nodes)))
     for node in set(batch.nodes):

@@ -64,7 +64,7 @@ def host_names(processes: Iterable[Process]) -> dict[str, str]:
 def _members(summary: Summary, by: By) -> dict[str, list[int]]:
     table, hosts = summary.table, host_names(summary.processes)
     members: dict[str, list[int]] = defaultdict(list)
-    for process, rows in table.stretches:
+    for process, rows in table.rows_by_process.items():
         if not summary.tree.is_the_jobs(process) or (by == "rank" and process.rank is None):
             continue
         name = {"rank": str(process.rank), "host": hosts[process.id]}.get(by)

@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any, NamedTuple
+from itertools import compress
 
 from instrument._journal.model import Process, Span, facts_of
 from instrument._recording import selection
 from instrument._recording.journal import Journal
 from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Progress, Run
-from instrument._recording.scan import loss
-from instrument._recording.scan.totals import Node
-from instrument._recording.table import Table
+from instrument._recording.scan import loss, walk
+from instrument._recording.scan.totals import OTHER, Node
+from instrument._recording.scan.walk import Lessons, Options, Walk
+from instrument._recording.table import RowOptions, Table
 from instrument._recording.window import WHOLE_RUN, Window
 
 __all__ = ["Node", "Summary", "summarize"]
 
-Visit = Callable[[int, Span], None]
-
-
-class _Rows(NamedTuple):
-    table: Table
-    nodes: list[Node]
-    row_of: dict[int, int]
-
 
 @dataclass(eq=False)
 class Summary:
-    """Totals of the whole run, past the size cap too. Only `table`, `nodes` and `row_of` need a row for each span."""
+    """Totals of the whole run, past the size cap too. Only `table` and `batches` need a row for each span."""
 
     id: str
     folder: str
@@ -42,6 +32,8 @@ class Summary:
     journals: list[Journal]
     """Those of the programs, read to their end."""
     processes: list[Process]
+    retired_processes: int
+    """How many more there were. A job with thousands of workers keeps only a count of most."""
     unended: dict[Span, Node]
     """The spans that were killed or are still open."""
     all_unended: dict[Span, Node]
@@ -61,13 +53,14 @@ class Summary:
     shifts: dict[str, int]
     """Nanoseconds that were added to the times of a process whose host's clock is off, by the process's id."""
     _run: Run = field(repr=False)
-    _top: Node = field(repr=False)
-    """The root of all paths. Under a path, `root` has only that."""
+    _walk: Walk = field(repr=False)
 
     def __post_init__(self) -> None:
         nodes = [node for node in self.root.walk() if node.count]
         self.count = sum(node.count for node in nodes)
         self.engine_tasks = sum(node.engine_tasks for node in nodes)
+        self.rare_calls = sum(node.count for node in nodes if node.is_rare and node.name == OTHER)
+        """Those that are added up in an "(other)"."""
         self.start_time = min((node.first_start for node in nodes), default=None)
         self.end_time = max((node.last_end for node in nodes), default=None)
         self.duration = ((self.end_time or 0) - (self.start_time or 0)) / 1e9
@@ -77,124 +70,116 @@ class Summary:
         return ProcessTree(self.folder, self.journals, self.all_unended)
 
     @functools.cached_property
-    def _rows(self) -> _Rows:
-        return self._read_rows(self._run.spans())
-
-    def _read_rows(self, spans: Iterable[Span], visit: Visit | None = None) -> _Rows:
-        if self.window.is_timed:
-            spans = (span for span in spans if self.window.overlaps(span.start_time, span.end_time))
-        rows = _place(Table(spans, visit), self._top)
-        if self.root is not self._top:
-            inside = set(self.root.walk())
-            kept = {rows.table.ids[row]: node for row, node in enumerate(rows.nodes) if node in inside}
-            table = Table(span for span in self._run.spans() if span.span_id in kept)
-            rows = _Rows(table, [kept[span_id] for span_id in table.ids], table.rows_of_parents())
-        self._share_processes(rows.table)
-        return rows
-
-    def _share_processes(self, table: Table) -> None:
-        """The table comes from a reading of its own, and a live run may have gained processes by then."""
-        own = {process.id: process for process in self.processes}
-        table.stretches = [(own.setdefault(process.id, process), rows) for process, rows in table.stretches]
-        self.processes = list(own.values())
-        for row, span in table.unended.items():
-            table.unended[row] = span = copy.copy(span)
-            span.process = own[span.process.id]
-
-    @property
     def table(self) -> Table:
-        """The single calls that are left. They are read on first use, which takes far longer than the totals."""
-        return self._rows.table
+        """The single calls that are left. Unless `summarize` was asked for rows, the run is read again for them."""
+        return self._read_table(RowOptions())
 
     @property
     def nodes(self) -> list[Node]:
         """The node of each row of `table`."""
-        return self._rows.nodes
+        return self.table.nodes
 
     @property
     def row_of(self) -> dict[int, int]:
         """The row of each span that is a parent, by its id."""
-        return self._rows.row_of
+        return self.table.row_of_parent
+
+    def _read_table(self, rows: RowOptions) -> Table:
+        detail = self._run.walk(Options(self.window, rows, detail_only=True))
+        own = {process.id: process for process in self.processes}
+        for each in detail.sources.values():
+            # This walk may know a process, a thread or damage that the totals do not: they may be folded, or older.
+            process = each.journal.process
+            own.setdefault(process.id, process).threads.update(process.threads)
+            self.problems += [problem for problem in each.journal.problems if problem not in self.problems]
+        self.retired_processes = max(0, self.retired_processes + len(self.processes) - len(own))
+        self.processes = list(own.values())
+        detail.table.move_to(self._walk.counterpart, lambda process: own.get(process.id, process))
+        return self._under_the_path(detail.table)
+
+    def batches(self, progress: Progress | None = None) -> Iterator[Table]:
+        """The rows of `table` a few at a time, in memory that does not grow with the run.
+
+        Their nodes are another walk's, so they are good for their names and paths only.
+        """
+        options = Options(self.window, detail_only=True)
+        # A row cannot be taken back, so the walk that gives the rows must know beforehand where each belongs.
+        lessons: Lessons = self._walk.lessons
+        if self._walk.resumed:
+            lessons = walk.repeat(lambda learned: self._run.start_walk(options, learned)).lessons
+        rows = self._run.start_walk(options._replace(rows=RowOptions()), lessons, progress)
+        for batch in rows.batches():
+            yield self._under_the_path(batch)
+        yield self._under_the_path(rows.close_unended())
+
+    def _under_the_path(self, table: Table) -> Table:
+        if self.window.under is None:
+            return table
+        inside = set(self.root.walk())
+        wanted = {node for node in set(table.nodes) if self._walk.counterpart(node) in inside}
+        return table.select(list(compress(range(len(table)), map(wanted.__contains__, table.nodes))))
 
 
 def summarize(
-    run: Run,
-    progress: Progress | None = None,
-    visit: Visit | None = None,
-    *,
-    marks: bool = False,
-    window: Window = WHOLE_RUN,
+    run: Run, progress: Progress | None = None, *, window: Window = WHOLE_RUN, rows: RowOptions | None = None
 ) -> Summary:
-    """With `visit`, the table is read at once, and each span is shown to it."""
-    walk = run.walk(window, None if visit else progress)
-    root = top = walk.root
-    lost = loss.assess(walk)
-    _tidy(top)
-    unended = walk.unended
+    """With `rows`, the summary's table is filled at once, and in the same reading unless the run was folded."""
+    options = Options(window, rows, bounds=run.bounds)
+    if options.resumes(run.checkpoint()):
+        options = options._replace(rows=None)
+    done = run.walk(options, progress)
+    lost = loss.assess(done)
+    _tidy(done.root)
+    root, unended = done.root, done.unended
     if window.under is not None:
-        root = Node("", None)
-        root.children = {"/".join(node.path): node for node in selection.tops(top, window)}
-        if not root.children:
-            raise selection.no_such_path(top, window)
+        root = _root_under(done.root, window)
         inside = set(root.walk())
         unended = {span: node for span, node in unended.items() if node in inside}
-    sources = walk.sources
+    sources = [done.sources[name] for name in sorted(done.sources)]
+    journals = [source.journal for source in sources]
     summary = Summary(
         id=run.id,
         folder=run.folder,
         root=root,
         window=window,
-        journals=list(sources),
-        processes=[source.process for source in sources],
+        journals=journals,
+        processes=[journal.process for journal in journals],
+        retired_processes=done.retired.processes,
         unended=unended,
-        all_unended=walk.unended,
-        ends={source.name: source.cursor.last_end for source in sources if source.cursor.last_end},
-        peaks={source.name: int(source.cursor.peak) for source in sources if source.cursor.peak},
+        all_unended=done.unended,
+        ends={each.journal.name: each.cursor.last_end for each in sources if each.cursor.last_end},
+        peaks={each.journal.name: int(each.cursor.peak_memory) for each in sources if each.cursor.peak_memory},
         dropped=lost.dropped,
         uncounted=lost.uncounted,
         lost=lost.causes,
         detail_since=lost.detail_since,
-        problems=[*run.problems, *(each for source in sources for each in source.problems if each not in run.problems)],
-        shifts={source.name: shift for source in sources if (shift := facts_of(source.process).shift)},
+        problems=list(dict.fromkeys([*run.problems, *(each for journal in journals for each in journal.problems)])),
+        shifts={journal.name: shift for journal in journals if (shift := facts_of(journal.process).shift)},
         _run=run,
-        _top=top,
+        _walk=done,
     )
-    if visit is not None:
-        summary._rows = summary._read_rows(run.spans(marks=marks, progress=progress), visit)
+    if rows is not None and options.rows is not None and not done.resumed:
+        summary.table = summary._under_the_path(done.table)
+    elif rows is not None:
+        summary.table = summary._read_table(rows)
     return summary
 
 
 def _tidy(root: Node) -> None:
-    """Remove the paths that got no calls, and put the others in the order that they first ran."""
+    """Remove the paths that got no calls, and put the others in the order that they first ran, with "(other)" last."""
     for node in reversed([root, *root.walk()]):
         if node.children:
-            kept = (child for child in node.children.values() if child.count or child.children)
-            node.children = {child.name: child for child in sorted(kept, key=lambda child: child.first_start)}
+            used = [child for child in node.children.values() if child.count or child.children]
+            used.sort(key=lambda child: (child.is_rare and child.name == OTHER, child.first_start))
+            node.children = {child.name: child for child in used}
             if not node.count:
-                node.first_start = min((child.first_start for child in node.children.values()), default=0)
+                node.first_start = min((child.first_start for child in used), default=0)
 
 
-def _place(table: Table, root: Node) -> _Rows:
-    """A span whose parent is not in the table (row -1) goes at the top. A path without totals gets a node apart."""
-    row_of, names = table.rows_of_parents(), table.names
-    parents = array("i", map(row_of.get, table.parents, repeat(-1)))
-    nodes: list[Any] = [None] * len(names) + [root]
-    apart = functools.cache(Node)
-
-    def child(above: Node, name: str) -> Node:
-        above = above.holder()
-        return above.children.get(name) or apart(name, above)
-
-    # Backwards, since a parent mostly ends after its children and so has its node by the time that they come.
-    for row in range(len(names) - 1, -1, -1):
-        if (above := nodes[parents[row]]) is not None and nodes[row] is None:
-            nodes[row] = above.children.get(names[row]) or child(above, names[row])
-            continue
-        chain: dict[int, None] = {}
-        while nodes[row] is None and row not in chain:  # Repeated ids can make a cycle.
-            chain[row] = None
-            row = parents[row]
-        node = nodes[row] or root
-        for link in reversed(chain):
-            node = nodes[link] = child(node, names[link])
-    return _Rows(table, nodes[:-1], row_of)
+def _root_under(top: Node, window: Window) -> Node:
+    """A root that has only the nodes which `--under` means."""
+    root = Node("", None)
+    root.children = {"/".join(node.path): node for node in selection.tops(top, window)}
+    if not root.children:
+        raise selection.no_such_path(top, window)
+    return root

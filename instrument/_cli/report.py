@@ -15,6 +15,7 @@ from instrument._cli._window import add_window, window_of
 from instrument._errors import InstrumentError
 from instrument._recording import status
 from instrument._recording.run import Run
+from instrument._recording.table import RowOptions
 from instrument._recording.window import WHOLE_RUN, Window
 from instrument._views import graphviz, report, report_csv, report_json
 from instrument._views.findings import Report
@@ -35,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--full", action="store_true", help="show every row, however many")
 
 
-def _read(run: Run, window: Window = WHOLE_RUN) -> Summary:
+def _read(run: Run, window: Window = WHOLE_RUN, rows: RowOptions | None = None) -> Summary:
     with progress_bar("Reading") as progress:
-        return summarize(run, progress, window=window)
+        return summarize(run, progress, window=window, rows=rows)
 
 
 def show(folder: str, stream: TextIO) -> None:
@@ -46,9 +47,18 @@ def show(folder: str, stream: TextIO) -> None:
     report.show(Report(summary, run), Screen(stream))
 
 
+def _rows_needed(args: argparse.Namespace) -> RowOptions | None:
+    """So that the run is read only once."""
+    if args.html:
+        from instrument._views import html
+
+        return html.ROWS
+    return RowOptions() if args.graph or args.by else None
+
+
 def main(args: argparse.Namespace) -> int:
     status.wait_for_heartbeats(folder := _arguments.run_folder(args.run))
-    summary = _read(run := Run(folder), window_of(args, run))
+    summary = _read(run := Run(folder), window_of(args, run), _rows_needed(args))
     if args.by == "rank" and all(process.rank is None for process in summary.processes):
         raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
     found = Report(summary, run, args.by, full=args.full)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import argparse
 import heapq
-import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments, _window
 from instrument._cli._output import replacing
 from instrument._errors import InstrumentError
 from instrument._load import calls, rows
-from instrument._load.rows import Columns, Row
+from instrument._load.rows import Row
 from instrument._recording import labels
 from instrument._recording.run import Progress, Run
+from instrument._recording.table import Table
 from instrument._units import plural, printable
 from instrument._views import calls as view
 from instrument._views import coverage
@@ -27,6 +28,19 @@ _LABELS = ("run_name", "tags")
 _SHOWN = 20
 # Each row group is held in memory until it is written.
 _ROW_GROUP = 1 << 17
+# Parquet would build a dictionary of these columns' values, only to give it up.
+_UNIQUE = ("span_id", "parent_id", "start_time", "end_time", "duration")
+
+
+class _Part(NamedTuple):
+    """Some of one run's calls."""
+
+    run_id: str
+    table: Table
+    labels: dict[str, str | None]
+
+    def rows(self) -> Iterator[Row]:
+        return (row | self.labels for row in rows.of_spans(self.run_id, self.table))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +66,10 @@ def main(args: argparse.Namespace) -> int:
     notes: list[str] = []
     with progress_bar("Reading") as progress:
         parts = _read(folders, args, progress, notes)
-        parts = parts if args.slowest is None else calls.slowest_of(parts, args.slowest)
         if args.output is not None:
-            notes.append(f"wrote {plural(_write_parquet(parts, args.output), 'span')} to {args.output}")
+            notes.append(f"wrote {plural(_write_parquet(parts, args.slowest, args.output), 'span')} to {args.output}")
         elif args.json:
-            _print_json(parts, by_start=args.slowest is None)
+            _print_json(parts, args.slowest)
         else:
             shown, total = _first(parts, args.slowest)
     if args.output is None and not args.json:
@@ -66,7 +79,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(folders: list[str], args: argparse.Namespace, progress: Progress, notes: list[str]) -> Iterator[Columns]:
+def _read(folders: list[str], args: argparse.Namespace, progress: Progress, notes: list[str]) -> Iterator[_Part]:
     refusals = []
     for at, folder in enumerate(folders):
         window = _window.window_of(args, run := Run(folder))
@@ -88,23 +101,25 @@ def _read(folders: list[str], args: argparse.Namespace, progress: Progress, note
         def advance(done: int, total: int, at: int = at) -> None:
             progress(at * total + done, len(folders) * total)
 
-        for found in calls.pick(run, summary, calls.Choice(args.failed, args.slowest), advance):
-            count = len(found["name"] or ())
-            yield found | {"run_name": [name] * count, "tags": [json.dumps(tags)] * count}
+        for table in calls.pick(summary, calls.Choice(args.failed, args.slowest), advance):
+            yield _Part(run.id, table, {"run_name": name, "tags": json.dumps(tags)})
 
 
-def _first(parts: Iterable[Columns], slowest: int | None) -> tuple[list[Row], int]:
+def _slowest(parts: Iterable[_Part], count: int) -> list[Row]:
+    """The slowest first."""
+    return heapq.nlargest(count, (row for part in parts for row in part.rows()), key=lambda row: row["duration"])
+
+
+def _first(parts: Iterable[_Part], slowest: int | None) -> tuple[list[Row], int]:
     """The rows to show, and how many there are in all."""
-    shown: list[Row] = []
-    total = 0
-    for found in parts:
-        starts, ends = found["start_time"] or (), found["end_time"] or ()
-        total += len(starts)
-        if slowest is not None:
-            return list(rows.rows_in(found)), total
-        earliest = heapq.nsmallest(_SHOWN, range(len(starts)), key=lambda row: (starts[row], -ends[row]))
-        shown += ({name: column and column[row] for name, column in found.items()} for row in earliest)
-        shown = heapq.nsmallest(_SHOWN, shown, key=_by_start)
+    if slowest is not None:
+        shown = _slowest(parts, slowest)
+        return shown, len(shown)
+    shown, total = [], 0
+    for part in parts:
+        total += len(part.table)
+        earliest = part._replace(table=part.table.select(part.table.by_start()[:_SHOWN]))
+        shown = heapq.nsmallest(_SHOWN, [*shown, *earliest.rows()], key=_by_start)
     return shown, total
 
 
@@ -112,51 +127,58 @@ def _by_start(row: Row) -> tuple[int, int]:
     return row["start_time"], -row["end_time"]
 
 
-def _print_json(parts: Iterable[Columns], *, by_start: bool) -> None:
+def _as_json(row: Row) -> str:
+    return json.dumps({name: row[name] for name in rows.COLUMNS})
+
+
+def _texts_by_start(parts: Iterable[_Part]) -> Iterator[str]:
     """A run of any size is printed in pieces, and each piece is in order of start."""
-    pieces: list[tuple[tuple[int, int], str]] = []
-    separator = "\n"
+    piece: list[tuple[tuple[int, int], str]] = []
+    for part in parts:
+        piece += ((_by_start(row), json.dumps(row)) for row in rows.of_spans(part.run_id, part.table))
+        if len(piece) >= _ROW_GROUP:
+            yield from (text for _, text in sorted(piece, key=itemgetter(0)))
+            piece.clear()
+    yield from (text for _, text in sorted(piece, key=itemgetter(0)))
 
-    def flush() -> None:
-        nonlocal separator
-        for _, text in sorted(pieces, key=lambda piece: piece[0]) if by_start else pieces:
-            sys.stdout.write(separator + text)
-            separator = ",\n"
-        pieces.clear()
 
-    parts = iter(parts)
+def _print_json(parts: Iterable[_Part], slowest: int | None) -> None:
+    texts = _texts_by_start(parts) if slowest is None else map(_as_json, _slowest(parts, slowest))
     # An error in the arguments comes before any output.
-    first = next(parts, None)
+    first = next(texts, None)
     sys.stdout.write('{"spans": [')
-    for found in () if first is None else itertools.chain([first], parts):
-        own = {name: found[name] for name in rows.COLUMNS}
-        pieces += ((_by_start(row), json.dumps(row)) for row in rows.rows_in(own))
-        if len(pieces) >= _ROW_GROUP:
-            flush()
-    flush()
+    if first is not None:
+        sys.stdout.write(f"\n{first}")
+        sys.stdout.writelines(f",\n{text}" for text in texts)
     print("\n]}")
 
 
-def _write_parquet(parts: Iterable[Columns], path: str) -> int:
+def _write_parquet(parts: Iterable[_Part], slowest: int | None, path: str) -> int:
     try:
         from instrument._load import arrow
     except ImportError as error:
         raise InstrumentError(f"cannot write Parquet: {error}") from None
-    from pyarrow import Table, parquet
+    import pyarrow
+    from pyarrow import parquet
 
-    kinds, total = arrow.schema(*_LABELS), 0
+    kinds = arrow.schema(*_LABELS)
+    batches: Iterable[Any] = (arrow.of_table(*part) for part in parts)
+    if slowest is not None:
+        batches = [arrow.of_rows(_slowest(parts, slowest), kinds)]
+    repeating = [name for name in kinds.names if name not in _UNIQUE]
+    total = 0
     waiting: list[Any] = []
     with (
         replacing(path) as draft,
         open(draft, "wb") as file,
-        parquet.ParquetWriter(file, kinds, compression="zstd") as writer,
+        parquet.ParquetWriter(file, kinds, compression="zstd", use_dictionary=repeating) as writer,
     ):
-        for found in parts:
-            waiting.append(arrow.batch(found, kinds))
-            total += len(waiting[-1])
+        for batch in batches:
+            waiting.append(batch)
+            total += len(batch)
             if sum(map(len, waiting)) >= _ROW_GROUP:
-                writer.write_table(Table.from_batches(waiting))
+                writer.write_table(pyarrow.Table.from_batches(waiting))
                 waiting.clear()
-        if waiting:
-            writer.write_table(Table.from_batches(waiting))
+        if any(map(len, waiting)):
+            writer.write_table(pyarrow.Table.from_batches(waiting))
     return total

@@ -23,10 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     run = Run(_arguments.run_folder(args.run))
     with written(args.output) as out, progress_bar("Writing the timeline") as progress:
-        count = timeline.write(run, out, progress)
-    for problem in run.problems:
+        summary = timeline.write(run, out, progress)
+    for problem in dict.fromkeys(summary.problems + run.problems):
         print(f"instrument: not read: {printable(problem)}", file=sys.stderr)
-    dropped = f" ({run.dropped:,} more were dropped)" if run.dropped else ""
+    dropped = f" ({summary.dropped:,} more were dropped)" if summary.dropped else ""
+    count = len(summary.table)
     print(
         f"Wrote {plural(count, 'span')}{dropped} to {args.output}. Open it at https://ui.perfetto.dev", file=sys.stderr
     )

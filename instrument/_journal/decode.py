@@ -37,6 +37,18 @@ def whole_span(records: bytes, process: Process, thread: int, offset: int, end: 
     return span
 
 
+def plain_span(
+    name: str, head: tuple[int, int, int, int, int], process: Process, thread: int, start: int, end: int
+) -> Span:
+    """A span with no attributes or notes. `head` has its id, its parent's, the halves of its trace's, and its flags."""
+    span = Span.__new__(Span)
+    span.span_id, span._parent, span._high, span._low, span._flags = head
+    span.name, span.process, span.thread = name, process, thread
+    span.start_time, span.end_time = start, end
+    span._offset, span._encoded, span._notes = 0, b"", NO_NOTES
+    return span
+
+
 def as_mark(span: Span) -> Mark:
     """A mark that was made outside any span is recorded as a span of no length."""
     return Mark(span.name, span.start_time, span.attributes, span.parent_id, span.process, span.thread)

@@ -129,7 +129,7 @@ class Reader:
                         finish = time + ended._offset
                         ended.end_time = finish if finish > ended.start_time else ended.start_time
                 else:
-                    item = self._read_other(segments.parse(record), offset)
+                    item = self.read_other(segments.parse(record), offset)
                 at += size
                 # A program may give an event any time that it likes.
                 if time > latest and kind != format.EVENT:
@@ -142,7 +142,7 @@ class Reader:
             if latest:
                 self.last_time = max(self.last_time, latest + offset)
 
-    def _read_other(self, record: Record, offset: int) -> Item | None:
+    def read_other(self, record: Record, offset: int) -> Item | None:
         """A record that neither begins nor ends a span."""
         kind, time = record.kind, record.time + offset
         if kind == format.SAMPLE:

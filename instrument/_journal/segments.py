@@ -220,6 +220,8 @@ class SegmentIterator:
     def __init__(self, folder: str, journal: str) -> None:
         self.place = Place()
         self.problems: list[str] = []
+        self.block_size = format.MAX_RECORD
+        """A reader that holds a block of many journals at once can ask for less. A longer record still comes whole."""
         self._folder, self._journal = folder, journal
         self._after_gap = False
         self._caught_up = False
@@ -304,12 +306,18 @@ class SegmentIterator:
         place = self.place
         # The writer may be in the middle of a record, so bytes count as damaged only if an earlier read had seen them.
         seen_to = 0
+        needs_a_long_block = False
         while True:
+            size = format.MAX_RECORD if needs_a_long_block else self.block_size
             base = place.offset
-            data = layout.read_file(path, format.MAX_RECORD, base)
-            reaches_the_end = len(data) < format.MAX_RECORD
+            data = layout.read_file(path, size, base)
+            reaches_the_end = len(data) < size
             after_gap, self._after_gap = self._after_gap, False
             yield Block(data, base, after_gap)
+            if size < format.MAX_RECORD and not reaches_the_end:
+                # The reader stopped at a record that the block cut in two, or at something that needs a longer look.
+                needs_a_long_block = place.offset == base
+                continue
             budget = _CHECKS_PER_BYTE * len(data)
             while place.offset < seen_to and (reaches_the_end or place.offset == base):
                 stopped_at = place.offset - base

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import bisect
 import functools
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from instrument._analysis.summary import summarize
 from instrument._journal.model import Mark, Process, Reading, Sample, Span, edges_of
 from instrument._load import rows
-from instrument._recording.processes import ProcessTree
-from instrument._recording.run import Progress, Run
+from instrument._recording.run import Run
+from instrument._recording.table import RowOptions, Table
 from instrument._units import plural
+
+_BATCH = 1 << 14
 
 
 class _Snapshot(Run):
-    """A run whose spans are read once, so that everything made from them agrees while the program goes on."""
+    """A run whose samples are read only once, so that they stay as they were while the program goes on."""
 
-    def __init__(self, folder: str) -> None:
-        super().__init__(folder)
-        self._spans = list(super().spans(marks=True))
+    @functools.cached_property
+    def _samples(self) -> list[Sample | Reading]:
+        return list(super().samples())
 
-    def spans(self, *, marks: bool = False, progress: Progress | None = None) -> Iterator[Span]:
-        return iter(self._spans)
+    def samples(self) -> Iterator[Sample | Reading]:
+        return iter(self._samples)
 
 
 class Recording:
@@ -40,11 +44,16 @@ class Recording:
 
     def __init__(self, folder: str) -> None:
         self._run = run = _Snapshot(folder)
+        self._summary = summary = summarize(run, rows=RowOptions(most_marks=sys.maxsize, edges=True))
+        self._by_start = summary.table.by_start()
+        self._process_count = summary.tree.count
         self.id, self.path = run.id, Path(folder)
-        self.spans = sorted(run.spans(), key=lambda span: (span.start_time, -span.end_time))
-        self.marks = sorted(run.marks, key=lambda mark: mark.time)
-        self.processes, self.dropped, self.problems = run.processes, run.dropped, run.problems
-        self._process_count = ProcessTree.read(folder).count
+        self.spans = list(map(summary.table.span, self._by_start))
+        self.marks = sorted(summary.table.marks, key=lambda mark: mark.time)
+        self.processes, self.dropped, self.problems = summary.processes, summary.dropped, summary.problems
+        # The samples of a run that has ended can wait until they are asked for.
+        if any(process.state in ("running", "unknown") for process in self.processes):
+            run.samples()
 
     @property
     def tasks(self) -> list[Span]:
@@ -83,25 +92,28 @@ class Recording:
         """Samples of whole hosts and of GPUs."""
         return self._sampled[1]
 
+    def _batches(self) -> Iterator[Table]:
+        for first in range(0, len(self._by_start), _BATCH):
+            yield self._summary.table.select(self._by_start[first : first + _BATCH])
+
     def rows(self) -> list[dict[str, Any]]:
-        """One flat dict for each span, for `pandas.DataFrame` or `polars.DataFrame`."""
-        return rows.of_spans(self._run)
+        """One flat dict for each span, in order of start, as for `pandas.DataFrame`."""
+        return [row for batch in self._batches() for row in rows.of_spans(self.id, batch)]
 
     def table(self) -> Any:
-        """The same as a `pyarrow.Table`, in order of start. It needs the extra `arrow`."""
+        """The same as a `pyarrow.Table`, as for `polars.DataFrame`. It needs the extra `arrow`."""
         from instrument._load import arrow
 
-        return arrow.table(rows.in_order(self._run))
+        return arrow.whole(self.id, self._batches())
 
     def sample_rows(self, task: Span | None = None) -> list[dict[str, Any]]:
         """`samples(task)` as flat dicts."""
-        return rows.of_samples(self._run, self.samples(task))
+        return rows.of_samples(self.id, self.processes, self.samples(task))
 
     def __repr__(self) -> str:
         return f"<Recording {self.id}: {plural(len(self.spans), 'span')}, {plural(self._process_count, 'process')}>"
 
     def _repr_html_(self) -> str:
-        from instrument._analysis.summary import summarize
         from instrument._views.html import for_notebook
 
-        return for_notebook(summarize(self._run), self._run)
+        return for_notebook(self._summary, self._run)

@@ -10,71 +10,84 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
-from instrument._analysis.summary import summarize
 from instrument._journal.format import USAGE_PREFIX
-from instrument._journal.model import SAMPLE_NUMBERS, Sample, Span, head_of
+from instrument._journal.model import SAMPLE_NUMBERS, Process, Sample, Span
 from instrument._journal.usage import FIELDS
-from instrument._recording import calls
-from instrument._recording.calls import Batch
-from instrument._recording.run import Run
-from instrument._recording.table import engine_task
+from instrument._recording.table import Table, engine_task
 
 Row = dict[str, Any]
 Columns = dict[str, Sequence[Any] | None]
 """None stands for a column with no value in any row."""
 
-_WHERE = ("host", "pid", "rank", "worker", "block_id")
+WHERE = ("host", "pid", "rank", "worker", "block_id")
 COLUMNS = (
-    *("run_id", "name", "path", "trace_id", "span_id", "parent_id", "task_id", "try", *_WHERE, "thread"),
+    *("run_id", "name", "path", "trace_id", "span_id", "parent_id", "task_id", "try", *WHERE, "thread"),
     *("start_time", "end_time", "duration", "status", "error_type", *FIELDS, "attributes"),
 )
-# Polars takes a column's type from this many rows, and fails on a later value if they were all None.
-_INFERRED_FROM = 100
-_BATCH = 1 << 14
+PLAIN = {"status": "ok", "attributes": "{}"}
+"""What a span without attributes or notes has in the columns that `details` gives."""
 _USAGE_KEYS = frozenset(USAGE_PREFIX + name for name in FIELDS)
 
 
-def _text(text: str | None) -> str | None:
+def text(value: str | None) -> str | None:
     """A lone surrogate cannot go into an Arrow string."""
-    return text and text.encode(errors="backslashreplace").decode()
+    return value and value.encode(errors="backslashreplace").decode()
 
 
-def _hex(numbers: array[int]) -> list[str]:
-    """Ten times as fast as formatting each."""
-    copy = array("Q", numbers)
+def big_endian(*columns: array[int]) -> bytes:
+    """The numbers of each row side by side, so that `hex()` gives the ids as they are written."""
+    joined = array("Q", bytes(8 * len(columns) * len(columns[0])))
+    for at, column in enumerate(columns):
+        joined[at :: len(columns)] = column
     if sys.byteorder == "little":
-        copy.byteswap()
-    return copy.tobytes().hex(" ", 8).split()
+        joined.byteswap()
+    return joined.tobytes()
 
 
-def columns(run_id: str, batch: Batch) -> Columns:
-    count, owners = len(batch.nodes), set(batch.processes)
-    paths = {node: "/".join(node.path) for node in set(batch.nodes)}
+def _hex(*columns: array[int]) -> list[str]:
+    """Ten times as fast as formatting each."""
+    return big_endian(*columns).hex(" ", 8 * len(columns)).split()
+
+
+def columns(run_id: str, table: Table) -> Columns:
+    count = len(table)
+    paths = {node: "/".join(node.path) for node in set(table.nodes)}
+    parents = zip(_hex(table.parents), table.parents, strict=True)
     found: dict[str, Any] = dict.fromkeys(COLUMNS) | {
-        "run_id": [_text(run_id)] * count,
-        "name": [node.name for node in batch.nodes],
-        "path": list(map(paths.__getitem__, batch.nodes)),
-        "trace_id": list(map(str.__add__, _hex(batch.highs), _hex(batch.lows))),
-        "span_id": _hex(batch.ids),
-        "parent_id": [
-            text if parent else None for text, parent in zip(_hex(batch.parents), batch.parents, strict=True)
-        ],
-        "thread": [owner.threads.get(key) for owner, key in zip(batch.processes, batch.threads, strict=True)],
-        "start_time": batch.starts.tolist(),
-        "end_time": batch.ends.tolist(),
-        "duration": [(end - start) / 1e9 for start, end in zip(batch.starts, batch.ends, strict=True)],
-        "status": ["ok"] * count,
-        "attributes": ["{}"] * count,
+        "run_id": [text(run_id)] * count,
+        "name": [node.name for node in table.nodes],
+        "path": list(map(paths.__getitem__, table.nodes)),
+        "trace_id": _hex(table.trace_highs, table.trace_lows),
+        "span_id": _hex(table.ids),
+        "parent_id": [written if parent else None for written, parent in parents],
+        "thread": [process.threads.get(key) for process, key in zip(table.processes, table.threads, strict=True)],
+        "start_time": table.starts.tolist(),
+        "end_time": table.ends.tolist(),
+        "duration": [(end - start) / 1e9 for start, end in zip(table.starts, table.ends, strict=True)],
     }
-    for name in _WHERE:
-        values = {owner: getattr(owner, name) for owner in owners}
+    found |= {name: [value] * count for name, value in PLAIN.items()}
+    processes = set(table.processes)
+    for name in WHERE:
+        values = {process: getattr(process, name) for process in processes}
         if any(value is not None for value in values.values()):
-            found[name] = list(map(values.__getitem__, batch.processes))
-    for row, span in batch.details.items():
-        for name, value in _details(span).items() if head_of(span)[-1] else ():
+            found[name] = list(map(values.__getitem__, table.processes))
+    for name, by_row in details(table).items():
+        column = found[name] = found[name] or [None] * count
+        for row, value in by_row.items():
+            column[row] = value
+    return found
+
+
+def details(table: Table) -> dict[str, dict[int, Any]]:
+    """By column and row, the values that take the place of those which the table's own columns give."""
+    found: dict[str, dict[int, Any]] = {}
+    for row in table.detailed:
+        for name, value in _details(table.span(row)).items():
             if value is not None:
-                found[name] = found[name] or [None] * count
-                found[name][row] = value
+                found.setdefault(name, {})[row] = value
+    if table.rare_paths:
+        found["name"] = {row: path[-1] for row, path in table.rare_paths.items()}
+        found["path"] = {row: "/".join(path) for row, path in table.rare_paths.items()}
     return found
 
 
@@ -83,14 +96,22 @@ _as_json = functools.partial(json.dumps, default=repr)
 
 def _details(span: Span) -> Row:
     own = {key: value for key, value in span.attributes.items() if key not in _USAGE_KEYS}
-    status = "killed" if span.killed else "open" if not span.ended else "error" if span.status == "error" else "ok"
-    found: Row = {"name": span.name, "status": status, "error_type": _text(span.error_type)}
+    found: Row = {"status": _status(span), "error_type": text(span.error_type)}
     found["attributes"] = _as_json(own) if own else None
     if span.usage is not None:
         found |= vars(span.usage) | {"task_id": f"{span.span_id:016x}", "try": 0}
         if task := engine_task(span):
-            found |= {"task_id": _text(task.id), "try": task.attempt, "worker": _text(task.worker) or None}
+            found |= {"task_id": text(task.id), "try": task.attempt, "worker": text(task.worker) or None}
     return found
+
+
+def _status(span: Span) -> str | None:
+    """None if it is plain."""
+    if span.killed:
+        return "killed"
+    if not span.ended:
+        return "open"
+    return "error" if span.status == "error" else None
 
 
 def rows_in(found: Columns) -> Iterator[Row]:
@@ -98,40 +119,15 @@ def rows_in(found: Columns) -> Iterator[Row]:
     return (dict(zip(found, row, strict=True)) for row in zip(*values, strict=False))
 
 
-def in_order(run: Run) -> Iterator[Columns]:
-    """All the spans of a run that is in memory, by their start."""
-    spans: list[Span] = []
-    nodes = summarize(run, visit=lambda row, span: spans.append(span)).nodes
-    pairs = sorted(zip(spans, nodes, strict=True), key=lambda pair: (pair[0].start_time, -pair[0].end_time))
-    for at in range(0, len(pairs), _BATCH):
-        yield columns(run.id, calls.of_spans(pairs[at : at + _BATCH]))
+def of_spans(run_id: str, table: Table) -> Iterator[Row]:
+    return rows_in(columns(run_id, table))
 
 
-def of_spans(run: Run) -> list[Row]:
-    return _typed_early([row for found in in_order(run) for row in rows_in(found)])
-
-
-def of_samples(run: Run, samples: Iterable[Sample]) -> list[Row]:
-    places = {process.id: {name: getattr(process, name) for name in _WHERE} for process in run.processes}
-    nowhere = dict.fromkeys(_WHERE)
-    return _typed_early(
-        [
-            {"run_id": _text(run.id), **places.get(sample.process_id, nowhere), "time": sample.time}
-            | dict(zip(SAMPLE_NUMBERS, sample[2:], strict=True))
-            for sample in samples
-        ]
-    )
-
-
-def _typed_early(rows: list[Row]) -> list[Row]:
-    """Move up the first row that has a value in each column, where that comes too late for Polars."""
-    firsts = {next((at for at, row in enumerate(rows) if row[key] is not None), 0) for key in rows[0]} if rows else {0}
-    if max(firsts) < _INFERRED_FROM:
-        return rows
-    kept = _INFERRED_FROM - len(firsts)
-    moved = sorted(at for at in firsts if at >= kept)
+def of_samples(run_id: str, processes: Iterable[Process], samples: Iterable[Sample]) -> list[Row]:
+    places = {process.id: {name: getattr(process, name) for name in WHERE} for process in processes}
+    nowhere = dict.fromkeys(WHERE)
     return [
-        *rows[:kept],
-        *(rows[at] for at in moved),
-        *(r for at, r in enumerate(rows) if at >= kept and at not in firsts),
+        {"run_id": text(run_id), **places.get(sample.process_id, nowhere), "time": sample.time}
+        | dict(zip(SAMPLE_NUMBERS, sample[2:], strict=True))
+        for sample in samples
     ]

@@ -17,7 +17,7 @@ from instrument._journal import engine, layout
 from instrument._journal.model import Process, facts_of
 
 if TYPE_CHECKING:
-    from instrument._recording.scan.scanner import Frame
+    from instrument._recording.scan.open_spans import OpenSpan
 
 Clock = tuple[object, object]
 Shifts = dict[Clock, int]
@@ -47,7 +47,7 @@ class _Pair:
     """The least shift that starts every child after its parent."""
     first_task: float = math.inf
     """When the first of an engine's tasks began."""
-    longest: dict[Frame, int] = field(default_factory=dict)
+    longest: dict[OpenSpan, int] = field(default_factory=dict)
     """For some of the parents, the duration of the longest child."""
 
 
@@ -61,7 +61,7 @@ class Crossings:
     def number(self, process: Process) -> int:
         return self._numbers.setdefault(clock_of(process), len(self._numbers))
 
-    def add(self, parent: Frame, child: Frame, end: int) -> None:
+    def add(self, parent: OpenSpan, child: OpenSpan, end: int) -> None:
         pairs, clock = self._below[parent.cursor.clock], child.cursor.clock
         pair = pairs.get(clock) or pairs.setdefault(clock, _Pair(parent.start - child.start))
         pair.least = max(pair.least, parent.start - child.start)

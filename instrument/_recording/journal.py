@@ -25,8 +25,12 @@ class Journal(Reader):
         self.facts = facts_of(self.process)
         if segments:
             self.peek(segments[-1])
-        self.facts.shift = (shifts or {}).get(clocks.clock_of(self.process), 0)
-        self.clock_ahead = clocks.ahead(folder, self.process)
+        self.set_clock(shifts or {})
+
+    def set_clock(self, shifts: clocks.Shifts) -> None:
+        """Once its facts have told which host it was on."""
+        self.facts.shift = shifts.get(clocks.clock_of(self.process), 0)
+        self.clock_ahead = clocks.ahead(self.folder, self.process)
         if self.process.start_time is not None:
             self.process.start_time -= self.clock_ahead
 
@@ -46,6 +50,12 @@ class Journal(Reader):
 
         `wanted` picks segments by number, and the latest is always read. `alive` spares the check on the process.
         """
+        began = self.look(alive=alive)
+        yield from self.read_segments([*filter(wanted, self.segments[:-1]), *self.segments[-1:]], progress)
+        self.conclude(began)
+
+    def look(self, *, alive: bool = False) -> int:
+        """The first step of a reading: judge the process, and find new segments. Returns the time, for `conclude`."""
         began = time.time_ns()
         # In this order, or a span that ended just before its process died would pass for killed.
         self.liveness = Liveness("running") if alive else judge(self.folder, self.process)
@@ -53,8 +63,7 @@ class Journal(Reader):
         if not self.segments:  # The size cap has removed the whole journal.
             self.liveness = Liveness("dead")
             self.open.clear()
-        yield from self.read_segments([*filter(wanted, self.segments[:-1]), *self.segments[-1:]], progress)
-        self.conclude(began)
+        return began
 
     def conclude(self, began: int) -> None:
         """Set `process.state` after a reading that began at this time, with `liveness` as it was judged then."""

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 from collections.abc import Iterator
 
-from instrument._journal import format, layout, reader
-from instrument._journal.model import Mark, Process, Reading, Sample, Span
+from instrument._journal import format, layout
+from instrument._journal.model import Reading, Sample
 from instrument._journal.segments import NewerFormat, Segment
-from instrument._recording import clocks, samples, unended
+from instrument._recording import checkpoint, samples
+from instrument._recording.checkpoint import Checkpoint, Unusable
+from instrument._recording.clocks import Clock, Shifts, clock_of
 from instrument._recording.journal import Journal, journals
-from instrument._recording.scan import checkpoint, walk
-from instrument._recording.scan.checkpoint import Checkpoint
-from instrument._recording.scan.loss import dropped_with_journals
-from instrument._recording.scan.walk import Progress, Walk
-from instrument._recording.window import WHOLE_RUN, Window
+from instrument._recording.scan import walk
+from instrument._recording.scan.bounds import FOR_READERS, Bounds
+from instrument._recording.scan.walk import Lessons, Options, Progress, Walk
 
-__all__ = ["Progress", "Run", "dropped_with_journals"]
+__all__ = ["Progress", "Run"]
 
 
 class Run:
-    """`processes`, `marks`, `dropped` and `problems` are complete once `spans()` has been read to its end."""
-
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, bounds: Bounds = FOR_READERS) -> None:
         self.folder = folder
         self.id = os.path.basename(folder)
-        self.processes: list[Process] = []
-        self.marks: list[Mark] = []
-        self.dropped = 0
+        self.bounds = bounds
         self._problems: dict[str, None] = {}
-        self._unused_walk: Walk | None = None
+        self._checkpoint_is_usable = True
+        self._shifts: Shifts | None = None
         self._refuse_newer(layout.journals(folder))
 
     def _refuse_newer(self, segments: dict[str, list[int]]) -> None:
@@ -46,62 +42,66 @@ class Run:
 
     @property
     def problems(self) -> list[str]:
+        """What could not be read of its checkpoint and its samples, so far."""
         return list(self._problems)
 
     def checkpoint(self) -> Checkpoint | None:
         """The totals that were folded before the size cap took their segments."""
         try:
-            return checkpoint.load(self.folder)
-        except ValueError as error:
-            self._problems[str(error)] = None
+            return checkpoint.load(self.folder) if self._checkpoint_is_usable else None
+        except Unusable as error:
+            self._do_without_checkpoint(error)
             return None
 
-    @functools.cached_property
-    def shifts(self) -> clocks.Shifts:
-        """What is added to the times of hosts whose clocks are off. With several hosts, finding out takes a walk."""
-        saved = self.checkpoint()
-        known = saved.shifts if saved else {}
-        found = {clocks.clock_of(journal.process) for journal in journals(self.folder, layout.PROGRAM)}
-        if len(found | known.keys()) < 2 or found <= known.keys():
-            return known
-        trial = walk.whole(self.folder, known, saved)
-        if (shifts := trial.infer_shifts()) == known:
-            self._unused_walk = trial
-        return shifts
+    def _do_without_checkpoint(self, error: Unusable) -> None:
+        self._checkpoint_is_usable = False
+        self._problems[str(error)] = None
 
-    def walk(self, window: Window = WHOLE_RUN, progress: Progress | None = None) -> Walk:
-        """The totals of the whole run, or of the time in `window`."""
+    # Clocks
+
+    def clocks(self) -> set[Clock]:
+        """Of the programs whose journals are in the folder."""
+        programs = (item for item in layout.journals(self.folder).items() if item[0].startswith(layout.PROGRAM))
+        return {clock_of(Journal(self.folder, name, numbers).process) for name, numbers in programs}
+
+    @property
+    def shifts(self) -> Shifts:
+        """What is added to the times of hosts whose clocks are off. With several hosts, finding out takes a walk."""
+        if self._shifts is None:
+            self._find_shifts(Options(bounds=self.bounds), None)
+        return self._shifts or {}
+
+    def _find_shifts(self, options: Options, progress: Progress | None) -> Walk | None:
+        """Returns the walk that this took, if any, where it shows that no clock needs a new shift."""
+        saved = self.checkpoint()
+        self._shifts = known = saved.shifts if saved else {}
+        found = self.clocks()
+        if len(found | known.keys()) < 2 or found <= known.keys():
+            return None
+        trial = self.walk(options, progress)
+        self._shifts = trial.infer_shifts()
+        return trial if self._shifts == known else None
+
+    # Reading
+
+    def start_walk(self, options: Options, lessons: Lessons, progress: Progress | None = None) -> Walk:
         shifts = self.shifts
-        if self._unused_walk is not None and not window.is_timed:
-            found, self._unused_walk = self._unused_walk, None
-            return found
-        return walk.whole(self.folder, shifts, self.checkpoint(), window=window, progress=progress)
+        try:
+            return Walk(self.folder, shifts, self.checkpoint(), options, lessons, progress)
+        except Unusable as error:
+            self._do_without_checkpoint(error)
+            return Walk(self.folder, shifts, None, options, lessons, progress)
+
+    def walk(self, options: Options, progress: Progress | None = None) -> Walk:
+        """To the run's end."""
+        sees_the_whole_run = not (options.window.is_timed or options.detail_only)
+        if self._shifts is None and sees_the_whole_run and (trial := self._find_shifts(options, progress)):
+            return trial
+        return walk.repeat(lambda lessons: self.start_walk(options, lessons, progress)).finish()
 
     def journals(self, role: str) -> list[Journal]:
         return journals(self.folder, role, shifts=self.shifts)
 
-    def spans(self, *, marks: bool = False, progress: Progress | None = None) -> Iterator[Span]:
-        """Every span, journal by journal in the order that they ended, then those that did not."""
-        programs = self.journals(layout.PROGRAM)
-        self.processes, self.marks = [journal.process for journal in programs], []
-        self.dropped = dropped_with_journals(self.folder)
-        done, total = itertools.count(1), sum(len(journal.segments) for journal in programs)
-        for journal in programs:
-            for item in journal.read(progress=(lambda: progress(next(done), total)) if progress else None):
-                if type(item) is Span and not item._flags & format.MARK:
-                    yield item
-                elif marks and (mark := _as_mark(item)):
-                    self.marks.append(mark)
-            self.dropped += journal.dropped
-            self._problems.update(dict.fromkeys(journal.problems))
-        yield from (span for span in unended.spans(programs, self.shifts) if not span._flags & format.MARK)
-
     def samples(self) -> Iterator[Sample | Reading]:
         """Everything that the samplers recorded, each sampler's in order. Past the size cap the oldest are thinned."""
         return samples.read(self.folder, self.shifts, self._problems)
-
-
-def _as_mark(item: reader.Item) -> Mark | None:
-    if isinstance(item, Span):
-        return Mark(item.name, item.start_time, item.attributes, item.parent_id, item.process, item.thread)
-    return item if isinstance(item, Mark) else None

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from instrument._journal import layout, model
 from instrument._journal.model import SAMPLE_NUMBERS, Reading, Sample
+from instrument._recording import checkpoint
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
-from instrument._recording.scan import checkpoint
 from instrument._recording.stacks import reader as stack_reader
 
 _Row = list[Any]
@@ -26,12 +26,21 @@ _AT = {name: at for at, name in enumerate(SAMPLE_NUMBERS, _NUMBERS_AT)}
 _READING = "reading "
 # Beyond this many series, they share the room.
 _SERIES_WITH_ALL_BINS = 4
+_RETIRED = "retired"
+# The folded rows of the samplers' journals that are gone are kept together, under a name that no journal has.
+_GONE = f"{layout.SAMPLER}-gone"
+
+
+class Thinning(NamedTuple):
+    bins: int
+    processes: Container[str] | None = None
+    """Those whose samples are a series of their own, if not all. The rest are thinned as one, for their peaks."""
 
 
 def read(folder: str, shifts: Shifts | None, problems: dict[str, None] | None = None) -> Iterator[Sample | Reading]:
     """Each sampler's in order."""
     folded: dict[str, Any] = {}
-    with contextlib.suppress(ValueError):  # A walk reports it.
+    with contextlib.suppress(checkpoint.Unusable):  # A walk reports it.
         folded = saved.samples if (saved := checkpoint.load(folder)) else {}
     samplers = {journal.name: journal for journal in journals(folder, layout.SAMPLER, shifts=shifts)}
     for name in sorted(folded.keys() - samplers.keys()):
@@ -64,9 +73,13 @@ def are_lost(samplers: Iterable[Journal], folded: dict[str, Any]) -> bool:
     return any(skipped) or any(each["lost"] for each in folded.values())
 
 
-def fold(samplers: Iterable[Journal], before: dict[str, Any], bins: int) -> dict[str, Any]:
+def fold(samplers: list[Journal], before: dict[str, Any], thinning: Thinning) -> dict[str, Any]:
     """Add the finished segments. For each journal: its `rows`, its `next` segment, and whether it `lost` any."""
-    after = dict(before)
+    after = {}
+    present = {journal.name for journal in samplers}
+    if gone := [each for name, each in before.items() if name not in present]:
+        together = sorted(([0, *row[1:]] for each in gone for row in each["rows"]), key=lambda row: row[1])
+        after[_GONE] = {"rows": thin(together, *thinning), "next": 1, "lost": any(each["lost"] for each in gone)}
     for journal in samplers:
         known = before.get(journal.name) or {"rows": [], "next": 1, "lost": False}
         rows, following, lost = list(known["rows"]), known["next"], known["lost"]
@@ -74,7 +87,7 @@ def fold(samplers: Iterable[Journal], before: dict[str, Any], bins: int) -> dict
         for number in (number for number in finished if number >= known["next"]):
             rows += filter(None, (_row(number, item) for item in journal.read_segments([number])))
             lost, following = lost or number > following or journal.incomplete, number + 1
-            rows = thin(rows, bins)
+            rows = thin(rows, *thinning)
         after[journal.name] = {"rows": rows, "next": following, "lost": lost}
     return after
 
@@ -94,15 +107,17 @@ def _row(segment: int, item: object) -> _Row | None:
     return None
 
 
-def thinner(folded: dict[str, Any], bins: int) -> dict[str, Any]:
-    return {name: each | {"rows": thin(each["rows"], bins)} for name, each in folded.items()}
+def thinner(folded: dict[str, Any], thinning: Thinning) -> dict[str, Any]:
+    return {name: each | {"rows": thin(each["rows"], *thinning)} for name, each in folded.items()}
 
 
-def thin(rows: list[_Row], bins: int) -> list[_Row]:
+def thin(rows: list[_Row], bins: int, processes: Container[str] | None = None) -> list[_Row]:
     """The width of a bin is a power of two, so thinning again keeps the same rows, or fewer."""
     series: dict[str, list[_Row]] = defaultdict(list)
     for row in rows:
-        series[row[2]].append(row)
+        name = row[2]
+        is_apart = processes is None or name in processes or name.startswith(_READING)
+        series[name if is_apart else _RETIRED].append(row)
     length = max((row[1] for row in rows), default=0) - min((row[1] for row in rows), default=0)
     bins = max(1, bins * _SERIES_WITH_ALL_BINS // max(_SERIES_WITH_ALL_BINS, len(series)))
     width = (length // bins).bit_length()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import time
 from collections.abc import Collection
@@ -13,7 +14,7 @@ from instrument._journal.retention import Retention
 from instrument._kernel.refusals import tolerated
 from instrument._sampler.child import Child, Fork, Wanted
 
-# Shares of the cap: the size at which folding starts, and the growth from one fold to the next.
+# Of the run's share of the cap: the size at which folding starts, and the growth from one fold to the next.
 _START, _STEP = 1 / 8, 1 / 16
 _LARGEST_STEP = 32 << 20
 _FASTEST_WRITER = 100e6  # bytes a second
@@ -22,6 +23,8 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.01, 1.0
 _LOOKING = 1 / 200
 # Seconds by which a fold stays behind: for the stacks, which are written late, and for the copy of a spool.
 _SHORTEST_LAG, _LAG, _LAG_FOR_SPOOL = 0.01, 0.15, 3.0
+# A run that takes this many lags to grow by a step can afford to wait one more.
+_SLOW = 4
 
 
 def _segments(folder: str) -> set[str]:
@@ -36,12 +39,17 @@ def _size(folder: str, names: Collection[str]) -> int:
     return total
 
 
+def _share(root: str, cap: int) -> int:
+    """The part of the cap that one run can count on, since other live runs need theirs."""
+    return cap // retention.live_runs(root)
+
+
 class Folding:
     def __init__(self, control: Control, fork: Fork) -> None:
         self._control, self._fork = control, fork
         self._folder = ""
         self._spooled = False
-        self._max_size = self._cap = self._tally = 0
+        self._max_size = self._tally = 0
         self._child = Child()
         self._look_at = self._settings_at = 0.0
 
@@ -52,7 +60,7 @@ class Folding:
         if now > self._settings_at:
             self._settings_at = now + 1.0
             self._read_settings(next(iter(members)))
-        if self._folder and not self._child.is_running() and self._is_needed(len(members), now):
+        if self._folder and not self._child.is_running() and self._is_needed(now):
             work = functools.partial(_keep_folding, self._folder, self._max_size, self._spooled)
             self._child.keep_running(lambda: self._fork(work))
 
@@ -62,14 +70,13 @@ class Folding:
             self.stop()
             self._folder, self._spooled = member.folder, member.local != member.folder
             self._max_size, self._tally = member.settings["max_size"], 0
-            self._cap = retention.cap(os.path.dirname(member.folder), self._max_size)
 
-    def _is_needed(self, members: int, now: float) -> bool:
+    def _is_needed(self, now: float) -> bool:
         root = os.path.dirname(self._folder)
         if (tally := retention.tally(root)) == self._tally:
             return False
-        # Other live runs leave this one less of the cap.
-        self._tally, start = tally, _START * self._cap * members / max(members, retention.writers(root))
+        # The cap follows the volume's free space, so it is asked for each time.
+        self._tally, start = tally, _START * _share(root, retention.cap(root, self._max_size))
         if tally < start:
             return False
         folded = os.path.exists(os.path.join(self._folder, layout.FOLD))
@@ -83,22 +90,32 @@ class Folding:
 
 
 def _keep_folding(folder: str, max_size: int, spooled: bool, wanted: Wanted) -> None:
+    """The child's work: fold each time that the run has grown by a step."""
     from instrument._recording import fold
 
-    room = Retention(os.path.dirname(folder), max_size)
-    step = min(room.cap * _STEP, _LARGEST_STEP)
+    gc.freeze()  # So that a collection neither visits nor copies what this fork shares with the sampler.
+    root = os.path.dirname(folder)
+    room = Retention(root, max_size)
     known: set[str] = set()
-    grown, fits, folded_at = step, True, time.monotonic()
+    grown, folded_at = 0, time.monotonic()
     while wanted():
         cpu = time.process_time()
         found = _segments(folder)
-        grown, known = grown + _size(folder, found - known), found
-        nap = max(_SHORTEST_NAP, step / _FASTEST_WRITER, (time.process_time() - cpu) / _LOOKING)
-        if fits and grown >= step:
-            # The lag must not hold back more than a step, however fast the run grows.
-            lag = min(_LAG, max(_SHORTEST_LAG, (time.monotonic() - folded_at) * step / grown))
-            grown, folded_at = 0, time.monotonic()
-            with tolerated():  # A full disk, or a run that was deleted.
-                fits = fold.fold(folder, room, _LAG_FOR_SPOOL if spooled else lag)
-        else:
-            time.sleep(min(nap, _LONGEST_NAP) if fits else _LONGEST_NAP)
+        grown += _size(folder, found - known)
+        is_first, known = not known, found
+        share = _share(root, room.cap)
+        step = min(share * _STEP, _LARGEST_STEP)
+        if grown < step and not is_first:
+            nap = max(_SHORTEST_NAP, step / _FASTEST_WRITER, (time.process_time() - cpu) / _LOOKING)
+            time.sleep(min(nap, _LONGEST_NAP))
+            continue
+        # The lag must not hold back more than a step, however fast the run grows.
+        since_last = time.monotonic() - folded_at
+        lag = min(_LAG, max(_SHORTEST_LAG, since_last * step / max(1, grown)))
+        if since_last > _SLOW * lag:
+            # The segment that was just finished ends within the lag. Left half folded, it would stay for a whole step.
+            time.sleep(lag)
+        grown, folded_at = 0, time.monotonic()
+        with tolerated():  # A full disk, or a run that was deleted.
+            fold.fold(folder, room, _LAG_FOR_SPOOL if spooled else lag, share)
+        gc.collect()  # A fold leaves cycles, and the job is charged for this process's memory.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from instrument._analysis.summary import Summary
+from instrument._recording.scan.totals import OTHER
 from instrument._recording.window import WHOLE_RUN, Window
 from instrument._units import plural, printable
 
@@ -14,7 +15,7 @@ def _clock(moment: int) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
-    return [note for note in (_window(summary), _totals(summary)) if note]
+    return [note for note in (_window(summary), _totals(summary), _added_up(summary)) if note]
 
 
 def window_as_json(window: Window) -> dict[str, object] | None:
@@ -32,6 +33,19 @@ def _window(summary: Summary) -> str:
     parts += [f"until {_clock(window.until)}"] if window.until != WHOLE_RUN.until else []
     edges = " A call at an edge counts its time inside, and all its usage." * window.is_timed
     return f"Only the spans {' '.join(parts)}.{edges}"
+
+
+def _added_up(summary: Summary) -> str:
+    parts = []
+    if summary.rare_calls:
+        parts.append(
+            f"The run has too many different names to keep apart, so {plural(summary.rare_calls, 'call')} of the "
+            f"rarest are added up as {OTHER}. Put what varies in attributes."
+        )
+    if summary.retired_processes:
+        workers = plural(summary.retired_processes, "process")
+        parts.append(f"Of {workers} that ended, only the totals of their spans are kept.")
+    return " ".join(parts)
 
 
 def _totals(summary: Summary) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +14,9 @@ from typing import Any, TextIO
 from instrument._analysis import groups
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary, summarize
-from instrument._journal.model import Mark, Process, Reading, Sample, Span, head_of, notes_of
+from instrument._journal.model import Mark, Process, Reading, Sample, Span, notes_of
 from instrument._recording.run import Progress, Run
+from instrument._recording.table import RowOptions
 from instrument._views.layout import lanes
 
 # Importers go through floating point, so two spans that end together could come out crossing by a nanosecond.
@@ -46,55 +48,40 @@ def _microseconds(nanoseconds: int) -> str:
     return "%d.%03d" % divmod(max(0, nanoseconds), 1000)  # noqa: UP031
 
 
-class _Extras:
-    """What a timeline needs of each span beyond the table's columns."""
-
-    def __init__(self) -> None:
-        self.threads: dict[tuple[Process, int], array[int]] = defaultdict(lambda: array("I"))
-        self.traces = array("Q")
-        self.described: dict[int, tuple[str, str]] = {}
-        self.links: dict[int, list[int]] = {}
-
-    def visit(self, row: int, span: Span) -> None:
-        self.threads[span.process, span.thread].append(row)
-        high, low, _, _, detailed = head_of(span)
-        self.traces.extend((high, low))
-        if not detailed:
-            return
-        attributes: dict[str, Any] = dict(span.attributes)
-        if span.status == "error":
-            attributes["error"] = notes_of(span).description or span.error_type
-        if span.killed or not span.ended:
-            attributes["killed" if span.killed else "open"] = True
-        fields = {"cat": str(attributes.get("instrument.event_type", span.name))}
-        if color := attributes.get("cname", "terrible" if span.status == "error" else None):
-            fields["cname"] = str(color)
-        ours = ("trace_id", "span_id", "parent_id")
-        arguments = _json({f"{key} (attribute)" if key in ours else key: value for key, value in attributes.items()})
-        self.described[row] = _json(fields)[1:-1], f",{arguments[1:-1]}" if attributes else ""
-        if span.links:
-            self.links[row] = [link.span_id for link in span.links]
+def _describe(span: Span) -> tuple[str, str]:
+    """What a span with attributes or notes adds to its event: fields, and arguments. Both are parts of JSON."""
+    attributes: dict[str, Any] = dict(span.attributes)
+    if span.status == "error":
+        attributes["error"] = notes_of(span).description or span.error_type
+    if span.killed or not span.ended:
+        attributes["killed" if span.killed else "open"] = True
+    fields = {"cat": str(attributes.get("instrument.event_type", span.name))}
+    if color := attributes.get("cname", "terrible" if span.status == "error" else None):
+        fields["cname"] = str(color)
+    ours = ("trace_id", "span_id", "parent_id")
+    arguments = _json({f"{key} (attribute)" if key in ours else key: value for key, value in attributes.items()})
+    return _json(fields)[1:-1], f",{arguments[1:-1]}" if attributes else ""
 
 
-def write(run: Run, out: TextIO, progress: Progress) -> int:
-    """Returns the number of spans."""
-    extras = _Extras()
-    summary = summarize(run, lambda done, total: progress(done, 2 * total), extras.visit, marks=True)
+def write(run: Run, out: TextIO, progress: Progress) -> Summary:
+    summary = summarize(run, lambda done, total: progress(done, 10 * total), rows=RowOptions(most_marks=sys.maxsize))
     total = len(summary.table)
     out.write(f'{{"otherData":{_json({"run": summary.id, "dropped": summary.dropped})}')
     out.write(',"traceEvents":[')
-    for count, event in enumerate(_Timeline(run, summary, extras).events()):
+    for count, event in enumerate(_Timeline(run, summary).events()):
         out.write(f",\n{event}" if count else f"\n{event}")
         if not count & 0x3FFF:
-            progress(total + min(count, total), 2 * total)
+            progress(total + 9 * min(count, total), 10 * total)
     out.write("\n]}\n")
-    return total
+    return summary
 
 
 class _Timeline:
-    def __init__(self, run: Run, summary: Summary, extras: _Extras) -> None:
-        self._run, self._summary, self._table, self._extras = run, summary, summary.table, extras
-        moments = [mark.time for mark in run.marks]
+    def __init__(self, run: Run, summary: Summary) -> None:
+        self._run, self._summary, self._table = run, summary, summary.table
+        self._links: dict[int, list[int]] = {}
+        """By row, the ids of the spans that it links to. They are found as the spans are written."""
+        moments = [mark.time for mark in self._table.marks]
         self._zero = min([*moments, *filter(None, [summary.start_time])], default=0)
         self._hosts = groups.host_names(summary.processes)
         order = sorted(summary.processes, key=lambda p: (self._hosts[p.id], p.rank or 0, p.start_time or 0, p.pid or 0))
@@ -110,25 +97,34 @@ class _Timeline:
             parts = [self._hosts[process.id], process.worker, f"{process.name or 'python'} (pid {process.pid})"]
             label = " · ".join(filter(None, [*parts, None if process.rank is None else f"rank {process.rank}"]))
             yield from _name("process", self._pids[process.id], None, label)
-        for mark in self._run.marks:
-            self._extras.threads.setdefault((mark.process, mark.thread), array("I"))
-        for (process, thread), rows in self._extras.threads.items():
+        for (process, thread), rows in self._rows_by_thread().items():
             yield from self._thread(process, thread, rows)
-        yield from map(self._mark, self._run.marks)
+        yield from map(self._mark, self._table.marks)
         yield from self._flows()
         yield from self._counters()
 
+    def _rows_by_thread(self) -> dict[tuple[Process, int], array[int]]:
+        table = self._table
+        found: dict[tuple[Process, int], array[int]] = defaultdict(lambda: array("I"))
+        for process, rows in table.rows_by_process.items():
+            for row in rows:
+                found[process, table.threads[row]].append(row)
+        for mark in table.marks:
+            found.setdefault((mark.process, mark.thread), array("I"))
+        return found
+
     def _thread(self, process: Process, thread: int, rows: array[int]) -> Iterator[str]:
-        table, tids, extras, pid = self._table, self._tids, self._extras, self._pids[process.id]
+        table, tids, pid = self._table, self._tids, self._pids[process.id]
         first = self._first_tids[process, thread] = self._next_id
-        count = max(1, lanes.assign(table, rows, tids))
+        ordered = lanes.in_order(table, rows)
+        count = max(1, lanes.assign(table, ordered, tids))
         self._next_id += count
         name = process.threads.get(thread, f"thread {thread}")
         for lane in range(count):
             yield from _name("thread", pid, first + lane, f"{name} · lane {lane + 1}" if lane else name)
         # For each lane, the spans that may enclose the next: each one's row, and its start and end as drawn.
         stacks: list[list[tuple[int, int, int]]] = [[] for _ in range(count)]
-        for row in lanes.in_order(table, rows):
+        for row in ordered:
             start, end, stack = table.starts[row], table.ends[row], stacks[tids[row]]
             while stack and (table.ids[stack[-1][0]] != table.parents[row] or table.ends[stack[-1][0]] < end):
                 stack.pop()
@@ -139,12 +135,16 @@ class _Timeline:
             stack.append((row, start, end))
             tids[row] += first
             label = table.names[row]
-            fields, arguments = extras.described.get(row) or (f'"cat":{_quote(label)}', "")
+            fields, arguments = f'"cat":{_quote(label)}', ""
+            if table.details[row]:
+                fields, arguments = _describe(span := table.span(row))
+                if span.links:
+                    self._links[row] = [link.span_id for link in span.links]
             parent = f',"parent_id":"{table.parents[row]:016x}"' if table.parents[row] else ""
             yield (
                 f'{{"ph":"X","name":{_quote(label)},{fields},"pid":{pid},"tid":{tids[row]},'
                 f'"ts":{_microseconds(start - self._zero)},"dur":{_microseconds(end - start)},'
-                f'"args":{{"trace_id":"{extras.traces[2 * row]:016x}{extras.traces[2 * row + 1]:016x}",'
+                f'"args":{{"trace_id":"{table.trace_highs[row]:016x}{table.trace_lows[row]:016x}",'
                 f'"span_id":"{table.ids[row]:016x}"{parent}{arguments}}}}}'
             )
 
@@ -159,17 +159,15 @@ class _Timeline:
 
     def _flows(self) -> Iterator[str]:
         """From a parent to its child in another process, and from a linked span to the one that links to it."""
-        table, row_of = self._table, self._summary.row_of
-        arrows = [
-            (parent, row, "parent")
-            for process, rows in (table.stretches if len(self._processes) > 1 else ())
-            for row in rows
-            if (parent := row_of.get(table.parents[row])) is not None and parent not in rows
-            if table.process(parent) is not process
-        ]
-        linked = {span_id for targets in self._extras.links.values() for span_id in targets}
+        table, arrows = self._table, []
+        if len(table.rows_by_process) > 1:
+            for row, process in enumerate(table.processes):
+                parent = table.row_of_parent.get(table.parents[row])
+                if parent is not None and table.processes[parent] is not process:
+                    arrows.append((parent, row, "parent"))
+        linked = {span_id for targets in self._links.values() for span_id in targets}
         found = {span_id: row for row, span_id in enumerate(table.ids) if span_id in linked} if linked else {}
-        for row, targets in self._extras.links.items():
+        for row, targets in self._links.items():
             arrows += [(found[span_id], row, "link") for span_id in targets if span_id in found]
         for number, (source, target, kind) in enumerate(arrows, 1):
             # Each end binds to the slice that encloses it, so it must lie inside one.

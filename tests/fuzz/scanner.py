@@ -2,7 +2,7 @@
 
 Every case is read by the compiled modules and by the same files as plain Python, and the two must agree. The cases
 take turns: the fixture damaged; a made-up run, which must also give the totals that its spans add up to, with or
-without folds; that run damaged; and its checkpoint damaged. `--seed N --cases 1` repeats one.
+without folds or room for all its paths; that run damaged; and its checkpoint damaged. `--seed N --cases 1` repeats one.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import instrument
 from instrument._errors import InstrumentError
 from instrument._journal import attributes, format, layout
 from instrument._journal.retention import Retention
+from instrument._recording.table import RowOptions
 from tests.fuzz import mutate
 from tests.journal import segments
 
@@ -33,14 +34,15 @@ MODULES = {
     "summary": "_analysis.summary",
     "run": "_recording.run",
     "fold": "_recording.fold",
-    "calls": "_recording.calls",
+    "walk": "_recording.scan.walk",
+    "bounds": "_recording.scan.bounds",
 }
 
 
 def readers(plain):
     """A fresh copy of the reading modules."""
     before = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(PACKAGES)}
-    for name in ("totals", "scanner") if plain else ():
+    for name in ("totals", "open_spans", "scanner") if plain else ():
         path = Path(instrument.__file__).parent / "_recording" / "scan" / f"{name}.py"
         spec = importlib.util.spec_from_file_location(f"instrument._recording.scan.{name}", path)
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -124,6 +126,10 @@ def added_up(spans):
 def totals_of(reader, folder):
     summary = reader.summary.summarize(reader.run.Run(str(folder)))
     assert not (summary.lost or summary.problems or summary.uncounted), (summary.lost, summary.problems)
+    return figures_of(summary)
+
+
+def figures_of(summary):
     return {
         node.path: [
             *(node.count, node.errors, node.total_ns, node.self_ns if node.self_whole else None),
@@ -131,6 +137,22 @@ def totals_of(reader, folder):
         ]
         for node in summary.root.walk()
     }
+
+
+def check_bounded(reader, folder, spans, most):
+    """With room for few paths, each level still adds up, each path that stays is whole, and each row has its own."""
+    truth, run = added_up(spans), reader.run.Run(str(folder), reader.bounds.Bounds(paths=most))
+    reader.walk._CHECK_EVERY = 0
+    summary = reader.summary.summarize(run, rows=RowOptions())
+    found = figures_of(summary)
+    assert len(found) <= max(most, *map(len, truth))
+    for depth in range(1, 1 + max(map(len, truth))):
+        ours, theirs = ([row[:5] for path, row in each.items() if len(path) == depth] for each in (found, truth))
+        assert [*map(sum, zip(*ours, strict=True))] == [*map(sum, zip(*theirs, strict=True))], "a level is wrong"
+    assert all(truth[path] == row for path, row in found.items() if "(other)" not in path), "a path is not whole"
+    for tables in ([summary.table], summary.batches()):
+        paths = {table.ids[row]: table.path(row) for table in tables for row in range(len(table))}
+        assert paths == {span.id: span.path for span in spans}, "a row has the wrong path"
 
 
 def described(span):
@@ -161,8 +183,8 @@ def everything(reader, folder):
             *map(described, node.slowest),
         ]
         found += [(kind, each.count, each.own, described(each.span)) for kind, each in node.failures.items()]
-    for batch in reader.calls.batches(run):
-        found += [*batch[:7], [node.path for node in batch.nodes], [*map(described, batch.details.values())]]
+    for batch in summary.batches():
+        found += [*batch.numbers, [(batch.path(row), described(batch.span(row))) for row in range(len(batch))]]
     return repr(found)
 
 
@@ -200,6 +222,7 @@ def read_case(number, files, reader, folder):
     before = everything(reader, folder)
     if kind == 1:
         assert totals_of(reader, folder) == added_up(spans), "the totals are wrong"
+        check_bounded(reader, folder, spans, random.choice([2, 8, 30]))
     fold_and_drop(reader, folder, moments)
     if kind == 1:
         assert totals_of(reader, folder) == added_up(spans), "the totals are wrong after a fold"

@@ -13,9 +13,8 @@ from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
 from instrument._journal.sweep import Sweep
-from instrument._recording import fold, samples
+from instrument._recording import checkpoint, fold, samples
 from instrument._recording.run import Run
-from instrument._recording.scan import checkpoint
 from instrument._remote.access import why_no_reader
 from tests.jobs import MiB
 from tests.journal import segments
@@ -277,9 +276,9 @@ def test_a_fold_does_not_wait_for_a_writer_that_died_before_its_new_segment(tmp_
     assert checkpoint.load(run.folder) and run.totals() == (100, True, 0, [])
 
 
-def test_a_fold_takes_many_unknown_parents_in_turns_and_stops_at_too_many_names(tmp_path, monkeypatch):
+def test_a_fold_takes_many_unknown_parents_in_turns_and_goes_on_past_too_many_names(tmp_path, monkeypatch):
     monkeypatch.setattr(fold, "_MOST_MISSED", 50)
-    monkeypatch.setattr(fold, "_MOST_PATHS", 50)
+    monkeypatch.setattr(fold, "_BOUNDS", fold._BOUNDS._replace(paths=50))
     run = Written(tmp_path)
     for _ in range(3):
         run.add_segment(lambda step: ("request", 10_000 + step))
@@ -287,12 +286,13 @@ def test_a_fold_takes_many_unknown_parents_in_turns_and_stops_at_too_many_names(
     assert layout.read_json(f"{run.folder}/{layout.FOLDED}") == {segments.JOURNAL: 3}
     for _ in range(3):
         run.add_segment(lambda step: (f"step {step}", 1))
-    assert not fold.fold(run.folder, Retention(str(tmp_path), 1 << 30))
+    run.fold()
     for number in range(1, 6):
         layout.remove(run.path(number))
     summary = summarize(Run(run.folder))
-    assert (summary.root.children["request"].count, summary.uncounted) == (300, 200)
-    assert "too many different names" in summary.lost[0]
+    assert (summary.root.children["request"].count, summary.uncounted) == (300, 0)
+    steps = summary.root.children["train"].children
+    assert len(steps) < 50 and sum(node.count for node in steps.values()) == 300 and "(other)" in steps
 
 
 def test_a_disk_that_was_full_for_a_while_is_named_as_the_cause(tmp_path):

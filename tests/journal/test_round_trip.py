@@ -6,9 +6,9 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import instrument
 from instrument._journal import attributes, format, layout
 from instrument._journal.writer import Writer
-from instrument._recording.run import Run
 from tests.journal import segments
 from tests.journal.segments import JOURNAL, begin, end
 
@@ -56,10 +56,8 @@ def test_spans_come_back_across_segments(steps):
                 program.writer.append(program.open.pop(ending) + end(ending, 100 + span), 1)
                 program.ended += 1
                 expected[ending] = (*expected[ending][:2], 100 + span - ending)
-        run = Run(program.folder)
-        read = [
-            (s.span_id, (s.name, s.attributes, s.end_time - s.start_time if s.ended else None)) for s in run.spans()
-        ]
+        run = instrument.load(program.folder)
+        read = [(s.span_id, (s.name, s.attributes, s.end_time - s.start_time if s.ended else None)) for s in run.spans]
         assert (dict(read), len(read), run.dropped, run.problems) == (expected, len(expected), 0, [])
 
 
@@ -69,7 +67,7 @@ PARTS.append(format.facts(format.PROCESS, 20, 0, {}))
 
 def read(folder, data):
     Path(layout.segment_path(str(folder), JOURNAL, 1)).write_bytes(data)
-    spans = list((run := Run(str(folder))).spans())
+    spans = (run := instrument.load(folder)).spans
     assert not any(span.killed for span in spans), "a lost end must not pass for a kill"
     return {(span.name, span.start_time, span.end_time) for span in spans if span.ended}, run.problems
 

@@ -3,11 +3,13 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from instrument._analysis.history.compare import History
 from instrument._analysis.history.digest import Digest
+from instrument._cli import main
 from instrument._journal import summaries
 from instrument._settings import parse, parse_tags
 from tests.jobs import Job, MiB
@@ -131,12 +133,49 @@ def test_diff_last_judges_against_the_median_of_finished_runs(nights):
     assert "was killed" in nights.cli("diff", "--last=3", runs(nights)[4]["id"], "--fail-over=9%", status=2).stderr
 
 
-@pytest.mark.parametrize("damage", [{"peak_memory": "much"}, {"tags": [1]}, {"start_time": 1e99}, {"changed": None}])
+@pytest.mark.parametrize(
+    "damage", [{"peak_memory": "much"}, {"tags": [1]}, {"start_time": 1e99}, {"changed": None}, {"partial": "no"}]
+)
 def test_a_damaged_summary_is_made_again(nights, tmp_path, damage):
     shutil.copytree(first := runs(nights)[0]["path"], tmp_path / ".instrument/one")
     path = tmp_path / ".instrument/one/summary.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | damage))
     assert runs(Job(tmp_path))[0]["peak_memory"] == runs(nights)[0]["peak_memory"], first
+
+
+def with_a_wrong_type(value):
+    """Copies of a JSON value, each with one part replaced by something that no part is."""
+    yield [[]] if isinstance(value, dict) else {"wrong": []}
+    for key in value if isinstance(value, dict) else range(min(2, len(value))) if isinstance(value, list) else ():
+        for wrong in with_a_wrong_type(value[key]):
+            changed = value.copy()
+            changed[key] = wrong
+            yield changed
+
+
+def test_a_summary_with_a_wrong_type_anywhere_is_made_again(nights, tmp_path, monkeypatch, capsys):
+    shutil.copytree(runs(nights)[0]["path"], tmp_path / ".instrument/one")
+    path = tmp_path / ".instrument/one/summary.json"
+    monkeypatch.setenv("INSTRUMENT_DIR", str(tmp_path / ".instrument"))
+    path.unlink()
+    assert main(["runs"]) == 0
+    good, listed = json.loads(path.read_text()), capsys.readouterr().out
+    function = {"name": "f", "file": "a.py", "line": 1, "call": None}
+    function |= dict.fromkeys(("self_time", "total_time", "cpu_time", "memory_growth"), 1)
+    for damaged in with_a_wrong_type(good | {"functions": [function]}):
+        path.write_text(json.dumps(damaged))
+        assert (main(["runs"]), capsys.readouterr().out) == (0, listed)
+        assert json.loads(path.read_text()) == good, damaged
+
+
+def test_the_summary_of_a_removed_run_still_counts_if_it_lacks_a_later_field(nights, tmp_path):
+    first = runs(nights)[0]
+    saved = json.loads(Path(first["path"], "summary.json").read_text())
+    del saved["all_paths"], saved["functions"]
+    (tmp_path / ".instrument").mkdir()
+    (tmp_path / ".instrument/.summaries.jsonl").write_text(json.dumps(saved) + "\n")
+    (removed,) = runs(Job(tmp_path))
+    assert (removed["removed"], removed["peak_memory"]) == (True, first["peak_memory"])
 
 
 def test_configure_beats_the_flags_and_may_come_last(job):

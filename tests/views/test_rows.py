@@ -1,5 +1,6 @@
 """`load()` as data-frame rows."""
 
+import functools
 import json
 
 import pytest
@@ -67,6 +68,34 @@ def test_a_row_says_what_its_span_says(recorded):
     assert json.loads(rows["step"]["attributes"]) == {"size": "large"}
 
 
+def test_rows_are_in_order_of_time(recorded):
+    recording, _ = recorded
+    assert [row["span_id"] for row in recording.rows()] == [f"{span.span_id:016x}" for span in recording.spans]
+    for times in ([row["start_time"] for row in recording.rows()], [row["time"] for row in recording.sample_rows()]):
+        assert times == sorted(times)
+
+
+def test_a_recording_stays_as_it_was_loaded_while_the_program_goes_on(job):
+    need_module("plotly")
+    code = """
+        import re
+        with monitored("job", interval=0.01):
+            with profile("early"):
+                mark("early mark")
+                wait_for(lambda: instrument.load().samples())
+            recording, loaded = instrument.load(), time.time_ns()
+            for _ in range(777):
+                with profile("later"):
+                    mark("later mark")
+            wait_for(lambda: instrument.load().samples()[-1].time > loaded)
+        page = re.sub(r"<script>.*?</script>", "", recording._repr_html_(), flags=re.DOTALL)
+        assert "early mark" in page and "2 spans" in page and "later mark" not in page and ">later<" not in page
+        assert [(row["name"], row["status"]) for row in recording.rows()] == [("job", "open"), ("early", "ok")]
+        assert recording.samples()[-1].time <= loaded
+    """
+    job.run(code)
+
+
 def test_rows_agree_with_the_report(recorded):
     recording, report = recorded
     rows = recording.rows()
@@ -98,11 +127,12 @@ def test_pandas_and_polars_take_the_rows_directly(recorded):
 
     recording, _ = recorded
     peak = max(task.usage.peak_memory for task in recording.tasks)
-    for library in (pandas, polars):
-        spans, samples = library.DataFrame(recording.rows()), library.DataFrame(recording.sample_rows())
+    polars_frame = functools.partial(polars.DataFrame, infer_schema_length=None)
+    for frame in (pandas.DataFrame, polars_frame):
+        spans, samples = frame(recording.rows()), frame(recording.sample_rows())
         assert (len(spans), spans["peak_memory"].max()) == (len(recording.spans), peak)
         assert spans["start_time"].min() == recording.spans[0].start_time
         assert samples["memory"].max() == max(sample.memory for sample in recording.samples())
-    schema = polars.DataFrame(recording.rows()).schema
+    schema = polars_frame(recording.rows()).schema
     kinds = [schema[name] for name in ("peak_memory", "cpu_time", "overlapped", "error_type")]
     assert kinds == [polars.Int64, polars.Float64, polars.Boolean, polars.String]

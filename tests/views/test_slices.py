@@ -10,7 +10,7 @@ import pytest
 from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
-from instrument._recording import calls, fold
+from instrument._recording import fold
 from instrument._recording.run import Run
 from instrument._recording.window import Window
 from tests.journal import segments
@@ -76,7 +76,7 @@ def test_percentiles_are_exact_and_then_within_1_percent(tmp_path, count):
 
 def test_batches_have_each_call_in_the_window_once(run):
     def paths(**window):
-        found = calls.batches(Run(str(run)), Window(**window))
+        found = summarize(Run(str(run)), window=Window(**window)).batches()
         return Counter("/".join(node.path) for batch in found for node in batch.nodes)
 
     assert paths() == {"job": 1, "job/train": 1, "job/train/step": 80, "job/GET /a": 1}

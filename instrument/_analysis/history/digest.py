@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
 
 from instrument._analysis import catalog, functions, gate, verdict
 from instrument._analysis.advice.request import need
@@ -71,23 +72,88 @@ def _row(node: Node) -> dict[str, Any]:
 
 
 def parse(saved: dict[str, Any]) -> Digest | None:
-    """None unless every figure is of its type: a recording may come from anywhere."""
-    try:
-        digest = Digest(**{name: saved[name] for name in Digest._fields})
-    except KeyError:
+    """None unless it has every field, and each value in it is of its type: a recording may come from anywhere."""
+    if not all(name in saved and is_valid(saved[name]) for name, is_valid in _CHECKS.items()):
         return None
-    counts = (digest.peak_memory, digest.needed_memory, digest.needed_cores)
-    times = (digest.start_time, digest.duration, digest.cpu_time)
-    valid = (
-        isinstance(digest.tags, dict)
-        and all(type(text) is str for text in (digest.id, digest.name or "", digest.status, *digest.tags.values()))
-        and all(count is None or (type(count) is int and 0 <= count < 1 << 63) for count in counts)
-        and all(time is None or (type(time) in (int, float) and 0 <= time < 1e11) for time in times)
-        and isinstance(digest.functions, list)
-    )
-    return digest if valid else None
+    return Digest(**{name: saved[name] for name in Digest._fields})
+
+
+def parse_of_removed_run(saved: dict[str, Any]) -> Digest | None:
+    """This one cannot be made again, so a field that was added after it was written gets its default."""
+    return parse(Digest._field_defaults | saved)
+
+
+_Check = Callable[[Any], bool]
+
+
+def _is_text(value: object) -> bool:
+    return type(value) is str
+
+
+def _is_flag(value: object) -> bool:
+    return type(value) is bool
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _is_time(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < 1e11
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
+
+
+def _or_none(is_valid: _Check) -> _Check:
+    return lambda value: value is None or is_valid(value)
+
+
+def _is_list_of(is_valid: _Check) -> _Check:
+    return lambda value: type(value) is list and all(map(is_valid, value))
+
+
+def _is_object_with(**checks: _Check) -> _Check:
+    """A missing key counts as None."""
+    return lambda value: type(value) is dict and all(is_valid(value.get(key)) for key, is_valid in checks.items())
+
+
+_is_span = _is_object_with(
+    path=_is_list_of(_is_text),
+    count=_is_count,
+    total_time=_is_number,
+    usage=_or_none(_is_object_with(**dict.fromkeys(_USAGE, _or_none(_is_number)))),
+)
+_is_function = _is_object_with(
+    name=_is_text,
+    file=_is_text,
+    line=lambda value: type(value) is int,
+    call=_or_none(_is_text),
+    **dict.fromkeys(("self_time", "total_time", "cpu_time", "memory_growth"), _is_number),
+)
+_CHECKS: dict[str, _Check] = {
+    "id": _is_text,
+    "name": _or_none(_is_text),
+    "tags": lambda value: type(value) is dict and all(map(_is_text, value.values())),
+    "status": lambda value: value in get_args(catalog.RunStatus),
+    "start_time": _or_none(_is_time),
+    "duration": _or_none(_is_time),
+    "processes": _is_count,
+    "peak_memory": _or_none(_is_count),
+    "cpu_time": _or_none(_is_time),
+    "partial": _is_flag,
+    "whole": _is_flag,
+    "needed_memory": _or_none(_is_count),
+    "needed_cores": _or_none(_is_count),
+    "ran_out": _is_flag,
+    "spans": _is_list_of(_is_span),
+    "functions": _is_list_of(_is_function),
+    "all_paths": _is_flag,
+}
+"""For each field of `Digest`."""
 
 
 def comparable(digest: Digest) -> bool:
-    """Checking the rows takes longer than reading them, so only those who use them do."""
+    """Whether its rows also make sense as a baseline: no path twice, for one."""
     return gate.fault_in({"spans": digest.spans}) is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import os
 import time
@@ -17,8 +18,10 @@ from instrument._analysis.summary import summarize
 from instrument._errors import InstrumentError
 from instrument._journal import layout, summaries
 from instrument._kernel import process as kernel
+from instrument._recording import checkpoint
 from instrument._recording.journal import Journal
 from instrument._recording.run import Run
+from instrument._recording.scan import bounds
 
 _ENDED = ("finished", "failed", "killed")
 # A host that has gone silent may only be cut off for a while.
@@ -58,15 +61,19 @@ def _make(folder: str, changed: int) -> Digest:
     if entry.status not in _ENDED:
         return brief._replace(partial=True)
     try:
-        summary = summarize(run := Run(folder))
+        return _read_and_save(Run(folder), changed)
     except InstrumentError:
         return brief._replace(status="unreadable")
+
+
+def _read_and_save(run: Run, changed: int) -> Digest:
+    summary = summarize(run)
     made = digest.of(summary, trace(summary, run))
     silent = any(each.process.state == "dead" and not each.liveness.certain for each in summary.journals)
     live = any(each.process.state == "running" for each in summary.journals)
     if made.status in _ENDED and not live and not (silent and time.time() - changed / 1e9 < _SILENT_FOR):
         with contextlib.suppress(OSError):  # The folder may be another user's.
-            layout.write_json(os.path.join(folder, layout.SUMMARY), made._asdict() | {"changed": changed})
+            layout.write_json(os.path.join(run.folder, layout.SUMMARY), made._asdict() | {"changed": changed})
     return made
 
 
@@ -84,7 +91,7 @@ def newest_first(root: str, name: str | None = None, *, older_than: str | None =
     """The runs that are there, and then those of which only a summary is left."""
     folders = list(itertools.takewhile(lambda folder: folder != older_than, layout.runs(root)))
     yield from filter(None, (of_run(folder, name) for folder in reversed(folders)))
-    for found in filter(None, map(digest.parse, reversed(summaries.kept(root)))):
+    for found in filter(None, map(digest.parse_of_removed_run, reversed(summaries.kept(root)))):
         if name in (None, found.name):
             yield Stored(found, os.path.join(root, found.id), None)
 
@@ -102,4 +109,19 @@ def leave_summaries(folder: str) -> None:
     # The samplers of a thousand hosts must not each read the whole run. Its first reader makes the summary.
     if all(Journal(folder, *item).facts.pid_space == kernel.pid_space() for item in programs):
         for each in itertools.chain([folder], layout.runs(os.path.dirname(folder))[-1 - _CAUGHT_UP : -1]):
-            of_run(each)
+            _leave_summary(each)
+
+
+def _leave_summary(folder: str) -> None:
+    """In bounded memory, since the job may still be charged for it. What does not fit is left to the first reader."""
+    _, changed = _look(folder)
+    if _saved(folder, changed) is not None:
+        return
+    # To tell a run's status cheaply, all of its journals are held at once. With very many, the walk must tell.
+    has_few_journals = len(layout.journals(folder)) <= (bounds.FOR_HELPERS.processes or 0)
+    if has_few_journals and catalog.describe(folder).status not in _ENDED:
+        return
+    with contextlib.suppress(InstrumentError, bounds.TooManyMissed):
+        _read_and_save(Run(folder, bounds.FOR_HELPERS), changed)
+    checkpoint.forget()
+    gc.collect()

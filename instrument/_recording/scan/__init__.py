@@ -1,5 +1,16 @@
-"""Reads all the journals of a run together, in order of time, and adds their spans to totals.
+"""Reads all the journals of a run together, in order of time, and gives the totals and the rows of its spans.
 
-Only open spans are held, so memory does not grow with the run. The state of a walk can be saved and resumed, which
-is how totals outlive the size cap: see `checkpoint.py`. `scanner.py` and `totals.py` are compiled where possible.
+| module | job |
+| --- | --- |
+| `walk` | sets up one pass over a run, and repeats it if spans were recorded out of order |
+| `source` | feeds the scanner the bytes of one journal |
+| `scanner` | the loop over records: opens a span at its begin, and adds it to the totals at its end |
+| `open_spans` | what is held of a span until it ends |
+| `totals`, `kept` | what is held afterwards: a `Node` for each path of names, with a few single calls |
+| `stack_feed` | joins sampled stacks to the spans that were open |
+| `bounds`, `retired` | keep the paths, stacks and processes to a stated number |
+| `checkpoint` | saves a walk and resumes it, which is how totals outlive the size cap |
+| `loss` | says what the walk could not see |
+
+Only open spans are held, so memory does not grow with the run. A module with a `.pxd` file is compiled where possible.
 """

@@ -6,14 +6,14 @@ import os
 from typing import NamedTuple
 
 from instrument._journal import layout
-from instrument._recording import samples
+from instrument._journal.segments import Segment
+from instrument._recording import checkpoint, older, samples
+from instrument._recording.scan import source
 from instrument._recording.scan.scanner import NEVER
 from instrument._recording.scan.walk import Walk
 
 # A span that is shorter than this, and has no children that we know of, did not wait for another process.
-_BRIEF = 1_000_000
-OUTGROWN = "outgrown"
-"""A key of `folded.json`: folding has stopped, since the totals got too large."""
+_BRIEF_NS = 1_000_000
 
 
 class Loss(NamedTuple):
@@ -23,6 +23,7 @@ class Loss(NamedTuple):
     """Those that the totals lack as well."""
     causes: list[str]
     detail_since: int | None
+    """If the size cap has removed single calls, the moment from which all are there."""
 
 
 def dropped_with_journals(folder: str) -> int:
@@ -33,65 +34,108 @@ def dropped_with_journals(folder: str) -> int:
 
 def assess(walk: Walk) -> Loss:
     """Also marks the nodes whose self time is not whole."""
-    removed = dropped = dropped_with_journals(walk.folder)
-    missing, moments = 0, [_last_removal(walk)] if removed else []
-    for source in walk.sources:
-        if walk.window.since < max(source.cursor.gap_end, 1):
-            missing += source.dropped
-        if not source.segments:
-            removed -= source.finished[1] if source.finished else source.accounted
-            continue
-        begun, before = source.opening()
-        dropped += max(source.dropped, before)
-        moments += [begun] * (source.segments[0] > 1 and before > 0)
-    since = max(moments, default=None)
-    removed = max(0, removed) if since is None or walk.window.since <= since else 0
-    _mark(walk, NEVER if removed else max((source.cursor.gap_end for source in walk.sources), default=0))
-    uncounted = missing + removed
-    return Loss(max(dropped, uncounted), uncounted, _causes(walk) if uncounted else _of_samples(walk, since), since)
+    with_journals = dropped_with_journals(walk.folder)
+    dropped, detail_since = _lost_detail(walk, with_journals)
+    in_unread_journals = _in_unread_journals(walk, with_journals, detail_since)
+    uncounted = _in_gaps(walk) + in_unread_journals
+    gaps = [walk.retired.lost_until, *(each.cursor.lost_until for each in walk.sources.values())]
+    _mark_doubtful(walk, NEVER if in_unread_journals else max(gaps))
+    causes = _why_spans_are_missing(walk) if uncounted else _why_samples_are_missing(walk, detail_since)
+    return Loss(max(dropped, uncounted), uncounted, causes, detail_since)
 
 
-def _of_samples(walk: Walk, detail_since: int | None) -> list[str]:
-    if walk.window.since > (detail_since or NEVER):
-        return []
-    folded = walk.saved.samples if walk.saved else {}
-    lost = ["samples"] * samples.are_lost(walk.samplers, folded) + ["stacks"] * any(feed.lost for feed in walk.feeds)
-    return [f"INSTRUMENT_MAX_SIZE removed {' and '.join(lost)} before they were folded"] if lost else []
+def _lost_detail(walk: Walk, with_journals: int) -> tuple[int, int | None]:
+    """How many spans are not in the segments that are left, and the moment from which all are."""
+    dropped = with_journals
+    moments = [_last_removal(walk)] if with_journals else []
+    for each in walk.sources.values():
+        if each.journal.segments:
+            before = _spans_before(walk, each.journal.name)
+            dropped += max(each.journal.dropped, before)
+            if before:
+                moments.append(source.began(each.journal))
+    for name in walk.retired.journals:
+        if before := _spans_before(walk, name):
+            dropped += before
+            moments.append(walk.retired.last_time)
+    return dropped, max(moments, default=None)
+
+
+def _spans_before(walk: Walk, journal: str) -> int:
+    """Those that ended in the segments that the size cap took from its start."""
+    first = walk.segments.get(journal, [1])[0]
+    if journal in walk.sources:
+        first = walk.sources[journal].journal.segments[0]
+    header = Segment(walk.folder, journal, first).header_if_readable() if first > 1 else None
+    return header.spans_before if header else 0
 
 
 def _last_removal(walk: Walk) -> int:
     """When the last journal that was removed whole had ended, as far as that is known."""
-    known = [source.last_time for source in walk.sources if not source.segments]
-    if not known and walk.saved:
-        known = [each["place"][5] for name, each in walk.saved.journals.items() if name not in walk.segments]
-    return max(known or [source.opening()[0] for source in walk.sources], default=0)
+    known = [each.journal.last_time for each in walk.sources.values() if not each.journal.segments]
+    if walk.saved and not walk.resumed:
+        known = checkpoint.last_times_of_removed(walk.saved, walk.segments)
+    if walk.retired.removed_spans and not known:
+        known = [walk.retired.last_time]
+    return max(known or [source.began(each.journal) for each in walk.sources.values()], default=0)
 
 
-def _mark(walk: Walk, gap_end: int) -> None:
+def _in_unread_journals(walk: Walk, with_journals: int, detail_since: int | None) -> int:
+    """The spans of journals that were removed whole before any fold had counted them."""
+    if detail_since is not None and walk.options.window.since > detail_since:
+        return 0
+    counted = sum(each.spans for each in walk.sources.values() if not each.journal.segments)
+    return max(0, with_journals - counted - walk.retired.removed_spans)
+
+
+def _in_gaps(walk: Walk) -> int:
+    """The spans that are missing from the journals that were read, unless they all ended before the window."""
+    gaps = [(each.journal.dropped, each.cursor.lost_until) for each in walk.sources.values()]
+    gaps.append((walk.retired.uncounted, walk.retired.lost_until))
+    return sum(spans for spans, lost_until in gaps if walk.options.window.since < max(lost_until, 1))
+
+
+def _mark_doubtful(walk: Walk, lost_until: int) -> None:
     """The scanner has marked what was open over a gap in its own journal. Another process's spans can be anyone's."""
-    if gap_end > walk.window.since and (gap_end == NEVER or len(walk.sources) > 1):
-        for node in walk.root.walk():
-            if node.first_start < gap_end and (node.children or node.times.high >= _BRIEF):
-                node.doubt_ns = node.total_ns
+    has_other_processes = lost_until == NEVER or len(walk.sources) + walk.retired.processes > 1
+    if lost_until <= walk.options.window.since or not has_other_processes:
+        return
+    for node in walk.root.walk():
+        if node.first_start < lost_until and (node.children or node.times.high >= _BRIEF_NS):
+            node.doubtful_ns = node.total_ns
 
 
-def _causes(walk: Walk) -> list[str]:
+def _why_samples_are_missing(walk: Walk, detail_since: int | None) -> list[str]:
+    if walk.options.window.since > (detail_since or NEVER):
+        return []
+    lost = []
+    if samples.are_lost(walk.samplers, walk.saved.samples if walk.saved else {}):
+        lost.append("samples")
+    if walk.lost_stacks:
+        lost.append("stacks")
+    return [f"INSTRUMENT_MAX_SIZE removed {' and '.join(lost)} before they were folded"] if lost else []
+
+
+def _why_spans_are_missing(walk: Walk) -> list[str]:
     if walk.saved and not walk.resumed:
         return ["this part of the run begins before the detail that INSTRUMENT_MAX_SIZE has left"]
+    journals = [each.journal for each in walk.sources.values()]
     causes = []
-    if any(source.refused for source in walk.sources):
+    if any(each.was_refused for each in walk.sources.values()):
         causes.append("the disk was full")
-    if any(source.problems for source in walk.sources):
+    if any(journal.problems for journal in journals):
         causes.append("part of the recording is damaged")
-    spoiled = [source.name for source in walk.sources if source.dropped]
-    if any(os.path.exists(os.path.join(walk.folder, f"{name}.copy")) for name in spoiled):
+    copies = (os.path.join(walk.folder, f"{journal.name}.copy") for journal in journals if journal.dropped)
+    if any(map(os.path.exists, copies)):
         causes.append("INSTRUMENT_MAX_SIZE removed spans of another host, whose folded totals are not gathered")
-    elif not causes or any(not source.segments or source.segments[0] > 1 for source in walk.sources):
-        sampled = walk.saved or any(name.startswith(layout.SAMPLER) for name in walk.segments)
-        how = (
-            "before the sampler could fold them into totals" if sampled else "with no sampler to fold them into totals"
-        )
-        if layout.read_json(os.path.join(walk.folder, layout.FOLDED)).get(OUTGROWN):
-            how = "that have too many different names to fold into totals. Put what varies in attributes"
-        causes.append(f"INSTRUMENT_MAX_SIZE removed spans {how}")
+    elif not causes or any(not journal.segments or journal.segments[0] > 1 for journal in journals):
+        causes.append(f"INSTRUMENT_MAX_SIZE removed spans {_why_not_folded(walk)}")
     return causes
+
+
+def _why_not_folded(walk: Walk) -> str:
+    if older.folding_was_given_up(walk.folder):
+        return "that have too many different names to fold into totals. Put what varies in attributes"
+    if walk.saved or any(name.startswith(layout.SAMPLER) for name in walk.segments):
+        return "before the sampler could fold them into totals"
+    return "with no sampler to fold them into totals"

@@ -1,8 +1,8 @@
-"""The loop over records: it keeps the open spans, and adds each that ends to its node.
+"""The loop over records: it opens a span at its begin record, and adds it to its node at its end record.
 
 This file runs as plain Python, and Cython compiles it with the types in `scanner.pxd`. The journals take turns in
-order of time, so a child in another process finds its parent open just as a child in the same thread does. Where
-that fails, or a parent is renamed, the scanner leaves `Hints`, and a second walk with those gets it right.
+order of time, so a child in another process finds its parent open, just as a child in the same thread does. Where that
+fails, or a parent is renamed after it had children, the scanner leaves `Hints`, and a second walk gets it right.
 """
 
 from __future__ import annotations
@@ -10,38 +10,38 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from heapq import heappop, heappush, heappushpop
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from instrument._journal import engine, format
-from instrument._journal.model import Span, notes_of
+from instrument._journal import decode, engine, format, segments
+from instrument._recording import table
 from instrument._recording.scan import kept
 from instrument._recording.scan.fields import *  # noqa: F403
-from instrument._recording.scan.totals import Node, UsageTotals
-
-if TYPE_CHECKING:
-    from instrument._recording.scan.source import Source
+from instrument._recording.scan.open_spans import Cursor, OpenSpan, Stage
+from instrument._recording.scan.totals import MAX_DEPTH, Node, UsageTotals
 
 # ruff: noqa: F405
 NEVER = (1 << 63) - 1
+LATEST = (1 << 62) - 1
+"""A time or an anchor beyond this comes only from a foreign recording. Below it, their sum cannot overflow."""
 DONE = -1
-BATCH_ROWS, BATCH_COLUMNS = 1 << 15, 7
-_DONE, _ROWS = DONE, BATCH_ROWS
-# A time or an anchor beyond this comes only from a foreign recording. Below it, their sum cannot overflow.
-_LATEST = FARTHEST = (1 << 62) - 1
+"""In place of the time of a next turn."""
+BATCH_ROWS = 1 << 15
+
+# Compiled code keeps these in C variables, which other modules cannot import. Hence the copies.
+_LATEST, _DONE, _BATCH_ROWS = LATEST, DONE, BATCH_ROWS
+_OPEN, _DOUBTFUL, _ORPHANED, _ENDED, _COUNTED = map(int, Stage)
 _BEGIN, _END, _EVENT, _STATUS, _RENAME = format.BEGIN, format.END, format.EVENT, format.STATUS, format.RENAME
-_USAGE, _SAMPLE, _GPU, _MARK = format.USAGE, format.SAMPLE, format.GPU, format.MARK
-_ATTRIBUTES, _SMALLEST = format.ATTRIBUTES, format.SMALLEST
-# Offsets in any record, then in a begin, then in a note.
-_FLAGS_AT, _SIZE_AT, _TIME_AT, _SUBJECT_AT = 1, 2, 6, 14
-_PARENT_AT, _HIGH_AT, _LOW_AT, _THREAD_AT, _NAME_SIZE_AT, _NAME_AT = 22, 30, 38, 46, 54, 56
-_TEXT_SIZE_AT, _TEXT_AT = 22, 26
-_ERROR = 2
-_MOST_INTERVALS, _MOST_NOTES, _MOST_FAILED_CHILDREN, _LONGEST_MESSAGE = 256, 256, 16, 1000
-_DEEPEST_EARLY = 200
+_ATTRIBUTES, _FIRST, _FINAL, _USAGE = format.ATTRIBUTES, format.FIRST, format.FINAL, format.USAGE
+_SAMPLE, _GPU, _MARK, _SMALLEST = format.SAMPLE, format.GPU, format.MARK, format.SMALLEST
+_FAILED_ROW = table.FAILED
+# The offsets of any record's fields, and of a begin record's name.
+_FLAGS_AT, _SIZE_AT, _TIME_AT, _SUBJECT_AT, _NAME_SIZE_AT = 1, 2, 6, 14, 54
+_SMALLEST_BEGIN = format.BEGIN_HEAD.size + format.CHECKSUM.size
+_SMALLEST_NOTE = format.NOTE_HEAD.size + format.CHECKSUM.size
+_STATUS_ERROR = 2
+_MOST_NOTES, _MOST_NOTES_FOR_ROWS = 256, 4 * format.MAX_EVENTS
+_MOST_CHILD_ERRORS, _MOST_SPARES, _DEEPEST_EARLY = 16, 64, 200
 _ENGINE_KEY, _GPU_KEY = engine.NAME.encode(), f"{format.USAGE_PREFIX}gpu_".encode()
-_make_call = tuple.__new__
-_Call = kept.Call
-_NO_NODE: Any = None
 
 
 def _moment(recorded: int, offset: int) -> int:
@@ -54,191 +54,119 @@ class Hints:
 
     def __init__(self) -> None:
         self.missed: dict[int, int] = {}
-        """Parents that were not open as a child began, and how many such children each has."""
+        """Parents that were not open when a child began, each with the number of such children."""
         self.early: dict[int, tuple[str, bytes, int]] = {}
-        """Spans that are needed before they begin, as when clocks differ: their journal, begin record and anchor."""
-        self.names: dict[int, str] = {}
-        """Spans that were renamed after they had children."""
+        """Parents that begin after a child, as when clocks differ: their journal, begin record and offset."""
+        self.renamed: dict[int, str] = {}
+        """Spans that were renamed after they had children, each with its last name."""
 
 
-class Interval:
-    """A stretch of time in which children ran. They are linked from the latest backwards, and never touch."""
+class Rows:
+    """Collects single calls, a batch at a time."""
 
-    __slots__ = ("before", "end", "start")
-    start: int
-    end: int
-    before: Interval | None
+    def __init__(self, options: table.RowOptions) -> None:
+        self.keeps_edges = options.edges
+        self.marks_left = options.most_marks
+        self._numbers: Any = array("Q", bytes(8 * table.NUMBER_COLUMNS * BATCH_ROWS))
+        """One column after the other, in the order of `Table.numbers`."""
+        self._start_batch()
 
+    def _start_batch(self) -> None:
+        self.count = 0
+        self._nodes: list[Node] = []
+        self._processes: list[Any] = []
+        self._details: list[Any] = [None] * BATCH_ROWS
+        self._marks: list[Any] = []
 
-class Frame:
-    """A span that is open, or has ended and may yet hear from its children."""
+    def take(self) -> table.Table:
+        """The rows since the last call."""
+        numbers = memoryview(self._numbers).cast("B")
+        starts = range(0, len(numbers), 8 * BATCH_ROWS)
+        columns = [array("Q", numbers[start : start + 8 * self.count].tobytes()) for start in starts]
+        batch = table.Table(columns, self._nodes, self._processes, self._details[: self.count], self._marks)
+        self._start_batch()
+        return batch
 
-    id: int
-    cursor: Cursor
-    parent: Frame | None
-    node: Node
-    start: int
-    end: int
-    """Until it has ended, the end of what is being read."""
-    offset: int
-    data: bytes
-    at: int
-    """Where its begin record is in `data`."""
-    floor: int
-    """What its children covered before this is settled."""
-    since: int
-    """From when at least one child has been open."""
-    notes: list[bytes] | None
-    usage: bytes | None
-    latest: Interval | None
-    failed_children: set[tuple[str, str]] | None
-    covered: int
-    intervals: int
-    active: int
-    flags: int
-    failed: bool
-    ended: bool
-    counted: bool
-    has_children: bool
-    doubtful: bool
-    detached: bool
+    def add(self, span: OpenSpan, end: int) -> None:
+        row = self.count
+        self._numbers[row] = span.id
+        self._numbers[_BATCH_ROWS + row] = span.parent_id()
+        self._numbers[2 * _BATCH_ROWS + row] = span.trace_high()
+        self._numbers[3 * _BATCH_ROWS + row] = span.trace_low()
+        self._numbers[4 * _BATCH_ROWS + row] = span.start
+        self._numbers[5 * _BATCH_ROWS + row] = end
+        self._numbers[6 * _BATCH_ROWS + row] = span.thread
+        self._numbers[7 * _BATCH_ROWS + row] = span.flags | (_FAILED_ROW if span.failed else 0)
+        self._nodes.append(span.node)
+        self._processes.append(span.cursor.process)
+        if span.rare_path is not None:
+            self._details[row] = table.Detail(self._records(span), span.usage, span.rare_path)
+        elif span.usage is not None:
+            self._details[row] = table.Detail(self._records(span), span.usage)
+        elif span.notes is not None or span.began_with_attributes():
+            self._details[row] = self._records(span)
+        self.count += 1
 
-    def reset(self) -> None:
-        self.parent = self.notes = self.usage = self.latest = self.failed_children = None
-        self.covered = self.intervals = self.active = self.since = 0
-        self.failed = self.ended = self.counted = self.has_children = False
-        self.doubtful = self.detached = False
+    def _records(self, span: OpenSpan) -> bytes:
+        records = [span.begin_record()]
+        for note in span.notes or ():
+            kind = u8(note, 0)
+            if kind != _USAGE and (self.keeps_edges or not _FIRST <= kind <= _FINAL):
+                records.append(note)
+        return b"".join(records)
 
-    def cover(self, start: int, end: int) -> None:
-        """Add a child's time to the union of all its children's."""
-        if start < self.floor:
-            start = self.floor
-        if end > self.end:
-            end = self.end
-        if end <= start:
-            return
-        later, found, before = None, self.latest, self.covered
-        while found is not None and found.start > end:
-            later, found = found, found.before
-        while found is not None and found.end >= start:
-            start, end = min(start, found.start), max(end, found.end)
-            self.covered -= found.end - found.start
-            self.intervals -= 1
-            found = found.before
-        new = Interval.__new__(Interval)
-        new.start, new.end, new.before = start, end, found
-        self.covered += end - start
-        self.intervals += 1
-        if later is None:
-            self.latest = new
+    def add_mark(self, span: OpenSpan, event: bytes | None) -> None:
+        """A mark is an event of the span that was open, or else a span of its own."""
+        if event is None:
+            mark: Any = decode.as_mark(span.call(span.start).span())
         else:
-            later.before = new
-        if self.counted:
-            self.node.self_ns -= self.covered - before
-        if self.intervals > _MOST_INTERVALS:
-            self.intervals = 0  # Settling covers too.
-            self.settle(_MOST_INTERVALS // 2)
-
-    def settle(self, keep: int) -> None:
-        """Forget all but the latest intervals. Only a child that is recorded long after the fact could need more."""
-        if self.active and self.latest is not None:
-            self.cover(self.since, self.latest.end)
-        found, count = self.latest, 1
-        while found is not None and count < keep:
-            found, count = found.before, count + 1
-        self.intervals = count
-        if found is not None and found.before is not None:
-            self.floor, found.before = found.before.end, None
-
-    def cut(self, end: int) -> None:
-        self.end, found = end, self.latest
-        while found is not None and found.start >= end:
-            self.covered -= found.end - found.start
-            self.intervals -= 1
-            found = self.latest = found.before
-        if found is not None and found.end > end:
-            self.covered -= found.end - end
-            found.end = end
-
-    def begin_record(self) -> bytes:
-        return self.data[self.at : self.at + u32(self.data, self.at + _SIZE_AT)]
-
-    def thread(self) -> int:
-        return u64(self.data, self.at + _THREAD_AT)
-
-    def call(self, end: int) -> kept.Call:
-        records, thread = self.begin_record(), self.thread()
-        if self.notes is not None:
-            records += b"".join(self.notes)
-        source = self.cursor.source
-        return _make_call(_Call, (source.process, source.thread_key(thread), self.offset, end, records))
-
-
-class Cursor:
-    """The scanner's place in one journal. Its source supplies the bytes."""
-
-    def __init__(self, source: Source, name: str) -> None:
-        self.source = source
-        self.name = name
-        self.open: dict[int, Frame] = {}
-        self.data, self.at = b"", 0
-        self.offset = 0
-        """What turns the times in `data` into those of the run."""
-        self.latest = self.ended = self.missing = 0
-        self.gap_end = 0
-        """Records were lost before this moment."""
-        self.last_end = 0
-        self.peak = 0.0
-        self.clock = 0
-        self.above: Cursor | None = None
-        """Where the last parent in another journal was found."""
-        self.innermost: Frame | None = None
+            holder = decode.whole_span(span.begin_record(), span.cursor.process, span.thread, span.offset, span.start)
+            mark = decode.add_note(holder, segments.parse(event), span.cursor.offset)
+        self._marks.append(mark)
+        self.marks_left -= 1
 
 
 class Scanner:
     def __init__(self, root: Node, hints: Hints, since: int, until: int) -> None:
+        """Only the time between `since` and `until` is counted. The scanner uses its hints up."""
         self.root = root
         self.since, self.until = since, until
         self.given, self.found = hints, Hints()
         self.cursors: dict[str, Cursor] = {}
         self.busy: dict[Cursor, None] = {}
-        """Those that may have open spans."""
-        self.gone: dict[int, Frame] = {}
+        """The cursors that may have open spans."""
+        self.ended_parents: dict[int, OpenSpan] = {}
         """Spans that have ended, and that later spans name as their parent."""
-        self.folded: dict[int, Node] = {}
-        """The same, for those that ended in an earlier fold."""
-        self.killed: list[tuple[Node, kept.Call]] = []
+        self.folded_parents: dict[int, Node] = {}
+        """The nodes of spans that an earlier fold counted, in case they get children."""
+        self.killed: list[tuple[Node, kept.Kept]] = []
         """Spans that ended, and say that a signal killed their command."""
         self.horizon = NEVER
         """A record from after this moment has a wrong time, and does not hold up its journal."""
-        self.remember = 0
-        """The length of each node's `recent`."""
-        self.crossing: Any = None
-        """Called with a parent and its child on another clock."""
-        self.rows = -1
-        """How many single calls are in the batch, or -1 if none are wanted."""
-        self.columns: Any = None
-        self.nodes: list[Node] = []
-        self.owners: list[Any] = []
-        self.details: dict[int, kept.Call] = {}
+        self.recent_ids = 0
+        """How many of its latest calls' ids each node remembers, for a fold."""
+        self.on_crossing: Any = None
+        """Called with a parent, its child on another clock, and the child's end."""
+        self.rows: Rows | None = None
         self._turns: list[tuple[int, int, Any]] = []
-        self._opening = 0
+        self._scheduled = 0
+        self._spares: list[OpenSpan] = []
+        self._early_depth = 0
+
+    # Taking turns
 
     def schedule(self, time: int, feed: Any) -> None:
-        """Add a cursor, or anything else with `advance(limit)`, which returns its next time or `DONE`."""
-        heappush(self._turns, (time, len(self._turns), feed))
-
-    def new_batch(self) -> None:
-        self.columns = array("Q", bytes(8 * BATCH_COLUMNS * BATCH_ROWS))
-        self.rows, self.nodes, self.owners, self.details = 0, [], [], {}
+        """Add a cursor, or anything else with `advance(limit)`, which returns the time of its next turn or `DONE`."""
+        self._scheduled += 1
+        heappush(self._turns, (time, self._scheduled, feed))
 
     def run(self, stop: int) -> bool:
-        """Read what happened until `stop`. Returns False if it paused because the batch is full."""
+        """Read what happened until `stop`. Returns False if it paused because a batch of rows is full."""
         turns = self._turns
         turn = heappop(turns) if turns else None
         while turn is not None:
             time, feed = turn[0], turn[2]
-            if time > stop or self.rows == _ROWS:
+            if time > stop or self._batch_is_full():
                 heappush(turns, turn)
                 return time > stop
             limit = turns[0][0] if turns else stop
@@ -252,270 +180,329 @@ class Scanner:
                 break
         return True
 
+    def _batch_is_full(self) -> bool:
+        return self.rows is not None and self.rows.count == _BATCH_ROWS
+
     def _advance(self, cursor: Cursor, limit: int) -> int:
         while True:
             time = self._scan(cursor, limit)
-            if time != _DONE or not cursor.source.refill():
+            if time != _DONE:
+                return time
+            self._spares.clear()  # They hold on to the bytes that they last read.
+            if not cursor.source.refill():
                 return time
 
     def _scan(self, cursor: Cursor, limit: int) -> int:
-        """Returns the time of the record that must wait, or `DONE` at the end of the whole records."""
+        """Returns the time of the record that must wait for its turn, or `DONE` at the end of the whole records."""
         data, at = cursor.data, cursor.at
         length = len(data)
         while at + _SMALLEST <= length:
             kind, size = u8(data, at), u32(data, at + _SIZE_AT)
             if size < _SMALLEST or size > length - at:
                 break
+            if kind == _BEGIN and (size < _SMALLEST_BEGIN or size < _SMALLEST_BEGIN + u16(data, at + _NAME_SIZE_AT)):
+                break
             recorded = i64(data, at + _TIME_AT)
             time = _moment(recorded, cursor.offset)
-            begins = kind == _BEGIN and at + _NAME_AT <= length
-            if (begins or kind == _END) and (limit < time <= self.horizon or self.rows == _ROWS):
+            # Only begins and ends wait. The order of a note among other journals' records makes no difference.
+            if _BEGIN <= kind <= _END and (limit < time <= self.horizon or self._batch_is_full()):
                 return max(time, 0)
-            if begins and size < _NAME_AT + u16(data, at + _NAME_SIZE_AT) + 4:
-                break
             if not is_whole(data, at, at + size):
                 break
-            key = u64(data, at + _SUBJECT_AT)
-            if begins:
-                self._begin(cursor, key, data, at, cursor.offset)
+            if kind == _BEGIN:
+                self._begin(cursor, data, at, cursor.offset)
             elif kind == _END:
-                frame = cursor.open.pop(key, None)
-                if frame is None:
-                    cursor.missing += 1
-                else:
-                    cursor.ended += 1
-                    # The anchor that it began under, so that a step of the wall clock is no duration.
-                    self.end(frame, _moment(recorded, frame.offset))
+                self._read_end(cursor, u64(data, at + _SUBJECT_AT), recorded)
             else:
-                frame = None if _SAMPLE <= kind <= _GPU else cursor.open.get(key)
-                if frame is None:
-                    cursor.source.other(data[at : at + size])
-                else:
-                    self.note(frame, data[at : at + size])
-            if time > cursor.latest and kind != _EVENT:
-                cursor.latest = time
-            cursor.at = at = at + size
+                self._read_other(cursor, data[at : at + size])
+            # A program may give an event any time that it likes.
+            if time > cursor.last_time and kind != _EVENT:
+                cursor.last_time = time
+            at += size
+            cursor.at = at
         return _DONE
 
-    def _begin(self, cursor: Cursor, key: int, data: bytes, at: int, offset: int) -> Frame:
-        frame = self.frame(cursor, data, at, offset)
-        known = cursor.open.setdefault(key, frame)
-        if known is not frame:
-            # Restated. The older segment's bytes can now go.
-            known.doubtful = False
-            if known.start == frame.start and known.offset == offset:
-                known.data, known.at = data, at
-            return known
-        number, parent = u64(data, at + _PARENT_AT), cursor.innermost
-        above = self.root
-        if not number or number == frame.id:
-            parent = None
-        elif parent is None or parent.id != number or parent.ended:
-            parent = cursor.open.get(number)
-            if parent is None:
-                parent = self._find_parent(cursor, number)
-            if parent is None and self.folded:
-                above = self.folded.get(number, above)
-        if parent is not None and parent.node is None:
-            parent = None  # Repeated ids can make a cycle.
-        if parent is not None:
-            above, frame.parent, parent.has_children = parent.node, parent, True
-            if not parent.active or frame.start < parent.since:
-                parent.since = frame.start
-            parent.active += 1
-        if self.given.names and key in self.given.names:
-            frame.node = above.child(self.given.names[key])
-        else:
-            frame.node = above.child_at(data, at + _NAME_AT, u16(data, at + _NAME_SIZE_AT))
-        if self.found.missed and key in self.found.missed:
-            self._note_early(frame)
+    # A span begins
+
+    def _begin(self, cursor: Cursor, data: bytes, at: int, offset: int) -> OpenSpan:
+        span = cursor.open.get(u64(data, at + _SUBJECT_AT))
+        if span is not None:
+            self._restate(span, data, at, offset)
+            return span
+        span = self.new_span(cursor, data, at, offset)
         if self.given.early:
-            self.given.early.pop(key, None)
-        cursor.innermost = frame
-        return frame
+            self.given.early.pop(span.id, None)
+        parent_id = span.parent_id()
+        parent = None
+        above = self.root
+        if parent_id and parent_id != span.id:
+            parent = cursor.open.get(parent_id)
+            if parent is None:
+                parent = self._find_parent(cursor, parent_id)
+            if parent is not None:
+                above = parent.node
+                span.parent = parent
+                parent.has_children = True
+                parent.covered.child_began(span.start)
+            elif self.folded_parents:
+                above = self.folded_parents.get(parent_id, above)
+        if self.given.renamed and span.id in self.given.renamed:
+            span.node = above.child(self.given.renamed[span.id])
+        else:
+            span.node = span.node_under(above)
+        if span.node.is_rare and self.rows is not None:
+            self._note_rare_path(span, above)
+        cursor.open.add(span)
+        if self.found.missed and span.id in self.found.missed:
+            self._note_early(span)
+        return span
 
-    def frame(self, cursor: Cursor, data: bytes, at: int, offset: int) -> Frame:
-        """For a begin record that is known to be whole. It has no parent or node yet."""
-        frame = Frame.__new__(Frame)
-        frame.reset()
-        recorded = i64(data, at + _TIME_AT)
-        frame.id, frame.flags = u64(data, at + _SUBJECT_AT), u8(data, at + _FLAGS_AT)
-        frame.cursor, frame.data, frame.at, frame.offset = cursor, data, at, offset
-        frame.start = _moment(recorded, offset)
-        frame.floor, frame.end, frame.node = max(frame.start, self.since), self.until, _NO_NODE
-        return frame
+    def _restate(self, span: OpenSpan, data: bytes, at: int, offset: int) -> None:
+        """Each segment begins the open spans again."""
+        if span.stage == _DOUBTFUL:
+            span.stage = _OPEN
+        if span.offset == offset and span.start == _moment(i64(data, at + _TIME_AT), offset):
+            # The older segment's bytes can now be freed.
+            span.data = data
+            span.at = at
 
-    def _find_parent(self, cursor: Cursor, key: int) -> Frame | None:
+    def new_span(self, cursor: Cursor, data: bytes, at: int, offset: int) -> OpenSpan:
+        """For a begin record that is known to be whole. The span has no parent or node yet."""
+        span = self._spares.pop() if self._spares else OpenSpan()
+        span.read_begin(cursor, data, at)
+        span.stage = _OPEN
+        span.offset = offset
+        span.start = _moment(i64(data, at + _TIME_AT), offset)
+        span.end = self.until
+        span.covered.reset(max(span.start, self.since))
+        return span
+
+    def _find_parent(self, cursor: Cursor, parent_id: int) -> OpenSpan | None:
         """Among the spans of other journals, those that have ended, and those that are yet to begin."""
-        frame = None if cursor.above is None else cursor.above.open.get(key)
-        if frame is not None:
-            return frame
-        if key in self.gone:
-            self.given.missed[key] = left = self.given.missed.get(key, 0) - 1
-            return self.gone[key] if left or self.remember else self.gone.pop(key)
-        if key not in self.found.missed or key in self.found.early:
+        if cursor.parent_cursor is not None:
+            parent = cursor.parent_cursor.open.get(parent_id)
+            if parent is not None:
+                return parent
+        if parent_id in self.ended_parents:
+            return self._ended_parent(parent_id)
+        # There may be many journals, so a search that has failed once is not made again.
+        if parent_id not in self.found.missed or parent_id in self.found.early:
             for other in self.busy:
-                frame = other.open.get(key)
-                if frame is not None:
-                    cursor.above = other
-                    return frame
-        if key in self.given.early and self._opening < _DEEPEST_EARLY:
-            name, record, offset = self.given.early.pop(key)
-            if name in self.cursors:
-                other = self.cursors[name]
-                self.busy[other] = None
-                self._opening += 1
-                frame = self._begin(other, key, record, 0, offset)
-                self._opening -= 1
-                return frame
-        if key not in self.folded:
-            self.found.missed[key] = self.found.missed.get(key, 0) + 1
+                parent = other.open.get(parent_id)
+                if parent is not None:
+                    cursor.parent_cursor = other
+                    return parent
+        if parent_id in self.given.early:
+            parent = self._begin_early(parent_id)
+            if parent is not None:
+                return parent
+        if parent_id not in self.folded_parents:
+            self.found.missed[parent_id] = self.found.missed.get(parent_id, 0) + 1
         return None
 
-    def _note_early(self, frame: Frame | None) -> None:
-        while frame is not None and not frame.ended and frame.id not in self.found.early:
-            self.found.early[frame.id] = (frame.cursor.name, frame.begin_record(), frame.offset)
-            frame = frame.parent
+    def _ended_parent(self, parent_id: int) -> OpenSpan:
+        """It is let go after its last child, except in a fold, where more children may come later."""
+        children_left = self.given.missed.get(parent_id, 0) - 1
+        self.given.missed[parent_id] = children_left
+        if children_left or self.recent_ids:
+            return self.ended_parents[parent_id]
+        return self.ended_parents.pop(parent_id)
 
-    def note(self, frame: Frame, record: bytes) -> None:
-        kind, size = u8(record, 0), len(record)
-        if frame.notes is None:
-            frame.notes = [record]
+    def _begin_early(self, parent_id: int) -> OpenSpan | None:
+        """Open a parent ahead of its begin record, which will then pass for a restatement."""
+        if self._early_depth >= _DEEPEST_EARLY:
+            return None
+        name, record, offset = self.given.early.pop(parent_id)
+        cursor = self.cursors.get(name)
+        if cursor is None:
+            return None
+        self.busy[cursor] = None
+        self._early_depth += 1
+        parent = self._begin(cursor, record, 0, offset)
+        self._early_depth -= 1
+        return parent
+
+    def _note_early(self, span: OpenSpan | None) -> None:
+        """A child has already asked for this span. The next walk will need it sooner, and its ancestors too."""
+        while span is not None and span.stage < _ENDED and span.id not in self.found.early:
+            self.found.early[span.id] = (span.cursor.name, span.begin_record(), span.offset)
+            span = span.parent
+
+    def _note_rare_path(self, span: OpenSpan, above: Node) -> None:
+        """Its totals go to "(other)", but its row has its own names."""
+        name = self.given.renamed.get(span.id) or decode.begin(span.begin_record(), span.cursor.process, 0).name
+        path = above.path
+        if span.parent is not None and span.parent.rare_path is not None:
+            path = span.parent.rare_path
+        span.rare_path = (*path[: MAX_DEPTH - 1], name)
+
+    # A span is annotated
+
+    def _read_other(self, cursor: Cursor, record: bytes) -> None:
+        """A record that neither begins nor ends a span."""
+        is_about_a_span = not _SAMPLE <= u8(record, 0) <= _GPU
+        span = cursor.open.get(u64(record, _SUBJECT_AT)) if is_about_a_span else None
+        if span is None:
+            cursor.source.read_other(record)
         else:
-            frame.notes.append(record)
-            if len(frame.notes) > _MOST_NOTES and (self.rows < 0 or len(frame.notes) > 16 * _MOST_NOTES):
-                frame.notes = kept.compact(frame.notes)
-        if kind == _USAGE:
-            frame.usage = record
-        elif kind == _STATUS and size >= _SMALLEST + 4:
-            frame.failed = u8(record, _FLAGS_AT) == _ERROR
-        elif kind == _RENAME and size >= _SMALLEST + 4 and frame.id not in self.given.names:
-            text = record[_TEXT_AT : min(size - 4, _TEXT_AT + u32(record, _TEXT_SIZE_AT))]
-            name = text.decode("utf-8", "replace")[: format.MAX_NAME]
-            if name != frame.node.name and frame.node.parent is not None:
-                frame.node = frame.node.parent.child(name)
-                if frame.has_children:
-                    self.found.names[frame.id] = name
+            self.add_note(span, record)
 
-    def end(self, frame: Frame, end: int) -> None:
-        """Add a span to its node. Its children may still be open."""
-        parent, cursor, start = frame.parent, frame.cursor, frame.start
-        frame.ended, frame.parent = True, None
-        cursor.innermost = parent if parent is not None and parent.cursor is cursor else None
-        if parent is not None and not frame.detached:
-            parent.active -= 1
-        if self.given.missed and frame.id in self.given.missed:
-            self.gone[frame.id] = frame
-            frame.data, frame.at = frame.begin_record(), 0
-        if start < 0 or end < 0 or frame.flags & _MARK:
+    def add_note(self, span: OpenSpan, record: bytes) -> None:
+        if span.notes is None:
+            span.notes = []
+        span.notes.append(record)
+        if self.rows is None and len(span.notes) > _MOST_NOTES:
+            span.notes = kept.compact(span.notes)
+        elif len(span.notes) > _MOST_NOTES_FOR_ROWS:
+            span.notes = kept.compact(span.notes, events=format.MAX_EVENTS, links=format.MAX_EVENTS)
+        kind = u8(record, 0)
+        if kind == _USAGE:
+            span.usage = record
+        elif len(record) < _SMALLEST_NOTE:
+            return
+        elif kind == _STATUS:
+            span.failed = u8(record, _FLAGS_AT) == _STATUS_ERROR
+        elif kind == _RENAME and span.id not in self.given.renamed:
+            self._rename(span, decode.text_and_attributes(segments.parse(record).payload)[0][: format.MAX_NAME])
+        elif kind == _EVENT and u8(record, _FLAGS_AT) & _MARK:
+            self._add_mark(span, record, _moment(i64(record, _TIME_AT), span.cursor.offset))
+
+    def _rename(self, span: OpenSpan, name: str) -> None:
+        above = span.node.parent
+        if above is None or name == span.node.name:
+            return
+        path = span.rare_path or span.node.path
+        span.node = above.child(name)
+        span.rare_path = (*path[:-1], name) if span.node.is_rare and self.rows is not None else None
+        if span.has_children:
+            self.found.renamed[span.id] = name
+
+    def _add_mark(self, span: OpenSpan, event: bytes | None, time: int) -> None:
+        if self.rows is not None and self.rows.marks_left and self.since <= time <= self.until:
+            self.rows.add_mark(span, event)
+
+    # A span ends
+
+    def _read_end(self, cursor: Cursor, span_id: int, recorded: int) -> None:
+        span = cursor.open.get(span_id)
+        if span is None:
+            cursor.unmatched += 1
+            return
+        cursor.ended += 1
+        # The offset that it began under, so that a step of the wall clock is no duration.
+        self.end(span, _moment(recorded, span.offset))
+        if not (span.is_shared or span.covered.open_children) and len(self._spares) < _MOST_SPARES:
+            if span.notes is not None or span.child_errors is not None or span.rare_path is not None:
+                span.notes = span.usage = span.child_errors = span.rare_path = None
+            self._spares.append(span)
+
+    def end(self, span: OpenSpan, end: int) -> None:
+        """Close a span, and count it unless `end` is negative. Its children may still be open."""
+        parent, start = span.parent, span.start
+        span.cursor.open.remove(span)
+        if parent is not None and span.stage != _ORPHANED:
+            parent.covered.open_children -= 1
+        span.stage = _ENDED
+        span.parent = None
+        if self.given.missed and span.id in self.given.missed:
+            self.ended_parents[span.id] = span
+            span.is_shared = True
+            span.release_segment()
+        if start < 0 or end < 0:
+            return
+        if span.flags & _MARK:
+            self._add_mark(span, None, start)
             return
         end = max(start, end)
         if parent is not None:
-            parent.cover(start, end)
-            if parent.cursor.clock != cursor.clock and self.crossing is not None:
-                self.crossing(parent, frame, end)
-        node = frame.node
-        if self.remember:
-            if node.recent is None:
-                node.recent = deque(maxlen=self.remember)
-            node.recent.append(frame.id)
-        if start > self.until or end < self.since:
-            return
-        frame.counted = True
-        frame.cut(min(end, self.until))
-        node.add(max(start, self.since), frame.end, end - start, frame.covered)
-        if frame.end > cursor.last_end:
-            cursor.last_end = frame.end
-        if max(start, self.since) < cursor.gap_end:
-            node.doubt_ns += min(frame.end, cursor.gap_end) - max(start, self.since)
-        if end - start > node.bar:
-            node.add_slow(end - start, frame.call(end))
-        if frame.usage is not None:
-            self._add_usage(frame, frame.usage)
-        if frame.failed:
-            self._add_failure(frame, parent, end)
-        if self.rows >= 0:
-            self._add_row(frame, end)
-        frame.notes = None
+            self.cover(parent, start, end)
+            if parent.cursor.clock != span.cursor.clock and self.on_crossing is not None:
+                parent.is_shared = True
+                self.on_crossing(parent, span, end)
+        if self.recent_ids:
+            if span.node.recent_ids is None:
+                span.node.recent_ids = deque(maxlen=self.recent_ids)
+            span.node.recent_ids.append(span.id)
+        if start <= self.until and end >= self.since:
+            self._count(span, parent, end)
+        if span.is_shared:
+            span.notes = None
 
-    def _add_usage(self, frame: Frame, record: bytes) -> None:
-        node, cursor = frame.node, frame.cursor
+    def cover(self, parent: OpenSpan, start: int, end: int) -> None:
+        """Take a child's time out of its parent's self time."""
+        before = parent.covered.total
+        parent.covered.add(start, min(end, parent.end))
+        if parent.stage == _COUNTED:
+            parent.node.self_ns -= parent.covered.total - before
+
+    def _count(self, span: OpenSpan, parent: OpenSpan | None, end: int) -> None:
+        node, cursor = span.node, span.cursor
+        duration = end - span.start
+        counted_from = max(span.start, self.since)
+        span.stage = _COUNTED
+        span.end = min(end, self.until)
+        span.covered.cut(span.end)
+        node.add(counted_from, span.end, duration, span.covered.total)
+        cursor.last_end = max(cursor.last_end, span.end)
+        if counted_from < cursor.lost_until:
+            node.doubtful_ns += min(span.end, cursor.lost_until) - counted_from
+        if duration > node.slow_above:
+            node.add_slow(duration, span.call(end))
+        if span.usage is not None:
+            self._count_usage(span, span.usage)
+        if span.failed:
+            self._count_failure(span, parent, end)
+        if self.rows is not None:
+            self.rows.add(span, end)
+
+    def _count_usage(self, span: OpenSpan, usage: bytes) -> None:
+        node, cursor = span.node, span.cursor
         if node.used is None:
             node.used = UsageTotals()
-        peak = node.used.add(record, cursor.name, frame.start)
-        if peak > cursor.peak:
-            cursor.peak = peak
-        records = frame.begin_record()
-        for note in frame.notes or ():
+        peak = node.used.add(usage, cursor.name, span.start)
+        if peak > cursor.peak_memory:
+            cursor.peak_memory = peak
+        # Searching the bytes for a key is far quicker than decoding the attributes.
+        attributes = span.begin_record()
+        for note in span.notes or ():
             if u8(note, 0) == _ATTRIBUTES:
-                records += note
-        if _ENGINE_KEY in records:
+                attributes += note
+        if _ENGINE_KEY in attributes:
             node.engine_tasks += 1
-        if _GPU_KEY in records:
-            node.add_gpu_caveats(frame.call(frame.end).span())
+        if _GPU_KEY in attributes:
+            node.add_gpu_caveats(span.call(span.end).span())
 
-    def _add_failure(self, frame: Frame, parent: Frame | None, end: int) -> None:
-        call = frame.call(end)
-        span = call.span()
-        kind = failure_of(span)
-        frame.node.errors += 1
-        if span.killed:
-            frame.node.killed += 1
-            self.killed.append((frame.node, call))
+    def _count_failure(self, span: OpenSpan, parent: OpenSpan | None, end: int) -> None:
+        call = span.call(end)
+        decoded = call.span()
+        error = kept.error_of(decoded)
+        span.node.errors += 1
+        if decoded.killed:
+            span.node.killed += 1
+            self.killed.append((span.node, call))
         else:
-            frame.node.add_failure(kind, call, frame.failed_children is None or kind not in frame.failed_children)
+            was_raised_here = span.child_errors is None or error not in span.child_errors
+            span.node.add_failure(error, kept.Failure(1, int(was_raised_here), call))
         if parent is not None:
-            if parent.failed_children is None or len(parent.failed_children) >= _MOST_FAILED_CHILDREN:
-                parent.failed_children = set()
-            parent.failed_children.add(kind)
+            if parent.child_errors is None or len(parent.child_errors) >= _MOST_CHILD_ERRORS:
+                parent.child_errors = set()
+            parent.child_errors.add(error)
 
-    def _add_row(self, frame: Frame, end: int) -> None:
-        data, at, row = frame.data, frame.at, self.rows
-        self.columns[row] = frame.id
-        self.columns[_ROWS + row] = u64(data, at + _PARENT_AT)
-        self.columns[2 * _ROWS + row] = u64(data, at + _HIGH_AT)
-        self.columns[3 * _ROWS + row] = u64(data, at + _LOW_AT)
-        self.columns[4 * _ROWS + row] = frame.start
-        self.columns[5 * _ROWS + row] = end
-        self.columns[6 * _ROWS + row] = frame.cursor.source.thread_key(frame.thread())
-        self.nodes.append(frame.node)
-        self.owners.append(frame.cursor.source.process)
-        if frame.notes is not None or u32(data, at + _SIZE_AT) > _NAME_AT + u16(data, at + _NAME_SIZE_AT) + 4:
-            self.details[row] = frame.call(end)
-        self.rows += 1
+    # For the stacks
 
     def node_at(self, cursor: Cursor, thread: int, time: int) -> Node | None:
         """The innermost span that is open on a thread. If coroutines have several open, their common ancestor.
 
         Thread 0 stands for any. Spans that began after `time` do not count.
         """
-        frames = []
+        spans = []
         parents = set()
-        for frame in cursor.open.values():
-            if (not thread or frame.thread() == thread) and frame.start <= time and not frame.flags & _MARK:
-                frames.append(frame)
-                parents.add(frame.parent)
+        for span in cursor.open.unordered():
+            if (not thread or span.thread_id() == thread) and span.start <= time and not span.flags & _MARK:
+                spans.append(span)
+                parents.add(span.parent)
         common = None
-        for frame in frames:
-            if frame not in parents:
-                node = frame.node
-                if common is not None:
-                    while node is not common and node.parent is not None and common.parent is not None:
-                        if node.depth > common.depth:
-                            node = node.parent
-                        else:
-                            common = common.parent
-                    node = node if node is common else self.root
-                common = node
+        for span in spans:
+            if span not in parents:
+                common = span.node if common is None else common.common_ancestor(span.node)
         return common
-
-
-def failure_of(span: Span) -> tuple[str, str]:
-    """The type and message of a failed span's error."""
-    kind, message = span.error_type, notes_of(span).description
-    for event in reversed(span.events):
-        if event.name == "exception" and kind in (None, event.attributes.get("exception.type")):
-            kind = str(event.attributes.get("exception.type", ""))
-            message = str(event.attributes.get("exception.message", ""))
-            break
-    return (kind or "")[:_LONGEST_MESSAGE], message[:_LONGEST_MESSAGE]

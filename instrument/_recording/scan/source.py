@@ -1,167 +1,191 @@
-"""A program's journal as the scanner reads it. `Reader` still finds the segments and gets past damage."""
+"""Feeds the scanner the bytes of one program's journal, and deals with gaps in it and with its end."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from instrument._journal import format, layout, segments
 from instrument._journal.liveness import Liveness
-from instrument._journal.segments import Segment
+from instrument._journal.segments import Block, Segment
 from instrument._kernel.refusals import tolerated
-from instrument._recording import clocks
 from instrument._recording.journal import Journal
-from instrument._recording.scan.fields import i64
-from instrument._recording.scan.scanner import FARTHEST, Cursor, Frame, Scanner
+from instrument._recording.scan.open_spans import Cursor, Stage
+from instrument._recording.scan.scanner import LATEST, NEVER, Scanner
 
 _LAST_RECORDS = 32
-_TIME_AT = 6
+# The journals that are being read at one moment share this many bytes, within these sizes for each.
+_ALL_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 8 << 20, 8 << 10, 256 << 10
 
 
-class Source(Journal):
-    def __init__(self, folder: str, name: str, segments: list[int], shifts: clocks.Shifts, scanner: Scanner) -> None:
-        super().__init__(folder, name, segments, shifts)
-        self.scanner, self._shifts = scanner, shifts
-        self.cursor = scanner.cursors[name] = Cursor(self, name)
-        self.progress: Callable[[], object] | None = None
-        self.may_go_on = False
-        """In a fold, a journal from another host may yet grow."""
-        self.recorded: dict[str, Any] = {}
-        self.others: list[bytes] = []
-        """Its process's facts, and its last records that belong to no span. A checkpoint keeps both."""
-        self.finished: tuple[Liveness, int] | None = None
-        """How its process ended and how many spans it had, once a fold has read all of it."""
-        self._steps: Iterator[object] | None = None
+class Finished(NamedTuple):
+    """What a fold remembers of a journal that it has read to its very end."""
+
+    liveness: Liveness
+    spans: int
+
+
+class Listener(NamedTuple):
+    """What a walk wants to hear from its sources."""
+
+    segment_read: Callable[[], object]
+    bytes_read: Callable[[int], object]
+
+
+def began(journal: Journal) -> int:
+    """When the oldest segment that is left was begun, or 0."""
+    found = Segment(journal.folder, journal.name, journal.segments[0]).began() if journal.segments else None
+    return 0 if found is None else min(max(0, found - journal.clock_ahead), LATEST)
+
+
+class Source:
+    def __init__(self, journal: Journal, scanner: Scanner, listener: Listener, *, in_fold: bool) -> None:
+        self.journal = journal
+        self.place = journal.iterator.place
+        self.cursor = scanner.cursors[journal.name] = Cursor(self)
+        self.facts: dict[str, Any] = {}
+        self.last_records: list[bytes] = []
+        """Its process's facts as they were recorded, and its last records that belong to no span, for a checkpoint."""
+        self.finished: Finished | None = None
+        self.is_over = False
+        """Its process has ended, and all that it wrote has been read."""
+        self._scanner, self._listener, self._in_fold = scanner, listener, in_fold
+        self._steps = self._read()
         self._base: int | None = None
 
-    def opening(self) -> tuple[int, int]:
-        """When its oldest segment was begun, and how many spans had ended by then."""
-        oldest = Segment(self.folder, self.name, self.segments[0] if self.segments else 0)
-        header, began = oldest.header_if_readable(), oldest.began()
-        return min(max(0, (began or 0) - self.clock_ahead), FARTHEST), header.spans_before if header else 0
+    @property
+    def spans(self) -> int:
+        """How many it is known to have had, whether they were read or not."""
+        return self.finished.spans if self.finished else self.place.ended + self.journal.dropped
 
     @property
-    def accounted(self) -> int:
-        """The spans that it is known to have ended, whether they were read or not."""
-        return self.iterator.place.ended + self.dropped
-
-    @property
-    def refused(self) -> bool:
+    def was_refused(self) -> bool:
         """Some of its records could not be written."""
-        return self.iterator.place.was_refused or self.iterator.place.refused > 0
+        return self.place.was_refused or self.place.refused > 0
 
-    def thread_key(self, ident: int) -> int:
-        return self.thread_keys.get(ident, ident)
-
-    def other(self, record: bytes) -> None:
-        kind, _, _, _, payload = parsed = segments.parse(record)
-        self._read_other(parsed, self.cursor.offset)
-        if kind == format.PROCESS:
-            self.recorded.update(layout.parse_json(payload))
-        elif kind > format.PROCESS:
-            self.others = [*self.others[1 - _LAST_RECORDS :], record]
+    # What the scanner calls
 
     def refill(self) -> bool:
         """Give the cursor the next bytes. False at the journal's end."""
-        if self._steps is None:
-            self.scanner.busy[self.cursor] = None
-            self.iterator.place.segment_is_over |= self.finished is not None
-            self._steps = self.read(progress=self.progress) if self.segments else iter(())
-        for _ in self._steps:
-            return True
+        return next(self._steps, False)
+
+    def read_other(self, record: bytes) -> None:
+        """A record that belongs to no open span."""
+        parsed = segments.parse(record)
+        self.journal.read_other(parsed, self.cursor.offset)
+        if parsed.kind == format.PROCESS:
+            self.facts.update(layout.parse_json(parsed.payload))
+        elif parsed.kind > format.PROCESS:
+            self.last_records = [*self.last_records[1 - _LAST_RECORDS :], record]
+
+    # Reading
+
+    def _read(self) -> Iterator[bool]:
+        journal, cursor = self.journal, self.cursor
+        self._scanner.busy[cursor] = None
+        if journal.segments:
+            looked_at = journal.look()
+            self._set_block_size()
+            for block in journal.iterator.blocks(journal.segments, self._listener.segment_read):
+                self._hand_over(block)
+                yield True
+                self.update_place()
+                scanned = cursor.at
+                cursor.data, cursor.at, self._base = b"", 0, None
+                self._set_block_size()
+                self._listener.bytes_read(scanned)
+            journal.conclude(looked_at)
         self._finish()
-        return False
 
-    def read_segments(self, numbers: list[int], progress: Callable[[], object] | None = None) -> Iterator[Any]:
-        for block in self.iterator.blocks(numbers, progress):
-            if block.after_gap:
-                self._discard(lambda frame: frame.doubtful)
-                for frame in self.cursor.open.values():
-                    frame.doubtful = True
-            yield from self._records(block.data, block.base)
+    def _set_block_size(self) -> None:
+        share = _ALL_BLOCKS // max(1, len(self._scanner.busy))
+        self.journal.iterator.block_size = min(max(_SMALLEST_BLOCK, share), _LARGEST_BLOCK)
 
-    def _records(self, data: bytes, base: int) -> Iterator[Any]:
-        cursor, place, offset = self.cursor, self.iterator.place, self.offset
-        cursor.data, cursor.at, self._base = data, place.offset - base, base
-        cursor.offset = offset if abs(offset) <= FARTHEST else -FARTHEST
-        if place.after_loss and format.whole_size(data, cursor.at):
-            begun = i64(data, cursor.at + _TIME_AT) + cursor.offset
-            place.after_loss, cursor.gap_end = False, min(max(cursor.gap_end, begun), FARTHEST)
-        yield None
-        self.catch_up()
-        cursor.data, cursor.at, self._base = b"", 0, None
+    def _hand_over(self, block: Block) -> None:
+        cursor, place = self.cursor, self.place
+        if block.after_gap:
+            self._discard(Stage.DOUBTFUL)
+            for span in cursor.open.unordered():
+                if span.stage == Stage.OPEN:
+                    span.stage = int(Stage.DOUBTFUL)
+        cursor.data, cursor.at, self._base = block.data, place.offset - block.base, block.base
+        self.update_offset()
+        if place.after_loss and (first := next(segments.split(block.data, cursor.at), None)):
+            place.after_loss = False
+            self._note_loss(segments.parse(first).time + cursor.offset)
 
-    def catch_up(self) -> None:
+    def update_offset(self) -> None:
+        # An offset that cannot be right makes every time negative, and the scanner leaves such spans out.
+        offset = self.journal.offset
+        self.cursor.offset = offset if abs(offset) <= LATEST else -LATEST
+
+    def update_place(self) -> None:
         """Take over what the scanner has counted."""
-        cursor = self.cursor
+        cursor, place = self.cursor, self.place
         if self._base is not None:
-            self.iterator.place.offset = self._base + cursor.at
-        self.iterator.place.ended += cursor.ended
-        self.iterator.place.missing += cursor.missing
-        self.last_time = max(self.last_time, cursor.latest)
-        cursor.ended = cursor.missing = 0
+            place.offset = self._base + cursor.at
+        place.ended += cursor.ended
+        place.missing += cursor.unmatched
+        cursor.ended = cursor.unmatched = 0
+        self.journal.last_time = max(self.journal.last_time, cursor.last_time)
 
-    def _discard(self, unwanted: Callable[[Frame], bool]) -> None:
-        cursor = self.cursor
-        for frame in [frame for frame in cursor.open.values() if unwanted(frame)]:
-            self.scanner.end(cursor.open.pop(frame.id), -1)
+    def _note_loss(self, until: int) -> None:
+        self.cursor.lost_until = max(self.cursor.lost_until, min(until, LATEST))
+
+    def _discard(self, *stages: Stage) -> None:
+        """Close, without counting them, the spans whose ends were lost."""
+        for span in self.cursor.open.unordered():
+            if span.stage in stages:
+                self._scanner.end(span, -1)
+
+    # At the end of what there is
 
     def _finish(self) -> None:
-        cursor = self.cursor
-        if self.finished and not (self.segments and self.liveness.state == "dead"):
-            self.liveness = self.finished[0]
-            self.process.state = "exited" if self.facts.exited else self.liveness.state
-        elif not self.segments:
-            self.liveness, self.iterator.place.incomplete = Liveness("dead"), True
-            self.process.state = "exited" if self.facts.exited else "dead"
-            self._discard(lambda frame: True)
-        over = self.process.state in ("dead", "exited") and (self.liveness.certain or not self.may_go_on)
-        if over or not self.may_go_on:
-            self._discard(lambda frame: frame.doubtful)
-        if self.incomplete:
-            cursor.gap_end = max(cursor.gap_end, min(self.last_time + 1, FARTHEST))
-        if over or (self.process.state == "unknown" and not self.may_go_on):
-            self._detach()
-        if over and self.may_go_on and self.segments and not self.finished:
+        journal, cursor = self.journal, self.cursor
+        self._recall_its_end()
+        state = journal.process.state
+        # A fold cannot be taken back, and the journal of a process that is only presumed dead may yet grow.
+        self.is_over = state in ("dead", "exited") and (journal.liveness.certain or not self._in_fold)
+        if self.is_over or not self._in_fold:
+            self._discard(Stage.DOUBTFUL)
+        if journal.incomplete:
+            self._note_loss(journal.last_time + 1)
+        if self.is_over or (state == "unknown" and not self._in_fold):
+            self._orphan_open_spans()
+        if self.is_over and self._in_fold and journal.segments and not self.finished:
             with tolerated():
-                self.finished = self.liveness, Segment(self.folder, self.name, self.segments[-1]).count_spans()
-        if not cursor.open:
-            del self.scanner.busy[cursor]
+                last = Segment(journal.folder, journal.name, journal.segments[-1])
+                self.finished = Finished(journal.liveness, last.count_spans())
+        if not cursor.open.count:
+            del self._scanner.busy[cursor]
 
-    def _detach(self) -> None:
+    def _recall_its_end(self) -> None:
+        """With its segments, the size cap removes the files that tell how a process ended."""
+        journal = self.journal
+        if self.finished and not (journal.segments and journal.liveness.state == "dead"):
+            journal.liveness = self.finished.liveness
+        elif not journal.segments:
+            # It went before a fold had read all of it, so nothing tells what became of its open spans.
+            journal.liveness = Liveness("dead")
+            self.place.incomplete = True
+            self._discard(Stage.OPEN, Stage.DOUBTFUL, Stage.ORPHANED)
+        else:
+            return
+        journal.process.state = "exited" if journal.facts.exited else journal.liveness.state
+
+    def _orphan_open_spans(self) -> None:
         """Spans that will never end must not go on covering their parents, nor be covered by their children."""
-        died = self.liveness.time and max(self.last_time, self.liveness.time - self.clock_ahead)
-        for frame in self.cursor.open.values():
-            if died:
-                frame.end = min(frame.end, died)
-            if frame.parent is not None and not frame.detached:
-                frame.parent.cover(frame.start, min(died or self.last_time, (1 << 63) - 1))
-                frame.parent.active -= 1
-            frame.detached = True
-
-    # For a checkpoint.
-
-    def place(self) -> list[Any]:
-        self.catch_up()
-        place = self.iterator.place
-        numbers = place.segment, place.offset, place.ended, place.missing, place.refused, self.last_time
-        return [*numbers, place.anchor, place.segment_is_over, place.incomplete, place.after_loss, place.was_refused]
-
-    def resume(self, numbers: list[int], anchor: int | None, flags: list[bool]) -> None:
-        place = self.iterator.place
-        place.segment, place.offset, place.ended, place.missing, place.refused, self.last_time = numbers
-        place.anchor = anchor
-        place.segment_is_over, place.incomplete, place.after_loss, place.was_refused = flags
-        # If its segment has gone since, the next one's header tells whether all of it had been read.
-        place.segment_is_over |= place.segment not in self.segments
-        self.cursor.offset = self.offset if abs(self.offset) <= FARTHEST else -FARTHEST
-
-    def restate(self, facts: dict[str, Any], others: list[bytes]) -> None:
-        """Learn again what it had learned before its place."""
-        self.other(format.facts(format.PROCESS, 0, 0, facts))
-        if not self.segments:  # Only now is its host known.
-            self.facts.shift = self._shifts.get(clocks.clock_of(self.process), 0)
-            self.clock_ahead = clocks.ahead(self.folder, self.process)
-            self.other(format.facts(format.PROCESS, 0, 0, facts))
-        for record in others:
-            self.other(record)
+        journal = self.journal
+        last_seen = journal.last_time
+        if journal.liveness.time:
+            last_seen = max(last_seen, journal.liveness.time - journal.clock_ahead)
+        last_seen = min(last_seen, NEVER)
+        for span in self.cursor.open.in_order():
+            if journal.liveness.time:
+                span.end = min(span.end, last_seen)
+            if span.parent is not None and span.stage != Stage.ORPHANED:
+                self._scanner.cover(span.parent, span.start, last_seen)
+                span.parent.covered.open_children -= 1
+                span.parent.is_shared = True
+            span.stage = int(Stage.ORPHANED)
+            span.release_segment()

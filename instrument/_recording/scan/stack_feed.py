@@ -1,86 +1,118 @@
-"""Joins sampled stacks to the spans that were open on their threads, as a walk passes their time."""
+"""Joins sampled stacks to the spans that were open on their threads, as a walk passes their time.
+
+A sample says that a thread stayed at one stack for a stretch of time, in which many spans may come and go. So the feed
+takes turns with the journals, and at each turn gives the time until the next to the span that is open just then.
+"""
 
 from __future__ import annotations
 
 import bisect
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from instrument._recording.journal import Journal
+from instrument._recording.scan import bounds
 from instrument._recording.scan.scanner import DONE, NEVER, Scanner
 from instrument._recording.scan.totals import Node
 from instrument._recording.stacks import reader as stack_reader
 from instrument._recording.stacks.reader import StackSample
 
-# While spans come and go, a stack that lasts is looked at no more often than it was sampled.
-_SHORTEST_STEP, _MOST_STEPS = 10_000_000, 32
+# A stack that lasts is looked at no more often than it was sampled, and at most so many times.
+_SHORTEST_STEP_NS, _MOST_STEPS = 10_000_000, 32
+# With many threads, the step grows by the shortest one for every so many.
+_THREADS_PER_STEP = 4
 
-_Entry = tuple[int, int, int, StackSample, Sequence[int]]
-"""The time from which a sample is yet to be joined, a tie-breaker, its segment, the sample, and its part's rounds."""
+
+class StackPlace(NamedTuple):
+    """How far a fold has joined one journal of stacks. A checkpoint stores these in this order."""
+
+    segment: int = 0
+    """All the segments before this one are joined."""
+    joined_until: int = 0
+    lost: bool = False
+    """The size cap took stacks that had not been joined."""
+
+
+class _Pending(NamedTuple):
+    time: int
+    """From here on, the sample is yet to be joined."""
+    order: int
+    segment: int
+    sample: StackSample
+    rounds: Sequence[int]
+    """The times at which the sampler read stacks."""
 
 
 class StackFeed:
     def __init__(
-        self, journal: Journal, scanner: Scanner, segment: int = 0, joined: int = 0, lost: bool = False
+        self, journal: Journal, scanner: Scanner, place: StackPlace, stop: int, grew: Callable[[int], object]
     ) -> None:
-        """A fold has joined what came until the time `joined`, which is all that came before `segment`."""
+        """`stop` is where a fold will stop. `grew` is told the bytes of each stack that is new to its node."""
         self.name = journal.name
-        self.lost = lost or journal.segments[0] > max(segment, 1)
-        """The size cap took stacks that had not been joined."""
-        self._journal, self._scanner = journal, scanner
-        self._since = max(joined, scanner.since)
-        self._written = self._joined = joined
-        self._order = itertools.count()
-        self._coming = self._entries(segment)
-        self._next: _Entry | None = None
-        self._lasting: list[_Entry] = []
-        self._stop = NEVER
-
-    def start(self, stop: int) -> None:
-        self._stop, self._next = stop, next(self._coming, None)
+        self.lost = place.lost or journal.segments[0] > max(place.segment, 1)
+        self._journal, self._scanner, self._stop, self._grew = journal, scanner, stop, grew
+        self._joined_until = self._written_until = place.joined_until
+        self._since = max(place.joined_until, scanner.since)
+        self._coming = self._read(place.segment)
+        self._lasting: list[_Pending] = []
+        """A heap of the samples that have begun."""
+        self._next = next(self._coming, None)
         if self._next is not None:
-            self._scanner.schedule(self._next[0], self)
+            scanner.schedule(self._next.time, self)
 
-    def _entries(self, first: int) -> Iterator[_Entry]:
-        for number in (number for number in self._journal.segments if number >= first):
+    def _read(self, first_segment: int) -> Iterator[_Pending]:
+        order = itertools.count()
+        for number in self._journal.segments:
+            if number < first_segment:
+                continue
             for part in stack_reader.StackSegment(self._journal, number).take_parts():
                 for sample in part.samples():
                     end = _end(sample)
-                    self._written = max(self._written, end)
+                    self._written_until = max(self._written_until, end)
                     if self._since < end < NEVER and sample.time <= self._scanner.until:
-                        yield max(sample.time, self._since), next(self._order), number, sample, part.rounds
+                        yield _Pending(max(sample.time, self._since), next(order), number, sample, part.rounds)
 
     def advance(self, limit: int) -> int:
-        """No span begins or ends before `limit`."""
-        moved = False
-        while True:
-            if self._next is not None and not (self._lasting and self._lasting[0] < self._next):
-                heapq.heappush(self._lasting, self._next)
-                self._next = next(self._coming, None)
-            if not self._lasting:
-                return DONE
-            time, order, segment, sample, rounds = self._lasting[0]
-            if time >= self._stop and (sample.wall or time > self._stop):
-                return min(self._stop + 1, NEVER) if self._stop < NEVER else DONE
-            if moved and time >= limit:
-                return time
-            moved, end = True, min(_end(sample), self._scanner.until)
-            step = max(_SHORTEST_STEP * max(1, len(self._lasting) // 4), round(sample.wall * 1e9) // _MOST_STEPS)
-            reached = min(end, self._stop, _next_round(rounds, max(limit, time + step)))
-            self._add(sample, time, reached)
-            if reached < end:
-                heapq.heapreplace(self._lasting, (reached, order, segment, sample, rounds))
-            else:
-                heapq.heappop(self._lasting)
+        """Take a turn. No span begins or ends before `limit`."""
+        has_joined = False
+        while earliest := self._earliest():
+            # A sample of no length, such as a growth of memory, still belongs to a fold that stops at its very moment.
+            if earliest.time > self._stop or (earliest.time == self._stop and earliest.sample.wall):
+                return self._stop + 1 if self._stop < NEVER else DONE
+            if has_joined and earliest.time >= limit:
+                return earliest.time
+            self._join_one_step(earliest, limit)
+            has_joined = True
+        return DONE
+
+    def _earliest(self) -> _Pending | None:
+        if self._next is not None and not (self._lasting and self._lasting[0] < self._next):
+            heapq.heappush(self._lasting, self._next)
+            self._next = next(self._coming, None)
+        return self._lasting[0] if self._lasting else None
+
+    def _join_one_step(self, pending: _Pending, limit: int) -> None:
+        sample = pending.sample
+        end = min(_end(sample), self._scanner.until)
+        shortest_step = _SHORTEST_STEP_NS * max(1, len(self._lasting) // _THREADS_PER_STEP)
+        step = max(shortest_step, round(sample.wall * 1e9) // _MOST_STEPS)
+        reached = min(end, self._stop, _next_round(pending.rounds, max(limit, pending.time + step)))
+        if reached < end:
+            heapq.heapreplace(self._lasting, _Pending(reached, *pending[1:]))
+        else:
+            heapq.heappop(self._lasting)
+        self._add(sample, pending.time, reached)
 
     def _add(self, sample: StackSample, start: int, end: int) -> None:
-        share = (end - start) / (_end(sample) - sample.time) if _end(sample) > sample.time else 1.0
-        stacks = self._node(sample, start).stacks
-        figures = stacks.get(sample.stack) or stacks.setdefault(sample.stack, [0.0, 0.0, 0])
-        figures[0] += sample.wall * share
-        figures[1] += sample.cpu * share
-        figures[2] += sample.memory
+        length = _end(sample) - sample.time
+        share = (end - start) / length if length > 0 else 1.0
+        node = self._node(sample, start)
+        known = len(node.stacks)
+        node.add_stack(sample.stack, sample.wall * share, sample.cpu * share, sample.memory)
+        if len(node.stacks) > known:
+            self._grew(bounds.stack_size(sample.stack))
 
     def _node(self, sample: StackSample, time: int) -> Node:
         """With no span open on its thread, a stack belongs to the task of `instrument run`, if there is one."""
@@ -90,14 +122,10 @@ class StackFeed:
                 return node
         return scanner.root
 
-    def place(self) -> list[int]:
-        """The arguments with which to go on from here."""
-        waiting = [entry[2] for entry in (*self._lasting, self._next) if entry]
-        return [
-            min(waiting, default=self._journal.segments[-1]),
-            max(self._joined, min(self._stop, self._written)),
-            self.lost,
-        ]
+    def place(self) -> StackPlace:
+        waiting = [pending.segment for pending in (*self._lasting, self._next) if pending]
+        joined_until = max(self._joined_until, min(self._stop, self._written_until))
+        return StackPlace(min(waiting, default=self._journal.segments[-1]), joined_until, self.lost)
 
 
 def _next_round(rounds: Sequence[int], time: int) -> int:

@@ -4,8 +4,10 @@ cimport cython
 
 from instrument._recording.scan.fields cimport *
 
-cdef Py_ssize_t _FIELD_COUNT, _WALL, _CPU, _START_MEMORY, _PEAK, _BUSY, _ENERGY, _OVERLAPPED
-cdef Py_ssize_t _SLOWEST, _MESSAGES, _LEVELS, _QUICK_NAMES
+cdef Py_ssize_t _FIELD_COUNT, _NUMBERS_AT, _CHECKSUM_SIZE
+cdef Py_ssize_t _WALL, _CPU, _START_MEMORY, _PEAK, _BUSY, _ENERGY, _OVERLAPPED
+cdef Py_ssize_t _MOST_SLOW_CALLS, _MOST_MESSAGES, _MOST_LEVELS, _MOST_QUICK_NAMES
+cdef Py_ssize_t _NODE_BYTES, _USAGE_BYTES, _CALL_BYTES, _PROCESS_BYTES, _LEVEL_BYTES, _ID_BYTES
 cdef double _NAN, _LONG_ENOUGH_FOR_CORES
 
 @cython.final
@@ -13,9 +15,14 @@ cdef class Sketch:
     cdef public long long count
     cdef public double low, high, first, sum, squares
     cdef public object values
-    cdef public long long[::1] buckets
+    cdef long long[::1] buckets
+    cdef readonly Py_ssize_t first_bucket
 
-    cpdef add(self, double value)
+    cpdef void add(self, double value)
+    cpdef void add_to_bucket(self, Py_ssize_t bucket, long long count)
+    @cython.locals(at=Py_ssize_t, shift=double)
+    cpdef void merge(self, Sketch other)
+    cdef Py_ssize_t size(self)
 
 @cython.final
 cdef class Levels:
@@ -23,15 +30,17 @@ cdef class Levels:
     cdef public list thinned
     cdef public tuple latest
 
-    cpdef add(self, long long start, double memory)
+    cpdef void add(self, long long start, double memory)
+    cdef bint _latest_is_kept(self)
 
-@cython.locals(value=double)
-cdef double _number(bytes numbers, Py_ssize_t index) noexcept
+@cython.locals(at=Py_ssize_t, value=double)
+cdef double _number(bytes record, Py_ssize_t index) noexcept
+cdef bint _is_known(double value) noexcept
 
 @cython.final
 cdef class UsageTotals:
-    cdef public long long calls, sharing
-    cdef public double busy, watched, most_cores
+    cdef public long long calls, calls_sharing_a_gpu
+    cdef public double gpu_busy_time, gpu_watched_time, most_cores
     cdef public double[::1] figures
     cdef public Sketch cpu, peaks
     cdef public dict levels
@@ -41,6 +50,9 @@ cdef class UsageTotals:
         levels=Levels,
     )
     cpdef double add(self, bytes record, str process, long long start) except? -1
+    cdef void _add_figure(self, Py_ssize_t at, double calls, double total, double most)
+    @cython.locals(at=Py_ssize_t)
+    cdef void merge(self, UsageTotals other)
     @cython.locals(at=Py_ssize_t)
     cpdef usage(self)
 
@@ -50,20 +62,28 @@ cdef class Node:
     cdef public Node parent
     cdef public Py_ssize_t depth
     cdef public dict children, failures, stacks
-    cdef public long long count, errors, killed, open, engine_tasks, first_start, last_end, bar
-    cdef public double total_ns, self_ns, doubt_ns
+    cdef public long long count, errors, killed, open, engine_tasks, first_start, last_end, slow_above
+    cdef public double total_ns, self_ns, doubtful_ns
     cdef public Sketch times
     cdef public UsageTotals used
     cdef public list longest
-    cdef public object recent, gpu_caveats
-    cdef bytes _encoded
-    cdef list _quick
+    cdef public object recent_ids, gpu_caveats
+    cdef public bint is_rare, takes_new_names
+    cdef bytes _encoded_name
+    cdef list _quick_children
 
-    cpdef Node holder(self)
     @cython.locals(above=Node, node=Node)
     cpdef Node child(self, str name)
-    @cython.locals(node=Node, encoded=bytes)
+    @cython.locals(node=Node, encoded=bytes, name=str, is_own_child=bint)
     cdef Node child_at(self, bytes data, Py_ssize_t at, Py_ssize_t size)
-    cdef add(self, long long start, long long end, long long duration, long long covered)
+    @cython.locals(node=Node)
+    cpdef Node other(self)
+    cpdef void remove(self, Node child)
+    @cython.locals(node=Node)
+    cdef Node common_ancestor(self, Node other)
+    cdef void add(self, long long start, long long end, long long duration, long long covered)
     @cython.locals(at=Py_ssize_t)
-    cpdef add_slow(self, long long duration, call)
+    cpdef void add_slow(self, long long duration, call)
+    cpdef void merge(self, Node other)
+    @cython.locals(size=Py_ssize_t, levels=Levels)
+    cpdef Py_ssize_t size(self)

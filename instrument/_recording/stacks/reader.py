@@ -6,7 +6,6 @@ import bisect
 import math
 import operator
 import os
-import re
 import zlib
 from array import array
 from collections import defaultdict
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from instrument._journal import format, layout
 from instrument._journal.segments import Record, Segment
+from instrument._recording import older
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Stack
@@ -28,7 +28,6 @@ _MOST_FRAMES_REMEMBERED = 200_000
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
-_OLD_ENTRY_POINT = re.compile(r"(?:.*/)?bin/([^/.]+)")
 
 
 class StackSample(NamedTuple):
@@ -123,7 +122,7 @@ class Part:
             raise ValueError("too large")
         self._revision = operator.index(new.get("revision", self._revision))
         for name, file, first_line in new.get("functions", ()):
-            recorded = _text(file) if self._revision > 1 else file_of_first_revision(_text(file))
+            recorded = _text(file) if self._revision > 1 else older.stack_file(_text(file))
             self._functions.append((_text(name), recorded, int(first_line)))
         for back, function, line in _grouped(new.get("nodes", ()), 3):
             name, file, first_line = self._functions[function]
@@ -269,12 +268,6 @@ class Part:
 
 def _text(value: object) -> str:
     return str(value)[: format.MAX_NAME].encode(errors="backslashreplace").decode()
-
-
-def file_of_first_revision(file: str) -> str:
-    """The first release recorded an entry point by its path, and knew one only by its lying in `bin/`."""
-    found = _OLD_ENTRY_POINT.fullmatch(file)
-    return origin.entry_point(found[1]) if found else file
 
 
 def _grouped(numbers: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:

@@ -14,6 +14,8 @@ from instrument._views.html import calls, chart, flame, history, library, table,
 from instrument._views.html.index import Index, encode
 from instrument._views.html.text import Colors, text
 
+ROWS = chart.ROWS
+"""What the page needs of the single calls. Pass it to `summarize`."""
 _REMEDY = "Install the extra `html` of instrument-sdk, or run: pip install plotly"
 # Whatever a name or the library holds, the browser then refuses to fetch anything.
 _POLICY = "default-src 'none'; script-src {}; style-src 'unsafe-inline'; img-src data:"
@@ -34,7 +36,7 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
         paths, stacks = table.section(summary, colors, index), flame.render(summary)
         data["flame"] = flame.build(summary, index)
         room = _MOST_BYTES - len("".join([*parts, paths, scripts, encode(data)]).encode())
-        drawn, timeline = chart.build(summary, report.run, report.curves, colors, index, room)
+        drawn, timeline = chart.build(summary, report.curves, colors, index, room)
         data |= drawn
         # In a script with no spans of its own, the functions are the answer.
         has_spans = any(map(functions.of(summary).is_span, summary.root.walk()))

@@ -13,7 +13,7 @@ from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Mark, Span
 from instrument._recording.processes import ProcessTree
-from instrument._recording.run import Run
+from instrument._recording.table import RowOptions
 from instrument._views.html.details import Details
 from instrument._views.html.index import Index, Pool, encode
 from instrument._views.html.text import Colors, clip, section
@@ -21,16 +21,14 @@ from instrument._views.layout import bars
 
 _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12
 _MARK_BUDGET, _MOST_DIGITS = 200_000, 7  # bytes
-# Attributes and marks take a second reading of the run.
-_READ_TWICE_UP_TO = 250_000
+ROWS = RowOptions(most_marks=_MOST_MARKS + 1)
+"""One mark more than is drawn, to tell whether some are left out."""
 _HELD = 2.0  # seconds
 _DETAIL = 3
 """Where a bar's or a call's numbers have that of its details."""
 
 
-def build(
-    summary: Summary, run: Run, curves: Curves, colors: Colors, index: Index, room: int
-) -> tuple[dict[str, Any], str]:
+def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: int) -> tuple[dict[str, Any], str]:
     """The data, in at most `room` bytes, and the markup."""
     table, zero, nodes = summary.table, summary.start_time or 0, summary.nodes
     listed = {span.span_id for span, _ in index.calls}
@@ -38,7 +36,7 @@ def build(
     drawn = [bar for track in tracks for line in track.lines for bar in line]
     drawn.sort(key=lambda bar: (bar.row not in table.unended, not bar.errors, bar.start - bar.end))
     single = [bar.row for bar in drawn if bar.spans == 1]
-    spans, marks = _read_again(summary, run, {table.ids[row] for row in single})
+    marks = table.marks
 
     def numbers(bar: bars.Bar) -> list[int]:
         fate, node = _fate(table.unended.get(bar.row) if bar.spans == 1 else None), nodes[bar.row]
@@ -79,13 +77,10 @@ def build(
     room -= len(encode([data, list(of_row.values())])) + _MOST_DIGITS * (len(single) + len(calls))
     details, known = Details(summary, room), {}
     for call, (span, node) in zip(calls, index.calls, strict=True):
-        thread = span.process.threads.get(span.thread)
-        known[span.span_id] = call[_DETAIL] = details.number(node, thread, span.usage, span)
+        known[span.span_id] = call[_DETAIL] = details.number(node, span)
     for row in single:
         if (number := known.get(table.ids[row])) is None:
-            whole = spans.get(table.ids[row]) or table.failed.get(row) or table.unended.get(row)
-            thread = table.process(row).threads.get(table.threads[row])
-            number = details.number(nodes[row], thread, table.usage(row), whole)
+            number = details.number(nodes[row], table.span(row))
         of_row[row][_DETAIL] = number
     for track, entry in zip(tracks, data["tracks"], strict=True):
         entry["lines"] = [[number for bar in line for number in of_row[bar.row]] for line in track.lines]
@@ -96,9 +91,7 @@ def build(
         notes.append(f"{len(table):,} spans are merged into {len(drawn):,} bars, each coloured as its longest span.")
     if any(track.folded for track in tracks):
         notes.append("Too many spans ran at once for each to have a line, so some lie over each other.")
-    if len(table) > _READ_TWICE_UP_TO:
-        notes.append("Marks are left out, and so are the attributes of calls that are in no list.")
-    elif len(marks) > _MOST_MARKS or any(
+    if len(marks) > _MOST_MARKS or any(
         pool.overflowed for pool in (index.names, details.texts, details.records, marked)
     ):
         notes.append("Some names, attributes or marks are left out.")
@@ -131,12 +124,6 @@ def _section(notes: str) -> str:
 def _fate(span: Span | None) -> int:
     """KILLED and OPEN of page.js, or 0."""
     return 0 if span is None else 1 if span.killed else 0 if span.ended else 2
-
-
-def _read_again(summary: Summary, run: Run, wanted: set[int]) -> tuple[dict[int, Span], list[Mark]]:
-    if len(summary.table) > _READ_TWICE_UP_TO:
-        return {}, []
-    return {span.span_id: span for span in run.spans(marks=True) if span.span_id in wanted}, run.marks
 
 
 def _mark(mark: Mark) -> str:

@@ -37,8 +37,8 @@ def relative(trace: str, process: Process) -> str:
     return trace.replace(f'File "{process.working_directory}/', 'File "').rstrip()
 
 
-def _usage(used: Usage, span: Span | None) -> Iterator[tuple[str, str]]:
-    attributes = span.attributes if span else {}
+def _usage(used: Usage, span: Span) -> Iterator[tuple[str, str]]:
+    attributes = span.attributes
     rough = str(attributes.get(GPU_ROUGH, ""))
     cores = f", {used.cpu_time / used.wall_time:.1f} cores" if used.cpu_time is not None and used.wall_time else ""
     figures = {
@@ -63,15 +63,13 @@ class Details:
         self._lookup, self._shifts = StackLookup(summary.folder), summary.shifts
         self._looked_up_for = 0.0
 
-    def number(self, node: Node, thread: str | None, used: Usage | None, span: Span | None) -> int:
-        """Of a record as panel.js reads it. Without `span`, the attributes are not known."""
+    def number(self, node: Node, span: Span) -> int:
+        """Of a record as panel.js reads it."""
         if self.records.overflowed:
             return 0
-        pairs = [*(_usage(used, span) if used else ())]
+        pairs = list(_usage(span.usage, span)) if span.usage else []
         usage = tuple(self.texts.number(clip(word, 300)) for pair in pairs for word in pair)
-        head = self.texts.number(clip(thread or "")), usage
-        if span is None:
-            return self.records.number((*head, None, self.texts.number(""), ()))
+        head = self.texts.number(clip(span.process.threads.get(span.thread, ""))), usage
         pairs = [(key, str(value)) for key, value in span.attributes.items() if not key.startswith(USAGE_PREFIX)]
         for event in [event for event in span.events if event.name != "exception"][-_MOST_EVENTS:]:
             when = f"after {units.duration(max(0, event.time - span.start_time) / 1e9)}"
