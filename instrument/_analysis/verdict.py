@@ -19,6 +19,14 @@ _BROKEN_POOL = ("BrokenProcessPool", "TerminatedWorkerError")
 _WITH_ITS_PARENT_NS = 500_000_000
 
 
+class Vanished(NamedTuple):
+    """A worker that recorded nothing itself, and whose loss may have broken or hung its pool."""
+
+    stacks: threads.LastStacks
+    exit_code: int | None
+    """If it is known to have exited."""
+
+
 class Verdict(NamedTuple):
     status: Status
     partial: tuple[str, ...] = ()
@@ -27,8 +35,7 @@ class Verdict(NamedTuple):
     failures: Sequence[Failure] = ()
     doubt: str = ""
     """Why the status is `unknown`."""
-    vanished: threads.LastStacks | None = None
-    """A worker that recorded nothing itself, and whose loss may have broken or hung its pool."""
+    vanished: Vanished | None = None
     has_ended: bool = True
     """Also where it is not known how."""
 
@@ -61,9 +68,21 @@ def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
     return (known.vitals.beats[-1].due or 0) > 1
 
 
-def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> threads.LastStacks | None:
+def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> Vanished | None:
     ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
     for death in died:
-        if death.stacks and any(each.place.call.startswith("multiprocessing.") for each in death.stacks.positions):
+        if death.main and death.stacks and _waits_for_a_pool(death.stacks):
             ends.append(death.time - _WITH_ITS_PARENT_NS)
-    return threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None
+    stacks = threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None
+    if stacks is None:
+        return None
+    sampled = stacks.positions[0].thread.process
+    nodes = (node for node in summary.tree.nodes if (node.pid_space, node.pid) == (sampled.space, sampled.pid))
+    exit_code = next((node.ending.exit_code for node in nodes), None)
+    # A pool replaces a worker that has done its share of tasks, and that one exits with 0.
+    was_replaced = exit_code == 0 and not any(each.fatal for each in failed)
+    return None if was_replaced else Vanished(stacks, exit_code)
+
+
+def _waits_for_a_pool(stacks: threads.LastStacks) -> bool:
+    return any(each.place.call.startswith("multiprocessing.") for each in stacks.positions)

@@ -31,6 +31,8 @@ class Liveness(NamedTuple):
     vitals: Vitals = Vitals()
     status: int | None = None
     """Its exit code, or minus the signal, if the kernel told the sampler."""
+    replaced: bool = False
+    """The process lives on as another program, with another journal."""
 
 
 def judge(folder: str, process: Process) -> Liveness:
@@ -54,6 +56,7 @@ def _as_the_sampler_saw(death: dict[str, Any]) -> Liveness:
         evidence=reason[:1024] if isinstance(reason, str) else "",
         vitals=heartbeat.from_json(death),
         status=exit_status_in(death.get("status")),
+        replaced=death.get("replaced") is True,
     )
 
 

@@ -111,7 +111,7 @@ def of_journal(journal: Journal) -> Evidence:
         exit_record=bool(facts.exited),
         called_os_exit=facts.exit_status is not None,
         failure=facts.failure,
-        replaced=bool(facts.replaced),
+        replaced=bool(facts.replaced) or seen.replaced,
         notes_exits=bool(facts.notes_exits),
         notes_stops=bool(facts.notes_stops),
         open_spans=bool(journal.open),

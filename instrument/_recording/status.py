@@ -27,7 +27,7 @@ _UNORDERED = 3 * _SECOND // 10
 _REPORTS_A_KILL = re.compile(
     r"BrokenProcessPool|TerminatedWorkerError|WorkerLostError|exited unexpectedly|killed by signal|\bSIGKILL\b"
 )
-_SENT_TO_STOP = (None, "SIGTERM", "SIGKILL", "SIGINT", "SIGHUP", "SIGPIPE")
+_CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGXCPU", "SIGXFSZ")
 
 
 class Outcome(NamedTuple):
@@ -152,7 +152,12 @@ class _Losses:
             return False
         if node in self._programs:
             return self._is_lost_program(node)
-        return node.journal is not None and not node.is_wrapper and self._is_lost_worker(node, node.journal)
+        if node.journal is not None:
+            return not node.is_wrapper and self._is_lost_worker(node, node.journal)
+        # Programs are killed for many good reasons, and with no spans to go by only the clearest evidence counts.
+        if node.ending.cause == "oom_killed" and node.ending.certain:
+            return True
+        return node.role is Role.WORKER and (node in self._victims or node.ending.signal in _CRASHES)
 
     def _is_lost_program(self, node: ProcessNode) -> bool:
         if node.ending.status != "killed":
@@ -170,7 +175,7 @@ class _Losses:
         if known.exit_record:
             return False  # Its work was done.
         has_cause_of_its_own = ending.cause != "killed" and ending.certain
-        if has_cause_of_its_own or ending.signal not in _SENT_TO_STOP or worker in self._victims:
+        if has_cause_of_its_own or ending.signal in _CRASHES or worker in self._victims:
             return True
 
         owner = next((above for above in worker.ancestors() if above in self._programs), None)
@@ -193,16 +198,17 @@ def _victims_reported_by(program: ProcessNode) -> list[ProcessNode]:
     failure = program.ending.failure or {}
     if not _REPORTS_A_KILL.search(f"{failure.get('type')} {failure.get('message')}"):
         return []
-    killed = [
-        node
-        for node in program.walk()[1:]
-        if node.ending.status == "killed"
-        and not (node.ending.was_shut_down or node.evidence.stop_signal)
-        and node.end_time > program.ending.time - 2 * _SHUTDOWN
-    ]
-    # A large victim can take longer to go than the workers that are terminated because of it.
-    first = min(killed, key=lambda node: (node.ending.signal == "SIGTERM", node.end_time), default=None)
-    if first is None:
+    lately = [node for node in program.walk()[1:] if node.end_time > program.ending.time - 2 * _SHUTDOWN]
+    killed = [node for node in lately if node.ending.status == "killed" and not node.evidence.stop_signal]
+    exited = [node for node in lately if node.role is Role.WORKER and node.ending.exit_code is not None]
+    exited = [node for node in exited if node.evidence.left_at_once]
+
+    def order(node: ProcessNode) -> tuple[bool, int]:
+        # A large victim can take longer to go than the workers that are terminated because of it.
+        return node.ending.signal == "SIGTERM" or node.ending.exit_code == 0, node.end_time
+
+    first = min([*killed, *exited], key=order, default=None)
+    if first is None or first not in killed:
         return []
     if all(node.ending.signal for node in killed):
         return [first]

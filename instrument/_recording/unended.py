@@ -87,7 +87,7 @@ def _note_fate(notes: Notes, ending: Ending, known: Evidence) -> None:
         notes.fate = "unfinished"
         notes.attributes["instrument.unfinished"] = True
         # At an orderly exit only a daemon thread's spans are open, and the exit status is not about those.
-        if ending.exit_code and known.left_at_once and not known.records_missing:
+        if ending.exit_code and known.left_at_once and not (known.records_missing or known.replaced):
             notes.status, notes.description = _ERROR, f"exit status {ending.exit_code}"
             notes.attributes["error.type"] = "SystemExit"
 

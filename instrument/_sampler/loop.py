@@ -220,6 +220,8 @@ class Sampler:
         """Returns the seconds until the next look for new ones."""
         with guarded("listing the run's processes"):
             if self._census is not None:
+                for watched in self._watched.values():
+                    self._census.note_size(watched.member, watched.resident)
                 self._census.note_ends()
                 return self._census.look()
         return _LONGEST_NAP
@@ -244,17 +246,15 @@ class Sampler:
         doubtful = (each for each in self._watched.values() if each.alive_at < lately or each.board.flag(board.CLOSED))
         if not any(map(_has_ended, doubtful)):
             return
-        # The largest first, since that is whom the OOM killer picks.
-        for name, watched in sorted(self._watched.items(), key=lambda item: -item[1].resident):
-            if _has_ended(watched):
-                self._drop(name)
-            elif watched.is_dying():
-                break
+        for name in [name for name, watched in self._watched.items() if _has_ended(watched)]:
+            self._drop(name)
 
     def _drop(self, name: str) -> None:
         """Record the end of a process, and stop watching it."""
         watched = self._watched.pop(name)
-        self._list_processes()  # Whoever sees the death must also see its exit status.
+        end = None
+        with guarded("listing the run's processes"):
+            end = self._census.take_end(watched.member) if self._census else None
         vitals = {**self._heartbeat.forget(watched.member), **self._limits.forget(watched.member)}
         with guarded("recording a process's end"), contextlib.suppress(OSError):
             if keeper := self._keepers.pop(name, None):
@@ -263,7 +263,7 @@ class Sampler:
             if self._spool is not None:
                 self._spool.copy()
                 self._spool.forget(watched.member.journal)
-            watched.record_death(self._log.wall_offset if self._log else 0, self._watched.values(), vitals)
+            watched.record_death(self._log.wall_offset if self._log else 0, end, vitals)
         self._control.forget(watched.member)
 
     def _do_chores(self) -> None:
@@ -278,7 +278,6 @@ class Sampler:
         self._seemed_awaited = seems_awaited
         for watched in self._watched.values():
             with guarded("sampling a process"):
-                watched.note_oom_kills()
                 if not (watched.board.flag(board.EXITED) or watched.board.flag(board.CLOSED)):
                     self._keepers[watched.member.name].look()
         if self._log is not None:

@@ -118,6 +118,8 @@ class Census:
         self._entries: dict[int, _Entry] = {}
         """By pid."""
         self._exits = _Exits()
+        self._ends_of_members: dict[str, ProcessRecord | None] = {}
+        """By journal, from `admit` until `take_end`."""
         self._oom_kills: dict[str, _OomKills] = {}
         self._allowance = Allowance()
         self._gap = _SHORTEST_GAP
@@ -140,6 +142,7 @@ class Census:
         if state is not None and state.start == member.start:
             entry = self._entry_of(state, member)
             entry.oom_kills = self._oom_kills_of(member)
+            self._ends_of_members[member.journal] = None
             entry.learn(journal=member.journal, rank=member.facts.get("rank"))
             self._write(entry)
             self._list.write()
@@ -165,6 +168,30 @@ class Census:
         self._list.write()
         self._allowance.spend(time.process_time() - cpu)
         return self._gap
+
+    def note_size(self, member: Member, resident: int) -> None:
+        """A process that records is seldom read here, and its last size decides whether an OOM kill was its own."""
+        entry = self._entries.get(member.pid)
+        if entry is not None and resident and entry.state.start == member.start:
+            entry.followed.state = entry.state._replace(resident=resident)
+
+    def take_end(self, member: Member) -> ProcessRecord | None:
+        """How a process that has stopped recording ended. None if it lives on."""
+        is_alive = process.is_alive(member.pid, member.start)
+        self.note_ends()
+        entry = self._entries.get(member.pid)
+        if entry is not None and entry.state.start == member.start and not is_alive:
+            self._end([entry])  # The system has no pidfds to tell of it.
+            self._list.write()
+        end = self._ends_of_members.pop(member.journal, None)
+        if end is not None or is_alive:
+            return end
+        # It was gone before the sampler had started.
+        oom_kills = self._oom_kills_of(member)
+        if oom_kills is None or not oom_kills.has_one(_OOM_DELAY):
+            return None
+        oom_kills.account_for_one()
+        return ProcessRecord(ended=True, oom=True)
 
     def note_ends(self) -> None:
         ended = self._exits.ended()
@@ -319,6 +346,8 @@ class Census:
             self._forget(entry)
             entry.learn(ended=True, seen_time=entry.alive_at, status=status, oom=self._met_oom_killer(entry, status))
             self._list.put(entry.record)
+            if entry.record.journal in self._ends_of_members:
+                self._ends_of_members[entry.record.journal] = entry.record
             self._gap = _SHORTEST_GAP
 
     def _met_oom_killer(self, entry: _Entry, status: int | None) -> bool:
@@ -328,7 +357,7 @@ class Census:
         if not entry.oom_kills.has_one(_OOM_DELAY + size * _FREEING_SECONDS_PER_BYTE):
             return False
         larger = (other for other in self._entries.values() if other.state.resident > size)
-        if any(_is_exiting(other.state) for other in larger):
+        if any(_is_exiting(other.state) and other.exit.status() in (None, -signal.SIGKILL) for other in larger):
             return False
         entry.oom_kills.account_for_one()
         return True

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from instrument._control import board
 from instrument._control.board import Board, Request, Seen
 from instrument._control.rendezvous import Member
 from instrument._journal import format, layout, model
 from instrument._journal.model import Sample
+from instrument._journal.processes import ProcessRecord
 from instrument._kernel import cgroup, process
 from instrument._kernel.process import NO_IO, Io, ProcessStatus, Stat, plus
 from instrument._kernel.tree import Tree
@@ -55,7 +56,7 @@ class Watched:
         self.board = shared
         self.interval = float(member.settings["interval"])
         self.pace = Pace(light=True)
-        self.alive_at = self.tree_memory = self.resident = self._held_at = 0
+        self.alive_at = self.tree_memory = self.resident = 0
         self.job = charges.join(member)
         self.spikes = SpikeWatch(member.pid, shared)
         self._tree = Tree()
@@ -65,19 +66,14 @@ class Watched:
         self._switches = _Switches()
         self._seen: dict[int, Seen] = {}
         self._told: tuple[list[Request], Seen] = [], Seen()
-        self._oom_kills = self._outlived = member.facts.get("oom_kills")
 
     def state(self) -> Stat | None:
         now, state = time.monotonic_ns(), state_of(self.member)
         if state is not None:
             self.alive_at = now
             if state.resident:
-                self._held_at, self.resident = now, state.resident
+                self.resident = state.resident
         return state
-
-    def is_dying(self) -> bool:
-        """At the last look it had just given its memory back."""
-        return 0 < self.alive_at - self._held_at < 2_000_000_000
 
     def wants_gpu(self) -> bool:
         """With `sampler="off"` nothing asks for samples, and so NVML is not started."""
@@ -193,26 +189,15 @@ class Watched:
             if seen != before:
                 self.board.answer(request, seen)
 
-    def note_oom_kills(self) -> None:
-        """Ignore an OOM kill if this process is still alive two checks later. A victim takes a while to go."""
-        count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
-        if count != self._oom_kills and self._outlived == count and (state := self.state()) and state.resident:
-            self._oom_kills = count
-        self._outlived = count
-
-    def record_death(self, wall_offset: int, others: Iterable[Watched], vitals: Mapping[str, object]) -> None:
+    def record_death(self, wall_offset: int, end: ProcessRecord | None, vitals: Mapping[str, object]) -> None:
+        """Store what was seen, beside its journal. `end` is from the list of processes, if that has its end."""
         if self.board.flag(board.EXITED) or self.board.flag(board.CLOSED):
             return
-        count = cgroup.oom_kills(self.member.facts.get("memory_cgroup"))
-        oom = count is not None and self._oom_kills is not None and count > self._oom_kills
-        # One kill explains one death. A pool or a launcher ends the other workers right afterwards.
-        group = self.member.facts.get("memory_cgroup")
-        for other in others if oom else ():
-            if other.member.facts.get("memory_cgroup") == group and other._oom_kills is not None:
-                other._oom_kills = min(count or 0, other._oom_kills + 1)
         death = {
             "time": self.alive_at and self.alive_at + wall_offset,
-            "cause": "oom_killed" if oom else "killed",
+            "cause": "oom_killed" if end is not None and end.oom else "killed",
+            "status": end and end.status,
+            "replaced": state_of(self.member) is not None,  # It lives on, so it has called `exec`.
             "gpu": self._last_gpu_figures(),
         }
         layout.write_json(layout.death_path(self.member.folder, self.member.journal), death | dict(vitals))

@@ -42,7 +42,7 @@ def opening(verdict: Verdict) -> list[Notice]:
         question = "how this run ended" if verdict.has_ended else "whether this run has ended"
         notices.insert(0, Notice(f"It is not known {question}: {printable(verdict.doubt)}", fatal=False))
     if notices and verdict.vanished:
-        notices[0] = notices[0]._replace(lines=[*notices[0].lines, functions.vanished(verdict.vanished)])
+        notices[0] = notices[0]._replace(lines=[*notices[0].lines, functions.vanished(*verdict.vanished)])
     if len(notices) > _MOST:
         notices[_MOST:] = [Notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
     return notices

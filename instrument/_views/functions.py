@@ -157,9 +157,10 @@ def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]
     return lines
 
 
-def vanished(last: LastStacks) -> str:
+def vanished(last: LastStacks, exit_code: int | None) -> str:
     (thread, where, _), held = last.positions[0], _held(last)
-    text = f"a worker of its pool was probably killed: pid {thread.process.pid} vanished in {label_of(where)}"
+    fate = "was probably killed" if exit_code is None else f"exited with status {exit_code}"
+    text = f"a worker of its pool {fate}: pid {thread.process.pid} vanished in {label_of(where)}"
     return text + f", holding {held}" * bool(held)
 
 

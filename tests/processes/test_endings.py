@@ -59,6 +59,7 @@ def test_a_worker_that_exits_in_the_middle_of_its_work_is_lost_but_not_killed(jo
 @pytest.mark.parametrize(
     ("code", "status", "words"),
     [
+        ("import ctypes; ctypes.CDLL(None)._exit(0)", "finished", "Run "),
         ("os.execvp('sh', ['sh', '-c', 'exit 4'])", "failed", "Failed SystemExit: exit status 4"),
         (
             "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()",
@@ -66,7 +67,7 @@ def test_a_worker_that_exits_in_the_middle_of_its_work_is_lost_but_not_killed(jo
             "Killed by SIGABRT",
         ),
     ],
-    ids=["exec", "signal"],
+    ids=["native exit", "exec", "signal"],
 )
 def test_the_sampler_learns_the_status_of_a_process_that_could_not_tell(job, code, status, words):
     job.run(f"with monitored('job'):\n    {LISTED}\n    {code}", status=None)
@@ -79,6 +80,12 @@ def test_after_an_exec_that_nobody_saw_end_the_status_is_unknown(job):
     job.run("with profile('job'): os.execlp('true', 'true')", NO_SAMPLER)
     assert verdict(job, "unknown")["deaths"] == [] and not named(job.load(), "job").killed
     assert opening(job).startswith("It is not known how this run ended: it replaced itself with another program")
+
+
+def test_an_exec_that_we_could_not_see_kills_no_span(job):
+    job.script("import glob\nwith profile('new'): wait_for(lambda: glob.glob('.instrument/*/*.end'))", "new.py")
+    job.run(f"from os import execv\nwith monitored('old'): {LISTED}; execv(sys.executable, [sys.executable, 'new.py'])")
+    assert tree(job.load()) == {"old": {}, "new": {}} and verdict(job, "finished")["deaths"] == []
 
 
 def test_the_stand_ins_behave_as_the_functions_that_they_replace(job):

@@ -102,6 +102,23 @@ def test_an_unedited_rank_that_is_killed_is_the_runs_death(job):
     assert opening(job).startswith("Killed in rank.py, on rank 1")
 
 
+@needs_statuses
+@pytest.mark.parametrize(("work", "signals"), [("os.kill(os.getpid(), 9)", ["SIGKILL"]), ("os._exit(1)", [])])
+def test_an_unedited_worker_that_breaks_its_pool_is_a_death_if_it_was_killed(job, work, signals):
+    pool = f"""
+import concurrent.futures, multiprocessing
+def work():
+    until_listed()
+    time.sleep(0.3)
+    {work}
+concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("fork")).submit(work).result()
+"""
+    job.command([*RUN, job.script(UNTIL_LISTED + pool, prelude=False)], status=1)
+    job.wait_until_quiet()
+    assert [death["signal"] for death in verdict(job, "failed")["deaths"]] == signals
+    assert ("killed" in opening(job).lower()) == bool(signals)
+
+
 def test_a_recording_of_the_first_release_has_a_tree_too(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format-1/stored/stacks", tmp_path / "runs")
     (run,) = (path.parent for path in (tmp_path / "runs").glob("*/run.json"))
