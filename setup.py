@@ -1,6 +1,7 @@
 """Compiles the hot path where it can. The same files run as plain Python where it cannot."""
 
 import os
+import platform
 import sys
 import sysconfig
 from pathlib import Path
@@ -36,6 +37,15 @@ def stack_reader():
     """It needs the interpreter's internal headers, and none of the other compiled modules."""
     suitable = sys.implementation.name == "cpython" and sys.platform == "linux"
     return [STACK_READER] if suitable and not os.environ.get("INSTRUMENT_PURE_PYTHON") else []
+
+
+def call_canceller():
+    """It lets a limit stop a thread that is blocked, and reads that thread's registers by name."""
+    suitable = sys.implementation.name == "cpython" and sys.platform == "linux" and platform.machine() == "x86_64"
+    if not suitable or os.environ.get("INSTRUMENT_PURE_PYTHON"):
+        return []
+    source = "instrument/_kernel/blocked_calls.c"
+    return [Extension("instrument._kernel.blocked_calls", [source], extra_compile_args=["-O2", "-g0"], optional=True)]
 
 
 def extensions():
@@ -79,4 +89,4 @@ class AllOrNothing(build_ext):
             self.extensions = []
 
 
-setup(ext_modules=extensions() + stack_reader(), cmdclass={"build_ext": AllOrNothing})
+setup(ext_modules=extensions() + stack_reader() + call_canceller(), cmdclass={"build_ext": AllOrNothing})

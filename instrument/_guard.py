@@ -9,7 +9,6 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
-from instrument._limit_exceeded import LimitExceeded
 from instrument._real import os
 from instrument._secrets import mask
 
@@ -51,8 +50,6 @@ def need_frames(count: int) -> None:
 
 def pass_on_if_the_programs(error: Exception) -> None:
     """A signal handler runs wherever the thread happens to be, and a timeout that it raises must not be lost."""
-    if isinstance(error, LimitExceeded):
-        raise error
     entry, last, foreign = error.__traceback__, None, []
     while entry is not None:
         if not is_our_frame(entry.tb_frame):

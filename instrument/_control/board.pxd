@@ -9,7 +9,7 @@ cdef Py_ssize_t _ANSWER_AT, _GPU_ANSWER_AT, _SPIKE_AT, _SWITCHES, _MARK_AT_OPEN,
 
 @cython.final
 cdef class Board:
-    cdef object _path, _area, _words, _slots, _ids, _requests, _spawners
+    cdef object _path, _area, _words, _slots, _ids, _requests, _limits, _spawners
     cdef list _free
     cdef Py_ssize_t _last_slot
     cdef double _last_interval

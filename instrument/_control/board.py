@@ -1,4 +1,4 @@
-"""A process's board: shared memory with one slot for each task that is being sampled.
+"""A process's board: shared memory with one slot for each task that is being sampled, and for each open limit.
 
 The program writes a slot's request and the sampler writes what it has seen. So the sampler need not parse a
 busy journal to find the open tasks, and a task that ends has its sampled figures without asking for them.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 from zlib import crc32
 
@@ -24,7 +23,7 @@ CLOSED = 1  # the process lives on, but has left this run
 DESCENDANTS_ONLY = 2  # its own memory and threads are left out of its samples
 SPIKE_WATCH = 3  # the sampler is to watch it for spikes. The program sets this, and the sampler clears it
 GPU = 4  # it wants GPU readings, and NVML is installed
-LIMITS = 5  # it has a table of limits
+LIMITS = 5  # it has had a task with a limit
 SERVED = 6  # the sampler has started, and has taken it on
 # Numbers
 MAPPED = 8  # resident bytes that are our journal's
@@ -46,7 +45,9 @@ _THREAD_IDS, _SPAWNED_UNIT = 1 << 22, 1e-4
 _NUMBER = struct.Struct("<d")
 
 _SLOT = 1024
-_REQUEST = struct.Struct("=Qd?H")  # task, interval, per-task, size of the GPU request that follows
+_REQUEST = struct.Struct("=Qd??H")  # id, interval, per-task, whether it is a limit, size of the GPU request after it
+# A limit's slot has its numbers here, where a task's has the GPU request.
+_LIMIT_AT = 24
 # Each answer has its own writer. It is the task's id, a size, that many bytes and a checksum.
 _GPU_ANSWER_AT = 400
 # One word, so that it needs no checksum: KiB of resident memory, above the low bits of the task's id.
@@ -66,6 +67,13 @@ class Request(NamedTuple):
     interval: float
     per_task: bool
     gpu: bytes
+
+
+class Limit(NamedTuple):
+    """The place of a task's limits. `limits.Posting` says what the numbers there mean."""
+
+    slot: int
+    id: int
 
 
 class GpuSeen(NamedTuple):
@@ -130,6 +138,7 @@ class Board:
         self._slots = 0
         self._ids = b""
         self._requests: list[Request] = []
+        self._limits: list[Limit] = []
         self._spawners: dict[int, float] = {}
         """When the sampler last wrote each word of `_SPAWNED`."""
 
@@ -202,13 +211,21 @@ class Board:
         # Mostly a task gets the slot of the one before it, and asks for the same.
         if slot != self._last_slot or interval != self._last_interval or per_task or gpu:
             fitting = gpu if _REQUEST.size + len(gpu) <= _GPU_ANSWER_AT else b""
-            request = _REQUEST.pack(0, interval, per_task, len(fitting)) + fitting
+            request = _REQUEST.pack(0, interval, per_task, False, len(fitting)) + fitting
             self._last_slot = 0
             self._area[slot : slot + len(request)] = request
             self._last_interval, self._last_slot = interval, 0 if per_task or gpu else slot
         # The id last: it is what says that the slot is in use.
         set_word(self._words, slot >> 3, task)
         return slot
+
+    def post_limit(self, identity: int, numbers: tuple[float, ...]) -> Limit:
+        slot = self._free.pop() if self._free else self._new_slot()
+        self._last_slot = 0
+        self._area[slot : slot + _REQUEST.size] = _REQUEST.pack(0, 0.0, False, True, 0)
+        self._area[slot + _LIMIT_AT : slot + _LIMIT_AT + 8 * len(numbers)] = struct.pack(f"<{len(numbers)}d", *numbers)
+        set_word(self._words, slot >> 3, identity)
+        return Limit(slot, identity)
 
     def _new_slot(self) -> int:
         slot = (self._slots + 1) * _SLOT
@@ -257,31 +274,72 @@ class Board:
         """Whether the task has a sampler of its own. This stays true after `withdraw`, until that one is gone."""
         return self._words[(slot + _FORKED_AT) >> 3] == task
 
+    # The program's side of a limit that it has posted. These need no lock.
+
+    def update_limit(self, limit: Limit, index: int, number: float) -> None:
+        self.set_number(limit.slot + _LIMIT_AT + 8 * index, number)
+
+    def withdraw_limit(self, limit: Limit) -> None:
+        set_word(self._words, limit.slot >> 3, 0)
+        self._free.append(limit.slot)
+
+    def memory_past(self, limit: Limit) -> float | None:
+        """The memory at which the sampler found the limit passed, if it has."""
+        answer = self._read(limit.slot + _ANSWER_AT, limit.id)
+        return _NUMBER.unpack(answer)[0] if answer else None
+
     # The sampler's side.
 
     def requests(self) -> list[Request]:
         """The open tasks. It is the same list for as long as they are the same."""
+        self._refresh()
+        return self._requests
+
+    def limits(self) -> list[Limit]:
+        self._refresh()
+        return self._limits
+
+    def _refresh(self) -> None:
         end = (int(self.number(SLOTS)) + 1) * _SLOT
         if end > len(self._area) and os.path.exists(self._path):
             self._map(mapping.attach(self._path))
         ids = self._words[_SLOT >> 3 : end >> 3 : _SLOT >> 3].tobytes()
-        if ids != self._ids:
-            self._ids, self._requests = ids, list(self._parse(ids))
-        return self._requests
-
-    def _parse(self, ids: bytes) -> Iterator[Request]:
-        for number, (task,) in enumerate(_ID.iter_unpack(ids), 1):
-            if task:
-                slot = number * _SLOT
-                _, interval, per_task, size = _REQUEST.unpack_from(self._area, slot)
+        if ids == self._ids:
+            return
+        requests, limits = [], []
+        for number, (identity,) in enumerate(_ID.iter_unpack(ids), 1):
+            if not identity:
+                continue
+            slot = number * _SLOT
+            _, interval, per_task, is_limit, size = _REQUEST.unpack_from(self._area, slot)
+            if is_limit:
+                limits.append(Limit(slot, identity))
+            else:
                 at = slot + _REQUEST.size
-                yield Request(slot, task, interval, per_task, self._area[at : at + size])
+                requests.append(Request(slot, identity, interval, per_task, self._area[at : at + size]))
+        self._ids, self._limits = ids, limits
+        if requests != self._requests:
+            self._requests = requests
+
+    def limit_numbers(self, limit: Limit, count: int) -> tuple[float, ...] | None:
+        """None once it is closed."""
+        numbers = struct.unpack_from(f"<{count}d", self._area, limit.slot + _LIMIT_AT)
+        # Afterwards, since the slot may have gone to another while we read it.
+        return numbers if self._words[limit.slot >> 3] == limit.id else None
 
     def is_open(self, request: Request) -> bool:
         return self._words[request.slot >> 3] == request.task
 
     def answer(self, request: Request, seen: Seen) -> None:
-        self._write(request, _ANSWER_AT, format.pack_numbers((seen.peak_memory, seen.max_children, seen.max_threads)))
+        self._write(
+            request.slot,
+            request.task,
+            _ANSWER_AT,
+            format.pack_numbers((seen.peak_memory, seen.max_children, seen.max_threads)),
+        )
+
+    def answer_limit(self, limit: Limit, memory: float) -> None:
+        self._write(limit.slot, limit.id, _ANSWER_AT, _NUMBER.pack(memory))
 
     def answer_spike(self, request: Request, resident: int) -> None:
         if self.is_open(request):
@@ -292,11 +350,11 @@ class Board:
         # A list that is cut short ends in a name that no device has, so it is not taken for the whole.
         text = "\n".join([seen.reason or "", *seen.devices]).encode(errors="replace")
         text = text if len(text) <= _GPU_TEXT else text[: text.rfind(b"\n", 0, _GPU_TEXT - 1) + 1] + b"?"
-        self._write(request, _GPU_ANSWER_AT, format.pack_numbers((*seen[:6], seen.counted)) + text)
+        self._write(request.slot, request.task, _GPU_ANSWER_AT, format.pack_numbers((*seen[:6], seen.counted)) + text)
 
-    def _write(self, request: Request, offset: int, body: bytes) -> None:
-        answer, at = format.seal(_ANSWER.pack(request.task, len(body)) + body), request.slot + offset
-        if self.is_open(request):
+    def _write(self, slot: int, identity: int, offset: int, body: bytes) -> None:
+        answer, at = format.seal(_ANSWER.pack(identity, len(body)) + body), slot + offset
+        if self._words[slot >> 3] == identity:
             self._area[at : at + len(answer)] = answer
 
     def set_forked(self, request: Request, forked: bool = True) -> None:

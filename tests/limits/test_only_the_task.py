@@ -1,9 +1,12 @@
 """A limit stops the task that passed it, whatever that task catches or waits for, and harms nothing else."""
 
+import importlib.util
+import shutil
+
 import pytest
 
 from tests.limits.test_tasks import THREADS, program
-from tests.missing import need_module
+from tests.missing import missing, need_module
 
 
 @THREADS
@@ -146,6 +149,54 @@ def test_another_thread_is_stopped_while_it_waits_for_a_queue_an_event_or_a_futu
             on_a_thread(stopped, monitored(max_time=0.05)(lambda: went_on.append(waits())))
         items.put("for the neighbour")
         assert neighbour.result() == "for the neighbour" and not went_on
+    """
+    job.record(program(code))
+
+
+def test_another_thread_is_stopped_while_it_sleeps_or_waits_for_io(job):
+    if importlib.util.find_spec("instrument._kernel.blocked_calls") is None:
+        pytest.skip("this needs a compiled build, on x86-64")
+    code = """
+        import select, socket
+        from time import sleep
+        reader, writer = os.pipe()
+        near, far = socket.socketpair()
+        server = socket.create_server(("127.0.0.1", 0))
+        earlier, caught = sleeper(), []
+        def retries(waits):
+            try:
+                waits()
+            except Exception as error:
+                caught.append(error)
+        calls = [lambda: sleep(600), lambda: os.read(reader, 1), lambda: near.recv(1), server.accept, earlier.wait]
+        calls += [near.makefile().readline, lambda: select.select([reader], [], [], 600)]
+        for waits in calls:
+            on_a_thread(stopped, monitored(max_time=0.05)(retries), waits)
+        assert not caught and earlier.poll() is None
+        earlier.kill()
+        far.send(b"!")
+        assert near.recv(1) == b"!"
+    """
+    job.record(program(code))
+
+
+def test_a_native_library_never_sees_its_call_fail(job):
+    if not shutil.which("cc"):
+        missing("there is no C compiler")
+    source = """
+        #include <errno.h>
+        #include <stdlib.h>
+        #include <time.h>
+        void nap(void) {
+            struct timespec left = {1, 0};
+            while (nanosleep(&left, &left))
+                if (errno != EINTR) abort();
+        }
+    """
+    job.command(["cc", "-shared", "-fPIC", job.script(source, "strict.c", prelude=False), "-o", "strict.so"])
+    code = """
+        import ctypes
+        on_a_thread(stopped, monitored(max_time=0.05)(lambda: ctypes.CDLL("./strict.so").nap()))
     """
     job.record(program(code))
 

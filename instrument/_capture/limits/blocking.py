@@ -1,7 +1,7 @@
 """Gets a thread out of a call that blocks.
 
 A signal does that for the main thread, where Python runs a handler in the middle of the call. On other threads Python
-goes back into the call, so there we end what the call is waiting for.
+goes back into the call, so there we notify the condition that it waits for, or make its system call fail.
 """
 
 from __future__ import annotations
@@ -16,6 +16,12 @@ from types import FrameType
 
 from instrument import _real
 from instrument._capture.limits.safe_points import module_of
+from instrument._kernel.files import read
+
+try:
+    from instrument._kernel import blocked_calls
+except ImportError:  # It needs a compiler, and x86-64.
+    blocked_calls = None  # type: ignore[assignment]
 
 
 class MainThreadSignal:
@@ -36,7 +42,7 @@ class MainThreadSignal:
     def claim(self) -> None:
         if self.number:
             return
-        self._number = unused_signal()
+        self._number = _unused_signal()
         with contextlib.suppress(ValueError):  # None is free, or Python is embedded and has another main thread.
             signal.signal(self._number, self._handler)
 
@@ -58,7 +64,7 @@ def _errno_of_this_thread() -> ctypes.c_int:
     return ctypes.c_int.from_address(locate())
 
 
-def unused_signal() -> int:
+def _unused_signal() -> int:
     """0 if there is none."""
     assert sys.platform == "linux"
     numbers = range(signal.SIGRTMAX - 4, signal.SIGRTMIN, -1)  # Valgrind, QEMU and Java keep the last few.
@@ -83,6 +89,21 @@ def end_condition_wait(frame: FrameType, before_waking: Callable[[], None]) -> N
             waiter.release()
     finally:
         condition.release()
+
+
+def cancel_system_call(thread: int) -> None:
+    """If the thread is sleeping or waiting for I/O in one of Python's own functions, that raises ECANCELED."""
+    if blocked_calls is None:
+        return
+    # The call's number, its six arguments, the stack pointer and the instruction pointer. Fewer if it is in no call.
+    fields = (read(f"/proc/self/task/{thread}/syscall") or b"").split()
+    if len(fields) == 9:
+        call, first_argument, *_, stack, instruction = (int(field, 0) for field in fields)
+        blocked_calls.cancel(thread, call, first_argument, stack, instruction)
+
+
+def is_cancelled_call(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ECANCELED
 
 
 def protect_joined_thread(frame: FrameType) -> None:

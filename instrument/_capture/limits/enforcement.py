@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import gc
+import itertools
 import math
 import sys
 import traceback
@@ -19,7 +20,8 @@ from instrument._capture.limits import frames, safe_points, threads, watcher
 from instrument._capture.limits.subprocesses import Subprocesses
 from instrument._capture.session.current import current_recorder
 from instrument._control import launch
-from instrument._control.limits import GRACE, Breach, Limits, Posting
+from instrument._control.board import Board
+from instrument._control.limits import GRACE, Breach, Limits, Posting, update_posting
 from instrument._guard import guarded, is_our_frame, warn_once
 from instrument._kernel import runaway
 from instrument._limit_exceeded import LimitExceeded, TaskStopped
@@ -31,6 +33,7 @@ _SUBPROCESS_PATIENCE = 0.05
 # Seconds of clean-up after each stop but the first, which gets GRACE.
 _LATER_CLEAN_UP = 0.5
 _MOST_FRAMES = 64
+_identities = itertools.count(1)
 
 
 def obstacle(sampler: str | None = None) -> str | None:
@@ -130,7 +133,9 @@ class Enforcement:
             self._subprocesses = Subprocesses(self.anchor)
             with threads.lock:
                 self._watcher = watcher.of(recorder, control)
-                self._post()
+            with recorder.edges.turn():
+                self._post(recorder.board)
+            with threads.lock:
                 self._watcher.add(self)
             if self.limits.max_memory < math.inf:
                 control.wake()
@@ -153,7 +158,7 @@ class Enforcement:
             self._cancellations = 0
             self._earlier_cancellations = task.cancelling() if hasattr(task, "cancelling") else 0
 
-    def _post(self) -> None:
+    def _post(self, board: Board) -> None:
         resource = _real.module("resource")
         self.opened_at = time.monotonic()
         self.deadline = self.opened_at + self.limits.max_time
@@ -170,7 +175,7 @@ class Enforcement:
             signal=self.thread.signal_number,
             spared_until=self._spared_until,
         )
-        self._entry = self._watcher.table.post(posting)
+        self._board, self._slot = board, board.post_limit(next(_identities), posting)
         self._phase = Phase.WITHIN
 
     def __exit__(self, kind: object, error: BaseException | None, stack: TracebackType | None) -> None:
@@ -178,7 +183,7 @@ class Enforcement:
         if self._phase is Phase.CLOSED or self._pid != os.getpid():
             return
         asyncio_task = self.asyncio_task
-        self._breach = self._breach or self._watcher.table.breach(self._entry)
+        self._breach = self._breach or self._memory_breach()
         self._withdraw()
         if self._breach is None:
             return
@@ -204,7 +209,7 @@ class Enforcement:
             self._phase = Phase.CLOSED
             self.thread.in_a_step.discard(self.anchor)
             self._watcher.remove(self)
-            self._watcher.table.withdraw(self._entry)
+            self._board.withdraw_limit(self._slot)
             self._subprocesses.close()
             self._opener = self.anchor = self.asyncio_task = None
 
@@ -250,7 +255,14 @@ class Enforcement:
     def find_breach(self, now: float) -> Breach | None:
         if now >= self.deadline:
             return Breach("max_time", self.limits.max_time, self.limits.max_time + now - self.deadline)
-        return self._watcher.table.breach(self._entry) if self.limits.max_memory < math.inf else None
+        return self._memory_breach()
+
+    def _memory_breach(self) -> Breach | None:
+        memory = self._board.memory_past(self._slot) if self.limits.max_memory < math.inf else None
+        return None if memory is None else Breach("max_memory", self.limits.max_memory, memory)
+
+    def note_look(self, now: float) -> None:
+        self._update_posting("looked_at", now)
 
     def notice(self, now: float) -> None:
         """Become due, if a limit has been passed."""
@@ -281,13 +293,16 @@ class Enforcement:
             self.thread.remove_overdue(self)
             self._phase, self._breach = Phase.WITHIN, None
         self.deadline = now + self.limits.max_time
-        self._watcher.table.update(self._entry, "deadline", math.inf if is_held else self.deadline)
+        self._update_posting("deadline", math.inf if is_held else self.deadline)
         self._spare_until(math.inf if is_held or self.anchor is not None else now + GRACE)
 
     def _spare_until(self, moment: float) -> None:
         if moment != self._spared_until:
             self._spared_until = moment
-            self._watcher.table.update(self._entry, "spared_until", moment)
+            self._update_posting("spared_until", moment)
+
+    def _update_posting(self, field: str, number: float) -> None:
+        update_posting(self._board, self._slot, field, number)
 
     # For the watcher, without the lock.
 
@@ -370,8 +385,8 @@ class Enforcement:
         with threads.lock:
             earlier, self.thread = self.thread, threads.current()
             threads.claim_signal(self.thread)
-            self._watcher.table.update(self._entry, "thread", self.thread.native_id)
-            self._watcher.table.update(self._entry, "signal", self.thread.signal_number)
+            self._update_posting("thread", self.thread.native_id)
+            self._update_posting("signal", self.thread.signal_number)
             if self.is_overdue:
                 earlier.remove_overdue(self)
                 self.thread.add_overdue(self)

@@ -47,11 +47,12 @@ def stacks_of(threads: Collection[int]) -> dict[int, list[FrameType]]:
     with gate:
         for event in leaving:
             monitoring().register_callback(tool, event, wait_at_gate)
-        monitoring().set_events(tool, sum(leaving))
+        usual = monitoring().get_events(tool)
+        monitoring().set_events(tool, usual + sum(leaving))
         try:
             return _read_stacks(threads)
         finally:
-            monitoring().set_events(tool, 0)
+            monitoring().set_events(tool, usual)
 
 
 def _read_stacks(threads: Collection[int]) -> dict[int, list[FrameType]]:

@@ -26,6 +26,8 @@ _PATIENCE = 0.1
 _LONG_PATIENCE = 2.0
 # A loop that has turned this often is not about to end, however little time has passed.
 _MANY_TURNS = 200
+# A call that has survived so many attempts cannot be cancelled, and the signals might only pile up.
+_MOST_CANCELS = 30
 
 lock = _real.thread.RLock()
 """Held to open, close or look at a limit, and to set or remove a trap."""
@@ -51,11 +53,12 @@ class LimitedThread:
         """The anchors of decorated generators and coroutines that are running. A `throw` leaves them off the stack."""
         self._overdue: dict[FrameType | None, list[Enforcement]] = {}
         """The limits that have been passed, by their anchors."""
-        self._trap = traps.Trap(self._on_instruction)
+        self._trap = traps.Trap(self._on_instruction, self._on_exception)
         self._trap_set_at = 0.0
         self._instructions_run = 0
         self._position: _Position | None = None
         self._blocked_since = 0.0
+        self._cancels_sent = 0
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._woken: tuple[FrameType, Enforcement] | None = None
         """A `Condition.wait` that we have ended, and which must not return as if it had been notified."""
@@ -114,6 +117,12 @@ class LimitedThread:
 
         if blocking.is_condition_wait(frame):
             blocking.end_condition_wait(frame, note_woken)
+        elif self._cancels_sent < _MOST_CANCELS:
+            self._cancels_sent += 1
+            self._trap.report_exceptions(True)
+            blocking.cancel_system_call(self.native_id)
+        else:
+            self._trap.report_exceptions(False)
 
     # On any thread.
 
@@ -126,7 +135,7 @@ class LimitedThread:
         position = _Position(frame, frame.f_lasti, self._instructions_run)
         if position == self._position:
             return True
-        self._position, self._blocked_since = position, now
+        self._position, self._blocked_since, self._cancels_sent = position, now, 0
         return False
 
     def _may_end_call(self, limit: Enforcement, stack: list[FrameType], now: float) -> bool:
@@ -149,6 +158,15 @@ class LimitedThread:
         for limit in self.overdue_in(stack):
             limit.check_if_swallowed(frame)
             if limit.is_due and self._may_stop_at(limit, stack, points, offset):
+                self._stop(limit, stack)
+
+    def _on_exception(self, frame: FrameType, error: BaseException) -> None:
+        """The error of a system call that we have cancelled is an `Exception`, so the stop takes its place."""
+        if not blocking.is_cancelled_call(error):
+            return
+        stack = list(frames.stack(frame))
+        for limit in self.overdue_in(stack):
+            if limit.is_due:
                 self._stop(limit, stack)
 
     def _leave_woken_wait(self, frame: FrameType, offset: int, limit: Enforcement) -> None:
@@ -195,6 +213,7 @@ class LimitedThread:
         with lock:
             # Any of these frames may swallow the stop.
             self.set_trap(limit.frames_within(stack))
+            self._trap.report_exceptions(False)
             self._position = None
             self._turns.clear()
             raise limit.stop(stack)

@@ -19,6 +19,8 @@ from instrument._guard import is_our_frame
 
 OnInstruction = Callable[[FrameType, int], None]
 """It gets the frame, and the offset of the instruction that is about to run."""
+OnException = Callable[[FrameType, BaseException], None]
+"""It hears of the exceptions in trapped frames, at least while `report_exceptions` is on, and may raise another."""
 
 
 class MonitoringTrap:
@@ -28,8 +30,9 @@ class MonitoringTrap:
     _users: ClassVar[Counter[int]] = Counter()
     """How many traps are set in each code object, by its `id`."""
 
-    def __init__(self, on_instruction: OnInstruction) -> None:
-        self._on_instruction = on_instruction
+    def __init__(self, on_instruction: OnInstruction, on_exception: OnException) -> None:
+        self._on_instruction, self._on_exception = on_instruction, on_exception
+        self._reports_exceptions = False
         self._thread = _real.thread.get_ident()
         self._codes: dict[int, CodeType] = {}
         self._tool = _tool_for_traps()
@@ -43,7 +46,15 @@ class MonitoringTrap:
                 self._users[id(code)] += 1
                 monitoring.set_local_events(self._tool, code, monitoring.events.INSTRUCTION)
 
+    def report_exceptions(self, wanted: bool) -> None:
+        """This event can only be had for the whole process."""
+        if wanted != self._reports_exceptions:
+            self._reports_exceptions = wanted
+            is_needed = any(trap._reports_exceptions for trap in self._by_thread.values())
+            frames.monitoring().set_events(self._tool, frames.monitoring().events.RAISE if is_needed else 0)
+
     def remove(self) -> None:
+        self.report_exceptions(False)
         if self._by_thread.get(self._thread) is self:
             del self._by_thread[self._thread]
         while self._codes:
@@ -54,16 +65,23 @@ class MonitoringTrap:
                 frames.monitoring().set_local_events(self._tool, code, 0)
 
     @classmethod
-    def _dispatch(cls, code: CodeType, offset: int) -> None:
+    def _dispatch_instruction(cls, code: CodeType, offset: int) -> None:
         trap = cls._by_thread.get(_real.thread.get_ident())
         if trap is not None:
             trap._on_instruction(sys._getframe(1), offset)
+
+    @classmethod
+    def _dispatch_exception(cls, code: CodeType, offset: int, error: BaseException) -> None:
+        trap = cls._by_thread.get(_real.thread.get_ident())
+        if trap is not None and id(code) in trap._codes:
+            trap._on_exception(sys._getframe(1), error)
 
 
 @functools.cache
 def _tool_for_traps() -> int:
     tool, monitoring = frames.monitoring_tool(), frames.monitoring()
-    monitoring.register_callback(tool, monitoring.events.INSTRUCTION, MonitoringTrap._dispatch)
+    monitoring.register_callback(tool, monitoring.events.INSTRUCTION, MonitoringTrap._dispatch_instruction)
+    monitoring.register_callback(tool, monitoring.events.RAISE, MonitoringTrap._dispatch_exception)
     return tool
 
 
@@ -76,8 +94,8 @@ class TracingTrap:
     installing: ClassVar[Any] = _real.thread.RLock()
     """Python refuses to change a trace function while an audit hook is hearing of another thread's change."""
 
-    def __init__(self, on_instruction: OnInstruction) -> None:
-        self.on_instruction = on_instruction
+    def __init__(self, on_instruction: OnInstruction, on_exception: OnException) -> None:
+        self.on_instruction, self.on_exception = on_instruction, on_exception
         self.is_set = False
         self._state = _thread_state()
         self._ours = self._on_call
@@ -102,6 +120,9 @@ class TracingTrap:
                 self._their_dispatcher = ctypes.c_void_p.from_address(self._state + self._function_at - _GAP).value
             self.is_set = True
             self.install()
+
+    def report_exceptions(self, wanted: bool) -> None:
+        """A trace function hears of them in any case."""
 
     def remove(self) -> None:
         if not self.is_set:
@@ -147,18 +168,19 @@ class _FrameTrace:
     def leave(self, frame: FrameType) -> None:
         frame.f_trace, frame.f_trace_opcodes = self.theirs, False
 
-    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        if event != "opcode":
-            if self.theirs is not None and self.trap.has_replaced_another:
-                self.theirs = self.theirs(frame, event, argument) or self.theirs
-        elif not self.trap.is_set:
-            self.leave(frame)
-        else:
-            try:
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event != "opcode" and self.theirs is not None and self.trap.has_replaced_another:
+            self.theirs = self.theirs(frame, event, argument) or self.theirs
+        try:
+            if not self.trap.is_set:
+                self.leave(frame)
+            elif event == "opcode":
                 self.trap.on_instruction(frame, frame.f_lasti)
-            except BaseException:
-                frame.f_trace = _Reinstall(frame, self)  # type: ignore[assignment]
-                raise
+            elif event == "exception":
+                self.trap.on_exception(frame, argument[1])
+        except BaseException:
+            frame.f_trace = _Reinstall(frame, self)  # type: ignore[assignment]
+            raise
         if sys.version_info < (3, 11):
             # Python 3.10 now copies `f_locals` back into the frame, which would undo what other threads have
             # meanwhile done to its closure's variables. Reading it brings the copy up to date.

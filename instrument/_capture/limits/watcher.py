@@ -15,7 +15,6 @@ from instrument._capture.limits import debuggers, frames, threads
 from instrument._capture.limits.threads import LimitedThread
 from instrument._capture.session.state import session
 from instrument._control import board, launch, limits
-from instrument._control.limits import Table
 from instrument._control.rendezvous import Control
 from instrument._guard import guarded, warn_once
 from instrument._kernel.refusals import tolerated
@@ -75,7 +74,6 @@ def _wait_while_booting(control: Control) -> None:
 class Watcher:
     def __init__(self, recorder: Recorder, control: Control) -> None:
         assert sys.platform != "win32" and recorder.board is not None
-        self.table = Table(limits.table_path(control, recorder.sampler_link.member_name), create=True)
         self._recorder, self._control = recorder, control
         self._open: dict[Enforcement, None] = {}
         """In the order in which they were opened."""
@@ -149,10 +147,12 @@ class Watcher:
         """Act on every limit that has been passed, and choose when to look again. False if the thread can end."""
         cpu_before = time.thread_time()
         with threads.lock:
-            self.table.looked_at = now = time.monotonic()
+            now = time.monotonic()
             if not self._open and now > self._used_at + _LOOK_EVERY:
                 self._alarm = None
                 return False
+            if self._open:
+                next(iter(self._open)).note_look(now)
             by_thread: dict[LimitedThread, list[Enforcement]] = defaultdict(list)
             for limit in self._open:
                 by_thread[limit.thread].append(limit)
