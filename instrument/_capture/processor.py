@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from opentelemetry import trace
@@ -11,7 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from instrument._capture import spans
 from instrument._capture.core import context, values
 from instrument._capture.core.hot import LiveSpan, profile, random_id
-from instrument._capture.provider import encode_scope
+from instrument._capture.provider import MANY_OPEN, encode_scope, end_abandoned
 from instrument._capture.readable import SCOPE
 from instrument._capture.session.current import current_recorder
 from instrument._guard import guarded
@@ -29,6 +30,7 @@ class Processor(SpanProcessor):
         self._scopes: dict[int, tuple[object, bytes]] = {}
         """By the `id` of the SDK's scope, which is held so that the number stays its own."""
         self._open = spans.processed = {}
+        self._sweep_above = MANY_OPEN
 
     def on_start(self, span: Any, parent_context: Context | None = None) -> None:
         outer = context.get() if parent_context is None else parent_context
@@ -39,6 +41,8 @@ class Processor(SpanProcessor):
     def _begin(self, source: Any, outer: Context) -> None:
         if (recorder := current_recorder()) is None:
             return
+        if len(self._open) > self._sweep_above:
+            self._end_abandoned()
         recorder.tracer(self._provider, SCOPE)  # Records the resource, for a span that is killed.
         own, parent = source.context, source.parent
         span: LiveSpan = profile(values.name(source.name))
@@ -51,7 +55,7 @@ class Processor(SpanProcessor):
         lineage: dict[str, codec.Value] = {"trace_state": own.trace_state.to_header()} if own.trace_state else {}
         above: Any = outer.get(context.SPAN_KEY)
         if parent is not None and type(above) is not LiveSpan and id(parent) in self._open:
-            above = self._open[id(parent)][1]
+            above = self._open[id(parent)].span
         parent_id = above.id if type(above) is LiveSpan else 0 if parent is None else parent.span_id
         if parent is None and recorder.root_parent:
             # In the report it belongs under the span that started the program. For the backend it is a root.
@@ -60,10 +64,18 @@ class Processor(SpanProcessor):
         span.data = values.clean(values.as_in_opentelemetry(source.attributes))
         span._open(recorder, recorder.monotonic(source.start_time), parent_id, span.label, codec.encode(span.data))
         recorder.delegated.add(span.id)
-        self._open[id(own)] = own, span
+        self._open[id(own)] = spans.Processed(own, span, weakref.ref(source))
         span.record += span._note(format.ORIGIN, "", self._scope(source.instrumentation_scope), source.kind.value)
         if lineage:
             span.record += span._note(format.LINEAGE, "", codec.encode(lineage))
+
+    def _end_abandoned(self) -> None:
+        """The SDK frees a span that a library drops without ending it, and tells no processor."""
+        for key, entry in self._open.copy().items():
+            if entry.source() is None and self._open.pop(key, None):
+                entry.span.recorder.delegated.discard(entry.span.id)
+                end_abandoned(entry.span)
+        self._sweep_above = max(MANY_OPEN, 2 * len(self._open))
 
     def _scope(self, scope: Any) -> bytes:
         known = self._scopes.get(id(scope))
@@ -77,7 +89,7 @@ class Processor(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         if (found := self._open.pop(id(span.context), None)) is not None:
             with guarded("recording a span of the program's TracerProvider"):
-                _end(found[1], span)
+                _end(found.span, span)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Each span is in the journal already. Before SDK 1.42 the inherited `None` would skip later processors."""

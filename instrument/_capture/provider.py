@@ -32,7 +32,7 @@ _INTERNAL, _CLIENT = SpanKind.INTERNAL, SpanKind.CLIENT
 _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
 _NEW_TRACE = Context({context.SPAN_KEY: trace.INVALID_SPAN})
 _NOTHING = trace.NoOpTracer()
-_MANY_OPEN = 2000
+MANY_OPEN = 2000
 _MOST_SCOPES = 256
 
 
@@ -237,10 +237,15 @@ def _decorate(function: Any, make: Callable[[], Any]) -> Any:
     return decorators.wrap(functools.partial(function) if isinstance(function, type) else function, make, stepped=False)
 
 
+def end_abandoned(span: LiveSpan) -> None:
+    span.set_attribute("instrument.unfinished", True)
+    span.end(span.start_time)
+
+
 class _Abandoned:
     """Ends the spans that a library has dropped without ending them. The SDK's are freed, but ours stay open."""
 
-    due = _MANY_OPEN
+    due = MANY_OPEN
 
     def end(self, recorder: Recorder) -> None:
         # The probe is held as a span is that only the recorder still knows.
@@ -249,9 +254,8 @@ class _Abandoned:
         counts = list(map(sys.getrefcount, candidates))
         for span, count in zip(candidates[1:], counts[1:], strict=True):
             if count <= counts[0]:
-                span.set_attribute("instrument.unfinished", True)
-                span.end(span.start_time)
-        self.due = max(_MANY_OPEN, 2 * len(recorder.open))
+                end_abandoned(span)
+        self.due = max(MANY_OPEN, 2 * len(recorder.open))
 
 
 _abandoned = _Abandoned()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -40,7 +41,18 @@ if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
 _LOW = (1 << 64) - 1
-processed: dict[int, tuple[trace.SpanContext, LiveSpan]] | None = None
+
+
+class Processed(NamedTuple):
+    """An open span of the program's own provider."""
+
+    context: trace.SpanContext
+    """Held so that its `id` stays its own."""
+    span: LiveSpan
+    source: weakref.ref[Any]
+
+
+processed: dict[int, Processed] | None = None
 """Once our processor is on the program's provider: that provider's open spans, by the `id` of their context."""
 
 
@@ -164,8 +176,8 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
     lineage: dict[str, codec.Value] = {}
     nearest: Any = outer.get(context.OWN_SPAN_KEY)
     if processed and (recorded := processed.get(id(parent))) is not None:
-        if recorded[1].id != parent_id:
-            lineage["parent"], parent_id = f"{parent_id:016x}", recorded[1].id
+        if recorded.span.id != parent_id:
+            lineage["parent"], parent_id = f"{parent_id:016x}", recorded.span.id
     elif nearest is not None and nearest is not above and nearest.high << 64 | nearest.low == trace_id:
         lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
     elif nearest is None and recorder.root_parent and not ours and parent and not parent.is_remote:
@@ -367,5 +379,3 @@ def mark(name: str, attributes: Mapping[Any, Any] | None = None) -> None:
 dynamo.traced_as(dynamo.no_span)(profile)
 trace.Span.register(LiveSpan)
 connect(session, sys.modules[__name__])
-# A pickled `profile()` from an earlier version names this module.
-sys.modules["instrument._capture.hot"] = sys.modules[LiveSpan.__module__]

@@ -25,6 +25,11 @@ provider = TracerProvider()
 provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=1 << 20))
 trace.set_tracer_provider(provider)
 """
+BARE_SDK = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+trace.set_tracer_provider(TracerProvider())
+"""
 ENABLE = "import instrument.integrations.opentelemetry; instrument.integrations.opentelemetry.enable()\n"
 RANDOM_CALLS = Path(__file__).with_name("random_calls.py").read_text("utf-8")
 
@@ -216,12 +221,11 @@ with profile("ours", {"y": 2}):
 
 
 def test_a_span_has_the_sdks_members_takes_new_ones_and_can_be_held_weakly(job):
-    bare_sdk = "from opentelemetry import trace\nfrom opentelemetry.sdk.trace import TracerProvider\n"
-    theirs = job.run(bare_sdk + "trace.set_tracer_provider(TracerProvider())\n" + API + READS).stdout
+    theirs = job.run(BARE_SDK + API + READS).stdout
     assert job.run(API + READS, OURS).stdout == theirs and "retry" in theirs
 
 
-@pytest.mark.parametrize("setup", [ENABLE, SDK + ENABLE], ids=["ours", "the SDK's"])
+@pytest.mark.parametrize("setup", [ENABLE, BARE_SDK + ENABLE], ids=["ours", "the SDK's"])
 def test_an_enum_that_is_a_number_or_text_is_that_on_another_librarys_span(job, setup):
     code = """
 import enum, http
@@ -321,6 +325,17 @@ kept.end()
 """
     spans = job.record(API + code, OURS).spans
     assert sum("instrument.unfinished" in span.attributes for span in spans) == len(spans) - 1 == 7000
+
+
+def test_nor_do_those_that_it_drops_under_the_sdk(job):
+    code = """
+kept = tracer.start_span("kept")
+for _ in range(2500):
+    tracer.start_span("dropped")
+assert sum("instrument.unfinished" in span.attributes and not span.duration for span in instrument.load().spans) >= 2000
+kept.end()
+"""
+    assert named(job.record(BARE_SDK + ENABLE + API + code), "kept").duration > 0
 
 
 SHOP = """
