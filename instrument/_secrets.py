@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -46,6 +47,7 @@ class _Patterns:
 
     def __init__(self) -> None:
         endings = "|".join([*_SECRET_ENDINGS, *_AMBIGUOUS_WORDS, "key"])
+        self.sign = re.compile(f"{endings}|://|bearer ")
         self.ending = re.compile(rf"(?:{endings})_?[0-9]{{0,2}}(?![\w.-])")
         self.name_backwards = re.compile(r"[\w.-]*")
         self.word = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -77,8 +79,12 @@ _patterns = functools.cache(_Patterns)
 
 def mask(text: str) -> str:
     """`text` with `***` for each secret. Mask before cutting a text short: half a secret cannot be recognized."""
+    secrets = _environment.secrets()
+    # Most text has no sign of a secret, and a program may raise an exception in every span.
+    if not _patterns().sign.search(text.lower()) and not any(map(text.__contains__, secrets)):
+        return text
     pieces, done = [], 0
-    for start, end in sorted(_find(text)):
+    for start, end in sorted(_find(text, secrets)):
         if start >= done:
             pieces += [text[done:start], MASK]
         done = max(done, end)
@@ -90,33 +96,44 @@ def remember(variables: Mapping[str, str]) -> None:
     _environment.remember(variables)
 
 
-def _find(text: str) -> Iterator[Range]:
+def _find(text: str, secrets: frozenset[str]) -> Iterator[Range]:
     """A traceback's frames are treated apart: a file's name is left whole, and a line of source is read as code."""
     done = 0
     for frame in _patterns().frame.finditer(text) if 'File "' in text else ():
-        yield from _shifted(_in_prose(text[done : frame.start()]), done)
+        yield from _shifted(_in_prose(text[done : frame.start()], secrets), done)
         if source := frame[1]:
-            yield from _shifted(_in_source(source), frame.start(1))
+            yield from _shifted(_in_source(source, secrets), frame.start(1))
         done = frame.end()
-    yield from _shifted(_in_prose(text[done:]), done)
+    yield from _shifted(_in_prose(text[done:], secrets), done)
 
 
 def _shifted(ranges: Iterator[Range], offset: int) -> Iterator[Range]:
     return ((start + offset, end + offset) for start, end in ranges)
 
 
-def _in_prose(text: str) -> Iterator[Range]:
+def _in_prose(text: str, secrets: frozenset[str]) -> Iterator[Range]:
     yield from _by_form(text)
-    yield from _environment.find(text)
+    for secret in secrets:
+        yield from _occurrences(text, secret)
 
 
-def _in_source(line: str) -> Iterator[Range]:
+def _occurrences(text: str, secret: str) -> Iterator[Range]:
+    start = text.find(secret)
+    while start >= 0:
+        end = start + len(secret)
+        is_whole_word = not text[start - 1 : start].isalnum() and not text[end : end + 1].isalnum()
+        if len(secret) >= _LONG_VALUE or is_whole_word:
+            yield start, end
+        start = text.find(secret, end)
+
+
+def _in_source(line: str, secrets: frozenset[str]) -> Iterator[Range]:
     """Only a literal or a comment can hold a secret: `token = fetch(user)` stays readable."""
     literal_starts = set()
     for literal in _patterns().literal.finditer(line):
         contents = literal.lastindex or 0
         literal_starts.add(literal.start(contents))
-        yield from _shifted(_in_prose(literal[contents]), literal.start(contents))
+        yield from _shifted(_in_prose(literal[contents], secrets), literal.start(contents))
     yield from (found for found in _named_values(line) if found[0] in literal_starts)
 
 
@@ -230,34 +247,26 @@ class _Environment:
 
     def __init__(self) -> None:
         self._at_import = dict(self._variables())
-        self._known: tuple[dict[Any, Any], frozenset[str]] | None = None
+        self._known: tuple[tuple[Any, ...], frozenset[str]] | None = None
+        """The names and values as they last were, and the secrets among them."""
 
     @staticmethod
     def _variables() -> Any:
         """Undecoded where possible, which takes a microsecond to compare, and not a hundred."""
-        return getattr(os.environ, "_data", os.environ)
+        environ = sys.modules["os"].environ
+        return getattr(environ, "_data", environ)
 
     def remember(self, variables: Mapping[str, str]) -> None:
         self._at_import |= variables
         self._known = None
 
-    def find(self, text: str) -> Iterator[Range]:
-        for secret in self._secrets():
-            start = text.find(secret)
-            while start >= 0:
-                end = start + len(secret)
-                is_whole_word = not text[start - 1 : start].isalnum() and not text[end : end + 1].isalnum()
-                if len(secret) >= _LONG_VALUE or is_whole_word:
-                    yield start, end
-                start = text.find(secret, end)
-
-    def _secrets(self) -> frozenset[str]:
-        known = self._known
-        if known is None or known[0] != self._variables():
-            now = dict(self._variables())
-            variables = {*self._at_import.items(), *now.items()}
-            secrets = (each for name, value in variables for each in _secrets_in(os.fsdecode(name), os.fsdecode(value)))
-            known = self._known = now, frozenset(spelling for each in secrets for spelling in _spellings(each))
+    def secrets(self) -> frozenset[str]:
+        known, variables = self._known, self._variables()
+        state = (*variables, *variables.values())
+        if known is None or known[0] != state:
+            pairs = {*self._at_import.items(), *dict(variables).items()}
+            found = (each for name, value in pairs for each in _secrets_in(os.fsdecode(name), os.fsdecode(value)))
+            known = self._known = state, frozenset(spelling for each in found for spelling in _spellings(each))
         return known[1]
 
 

@@ -135,16 +135,19 @@ class Details:
 
     def set_status(self, span: LiveSpan, status: Status | StatusCode, description: str | None) -> None:
         code = status if isinstance(status, StatusCode) else status.status_code
+        given = description if isinstance(status, StatusCode) else status.description
+        # The API's `use_span` and most instrumentations put an exception's text here, so it is masked.
+        self._change_status(span, code, stacktrace.message_of(given) if given else "")
+
+    def _change_status(self, span: LiveSpan, code: StatusCode, text: str) -> None:
         # By the specification OK is final, and UNSET cannot be set.
         if code is StatusCode.UNSET or self._status is StatusCode.OK:
             return
-        text = (description if isinstance(status, StatusCode) else status.description) or ""
         # The SDK keeps the first reason for an error.
         if span.flags & TRACED and code is self._status and (self._has_description or not text):
             return
         self._status, self._has_description = code, bool(text)
-        # The API's `use_span` and most instrumentations put an exception's text here, so it is masked.
-        text = values.text(stacktrace.message_of(text), format.MAX_VALUE) if code is StatusCode.ERROR else ""
+        text = values.text(text, format.MAX_VALUE) if code is StatusCode.ERROR else ""
         self.kept[format.STATUS] = span._note(format.STATUS, text, b"", code.value)
         if self.delegate is not None:
             self.delegate.set_status(Status(code, text or None))
@@ -173,7 +176,7 @@ class Details:
         message = stacktrace.message_of(error)
         described = _described(error, message, stacktrace.leaving(error, message, span.recorder, span.id, parent))
         span.set_attribute("error.type", described["exception.type"])
-        self.set_status(span, StatusCode.ERROR, f"{type(error).__name__}: {message}")
+        self._change_status(span, StatusCode.ERROR, f"{type(error).__name__}: {message}")
         self.add_event(span, "exception", described, None)
 
 

@@ -72,7 +72,7 @@ class Processor(SpanProcessor):
     def _end_abandoned(self) -> None:
         """The SDK frees a span that a library drops without ending it, and tells no processor."""
         for key, entry in self._open.copy().items():
-            if entry.source() is None and self._open.pop(key, None):
+            if entry.source() is None and self._open.pop(key, None) is not None:
                 entry.span.recorder.delegated.discard(entry.span.id)
                 end_abandoned(entry.span)
         self._sweep_above = max(MANY_OPEN, 2 * len(self._open))

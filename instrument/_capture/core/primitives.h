@@ -218,7 +218,8 @@ static inline PyObject *in_new_object(PyObject *kind) {
     return ((PyTypeObject *)kind)->tp_new((PyTypeObject *)kind, no_arguments, NULL);
 }
 
-/* A compiled function has no dictionary, so it gets a class of its own that has the attribute. */
+/* A compiled function has no dictionary, so it gets a class of its own that has the attribute.
+ * docs/performance.md has the cost of the public alternatives, to this and to `in_mmap`. */
 static inline int in_set_function_attribute(PyObject *function, PyObject *name, PyObject *value) {
     static const PyTypeObject blank = {PyVarObject_HEAD_INIT(NULL, 0) "builtin_function_or_method"};
     if (!PyCFunction_CheckExact(function)) return PyObject_SetAttr(function, name, value);

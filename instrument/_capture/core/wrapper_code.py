@@ -21,7 +21,7 @@ from instrument._guard import WRAPPER_FILE
 
 # Near the recursion limit `hide` may fail, and its error must not replace the program's.
 _TEMPLATE = """
-def outer(function, make, hide, StepScope, Steps, first_step, compiling, caller):
+def outer(function, make, hide, StepScope, Steps, first_step, compiling, callers):
     {define} wrapper({parameters}):
         try:{body}
         except BaseException as error:
@@ -65,17 +65,18 @@ ASYNC_GENERATOR = """
                         step = inner.athrow(thrown)"""
 
 # Python 3.11 keeps the tuple and the dictionary of `function(*args, **kwargs)` until the call returns. So what came
-# through `*args` or `**kwargs` is passed on by a function that `caller` makes, in which the call is spelled out.
+# through `*args` or `**kwargs` is passed on by one of the `callers`, a function in which the call is spelled out.
 _VARIADIC_FUNCTION = """
             with make():
                 if not ({variadic}):
                     return {named_call}
                 if compiling():
                     return {call}
-                return caller({count}, {keywords})(function, {values})"""
+                return callers[({count}, {keywords})](function, {values})"""
 _KEEPS_SPREAD_ARGUMENTS = sys.version_info[:2] == (3, 11)
 # The compiler turns a longer call into one that spreads a tuple.
 _MOST_SPELLED_OUT = 15
+_MOST_SHAPES = 32
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _PREFIX = "_instrument_"
 
@@ -127,7 +128,7 @@ def build(body: str, like: Any, **names: Any) -> Any:
     if _KEEPS_SPREAD_ARGUMENTS and body == FUNCTION and parameters.flags and not only_passes_on:
         body = _VARIADIC_FUNCTION
     code = _compile(body, parameters)
-    names["caller"] = _Callers(model.__globals__)
+    names["callers"] = _Callers(model.__globals__)
     cells = tuple(CellType(names[name.removeprefix(_PREFIX)]) for name in code.co_freevars)
     wrapper = FunctionType(code.replace(), model.__globals__, None, model.__defaults__, cells)
     wrapper.__kwdefaults__ = model.__kwdefaults__
@@ -203,15 +204,18 @@ def _handed_over(arguments: list[tuple[str, str]]) -> str:
     return ", ".join([*map("".join, earlier), f"{prefix}({last}, {cleared})[0]"])
 
 
-class _Callers:
-    """Gives a `call(function, values)` for so many positional arguments and those keywords. It empties `values`."""
+class _Callers(dict[tuple[Any, ...], FunctionType]):
+    """A `call(function, values)` for each count of positional arguments and list of keywords. It empties `values`."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         """The function's own globals, by which a warning is filtered."""
 
-    def __call__(self, positional: int, *keywords: str) -> FunctionType:
-        return FunctionType(_spelled_out(positional, keywords), self._namespace)
+    def __missing__(self, shape: tuple[Any, ...]) -> FunctionType:
+        if len(self) >= _MOST_SHAPES:
+            self.clear()
+        caller = self[shape] = FunctionType(_spelled_out(shape[0], shape[1:]), self._namespace)
+        return caller
 
     def __reduce__(self) -> Any:
         # cloudpickle copies a wrapper with its closure, which must not drag a whole module along.
