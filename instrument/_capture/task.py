@@ -6,7 +6,7 @@ import contextvars
 import functools
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opentelemetry.trace import SpanContext, TraceFlags
@@ -41,6 +41,7 @@ _TASK_KEY = context.TASK_KEY
 _PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
+_RESUMABLE = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`
 # How long a task that needs the sampler waits for it to boot, and a `per-task` task for its own fork of it.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
 
@@ -63,6 +64,14 @@ def _this_turn(loop: Any) -> _Turn:
     if turn is None or turn.loop is not loop:
         turn = _turn = _Turn(loop)
     return turn
+
+
+def _may_yield() -> bool:
+    """Whether the caller is inside a generator or a coroutine, as under Trio, and so can give up its thread unseen."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_code.co_flags & _RESUMABLE:
+        frame = frame.f_back
+    return frame is not None
 
 
 class Task:
@@ -210,6 +219,8 @@ class Task:
             _wait_for_fork(recorder, totals.slot, span, True)
         loop = nvtx.running_loop() if self._may_await and not totals.stepped and "asyncio.events" in _modules else None
         self._turn = _this_turn(loop) if loop else None
+        if totals.interrupts_another and self._turn is None and self._may_await and _may_yield():
+            totals.cpu_is_ambiguous = True
 
     def _open_gpu(self, recorder: Recorder) -> None:
         with guarded("reading the GPU"), recorder.edges.aside():
@@ -249,7 +260,7 @@ class Task:
         if not recorder.plain:
             recorder.wait_for_gpu()
         if self._turn is not None and self._turn.loop is None:
-            totals.blurred = True
+            totals.cpu_is_ambiguous = True
         slot = totals.slot
         last = recorder.edges.close(totals)
         record = self._usage_record(totals.usage_record(last), totals, last)
@@ -303,7 +314,7 @@ class Task:
                 getattr(self._span.recorder.edges, which)(self._totals)
         except Exception as error:
             if self._totals is not None:
-                self._totals.blurred = True
+                self._totals.cpu_is_ambiguous = True
             failed("measuring a task", error)
 
 

@@ -58,7 +58,7 @@ def test_under_a_real_memory_high(job, guest):
     code = """
         with monitored("task", interval="10ms"):
             held = hold(100)
-            wait_for(samples, 200)
+            wait_for(samples)
             with open("large", "wb") as file:
                 while not samples()[-1].memory_throttles:
                     file.write(bytes(32 * MiB))

@@ -14,8 +14,9 @@ cdef extern from "primitives.h":
     uint64_t thread_id "in_thread_id"()
 
 cdef int PLAIN
-cdef long long _SLACK, _CROWD, _WORTH_WATCHING
+cdef long long _SLACK, _MANY_TASKS, _WORTH_WATCHING
 cdef double nan
+cdef object _modules
 
 @cython.final
 cdef class EdgeReader:
@@ -27,7 +28,7 @@ cdef class EdgeReader:
     cdef uint64_t _last_thread
     cdef long long _turns, _stuck_at, _our_faults
     cdef bint _has_proc, _counts_spawns
-    cdef Edge _exact
+    cdef Edge _last_full
     cdef double _our_user, _our_system, _reaped_cpu
     cdef Own _own
     cdef TaskThread _main
@@ -44,12 +45,12 @@ cdef class EdgeReader:
     cdef _post(self, Board board, TaskTotals totals, double interval, bint per_task, bytes gpu)
     @cython.locals(edge=Edge, any_child=bint, resetting=bint, cpu=in_cpu)
     cdef _read_first(self, TaskTotals totals, TaskThread thread)
-    @cython.locals(exact=Edge, reaped=in_rusage)
-    cdef bint _is_crowded(self, int patience) except -1
+    @cython.locals(full=Edge, reaped=in_rusage)
+    cdef bint _may_read_partially(self, int patience) except -1
     @cython.locals(edge=Edge, cpu=in_cpu)
-    cdef _read_first_roughly(self, TaskTotals totals, TaskThread thread)
-    @cython.locals(edge=Edge, exact=Edge, own=Own, journal=cython.longlong, resident=double, files=double)
-    cdef Edge _rough_edge(self, TaskThread thread)
+    cdef _read_partial_first(self, TaskTotals totals, TaskThread thread)
+    @cython.locals(edge=Edge, full=Edge, own=Own, journal=cython.longlong, resident=double, files=double)
+    cdef Edge _partial_edge(self, TaskThread thread)
     @cython.locals(edge=Edge)
     cdef Edge _last_edge(self, TaskTotals totals)
     @cython.locals(slot=Py_ssize_t)

@@ -18,14 +18,14 @@ from typing import Any
 from instrument import _real
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._capture.usage.overlap import Overlap
-from instrument._capture.usage.threads import Aside, Farewell, TaskThread, no_io
+from instrument._capture.usage.threads import Aside, TaskThread, ThreadExitHook, current_greenlet, no_io
 from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
 from instrument._control.board import SPIKE_WATCH, Board
 from instrument._journal.format import OVERLAPPED
 from instrument._kernel import process
 from instrument._kernel.calls import *  # noqa: F403
 from instrument._kernel.calls import IoReading
-from instrument._kernel.crowd import Crowd
+from instrument._kernel.descendants import DescendantReader
 from instrument._kernel.files import HAS_PROC, kibibytes, read
 from instrument._kernel.own import Own
 from instrument._kernel.tree import Descendants
@@ -39,9 +39,10 @@ _WORTH_WATCHING = 4 << 20
 _PATIENCE = 5.0
 # The kernel adds up a process's counters thread by thread. So with more open tasks than this, an overlapped task reads
 # only its own thread's. The process's may be this old, and its children may have used this much CPU, for each task.
-_CROWD, _STALE_NS, _STALE_CPU = 16, 100_000, 50e-6
+_MANY_TASKS, _STALE_NS, _STALE_CPU = 16, 100_000, 50e-6
 # A task that opens has nothing to collect yet, so for it they may be this many times older.
 _AS_IT_OPENS = 20
+_modules = sys.modules
 _SPAWN_EVENTS = frozenset({"_winapi.CreateProcess", "os.spawn", "os.system"})
 
 
@@ -64,7 +65,7 @@ class EdgeReader:
         self.forks = 0
         self._own: Own = None  # type: ignore[assignment]
         self._main: TaskThread = None  # type: ignore[assignment]
-        self._tree = Crowd()
+        self._tree = DescendantReader()
         self._local = _real.thread._local()
         self._open: dict[TaskTotals, None] = {}
         self._innermost: TaskTotals | None = None
@@ -73,8 +74,8 @@ class EdgeReader:
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
         self._has_proc = self._counts_spawns = False
-        self._exact: Edge | None = None
-        """The latest edge that is not rough."""
+        self._last_full: Edge | None = None
+        """The latest edge that is not partial."""
         self._reaped_cpu = 0.0
 
     def _start(self) -> None:
@@ -126,7 +127,7 @@ class EdgeReader:
         except AttributeError:
             ident = _real.thread.get_native_id()
             thread = self._local.thread = self._main if ident == self._main.native_id else TaskThread(ident, self._ours)
-            self._local.farewell = Farewell(thread)
+            self._local.exit_hook = ThreadExitHook(thread)
         return thread
 
     def aside(self) -> Aside:
@@ -162,21 +163,26 @@ class EdgeReader:
                 self._start()
             if self._abandoned:
                 self._drop_abandoned()
-            thread = totals.home = self._thread()
+            thread = totals.thread = self._thread()
             parent = totals.parent
             while parent is not None and parent not in self._open:
                 parent = totals.parent = parent.parent
-            if self._overlap is not None and self._is_crowded(_AS_IT_OPENS) and self._overlap.needs_no_totals(totals):
-                self._read_first_roughly(totals, thread)
+            overlap = self._overlap
+            if overlap is not None and self._may_read_partially(_AS_IT_OPENS) and overlap.will_count_by_thread(totals):
+                self._read_partial_first(totals, thread)
             else:
                 self._read_first(totals, thread)
-            nested = totals.kind == PLAIN and parent is self._innermost and (parent is None or parent.home is thread)
+            if "greenlet" in _modules:
+                totals.greenlet = current_greenlet()
+            nested = totals.kind == PLAIN and parent is self._innermost
+            if nested and parent is not None:
+                nested = parent.thread is thread and parent.greenlet == totals.greenlet
             try:
                 totals.is_open = True
                 if nested and self._overlap is None:
                     self._innermost = totals
                 else:
-                    for other in self._share(totals).open(totals):
+                    for other in self._overlap_for(totals).open(totals):
                         other.note_sharing(OVERLAPPED)
                 self._open[totals] = None
                 if self.board is not None:
@@ -228,31 +234,31 @@ class EdgeReader:
         cpu = thread_cpu(True)
         totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.io_at(edge)
 
-    def _is_crowded(self, patience: int) -> bool:
-        """Whether the next edge may be rough."""
-        exact = self._exact
-        if len(self._open) <= _CROWD or exact is None or not self._has_proc or self._counts_spawns:
+    def _may_read_partially(self, patience: int) -> bool:
+        """Whether the next edge may be partial."""
+        full = self._last_full
+        if len(self._open) <= _MANY_TASKS or full is None or not self._has_proc or self._counts_spawns:
             return False
-        size, reaped = max(len(self._open), exact.children), reaped_usage()
+        size, reaped = max(len(self._open), full.children), reaped_usage()
         ended = reaped.user + reaped.system - self._reaped_cpu
-        return clock() - exact.time < patience * size * _STALE_NS and ended < size * _STALE_CPU
+        return clock() - full.time < patience * size * _STALE_NS and ended < size * _STALE_CPU
 
-    def _read_first_roughly(self, totals: TaskTotals, thread: TaskThread) -> None:
-        edge = totals.first = self._rough_edge(thread)
+    def _read_partial_first(self, totals: TaskTotals, thread: TaskThread) -> None:
+        edge = totals.first = self._partial_edge(thread)
         totals.exact = edge.mark <= edge.resident + _SLACK
         cpu = thread_cpu(False)
         totals.thread_user, totals.thread_system, totals.thread_io = cpu.user, cpu.system, thread.read_io()
 
-    def _rough_edge(self, thread: TaskThread) -> Edge:
-        """Its time, and the process's own memory, are read anew."""
-        edge, exact, own = Edge.__new__(Edge), self._exact, self._own
-        assert exact is not None
-        edge.copy_counters(exact)
-        edge.time, edge.rough, edge.own_io = clock(), True, nan
+    def _partial_edge(self, thread: TaskThread) -> Edge:
+        """Only its time and the process's own memory are read. The other counters are those of the last full edge."""
+        edge, full, own = Edge.__new__(Edge), self._last_full, self._own
+        assert full is not None
+        edge.copy_counters(full)
+        edge.time, edge.is_partial, edge.own_io = clock(), True, nan
         edge.journal = journal = self.journal_bytes
         resident, files = own.memory()
         edge.resident, edge.resident_files = resident - journal, files - journal
-        edge.memory = edge.resident + (exact.memory - exact.resident)
+        edge.memory = edge.resident + (full.memory - full.resident)
         edge.mark = own.read_peak() - journal
         edge.threads = own.threads(0)
         self._disown_reads(thread)
@@ -286,10 +292,10 @@ class EdgeReader:
                 self.board.count_hidden_peak(-1)
 
     def _end_overlap_if_over(self) -> None:
-        if self._overlap is None or self._overlap.is_over():
+        if self._overlap is None or self._overlap.end_if_over():
             self._overlap, self._innermost = None, next(reversed(self._open), None)
 
-    def _share(self, newest: TaskTotals) -> Overlap:
+    def _overlap_for(self, newest: TaskTotals) -> Overlap:
         if self._overlap is None:
             self._overlap = Overlap(self._open, self._innermost or newest, self._main, self.board)
         return self._overlap
@@ -303,11 +309,11 @@ class EdgeReader:
                 del self._open[totals]
                 self._innermost = totals.parent
             else:
-                self._share(totals).close(totals, edge, thread)
+                self._overlap_for(totals).close(totals, edge, thread)
                 self._end_overlap_if_over()
             totals.is_open, totals.span = False, None
 
-            if not edge.rough:
+            if not edge.is_partial:
                 self._read_memory(edge, thread)
             if self._counts_spawns and edge.reaped_faults != first.reaped_faults:
                 edge.blind = True
@@ -316,14 +322,14 @@ class EdgeReader:
                 totals.peak, totals.exact = max(totals.peak, edge.mark), True
             elif rise < -_SLACK and not self.resets:
                 totals.exact = False  # The program has reset the mark itself, and may have wiped a peak.
-            elif edge.faults == first.faults and edge.faults and not edge.rough:
+            elif edge.faults == first.faults and edge.faults and not edge.is_partial:
                 totals.exact = True  # With no page fault, nothing has become resident.
             self._withdraw(totals)
         return edge
 
     def _last_edge(self, totals: TaskTotals) -> Edge:
-        if (totals.overlapped or totals.stepped) and self._is_crowded(1):
-            return self._rough_edge(self._thread())
+        if totals.counts_by_thread and self._may_read_partially(1):
+            return self._partial_edge(self._thread())
         edge = Edge.__new__(Edge)
         self._read_own_usage(edge, True)
         self._read_counters(edge, self._thread(), has_children())
@@ -332,19 +338,19 @@ class EdgeReader:
     def suspend(self, totals: TaskTotals) -> None:
         with self.turn():
             thread = self._thread()
-            self._share(totals).suspend(totals, self._step_edge(totals, thread), thread)
+            self._overlap_for(totals).suspend(totals, self._step_edge(totals, thread), thread)
 
     def resume(self, totals: TaskTotals) -> None:
         with self.turn():
             thread = self._thread()
-            self._share(totals).resume(totals, self._step_edge(totals, thread), thread)
+            self._overlap_for(totals).resume(totals, self._step_edge(totals, thread), thread)
 
     def _step_edge(self, totals: TaskTotals, thread: TaskThread) -> Edge | None:
         # What other threads and children use between a generator's steps is its consumer's.
         if totals.kind != GENERATOR:
             return None
-        if self._is_crowded(1):
-            return self._rough_edge(thread)
+        if self._may_read_partially(1):
+            return self._partial_edge(thread)
         edge = Edge()
         self._read_counters(edge, thread, has_children())
         self._read_own_usage(edge, False)
@@ -388,7 +394,7 @@ class EdgeReader:
                     break
         else:
             edge.blind, io = False, self._process_io(thread)
-        edge.tree, edge.children, edge.forks, edge.rough = tree, 0, self.forks, False
+        edge.tree, edge.children, edge.forks, edge.is_partial = tree, 0, self.forks, False
         self._reaped_cpu = reaped.user + reaped.system
         edge.reaped_peak, edge.reaped_faults = reaped.peak, reaped.faults - self._our_faults
         edge.others_user, edge.others_system = reaped.user - self._our_user, reaped.system - self._our_system
@@ -412,7 +418,7 @@ class EdgeReader:
             self.process_peak = int(edge.mark)
         if edge.children and not isnan(resident):
             self._read_tree_memory(edge, thread)
-        self._exact = edge
+        self._last_full = edge
 
     def _read_tree_memory(self, edge: Edge, thread: TaskThread) -> None:
         alive = edge.tree.alive if edge.tree else ()

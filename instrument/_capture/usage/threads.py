@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from instrument import _real
 from instrument._capture.usage.totals import Edge, TaskTotals
 from instrument._kernel.calls import *  # noqa: F403
@@ -19,6 +21,13 @@ def no_io() -> memoryview:
     return memoryview(bytearray(32)).cast("q")
 
 
+def current_greenlet() -> int:
+    """An id, since a reference would keep an abandoned greenlet alive. It is 0 for a thread's main one, or none."""
+    get_current = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    current = get_current() if get_current else None
+    return 0 if current is None or current.parent is None else id(current)
+
+
 class TaskThread:
     def __init__(self, native_id: int, process_ours: memoryview) -> None:
         self.native_id = native_id
@@ -28,7 +37,7 @@ class TaskThread:
         self._known: Io | None = None
         self._known_at = -1.0
 
-        # The rest is kept by `Overlap`.
+        # The rest is kept by `Overlap` and its `Remainder`.
         self.stack: list[TaskTotals] = []
         """The tasks that are running on this thread, innermost last."""
         self.user = self.system = 0.0
@@ -38,7 +47,9 @@ class TaskThread:
         self.seen_io: Io | None = None
         """`clock` and `seen_io` are its counters as any thread last read them."""
         self.children = b""
+        """The pids of its child processes, as it last listed them."""
         self.spawned = 0.0
+        """The CPU of those that the sampler had seen when we last asked."""
         self.last_clock: float | None = None
         """The thread's CPU as it ended."""
 
@@ -85,7 +96,7 @@ class TaskThread:
         return text
 
 
-class Farewell:
+class ThreadExitHook:
     """Kept in a thread's local storage, which that thread clears as it ends. After that its clock cannot be read."""
 
     def __init__(self, thread: TaskThread) -> None:

@@ -21,7 +21,7 @@ cdef class Edge:
     cdef public double own_user, own_system, own_io, resident, resident_files, mark, threads
     cdef public long long time, children, reaped_peak, reaped_faults, forks
     cdef public long long most_resident, faults, voluntary, involuntary, journal
-    cdef public bint blind, rough
+    cdef public bint blind, is_partial
     cdef public object tree, child_marks
 
     cdef copy_counters(self, Edge other)
@@ -30,18 +30,22 @@ cdef class Edge:
 @cython.final
 @cython.freelist(8)
 cdef class TaskTotals:
-    cdef public int kind, children
+    cdef public int kind, open_children
     cdef public TaskTotals parent
     cdef public Edge first
     cdef public LiveSpan span
-    cdef public uint64_t span_id
+    cdef public uint64_t span_id, greenlet
     cdef public Py_ssize_t slot
-    cdef public bint is_open, exact, peak_is_hidden, wakes_sampler, overlapped, blurred, stepped, running
-    cdef public double user, system, shared, settled, claim, peak, thread_user, thread_system
+    cdef public bint is_open, exact, peak_is_hidden, wakes_sampler, running
+    cdef public bint overlapped, stepped, counts_by_thread, cpu_is_ambiguous, interrupts_another
+    cdef public double user, system, other_cpu, peak, thread_user, thread_system
+    cdef public double doubtful_cpu, doubtful_io, sampled_subprocess_cpu, cpu_at_last_split
     cdef public tuple io
-    cdef public object home, seen, thread_io, inside
+    cdef public object thread, seen, thread_io, inside
 
     cdef prepare(self, int kind, TaskTotals parent, LiveSpan span)
+    cpdef start_counting(self)
+    cpdef add_child(self, TaskTotals child)
     cpdef add_io(self, tuple after, tuple before)
     @cython.locals(
         first=Edge, reaped=bint, peak_exact=bint, max_children=cython.longlong, max_threads=double, wall_time=double,

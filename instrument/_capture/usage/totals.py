@@ -47,8 +47,8 @@ class Edge:
     forks: int
     blind: bool
     """It has children, and they could not be read."""
-    rough: bool
-    """It was read in a crowd of tasks, and the process's counters are those of an edge a moment before."""
+    is_partial: bool
+    """It was read among many open tasks, and the process's counters are those of an edge a moment before."""
     tree: Descendants | None
     """None if there is no child, alive or not yet reaped."""
     children: int
@@ -131,7 +131,7 @@ class TaskTotals:
     """What is known of one open task's usage."""
 
     # Set by `EdgeReader.open`.
-    home: TaskThread
+    thread: TaskThread
     first: Edge
     thread_user: float
     thread_system: float
@@ -157,20 +157,44 @@ class TaskTotals:
         self.wakes_sampler = False
         """The sampler was not watching yet as it began."""
 
-        # The rest is kept by `Overlap`.
+        # The rest is kept by `Overlap` and its `Remainder`.
+        self.greenlet = 0
         self.overlapped = False
-        self.blurred = False
-        """Its thread ran other work while it was open, at moments that we could not see."""
         self.stepped = kind != _PLAIN
-        """It, or a task that it runs inside, is charged step by step."""
+        """It is a coroutine or a generator, or runs inside one, and so is charged step by step."""
+        self.counts_by_thread = self.stepped
+        """The process's counters include work that is not its own, so its figures are the sums kept here."""
+        self.cpu_is_ambiguous = False
+        """Those sums may have other tasks' CPU and I/O in them, or lack much of its own."""
+        self.interrupts_another = False
+        """It began on a thread that an unrelated task had given up in mid-block."""
         self.running = True
-        self.children = 0
         self.inside: tuple[TaskTotals, ...] = ()
-        """While it is suspended, the tasks that were running inside it."""
-        self.user = self.system = self.shared = self.settled = 0.0
-        self.claim = 0.0
-        """CPU that was seen in its thread's subprocesses, and that it has not been given yet."""
+        """While it is suspended, itself and the tasks that were running inside it."""
+        self.start_counting()
+
+    def start_counting(self) -> None:
+        self.open_children = 0
+        self.user = self.system = 0.0
+        """What it and its ended children used on their own threads."""
+        self.other_cpu = 0.0
+        """What subprocesses and other threads used for them."""
         self.io: Io | None = _NO_IO
+        self.doubtful_cpu = self.doubtful_io = 0.0
+        """Seconds and bytes that may be its own or another task's, and are in the figures of neither."""
+        self.sampled_subprocess_cpu = 0.0
+        """What the sampler saw its thread's subprocesses use, and is not in `other_cpu` yet."""
+        self.cpu_at_last_split = 0.0
+
+    def add_child(self, child: TaskTotals) -> None:
+        """Take over the sums of a child that has ended, and any children that it leaves open."""
+        self.open_children += child.open_children - 1
+        self.user += child.user
+        self.system += child.system
+        self.other_cpu += child.other_cpu
+        self.cpu_at_last_split += child.user + child.system
+        self.add_io(child.io, _NO_IO)
+        self.cpu_is_ambiguous = self.cpu_is_ambiguous or child.cpu_is_ambiguous
 
     def add_io(self, after: Io | None, before: Io | None) -> None:
         io = self.io
@@ -226,29 +250,29 @@ class TaskTotals:
         own = user + system
         user += last.others_user - first.others_user
         system += last.others_system - first.others_system
-        if not (self.overlapped or self.stepped):
+        if not self.counts_by_thread:
             # A descendant that was orphaned takes its past with it, which must not eat our own time.
             total = max(user + system, own, 0.0)
             system = min(total, max(0.0, system))
             user = total - system
-        elif self.blurred:
+        elif self.cpu_is_ambiguous:
             return nan, nan, nan
         elif sys.platform != "linux":
-            return nan, nan, self.user + self.system + self.shared
+            return nan, nan, self.user + self.system + self.other_cpu
         else:
-            in_kernel = self.shared * min(1.0, max(0.0, system / (user + system))) if user + system > 0 else 0.0
-            user, system = max(0.0, self.user + self.shared - in_kernel), max(0.0, self.system + in_kernel)
+            in_kernel = self.other_cpu * min(1.0, max(0.0, system / (user + system))) if user + system > 0 else 0.0
+            user, system = max(0.0, self.user + self.other_cpu - in_kernel), max(0.0, self.system + in_kernel)
         return user, system, user + system
 
     def _io(self, last: Edge) -> tuple[float, float, float, float]:
         first = self.first
         read = written = disk_read = disk_written = nan
-        if not (self.overlapped or self.stepped):
+        if not self.counts_by_thread:
             if (first.tree is not None or last.tree is not None) and _unread(first) != _unread(last):
                 return nan, nan, nan, nan
             read, written = last.read - first.read, last.written - first.written
             disk_read, disk_written = last.disk_read - first.disk_read, last.disk_written - first.disk_written
-        elif not self.blurred and self.io is not None:
+        elif not self.cpu_is_ambiguous and self.io is not None:
             read, written, disk_read, disk_written = self.io
         if min(read, written, disk_read, disk_written) < 0:
             return nan, nan, nan, nan
@@ -263,6 +287,22 @@ class TaskTotals:
         if self.seen is not None and not self.exact:
             own = max(own, self.seen.peak_resident)
         return own if first.tree is None and last.tree is None and not reaped else _tree_peak(first, last, own)
+
+
+def nearest_open(totals: TaskTotals | None) -> TaskTotals | None:
+    """The task itself, or else its closest ancestor that has not ended."""
+    while totals is not None and not totals.is_open:
+        totals = totals.parent
+    return totals
+
+
+def lineage(totals: TaskTotals | None) -> set[TaskTotals]:
+    """The open ones among a task and its ancestors."""
+    found = set()
+    while (totals := nearest_open(totals)) is not None:
+        found.add(totals)
+        totals = totals.parent
+    return found
 
 
 def amend(record: bytes, fields: Sequence[str], **figures: float | None) -> bytes:
