@@ -40,6 +40,9 @@ _NO_SECRETS = {"", "none", "null", "true", "false"}
 _LONGEST_NAME = 80
 # A variable's value is masked wherever it occurs if it is long, and if it is short only where it is a whole word.
 _SHORTEST_VALUE, _LONG_VALUE = 4, 8
+# Text may reach us cut short, as pytest's `'abc123...789'` does. What is left of a long value is masked too.
+_SHORTEST_PIECE = 6
+_CUTS = ("...", "…", "\n")
 
 
 class _Patterns:
@@ -78,10 +81,11 @@ _patterns = functools.cache(_Patterns)
 
 
 def mask(text: str) -> str:
-    """`text` with `***` for each secret. Mask before cutting a text short: half a secret cannot be recognized."""
+    """`text` with `***` for each secret. Mask before cutting a text short: half a URL cannot be recognized."""
     secrets = _environment.secrets()
     # Most text has no sign of a secret, and a program may raise an exception in every span.
-    if not _patterns().sign.search(text.lower()) and not any(map(text.__contains__, secrets)):
+    has_a_piece = any(secret[:_SHORTEST_PIECE] in text or secret[-_SHORTEST_PIECE:] in text for secret in secrets)
+    if not has_a_piece and not _patterns().sign.search(text.lower()):
         return text
     pieces, done = [], 0
     for start, end in sorted(_find(text, secrets)):
@@ -115,6 +119,10 @@ def _in_prose(text: str, secrets: frozenset[str]) -> Iterator[Range]:
     yield from _by_form(text)
     for secret in secrets:
         yield from _occurrences(text, secret)
+        if len(secret) >= _LONG_VALUE:
+            yield from _starts_before_a_cut(text, secret)
+            backwards = _starts_before_a_cut(text[::-1], secret[::-1])
+            yield from ((len(text) - end, len(text) - start) for start, end in backwards)
 
 
 def _occurrences(text: str, secret: str) -> Iterator[Range]:
@@ -125,6 +133,15 @@ def _occurrences(text: str, secret: str) -> Iterator[Range]:
         if len(secret) >= _LONG_VALUE or is_whole_word:
             yield start, end
         start = text.find(secret, end)
+
+
+def _starts_before_a_cut(text: str, secret: str) -> Iterator[Range]:
+    start = text.find(secret[:_SHORTEST_PIECE])
+    while start >= 0:
+        end = start + len(os.path.commonprefix([secret, text[start : start + len(secret)]]))
+        if end == len(text) or text.startswith(_CUTS, end):
+            yield start, end
+        start = text.find(secret[:_SHORTEST_PIECE], end)
 
 
 def _in_source(line: str, secrets: frozenset[str]) -> Iterator[Range]:

@@ -122,6 +122,12 @@ def test_the_values_of_secret_named_variables_are_masked_however_they_are_spelle
     assert mask("1234 of 512345, opensesame, abcdefgh1, /etc/plain") == "*** of 512345, ***, ***, /etc/plain"
 
 
+def test_what_is_left_of_a_variables_value_after_a_cut_is_masked(monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "abc123xyz789def456")
+    assert mask("assert 'abc123x...9def456' == 'abc123 is another'") == "assert '***...***' == 'abc123 is another'"
+    assert mask("ValueError: xxabc123xy\n") == "ValueError: xx***\n"
+
+
 FAILING = """
 from opentelemetry import trace
 token = os.environ.pop("API_TOKEN")

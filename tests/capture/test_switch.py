@@ -105,10 +105,14 @@ def test_while_off_a_fork_patches_nothing(job, env, setup):
         import multiprocessing.popen_fork, multiprocessing.process
         {setup}
         owners = multiprocessing.process.BaseProcess, multiprocessing.popen_fork.Popen
-        before = [(owner.terminate, owner.kill) for owner in owners]
+        def functions():
+            return [(owner.terminate, owner.kill) for owner in owners], sys.exit, os._exit, os.execv, os.execve
+        before = functions()
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply(abs, (-1,)) == 1
-        assert [(owner.terminate, owner.kill) for owner in owners] == before
+        if not os.fork():
+            os._exit(functions() != before)
+        assert os.wait()[1] == 0 and functions() == before
         """,
         env,
     )
