@@ -12,26 +12,27 @@ from instrument._real import os
 _TOLERANCE = 10_000_000
 
 
-class Ahead(NamedTuple):
+class Offset(NamedTuple):
     """By how many nanoseconds a clock is ahead of another, at least and at most."""
 
     least: int = -(1 << 62)
     most: int = 1 << 62
 
-    def narrow(self, sent: int, arrived: int, answered: int, received: int) -> Ahead:
+    def narrow(self, sent: int, arrived: int, answered: int, received: int) -> Offset:
         """Take in one round trip: the middle two times are the other clock's."""
-        return Ahead(max(self.least, answered - received), min(self.most, arrived - sent))
+        return Offset(max(self.least, answered - received), min(self.most, arrived - sent))
 
-    def less(self, other: Ahead) -> Ahead:
-        return Ahead(self.least - other.most, self.most - other.least)
+    def less(self, other: Offset) -> Offset:
+        return Offset(self.least - other.most, self.most - other.least)
 
 
 def notes(folder: str) -> dict[str, dict[str, Any]]:
-    found = (re.fullmatch(r"clock\.([0-9a-f]+)\.json", name) for name in layout.names_in(folder))
-    return {match[1]: layout.read_json(layout.clock_path(folder, match[1])) for match in found if match}
+    """By pid space."""
+    matches = (re.fullmatch(r"clock\.([0-9a-f]+)\.json", name) for name in layout.names_in(folder))
+    return {match[1]: layout.read_json(layout.clock_path(folder, match[1])) for match in matches if match}
 
 
-def note(folder: str, pid_space: str, ahead: Ahead) -> None:
+def note(folder: str, pid_space: str, ahead: Offset) -> None:
     """The first note stays, so that a span has the same times whenever it is read."""
     differs = ahead.least > _TOLERANCE or ahead.most < -_TOLERANCE
     if differs and not os.path.exists(layout.clock_path(folder, pid_space)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
-from instrument._journal import format, layout
+from instrument._journal import delivery, format, layout, processes
+from instrument._journal.model import Process
 from instrument._journal.retention import Retention
 from instrument._kernel import process
 from instrument._real import os, time
@@ -28,8 +29,11 @@ from instrument.integrations import _clock
 
 CHUNK = 4 << 20
 """The most bytes of segments in one reply."""
+_LARGEST_SMALL_FILE = 4 << 20
 _AT_ONCE = 8
+_MOST_NAMED = 5
 _JOURNAL = re.compile(r"[ps]-[0-9a-f]{16}")
+_SMALL_FILE = re.compile(rf"{_JOURNAL.pattern}\.(status|stop)|{processes.FILE.pattern}")
 
 
 class Segment(NamedTuple):
@@ -46,6 +50,8 @@ class Listing(NamedTuple):
     dropped: int
     clocks: dict[str, dict[str, Any]]
     pid_space: str
+    small_files: dict[str, bytes]
+    """The host's list of processes, and how its processes exited or were stopped."""
 
 
 class GatherRequest(NamedTuple):
@@ -85,13 +91,16 @@ def _serve(request: GatherRequest) -> Reply:
     folder = recorder.folder
     source = rendezvous.digest(f"{process.pid_space()} {folder}")
     if source not in request.listed:
-        return Reply(source, _list(recorder, shared=os.path.exists(os.path.join(folder, request.probe))), [])
+        is_shared = os.path.exists(os.path.join(folder, request.probe))
+        return Reply(source, _list(recorder, is_shared), [])
     pieces: list[tuple[Segment, bytes | None]] = []
-    room, here = CHUNK, layout.journals(folder)
-    for segment, at in request.wanted:
+    room, journals_here = CHUNK, layout.journals(folder)
+    for segment, offset in request.wanted:
+        if room <= 0:
+            break
         # With one source, a journal that is not here is gone. With more, it may be another host's.
-        if room > 0 and (segment.journal in here or len(request.listed) == 1):
-            data = _read(folder, segment.journal, segment.number, min(room, segment.used - at), at)
+        if segment.journal in journals_here or len(request.listed) == 1:
+            data = _read(folder, segment.journal, segment.number, min(room, segment.used - offset), offset)
             pieces.append((segment, data or None))
             room -= len(data)
     return Reply(source, None, pieces)
@@ -104,7 +113,7 @@ def _read(folder: str, journal: str, number: int, limit: int = format.MAX_SEGMEN
         return b""
 
 
-def _list(recorder: Recorder, *, shared: bool) -> Listing:
+def _list(recorder: Recorder, is_shared: bool) -> Listing:
     folder = recorder.folder
     flush.copy_spool(recorder)
     # Only its own host can tell that a process is dead. Judged first, so that its journal is whole when listed.
@@ -114,20 +123,34 @@ def _list(recorder: Recorder, *, shared: bool) -> Listing:
             witnessed = layout.read_json(layout.death_path(folder, each.name))
             deaths[each.name] = witnessed or {"cause": each.liveness.cause}
     flush.copy_spool(recorder)
-    if shared:
-        return Listing([], deaths, {}, 0, {}, process.pid_space())
-    segments, cursors = [], {}
+    if is_shared:
+        return Listing([], deaths, {}, 0, {}, process.pid_space(), {})
+    segments: list[Segment] = []
+    cursors = {}
     for journal, numbers in layout.journals(folder).items():
         if cursor := layout.read_json(layout.cursor_path(folder, journal)):
             cursors[journal] = cursor
-        for number in numbers:
-            if data := _read(folder, journal, number):
-                live = number == numbers[-1] and journal not in deaths
-                segments.append(
-                    Segment(journal, number, _used(data[: format.end_of_records(data)] if live else data), len(data))
-                )
+        segments += _segments_of(folder, journal, numbers, is_dead=journal in deaths)
     dropped = layout.read_count(os.path.join(folder, layout.DROPPED), "spans")
-    return Listing(segments, deaths, cursors, dropped, _clock.notes(folder), process.pid_space())
+    return Listing(segments, deaths, cursors, dropped, _clock.notes(folder), process.pid_space(), _small_files(folder))
+
+
+def _segments_of(folder: str, journal: str, numbers: list[int], *, is_dead: bool) -> Iterator[Segment]:
+    for number in numbers:
+        data = _read(folder, journal, number)
+        if not data:
+            continue  # The size cap has just taken it.
+        is_growing = number == numbers[-1] and not is_dead
+        whole_records = data[: format.end_of_records(data)] if is_growing else data
+        yield Segment(journal, number, _used(whole_records), len(data))
+
+
+def _small_files(folder: str) -> dict[str, bytes]:
+    found = {}
+    for name in filter(_SMALL_FILE.fullmatch, layout.names_in(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            found[name] = layout.read_file(os.path.join(folder, name), _LARGEST_SMALL_FILE)
+    return found
 
 
 def _used(data: bytes) -> int:
@@ -146,27 +169,53 @@ def gather(workers: Mapping[str, Ask], carrier: engines.Carrier, *, patience: in
     layout.make_run(folder)
     probe = f"gather.{os.urandom(8).hex()}.tmp"
     layout.write_file(os.path.join(folder, probe), b"")
-    request, retention = (
-        GatherRequest(carrier, probe, frozenset(), []),
-        Retention(os.path.dirname(folder), recorder.settings.max_size),
-    )
-    claims: dict[str, _Pull] = {}
+    request = GatherRequest(carrier, probe, frozenset(), [])
+    retention = Retention(os.path.dirname(folder), recorder.settings.max_size)
+    claims: dict[str, _Download] = {}
     try:
         with ThreadPoolExecutor(_AT_ONCE, "instrument-gather") as pool:
-            pulls = {name: _Pull(folder, retention, request, claims) for name in workers}
-            results = {name: pool.submit(pulls[name].run, ask, patience) for name, ask in workers.items()}
+            downloads = {name: _Download(folder, retention, request, claims) for name in workers}
+            results = {name: pool.submit(downloads[name].run, ask, patience) for name, ask in workers.items()}
     finally:
         layout.remove(os.path.join(folder, probe))
-    errors = {name: error for name, result in results.items() if (error := result.exception())}
+    errors = {name: result.exception() for name, result in results.items() if result.exception()}
     for name, error in errors.items():
         warn_once("gather", f"gathering from {name} failed ({type(error).__name__}: {error}). Call gather() again.")
     return not errors
 
 
-class _Pull:
+class Finished(NamedTuple):
+    """A process of which no gather can bring more."""
+
+    process: Process
+    is_copy: bool
+    """It had ended when its journal was copied. Otherwise it writes to this very folder."""
+
+
+def finished_processes() -> Iterator[Finished]:
+    recorder = current_recorder(sampled=False)
+    if recorder is None:
+        return
+    for journal in journals(recorder.folder, layout.PROGRAM):
+        is_copy = delivery.is_copy(recorder.folder, journal.name)
+        has_ended = journal.facts.exited or os.path.exists(layout.death_path(recorder.folder, journal.name))
+        if has_ended or not is_copy:
+            yield Finished(journal.process, is_copy)
+
+
+def warn_of_departed(kind: str, names: Collection[str]) -> None:
+    listed = ", ".join(sorted(names)[:_MOST_NAMED]) + (", ..." if len(names) > _MOST_NAMED else "")
+    warn_once(
+        "gather departed",
+        f"{plural(len(names), kind)} ({listed}) ended before gather() had all that was recorded there. "
+        "Copy the files of this run's folder on that host into the one here.",
+    )
+
+
+class _Download:
     """The conversation with one worker."""
 
-    def __init__(self, folder: str, retention: Retention, request: GatherRequest, claims: dict[str, _Pull]) -> None:
+    def __init__(self, folder: str, retention: Retention, request: GatherRequest, claims: dict[str, _Download]) -> None:
         self._folder = folder
         self._retention = retention
         self._request = request
@@ -176,20 +225,9 @@ class _Pull:
         self._deaths: dict[str, dict[str, Any]] = {}
 
     def run(self, ask: Ask, patience: int) -> None:
-        idle = 0
-        while idle < patience:
-            wanted = [(segment, len(data)) for segment, data in self._pending.items()]
-            sent = time.time_ns()
-            reply = ask(self._request._replace(listed=frozenset(self._listed), wanted=wanted))
-            ahead = _clock.Ahead().narrow(sent, reply.arrived, reply.answered, time.time_ns())
-            idle = 0 if reply.pieces or (reply.listing and reply.source not in self._listed) else idle + 1
-            if reply.listing is not None:
-                self._listed.add(reply.source)
-                # The workers of one host all list the same files.
-                if self._claims.setdefault(reply.source, self) is self:
-                    self._plan(reply.source, reply.listing, ahead)
-            for segment, data in reply.pieces:
-                self._take(segment, data)
+        fruitless_replies = 0
+        while fruitless_replies < patience:
+            fruitless_replies = 0 if self._ask_once(ask) else fruitless_replies + 1
             if patience == 1 and not self._pending:
                 break
         # Last, or a span whose end has not come yet would show as killed.
@@ -201,11 +239,24 @@ class _Pull:
         if unfinished:
             raise OSError(f"{plural(len(self._pending), 'segment')} did not come")
 
-    def _plan(self, source: str, listing: Listing, ahead: _clock.Ahead) -> None:
-        labels = [source, listing.pid_space, *listing.clocks]
-        names = [*(segment.journal for segment in listing.segments), *listing.deaths, *listing.cursors]
-        sane = all(0 < s.number < 10**12 and 0 <= s.used <= s.size <= format.MAX_SEGMENT for s in listing.segments)
-        if not (sane and all(map(str.isalnum, labels)) and all(map(_JOURNAL.fullmatch, names))):
+    def _ask_once(self, ask: Ask) -> bool:
+        """True if the reply brought something new."""
+        wanted = [(segment, len(data)) for segment, data in self._pending.items()]
+        sent = time.time_ns()
+        reply = ask(self._request._replace(listed=frozenset(self._listed), wanted=wanted))
+        ahead = _clock.Offset().narrow(sent, reply.arrived, reply.answered, time.time_ns())
+        if reply.listing is not None and reply.source not in self._listed:
+            self._listed.add(reply.source)
+            # The workers of one host all list the same files, so only the first to answer is asked for them.
+            if self._claims.setdefault(reply.source, self) is self:
+                self._plan(reply.source, reply.listing, ahead)
+            return True
+        for segment, data in reply.pieces:
+            self._take(segment, data)
+        return bool(reply.pieces)
+
+    def _plan(self, source: str, listing: Listing, ahead: _clock.Offset) -> None:
+        if not _is_well_formed(source, listing):
             raise ValueError("it listed a file that is no part of a recording")
         self._deaths |= listing.deaths
         self._mark_cut_copies(listing)
@@ -216,8 +267,14 @@ class _Pull:
             if _progress(cursor) > _progress(layout.read_json(path)):
                 layout.write_json(path, cursor)
         for pid_space, note in listing.clocks.items():
-            if not os.path.exists(path := layout.clock_path(self._folder, pid_space)):
+            path = layout.clock_path(self._folder, pid_space)
+            if not os.path.exists(path):
                 layout.write_json(path, note)
+        for name, data in listing.small_files.items():
+            # A worker on this very host has a list of processes with the same name as ours.
+            is_also_ours = name == os.path.basename(processes.path_of(self._folder, process.pid_space()))
+            if not is_also_ours:
+                layout.write_file(os.path.join(self._folder, name), data)
         _clock.note(self._folder, listing.pid_space, ahead)
         if listing.dropped:
             layout.write_json(os.path.join(self._folder, f"{layout.DROPPED}.{source}"), {"spans": listing.dropped})
@@ -234,17 +291,36 @@ class _Pull:
         return _used(_read(self._folder, segment.journal, segment.number)) < segment.used
 
     def _take(self, segment: Segment, data: bytes | None) -> None:
-        held = self._pending[segment]
-        held += data or b""
-        if data is None or len(held) >= segment.used:
-            if data is not None and self._lacks(segment):
-                path = layout.segment_path(self._folder, segment.journal, segment.number)
-                if not os.path.exists(path):
-                    self._retention.claim(self._folder, segment.size)
-                # Its own host exports it. This keeps the exporters here from sending it again.
-                layout.write_file(os.path.join(self._folder, f"{segment.journal}.copy"), b"")
-                layout.write_file(path, bytes(held), segment.size)
+        """`data` is None if the segment has gone from its host."""
+        if data is None:
             del self._pending[segment]
+            return
+        self._pending[segment] += data
+        if len(self._pending[segment]) >= segment.used:
+            self._store(segment, bytes(self._pending.pop(segment)))
+
+    def _store(self, segment: Segment, data: bytes) -> None:
+        if not self._lacks(segment):
+            return
+        path = layout.segment_path(self._folder, segment.journal, segment.number)
+        if not os.path.exists(path):
+            self._retention.claim(self._folder, segment.size)
+        # Its own host exports it. This keeps the exporters here from sending it again.
+        layout.write_file(os.path.join(self._folder, f"{segment.journal}.copy"), b"")
+        layout.write_file(path, data, segment.size)
+
+
+def _is_well_formed(source: str, listing: Listing) -> bool:
+    """Its names become paths here, and its sizes those of files."""
+    labels = source, listing.pid_space, *listing.clocks
+    names = *(segment.journal for segment in listing.segments), *listing.deaths, *listing.cursors
+    return (
+        all(label.isalnum() for label in labels)
+        and all(_JOURNAL.fullmatch(name) for name in names)
+        and all(_SMALL_FILE.fullmatch(name) for name in listing.small_files)
+        and all(0 < segment.number < 10**12 for segment in listing.segments)
+        and all(0 <= segment.used <= segment.size <= format.MAX_SEGMENT for segment in listing.segments)
+    )
 
 
 def _progress(cursor: Mapping[str, Any]) -> tuple[int, ...]:

@@ -25,8 +25,8 @@ from instrument._capture import engines
 from instrument._guard import guarded, warn_once
 from instrument._journal import engine
 from instrument._real import os
-from instrument.integrations import _gather, _ticket
-from instrument.integrations._ticket import Ticket
+from instrument.integrations import _gather, _submission
+from instrument.integrations._submission import Submission
 
 __all__ = ["enable", "gather"]
 
@@ -69,7 +69,7 @@ def _replace(target: object, **methods: Callable[..., Any]) -> None:
 class _Keywords(dict[str, Any]):
     """An app's keyword arguments, which Parsl keeps in the task's record from before any thread can launch it."""
 
-    ticket: Ticket | None = None
+    submission: Submission | None = None
     limits: engines.Limits | None = None
 
 
@@ -80,7 +80,7 @@ def _noting_the_parent(dfk: DataFlowKernel) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with guarded("noting who called a Parsl app"):
             keywords = _Keywords(kwargs["app_kwargs"] if "app_kwargs" in kwargs else args[5])
-            keywords.ticket, keywords.limits = _ticket.issue("parsl"), vars(dfk)[_LIMITS]
+            keywords.submission, keywords.limits = _submission.of_this_call("parsl"), vars(dfk)[_LIMITS]
             if "app_kwargs" in kwargs:
                 kwargs["app_kwargs"] = keywords
             else:
@@ -94,9 +94,9 @@ def _noting_the_task(launch_task: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(launch_task)
     def wrapper(task_record: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         with guarded("describing a Parsl task"):
-            ticket = getattr(task_record["kwargs"], "ticket", None)
-            if ticket is not None and _prepare(task_record["dfk"].executors.get(task_record["executor"])):
-                described = ticket.with_attributes(_describe(task_record))
+            submission = getattr(task_record["kwargs"], "submission", None)
+            if submission is not None and _prepare(task_record["dfk"].executors.get(task_record["executor"])):
+                described = submission.with_attributes(_describe(task_record))
                 _launching.task = task_record["func_name"], described, task_record["kwargs"].limits
         try:
             return launch_task(task_record, *args, **kwargs)
@@ -159,8 +159,8 @@ def _running_monitored(submit: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(func: Any, resource_specification: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (task := getattr(_launching, "task", None)) is None:
             return submit(func, resource_specification, *args, **kwargs)
-        name, ticket, limits = task
-        return submit(_Monitored(func, name, limits), resource_specification, ticket, *args, **kwargs)
+        name, submission, limits = task
+        return submit(_Monitored(func, name, limits), resource_specification, submission, *args, **kwargs)
 
     return wrapper
 
@@ -182,9 +182,9 @@ class _Monitored:
     def __repr__(self) -> str:
         return repr(self._function)
 
-    def __call__(self, ticket: Ticket, /, *args: Any, **kwargs: Any) -> Any:
-        worker, attributes = _whereabouts(ticket)
-        attempt = _ticket.Try(self.__name__, ticket.with_attributes(attributes), worker).__enter__()
+    def __call__(self, submission: Submission, /, *args: Any, **kwargs: Any) -> Any:
+        worker, attributes = _describe_worker(submission)
+        attempt = _submission.TaskTry(self.__name__, submission.with_attributes(attributes), worker).__enter__()
         error = None
         try:
             result = engines.limited(self._function, self._limits, self.__name__)(*args, **kwargs)
@@ -200,9 +200,9 @@ class _Monitored:
             del error  # Its traceback holds this frame.
 
 
-def _whereabouts(ticket: Ticket) -> tuple[str | None, dict[str, str]]:
+def _describe_worker(submission: Submission) -> tuple[str | None, dict[str, str]]:
     """The name of this process, if it is a worker, and the attributes that only the worker knows."""
-    if ticket.local is not None:
+    if submission.local is not None:
         return None, {engine.WORKER: threading.current_thread().name}
     block, pool, rank = (os.environ.get(f"PARSL_WORKER_{name}") for name in ("BLOCK_ID", "POOL_ID", "RANK"))
     worker = f"{pool}-{rank}" if pool and rank else None
@@ -224,7 +224,8 @@ def gather(dfk: DataFlowKernel | None = None, *, timeout: float | str = 60) -> b
 
 
 def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
-    unheard = {pool["manager"] for pool in executor.connected_managers()}
+    pools = executor.connected_managers()
+    unheard = {pool["manager"] for pool in pools}
     if not unheard:
         warn_once("gather", f"executor {executor.label!r} has no workers left. Call gather() before its blocks end.")
         return False
@@ -245,7 +246,20 @@ def _gather_from(executor: HighThroughputExecutor, timeout: float) -> bool:
             f"{len(unheard)} of the worker pools of executor {executor.label!r} took no request. "
             "Call gather() again when they are idle.",
         )
-    return whole and not unheard
+    missed = _missed_blocks(set(executor.connected_blocks()) - {pool["block_id"] for pool in pools})
+    if missed:
+        _gather.warn_of_departed("block", missed)
+    return whole and not unheard and not missed
+
+
+def _missed_blocks(departed: set[str]) -> set[str]:
+    if not departed:
+        return departed
+    finished = [each for each in _gather.finished_processes() if each.process.block_id is not None]
+    # Where blocks write to this very folder, one that left no journal has run no task.
+    if not all(each.is_copy for each in finished):
+        return set()
+    return departed - {each.process.block_id for each in finished}
 
 
 def _serve(request: _gather.GatherRequest) -> tuple[str, _gather.Reply]:

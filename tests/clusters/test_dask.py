@@ -333,7 +333,8 @@ def test_the_local_schedulers(job):
     recording = job.load()
     under_job = [span for span in tasks(recording) if span.parent_id == named(recording, "job").span_id]
     assert len(under_job) == int((job.folder / "count").read_text())
-    assert all(len(span.links) == len(span.attributes.get(engine.DEPENDENCIES, ())) for span in under_job)
+    ran = {span.attributes[engine.TASK_ID] for span in under_job}  # Plain data in a graph never runs.
+    assert all(len(span.links) == len(ran & {*span.attributes.get(engine.DEPENDENCIES, ())}) for span in under_job)
     assert any(span.links for span in under_job)
     assert len({span.thread for span in under_job}) > 1
     ids = {span.span_id for span in under_job}

@@ -102,6 +102,8 @@ def test_each_host_records_in_its_own_folder_until_it_is_gathered(job_done, reco
     assert near.id == far.id == recording.id
     assert {span.attributes[engine.WORKER] for span in near.tasks} == {"near"}
     assert {span.attributes[engine.WORKER] for span in far.tasks} == {"far"}
+    lists = {path.name for name in ("near", "far") for path in job.folder.glob(f"{name}/*/processes.*.jsonl")}
+    assert len(lists) == 2 and lists <= {path.name for path in job.dir.glob("*/processes.*.jsonl")}
     assert sorted(span.span_id for span in recording.tasks) == sorted(s.span_id for s in near.tasks + far.tasks)
 
 
@@ -146,3 +148,25 @@ def test_a_clock_that_is_an_hour_ahead_is_put_right(recording):
     assert all(root.start_time - slack < s.start_time <= s.end_time < root.end_time + slack for s in recording.spans)
     assert len(recording.readings) >= 2
     assert all(abs(reading.time - root.end_time) < 600 * 10**9 for reading in recording.readings)
+
+
+@pytest.mark.soak
+def test_gather_says_that_a_worker_with_its_own_folder_has_left(job):
+    need_module("distributed")
+    code = """
+        from distributed import Client, LocalCluster
+        from instrument.integrations.dask import enable, gather
+
+        if __name__ == "__main__":
+            options = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
+            for env, whole in ({}, True), ({"INSTRUMENT_DIR": os.path.abspath("far")}, False):
+                with LocalCluster(env=env, **options) as cluster, Client(cluster) as client:
+                    enable(client)
+                    client.submit(abs, -1).result()
+                    cluster.scale(0)
+                    wait_for(lambda: not client.nthreads())
+                    assert gather(client) is whole
+        """
+    with loopback_only() as network:
+        done = job.run(code, prefix=network.prefix, timeout=170)
+    assert done.stderr.count("instrument: 1 worker (0) ended before gather() had all") == 1

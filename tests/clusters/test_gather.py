@@ -82,7 +82,7 @@ def test_a_worker_that_fails_or_lists_a_foreign_name_spoils_nothing(job):
         raise ConnectionError("it left")
 
     def confused(request):
-        listing = _gather.Listing([_gather.Segment("../notes", 1, 5, 5)], {}, {}, 0, {}, "0")
+        listing = _gather.Listing([_gather.Segment("../notes", 1, 5, 5)], {}, {}, 0, {}, "0", {})
         pieces = [(segment, b"hello") for segment, _ in request.wanted]
         return _gather.Reply("confused", None if request.listed else listing, pieces)
 

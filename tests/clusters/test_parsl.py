@@ -39,7 +39,7 @@ def dies_once(marker):
 WORKLOAD = """
 import traceback
 from concurrent.futures import Future
-from parsl.dataflow.memoization import BasicMemoizer
+from parsl.dataflow import memoization
 from parsl.serialize.facade import methods_for_code
 from parsl.utils import get_all_checkpoints
 
@@ -90,15 +90,19 @@ def failure(future):
     error = future.exception()
     return [type(error).__name__, [frame.name for frame in traceback.extract_tb(error.__traceback__)]]
 
+def remembering(**options):
+    "Older releases take these in `Config` itself."
+    return {"memoizer": memoization.BasicMemoizer(**options)} if hasattr(memoization, "BasicMemoizer") else options
+
 def threads(**memo):
-    return Config(executors=[ThreadPoolExecutor()], memoizer=BasicMemoizer(**memo))
+    return Config(executors=[ThreadPoolExecutor()], **remembering(**memo))
 
 with parsl.load(threads(checkpoint_mode="task_exit")):
     cached(3).result()
     told["plain failure"] = failure(fails())
 
-memoizer = BasicMemoizer(checkpoint_mode="task_exit", checkpoint_files=get_all_checkpoints())
-config = Config(executors=[pool(), ThreadPoolExecutor()], retries=1, strategy="none", memoizer=memoizer)
+memo = remembering(checkpoint_mode="task_exit", checkpoint_files=get_all_checkpoints())
+config = Config(executors=[pool(), ThreadPoolExecutor()], retries=1, strategy="none", **memo)
 with enable(parsl.load(config)) as dfk, monitored("workflow"):
     assert enable() is dfk
     with profile("count"):
@@ -272,6 +276,21 @@ def test_hosts_with_their_own_folders_export_and_are_gathered_beside_parsls_moni
     keys = ("parsl.run_id", "parsl.task_id", "engine.try", "parsl.block_id")
     ours = [tuple(span.attributes[f"instrument.{key}"] for key in keys) for span in engine_tasks(recording)]
     assert sorted(ours) == sorted(theirs)
+
+
+@pytest.mark.soak
+def test_gather_says_that_a_block_was_scaled_in_too_early(local):
+    code = """
+own = f"export INSTRUMENT_DIR={os.getcwd()}/hosts/$$"
+with enable(parsl.load(Config(executors=[executor := pool(2, 1, own)], strategy="none"))):
+    python_app(lambda: None)().result()
+    wait_for(lambda: len(executor.connected_managers()) == 2)
+    executor.provider.cancel([executor.blocks_to_job_id["1"]])
+    wait_for(lambda: len(executor.connected_managers()) == 1)
+    told["gathered"] = gather()
+"""
+    told = local.run(SETUP.replace("heartbeat_period=1,", "heartbeat_period=1, heartbeat_threshold=10,") + code)
+    assert told["gathered"] is False and "instrument: 1 block (1) ended before gather()" in told["output"]
 
 
 def test_a_failure_of_ours_fails_no_task_and_off_writes_nothing(local):

@@ -1,5 +1,7 @@
 """Real Ray: tasks, actors, async actors and generators."""
 
+import sys
+
 import pytest
 
 from tests.clusters.local_engines import engine_tasks, files_with, local_job, task_id
@@ -116,7 +118,8 @@ class Waiter:
 
 @remote
 def uses_actor():
-    return ray.get(ray.get_actor("counter").bump.remote())
+    counter = ray.get_actor("counter")
+    return ray.get(counter.bump.remote())
 
 def logged(method):
     @functools.wraps(method)
@@ -147,12 +150,17 @@ def failure(function, *args, **kwargs):
 def rays_own_count():
     from ray.core.generated.common_pb2 import FAILED, FINISHED
     from ray.core.generated.gcs_pb2 import TaskEvents
-    events = map(TaskEvents.FromString, ray._private.state.state._connect_and_get_accessor().get_task_events())
+    ray.nodes()  # It connects the accessor, which older releases keep under another name.
+    state = ray._private.state.state
+    accessor = getattr(state, "global_state_accessor", None) or state._connect_and_get_accessor()
+    events = map(TaskEvents.FromString, accessor.get_task_events())
     over = [event for event in events if {FAILED, FINISHED} & set(event.state_updates.state_ts_ns)]
     return [[event.task_id.hex(), event.attempt_number, event.task_info.name] for event in over]
 
 ray.init(address="local", num_cpus=2, resources={"special": 1}, include_dashboard=False, object_store_memory=80 * MiB)
 told["job"], told["node"] = ray.get_runtime_context().get_job_id(), ray.get_runtime_context().get_node_id()
+told["version"] = [int(part) for part in ray.__version__.split(".")[:2]]
+told["knows names"] = hasattr(ray.get_runtime_context(), "get_task_name")
 told["plain failure"] = failure(ray.remote(name="not ours")(fails))
 told["plain misuse"] = failure(ray.remote(fails), 1)
 with profile("job"):
@@ -234,10 +242,12 @@ def test_results_are_unchanged(workload):
 def test_signatures_and_errors_are_unchanged(workload):
     told, _ = workload
     assert told["function"] == ["(low: int, high: int = 0, /, *more, step=1000, **others) -> int", "How many."]
-    assert told["two"] == ["(by=1)", "Counter"]
+    # Older releases of Ray add a parameter for their own tracing.
+    assert told["two"] in (["(by=1)", "Counter"], ["(by=1, *, _ray_trace_ctx=None)", "Counter"])
     assert (told["real"], told["base"]) == ([True, True], [])
     assert told["misuse"] == told["plain misuse"]
-    assert told["failure"] == told["plain failure"]
+    if sys.version_info >= (3, 11):  # Before that, a frame that raises again cannot leave itself out.
+        assert told["failure"] == told["plain failure"]
 
 
 def test_every_call_is_under_the_span_that_submitted_it(workload):
@@ -267,7 +277,8 @@ def test_our_count_is_rays(workload):
     ours = [(task_id(span), span.attributes.get("instrument.engine.try", 0)) for span in engine_tasks(recording)]
     theirs = [(task, attempt) for task, attempt, name in told["theirs"] if name not in ("not ours", "")]
     # Ray's list leaves out the second run of a restarted actor's constructor.
-    ours.remove((task_id(engine_tasks(recording, "Counter.__init__")[1]), 1))
+    restart = engine_tasks(recording, "Counter.__init__")[1]
+    ours.remove((task_id(restart), 1 if told["version"] >= [2, 61] else restart.attributes["instrument.engine.try"]))
     assert sorted(ours) == sorted(theirs)
     assert len(ours) == 42
 
@@ -289,7 +300,7 @@ def test_a_task_has_its_ids_dependencies_and_usage(workload):
     assert "instrument.ray.actor_id" not in pair.attributes
     assert pair.usage.memory_growth > 75 * MiB and pair.process.worker
     assert total.attributes["instrument.engine.dependencies"] == tuple(told["parts"])
-    assert total.attributes["instrument.ray.task_name"] == "the sum"
+    assert total.attributes.get("instrument.ray.task_name") == ("the sum" if told["knows names"] else None)
     assert named(recording, "array").attributes["instrument.engine.result_size"] == 8000
     assert named(recording, "Waiter.plain").attributes["instrument.engine.result_size"] == 4
     method = named(recording, "Counter.inherited").attributes
@@ -351,9 +362,9 @@ try:
     told["unrecorded"] = [ray.get(double.remote(1))]
     told["records while off"] = ray.get(remote(lambda: profile("inside").__enter__().is_recording()).remote())
     instrument.configure(enabled=None)
-    from instrument.integrations import _ticket
-    good = _ticket.issue
-    for _ticket.issue in (None, lambda name: good(name)._replace(carrier=None)):
+    from instrument.integrations import _submission
+    good = _submission.of_this_call
+    for _submission.of_this_call in (None, lambda name: good(name)._replace(carrier=None)):
         told["unrecorded"].append(ray.get(double.remote(1)))
 finally:
     ray.shutdown()

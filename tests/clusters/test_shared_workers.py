@@ -102,7 +102,7 @@ def settings_of(local, name, receiver=None):
 
 def variables_seen_by(process):
     output, errors = process.communicate(timeout=150)
-    assert process.returncode == 0 and "instrument:" not in errors, errors
+    assert process.returncode == 0 and "instrument:" not in errors and "max_restarts" not in errors, errors
     return json.loads(output.splitlines()[-1])
 
 
@@ -151,13 +151,23 @@ def test_each_dask_client_has_its_own_tasks_and_backend_and_leaves_nothing_behin
 
 
 RAY_DRIVER = """
-import json, ray
+import json, psutil, ray
 from instrument.integrations.ray import remote
 
 @remote(num_cpus=0, max_concurrency=2)
 class Shared:
     def call(self, *arguments):
         return work(*arguments)
+
+def is_in_the_control_store(text):
+    (store,) = (child for child in psutil.Process().children() if child.name() == "gcs_server")
+    with open(f"/proc/{store.pid}/mem", "rb") as memory:
+        for area in store.memory_maps(grouped=False):
+            if area.perms.startswith("rw") and area.rss:
+                memory.seek(int(area.addr.partition("-")[0], 16))
+                if text in memory.read(area.size):
+                    return True
+    return False
 
 name = sys.argv[1]
 if name == "ann":
@@ -166,7 +176,7 @@ if name == "ann":
         address="local", namespace="all", num_cpus=1, include_dashboard=False, object_store_memory=80 * MiB
     )
     os.environ.update(variables)
-    actor = Shared.options(name="shared", lifetime="detached").remote()
+    actor = Shared.options(name="shared", lifetime="detached", max_restarts=1).remote()
     with open("address", "w") as file:
         file.write(cluster.address_info["address"])
     touch("up")
@@ -176,6 +186,7 @@ else:
     actor = ray.get_actor("shared")
 seen = ray.get(actor.call.remote(name, ["ann", "bob"]))
 if name == "ann":
+    assert is_in_the_control_store(b"traceparent") and not is_in_the_control_store(b"token-of")
     # One worker runs both.
     seen += ray.get(remote(work).remote("recorded")) + ray.get(ray.remote(lambda: list(os.environ)).remote())
     wait_for_file("down")

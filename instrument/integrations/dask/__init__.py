@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import weakref
 from typing import Any
 
 from instrument import _settings
@@ -17,6 +18,8 @@ from instrument.integrations import _gather
 __all__ = ["enable", "gather"]
 
 _REPLY_TIMEOUT = 60
+_with_graph_plugin: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The clients whose scheduler has taken our plugin."""
 
 
 def enable(client: Any = None, *, max_memory: int | str | None = None, max_time: float | str | None = None) -> Any:
@@ -40,8 +43,9 @@ async def _enable(client: Any, carrier: engines.Carrier, limits: engines.Limits 
     client_id, ahead = client.id, None
     if carrier.folder is not None:
         try:
-            await client.register_plugin(_scheduler.Graph())
+            await client.register_plugin(_scheduler.GraphPlugin())
             ahead = await _scheduler.clock_ahead(client.scheduler)
+            _with_graph_plugin.add(client)
         except Exception as error:
             warn_once(
                 "dask scheduler",
@@ -52,7 +56,7 @@ async def _enable(client: Any, carrier: engines.Carrier, limits: engines.Limits 
         # Also while recording is off, since that setting must reach the client's tasks too.
         _client.follow(client, lambda: client_id)
         await client.register_plugin(_scheduler.departure_plugin(client_id))
-        await client.register_plugin(_worker.Parcel(_worker.ClientPlugin(client_id, carrier, ahead, limits)))
+        await client.register_plugin(_worker.OptionalPlugin(_worker.ClientPlugin(client_id, carrier, ahead, limits)))
     except Exception as error:
         lack = "records" if limits is None else "records or has limits"
         warn_once("dask worker", f"not every Dask worker {lack} ({error}). Call enable() again.")
@@ -81,7 +85,21 @@ async def _gather_all(client: Any) -> bool:
         return asyncio.run_coroutine_threadsafe(run(), loop).result()
 
     workers = {address: functools.partial(ask, address) for address in await client.nthreads()}
-    return await asyncio.to_thread(_gather.gather, workers, engines.carrier())
+    has_our_plugin = client in _with_graph_plugin
+    departed = await client.scheduler.instrument_departed(client_id=client.id) if has_our_plugin else []
+    whole = await asyncio.to_thread(_gather.gather, workers, engines.carrier())
+    missed = await asyncio.to_thread(_missed_workers, departed)
+    if missed:
+        _gather.warn_of_departed("worker", missed)
+    return whole and not missed
+
+
+def _missed_workers(departed: list[tuple[str, int]]) -> list[str]:
+    if not departed:
+        return []
+    finished = {(each.process.worker, each.process.pid) for each in _gather.finished_processes()}
+    # A worker inside the client's process does not give the process its name.
+    return [name for name, pid in departed if not {(name, pid), (None, pid)} & finished]
 
 
 async def _serve(request: _gather.GatherRequest) -> _gather.Reply:
@@ -108,4 +126,4 @@ async def dask_setup(server: Any) -> None:
         if isinstance(server, Worker):
             await server.plugin_add(plugin=_worker.TaskPlugin(preloaded=True))
         elif isinstance(server, Scheduler):
-            await server.register_scheduler_plugin(_scheduler.Graph(preloaded=True), idempotent=True)
+            await server.register_scheduler_plugin(_scheduler.GraphPlugin(preloaded=True), idempotent=True)

@@ -13,7 +13,7 @@ from dask.utils import key_split
 from instrument._capture import engines
 from instrument._guard import guarded
 from instrument._journal import engine
-from instrument.integrations.dask._task import MOST_DEPENDENTS, Recorded, attributes_of
+from instrument.integrations.dask._task import MOST_DEPENDENTS, RecordedNode, attributes_of
 
 # Our entry in the scheduler's state, which lasts for one computation.
 _OURS = "instrument"
@@ -57,7 +57,7 @@ def _before_task(key: Any, graph: dict[Any, Any], state: dict[str, Any]) -> None
         attributes = attributes_of(key, dependencies, dependents) | {engine.TRY: 0}
         links = [spans[each] for each in dependencies if each in spans]
         # The graph is the scheduler's own copy.
-        graph[key] = Recorded(graph[key], key_split(key), attributes, links, parent, ending, _limits)
+        graph[key] = RecordedNode(graph[key], key_split(key), attributes, links, parent, ending, _limits)
 
 
 def _after_task(key: Any, result: Any, graph: dict[Any, Any], state: Any, worker: Any) -> None:
@@ -70,5 +70,5 @@ def _finish(graph: dict[Any, Any], state: dict[str, Any], failed: bool) -> None:
 
 
 def _unwrap(key: Any, graph: dict[Any, Any]) -> None:
-    if isinstance(node := graph.get(key), Recorded):
+    if isinstance(node := graph.get(key), RecordedNode):
         graph[key] = node.node

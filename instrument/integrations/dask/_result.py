@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import sys
 from typing import Any
 
@@ -48,7 +49,7 @@ def _size(value: Any, depth: int) -> int:
         if not value or not depth:
             return sys.getsizeof(value)
         if isinstance(value, list | tuple):
-            sample = list(value[:: -(-len(value) // _ITEMS)])
+            sample = list(value[:: math.ceil(len(value) / _ITEMS)])
         else:
             sample = list(itertools.islice(value, _ITEMS))
         scale = len(value) / len(sample)
@@ -74,6 +75,6 @@ def _pandas_size(value: Any, pandas: Any) -> int:
 def _column_size(column: Any) -> int:
     size, dtype = int(column.nbytes), column.dtype
     if len(column) and dtype.kind == "O" and (dtype.name == "object" or getattr(dtype, "storage", "") == "python"):
-        sample = column[:: -(-len(column) // _ROWS)]
+        sample = column[:: math.ceil(len(column) / _ROWS)]
         size += sum(map(sys.getsizeof, sample)) * len(column) // len(sample)
     return size

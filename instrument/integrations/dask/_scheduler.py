@@ -14,7 +14,7 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 
 from instrument._guard import failed
 from instrument._real import time
-from instrument.integrations._clock import Ahead
+from instrument.integrations._clock import Offset
 from instrument.integrations.dask._task import MOST_DEPENDENTS
 
 NAME = "instrument"
@@ -37,7 +37,7 @@ def plugin_name(client_id: str) -> str:
     return f"{NAME}-{client_id}"
 
 
-class Graph(SchedulerPlugin):
+class GraphPlugin(SchedulerPlugin):
     name = NAME
     idempotent = True
 
@@ -45,7 +45,10 @@ class Graph(SchedulerPlugin):
         self._preloaded = preloaded
 
     async def start(self, scheduler: Any) -> None:
-        self._tasks = scheduler.tasks
+        self._tasks, self._workers, self._clients = scheduler.tasks, scheduler.workers, scheduler.clients
+        self._ungathered: dict[str, dict[str, Any]] = {}
+        """For each owner, by address, the workers that were given its tasks since it last gathered."""
+        scheduler.handlers["instrument_departed"] = self._departed
         scheduler.handlers["instrument_time"] = _time
 
     def update_graph(self, scheduler: Any, *, tasks: Any, **rest: Any) -> None:
@@ -64,6 +67,7 @@ class Graph(SchedulerPlugin):
         try:
             task = self._tasks[key]
             if task.annotations and (self._preloaded or OWNER in task.annotations):
+                self._note_worker(task)
                 before = task.annotations.get(GRAPH)
                 dependencies = itertools.islice(task.dependencies, _MOST_LINKS)
                 task.annotations[GRAPH] = (
@@ -73,6 +77,23 @@ class Graph(SchedulerPlugin):
                 )
         except Exception as error:
             failed("describing a Dask task", error)
+
+    def _note_worker(self, task: Any) -> None:
+        owner, worker = task.annotations.get(OWNER), task.processing_on
+        if owner in self._clients and worker is not None:
+            self._ungathered.setdefault(owner, {})[worker.address] = worker
+
+    def _departed(self, client_id: str) -> list[tuple[str, int]]:
+        """A client is about to gather. The name and pid of each worker that it comes too late for."""
+        workers = self._ungathered.get(client_id, {})
+        for address, worker in list(workers.items()):
+            if self._workers.get(address) is worker and not worker.processing:
+                del workers[address]
+        gone = (worker for address, worker in workers.items() if self._workers.get(address) is not worker)
+        return [(str(worker.name), worker.pid) for worker in gone]
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self._ungathered.pop(client, None)
 
 
 def departure_plugin(client_id: str) -> SchedulerPlugin:
@@ -121,9 +142,9 @@ def _time() -> int:
     return time.time_ns()
 
 
-async def clock_ahead(scheduler: Any) -> Ahead:
+async def clock_ahead(scheduler: Any) -> Offset:
     """How far the scheduler's clock is ahead of ours, asked through this connection to it."""
-    ahead = Ahead()
+    ahead = Offset()
     for _ in range(4):
         sent = time.time_ns()
         theirs = await scheduler.instrument_time()

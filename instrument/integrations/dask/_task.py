@@ -30,7 +30,7 @@ def attributes_of(key: object, dependencies: Iterable[object], dependents: Seque
     return found
 
 
-class Recorded(GraphNode):
+class RecordedNode(GraphNode):
     def __init__(
         self,
         node: Any,
@@ -65,7 +65,7 @@ class Recorded(GraphNode):
         if not isinstance(parent, engines.Carrier):
             with engines.Under(parent):
                 parent = engines.carrier_for_workers()
-        return Recorded, (self.node, self._name, self._attributes, self._links, parent, None, self._limits)
+        return RecordedNode, (self.node, self._name, self._attributes, self._links, parent, None, self._limits)
 
     def __call__(self, data: Any = ()) -> Any:
         attempt = DaskTry(self._name, self._attributes, self._links, self._ending)

@@ -20,10 +20,10 @@ from instrument._kernel import process
 from instrument._real import os
 from instrument.integrations import _clock
 from instrument.integrations.dask import _client, _scheduler
-from instrument.integrations.dask._data import Movements
 from instrument.integrations.dask._owner import Owner
 from instrument.integrations.dask._scheduler import GRAPH, OWNER, SPAN
-from instrument.integrations.dask._task import Recorded, attributes_of
+from instrument.integrations.dask._task import RecordedNode, attributes_of
+from instrument.integrations.dask._transfers import TransferRecorder
 from instrument.integrations.dask._try import STATE
 
 MANAGED_MEMORY = "instrument.dask.managed_memory"
@@ -41,7 +41,7 @@ class ClientPlugin(WorkerPlugin):
         self,
         client_id: str,
         carrier: engines.Carrier,
-        scheduler_ahead: _clock.Ahead | None,
+        scheduler_ahead: _clock.Offset | None,
         limits: engines.Limits | None,
     ) -> None:
         self.name = _scheduler.plugin_name(client_id)
@@ -75,7 +75,7 @@ def _this_process() -> tuple[str, int]:
     return process.pid_space(), os.getpid()
 
 
-class Parcel(WorkerPlugin):
+class OptionalPlugin(WorkerPlugin):
     """Unpickles as the plugin in it, or as one that does nothing. A worker that cannot load a plugin does not start."""
 
     def __init__(self, plugin: ClientPlugin) -> None:
@@ -114,7 +114,7 @@ class TaskPlugin(WorkerPlugin):
 
     def setup(self, worker: Any) -> None:
         with guarded("preparing a Dask worker"):
-            self._movements = Movements(worker, self)
+            self._transfers = TransferRecorder(worker, self)
             worker._get_client = functools.partial(self._get_client, worker._get_client)
             worker.handlers[_scheduler.DISMISS] = self._dismiss
             self._worker, self._results = worker, set(worker.data)
@@ -130,7 +130,7 @@ class TaskPlugin(WorkerPlugin):
         self._worker = None
         with guarded("leaving a Dask worker"):
             vars(worker).pop("_get_client", None)
-            self._movements.stop()
+            self._transfers.stop()
             for key in list(self._running):
                 self._end(key)
             for owner in self._owners.values():
@@ -217,7 +217,7 @@ class TaskPlugin(WorkerPlugin):
             if now == "executing" and key not in self._running:
                 self._begin(key, self.owner_of(task))
             elif now not in _STILL_RUNNING and key in self._running:
-                if task is not None and isinstance(task.run_spec, Recorded):
+                if task is not None and isinstance(task.run_spec, RecordedNode):
                     task.run_spec = task.run_spec.node
                 if not (is_actor and now == "memory"):
                     self._end(key)
@@ -255,7 +255,7 @@ class TaskPlugin(WorkerPlugin):
             attributes[engine.TRY] = attempt
         ending = functools.partial(_ending, worker, self._results, task)
         parent = owner.context_of(task)
-        task.run_spec = Recorded(task.run_spec, task.prefix, attributes, links, parent, ending, owner.limits)
+        task.run_spec = RecordedNode(task.run_spec, task.prefix, attributes, links, parent, ending, owner.limits)
 
 
 def _ending(worker: Any, results: set[Any], task: Any, attributes: dict[str, Any], link: str) -> None:

@@ -50,7 +50,7 @@ def _make_remote(decorate: Callable[[Any], Any], limits: engines.Limits | None, 
     if not inspect.isfunction(target):
         return decorate(target)  # Ray has the error for it.
     function = _calls.recorded(target, target.__qualname__.rpartition("<locals>.")[2], limits=limits)
-    _calls.accept_tickets(function)
+    _calls.accept_submissions(function)
     made = decorate(function)
     made.remote.__signature__ = inspect.signature(target)
     return made
@@ -87,9 +87,9 @@ def _no_init(self: object) -> None:
 def _recorded_method(function: Any, class_name: str, name: str, limits: engines.Limits | None) -> Any:
     method = _calls.recorded(function, f"{class_name}.{name}", class_name, limits)
     # Ray takes a method's signature, kind and options from the end of the `__wrapped__` chain, and `inspect.signature`
-    # stops at the first `__signature__`. So only the end of the chain has to own up to the ticket.
+    # stops at the first `__signature__`. So only the end of the chain has to declare our keyword.
     innermost = _calls.recorded(inspect.unwrap(function), name)
-    _calls.accept_tickets(innermost)
+    _calls.accept_submissions(innermost)
     del innermost.__wrapped__
     method.__signature__, method.__wrapped__, method.__name__ = inspect.signature(function), innermost, name
     return method
@@ -111,10 +111,10 @@ def _carrying(creator: Any) -> Any:
     create = creator.remote
 
     @functools.wraps(create)
-    def with_ticket(*args: Any, **kwargs: Any) -> Any:
-        return create(*args, **_calls.with_ticket(args, kwargs))
+    def with_submission(*args: Any, **kwargs: Any) -> Any:
+        return create(*args, **_calls.with_submission(args, kwargs, is_stored=True))
 
-    creator.remote = with_ticket
+    creator.remote = with_submission
     return creator
 
 

@@ -20,7 +20,7 @@ SOURCE = "instrument.dask.source"
 _MOST_KEYS = 128
 
 
-class Movements:
+class TransferRecorder:
     def __init__(self, worker: Any, plugin: TaskPlugin) -> None:
         self._worker = worker
         self._plugin = plugin

@@ -10,54 +10,58 @@ from typing import Any, NamedTuple, TypeVar
 from opentelemetry.context import Context, get_current
 
 from instrument._capture import engines
+from instrument._capture.session.callers import ExportVariables
 from instrument._guard import guarded
 from instrument._journal import engine
 
 T = TypeVar("T")
 
 
-class Ticket(NamedTuple):
+class Submission(NamedTuple):
     carrier: engines.Carrier
     attributes: dict[str, Any]
     local: Context | None = None
-    """The submitter's own context, while the ticket stays in its process. It also names the enclosing task."""
+    """The submitter's own context, while the submission stays in its process. It also names the enclosing task."""
 
     def __repr__(self) -> str:
         # Parsl logs the arguments of each task.
-        return "<instrument ticket>"
+        return "<instrument submission>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As bytes, because Parsl's pickler is written in Python and takes its time over each object.
         return _unpack, (pickle.dumps((self.carrier, self.attributes)),)
 
-    def with_attributes(self, attributes: Mapping[str, Any]) -> Ticket:
+    def with_attributes(self, attributes: Mapping[str, Any]) -> Submission:
         return self._replace(attributes={**self.attributes, **attributes})
 
+    def with_variables(self, variables: ExportVariables | None) -> Submission:
+        return self._replace(carrier=self.carrier._replace(variables=variables))
 
-def _unpack(data: bytes) -> Ticket:
-    return Ticket(*pickle.loads(data))
+
+def _unpack(data: bytes) -> Submission:
+    return Submission(*pickle.loads(data))
 
 
-def issue(engine_name: str) -> Ticket:
-    """A ticket for a task that is being submitted here and now. While recording is off, it tells the worker so."""
+def of_this_call(engine_name: str) -> Submission:
+    """For a task that is being submitted here and now. While recording is off, it tells the worker so."""
     if (local := engines.submitter(engine_name)) is None:
         local = get_current()
-    return Ticket(engines.carrier_for_workers(local, reread=False), {engine.NAME: engine_name}, local)
+    return Submission(engines.carrier_for_workers(local, reread=False), {engine.NAME: engine_name}, local)
 
 
-class Try(engines.TaskWithSpan):
+class TaskTry(engines.TaskWithSpan):
     """One try of a task, under the span that submitted it. `worker` names the process, if it is the engine's."""
 
-    def __init__(self, name: str, ticket: Ticket, worker: str | None) -> None:
-        super().__init__(name, ticket.attributes)
-        self._ticket = ticket
+    def __init__(self, name: str, submission: Submission, worker: str | None) -> None:
+        super().__init__(name, submission.attributes)
+        self._submission = submission
         self._worker = worker
         self._under: engines.Under | None = None
 
-    def __enter__(self) -> Try:
-        ticket = self._ticket
+    def __enter__(self) -> TaskTry:
+        submission = self._submission
         with guarded("joining the submitter's run"):
-            under = engines.Under(ticket.carrier if ticket.local is None else ticket.local)
+            under = engines.Under(submission.carrier if submission.local is None else submission.local)
             under.__enter__()
             self._under = under
             if self._worker is not None:
