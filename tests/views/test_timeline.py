@@ -152,9 +152,10 @@ def test_spans_on_one_lane_never_cross(seed):
     draw, count = random.Random(seed), 80
     starts = [draw.randrange(60) for _ in range(count)]
     ends = [start + draw.choice([0, 1, 3, 10, 50]) for start in starts]
-    table = SimpleNamespace(starts=starts, ends=ends, ids=range(1, count + 1), parents=draw.choices(range(12), k=count))
+    columns = {"starts": starts, "ends": ends, "ids": range(1, count + 1), "parents": draw.choices(range(12), k=count)}
+    table = SimpleNamespace(**{name: array("Q", values) for name, values in columns.items()})
     lane = array("I", [0] * count)
-    assert lanes.assign(table, range(count), lane) == max(lane) + 1
+    assert lanes.assign(table, lanes.in_order(table, range(count)), lane) == max(lane) + 1
     pairs = [(a, b) for a in range(count) for b in range(count) if lane[a] == lane[b]]
     assert not [(a, b) for a, b in pairs if starts[a] < starts[b] < ends[a] < ends[b]]
 
