@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -62,7 +64,16 @@ def _dispatch(arguments: list[str]) -> int:
     return status
 
 
+def _collect_less() -> None:
+    """A command makes many objects and little garbage. Passes over them would take a tenth of its time."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Python would make one more as it exits.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv`, this process is the command."""
+    if argv is None:
+        _collect_less()
     status = 0
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))

@@ -25,7 +25,8 @@ from instrument._units import plural, printable
 from instrument._views import diff as view
 from instrument._views import report_json
 from instrument._views.findings import Report
-from instrument._views.screen import Screen, progress_bar
+from instrument._views.progress import progress_bar
+from instrument._views.screen import Screen
 
 # A task that allocates nothing still grows by a page now and then, which is more than any percentage of nothing.
 _NOISE: dict[Measure, float] = {"growth": 1 << 20}

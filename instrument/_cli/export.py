@@ -10,7 +10,7 @@ from instrument._cli import _arguments
 from instrument._errors import InstrumentError
 from instrument._export import manual
 from instrument._units import plural, printable
-from instrument._views.screen import progress_bar
+from instrument._views.progress import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

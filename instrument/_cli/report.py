@@ -17,9 +17,9 @@ from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._recording.table import RowOptions
 from instrument._recording.window import WHOLE_RUN, Window
-from instrument._views import graphviz, report, report_csv, report_json
+from instrument._views import report_json
 from instrument._views.findings import Report
-from instrument._views.screen import Screen, progress_bar
+from instrument._views.progress import progress_bar
 
 _MANY = 50_000
 
@@ -44,7 +44,15 @@ def _read(run: Run, window: Window = WHOLE_RUN, rows: RowOptions | None = None) 
 def show(folder: str, stream: TextIO) -> None:
     """The plain report, as `instrument run` prints it."""
     summary = _read(run := Run(folder))
-    report.show(Report(summary, run), Screen(stream))
+    _print(Report(summary, run), stream)
+
+
+def _print(found: Report, stream: TextIO) -> None:
+    """Each output's module is imported only if it is asked for: imports are half of a report's time."""
+    from instrument._views import report
+    from instrument._views.screen import Screen
+
+    report.show(found, Screen(stream))
 
 
 def _rows_needed(args: argparse.Namespace) -> RowOptions | None:
@@ -73,17 +81,21 @@ def main(args: argparse.Namespace) -> int:
             file.write(page)
         print(f"Wrote {args.html}", file=sys.stderr)
     if args.graph:
+        from instrument._views import graphviz
+
         if not summary.table.engine_tasks:
             raise InstrumentError(f"run {summary.id} has no task graph. Turn on the Dask, Ray or Parsl integration")
         with written(args.graph) as file:
             file.writelines(graphviz.lines(summary.table))
         print(f"Wrote {args.graph}. Draw it with: dot -Tsvg -O {args.graph}", file=sys.stderr)
     if args.csv:
+        from instrument._views import report_csv
+
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         report_csv.write(report_json.rows(summary), found.verdict, sys.stdout)
     elif args.json:
         print(json.dumps(report_json.build(found), indent=1))
     elif args.by or not (args.html or args.graph):
-        report.show(found, Screen(sys.stdout))
+        _print(found, sys.stdout)
     return 0

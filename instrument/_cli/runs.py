@@ -17,7 +17,9 @@ from instrument._analysis.history.store import Stored
 from instrument._cli import _arguments
 from instrument._journal import retention
 from instrument._units import plural, printable
-from instrument._views.screen import Cell, Screen, progress_bar, shorten
+from instrument._views.cells import shorten
+from instrument._views.progress import progress_bar
+from instrument._views.screen import Cell, Screen
 
 _STYLES = {"running": "green", "failed": "red", "killed": "red"}
 _FIELDS = ("name", "tags", "status", "start_time", "duration", "processes", "peak_memory", "cpu_time", "partial")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import heapq
 import json
 import sys
@@ -20,9 +21,8 @@ from instrument._recording import labels
 from instrument._recording.run import Progress, Run
 from instrument._recording.table import Table
 from instrument._units import plural, printable
-from instrument._views import calls as view
 from instrument._views import coverage
-from instrument._views.screen import Screen, progress_bar
+from instrument._views.progress import progress_bar
 
 _LABELS = ("run_name", "tags")
 _SHOWN = 20
@@ -73,6 +73,9 @@ def main(args: argparse.Namespace) -> int:
         else:
             shown, total = _first(parts, args.slowest)
     if args.output is None and not args.json:
+        from instrument._views import calls as view
+        from instrument._views.screen import Screen
+
         view.show(shown, total, Screen(sys.stdout))
     for note in notes:
         print(f"instrument: {printable(note)}", file=sys.stderr)
@@ -153,6 +156,19 @@ def _print_json(parts: Iterable[_Part], slowest: int | None) -> None:
     print("\n]}")
 
 
+@contextlib.contextmanager
+def _without_pandas() -> Iterator[None]:
+    """PyArrow would import it only to see whether a list is a `Series`, in the time that a million rows take."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("pandas", None)
+    try:
+        yield
+    finally:
+        if modules["pandas"] is None:
+            del modules["pandas"]
+
+
+@_without_pandas()
 def _write_parquet(parts: Iterable[_Part], slowest: int | None, path: str) -> int:
     try:
         from instrument._load import arrow

@@ -16,7 +16,7 @@ from instrument._errors import InstrumentError
 from instrument._recording.run import Run
 from instrument._units import plural, printable
 from instrument._views import profiles
-from instrument._views.screen import progress_bar
+from instrument._views.progress import progress_bar
 
 _PPROF, _SPEEDSCOPE = (".pb.gz", ".pprof", ".pprof.gz"), (".json", ".json.gz")
 

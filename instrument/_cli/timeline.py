@@ -10,7 +10,7 @@ from instrument._cli._output import written
 from instrument._recording.run import Run
 from instrument._units import plural, printable
 from instrument._views import timeline
-from instrument._views.screen import progress_bar
+from instrument._views.progress import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import binascii
 import dataclasses
+import functools
 from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -47,14 +48,14 @@ def of_table(run_id: str, table: Table, labels: Mapping[str, str | None]) -> Any
     """A record batch, with a column more for each label."""
     count, kinds = len(table), schema(*labels)
     same_in_all = {"run_id": rows.text(run_id), **rows.PLAIN, **labels}
-    columns = {name: pyarrow.repeat(pyarrow.scalar(value, _kind(name)), count) for name, value in same_in_all.items()}
+    columns = {name: _repeated(value, _kind(name), count) for name, value in same_in_all.items()}
     columns |= _names(table) | _ids(table) | _places(table) | _times(table)
     for name, by_row in rows.details(table).items():
         values = columns[name].to_pylist() if name in columns and len(by_row) < count else [None] * count
         for row, value in by_row.items():
             values[row] = value
         columns[name] = _array(values, _kind(name))
-    arrays = [columns[field.name] if field.name in columns else pyarrow.nulls(count, field.type) for field in kinds]
+    arrays = [columns[field.name] if field.name in columns else _repeated(None, field.type, count) for field in kinds]
     return pyarrow.record_batch(arrays, schema=kinds)
 
 
@@ -67,6 +68,12 @@ def _array(values: Sequence[Any], kind: Any) -> Any:
         return pyarrow.array(values, kind)
     except OverflowError:  # Only a foreign recording has such figures.
         return pyarrow.array([value if value is None or abs(value) < 1 << 63 else None for value in values], kind)
+
+
+@functools.lru_cache(maxsize=32)
+def _repeated(value: str | None, kind: Any, count: int) -> Any:
+    """Most batches are of one size, and Arrow's arrays never change."""
+    return pyarrow.nulls(count, kind) if value is None else pyarrow.repeat(pyarrow.scalar(value, kind), count)
 
 
 def _numbers(column: array[int], kind: Any) -> Any:
@@ -99,7 +106,7 @@ def _ids(table: Table) -> dict[str, Any]:
     return {
         "trace_id": _hex(table.trace_highs, table.trace_lows),
         "span_id": _hex(table.ids),
-        "parent_id": compute.if_else(has_a_parent, _hex(table.parents), pyarrow.nulls(len(table), pyarrow.string())),
+        "parent_id": compute.if_else(has_a_parent, _hex(table.parents), _repeated(None, pyarrow.string(), len(table))),
     }
 
 

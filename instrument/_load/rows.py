@@ -36,9 +36,10 @@ def text(value: str | None) -> str | None:
 
 def big_endian(*columns: array[int]) -> bytes:
     """The numbers of each row side by side, so that `hex()` gives the ids as they are written."""
-    joined = array("Q", bytes(8 * len(columns) * len(columns[0])))
-    for at, column in enumerate(columns):
-        joined[at :: len(columns)] = column
+    joined = columns[0] * len(columns)
+    if len(columns) > 1:
+        for at, column in enumerate(columns):
+            joined[at :: len(columns)] = column
     if sys.byteorder == "little":
         joined.byteswap()
     return joined.tobytes()

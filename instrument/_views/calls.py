@@ -11,7 +11,8 @@ from rich.text import Text
 
 from instrument import _units as units
 from instrument._units import printable
-from instrument._views.screen import Cell, Screen, shorten
+from instrument._views.cells import shorten
+from instrument._views.screen import Cell, Screen
 
 
 def show(rows: Sequence[dict[str, Any]], total: int, screen: Screen) -> None:

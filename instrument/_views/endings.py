@@ -14,7 +14,7 @@ from instrument._journal.causes import CAUSES
 from instrument._journal.model import Span, facts_of
 from instrument._units import plural, printable
 from instrument._views import functions
-from instrument._views.screen import shorten
+from instrument._views.cells import shorten
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
 

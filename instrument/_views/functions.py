@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from instrument import _units as units
 from instrument._analysis import functions
@@ -17,7 +15,10 @@ from instrument._recording.stacks.places import Place, Stack
 from instrument._recording.stacks.profile import Line, Profile
 from instrument._stacks import origin
 from instrument._units import printable
-from instrument._views.screen import Cell, shorten
+from instrument._views.cells import shorten
+
+if TYPE_CHECKING:
+    from instrument._views.screen import Cell
 
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 _MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
@@ -100,6 +101,8 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
 
 def rows(summary: Summary, *, full: bool) -> list[list[Cell]]:
     """For the terminal's table: each hot line, its time, its CPU and a bar."""
+    from rich.text import Text  # Slow to import, and JSON and HTML need the rest of this module.
+
     found = functions.of(summary).run
     lines = [line for line in found.lines if line.self_time][:_MOST_FUNCTIONS] if full else hottest(found)
     if not full and any(line.own for line in lines):

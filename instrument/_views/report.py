@@ -13,8 +13,9 @@ from instrument._analysis.summary import Node, Summary
 from instrument._journal.usage import Usage
 from instrument._units import printable
 from instrument._views import cluster, functions, gpu
+from instrument._views.cells import shorten
 from instrument._views.findings import Kind, Report
-from instrument._views.screen import Cell, Screen, shorten
+from instrument._views.screen import Cell, Screen
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40

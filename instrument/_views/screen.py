@@ -6,12 +6,9 @@ import contextlib
 import itertools
 import os
 import re
-import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -103,26 +100,3 @@ class Screen:
 
 def _text(cell: Cell) -> Text:
     return Text(cell) if isinstance(cell, str) else cell.copy()
-
-
-def shorten(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, max(1, width - 1)).rstrip() + "…"
-
-
-@contextlib.contextmanager
-def progress_bar(label: str, *, after: float = 0.5) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, total, note="")`. The bar shows on a terminal's stderr once the work has taken a while."""
-    began = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        shown: list[tuple[Any, Any]] = []
-
-        def update(done: int, total: int | None, note: str = "") -> None:
-            if not shown and time.monotonic() - began >= after and sys.stderr.isatty():
-                from rich.progress import Progress
-
-                bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
-                shown.append((bar, bar.add_task(label, total=None)))
-            for bar, task in shown:
-                bar.update(task, completed=done, total=total, description=f"{label} {note}".strip())
-
-        yield update

@@ -10,8 +10,9 @@ from instrument._analysis import threads
 from instrument._analysis.threads import Position
 from instrument._stacks import origin
 from instrument._units import plural, printable
+from instrument._views.cells import shorten
 from instrument._views.functions import label, label_of
-from instrument._views.screen import Screen, shorten
+from instrument._views.screen import Screen
 
 _MOST_PIDS, _DEEPEST = 4, 60
 

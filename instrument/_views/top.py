@@ -12,7 +12,8 @@ from instrument._analysis.live import Activity
 from instrument._journal.model import Span
 from instrument._recording.stacks.lookup import Standing
 from instrument._units import plural, printable
-from instrument._views.screen import Screen, shorten
+from instrument._views.cells import shorten
+from instrument._views.screen import Screen
 from instrument._views.threads import show_alike, show_lines
 
 
