@@ -3,6 +3,7 @@
 `python benchmarks/reading.py 0.1` runs it at a tenth of the size.
 """
 
+import argparse
 import json
 import math
 import os
@@ -60,19 +61,19 @@ REPORT = ["-m", "instrument", "report"]
 MiB = 1 << 20
 
 
-def run(folder, *arguments):
+def run(folder, *arguments, python=sys.executable):
     """CPU seconds, peak bytes and the output of one Python command."""
     environment = clean_environment(folder, INSTRUMENT_MAX_SIZE="100G")
     with tempfile.TemporaryFile() as output:
-        command = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, env=environment, stdout=output)
+        command = subprocess.Popen([python, *map(str, arguments)], cwd=folder, env=environment, stdout=output)
         _, status, used = os.wait4(command.pid, 0)
         assert status == 0, arguments
         output.seek(0)
         return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024, output.read()
 
 
-def best(folder, *arguments, tries=3):
-    return min(run(folder, *arguments) for _ in range(tries))
+def best(folder, *arguments, tries=3, python=sys.executable):
+    return min(run(folder, *arguments, python=python) for _ in range(tries))
 
 
 def worst_percentile(folder):
@@ -86,14 +87,25 @@ def worst_percentile(folder):
     )
 
 
-def against_duckdb(folder, count):
-    run(folder, "-m", "instrument", "spans", "-o", "spans.parquet")
-    ours, _, report = best(folder, *REPORT, "--json", tries=5)
-    theirs, _, groups = best(folder, "-c", DUCKDB, tries=5)
-    counts = {"/".join(row["path"]): row["count"] for row in json.loads(report)["spans"]}
+def against_duckdb(folder, count, earlier):
+    """`earlier` is the Python of an environment with another release, or None."""
+    commands = {
+        "`report --json`": [*REPORT, "--json"],
+        "`report --html`": [*REPORT, "--html", "report.html"],
+        "`spans -o FILE.parquet`": ["-m", "instrument", "spans", "-o", "spans.parquet"],
+    }
+    ours = {name: best(folder, *command, tries=5) for name, command in commands.items()}
+    duckdb, _, groups = best(folder, "-c", DUCKDB, tries=5)
+    counts = {"/".join(row["path"]): row["count"] for row in json.loads(ours["`report --json`"][2])["spans"]}
     assert counts == {path: calls for path, calls, *_ in json.loads(groups)}
-    row = [f"`report --json`, {count:,} spans", f"{ours:.2f} s", f"{theirs:.2f} s", f"{ours / theirs:.1f}", "≤ 3"]
-    print_table(["what", "CPU", "DuckDB", "ratio", "target"], [row])
+    rows = []
+    for name, (seconds, peak, _) in ours.items():
+        rows.append([name, f"{seconds:.2f} s", f"{peak / MiB:.0f} MiB", f"{seconds / duckdb:.1f}"])
+        if earlier:
+            before = best(folder, *commands[name], python=earlier)[0]
+            rows[-1] += [f"{before:.2f} s", f"{seconds / before:.2f}"]
+    headings = [f"{count:,} spans", "CPU", "peak memory", f"against DuckDB's {duckdb:.2f} s"]
+    print_table(headings + (["the other release", "against that"] if earlier else []), rows)
 
 
 def many_runs(folder, count):
@@ -114,14 +126,16 @@ def many_runs(folder, count):
     print_table([f"among {count:,} runs", "CPU", "files of other runs' journals opened"], rows)
 
 
-def main(scale=1.0):
+def main(scale, against, peer_only):
     rows = []
     for kind, job, counts in (("spans", JOB, (1e6, 1e7)), ("tasks", TASKS, (1e5, 1e6))):
         for count in (math.ceil(count * scale) for count in counts):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 run(folder, "-c", job, count)
                 if not rows:
-                    against_duckdb(folder, count)
+                    against_duckdb(folder, count, against)
+                if peer_only:
+                    return
                 seconds, peak, _ = best(folder, *REPORT, tries=2)
                 figures = f"{seconds:.2f} s", f"{seconds / count * 1e6:.2f} µs", f"{peak / MiB:.0f} MiB"
                 rows.append([f"{count:,} {kind}", *figures, f"{worst_percentile(folder):.2%}"])
@@ -136,4 +150,8 @@ def main(scale=1.0):
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scale", nargs="?", type=float, default=1.0)
+    parser.add_argument("--against", metavar="PYTHON", help="also time the release that this Python has installed")
+    parser.add_argument("--peer-only", action="store_true", help="stop after the table against DuckDB")
+    main(**vars(parser.parse_args()))

@@ -15,7 +15,7 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from instrument._journal import layout
-from instrument._recording import clocks, older
+from instrument._recording import clocks, first_release
 
 _MAGIC = b"INSTFOLD"
 _LARGEST = 256 << 20
@@ -109,7 +109,7 @@ def load(folder: str) -> Checkpoint | None:
 @functools.lru_cache(maxsize=1)
 def _decode(data: bytes) -> Checkpoint:
     try:
-        values = older.complete_checkpoint(json.loads(_decompress(data.removeprefix(_MAGIC))))
+        values = first_release.complete_checkpoint(json.loads(_decompress(data.removeprefix(_MAGIC))))
         saved = Checkpoint(
             start=whole(values["start"]),
             until=whole(values["until"]),

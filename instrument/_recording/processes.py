@@ -20,6 +20,7 @@ from instrument._recording import endings, evidence, first_release
 from instrument._recording.endings import Ending
 from instrument._recording.evidence import Evidence
 from instrument._recording.journal import Journal, journals
+from instrument._recording.stacks.lookup import StackLookup
 
 
 class Role(enum.Enum):
@@ -101,8 +102,14 @@ class ProcessNode:
 
 
 class ProcessTree:
-    def __init__(self, folder: str, programs: Sequence[Journal], killed_spans: Iterable[Span] = ()) -> None:
-        """`programs` have been read to their end, or skimmed. Only `first_release` needs `killed_spans`."""
+    def __init__(
+        self, folder: str, programs: Sequence[Journal], killed_spans: Iterable[Span] = (), retired: int = 0
+    ) -> None:
+        """`programs` have been read to their end, or skimmed. Only `first_release` needs `killed_spans`.
+
+        `retired` is the number of processes whose journals a fold has left out of `programs`.
+        """
+        self._retired = retired
         self.roots = _Builder(folder, programs, list(killed_spans)).roots
         self.nodes = [node for root in self.roots for node in root.walk()]
         """Parents first."""
@@ -119,7 +126,9 @@ class ProcessTree:
     @property
     def count(self) -> int:
         """How many processes the job had, which is the figure that every view gives."""
-        return sum(node.count for node in self.nodes if node.role not in (Role.WRAPPER, Role.HELPER))
+        nodes = [node for node in self.nodes if node.role not in (Role.WRAPPER, Role.HELPER)]
+        # The sampler has listed some of the retired ones, but not the briefest. Both figures are lower bounds.
+        return max(sum(node.count for node in nodes), sum(bool(node.journals) for node in nodes) + self._retired)
 
     def is_the_jobs(self, process: Process) -> bool:
         """False for `instrument run`, whose task stands for its whole command and whose own usage is not the job's."""
@@ -178,7 +187,7 @@ class _Builder:
             self._add_journal(journal)
         records = process_list.read(folder)
         if not records and not any(journal.facts.notes_exits for journal in programs):
-            records = list(first_release.process_records(folder))
+            records = list(first_release.process_records(StackLookup(folder).processes()))
         for record in records:
             self._add_record(record)
         wrappers = [(node, node.journal) for node in self._nodes if node.journal and node.is_wrapper]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from instrument._journal import layout
 from instrument._journal.segments import Segment
-from instrument._recording import checkpoint, older, samples
+from instrument._recording import checkpoint, first_release, samples
 from instrument._recording.scan import source
 from instrument._recording.scan.scanner import NEVER
 from instrument._recording.scan.walk import Walk
@@ -134,7 +134,7 @@ def _why_spans_are_missing(walk: Walk) -> list[str]:
 
 
 def _why_not_folded(walk: Walk) -> str:
-    if older.folding_was_given_up(walk.folder):
+    if first_release.folding_was_given_up(walk.folder):
         return "that have too many different names to fold into totals. Put what varies in attributes"
     if walk.saved or any(name.startswith(layout.SAMPLER) for name in walk.segments):
         return "before the sampler could fold them into totals"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from instrument._journal import format, layout
 from instrument._journal.segments import Record, Segment
-from instrument._recording import older
+from instrument._recording import first_release
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Stack
@@ -122,7 +122,7 @@ class Part:
             raise ValueError("too large")
         self._revision = operator.index(new.get("revision", self._revision))
         for name, file, first_line in new.get("functions", ()):
-            recorded = _text(file) if self._revision > 1 else older.stack_file(_text(file))
+            recorded = _text(file) if self._revision > 1 else first_release.stack_file(_text(file))
             self._functions.append((_text(name), recorded, int(first_line)))
         for back, function, line in _grouped(new.get("nodes", ()), 3):
             name, file, first_line = self._functions[function]
