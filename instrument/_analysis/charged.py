@@ -1,9 +1,13 @@
-"""The most that a scheduler would have charged the processes under one memory limit, from their samples."""
+"""How much memory the processes under one limit needed.
+
+The sampler computes what a scheduler would charge them, with the spikes that it could see between its samples. That
+lacks only the peaks that a process alone knows of: one just before its end, or one whose mark a task then reset. One
+rule adds those, in `Charged.peak`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from instrument._journal.model import Sample
@@ -11,7 +15,8 @@ from instrument._journal.model import Sample
 _MIB = 1 << 20
 # Peak marks and samples count our journal and the last few pages differently.
 _SLACK = 8 * _MIB
-_SCANNING = 16 * _MIB
+# A rise counts as the reading of a mapped file if files were this many bytes of it, and this share.
+_LEAST_SCAN, _SHARE_OF_A_SCAN = 16 * _MIB, 0.8
 _MOST_LEVELS = 1000
 
 
@@ -23,7 +28,7 @@ class Parts(NamedTuple):
     page_tables: int
     own: int
     spike: int
-    """What only a peak mark saw. It is taken to be anonymous."""
+    """What came and went between two samples. It is taken to be anonymous."""
 
     @property
     def total(self) -> int:
@@ -44,32 +49,58 @@ class Throttling(NamedTuple):
     watched_time: float
 
 
-@dataclass
-class _Seen:
-    """What one process's samples tell of a peak that they missed."""
+class _SampledProcess:
+    """What one process's samples tell, against which to set a peak that they missed."""
 
-    last: Sample
-    crowded: Sample
-    """When the rest of the job held most."""
-    highest: int = 0
-    """The most resident memory that the sampler knew of."""
-    files: int = 0
-    """The mapped files in that."""
-    scanning: bool = False
-    """It got there by reading a mapped file, so what came on top is most likely more of that file."""
+    def __init__(self, first: Sample) -> None:
+        self._last = Sample("", 0)
+        self._rest_at_most = first
+        """The sample at which the rest of the job was charged most."""
+        self._known_peak = 0
+        """The most resident memory that the sampler knew of."""
+        self._files_at_peak = 0
+        self._was_scanning = False
+
+    def add(self, sample: Sample) -> None:
+        known_peak = max(sample.highest_memory or 0, sample.peak_memory or 0)
+        if known_peak > self._known_peak:
+            self._known_peak = known_peak
+            self._note_files_at_peak(sample)
+        if _rest_of_the_job(sample) > _rest_of_the_job(self._rest_at_most):
+            self._rest_at_most = sample
+        self._last = sample
+
+    def _note_files_at_peak(self, sample: Sample) -> None:
+        highest = sample.highest_memory or 0
+        # The part of a spike that the sampler did not charge was mapped files.
+        uncharged = max(0, highest - (sample.memory or 0) - (sample.charged_spike or 0))
+        self._files_at_peak = _mapped_files(sample) + uncharged
+        rise, rise_of_files = highest - (self._last.memory or 0), self._files_at_peak - _mapped_files(self._last)
+        self._was_scanning = rise_of_files >= max(_LEAST_SCAN, _SHARE_OF_A_SCAN * rise)
+
+    def charge_at(self, peak: int) -> Parts | None:
+        """The job's charge as this process had `peak` bytes resident. None if the samples tell as much already."""
+        if peak <= self._known_peak + _SLACK:
+            return None
+        if self._was_scanning:
+            return None  # It was reading a mapped file, and what came on top is taken for more of that file.
+        sample = self._rest_at_most
+        total = peak - self._files_at_peak + _rest_of_the_job(sample)
+        return _parts(sample, max(0, total - (sample.charged_memory or 0)))
 
 
 def _time(sample: Sample) -> int:
     return sample.time
 
 
-def _files(sample: Sample) -> int:
+def _mapped_files(sample: Sample) -> int:
+    """The sample has the job's, of which this process cannot hold more than its size."""
     return min(sample.mapped_files or 0, sample.memory or 0)
 
 
-def _beside(sample: Sample) -> int:
+def _rest_of_the_job(sample: Sample) -> int:
     """The job's charge, less this process's part of it."""
-    return (sample.charged_memory or 0) - (sample.memory or 0) + _files(sample)
+    return (sample.charged_memory or 0) - ((sample.memory or 0) - _mapped_files(sample))
 
 
 class Charged:
@@ -83,7 +114,7 @@ class Charged:
         self._levels: dict[int, tuple[int, int]] = {}
         self._width = 10_000_000
         self._peak: Parts | None = None
-        self._seen: dict[str, _Seen] = {}
+        self._processes: dict[str, _SampledProcess] = {}
         self._under_high: tuple[Sample, Sample] | None = None
         """The first and the last sample, where `memory.high` is the limit."""
 
@@ -102,16 +133,9 @@ class Charged:
             self._peak, self.rough = _parts(sample, spike), sample.charge_is_rough
         self.mapped_files = max(self.mapped_files, sample.mapped_files or 0)
         self.unattributed = max(self.unattributed, sample.unattributed_memory or 0)
-        seen = self._seen.get(sample.process_id) or self._seen.setdefault(sample.process_id, _Seen(sample, sample))
-        if (highest := max(sample.highest_memory or 0, sample.peak_memory or 0)) > seen.highest:
-            before = seen.last if seen.highest else Sample("", 0)
-            reached = sample.highest_memory or 0
-            # What the marks saw, and the sampler did not take for a spike, was mapped files.
-            seen.highest, seen.files = highest, _files(sample) + max(0, reached - (sample.memory or 0) - spike)
-            seen.scanning = seen.files - _files(before) >= max(_SCANNING, 0.8 * (reached - (before.memory or 0)))
-        if _beside(sample) > _beside(seen.crowded):
-            seen.crowded = sample
-        seen.last = sample
+        if sample.process_id not in self._processes:
+            self._processes[sample.process_id] = _SampledProcess(sample)
+        self._processes[sample.process_id].add(sample)
 
     def _add_level(self, time: int, level: int) -> None:
         known = self._levels.get(time // self._width)
@@ -137,19 +161,20 @@ class Charged:
         times = (last.memory_throttles or 0) - (first.memory_throttles or 0)
         return Throttling(times, waited, (last.time - first.time) / 1e9)
 
-    def peak(self, marks: Mapping[str, int]) -> Parts | None:
-        """`marks` has the most resident memory that each process's tasks saw. None if no sample has a charge.
+    def peak(self, own_peaks: Mapping[str, int]) -> Parts | None:
+        """The highest charge, or None if no sample has one.
 
-        The sampler misses a mark that a task resets, or that is made just before the end.
+        `own_peaks` has, by its id, the most resident memory that each process or any task of it has reported. One that
+        the sampler missed is added, less its mapped files, to the most that the rest of the job was charged.
         """
         if self._peak is None:
             return None
-        peaks = [self._peak]
-        for name, mark in marks.items():
-            if (seen := self._seen.get(name)) is None:
+        charges = [self._peak]
+        for name, own_peak in own_peaks.items():
+            if name not in self._processes:
                 # It came and went between two samples, and nothing tells what else was held then.
-                peaks.append(self._peak._replace(spike=max(0, mark - self.mapped_files - self._peak.anonymous)))
-            elif mark > seen.highest + _SLACK and not seen.scanning:
-                total = mark - seen.files + _beside(seen.crowded)
-                peaks.append(_parts(seen.crowded, max(0, total - (seen.crowded.charged_memory or 0))))
-        return max(peaks, key=lambda parts: parts.total)
+                spike = max(0, own_peak - self.mapped_files - self._peak.anonymous)
+                charges.append(self._peak._replace(spike=spike))
+            elif charge := self._processes[name].charge_at(own_peak):
+                charges.append(charge)
+        return max(charges, key=lambda parts: parts.total)

@@ -12,6 +12,7 @@ from instrument._analysis.groups import host_names
 from instrument._analysis.live import cores_between
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Process, Reading, Sample, facts_of
+from instrument._journal.usage import Usage
 from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Run
 
@@ -238,15 +239,22 @@ def _fill_curves(
 
 
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:
-    marks = {
+    own_peaks = {
         process.id: max(summary.peaks.get(process.id) or 0, summary.tree.own_peak(process) or 0)
         for process in allocation.processes
     }
-    allocation.parts = allocation.charged.peak(marks)
-    peaks = [int(max(allocation.memory.values(), default=0)), *marks.values()]
-    allocation.peak = (allocation.lacks_a_parent and allocation.held) or max(peaks) or None
+    allocation.parts = allocation.charged.peak(own_peaks)
+    resident = max(int(max(allocation.memory.values(), default=0)), *own_peaks.values())
     # Only a task around the whole run can vouch for its peak. A sample may differ from it by a few pages.
-    outermost = [node.usage if node.count == 1 else None for node in summary.root.children.values()]
-    usage = outermost[0] if len(outermost) == 1 else None
-    if usage and usage.peak_memory and 0.99 * max(peaks) <= usage.peak_memory <= max(peaks):
-        allocation.peak, allocation.peak_exact = usage.peak_memory, usage.peak_exact
+    whole = _usage_of_the_whole_run(summary)
+    if whole and whole.peak_memory and 0.99 * resident <= whole.peak_memory <= resident:
+        allocation.peak, allocation.peak_exact = whole.peak_memory, whole.peak_exact
+    elif allocation.lacks_a_parent and allocation.held:
+        allocation.peak = allocation.held
+    else:
+        allocation.peak = resident or None
+
+
+def _usage_of_the_whole_run(summary: Summary) -> Usage | None:
+    outermost = list(summary.root.children.values())
+    return outermost[0].usage if len(outermost) == 1 and outermost[0].count == 1 else None

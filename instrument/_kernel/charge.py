@@ -8,10 +8,11 @@ no measure of it: it has the clean pages of mapped files, and lacks what is in t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from instrument._kernel import process
+from instrument._kernel import marks, process
 from instrument._kernel.files import HAS_PROC, field, kibibytes, read
 from instrument._kernel.process import PAGE, Stat
 from instrument._kernel.tmpfs import SharedMemoryMeter
@@ -19,8 +20,6 @@ from instrument._kernel.tree import Tree
 from instrument._real import time
 
 _HUGE_PAGE = PAGE * (PAGE // 8)
-# The peak mark comes from coarser counters than the resident size.
-_SLACK = 4 << 20
 
 
 class Charge(NamedTuple):
@@ -33,7 +32,7 @@ class Charge(NamedTuple):
     own: int = 0
     """Our sampler, exporter and wrapper."""
     spike: int = 0
-    """How far above `total` it went since the reading before, as far as the kernel's peak marks tell."""
+    """How far above `total` it went since the reading before, as far as that can be told."""
     mapped_files: int = 0
     """Resident, but not charged for good: the kernel drops them when memory is short."""
     unattributed: int = 0
@@ -51,7 +50,7 @@ class TreeReading(NamedTuple):
     """Of what its processes have mapped."""
     pids: frozenset[int]
     above_resident: int
-    """How far the peak marks went above its resident memory, mapped files included."""
+    """How far it went above its resident memory since the reading before, mapped files included."""
 
 
 class _Memory(NamedTuple):
@@ -59,6 +58,11 @@ class _Memory(NamedTuple):
     mark: int
     charge: Charge
     status: bytes | None
+
+    @property
+    def level(self) -> marks.Level:
+        # The mark is read after `state`, and has what the process took meanwhile. So does the size beside it.
+        return marks.Level(max(self.state.resident, kibibytes(self.status, b"VmRSS:") or 0), self.mark)
 
 
 def _parse(state: Stat, status: bytes | None, rollup: bytes | None) -> _Memory:
@@ -109,21 +113,30 @@ class TreeMeter:
         self._faults = 0
         self._huge_faults, self._huge_faults_due = 0, 0.0
 
-    def read(self, tree: Tree, members: Sequence[Stat]) -> TreeReading:
-        """Call it after `tree.memory(members)`, whose dear readings it uses."""
+    def read(self, tree: Tree, members: Sequence[Stat], watched_spike: int = 0) -> TreeReading:
+        """Call it after `tree.memory(members)`, whose dear readings it uses.
+
+        `watched_spike` is one that was seen by other means since the last reading, and may be hidden from the marks.
+        """
         before, self._members = self._members, {}
         now = self._read_members(tree, members, before)
+        above = max(watched_spike, sum(_spike(before.get(pid), each) for pid, each in self._members.items()))
+        faulted = self._most_faulted_in(members, needed=above > 0)
+        last, self._last = self._last, now
 
-        faults = sum(state.faults + state.reaped_faults for state in members)
-        faulted, last = max(0, faults - self._faults) * PAGE, self._last
-        self._faults, self._last = faults, now
-
-        above = sum(_unseen(each, before.get(pid)) for pid, each in self._members.items())
-        huge = self._huge_pages_faulted(at_once=above > 0)
-        # A mark counts mapped files too. But those come many pages to a fault, and anonymous memory only one.
-        peak = min(max(last.total, now.total) + above, last.total + faulted + huge if faults else 1 << 62)
-        charge = now._replace(spike=max(0, peak - now.total) if above else 0)
+        # A mark counts mapped files too, which are not charged. They come in many pages to a fault, and charged memory
+        # only one, so the faults bound how far the charge can have risen.
+        peak = min(max(last.total, now.total) + above, last.total + faulted)
+        charge = now._replace(spike=int(max(0, peak - now.total)) if above else 0)
         return TreeReading(charge, frozenset(state.pid for state in members), above)
+
+    def _most_faulted_in(self, members: Sequence[Stat], *, needed: bool) -> float:
+        """The most bytes of charged memory that they can have taken since the last reading."""
+        before, self._faults = self._faults, sum(state.faults + state.reaped_faults for state in members)
+        huge = self._huge_pages_faulted(at_once=needed)
+        if not self._faults:
+            return math.inf  # This kernel does not count them.
+        return max(0, self._faults - before) * PAGE + huge
 
     def _read_members(self, tree: Tree, members: Sequence[Stat], before: dict[int, _Memory]) -> Charge:
         for state, status, rollup in tree.shares() if len(members) > 1 else ():
@@ -168,14 +181,10 @@ def _key(state: Stat) -> tuple[int, int, int]:
     return state.start, state.resident, state.faults
 
 
-def _unseen(now: _Memory, before: _Memory | None) -> int:
-    """What a process took and gave back between two readings. It shows only where its peak mark has moved."""
-    if before is not None and before.mark == now.mark:
-        return 0
-    # The charge and the mark are read after `state`, and both have what it took meanwhile.
-    beside_mark = kibibytes(now.status, b"VmRSS:") or 0
-    above = now.mark - max(beside_mark, now.state.resident, before.state.resident if before else 0)
-    return above if above > _SLACK else 0
+def _spike(before: _Memory | None, now: _Memory) -> int:
+    if before is now:
+        return 0  # Most members of a large tree have not changed, and are not worth parsing.
+    return marks.spike(before.level if before else marks.NEWBORN, now.level)
 
 
 class JobMeter:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from instrument._kernel import process, tree
 from instrument._kernel.files import HAS_PROC, raise_unless_the_kernels, read
+from instrument._kernel.marks import PeakMarks
 from instrument._kernel.process import PAGE, Stat, minus, plus
 from instrument._kernel.tree import Branch, Descendants, Tree
 from instrument._real import time
@@ -20,9 +21,6 @@ from instrument._real import time
 _START_CACHING_ABOVE, _STOP_CACHING_AT = 12, 6
 # Which pages are shared is dear to read. It is read again once the members may have changed by this part of the whole.
 _TOLERATED_DRIFT = 0.03
-
-PeakMarks = dict[tuple[int, int], int]
-"""The kernel's peak mark of each process, by its pid and its start."""
 
 
 class DescendantReader:

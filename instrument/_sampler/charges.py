@@ -34,8 +34,8 @@ class _Top:
         self._meter = TreeMeter()
         self._tree = Tree()
 
-    def take(self, tree: Tree, members: Sequence[Stat]) -> None:
-        self.reading, self.read_at = self._meter.read(tree, members), time.monotonic()
+    def take(self, tree: Tree, members: Sequence[Stat], watched_spike: int = 0) -> None:
+        self.reading, self.read_at = self._meter.read(tree, members, watched_spike), time.monotonic()
 
     def refresh(self, oldest: float) -> None:
         """For a launcher that does not record, or a parent that is sampled less often than its workers."""
@@ -72,14 +72,14 @@ class JobCharge:
         if self._tops.keys().isdisjoint(member.facts.get("ancestors") or ()):
             self._tops_due = 0.0
 
-    def read(self, pid: int, tree: Tree, members: Sequence[Stat], interval: float) -> int:
-        """Call it as `pid` is sampled. Returns how far the peak marks of its tree went above its resident memory."""
+    def read(self, pid: int, tree: Tree, members: Sequence[Stat], interval: float, watched_spike: int) -> int:
+        """Call it as `pid` is sampled. Returns how far its tree went above its resident memory since the last time."""
         if (now := time.monotonic()) >= self._tops_due:
             self._tops_due = now + 2.0
             self._find_tops()
         above = 0
         if (own_top := self._tops.get(pid)) is not None:
-            own_top.take(tree, members)
+            own_top.take(tree, members, watched_spike)
             above = own_top.reading.above_resident if own_top.reading else 0
         # The samples of one tick share one sum.
         if above or now - self._read_at > interval / 2 or (own_top is not None and len(self._tops) == 1):

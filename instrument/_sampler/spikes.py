@@ -14,6 +14,7 @@ from collections.abc import Iterable
 
 from instrument._control import board
 from instrument._control.board import Board, Request
+from instrument._kernel import marks
 from instrument._kernel.own import ProcFile
 from instrument._kernel.process import PAGE
 
@@ -43,7 +44,7 @@ class SpikeWatch:
         self._requests: list[Request] = []
         self._peaks: dict[Request, int] = {}
         self._lowest_peak = math.inf
-        self._resident = self._sampled = self._top = 0
+        self._resident = self._sampled = self._highest_since_sample = self._top = 0
         self._looked_at = self._needed_at = self._top_at = 0.0
         self._rose_at: float | None = None
 
@@ -58,6 +59,7 @@ class SpikeWatch:
         # The tasks are read before the memory, so that none is given a size from before it began.
         self._follow_tasks()
         resident = self._read_resident()
+        self._highest_since_sample = max(self._highest_since_sample, resident)
         if resident > self._lowest_peak:
             self._raise_peaks(resident)
         self._follow_rise(resident, now)
@@ -68,8 +70,12 @@ class SpikeWatch:
         self._follow_tasks()
         return int(self._lowest_peak) if self._peaks else 0
 
-    def note_sample(self, resident: int) -> None:
-        self._sampled = resident
+    def note_sample(self, resident: int) -> int:
+        """Returns how far the process was seen above both this sample and the one before."""
+        # The highest look serves as a peak mark that is reset at each sample.
+        spike = marks.spike(marks.Level(self._sampled, 0), marks.Level(resident, self._highest_since_sample))
+        self._sampled, self._highest_since_sample = resident, 0
+        return spike
 
     def _follow_tasks(self) -> None:
         requests = self._board.requests()

@@ -98,7 +98,7 @@ class Watched:
         journal = int(self.board.number(board.MAPPED))
         resident, children, threads = root.resident - journal, len(tree.alive), root.threads
         peak = self._peak_since_latest_task(status, resident, journal)
-        self.spikes.note_sample(resident)
+        watched_spike = self.spikes.note_sample(resident)
         if self.board.flag(board.DESCENDANTS_ONLY):
             # Until the child has called `exec`, it has its parent's memory.
             if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
@@ -112,7 +112,7 @@ class Watched:
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
         user, system = self._steady(user + tree.user, system + tree.system)
         read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
-        above_resident = self.job.read(pid, self._tree, members, interval)
+        above_resident = self.job.read(pid, self._tree, members, interval, watched_spike)
         sample = Sample(
             "",
             now,

@@ -193,6 +193,7 @@ def test_a_peak_that_is_not_exact_is_not_too_high(job):
     used, _ = measure(
         job,
         """
+        import contextlib
         area = mmap.mmap(-1, 150 * MiB)
         def touch():
             area[:: mmap.PAGESIZE]
@@ -207,8 +208,21 @@ def test_a_peak_that_is_not_exact_is_not_too_high(job):
             del kept
             run_burner(0, "b'x' * (250 << 20)")
             kept = hold(150)
+        def in_huge_pages():
+            area = mmap.mmap(-1, 150 * MiB, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                area.madvise(mmap.MADV_HUGEPAGE)
+            area[:: mmap.PAGESIZE] = b"x" * (len(area) // mmap.PAGESIZE)
+            return area
+        del kept
+        kept = in_huge_pages()
+        with task("reload huge pages"):
+            del kept
+            run_burner(0, "b'x' * (320 << 20)")
+            kept = in_huge_pages()
         """,
         {"INSTRUMENT_SAMPLER": "off"},
     )
     assert used["shared"].memory_growth < 20 * MiB
     assert 250 * MiB < used["reload"].peak_memory < 300 * MiB
+    assert 320 * MiB < used["reload huge pages"].peak_memory < 370 * MiB

@@ -133,3 +133,18 @@ def test_a_peak_that_the_program_has_wiped_from_the_mark_is_not_called_exact(job
         """,
     )
     assert not used["resets"].peak_exact
+
+
+def test_a_hidden_spike_on_top_of_what_the_job_has_taken_since_is_in_its_charge(job):
+    code = f"""{TOOLS}{BRIEF}
+spike(100)
+with monitored("job"):
+    holding = "held = b'x' * (100 << 20); print(flush=True); input()"
+    child = subprocess.Popen([sys.executable, "-IS", "-c", holding], stdin=-1, stdout=-1)
+    child.stdout.readline(), time.sleep(0.3)
+    for _ in range(3):
+        ramp(80), time.sleep(0.2)
+    child.communicate(b"\\n")
+"""
+    charges = [each for each in job.record(code).samples() if each.charged_memory]
+    assert max(each.charged_memory + each.charged_spike - each.own_memory for each in charges) > 180 * MiB

@@ -315,6 +315,7 @@ class EdgeReader:
 
             if not edge.is_partial:
                 self._read_memory(edge, thread)
+            edge.huge_pages = self._read_huge_pages(thread) if edge.reaped_peak > first.reaped_peak else 0
             if self._counts_spawns and edge.reaped_faults != first.reaped_faults:
                 edge.blind = True
             rise = (edge.mark + edge.journal) - (first.mark + first.journal)  # As the kernel has it.
@@ -426,6 +427,10 @@ class EdgeReader:
             if root := process.stat(os.getpid()):
                 edge.memory = max(edge.resident, self._tree.memory(root, alive) - self.journal_bytes)
             edge.child_marks = self._tree.marks(alive)
+
+    def _read_huge_pages(self, thread: TaskThread) -> int:
+        with Aside(thread):
+            return kibibytes(read("/proc/self/smaps_rollup"), b"AnonHugePages:") or 0
 
     def _reset_mark(self, edge: Edge, thread: TaskThread) -> bool:
         """Whether the mark now stands at what is resident."""

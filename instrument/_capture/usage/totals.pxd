@@ -20,7 +20,7 @@ cdef class Edge:
     cdef public double others_user, others_system, read, written, disk_read, disk_written, memory
     cdef public double own_user, own_system, own_io, resident, resident_files, mark, threads
     cdef public long long time, children, reaped_peak, reaped_faults, forks
-    cdef public long long most_resident, faults, voluntary, involuntary, journal
+    cdef public long long most_resident, faults, voluntary, involuntary, journal, huge_pages
     cdef public bint blind, is_partial
     cdef public object tree, child_marks
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._journal import format
 from instrument._journal.format import USAGE
+from instrument._kernel import marks
 
 if TYPE_CHECKING:
     from instrument._capture.usage.threads import TaskThread
@@ -70,6 +71,8 @@ class Edge:
     resident_files: float
     journal: int
     """Our journal's bytes, which are left out of the memory."""
+    huge_pages: int
+    """The resident bytes in huge pages. Read only at a last edge, after a child has set a new peak."""
     mark: float
     threads: float
 
@@ -322,43 +325,38 @@ def _raised(figure: float, sampled: float | None) -> float:
     return max(0.0 if isnan(figure) else figure, sampled or 0.0) or nan
 
 
-def _tree_peak(first: Edge, last: Edge, own: float) -> float:
-    others = min(first.memory - first.resident, last.memory - last.resident)
-    # A worker's spike may be pages that we map too. Beyond the size of libraries, take it that it is.
-    mapped = max(first.resident_files, last.resident_files)
-    spiked = min(first.memory, last.memory) + _largest_spike(first, last, int(own)) - mapped * (mapped > _LIBRARIES)
-    peak = max(own + others, first.memory, last.memory, spiked)
-    # A child too brief to be sampled left its mark with the kernel, if it beat every child before it.
-    child = last.reaped_peak
-    if child > max(first.reaped_peak, _raised(last.mark, own) + _CLEARLY) and _none_left(first, last):
-        # A forked child's mark includes the pages that it shared with us. Libraries are shared anyway.
-        private = min(first.resident - first.resident_files, last.resident - last.resident_files)
-        # What we faulted in without growing may have been given back while the child ran.
-        private -= max(0, (last.faults - first.faults) * PAGESIZE - max(0, last.resident - first.resident))
-        peak = max(peak, child + (max(0, private) if first.forks == last.forks else 0))
-    return peak
+def _tree_peak(first: Edge, last: Edge, own_peak: float) -> float:
+    """The highest of the lower bounds that the two edges give for the process and its descendants together."""
+    descendants_held = min(first.memory - first.resident, last.memory - last.resident)
+    return max(
+        first.memory,
+        last.memory,
+        own_peak + descendants_held,
+        min(first.memory, last.memory) + _live_descendants_spike(first, last, own_peak),
+        _reaped_childs_peak(first, last, own_peak),
+    )
 
 
-def _none_left(first: Edge, last: Edge) -> bool:
-    """Whether every child that was reaped was also born meanwhile, so that its mark is not an earlier task's."""
-    if first.tree is None:
-        return True
-    return last.tree is not None and first.tree.branches.keys() <= last.tree.branches.keys()
-
-
-def _largest_spike(first: Edge, last: Edge, own_peak: int) -> int:
-    """The most that one surviving descendant took and gave back. It can be told where its mark has risen."""
-    if last.tree is None or not last.child_marks or last.child_marks == first.child_marks:
+def _live_descendants_spike(first: Edge, last: Edge, own_peak: float) -> float:
+    if last.tree is None or not last.child_marks:
         return 0
-    largest, risen = 0, {key[0] for key, _ in last.child_marks.items() - (first.child_marks or {}).items()}
-    earlier = {(s.pid, s.start): s.resident for s in first.tree.alive if s.pid in risen} if first.tree else {}
-    for state in [each for each in last.tree.alive if each.pid in risen]:
-        key = state.pid, state.start
-        mark = last.child_marks.get(key, 0)
-        if key not in earlier:
-            # A fork starts out with its parent's pages, which we know only of our own process.
-            if not state.forked or state.pid in last.tree.branches:
-                largest = max(largest, mark - max(state.resident, own_peak if state.forked else 0))
-        elif mark > (first.child_marks or {}).get(key, mark):
-            largest = max(largest, mark - max(state.resident, earlier[key]))
-    return largest
+    spike = marks.largest_spike(first.tree, first.child_marks or {}, last.tree, last.child_marks, int(own_peak))
+    # It may be pages that we map too, and that are counted already. Beyond the size of libraries, assume that it is.
+    mapped = max(first.resident_files, last.resident_files)
+    return spike - mapped if mapped > _LIBRARIES else spike
+
+
+def _reaped_childs_peak(first: Edge, last: Edge, own_peak: float) -> float:
+    """A child too brief to be sampled has left its mark with the kernel, if it beat every child before it."""
+    if last.reaped_peak <= max(first.reaped_peak, _raised(last.mark, own_peak) + _CLEARLY):
+        return 0
+    if first.tree is not None and (last.tree is None or first.tree.branches.keys() - last.tree.branches.keys()):
+        return 0  # A child that was there before the task has been reaped, so the mark may be an earlier task's.
+    if first.forks != last.forks:
+        return last.reaped_peak  # A forked child's mark includes the pages that it shared with us.
+    # Our own memory comes on top, without the libraries, which are shared, and without what we may have given back
+    # while the child ran. That is what we faulted in without growing, where one fault can bring a whole huge page.
+    private = min(first.resident - first.resident_files, last.resident - last.resident_files)
+    faulted = (last.faults - first.faults) * PAGESIZE + last.huge_pages
+    given_back = max(0, faulted - max(0, last.resident - first.resident))
+    return last.reaped_peak + max(0, private - given_back)
