@@ -156,19 +156,21 @@ def _print_json(parts: Iterable[_Part], slowest: int | None) -> None:
     print("\n]}")
 
 
-@contextlib.contextmanager
-def _without_pandas() -> Iterator[None]:
+class _WithoutPandas(contextlib.ContextDecorator):
     """PyArrow would import it only to see whether a list is a `Series`, in the time that a million rows take."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("pandas", None)
-    try:
-        yield
-    finally:
-        if modules["pandas"] is None:
-            del modules["pandas"]
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *exception: object) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
-@_without_pandas()
+@_WithoutPandas()
 def _write_parquet(parts: Iterable[_Part], slowest: int | None, path: str) -> int:
     try:
         from instrument._load import arrow
