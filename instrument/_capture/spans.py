@@ -172,23 +172,20 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
             (sampled, trace_state), details.sample = details.sample(trace_id), None
         span.id = random_id()
 
-    parent_id = above.id if ours else parent.span_id if parent else 0
+    exported_parent = above.id if ours else parent.span_id if parent else 0
+    parent_id = _recorded_parent(recorder, outer, above, parent, trace_id) or exported_parent
     lineage: dict[str, codec.Value] = {}
-    nearest: Any = outer.get(context.OWN_SPAN_KEY)
-    if processed and (recorded := processed.get(id(parent))) is not None:
-        if recorded.span.id != parent_id:
-            lineage["parent"], parent_id = f"{parent_id:016x}", recorded.span.id
-    elif nearest is not None and nearest is not above and nearest.high << 64 | nearest.low == trace_id:
-        lineage["parent"], parent_id = f"{parent_id:016x}", nearest.id
-    elif nearest is None and recorder.root_parent and not ours and parent and not parent.is_remote:
-        # The program's own root span is not in the recording, but the one that started the program is.
-        lineage["parent"], parent_id = f"{parent_id:016x}", recorder.root_parent
+    if parent_id != exported_parent:
+        lineage["parent"] = f"{exported_parent:016x}"
     if trace_state:
         details.trace_state, lineage["trace_state"] = trace_state, trace_state.to_header()
         flags |= format.HAS_TRACE_STATE
     if details.scope is not None:
         encoded += codec.encode_one(format.SCOPE, details.scope)
-    flags |= format.SAMPLED * sampled | format.REMOTE_PARENT * bool(parent and parent.is_remote)
+    if sampled:
+        flags |= format.SAMPLED
+    if found.is_remote and parent is not None:
+        flags |= format.REMOTE_PARENT
     flags |= format.from_trace_flags((own or found).trace_flags) & format.RANDOM_TRACE_ID
 
     span.high, span.low, span.flags = trace_id >> 64, trace_id & _LOW, flags
@@ -199,6 +196,23 @@ def begin(span: LiveSpan, recorder: Recorder, outer: Context, flags: int = 0) ->
     if recorder.nvtx is not None and start is None and not flags & format.MARK:
         details.range = recorder.nvtx.open(name, attributes.get("cname"))
     return inside if own is None else Context({**inside, context.OWN_SPAN_KEY: span})
+
+
+def _recorded_parent(
+    recorder: Recorder, outer: Context, above: Any, parent: trace.SpanContext | None, trace_id: int
+) -> int | None:
+    """The span to go under in the recording, where the true parent is one of the program's own provider's."""
+    recorded = processed.get(id(parent)) if processed else None
+    if recorded is not None:
+        return recorded.span.id
+    nearest: Any = outer.get(context.OWN_SPAN_KEY)
+    if nearest is not None:
+        in_this_trace = nearest.high << 64 | nearest.low == trace_id
+        return nearest.id if nearest is not above and in_this_trace else None
+    if type(above) is not LiveSpan and parent is not None and not parent.is_remote:
+        # The program's own root span is not in the recording, but the one that started the program is.
+        return recorder.root_parent
+    return None
 
 
 def without_stale_spans(within: Context) -> Context:
