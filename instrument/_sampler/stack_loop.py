@@ -36,7 +36,8 @@ _FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.011, 0.002, 0.022
 # CPU seconds, with which a pool that starts all at once is met at once.
 _SAVED_FOR_MEETING = 0.1
 # A process that has just begun or called `exec` has yet to load its interpreter.
-_TRIES, _TRIES_UNDER_YAMA = 6, 200
+_TRIES = 6
+_QUICK_TRIES_UNDER_YAMA, _RETRY_UNDER_YAMA_EVERY = 100, 1.0
 # Reading a process takes about 100 KiB here.
 _MOST_PROCESSES = 500
 _RESTATED_REFUSALS = 100
@@ -82,6 +83,7 @@ class _Unread:
     """Changes with an `exec`, after which it is tried afresh."""
     clock: float | None = None
     tries: int = 0
+    tried_at: float = 0.0
     runtime: int | None = None
     """Known while only Yama is in the way. The process may yet let us in, when it imports instrument."""
     entry: Process | None = None
@@ -89,7 +91,7 @@ class _Unread:
     def is_worth_a_try(self) -> bool:
         if self.runtime is None:
             return self.tries < _TRIES
-        return self.tries < _TRIES_UNDER_YAMA
+        return self.tries < _QUICK_TRIES_UNDER_YAMA or time.monotonic() > self.tried_at + _RETRY_UNDER_YAMA_EVERY
 
 
 class _Reader:
@@ -182,7 +184,7 @@ class _Reader:
             self._meeting.spend(time.thread_time() - began)
 
     def _try(self, target: Target, unread: _Unread) -> None:
-        unread.tries += 1
+        unread.tries, unread.tried_at = unread.tries + 1, time.monotonic()
         variables = programs.environment(target.pid)
         if not (target.is_member or _settings.allow_stacks(variables)) or _is_resource_tracker(target.pid):
             return
