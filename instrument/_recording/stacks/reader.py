@@ -8,7 +8,7 @@ import operator
 import os
 import zlib
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,7 +24,10 @@ from instrument._stacks.origin import Frame
 
 _MOST_TEXT = 64 << 20
 _DEEPEST = 2100
-_MOST_FRAMES_REMEMBERED = 200_000
+_LARGEST = 1 << 62
+_MOST_FRAMES_REMEMBERED, _FRAMES_FOR_A_KEY = 200_000, 20
+# The share of a CPU under which a thread that never ends is in the background.
+_HARDLY_RUNS = 0.02
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
@@ -93,91 +96,106 @@ class StackThread:
     growth: array[int] = field(default_factory=lambda: array("I"))
 
 
+class _Rows:
+    """Each row is one thread at one stack for a time, or one growth of memory. Columns keep them small."""
+
+    def __init__(self) -> None:
+        self.starts, self.ends = array("q"), array("q")
+        self.threads, self.nodes = array("I"), array("I")
+        self.values = array("q")
+        """The percentage of a CPU that the thread had, or minus the KiB by which memory grew."""
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def add(self, start: int, thread: int, node: int, value: int) -> int:
+        """Returns the new row's number. It lasts no time until its end is set."""
+        self.starts.append(start)
+        self.ends.append(start)
+        self.threads.append(thread)
+        self.nodes.append(node)
+        self.values.append(value)
+        return len(self.starts) - 1
+
+    def wall(self, row: int) -> int:
+        return self.ends[row] - self.starts[row]
+
+    def cpu(self, row: int) -> int:
+        return self.wall(row) * self.values[row] // 100
+
+    def begun_by(self, rows: Sequence[int], moment: int) -> int:
+        """How many of these rows, which are in order of time, had begun by then."""
+        return bisect.bisect_right(rows, moment, key=self.starts.__getitem__)
+
+    def split(self, row: int) -> None:
+        """Cut a long row into pieces of equal length."""
+        start, length = self.starts[row], self.wall(row)
+        pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
+        self.ends[row] = start + length // pieces
+        for piece in range(1, pieces):
+            added = self.add(start + length * piece // pieces, self.threads[row], self.nodes[row], self.values[row])
+            self.ends[added] = start + length * (piece + 1) // pieces
+
+
 class Part:
-    """The records from one fresh start of the tables to the next."""
+    """The records from one fresh start of the tables to the next. A node is a frame together with its callers."""
 
     def __init__(self, journal: Journal) -> None:
-        self._place = journal.process.host, journal.facts.pid_space
-        self._inflater = zlib.decompressobj(-15)
-        self._functions: list[tuple[str, str, int]] = []
-        self._revision = 1
-        self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
-        """By node."""
-        self._distinct_frames: dict[Frame, Frame] = {}
         self.processes: dict[int, StackProcess] = {}
         self.threads: list[StackThread] = []
         self.rounds = array("q")
         """The times at which stacks were read."""
+        self._place = journal.process.host, journal.facts.pid_space
+        self._inflater = zlib.decompressobj(-15)
+        self._revision = 1
+        self._functions: list[tuple[str, str, int]] = []
+        self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
+        """By node."""
+        self._distinct_frames: dict[Frame, Frame] = {}
         self._by_ident: dict[int, list[int]] = defaultdict(list)
-        self._lately: dict[int, Stack] = {}
-        self._mains: dict[StackProcess, int] = {}
-        self._open: dict[int, int] = {}
+        self._main_threads: dict[StackProcess, int] = {}
+        self._rows = _Rows()
+        self._open_rows: dict[int, int] = {}
         """For each thread with a stack, the row that has yet to end."""
-        self._rows = [array("q") for _ in range(5)]
-        """Columns: start, end, thread, node, and share or else minus the KiB grown."""
+        self._stacks: dict[tuple[int, Frame], Stack] = {}
+        self._frames_remembered = 0
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes."""
+        return 40 * len(self._rows) + 20 * len(self._frames) + 700 * len(self.threads) + 8 * self._frames_remembered
+
+    # Taking in records. A damaged one raises any of the errors that `StackSegment` catches.
 
     def add(self, now: int, payload: bytes) -> None:
         new = layout.parse_json(self._inflater.decompress(payload, _MOST_TEXT))
         if self._inflater.unconsumed_tail:
             raise ValueError("too large")
         self._revision = operator.index(new.get("revision", self._revision))
-        for name, file, first_line in new.get("functions", ()):
+        self._add_functions(new.get("functions", ()))
+        self._add_nodes(new.get("nodes", ()))
+        for number, facts in new.get("processes", ()):
+            self._learn(self.processes.setdefault(number, StackProcess(*self._place)), dict(facts))
+        self._add_threads(new.get("threads", ()))
+        self._add_samples(now, new.get("samples", ()))
+        self._add_rounds(now, new.get("rounds", ()))
+        self._add_growth(now, new.get("growth", ()))
+        for row in self._open_rows.values():
+            self._rows.ends[row] = now
+
+    def _add_functions(self, functions: Sequence[Sequence[Any]]) -> None:
+        for name, file, first_line in functions:
             recorded = _text(file) if self._revision > 1 else first_release.stack_file(_text(file))
             self._functions.append((_text(name), recorded, int(first_line)))
-        for back, function, line in _grouped(new.get("nodes", ()), 3):
+
+    def _add_nodes(self, numbers: Sequence[int]) -> None:
+        for back, function, line in _grouped(numbers, 3):
             name, file, first_line = self._functions[function]
             if not 0 < back <= len(self._callers):
                 raise ValueError("no such caller")
-            self._callers.append(len(self._callers) - back)
             frame = name, file, first_line + int(line), first_line
+            self._callers.append(len(self._callers) - back)
             self._frames.append(self._distinct_frames.setdefault(frame, frame))
-        for number, facts in new.get("processes", ()):
-            self._learn(self.processes.setdefault(number, StackProcess(*self._place)), dict(facts))
-        for process, ident, native, main in new.get("threads", ()):
-            if main:
-                self._mains[self.processes[process]] = len(self.threads)
-            self._by_ident[int(ident)].append(len(self.threads))
-            self.threads.append(StackThread(self.processes[process], int(ident), int(native), bool(main)))
-        self._add_samples(now, new.get("samples", ()))
-        at = now
-        for step in new.get("rounds", ()):
-            self.rounds.append(at := at + operator.index(step) * format.STACK_TICK)
-        at = now
-        for thread, step, node, size in _grouped(new.get("growth", ()), 4):
-            at += step * format.STACK_TICK
-            if size > 0:
-                self.threads[thread].growth.append(self._add_row(at, thread, node, -size))
-        ends = self._rows[1]
-        for row in self._open.values():
-            ends[row] = now
-
-    def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
-        (starts, ends, _, _, shares), unended = self._rows, self._open
-        for number, step, node, share in _grouped(numbers, 4):
-            at += step * format.STACK_TICK
-            thread = self.threads[number]
-            if (row := unended.pop(number, None)) is not None:
-                ends[row] = thread.until = at
-                thread.wall += at - starts[row]
-                thread.cpu += (at - starts[row]) * shares[row] // 100
-            if 0 <= share <= 100 and node:
-                unended[number] = row = self._add_row(at, number, node, share)
-                thread.rows.append(row)
-            elif share == format.LAST_STACK and row is not None:
-                self._describe(number, row).gone = True
-
-    def _add_row(self, at: int, thread: int, node: int, value: int) -> int:
-        if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames) and 0 < at < 1 << 62 > -value):
-            raise ValueError("no such thread or stack")
-        if type(at + thread + node + value) is not int:
-            raise TypeError("not a whole number")
-        starts, ends, threads, nodes, values = self._rows
-        starts.append(at)
-        ends.append(at)
-        threads.append(thread)
-        nodes.append(node)
-        values.append(value)
-        return len(starts) - 1
 
     def _learn(self, process: StackProcess, facts: dict[str, Any]) -> None:
         for name in ("pid", "parent", "rank", "dropped"):
@@ -185,9 +203,56 @@ class Part:
                 setattr(process, name, facts[name])
         for name in ("journal", "under", "wrapper", "unread"):
             setattr(process, name, _text(facts.get(name) or ""))
-        process.inside, process.crashed = bool(facts.get("inside")), bool(facts.get("crashed"))
-        process.looping = bool(facts.get("looping"))
+        for name in ("inside", "crashed", "looping"):
+            setattr(process, name, bool(facts.get(name)))
         process.held = [(self._stack(node), int(size) << 10) for node, size in facts.get("held", ())[:20] if node]
+
+    def _add_threads(self, threads: Sequence[Sequence[int]]) -> None:
+        for process, ident, native, is_main in threads:
+            thread = StackThread(self.processes[process], int(ident), int(native), bool(is_main))
+            if thread.main:
+                self._main_threads[thread.process] = len(self.threads)
+            self._by_ident[thread.ident].append(len(self.threads))
+            self.threads.append(thread)
+
+    def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
+        rows = self._rows
+        for number, step, node, share in _grouped(numbers, 4):
+            at += step * format.STACK_TICK
+            thread = self.threads[number]
+            last_row = self._open_rows.pop(number, None)
+            if last_row is not None:
+                rows.ends[last_row] = thread.until = at
+                thread.wall += rows.wall(last_row)
+                thread.cpu += rows.cpu(last_row)
+            if 0 <= share <= 100 and node:
+                self._open_rows[number] = self._add_row(at, number, node, share)
+                thread.rows.append(self._open_rows[number])
+            elif share == format.LAST_STACK and last_row is not None:
+                self._set_last_seen(thread, last_row)
+                thread.gone = True
+
+    def _add_rounds(self, at: int, steps: Sequence[int]) -> None:
+        for step in steps:
+            at += operator.index(step) * format.STACK_TICK
+            self.rounds.append(at)
+
+    def _add_growth(self, at: int, numbers: Sequence[int]) -> None:
+        for thread, step, node, size in _grouped(numbers, 4):
+            at += step * format.STACK_TICK
+            if size > 0:
+                self.threads[thread].growth.append(self._add_row(at, thread, node, -size))
+
+    def _add_row(self, at: int, thread: int, node: int, value: int) -> int:
+        if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames)):
+            raise ValueError("no such thread or stack")
+        if not (0 < at < _LARGEST and abs(value) < _LARGEST):
+            raise ValueError("no such time or size")
+        if type(at + thread + node + value) is not int:
+            raise TypeError("not a whole number")
+        return self._rows.add(at, thread, node, value)
+
+    # Questions
 
     def _stack(self, node: int) -> Stack:
         frames: list[Frame] = []
@@ -196,28 +261,41 @@ class Part:
             node = self._callers[node]
         return tuple(frames)
 
-    def _describe(self, number: int, row: int) -> StackThread:
-        thread, (since, seen, _, node, share) = self.threads[number], (column[row] for column in self._rows)
-        thread.stack, thread.running, thread.since, thread.seen = self._stack(node), share > 0, since, seen
-        return thread
+    def _stack_in_role(self, node: int, role: Frame) -> Stack:
+        """The same stacks are asked for again and again, but all of them as tuples would be too large."""
+        stack = self._stacks.get((node, role))
+        if stack is None:
+            if self._frames_remembered > _MOST_FRAMES_REMEMBERED:
+                self._stacks, self._frames_remembered = {}, 0
+            stack = self._stacks[node, role] = (*self._stack(node), role)
+            self._frames_remembered += len(stack) + _FRAMES_FOR_A_KEY
+        return stack
+
+    def _set_last_seen(self, thread: StackThread, row: int) -> None:
+        rows = self._rows
+        thread.stack, thread.running = self._stack(rows.nodes[row]), rows.values[row] > 0
+        thread.since, thread.seen = rows.starts[row], rows.ends[row]
 
     def standing(self) -> list[StackThread]:
         """The threads that are still there, or were when their process ended."""
-        for thread, row in self._open.items():
-            self._describe(thread, row)
-        for number, each in enumerate(self.threads):
-            each.role = self._role(number)
-        return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open]
+        for number, row in self._open_rows.items():
+            self._set_last_seen(self.threads[number], row)
+        for number, thread in enumerate(self.threads):
+            thread.role = self._role(number)
+        return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open_rows]
 
     def _role(self, number: int) -> Frame:
-        thread, (starts, ends, _, _, shares) = self.threads[number], self._rows
+        thread, row = self.threads[number], self._open_rows.get(number)
+        if thread.main:
+            return MAIN, "", 0, 0
         wall, cpu = thread.wall, thread.cpu
-        if (row := self._open.get(number)) is not None:
-            wall, cpu = wall + ends[row] - starts[row], cpu + (ends[row] - starts[row]) * shares[row] // 100
+        if row is not None:
+            wall, cpu = wall + self._rows.wall(row), cpu + self._rows.cpu(row)
         # A daemon thread goes as the interpreter exits, just after the main thread's last frame.
-        main = self._mains.get(thread.process, number)
-        lingers = row is not None or (main not in self._open and thread.until > self.threads[main].until - _EXIT_NS)
-        return MAIN if thread.main else BACKGROUND if lingers and cpu < 0.02 * wall else OTHER, "", 0, 0
+        main = self._main_threads.get(thread.process, number)
+        outlived_main = main not in self._open_rows and thread.until > self.threads[main].until - _EXIT_NS
+        never_ends = row is not None or outlived_main
+        return BACKGROUND if never_ends and cpu < _HARDLY_RUNS * wall else OTHER, "", 0, 0
 
     def numbers_of(self, ident: int) -> Sequence[int]:
         """Of the threads with this id, in any process."""
@@ -225,45 +303,32 @@ class Part:
 
     def between(self, number: int, start: int, end: int) -> Iterator[tuple[Stack, float, float, int]]:
         """One thread's stacks in that time, each with its wall time, CPU time and memory."""
-        starts, ends, _, nodes, values = self._rows
-        rows, growth, role = self.threads[number].rows, self.threads[number].growth, self._role(number)
-        found: dict[int, list[int]] = defaultdict(lambda: [0, 0, 0])
-        first, last = (bisect.bisect_right(rows, edge, key=starts.__getitem__) for edge in (start, end))
-        for row in rows[max(0, first - 1) : last]:
-            if (wall := min(end, ends[row]) - max(start, starts[row])) > 0:
-                found[nodes[row]][0] += wall
-                found[nodes[row]][1] += wall * values[row]
-        first, last = (bisect.bisect_right(growth, edge, key=starts.__getitem__) for edge in (start, end))
-        for row in growth[first:last]:
-            found[nodes[row]][2] -= values[row] << 10
-        # The tasks around this one will ask for the same stacks.
-        self._lately = {node: self._lately.get(node) or self._stack(node) for node in found} or self._lately
-        for node, (wall, cpu, memory) in found.items():
-            yield (*self._lately[node], role), wall / 1e9, cpu / 1e11, memory
+        rows, thread, role = self._rows, self.threads[number], self._role(number)
+        walls: Counter[int] = Counter()
+        cpus: Counter[int] = Counter()
+        grown: Counter[int] = Counter()
+        for row in thread.rows[max(0, rows.begun_by(thread.rows, start) - 1) : rows.begun_by(thread.rows, end)]:
+            wall = min(end, rows.ends[row]) - max(start, rows.starts[row])
+            if wall > 0:
+                walls[rows.nodes[row]] += wall
+                cpus[rows.nodes[row]] += wall * rows.values[row]
+        for row in thread.growth[rows.begun_by(thread.growth, start) : rows.begun_by(thread.growth, end)]:
+            grown[rows.nodes[row]] -= rows.values[row] << 10
+        for node in dict.fromkeys([*walls, *grown]):
+            yield self._stack_in_role(node, role), walls[node] / 1e9, cpus[node] / 1e11, grown[node]
 
     def samples(self) -> Iterator[StackSample]:
-        """This uses the part up."""
-        starts, ends, threads, nodes, values = self._rows
-        roles = list(map(self._role, range(len(self.threads))))
-        for row in [row for row, start in enumerate(starts) if ends[row] - start > 2 * _PIECE_NS]:
-            start, length = starts[row], ends[row] - starts[row]
-            pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
-            ends[row] = start + length // pieces
-            for piece in range(1, pieces):
-                added = self._add_row(start + length * piece // pieces, threads[row], nodes[row], values[row])
-                ends[added] = start + length * (piece + 1) // pieces
-        stacks: dict[tuple[int, str], Stack] = {}
-        frames_remembered = 0
-        for row in sorted(range(len(starts)), key=starts.__getitem__):
-            thread, role, node, value = self.threads[threads[row]], roles[threads[row]], nodes[row], values[row]
-            if (stack := stacks.get((node, role[0]))) is None:
-                if frames_remembered > _MOST_FRAMES_REMEMBERED:
-                    stacks, frames_remembered = {}, 0
-                stack = stacks[node, role[0]] = (*self._stack(node), role)
-                frames_remembered += len(stack)
-            wall, owner = max(0, ends[row] - starts[row]) / 1e9, thread.process
+        """In order of time. This uses the part up."""
+        rows, roles = self._rows, list(map(self._role, range(len(self.threads))))
+        for row in range(len(rows)):
+            if rows.wall(row) > 2 * _PIECE_NS:
+                rows.split(row)
+        for row in sorted(range(len(rows)), key=rows.starts.__getitem__):
+            number, value = rows.threads[row], rows.values[row]
+            thread, stack = self.threads[number], self._stack_in_role(rows.nodes[row], roles[number])
+            wall, owner = max(0, rows.wall(row)) / 1e9, thread.process
             cpu, memory = (wall * value / 100, 0) if value >= 0 else (0.0, -value << 10)
-            yield StackSample(starts[row], owner.journal, thread.ident, stack, wall, cpu, memory, owner.wrapper)
+            yield StackSample(rows.starts[row], owner.journal, thread.ident, stack, wall, cpu, memory, owner.wrapper)
 
 
 def _text(value: object) -> str:
@@ -308,6 +373,11 @@ class StackSegment:
         for record in self._new_records():
             self._add(record)
         return self._parts
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes."""
+        return sum(part.size for part in self._parts)
 
     def take_parts(self) -> Iterator[Part]:
         """As `parts`, for one pass. It holds one part at a time, where a segment can have many."""
