@@ -11,7 +11,7 @@ _NO_CAP = 1 << 60
 
 
 def local_folder(private: str, folder: str) -> str:
-    return os.path.join(private, "spool", rendezvous.digest(os.path.realpath(folder)))
+    return os.path.join(private, layout.SPOOLS, rendezvous.digest(os.path.realpath(folder)))
 
 
 def collect(folder: str) -> str:

@@ -51,8 +51,10 @@ def metrics_to(name: str, console: Console = bool, warn: Callable[[str], None] |
         return Halving(lambda groups: connection.send(protobuf.encode(groups)))
     from instrument._export.metrics import sdk
 
-    export = _to_console(console, lambda data: f"{data.to_json()}\n") if name == "console" else None
-    export = export or _to_plugin("METRICS", name)
+    if name == "console":
+        export = _to_console(console, lambda data: f"{data.to_json()}\n")
+    else:
+        export = _to_plugin("METRICS", name)
     return lambda groups: export(sdk.metrics_data(groups))
 
 
@@ -105,8 +107,8 @@ def _load(signal: Signal, name: str) -> Any:
     from importlib.metadata import entry_points
 
     # Our child starts without `.pth` files, and a package that is installed for editing is found through one.
-    for folder in sys.path.copy() if sys.flags.no_site else ():
-        if folder.endswith(("site-packages", "dist-packages")):
+    if sys.flags.no_site:
+        for folder in [each for each in sys.path if each.endswith(("site-packages", "dist-packages"))]:
             site.addsitedir(folder)
     remedy = f"correct OTEL_{signal}_EXPORTER"
     for entry in entry_points(group=f"opentelemetry_{signal.lower()}_exporter"):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import bisect
 import os
+import threading
 import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -13,8 +14,7 @@ from instrument._control.rendezvous import Control
 from instrument._journal import delivery, layout
 from instrument._journal.delivery import UNKNOWN_DESTINATION, Signal
 from instrument._journal.model import Sample, Span
-from instrument._kernel import process as kernel
-from instrument._recording import unended
+from instrument._recording import evidence, unended
 from instrument._recording.journal import Journal
 
 # Seconds from a writer's claim of room until its segment is in the folder, unless it is held up.
@@ -23,6 +23,7 @@ _CLAIM_TO_SEGMENT = 3.0
 _LISTING_WHEN_BUSY, _LISTING_WHEN_IDLE = 1 / 50, 1 / 10_000
 # A sampler writes a process's last samples before it notes its death. With no such note, a reading may be this old.
 _FRESH_NS = 2_000_000_000
+_JOURNALS_PER_READING = 1000
 
 
 class Share:
@@ -115,34 +116,46 @@ def is_meant_for(destination: str, folder: str, journal: str) -> bool:
 
 def end_is_known(journal: Journal) -> bool:
     """Of a journal that has just been read. A process whose death is only inferred may have been paused."""
-    if journal.process.state != "dead":
-        return journal.process.state == "exited"
-    on_this_host = journal.facts.pid_space == kernel.pid_space()
-    return on_this_host or journal.liveness.witnessed or journal.liveness.certain
+    return journal.process.state in ("dead", "exited") and not evidence.of_journal(journal).is_inferred
 
 
-class _KeySamples:
-    """An open task's usage comes from the run's samples. They are read once for the processes that die together."""
+class _KeySamples(NamedTuple):
+    """An open task's usage comes from the run's samples. They are read once for many processes that died together."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._read_at = 0
-        self._found: dict[str, list[Sample]] = {}
+    folder: str = ""
+    read_at: int = 0
+    journals: Collection[str] = ()
+    samples: dict[str, list[Sample]] = {}  # noqa: RUF012
 
-    def including(self, journal: Journal) -> dict[str, list[Sample]]:
+    def serve(self, journal: Journal) -> bool:
+        if journal.folder != self.folder or journal.name not in self.journals:
+            return False
         now = time.time_ns()
         last_seen = max(journal.liveness.time, journal.last_time + journal.clock_ahead)
         # A host whose clock is ahead must not cause a reading for each of its processes.
-        fresh_since = last_seen if journal.liveness.witnessed and last_seen <= now else now - _FRESH_NS
-        if self._read_at < fresh_since:
-            self._found, self._read_at = unended.key_samples(self._folder, None), now
-        return self._found
+        return self.read_at >= (last_seen if journal.liveness.witnessed and last_seen <= now else now - _FRESH_NS)
 
 
-_key_samples = functools.lru_cache(maxsize=1)(_KeySamples)
+def _read_key_samples(journal: Journal) -> _KeySamples:
+    """Journals that are found together are sent in the order of their names, so this covers the next ones too."""
+    now, names = time.time_ns(), list(layout.journals(journal.folder))
+    at = bisect.bisect(names, journal.name)
+    wanted = {journal.name, *(names[at:] + names[:at])[:_JOURNALS_PER_READING]}
+    return _KeySamples(journal.folder, now, wanted, unended.key_samples(journal.folder, None, wanted))
+
+
+class _LatestReading(threading.local):
+    """Spans and metrics are sent by different threads, which may be at different journals."""
+
+    value = _KeySamples()
+
+
+_latest = _LatestReading()
 
 
 def open_spans(journal: Journal) -> Iterator[Span]:
     """Of a journal that has been read to its end."""
     if journal.open:
-        yield from unended.spans([journal], samples=_key_samples(journal.folder).including(journal))
+        if not _latest.value.serve(journal):
+            _latest.value = _read_key_samples(journal)
+        yield from unended.spans([journal], samples=_latest.value.samples)

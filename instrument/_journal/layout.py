@@ -20,6 +20,7 @@ DROPPED = "dropped.json"
 FOLD, FOLDED, FOLD_LOCK = "totals.fold", "folded.json", "fold.lock"
 SUMMARY = "summary.json"
 IGNORE = ".gitignore"
+SPOOLS = "spool"
 SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")
 # In the folder of runs. Each user has their own: see `own_file`.
 TALLY, RETENTION, KEPT_SUMMARIES, SALT = ".tally", ".retention.json", ".summaries.jsonl", ".salt"
@@ -74,6 +75,17 @@ def cursor_path(folder: str, journal: str) -> str:
 
 def clock_path(folder: str, pid_space: str) -> str:
     return os.path.join(folder, f"clock.{pid_space}.json")
+
+
+def is_spool(folder: str) -> bool:
+    """Whether a run's folder is only where its journals wait on this host to be copied to the real one."""
+    private, name = os.path.split(os.path.dirname(folder))
+    return name == SPOOLS and os.path.basename(private).startswith("instrument-")
+
+
+def refuges(folder: str, journal: str) -> list[str]:
+    """Where a journal goes on if its process changes its user, best first. Others cannot guess a journal's name."""
+    return [f"{parent}/instrument-{journal}/{os.path.basename(folder)}" for parent in ("/tmp", "/var/tmp", "/dev/shm")]
 
 
 def names_in(folder: str) -> list[str]:

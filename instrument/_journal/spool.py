@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import NamedTuple
 
 from instrument._guard import warn_once
 from instrument._journal import format, layout
@@ -14,6 +15,14 @@ from instrument._real import os
 _PATIENCE = 2.0
 
 
+class _Copied(NamedTuple):
+    """A journal's latest segment as it was last copied."""
+
+    number: int
+    end: int
+    header: bytes
+
+
 class Spool:
     def __init__(self, local: str, folder: str, max_size: int, *, abandoned: bool = False) -> None:
         """`abandoned` says that the run is over, and that a warning would reach the user of another."""
@@ -21,7 +30,7 @@ class Spool:
         self._local = local
         self._folder = folder
         self._retention = Retention(os.path.dirname(folder), max_size)
-        self._copied: dict[str, tuple[int, int, bytes]] = {}
+        self._copied: dict[str, _Copied] = {}
 
     def copy(self, only: str | None = None) -> bool:
         """Bring the run's folder up to date, and delete the local segments that are finished. False if it failed."""
@@ -33,10 +42,8 @@ class Spool:
                 if journals and not os.path.isdir(self._folder):
                     self._start_again()
                 for journal, numbers in journals.items():
-                    for number in numbers if only in (None, journal) else ():
-                        self._copy_segment(journal, number)
-                        if held and number != numbers[-1]:
-                            layout.remove(layout.segment_path(self._local, journal, number))
+                    if only in (None, journal):
+                        self._copy_journal(journal, numbers, may_delete=held)
         except OSError as error:
             if not os.path.isdir(self._local):
                 return True
@@ -47,6 +54,12 @@ class Spool:
             )
             return False
         return True
+
+    def _copy_journal(self, journal: str, numbers: list[int], *, may_delete: bool) -> None:
+        for number in numbers:
+            self._copy_segment(journal, number)
+            if may_delete and number != numbers[-1]:
+                layout.remove(layout.segment_path(self._local, journal, number))
 
     def _start_again(self) -> None:
         if not self._abandoned:
@@ -59,13 +72,16 @@ class Spool:
             data = Segment(self._local, journal, number).contents()
         except FileNotFoundError:
             return  # The cap holds for the local folder too.
-        known = self._copied.get(journal, (0, 0, b""))
-        end = format.end_of_records(data, known[1] if known[0] == number else format.RECORDS_AT)
-        if (state := (number, end, data[: format.RECORDS_AT])) != known:
-            if not os.path.exists(path := layout.segment_path(self._folder, journal, number)):
-                self._retention.claim(self._folder, len(data), first=number == 1)
-            layout.write_file(path, data[:end], len(data))
-            self._copied[journal] = state
+        before = self._copied.get(journal)
+        checked_to = before.end if before and before.number == number else format.RECORDS_AT
+        now = _Copied(number, format.end_of_records(data, checked_to), data[: format.RECORDS_AT])
+        if now == before:
+            return
+        path = layout.segment_path(self._folder, journal, number)
+        if not os.path.exists(path):
+            self._retention.claim(self._folder, len(data), first=number == 1)
+        layout.write_file(path, data[: now.end], len(data))
+        self._copied[journal] = now
 
     def forget(self, journal: str) -> None:
         """Copy and then delete the journal of a process that has ended."""
@@ -76,7 +92,7 @@ class Spool:
         self._copied.pop(journal, None)
 
     def finish(self) -> None:
-        """Called by the sampler as it leaves."""
+        """Copy and delete the samplers' journals, and the local folder. For a sampler that is leaving, or has died."""
         for journal in layout.journals(self._local):
             if journal.startswith(layout.SAMPLER):
                 self.forget(journal)

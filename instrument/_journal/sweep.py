@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import heapq
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,7 +37,7 @@ class Worth(enum.IntEnum):
     FAILED = 1
     """Of a run that failed or was killed: the kind that people come back to."""
     UNSENT = 2
-    """It has spans that are waiting for a backend."""
+    """It has spans that are waiting for a backend, or to be copied from a spool."""
 
 
 class _Trim(NamedTuple):
@@ -139,6 +138,9 @@ class _Run:
         if not name.startswith(layout.PROGRAM):
             return
         self.max_size = max(self.max_size, facts_of(process).max_size or Settings().max_size)
+        if layout.is_spool(self.folder):
+            journal.first_unsent = 0  # A segment is deleted from there once it has been copied.
+            return
         if f"{name}.to" in self.sizes:
             exports = "TRACES" in delivery.destinations(self.folder, name)
         else:
@@ -251,19 +253,22 @@ class Sweep:
         self.dropped_runs += 1
 
     def _trim(self, step: _Trim, goal: int, cap: int) -> None:
-        runs = [run for run in self._runs if run.size > step.runs_over * cap]
-        queues = [deque(self._trimmable(run, step)) for run in runs]
-        held = sum(run.size for run, queue in zip(runs, queues, strict=True) if queue)
-        largest_first = [(-run.size, index) for index, run in enumerate(runs) if queues[index]]
-        heapq.heapify(largest_first)
+        # Each segment with the size that its run will have when its turn comes. The largest goes first.
+        turns: list[tuple[int, _Run, _SegmentFile]] = []
+        for run in self._runs:
+            if run.size > step.runs_over * cap:
+                size = run.size
+                for segment in self._trimmable(run, step):
+                    turns.append((size, run, segment))
+                    size -= run.sizes[segment.name]
+        turns.sort(key=lambda turn: -turn[0])
+        held = sum(run.size for run in {run for _, run, _ in turns})
         dropped: Counter[str] = Counter()
-        while largest_first and self.used > goal and held > step.leave * cap:
-            index = heapq.heappop(largest_first)[1]
-            run, segment = runs[index], queues[index].popleft()
+        for size, run, segment in turns:
+            if self.used <= goal or size <= step.runs_over * cap or held <= step.leave * cap:
+                break
             held -= run.sizes[segment.name]
             dropped[run.folder] += self._remove_segment(run, segment)
-            if queues[index] and run.size > step.runs_over * cap:
-                heapq.heappush(largest_first, (-run.size, index))
         for folder, count in (+dropped).items():
             path = os.path.join(folder, layout.DROPPED)
             # A writer that has waited too long sweeps beside the one that has the folder of runs.

@@ -83,6 +83,7 @@ class Writer:
         self.wall_offset = _wall_offset()[0]
         self.mapped = 0
         self._owner = owner
+        self._user = 0 if sys.platform == "win32" else os.geteuid()
         self._segment: mmap.mmap | None = None
         self._number = self._end = self._inode = 0
         self._sealed = False
@@ -95,6 +96,7 @@ class Writer:
 
     def limit(self, max_size: int) -> None:
         """Set the cap on the folder of runs."""
+        self._max_size = max_size
         self._retention = Retention(os.path.dirname(self.folder), max_size)
 
     def open(self) -> None:
@@ -161,7 +163,7 @@ class Writer:
         if time.monotonic_ns() < self._retry_at:
             return False
         try:
-            self._roll(needed)
+            self._roll_here_or_in_refuge(needed)
         except OSError as error:
             raise_unless_the_kernels(error)
             self._retry_at = time.monotonic_ns() + _RETRY_NS
@@ -172,6 +174,33 @@ class Writer:
             )
             return False
         return True
+
+    def _roll_here_or_in_refuge(self, needed: int) -> None:
+        try:
+            self._roll(needed)
+        except PermissionError as error:
+            raise_unless_the_kernels(error)
+            if not self._move_to_refuge():
+                raise
+            self._roll(needed)
+
+    def _move_to_refuge(self) -> bool:
+        """After `setuid`, the run's folder is closed to this process. The sampler is still root, and copies back."""
+        if sys.platform == "win32" or os.geteuid() == self._user:
+            return False
+        for refuge in filter(mounts.safe_to_map, layout.refuges(self.folder, self.journal)):
+            with tolerated():
+                os.mkdir(os.path.dirname(refuge), 0o700)
+                layout.make_run(refuge)
+                warn_once(
+                    "user",
+                    f"the program has changed its user and cannot write to {self.folder} (Permission denied). Later "
+                    f"spans go to {refuge}, from where the sampler, if there is one, brings them back.",
+                )
+                self.folder, self._user = refuge, os.geteuid()
+                self.limit(self._max_size)
+                return True
+        return False
 
     def check(self) -> None:
         """Start a new segment if this one was deleted, where stores reach nobody, or if the wall clock has stepped."""

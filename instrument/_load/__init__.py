@@ -22,6 +22,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Recording:
     if path is None and session.recorders:
         flush.copy_spool(recorder := session.recorders[-1])
         return Recording(recorder.folder)
-    return Recording(
-        spools.collect(layout.find_run(_settings.current().root, None if path is None else os.fspath(path)))
-    )
+    root = _settings.current().root
+    if session.recorders and not os.path.isdir(root):
+        root = os.path.dirname(session.recorders[-1].folder)  # The program has changed its directory.
+    return Recording(spools.collect(layout.find_run(root, None if path is None else os.fspath(path))))

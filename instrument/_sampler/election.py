@@ -40,5 +40,6 @@ def sweep(own: Control) -> None:
                     if member.local != member.folder:
                         spool = Spool(member.local, member.folder, member.settings["max_size"], abandoned=True)
                         spool.forget(member.journal)
+                        spool.finish()
                     control.forget(member)
                 control.remove()

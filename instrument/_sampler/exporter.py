@@ -57,8 +57,9 @@ class Exporters:
         if self._newcomers:
             self._newcomers = [member for member in self._newcomers if not self._settle(member)]
             self._publish()
-        for exporter in self._exporters.values() if self._folder else ():
-            exporter.keep_running(self._folder)
+        if self._folder:
+            for exporter in self._exporters.values():
+                exporter.keep_running(self._folder)
 
     def _settle(self, program: Member) -> bool:
         """The task of `instrument run` is the root of its program's trace, so it goes where that goes."""

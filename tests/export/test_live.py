@@ -178,6 +178,11 @@ def test_console_output_is_printed_by_the_program(job):
     assert '"instrument.task.duration"' in json.dumps([each for each in printed if "resource_metrics" in each])
 
 
+def test_a_trace_with_a_random_id_is_sent_with_that_flag(job, receiver):
+    job.record('with profile("step"): pass', receiver.environ() | {"TRACEPARENT": f"00-{7:032x}-{9:016x}-03"})
+    assert [span.flags & 0xFF for span in receiver.spans] == [3]
+
+
 def test_a_third_partys_exporters_are_found_by_their_entry_points(job):
     package = job.folder / "site" / "acme-1.dist-info"
     package.mkdir(parents=True)

@@ -298,6 +298,7 @@ def test_a_network_like_mount_is_never_mapped_and_gets_copies(job):
             steps("step", 5000)
             assert "/disk/" not in open("/proc/self/maps").read()
             wait_for(lambda: len(glob.glob("disk/runs/*/p-*.seg")) == 4)
+            wait_for(lambda: instrument.load().samples())
             os.kill(os.getpid(), signal.SIGKILL)
         """
     done = job.run(STEPS + program, ON_DISK | {"TMPDIR": job.folder}, status=137, prefix=[*hold_mount(job)])
@@ -337,6 +338,8 @@ def test_the_report_collects_what_a_killed_sampler_had_not_copied(job):
 def test_a_run_that_clears_up_after_a_deleted_one_does_not_warn_of_it(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(_guard, "_warned", set())
     local = segments.write_run(tmp_path / "spool", [segments.begin(1, "job"), segments.end(1)])
+    samples = f"s-{1:016x}.000001.seg"
+    (local / samples).write_bytes(segments.segment([]))
     folder, base = str(tmp_path / "runs" / "deleted"), str(tmp_path / "control")
     (left := Control.of_run(base, folder)).make()
     left.register(Member(os.getpid(), 1, segments.JOURNAL, folder, str(local), {"max_size": MiB}, {}))
@@ -344,6 +347,7 @@ def test_a_run_that_clears_up_after_a_deleted_one_does_not_warn_of_it(tmp_path, 
     election.sweep(Control.of_run(base, "next"))
     assert [span.name for span in instrument.load(folder).spans] == ["job"]
     assert not os.path.exists(left.path) and caplog.messages == []
+    assert os.path.exists(f"{folder}/{samples}") and not local.exists()
 
 
 @pytest.mark.component

@@ -291,15 +291,24 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
     )
 
 
-def test_dropping_privileges_is_not_taken_for_a_deleted_recording(job):
+def test_dropping_privileges_loses_no_span_and_is_not_taken_for_a_deleted_recording(job, receiver):
     if os.geteuid():
         missing("only root can change its user")
-    done = job.run("""
-        with monitored("boot"):
-            pass
-        os.setuid(65534)
-        for _ in range(2000):
-            with profile("request"):
+    done = job.run(
+        """
+        with monitored("server"):
+            with monitored("boot"):
                 pass
-    """)
-    assert "Permission denied" in done.stderr and "deleted" not in done.stderr
+            os.setuid(65534)
+            for _ in range(2000):
+                with profile("request"):
+                    pass
+    """,
+        receiver.environ(),
+    )
+    assert "Permission denied" in done.stderr and "deleted" not in done.stderr and done.stderr.count("\n") == 1
+    job.wait_until_quiet()
+    recording = job.load()
+    assert (len(recording.spans), recording.dropped, recording.task("server").ended) == (2002, 0, True)
+    assert len(receiver.spans) == 2002
+    assert not os.path.exists(f"/tmp/instrument-{recording.processes[0].id}")

@@ -76,7 +76,9 @@ def routes_to_wait_for(control: Control, own: Offer | None, journal: str, *, eve
     """The process that began the run also waits for those of its descendants, whose variables may be different."""
     # In this order, since a sampler writes its table before it says that it is ready.
     booting, table = launch.route_on_its_way(control), routes.table(control)
-    found = [table.route_of(journal, own.route if own else None), *([booting, *table.routes] if everyone else ())]
+    found = [table.route_of(journal, own.route if own else None)]
+    if everyone:
+        found += [booting, *table.routes]
     return list(dict.fromkeys(filter(None, found)))
 
 
@@ -95,28 +97,45 @@ def for_export(
 def _for_route(
     control: Control, folder: str, route: str, own: Offer | None, asked: float, deadline: float, stall: float
 ) -> bool:
-    checked, spans_done = asked, 0.0
+    sampler_checked_at, spans_done_at = asked, 0.0
     while True:
         seen, now = progress.read(control, route), time.monotonic()
         print_for_children(control, folder, seen.console)
-        latest, optional = max(asked, seen.advanced), seen.metrics_optional
         if seen.caught_up >= asked:
-            spans_done = spans_done or now
-            give_up = max(asked + _STALL if optional else latest + stall, max(spans_done, latest) + _ONE_REQUEST)
-            over = seen.metered >= asked
+            spans_done_at = spans_done_at or now
+            end_of_wait = _end_of_wait_for_metrics(seen, asked, spans_done_at, stall)
         else:
-            give_up = max(latest + stall, seen.waiting + _ONE_REQUEST if seen.waiting else latest + _OWN_WORK)
-            over = seen.refused == math.inf or (seen.refused >= asked and stall < math.inf)
-        if over or now >= min(deadline, give_up):
-            if problem := _problem(seen, asked, folder, optional):
+            end_of_wait = _end_of_wait_for_spans(seen, asked, stall)
+        if now >= min(deadline, end_of_wait):
+            if problem := _problem(seen, asked, folder, seen.metrics_optional):
                 warn_once("export", problem)
             return not problem
-        if now > checked + 0.5:
-            checked = now
+        if now > sampler_checked_at + 0.5:
+            sampler_checked_at = now
             if not os.path.isdir(control.path):
                 return not control.has_live_member()  # The sampler has finished the run and left.
             launch.ensure_sampler(control, own)
         time.sleep(0.01)
+
+
+def _end_of_wait_for_spans(seen: ExportProgress, asked: float, stall: float) -> float:
+    """The moment at which to stop waiting, unless export makes progress before it."""
+    has_bad_settings = seen.refused == math.inf
+    backend_is_down = seen.refused >= asked
+    if has_bad_settings or (backend_is_down and stall < math.inf):
+        return asked
+    last_progress = max(asked, seen.advanced)
+    least = seen.waiting + _ONE_REQUEST if seen.waiting else last_progress + _OWN_WORK
+    return max(last_progress + stall, least)
+
+
+def _end_of_wait_for_metrics(seen: ExportProgress, asked: float, spans_done_at: float, stall: float) -> float:
+    """The same, once the spans have been dealt with. Metrics that only ride along with them get less time."""
+    if seen.metered >= asked:
+        return asked
+    last_progress = max(asked, seen.advanced)
+    least = max(spans_done_at, last_progress) + _ONE_REQUEST
+    return max(asked + _STALL if seen.metrics_optional else last_progress + stall, least)
 
 
 def _problem(seen: ExportProgress, asked: float, folder: str, metrics_are_optional: bool) -> str:
@@ -126,7 +145,8 @@ def _problem(seen: ExportProgress, asked: float, folder: str, metrics_are_option
         return f"not everything was exported: {reason}. {remedy}"
     if seen.rejected:
         count = "1 span was" if seen.rejected == 1 else f"{seen.rejected:,} spans were"
-        return f"{count} not exported: {seen.rejection}." + f" {remedy}" * seen.resendable
+        problem = f"{count} not exported: {seen.rejection}."
+        return f"{problem} {remedy}" if seen.resendable else problem
     if not metrics_are_optional and (seen.metrics_problem or seen.metered < asked):
         return f"not all metrics were exported: {seen.metrics_problem or silent}. {remedy}"
     return ""
@@ -136,8 +156,9 @@ def print_for_children(control: Control, folder: str, console: bool = False) -> 
     """The sampler and the exporter have no terminal."""
     for topic, message in control.take_warnings():
         warn_once(topic, message)
-    console = console or "console" in _settings.exporters("TRACES") + _settings.exporters("METRICS")
-    for path in progress.console_files(folder) if console else ():
+    if not console and "console" not in _settings.exporters("TRACES") + _settings.exporters("METRICS"):
+        return
+    for path in progress.console_files(folder):
         with tolerated(), suppress(ValueError):
             os.rename(path, taken := f"{path}.{os.getpid()}")
             text = layout.read_file(taken, 1 << 30).decode()

@@ -150,6 +150,7 @@ class Recorder(BaseRecorder):
         """Take on new settings that leave the place of the recording as it is."""
         if settings.max_size != self.settings.max_size:
             self.writer.limit(settings.max_size)
+            self.learn(max_size=settings.max_size)
         self.settings, self.mode, self.interval = settings, settings.sampler, settings.interval
         self.plain = self.nvtx is None and not settings.gpu_sync
         self.gpu = gpu.wanted(settings)

@@ -30,6 +30,7 @@ class SamplerLink:
         """This process began the run, or this host's part of it, and so waits for export at exit."""
         self._edges = edges
         self._export = export
+        self._user = 0 if sys.platform == "win32" else os.geteuid()
         self._noted_route: str | None = None
 
     def join(self, recorder: Recorder) -> None:
@@ -72,6 +73,8 @@ class SamplerLink:
 
     def want_sampler(self) -> bool:
         """Start the sampler, or wake it, or replace it."""
+        if self._has_changed_user():
+            return False
         with guarded("starting the sampler"):
             if self.control is not None and sys.platform != "win32":
                 with self._edges.aside():
@@ -80,6 +83,10 @@ class SamplerLink:
                 with self._edges.launching():
                     return launch.ensure_sampler(self.control, self._export.offer)
         return False
+
+    def _has_changed_user(self) -> bool:
+        """The control folder is then closed to it. A sampler that is running goes on, and so does its exporter."""
+        return sys.platform != "win32" and os.geteuid() not in (self._user, 0)
 
     def want_exporter(self) -> bool:
         """As `want_sampler`, and see to it that the sampler has an exporter for this process."""

@@ -119,7 +119,8 @@ class SampleQueue:
 
     def add(self, item: Sample | Reading, interval: float) -> bool:
         """Returns False if `item` was dropped, or replaced one that was waiting."""
-        before, latest = [self._time, self._time, *(each.time for each in self.waiting[-2:])][-2:]
+        latest = self.waiting[-1].time if self.waiting else self._time
+        before = self.waiting[-2].time if len(self.waiting) > 1 else self._time
         if not latest < item.time < 1 << 63:
             return False
         if self.waiting and latest - before < interval * 1e9:

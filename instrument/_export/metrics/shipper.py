@@ -146,9 +146,10 @@ class Meter:
 
     def _round(self, watched: Container[str], surely: bool) -> Iterator[None]:
         """Fills `_groups`, and pauses whenever they are to be sent."""
-        for name in self._share.refresh() if self._share else ():
-            self._arrivals.forget(name)
-            self._programs.pop(name, None)
+        if self._share is not None:
+            for name in self._share.refresh():
+                self._arrivals.forget(name)
+                self._programs.pop(name, None)
         arrived = self._arrivals.take(surely=surely).items()
         self._samplers |= self._open(each for each in arrived if each[0].startswith(layout.SAMPLER))
         new_programs = (each for each in arrived if each[0].startswith(layout.PROGRAM))

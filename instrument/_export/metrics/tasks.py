@@ -158,12 +158,13 @@ class Tasks:
             totals.forget_deltas()
 
     def _with_the_killed(self) -> dict[str, _Named]:
-        """They are counted in a copy. If the death was only inferred, they may yet end, and must not count twice."""
-        names = copy.deepcopy(self._names) if self.journal.open else self._names
+        names = self._names
+        if not sources.end_is_known(self.journal):
+            # If the process is only paused, its tasks will yet end. So that they count once, these go in a copy.
+            names, self._presumed_dead_at = copy.deepcopy(names), self.journal.position
         for span in sources.open_spans(self.journal):
             if span.killed and span.usage is not None:
                 self._count(span, names)
-        self._presumed_dead_at = None if sources.end_is_known(self.journal) else self.journal.position
         return names
 
 

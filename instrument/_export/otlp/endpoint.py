@@ -47,7 +47,7 @@ class Endpoint(NamedTuple):
         for secret in sorted((word for word in words if len(word) > 6), key=len, reverse=True):
             text = text.replace(secret, "…")
         shown = "".join(c if c.isprintable() else " " for c in text[:_LONGEST_MESSAGE]).strip()
-        return shown + "…" * (len(text) > _LONGEST_MESSAGE)
+        return f"{shown}…" if len(text) > _LONGEST_MESSAGE else shown
 
 
 def from_environment(signal: Signal, exporter: str = "otlp", warn: Callable[[str], None] | None = None) -> Endpoint:

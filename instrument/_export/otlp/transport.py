@@ -168,7 +168,9 @@ class Http:
             if _is_a_page(body):
                 return Outcome("unsupported", f"{to.shown} answered with a web page; check the endpoint's URL")
             return _accepted(to, body)
-        reason = f"{to.shown} answered {status}" + _CHECK_HEADERS * (status in (401, 403))
+        reason = f"{to.shown} answered {status}"
+        if status in (401, 403):
+            reason += _CHECK_HEADERS
         reason += _quoted(to, _explanation(body, reply.headers.get("Content-Type", "")))
         if status in (429, 502, 503, 504):
             return Outcome("retry", reason, _retry_after(reply.headers.get("Retry-After", "")))
@@ -242,7 +244,9 @@ class Grpc:
             return (
                 _tls_failed(to) if "handshake" in details else Outcome("retry", f"cannot reach {to.shown}", down=True)
             )
-        reason = f"{to.shown} answered {code}" + _CHECK_HEADERS * (code in ("UNAUTHENTICATED", "PERMISSION_DENIED"))
+        reason = f"{to.shown} answered {code}"
+        if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
+            reason += _CHECK_HEADERS
         reason += _quoted(to, message)
         if code in self._RETRIED or (code == "RESOURCE_EXHAUSTED" and delay is not None):
             return Outcome("retry", reason, delay)

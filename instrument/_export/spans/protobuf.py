@@ -42,6 +42,11 @@ def _sized(field: int, data: bytes) -> bytes:
     return _SMALL[field << 3 | _SIZED] + (_SMALL[size] if size < 2048 else _varint(size)) + data
 
 
+def _text(field: int, text: str) -> bytes:
+    """Like a count of zero, an empty text is left out."""
+    return _sized(field, text.encode()) if text else b""
+
+
 def _count(field: int, number: int) -> bytes:
     return _key(field, _VARINT) + _varint(number) if number else b""
 
@@ -96,8 +101,9 @@ def _time(nanoseconds: int) -> int:
 
 
 @functools.lru_cache(1024)
-def _outline(name: str, remote: int, kind: int) -> bytes:
-    flags = _key(16, _FIXED32) + _flags(_SAMPLED | (_REMOTE if remote else _LOCAL))
+def _outline(name: str, recorded_flags: int, kind: int) -> bytes:
+    place = _REMOTE if recorded_flags & format.REMOTE_PARENT else _LOCAL
+    flags = _key(16, _FIXED32) + _flags(_SAMPLED | format.to_trace_flags(recorded_flags) | place)
     return _sized(5, name.encode()) + _count(6, kind + 1) + flags
 
 
@@ -115,9 +121,7 @@ def _details(span: Span, shaped: Shape) -> bytes:
         place = _REMOTE if flags & format.LINK_REMOTE else _LOCAL
         head = _root_ids(_TRACE_ID, *divmod(link.trace_id, 1 << 64), _SPAN_ID, link.span_id)
         tail = _count(5, dropped) + _key(6, _FIXED32) + _flags(place | flags & format.LINK_TRACE_FLAGS)
-        parts.append(
-            _sized(13, head + _sized(3, state.encode()) * bool(state) + _attributes(4, link.attributes) + tail)
-        )
+        parts.append(_sized(13, head + _text(3, state) + _attributes(4, link.attributes) + tail))
     status = _sized(2, notes.description.encode()) + _count(3, notes.status) if notes.status in (1, 2) else b""
     return b"".join(parts) + _sized(15, status)
 
@@ -125,21 +129,20 @@ def _details(span: Span, shaped: Shape) -> bytes:
 def _scope(encoded: bytes) -> bytes:
     """The fields of a `ScopeSpans` other than its spans."""
     name, version, schema_url, attributes = origin.decode(encoded)
-    scope = _sized(1, name.encode()) + _sized(2, version.encode()) * bool(version) + _attributes(3, attributes)
-    return _sized(1, scope) + _sized(3, schema_url.encode()) * bool(schema_url)
+    scope = _sized(1, name.encode()) + _text(2, version) + _attributes(3, attributes)
+    return _sized(1, scope) + _text(3, schema_url)
 
 
 def encode(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits) -> bytes:
     scopes: collections.defaultdict[bytes, list[bytes]] = collections.defaultdict(list)
     for span in spans:
         high, low, parent, flags, detailed = head_of(span)
-        remote = flags & format.REMOTE_PARENT
         if detailed:
             shaped = shape(span, limits)
             scope, parent = shaped.scope, shaped.parent_id
-            rest = _outline(span.name, remote, shaped.kind) + _details(span, shaped)
+            rest = _outline(span.name, flags, shaped.kind) + _details(span, shaped)
         else:
-            scope, rest = SCOPE, _outline(span.name, remote, INTERNAL) + _NO_STATUS
+            scope, rest = SCOPE, _outline(span.name, flags, INTERNAL) + _NO_STATUS
         if parent:
             ids = _child_ids(_TRACE_ID, high, low, _SPAN_ID, span.span_id, _PARENT_ID, parent)
         else:

@@ -17,8 +17,6 @@ from instrument._journal import format, origin
 from instrument._journal.attributes import Value
 from instrument._journal.model import Span, flags_of, notes_of
 
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-
 
 def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limits) -> list[ReadableSpan]:
     source = Resource(resource)
@@ -27,6 +25,7 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
         shaped, notes = shape(span, limits), notes_of(span)
         state, scope = _state(shaped.trace_state), origin.decode(shaped.scope)
         remote = bool(flags_of(span) & format.REMOTE_PARENT)
+        flags = TraceFlags(TraceFlags.SAMPLED | format.to_trace_flags(flags_of(span)))
         code = StatusCode[span.status.upper()]
         events = [Event(e.name, _attributes(e.attributes, dropped), e.time) for e, dropped in shaped.events]
         links = [
@@ -36,8 +35,8 @@ def readable(resource: Mapping[str, Value], spans: Sequence[Span], limits: Limit
         found.append(
             ReadableSpan(
                 span.name,
-                SpanContext(span.trace_id, span.span_id, False, _SAMPLED, state),
-                SpanContext(span.trace_id, shaped.parent_id, remote, _SAMPLED) if shaped.parent_id else None,
+                SpanContext(span.trace_id, span.span_id, False, flags, state),
+                SpanContext(span.trace_id, shaped.parent_id, remote, flags) if shaped.parent_id else None,
                 source,
                 _attributes(shaped.attributes, shaped.dropped_attributes),
                 _items(events, shaped.dropped_events),

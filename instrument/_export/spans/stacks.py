@@ -29,11 +29,12 @@ def annotate(folder: str, spans: Iterable[Span]) -> None:
 
 def _hottest(folder: str, span: Span) -> tuple[str, ...]:
     found = _lookup(folder).profile_of(span)
-    return tuple(
-        f"{line.self_time / total:.0%} {line.name} ({line.file}:{line.line})" + f" in {line.call}" * bool(line.call)
-        for line in found.lines[:_MOST_LINES]
-        if line.self_time > _LEAST_SHARE * (total := found.time)
-    )
+    total, described = found.time, []
+    for line in found.lines[:_MOST_LINES]:
+        if line.self_time > _LEAST_SHARE * total:
+            text = f"{line.self_time / total:.0%} {line.name} ({line.file}:{line.line})"
+            described.append(f"{text} in {line.call}" if line.call else text)
+    return tuple(described)
 
 
 def _last_stack(folder: str, span: Span) -> str:

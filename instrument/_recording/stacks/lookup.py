@@ -17,6 +17,8 @@ from instrument._stacks import origin
 
 _CACHED, _MOST_READ = 4, 8
 _LIST_EVERY = 0.5
+# The folder of a run with thousands of workers is slow to list. That may take this share of the time.
+_LISTING = 1 / 10
 # Of a journal on another host, whose process cannot be asked.
 _STALE_NS = 60_000_000_000
 # A segment begins with samples from a little before it was made.
@@ -34,14 +36,13 @@ class StackLookup:
         self._folder = folder
         self._journals: dict[str, Journal] = {}
         self._passed: set[str] = set()
-        self._listed_at = -_LIST_EVERY
+        self._list_at = 0.0
         self._segments: dict[tuple[str, int], StackSegment] = {}
         self._starts: dict[tuple[str, int], int] = {}
 
     def _found(self, process: Process | None = None) -> list[Journal]:
         """The journals of stacks, or those of one process's host."""
-        if time.monotonic() > self._listed_at + _LIST_EVERY:
-            self._listed_at = time.monotonic()
+        if (began := time.monotonic()) >= self._list_at:
             for journal in journals(self._folder, layout.SAMPLER, skip=self._passed):
                 self._passed.add(journal.name)
                 if is_stack_journal(journal):
@@ -49,6 +50,7 @@ class StackLookup:
             segments = layout.journals(self._folder) if self._journals else {}
             for name, journal in self._journals.items():
                 journal.segments = segments.get(name, [])
+            self._list_at = began + max(_LIST_EVERY, (time.monotonic() - began) / _LISTING)
         space = process and facts_of(process).pid_space
         return [journal for journal in self._journals.values() if space in (None, journal.facts.pid_space)]
 
