@@ -5,19 +5,23 @@ VENV ?= .venv
 EXTRAS ?= grpc,html,prometheus,dask
 GROUPS ?= test workloads lint
 TESTS ?= -n 4
+MARKS ?= not soak
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # The hot path is compiled in place, so a change to it must install again.
 BUILT := pyproject.toml setup.py $(shell find instrument -name '*.[ch]') $(foreach types,$(shell find instrument -name '*.pxd'),$(types) $(types:.pxd=.py))
 
-.PHONY: demo test test-gpu lint bench bench-all clean
+.PHONY: demo test test-all test-gpu lint bench bench-all clean
 
 demo: $(VENV)/.package
 	$(BIN)/instrument run examples/index_stdlib.py
 
 test: $(VENV)/.tests
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest -m "$(MARKS)" $(TESTS)
+
+test-all: MARKS =
+test-all: test
 
 test-gpu: $(VENV)/.package
 	$(BIN)/python -m tests.gpu.hardware -o gpu.json

@@ -19,12 +19,12 @@ from instrument._analysis.history.compare import baseline
 from instrument._analysis.summary import summarize
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
+from instrument._findings.report import Report
 from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._units import plural, printable
 from instrument._views import diff as view
 from instrument._views import report_json
-from instrument._views.findings import Report
 from instrument._views.progress import progress_bar
 from instrument._views.screen import Screen
 

@@ -13,12 +13,12 @@ from instrument._cli import _arguments
 from instrument._cli._output import written
 from instrument._cli._window import add_window, window_of
 from instrument._errors import InstrumentError
+from instrument._findings.report import Report
 from instrument._recording import status
 from instrument._recording.run import Run
 from instrument._recording.table import RowOptions
 from instrument._recording.window import WHOLE_RUN, Window
 from instrument._views import report_json
-from instrument._views.findings import Report
 from instrument._views.progress import progress_bar
 
 _MANY = 50_000

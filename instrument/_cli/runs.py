@@ -15,9 +15,9 @@ from instrument import _units as units
 from instrument._analysis.history import store
 from instrument._analysis.history.store import Stored
 from instrument._cli import _arguments
+from instrument._findings.cells import shorten
 from instrument._journal import retention
 from instrument._units import plural, printable
-from instrument._views.cells import shorten
 from instrument._views.progress import progress_bar
 from instrument._views.screen import Cell, Screen
 

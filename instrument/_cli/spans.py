@@ -15,13 +15,13 @@ from instrument._analysis.summary import summarize
 from instrument._cli import _arguments, _window
 from instrument._cli._output import replacing
 from instrument._errors import InstrumentError
+from instrument._findings import coverage
 from instrument._load import calls, rows
 from instrument._load.rows import Row
 from instrument._recording import labels
 from instrument._recording.run import Progress, Run
 from instrument._recording.table import Table
 from instrument._units import plural, printable
-from instrument._views import coverage
 from instrument._views.progress import progress_bar
 
 _LABELS = ("run_name", "tags")

@@ -10,8 +10,8 @@ from typing import Any
 from rich.text import Text
 
 from instrument import _units as units
+from instrument._findings.cells import shorten
 from instrument._units import printable
-from instrument._views.cells import shorten
 from instrument._views.screen import Cell, Screen
 
 

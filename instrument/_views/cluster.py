@@ -9,9 +9,9 @@ from instrument import _units as units
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.groups import Balance, covered
 from instrument._analysis.summary import Summary
+from instrument._findings.cells import shorten
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views.cells import shorten
 from instrument._views.screen import Screen
 
 _MOST_ROWS, _MOST_NAMED = 12, 3

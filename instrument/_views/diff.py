@@ -11,8 +11,8 @@ from instrument import _units as units
 from instrument._analysis import function_changes
 from instrument._analysis.diff import SIZES, Change, Limit, Measure, PathChange
 from instrument._analysis.gate import Side
+from instrument._findings.lines import label, location
 from instrument._units import plural, printable
-from instrument._views import functions
 from instrument._views.screen import Cell, Screen
 
 _TITLES = {"time": "time", "cpu": "CPU", "memory": "peak memory", "growth": "memory growth"}
@@ -82,10 +82,10 @@ def _show_functions(sides: tuple[Side, Side], screen: Screen) -> None:
         figure = units.duration if each.measure == "self_time" else units.size
         change = Text(f"+{figure(each.after - each.before)}", "red")
         # Its hottest line need not be the one that took the memory.
-        in_memory = f"{printable(each.name)} ({functions.location(each.file, 0).removesuffix(':0')}), in memory"
+        in_memory = f"{printable(each.name)} ({location(each.file, 0).removesuffix(':0')}), in memory"
         cells.append(
             [
-                functions.label(*each[:4]) if each.measure == "self_time" else in_memory,
+                label(*each[:4]) if each.measure == "self_time" else in_memory,
                 figure(each.before),
                 figure(each.after),
                 change,

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from instrument import _units as units
+from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
+from instrument._findings import lines
+from instrument._findings.cells import shorten
+from instrument._findings.finding import Kind
+from instrument._findings.report import Report
 from instrument._journal.usage import Usage
 from instrument._units import printable
-from instrument._views import cluster, functions, gpu
-from instrument._views.cells import shorten
-from instrument._views.findings import Kind, Report
+from instrument._views import cluster, gpu
 from instrument._views.screen import Cell, Screen
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
@@ -74,12 +77,21 @@ def _list(report: Report, kind: Kind, heading: str, screen: Screen) -> None:
 
 
 def _lines(report: Report, screen: Screen) -> None:
-    rows = functions.rows(report.summary, full=report.full)
+    found = functions.of(report.summary)
+    rows: list[list[Cell]] = []
+    for line in lines.listed(report.summary, full=report.full):
+        bar = _bar(line.self_time / (found.run.time + found.unseen), _BAR)
+        rows.append([lines.label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
     if rows or report.of_kind(Kind.LINES):
         screen.line()
     if rows:
         screen.table(["line", "time", "CPU", ""], rows)
     _paragraphs(report, Kind.LINES, screen)
+
+
+def _bar(share: float, longest: int) -> Text:
+    halves = round(2 * longest * share)
+    return Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
 
 
 def _workers(report: Report, screen: Screen) -> None:
@@ -111,13 +123,13 @@ def _heading(report: Report, screen: Screen) -> None:
     parts += report.extent
     if report.verdict.status == "running":
         parts.append("still running")
-    lines = [parts[0]]
+    rows = [parts[0]]
     for part in parts[1:]:
-        if len(lines[-1]) + len(part) + 3 <= screen.width:
-            lines[-1] += f" · {part}"
+        if len(rows[-1]) + len(part) + 3 <= screen.width:
+            rows[-1] += f" · {part}"
         else:
-            lines.append(part)
-    for line in lines:
+            rows.append(part)
+    for line in rows:
         screen.paragraph(line, "bold")
 
 
@@ -169,7 +181,6 @@ def _tree(summary: Summary, screen: Screen, full: bool, *, died: bool) -> None:
         note = _note(entry, died)
         name = shorten(printable(entry.name) or '""', max(8, screen.width - figures - len(branches) - len(note)))
         label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
-        halves = round(2 * longest_bar * entry.self_time / most) * entry.self_whole
         usual = entry.spread() if entry.count >= _MANY_CALLS else None
         rows.append(
             [
@@ -178,7 +189,7 @@ def _tree(summary: Summary, screen: Screen, full: bool, *, died: bool) -> None:
                 units.duration(entry.total_time),
                 "≤ " * (not entry.self_whole) + units.duration(entry.self_time),
                 *(map(units.duration, (usual.median, usual.p99)) if usual else [""] * len(spreads)),
-                Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan"),
+                _bar(entry.self_time / most, longest_bar) if entry.self_whole else "",
             ]
         )
     screen.table(["span", "count", "total", "self", *spreads, ""], rows)

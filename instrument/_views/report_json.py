@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
-from instrument._analysis import gpu
+from instrument._analysis import functions, gpu
 from instrument._analysis.cluster import Cluster
+from instrument._analysis.deaths import Death
+from instrument._analysis.failures import Failure
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
+from instrument._analysis.threads import LastStacks
+from instrument._findings import lines
+from instrument._findings.report import Report
 from instrument._recording import labels
+from instrument._recording.stacks.places import Stack
 from instrument._recording.table import Table
-from instrument._views import coverage, endings, functions
-from instrument._views.findings import Report
+from instrument._recording.window import WHOLE_RUN, Window
 
 VERSION = 1
+_MOST_IN_A_PATH = 10
 
 
 def build(report: Report) -> dict[str, Any]:
@@ -42,16 +50,17 @@ def measurements(report: Report) -> dict[str, Any]:
             "dropped": summary.dropped,
             "uncounted": summary.uncounted,
             "detail_since": summary.detail_since and summary.detail_since / 1e9,
-            "window": coverage.window_as_json(summary.window),
+            "window": _window(summary.window),
             "start_time": None if start is None else start / 1e9,
             "duration": summary.duration,
             "processes": report.process_count,
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,
         },
-        **endings.as_json(ended),
-        "functions": functions.as_json(summary),
-        "stack_notes": functions.caveats(summary),
+        "deaths": list(map(_death, ended.deaths)),
+        "failures": list(map(_failure, ended.failures)),
+        "functions": _functions(summary),
+        "stack_notes": lines.caveats(summary),
         "spans": rows(summary),
     }
 
@@ -70,7 +79,7 @@ def rows(summary: Summary) -> list[dict[str, Any]]:
             "gpu_rough": gpu.rough(node),
             "gpu_notes": gpu.notes(node),
             "spread": _spread(node),
-            "functions": functions.of_path_as_json(summary, node),
+            "functions": _functions_of_path(summary, node),
         }
         for node in summary.root.walk()
     ]
@@ -109,3 +118,79 @@ def _cluster(cluster: Cluster, table: Table) -> dict[str, Any]:
         "stragglers": [task(row) | {"median_time": median} for row, median in cluster.stragglers],
         "critical_path": list(map(task, cluster.critical_path)),
     }
+
+
+def _window(window: Window) -> dict[str, object] | None:
+    edges = zip(("since", "until"), window[1:], WHOLE_RUN[1:], strict=True)
+    found = {"under": window.under} | {name: None if edge == usual else edge / 1e9 for name, edge, usual in edges}
+    return None if window == WHOLE_RUN else dict(found)
+
+
+def _death(death: Death) -> dict[str, Any]:
+    return {
+        "cause": death.cause,
+        "certain": death.certain,
+        "evidence": death.evidence or None,
+        "signal": death.signal,
+        "exit_code": death.exit_code,
+        "program": death.program,
+        "pid": death.pid,
+        "rank": death.rank,
+        "worker": death.process.worker,
+        "host": death.process.host,
+        "time": death.time / 1e9,
+        "path": list(death.path),
+        "attributes": {name: _plain(value) for name, value in death.attributes.items()},
+        "other_paths": list(map(list, death.other_paths)),
+        "peak_memory": death.memory,
+        "cgroup_memory": death.charged,
+        "memory_limit": death.limit,
+        "memory_rate": death.growth,
+        **_last_stacks(death.stacks),
+    }
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    names = ("type", "message", "count", "fatal", "file", "line")
+    return {"path": list(failure.path)} | {name: getattr(failure, name) for name in names}
+
+
+def _plain(value: object) -> object:
+    """JSON has no bytes, NaN or infinity."""
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.hex()
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _frames(stack: Stack) -> list[dict[str, Any]]:
+    return [{"name": name, "file": file, "line": line} for name, file, line, _ in stack]
+
+
+def _last_stacks(last: LastStacks | None) -> dict[str, Any]:
+    """The keys that a death gains."""
+    threads = last.positions if last else []
+    return {
+        "stack": _frames(threads[0].place.frames) if threads else [],
+        "stack_age": last and last.age,
+        "stack_exact": bool(last and last.exact),
+        "threads": [{"running": each.thread.running, "stack": _frames(each.place.frames)} for each in threads],
+        "memory_held": [_frames((where.frame,))[0] | {"bytes": size} for where, size in (last.held if last else ())],
+    }
+
+
+def _as_dicts(listed: Iterable[Any]) -> list[dict[str, Any]]:
+    return [function._asdict() for function in listed]
+
+
+def _functions(summary: Summary) -> list[dict[str, Any]]:
+    """The slowest, and any other in which memory grew."""
+    every = functions.of(summary).run.functions
+    grew = [each for each in every[lines.MOST_FUNCTIONS :] if each.memory_growth >= lines.LEAST_GROWTH]
+    return _as_dicts([*every[: lines.MOST_FUNCTIONS], *grew])
+
+
+def _functions_of_path(summary: Summary, node: Node) -> list[dict[str, Any]]:
+    listed = functions.of(summary).in_path(node).functions[:_MOST_IN_A_PATH]
+    return _as_dicts(function for function in listed if function.self_time or function.memory_growth)

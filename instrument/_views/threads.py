@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from instrument import _units as units
 from instrument._analysis import threads
 from instrument._analysis.threads import Position
+from instrument._findings.cells import shorten
+from instrument._findings.lines import label, label_of
 from instrument._stacks import origin
 from instrument._units import plural, printable
-from instrument._views.cells import shorten
-from instrument._views.functions import label, label_of
 from instrument._views.screen import Screen
 
 _MOST_PIDS, _DEEPEST = 4, 60

@@ -9,10 +9,10 @@ from instrument import _units as units
 from instrument._analysis import catalog, functions, threads
 from instrument._analysis.groups import host_names
 from instrument._analysis.live import Activity
+from instrument._findings.cells import shorten
 from instrument._journal.model import Span
 from instrument._recording.stacks.lookup import Standing
 from instrument._units import plural, printable
-from instrument._views.cells import shorten
 from instrument._views.screen import Screen
 from instrument._views.threads import show_alike, show_lines
 

@@ -3,11 +3,12 @@
 import json
 import random
 
-from instrument._analysis import catalog, verdict
+from instrument._analysis import catalog
 from instrument._analysis.summary import summarize
+from instrument._findings.report import Report
 from instrument._journal import format, heartbeat, layout
 from instrument._recording.run import Run
-from instrument._views import endings
+from instrument._views import report_json
 
 
 def test_the_index_finds_each_whole_heartbeat_and_nothing_else(tmp_path):
@@ -39,7 +40,7 @@ def test_odd_values_in_the_file_about_a_death_leave_it_a_death(job):
     for _ in range(200):
         death = {name: chance.choice(odd) for name in ("time", "cause", "reason")} | {"beats": rows(), "cgroup": rows()}
         layout.write_json(layout.death_path(folder, journal), death)
-        found = verdict.of(summarize(Run(folder)))
-        assert found.status == catalog.describe(folder).status == "killed"
-        assert endings.opening(found)[0].title == "Killed in task"
-        json.dumps(endings.as_json(found), allow_nan=False)
+        found = Report(summarize(run := Run(folder)), run)
+        assert found.verdict.status == catalog.describe(folder).status == "killed"
+        assert found.findings[0].title == "Killed in task"
+        json.dumps(report_json.measurements(found), allow_nan=False)

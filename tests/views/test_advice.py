@@ -12,8 +12,8 @@ import pytest
 from instrument._analysis.advice.cores import fewest_cores
 from instrument._analysis.curves import trace
 from instrument._analysis.summary import summarize
+from instrument._findings.report import Report
 from instrument._recording.run import Run
-from instrument._views.findings import Report
 from tests.gpu.nvml_fixtures import machine, nvml_libraries  # noqa: F401
 from tests.jobs import Job, MiB
 from tests.sampler.test_limits import cgroup, inside  # noqa: F401

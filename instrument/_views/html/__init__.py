@@ -8,8 +8,8 @@ from pathlib import Path
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
+from instrument._findings.report import Report
 from instrument._recording.run import Run
-from instrument._views.findings import Report
 from instrument._views.html import calls, chart, flame, history, library, table, verdict
 from instrument._views.html.index import Index, encode
 from instrument._views.html.text import Colors, text

@@ -10,8 +10,8 @@ from instrument._analysis import functions
 from instrument._analysis.deaths import own_attributes
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.verdict import Verdict
+from instrument._findings import endings
 from instrument._journal.model import Span
-from instrument._views import endings
 from instrument._views.html import details
 from instrument._views.html.index import Index
 from instrument._views.html.text import clip, path_of, section, text

@@ -9,11 +9,11 @@ from typing import Any
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
+from instrument._findings.lines import label, label_of
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.profile import Profile, Weighted
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
-from instrument._views.functions import label, label_of
 from instrument._views.html.index import Index, Pool
 from instrument._views.html.text import clip, section
 

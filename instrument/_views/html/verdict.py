@@ -14,10 +14,11 @@ from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
+from instrument._findings.finding import Finding, Kind
+from instrument._findings.lines import hottest, label, label_of
+from instrument._findings.report import Report
 from instrument._journal.model import facts_of
 from instrument._units import plural
-from instrument._views import functions
-from instrument._views.findings import Finding, Kind, Report
 from instrument._views.html import details
 from instrument._views.html.index import Index
 from instrument._views.html.text import Colors, block, clip, meter, section, text
@@ -56,7 +57,7 @@ def _traceback(failure: Failure) -> str:
 def _last_stacks(death: Death) -> str:
     return "\n\n".join(
         f"{'Running' if thread.running else 'Waiting'} {where.role or 'thread'} (most recent call last):\n"
-        + "\n".join(f"  {functions.label(*frame[:3])}" for frame in reversed(where.frames))
+        + "\n".join(f"  {label(*frame[:3])}" for frame in reversed(where.frames))
         for thread, where, _ in (death.stacks.positions[:_MOST_THREADS] if death.stacks else ())
     )
 
@@ -158,13 +159,10 @@ def _share(name: str, seconds: float, total: float, kind: str) -> str:
 def _time(report: Report, colors: Colors, index: Index) -> str:
     summary = report.summary
     found = analysis.of(summary)
-    lines = functions.hottest(found.run, _MOST_PATHS)
+    lines = hottest(found.run, _MOST_PATHS)
     if lines and not any(map(found.is_span, summary.root.walk())):
         hint = "By line, summed over threads and processes"
-        rows = [
-            _share(f"<span>{text(functions.label_of(line))}</span>", line.self_time, found.run.time, "c1")
-            for line in lines
-        ]
+        rows = [_share(f"<span>{text(label_of(line))}</span>", line.self_time, found.run.time, "c1") for line in lines]
     else:
         hint, rows = "Self time, summed over threads and processes", []
         total = sum(node.self_time for node in summary.root.walk()) or 1.0

@@ -1,34 +1,28 @@
-"""How a run ended, in words for the terminal and the page, and as JSON."""
+"""How a run ended, and which failures it survived, in words."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 from instrument import _units as units
 from instrument._analysis.deaths import Death, own_attributes
 from instrument._analysis.failures import Failure
 from instrument._analysis.verdict import Verdict
+from instrument._findings.cells import shorten
+from instrument._findings.finding import Finding, Kind
+from instrument._findings.lines import last_stacks, vanished
 from instrument._journal.causes import CAUSES
 from instrument._journal.model import Span, facts_of
 from instrument._units import plural, printable
-from instrument._views import functions
-from instrument._views.cells import shorten
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
 
 
-class Notice(NamedTuple):
-    """Plain text that is safe to print."""
-
-    title: str
-    lines: Sequence[str] = ()
-    fatal: bool = True
-    """False for what the run survived."""
+def _notice(title: str, details: Sequence[str] = (), fatal: bool = True) -> Finding:
+    return Finding(Kind.ENDING, title, details, fatal)
 
 
-def opening(verdict: Verdict) -> list[Notice]:
+def opening(verdict: Verdict) -> list[Finding]:
     """What ended the run comes first."""
     equal: dict[object, list[Death]] = {}
     for death in verdict.deaths:
@@ -37,14 +31,14 @@ def opening(verdict: Verdict) -> list[Notice]:
     failed = [_failure(failure, verdict) for failure in verdict.failures if failure.fatal]
     notices = failed + died if verdict.status == "failed" else died + failed
     if verdict.status == "killed" and not died:
-        notices.insert(0, Notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
+        notices.insert(0, _notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
     if verdict.status == "unknown":
         question = "how this run ended" if verdict.has_ended else "whether this run has ended"
-        notices.insert(0, Notice(f"It is not known {question}: {printable(verdict.doubt)}", fatal=False))
+        notices.insert(0, _notice(f"It is not known {question}: {printable(verdict.doubt)}", fatal=False))
     if notices and verdict.vanished:
-        notices[0] = notices[0]._replace(lines=[*notices[0].lines, functions.vanished(*verdict.vanished)])
+        notices[0] = notices[0]._replace(details=[*notices[0].details, vanished(*verdict.vanished)])
     if len(notices) > _MOST:
-        notices[_MOST:] = [Notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
+        notices[_MOST:] = [_notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
     return notices
 
 
@@ -83,7 +77,7 @@ def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
             yield f"{_path([span.name])}: {', '.join(pairs)}{', …' * (len(items) > _MOST_ATTRIBUTES)}"
 
 
-def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
+def _deaths(equal: list[Death], verdict: Verdict) -> Finding:
     death, survived = equal[0], verdict.status in ("finished", "running")
     title = f"{_cause(death)} {_where(death)}"
     title += _who([each.process.worker for each in equal], [each.rank for each in equal])
@@ -93,11 +87,11 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Notice:
     else:
         title = title[0].upper() + title[1:] + f" ({len(equal):,} processes)" * (len(equal) > 1)
     lines = [*_attribute_lines(death.spans), _memory(death), _last_seen(death, len(equal) > 1)]
-    lines += functions.last_stacks(death.stacks, death.growth)
+    lines += last_stacks(death.stacks, death.growth)
     if death.other_paths:
         more = ", …" * (len(death.other_paths) > 3)
         lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
-    return Notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
+    return _notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
 
 
 def _cause(death: Death) -> str:
@@ -158,7 +152,7 @@ def _place(failure: Failure) -> str:
     return printable(f"{file[len(folder) + 1 :] if file.startswith(folder + '/') else file}:{failure.line}")
 
 
-def _failure(failure: Failure, verdict: Verdict) -> Notice:
+def _failure(failure: Failure, verdict: Verdict) -> Finding:
     title = f"Failed in {_path(failure.path)}" if failure.path else "Failed"
     if failure.count > 1:
         title += f" ({failure.count:,} times)"
@@ -175,46 +169,4 @@ def _failure(failure: Failure, verdict: Verdict) -> Notice:
         lines.append(f"caused by {shorten(printable(failure.cause), 300)}")
     if "OOM" in failure.exit:
         lines.append(printable(failure.exit))
-    return Notice(title, [*lines, *_attribute_lines(failure.spans)])
-
-
-def as_json(verdict: Verdict) -> dict[str, Any]:
-    return {"deaths": list(map(_death_json, verdict.deaths)), "failures": list(map(_failure_json, verdict.failures))}
-
-
-def _death_json(death: Death) -> dict[str, Any]:
-    return {
-        "cause": death.cause,
-        "certain": death.certain,
-        "evidence": death.evidence or None,
-        "signal": death.signal,
-        "exit_code": death.exit_code,
-        "program": death.program,
-        "pid": death.pid,
-        "rank": death.rank,
-        "worker": death.process.worker,
-        "host": death.process.host,
-        "time": death.time / 1e9,
-        "path": list(death.path),
-        "attributes": {name: _plain(value) for name, value in death.attributes.items()},
-        "other_paths": list(map(list, death.other_paths)),
-        "peak_memory": death.memory,
-        "cgroup_memory": death.charged,
-        "memory_limit": death.limit,
-        "memory_rate": death.growth,
-        **functions.last_stacks_as_json(death.stacks),
-    }
-
-
-def _failure_json(failure: Failure) -> dict[str, Any]:
-    names = ("type", "message", "count", "fatal", "file", "line")
-    return {"path": list(failure.path)} | {name: getattr(failure, name) for name in names}
-
-
-def _plain(value: object) -> object:
-    """JSON has no bytes, NaN or infinity."""
-    if isinstance(value, tuple | list):
-        return list(map(_plain, value))
-    if isinstance(value, bytes):
-        return value.hex()
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return _notice(title, [*lines, *_attribute_lines(failure.spans)])

@@ -6,7 +6,7 @@ import time
 
 from instrument._analysis.summary import Summary
 from instrument._recording.scan.totals import OTHER
-from instrument._recording.window import WHOLE_RUN, Window
+from instrument._recording.window import WHOLE_RUN
 from instrument._units import plural, printable
 
 
@@ -16,12 +16,6 @@ def _clock(moment: int) -> str:
 
 def notes(summary: Summary) -> list[str]:
     return [note for note in (_window(summary), _totals(summary), _added_up(summary)) if note]
-
-
-def window_as_json(window: Window) -> dict[str, object] | None:
-    edges = zip(("since", "until"), window[1:], WHOLE_RUN[1:], strict=True)
-    found = {"under": window.under} | {name: None if edge == usual else edge / 1e9 for name, edge, usual in edges}
-    return None if window == WHOLE_RUN else dict(found)
 
 
 def _window(summary: Summary) -> str:

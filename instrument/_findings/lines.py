@@ -1,33 +1,27 @@
-"""Functions, lines and stacks, in a terminal and as JSON."""
+"""Which lines of code are worth naming, and the sentences that name them."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
 
 from instrument import _units as units
 from instrument._analysis import functions
-from instrument._analysis.summary import Node, Summary
+from instrument._analysis.summary import Summary
 from instrument._analysis.threads import LastStacks
-from instrument._recording.stacks.places import Place, Stack
+from instrument._findings.cells import shorten
+from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Line, Profile
 from instrument._stacks import origin
 from instrument._units import printable
-from instrument._views.cells import shorten
-
-if TYPE_CHECKING:
-    from instrument._views.screen import Cell
 
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
-_MOST_FUNCTIONS, _MOST_IN_A_PATH = 500, 10
-# With fewer samples than in this many seconds, shares are noise.
+MOST_FUNCTIONS = 500
 _MOST_PROGRAMS, _LEAST_OF_A_REASON = 3, 0.15
+# With fewer samples than in this many seconds, shares are noise.
 _LEAST_TIME = 0.25
-_LEAST_SHARE, _LARGE_SPAN, _LEAST_GROWTH = 0.02, 0.1, 16 << 20
+_LEAST_SHARE, _LARGE_SPAN, LEAST_GROWTH = 0.02, 0.1, 16 << 20
 _LEAST_OF_A_LIBRARY = 0.1
-_BAR = 10
 # Bytes a second. Slower growth comes in steps that mostly fall between two samples.
 _GRADUAL, _OR_NEAR = 300 << 20, " (slow growth may belong to another line of the loop)"
 
@@ -74,7 +68,7 @@ def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
     """One sentence, or "". A death's last stacks name the lines that held memory, and those are not repeated."""
     found = functions.of(summary)
     lines = sorted(found.run.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
-    least = max([_LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
+    least = max([LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
     parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
     grown = f"about {'; '.join(parts)}"
     if not parts or grown == _held(already_said):
@@ -99,21 +93,16 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
     return sentences
 
 
-def rows(summary: Summary, *, full: bool) -> list[list[Cell]]:
-    """For the terminal's table: each hot line, its time, its CPU and a bar."""
-    from rich.text import Text  # Slow to import, and JSON and HTML need the rest of this module.
-
+def listed(summary: Summary, *, full: bool) -> list[Line]:
+    """The lines that a report lists."""
     found = functions.of(summary).run
-    lines = [line for line in found.lines if line.self_time][:_MOST_FUNCTIONS] if full else hottest(found)
-    if not full and any(line.own for line in lines):
-        # A few samples in the interpreter's start are nothing that the user can act on.
-        lines = [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
-    table: list[list[Cell]] = []
-    for line in lines:
-        halves = round(2 * _BAR * line.self_time / (found.time + functions.of(summary).unseen))
-        bar = Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
-        table.append([label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
-    return table
+    if full:
+        return [line for line in found.lines if line.self_time][:MOST_FUNCTIONS]
+    lines = hottest(found)
+    if not any(line.own for line in lines):
+        return lines
+    # A few samples in the interpreter's start are nothing that the user can act on.
+    return [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
 
 
 def caveats(summary: Summary) -> list[str]:
@@ -169,36 +158,6 @@ def vanished(last: LastStacks, exit_code: int | None) -> str:
 
 def _held(last: LastStacks | None) -> str:
     held = last.held if last else ()
-    least = max([_LEAST_GROWTH, *(size // 10 for _, size in held)])
+    least = max([LEAST_GROWTH, *(size // 10 for _, size in held)])
     parts = [f"{units.size(size)} at {label_of(where)}" for where, size in held if size >= least]
     return f"about {'; '.join(parts[:_MOST_GROWTH])}" if parts else ""
-
-
-def _frames(stack: Stack) -> list[dict[str, Any]]:
-    return [{"name": name, "file": file, "line": line} for name, file, line, _ in stack]
-
-
-def last_stacks_as_json(last: LastStacks | None) -> dict[str, Any]:
-    """The keys that a death gains."""
-    threads = last.positions if last else []
-    return {
-        "stack": _frames(threads[0].place.frames) if threads else [],
-        "stack_age": last and last.age,
-        "stack_exact": bool(last and last.exact),
-        "threads": [{"running": each.thread.running, "stack": _frames(each.place.frames)} for each in threads],
-        "memory_held": [_frames((where.frame,))[0] | {"bytes": size} for where, size in (last.held if last else ())],
-    }
-
-
-def _rows(listed: Iterable[Any]) -> list[dict[str, Any]]:
-    return [function._asdict() for function in listed]
-
-
-def as_json(summary: Summary) -> list[dict[str, Any]]:
-    every: Sequence[Any] = functions.of(summary).run.functions
-    return _rows(each for at, each in enumerate(every) if at < _MOST_FUNCTIONS or each.memory_growth >= _LEAST_GROWTH)
-
-
-def of_path_as_json(summary: Summary, node: Node) -> list[dict[str, Any]]:
-    listed = functions.of(summary).in_path(node).functions[:_MOST_IN_A_PATH]
-    return _rows(function for function in listed if function.self_time or function.memory_growth)

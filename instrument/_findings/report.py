@@ -6,15 +6,13 @@ disagree. To say something new, add a rule to `_RULES`.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import cluster, groups, verdict
 from instrument._analysis.advice import Advice, advise
-from instrument._analysis.advice.wording import Spellings, amounts
+from instrument._analysis.advice.wording import amounts
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.curves import Curves, trace
 from instrument._analysis.groups import Balance, By
@@ -22,36 +20,13 @@ from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
+from instrument._findings import coverage, endings, lines
+from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
 from instrument._units import plural, printable
-from instrument._views import coverage, endings, functions
 
 _MOST_PROBLEMS, _MOST_CLOCKS = 5, 5
-
-
-class Kind(enum.Enum):
-    """What a finding is about, which tells a view where and how to draw it."""
-
-    ENDING = "what ended the run, or one of its processes"
-    ANSWER = "where the time went and what to request, in one line"
-    UNUSUAL = "how the run differs from its history"
-    LINES = "the lines behind a span's time, or behind growing memory"
-    HANDLED = "a failure that the run survived"
-    ADVICE = "something to change"
-    CAVEAT = "what the figures leave out"
-
-
-class Finding(NamedTuple):
-    """Plain text that is safe to print."""
-
-    kind: Kind
-    title: str
-    details: Sequence[str] = ()
-    fatal: bool = False
-    """The run did not survive it."""
-    spellings: Spellings = ()
-    """For a request, each scheduler's name and how it is written there."""
 
 
 class Report:
@@ -117,8 +92,7 @@ class Report:
 
 
 def _endings(report: Report) -> Iterator[Finding]:
-    for notice in endings.opening(report.verdict):
-        yield Finding(Kind.ENDING, notice.title, notice.lines, notice.fatal)
+    yield from endings.opening(report.verdict)
 
 
 def _answer(report: Report) -> Iterator[Finding]:
@@ -126,7 +100,7 @@ def _answer(report: Report) -> Iterator[Finding]:
     if any(_endings(report)):
         return
     parts = []
-    if not report.summary.uncounted and (most_time := functions.most_time(report.summary)):
+    if not report.summary.uncounted and (most_time := lines.most_time(report.summary)):
         parts.append(most_time)
     for advice in report.advice:
         if advice.kind == "request":
@@ -142,10 +116,10 @@ def _unusual(report: Report) -> Iterator[Finding]:
 
 
 def _lines(report: Report) -> Iterator[Finding]:
-    for sentence in functions.inside_spans(report.summary, full=report.full):
+    for sentence in lines.inside_spans(report.summary, full=report.full):
         yield Finding(Kind.LINES, sentence)
     deaths = report.verdict.deaths
-    if growth := functions.growth(report.summary, already_said=deaths[0].stacks if deaths else None):
+    if growth := lines.growth(report.summary, already_said=deaths[0].stacks if deaths else None):
         yield Finding(Kind.LINES, growth)
 
 
@@ -160,7 +134,7 @@ def _advice(report: Report) -> Iterator[Finding]:
 
 
 def _left_out(report: Report) -> Iterator[Finding]:
-    for note in [*coverage.notes(report.summary), *functions.caveats(report.summary)]:
+    for note in [*coverage.notes(report.summary), *lines.caveats(report.summary)]:
         yield Finding(Kind.CAVEAT, note)
 
 
