@@ -141,6 +141,9 @@ def trace(summary: Summary, run: Run) -> Curves:
     for item in run.samples():
         if isinstance(item, Sample):
             if (gauge := gauges.get(item.process_id)) is None:
+                # A retired worker has no curve, but its samples may be the only ones to have seen the job's peak.
+                if summary.retired_processes and len(allocations) == 1:
+                    allocations[0].charged.add(item._replace(process_id=""))
                 continue
             before, previous[item.process_id] = previous.get(item.process_id), item
             at = (item.time - zero) / 1e9 / step

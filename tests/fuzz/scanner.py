@@ -139,6 +139,14 @@ def figures_of(summary):
     }
 
 
+def by_level(totals):
+    """The sums of the paths of each length."""
+    levels = defaultdict(list)
+    for path, row in totals.items():
+        levels[len(path)].append(row[:5])
+    return {length: [*map(sum, zip(*rows, strict=True))] for length, rows in levels.items()}
+
+
 def check_bounded(reader, folder, spans, most):
     """With room for few paths, each level still adds up, each path that stays is whole, and each row has its own."""
     truth, run = added_up(spans), reader.run.Run(str(folder), reader.bounds.Bounds(paths=most))
@@ -146,9 +154,7 @@ def check_bounded(reader, folder, spans, most):
     summary = reader.summary.summarize(run, rows=RowOptions())
     found = figures_of(summary)
     assert len(found) <= max(most, *map(len, truth))
-    for depth in range(1, 1 + max(map(len, truth))):
-        ours, theirs = ([row[:5] for path, row in each.items() if len(path) == depth] for each in (found, truth))
-        assert [*map(sum, zip(*ours, strict=True))] == [*map(sum, zip(*theirs, strict=True))], "a level is wrong"
+    assert by_level(found) == by_level(truth), "a level is wrong"
     assert all(truth[path] == row for path, row in found.items() if "(other)" not in path), "a path is not whole"
     for tables in ([summary.table], summary.batches()):
         paths = {table.ids[row]: table.path(row) for table in tables for row in range(len(table))}
@@ -223,9 +229,11 @@ def read_case(number, files, reader, folder):
     if kind == 1:
         assert totals_of(reader, folder) == added_up(spans), "the totals are wrong"
         check_bounded(reader, folder, spans, random.choice([2, 8, 30]))
+    reader.fold._BOUNDS = reader.bounds.Bounds(paths=(most_paths := random.choice([8, 30, 10_000, 10_000])))
     fold_and_drop(reader, folder, moments)
     if kind == 1:
-        assert totals_of(reader, folder) == added_up(spans), "the totals are wrong after a fold"
+        view = dict if most_paths == 10_000 else by_level
+        assert view(totals_of(reader, folder)) == view(added_up(spans)), "the totals are wrong after a fold"
     if kind == 3:
         damage_checkpoint(folder / layout.FOLD, random)
     return before + everything(reader, folder)
