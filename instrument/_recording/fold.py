@@ -24,6 +24,7 @@ _SMALLEST, _LARGEST = 4 * layout.BLOCK, 4 << 20
 # Roughly the bytes that one of each takes in the file, and how many are kept however little room there is.
 _PATH_BYTES, _STACK_BYTES, _PROCESS_BYTES = 100, 30, 500
 _FEWEST_PATHS, _FEWEST_STACKS, _FEWEST_PROCESSES = 32, 64, 8
+_SHARE_PER_PROCESS = 32 << 10
 # With more parents that were not found, a fold is made in several steps.
 _MOST_MISSED = 30_000
 # Seconds. Hosts may reach the folder through a spool, and their clocks differ a little.
@@ -44,9 +45,16 @@ def fold(folder: str, retention: Retention, lag: float = 0.0, share: int | None 
         for name in layout.names_in(folder):
             if name.startswith((layout.FOLD, layout.FOLDED)) and name.endswith(".tmp"):
                 layout.remove(os.path.join(folder, name))
-        while not _fold(Run(folder, _BOUNDS), retention, lag, share or retention.cap):
+        share = share or retention.cap
+        while not _fold(Run(folder, _bounds_for(share)), retention, lag, share):
             gc.collect()  # A walk is full of cycles.
         return True
+
+
+def _bounds_for(share: int) -> bounds.Bounds:
+    """Each fold loads and saves every process that is kept. Under a small cap folds come often, and must be quick."""
+    processes = max(4 * _FEWEST_PROCESSES, share // _SHARE_PER_PROCESS)
+    return _BOUNDS._replace(processes=min(processes, _BOUNDS.processes or processes))
 
 
 def _fold(run: Run, retention: Retention, lag: float, share: int) -> bool:
