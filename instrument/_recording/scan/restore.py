@@ -86,6 +86,7 @@ def _liveness(values: dict[str, Any]) -> Liveness:
         evidence=text(values["evidence"]),
         vitals=heartbeat.from_json(values),
         status=exit_status_in(values.get("status")),
+        replaced=values.get("replaced") is True,
     )
 
 
