@@ -67,7 +67,7 @@ class Summary:
 
     @functools.cached_property
     def tree(self) -> ProcessTree:
-        return ProcessTree(self.folder, self.journals, self.all_unended)
+        return ProcessTree(self.folder, self.journals, self.all_unended, self.retired_processes)
 
     @functools.cached_property
     def table(self) -> Table:
