@@ -21,6 +21,7 @@ from instrument._control.rendezvous import Member
 from instrument._journal.processes import ProcessList, ProcessRecord
 from instrument._kernel import cgroup, process, programs, tree
 from instrument._kernel.exit_status import ExitWatch
+from instrument._kernel.files import HAS_PROC
 from instrument._kernel.lineage import Followed, Lineage
 from instrument._kernel.process import Stat
 from instrument._stacks.pace import Allowance
@@ -267,15 +268,16 @@ class Census:
         """Find out what it runs, as it is first seen and after an `exec`."""
         state, program = entry.state, programs.program_of(entry.state.pid)
         above = self._entries.get(entry.record.parent or 0)
+        is_fork = state.forked and HAS_PROC  # Without /proc, any process may be one.
         # A worker's command line is multiprocessing's, and a fork's may have been written over with a title.
-        works_for_parent = above is not None and (state.forked or program.spawned or program.helper)
+        works_for_parent = above is not None and (is_fork or program.spawned or program.helper)
         rank = ranks.rank(programs.environment(state.pid))
         entry.learn(
             program=above.record.program if above and works_for_parent else program.name or entry.record.program,
             python=program.python,
-            forked=state.forked,
-            spawned=program.spawned and not state.forked,
-            helper=program.helper and not state.forked,
+            forked=is_fork,
+            spawned=program.spawned and not is_fork,
+            helper=program.helper and not is_fork,
             rank=entry.record.rank if rank is None else rank,
         )
         self._gap = _SHORTEST_GAP
