@@ -9,28 +9,30 @@ from tests.jobs import MiB
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 WRITE = """
-    import random
-    from instrument._journal import layout
+    import random, threading
+    from instrument._capture.session import facts
     from instrument._stacks.log import Process, StackLog, Thread
 
-    layout.make_run("runs/run")
-    log, chance, now = StackLog("runs/run", 1 << 30, {}, "/work"), random.Random(24), time.monotonic_ns()
-    frames = [("descend", "/work/job.py", line, 1) for line in (2, 3)]
-    for pid in range(1, 8001):
-        thread = Thread(Process(log, {"pid": pid}), pid, pid, main=True)
-        for _ in range(2):
-            thread.see(now, tuple(chance.choices(frames, k=100)), 100)
-            now += 1_000_000
-        thread.lose(now)
-        thread.process.end()
-        if pid % 50 == 0:
-            log.flush(now)
+    chance, frames = random.Random(24), [("descend", "/work/job.py", line, 1) for line in (2, 3)]
+    with profile("job"):
+        (run,) = (entry.path for entry in os.scandir(".instrument") if entry.is_dir())
+        log, now = StackLog(run, 1 << 30, facts.identity(), "/work"), time.monotonic_ns() + 1_000_000
+        for worker in range(1, 10_001):
+            thread = Thread(Process(log, {"pid": os.getpid()}), threading.get_ident(), worker, main=True)
+            for _ in range(2):
+                thread.see(now, tuple(chance.choices(frames, k=100)), 100)
+                now += 10_000
+            thread.lose(now)
+            thread.process.end()
+            if worker % 50 == 0:
+                log.flush(now)
+        wait_for(lambda: time.monotonic_ns() > now)
 """
 READ = """
-    from instrument._recording.stacks import reader
+    from instrument._recording.stacks.lookup import StackLookup
 
-    (journal,) = reader.stack_journals("runs/run")
-    print(round(sum(sample.wall for sample in reader.samples(journal)), 3))
+    recording = instrument.load()
+    print(round(StackLookup(str(recording.path)).profile_of(recording.spans[0]).time, 3))
 """
 PEAK = """
     print(int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) << 10)
@@ -39,7 +41,7 @@ PEAK = """
 
 @pytest.mark.soak
 def test_a_new_stack_in_every_sample_and_thousands_of_workers_take_little_memory(job):
-    writing = int(job.run(WRITE + PEAK).stdout)
+    writing = int(job.run(WRITE + PEAK, {"INSTRUMENT_SAMPLER": "off"}).stdout)
     seconds, reading = job.run(READ + PEAK).stdout.split()
-    assert float(seconds) == 16.0
-    assert max(writing, int(reading)) < 75 * MiB
+    assert float(seconds) == 0.2
+    assert writing < 75 * MiB and int(reading) < 150 * MiB

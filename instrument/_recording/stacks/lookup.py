@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from instrument._recording.stacks.profile import Profile, Weighted, profile
 from instrument._recording.stacks.reader import Part, StackProcess, StackSegment, StackThread, is_stack_journal
 from instrument._stacks import origin
 
-_CACHED, _MOST_READ = 4, 8
+_MOST_BYTES_KEPT = 32 << 20
+_MOST_READ = 8
+_MOST_FRAMES_IN_A_PROFILE, _FRAMES_FOR_A_SAMPLE = 2_000_000, 40
 _LIST_EVERY = 0.5
 # The folder of a run with thousands of workers is slow to list. That may take this share of the time.
 _LISTING = 1 / 10
@@ -37,7 +40,9 @@ class StackLookup:
         self._journals: dict[str, Journal] = {}
         self._passed: set[str] = set()
         self._list_at = 0.0
-        self._segments: dict[tuple[str, int], StackSegment] = {}
+        self._segments: dict[tuple[str, int], tuple[StackSegment, int]] = {}
+        """Each with its size, the one that was used longest ago first."""
+        self._bytes_kept = 0
         self._starts: dict[tuple[str, int], int] = {}
 
     def _found(self, process: Process | None = None) -> list[Journal]:
@@ -55,11 +60,15 @@ class StackLookup:
         return [journal for journal in self._journals.values() if space in (None, journal.facts.pid_space)]
 
     def _parts(self, journal: Journal, number: int) -> list[Part]:
-        segment = self._segments.pop((journal.name, number), None) or StackSegment(journal, number)
-        self._segments[journal.name, number] = segment
-        if len(self._segments) > _CACHED + len(self._journals):
-            del self._segments[next(iter(self._segments))]
-        return segment.parts()
+        """The segments that were used last are kept, so that only their new records need be read."""
+        segment, size_before = self._segments.pop((journal.name, number), (StackSegment(journal, number), 0))
+        parts = segment.parts()
+        self._bytes_kept += segment.size - size_before
+        while self._segments and self._bytes_kept > _MOST_BYTES_KEPT:
+            _, size = self._segments.pop(next(iter(self._segments)))
+            self._bytes_kept -= size
+        self._segments[journal.name, number] = segment, segment.size
+        return parts
 
     def _start(self, journal: Journal, number: int) -> int:
         if (journal.name, number) not in self._starts:
@@ -95,16 +104,13 @@ class StackLookup:
 
     def at_the_end(self, process: Process, moment: int) -> list[StackThread]:
         """The threads of a process that was last seen alive at about `moment`. For `instrument run`, its command's."""
-        threads: dict[object, list[StackThread]] = {}
+        candidates: dict[object, list[StackThread]] = {}
         for journal in self._found(process):
             for number in self._overlapping(journal, moment - _OVERLAP_NS, moment + _OVERLAP_NS):
                 for part in self._parts(journal, number):
-                    standing = part.standing()
-                    for each in part.processes.values():
-                        if _is(each, process) or (each.wrapper == process.id and each.pid is not None):
-                            threads[each.pid, each.crashed] = [thread for thread in standing if thread.process is each]
-        found = max(filter(None, threads.values()), key=lambda own: _likeliest(own, process, moment), default=[])
-        return found if found and _may_be_the_end(found, process, moment) else []
+                    candidates |= _threads_by_process(part, process)
+        likeliest = max(filter(None, candidates.values()), key=lambda own: _rank(own, process, moment), default=[])
+        return likeliest if likeliest and _may_be_the_end(likeliest, process, moment) else []
 
     def gone(self) -> list[StackThread]:
         """The last stacks of the processes that ended lately, as far as they had one."""
@@ -113,25 +119,16 @@ class StackLookup:
 
     def profile_of(self, span: Span) -> Profile:
         """What ran on a span's thread while it was open. For the task of `instrument run`, what the whole job did."""
-        return profile(list(self._samples(span)), one_thread=not facts_of(span.process).wrapper)
+        return profile(_bounded(self._samples(span)), one_thread=not facts_of(span.process).wrapper)
 
     def _samples(self, span: Span) -> Iterator[Weighted]:
-        process, whole_job = span.process, bool(facts_of(span.process).wrapper)
-        # Among coroutines that overlap, a sample may be any one's.
-        shared = bool(span.usage and span.usage.overlapped)
-        for journal in self._found(process):
+        for journal in self._found(span.process):
             numbers = self._overlapping(journal, span.start_time, span.end_time)
             # Of a very long span a few segments are enough.
-            picked = numbers[:: -(-len(numbers) // _MOST_READ) or 1]
-            for part in (part for number in picked for part in self._parts(journal, number)):
-                scale = len(numbers) / len(picked)
-                for index in range(len(part.threads)) if whole_job else part.numbers_of(ident_of(span)):
-                    thread = part.threads[index]
-                    own = thread.ident == ident_of(span) and _is(thread.process, process)
-                    if own or (whole_job and thread.process.wrapper == process.id):
-                        for stack, wall, cpu, memory in part.between(index, span.start_time, span.end_time):
-                            if not (shared and _in_event_loop(stack)) and (place := places.place(stack)):
-                                yield Weighted(place, wall * scale, cpu * scale, memory, own)
+            picked = numbers[:: max(1, math.ceil(len(numbers) / _MOST_READ))]
+            for number in picked:
+                for part in self._parts(journal, number):
+                    yield from _samples_in(part, span, len(numbers) / len(picked))
 
     def processes(self) -> list[StackProcess]:
         """Those that the first and the last segment of each journal tell of."""
@@ -148,6 +145,53 @@ def ident_of(span: Span) -> int:
     return span.thread & (1 << 48) - 1
 
 
+def _threads_by_process(part: Part, process: Process) -> dict[object, list[StackThread]]:
+    """The standing threads of that process, or of each that is below it if it is `instrument run`."""
+    found: dict[object, list[StackThread]] = {}
+    lists: dict[StackProcess, list[StackThread]] = {}
+    for each in part.processes.values():
+        if _is(each, process) or (each.wrapper == process.id and each.pid is not None):
+            found[each.pid, each.crashed] = lists[each] = []
+    for thread in part.standing():
+        if thread.process in lists:
+            lists[thread.process].append(thread)
+    return found
+
+
+def _samples_in(part: Part, span: Span, scale: float) -> Iterator[Weighted]:
+    process = span.process
+    is_whole_job = bool(facts_of(process).wrapper)
+    # Among coroutines that overlap, a sample may be any one's.
+    overlaps = bool(span.usage and span.usage.overlapped)
+    for number in range(len(part.threads)) if is_whole_job else part.numbers_of(ident_of(span)):
+        thread = part.threads[number]
+        is_own = thread.ident == ident_of(span) and _is(thread.process, process)
+        if not (is_own or (is_whole_job and thread.process.wrapper == process.id)):
+            continue
+        for stack, wall, cpu, memory in part.between(number, span.start_time, span.end_time):
+            place = None if overlaps and _in_event_loop(stack) else places.place(stack)
+            if place is not None:
+                yield Weighted(place, wall * scale, cpu * scale, memory, is_own)
+
+
+def _bounded(samples: Iterator[Weighted]) -> list[Weighted]:
+    """Past a bound, samples lose their callers and are added up by line. Self times stay whole."""
+    whole: list[Weighted] = []
+    frames = 0
+    by_line: dict[tuple[places.Place, bool], Weighted] = {}
+    for sample in samples:
+        if frames < _MOST_FRAMES_IN_A_PROFILE:
+            whole.append(sample)
+            frames += len(sample.place.frames) + _FRAMES_FOR_A_SAMPLE
+            continue
+        place = sample.place._replace(frames=(sample.place.frames[0], sample.place.frame))
+        total = by_line.get((place, sample.in_span), Weighted(place, 0.0, 0.0, 0, sample.in_span))
+        by_line[place, sample.in_span] = total._replace(
+            wall=total.wall + sample.wall, cpu=total.cpu + sample.cpu, memory=total.memory + sample.memory
+        )
+    return whole + list(by_line.values())
+
+
 def _in_event_loop(stack: places.Stack) -> bool:
     return any(origin.library(frame[1]) in ("asyncio", "trio", "gevent") for frame in reversed(stack))
 
@@ -162,7 +206,7 @@ def _may_be_the_end(threads: list[StackThread], process: Process, moment: int) -
     return process.pid in (sampled.pid, sampled.parent) or age < _OVERLAP_NS + sum(size for _, size in sampled.held)
 
 
-def _likeliest(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:
+def _rank(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:
     """Among the processes of a job: one that was there at the end, and then the command itself or the largest."""
     sampled, at_the_end = threads[0].process, max(thread.seen for thread in threads) > moment - _OVERLAP_NS
     own = process.pid in (sampled.pid, sampled.parent)
