@@ -104,7 +104,7 @@ class _Run:
         self.size = BLOCK
         self.written = 0.0
         self.max_size = 0
-        """The largest that any of its programs was given."""
+        """The largest that any of its programs was given, or 0 if none recorded it."""
         for name in layout.names_in(folder):
             of_a_journal = layout.FILE_OF_A_JOURNAL.fullmatch(name)
             if of_a_journal or layout.FILE_OF_A_RUN.fullmatch(name):
@@ -137,7 +137,7 @@ class _Run:
             journal.state = "dead"
         if not name.startswith(layout.PROGRAM):
             return
-        self.max_size = max(self.max_size, facts_of(process).max_size or Settings().max_size)
+        self.max_size = max(self.max_size, facts_of(process).max_size or 0)
         if layout.is_spool(self.folder):
             journal.first_unsent = 0  # A segment is deleted from there once it has been copied.
             return
@@ -195,18 +195,19 @@ class Sweep:
         self.writers = sum(journal.state == "running" for run in runs for journal in run.journals.values())
         self.live_runs = sum(run.is_live() or run.folder == own for run in runs)
         self.dropped_runs = 0
-        # A job with a small cap has no right to what another, with a larger one, is still writing or has yet to send.
-        spared = {run for run in runs if run.folder != own and run.max_size > max_size if _is_in_use(run)}
+        spared = {run for run in runs if run.folder != own and _is_beyond(max_size, run)}
         self.spared = sum(run.size for run in spared)
         self._runs = [run for run in runs if run not in spared]
         self._ended: set[State] = {"dead"}
+        """The states in which a journal counts as over."""
 
     def free(self, high: int, low: int, cap: int | None = None) -> None:
         """If more than `high` bytes are used, delete down to `low`. The shares in `_STEPS` are of `cap`."""
         cap = high if cap is None else cap
         # The journals of other hosts and containers cannot be judged from here, so they count as live if they can.
         rounds: list[set[State]] = [{"dead"}, {"dead", "unknown"}]
-        for self._ended in rounds:
+        for ended in rounds:
+            self._ended = ended
             for step in _STEPS:
                 # The room between the two marks only spares sweeps. That is not worth a greater kind of loss.
                 if self.used <= high:
@@ -329,15 +330,18 @@ def _owner(folder: str) -> int | None:
 
 
 def _is_ours(folder: str, user: int | None) -> bool:
-    """Each user has a cap of their own. What a link leads to is kept elsewhere on purpose, and a newer release's runs
-    are its own business."""
+    """Each user has a cap of their own."""
+    # What a link leads to is kept elsewhere on purpose, and a newer release's runs are its own business.
     if os.path.islink(folder) or layout.version_of(folder) != format.VERSION:
         return False
     return user is None or _owner(folder) == user
 
 
-def _is_in_use(run: _Run) -> bool:
-    return run.is_live() or run.is_unsent()
+def _is_beyond(max_size: int, run: _Run) -> bool:
+    """A job with a small cap has no right to what another, with a larger one, has yet to send or may be writing."""
+    if run.is_unsent():
+        return (run.max_size or Settings().max_size) > max_size
+    return run.max_size > max_size and bool(run.states() - {"dead"})
 
 
 def _is_worth_at_most(run: _Run, worth: Worth) -> bool:

@@ -18,6 +18,7 @@ from instrument._recording.scan.loss import dropped_with_journals
 from tests.jobs import MiB
 from tests.journal import segments
 from tests.missing import missing
+from tests.processes.system import as_pid_1
 from tests.receiver import ClosedPort
 
 
@@ -190,6 +191,14 @@ def test_a_job_with_a_small_cap_spares_what_a_larger_one_is_writing_or_has_not_s
     assert size_of(job.dir / "small") <= MiB
     job.cli("export", "unsent", env=receiver.environ())
     assert len(receiver.spans) == 3000
+
+
+def test_it_also_spares_a_larger_run_in_another_container(job):
+    live = job.start(chatter(3000) + "print(flush=True); input()", {"INSTRUMENT_RUN_ID": "live"}, prefix=as_pid_1())
+    live.stdout.readline()
+    job.run(chatter(1000), {"INSTRUMENT_MAX_SIZE": "1M"})
+    live.communicate("\n")
+    assert spans_by_run(job.dir)["live"] == 3000
 
 
 def test_in_a_folder_of_two_users_each_has_a_cap_and_keeps_to_their_own_runs(job):
