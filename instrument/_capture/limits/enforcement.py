@@ -274,7 +274,7 @@ class Enforcement:
             self._subprocesses_end_at = now + _SUBPROCESS_PATIENCE
             self.thread.add_overdue(self)
 
-    def follow(self, now: float, *, is_running: bool, has_neighbours: bool) -> None:
+    def follow(self, now: float, *, is_running: bool, has_moved: bool, has_neighbours: bool) -> None:
         """For a task that is overdue: end a clean-up that takes too long, and tell the sampler how long to wait."""
         if self._phase is Phase.UNWINDING and now > self._clean_up_until:
             self._phase, self.due_since = Phase.DUE, now
@@ -282,9 +282,11 @@ class Enforcement:
         if not is_running:
             self._spare_until(math.inf)
             return
+        has_resumed = self._spared_until == math.inf
+        is_nearing_a_safe_point = has_moved and self._first_stop_time == math.inf
         is_cleaning_up = self._first_stop_time <= now < self._first_stop_time + GRACE
         others_would_die = has_neighbours or not self.thread.is_main
-        if is_cleaning_up or (others_would_die and self.can_wait) or self._spared_until == math.inf:
+        if has_resumed or is_nearing_a_safe_point or is_cleaning_up or (others_would_die and self.can_wait):
             self._spare_until(now + GRACE)
 
     def restart_clock(self, now: float, *, is_held: bool) -> None:
@@ -425,13 +427,11 @@ def _being_handled() -> Iterator[BaseException]:
 
 def _trim_our_frames(stop: TaskStopped) -> None:
     """Its traceback should end at the program's line, and not in the trap."""
-    entry, last_of_theirs = stop.__traceback__, None
+    entry = stop.__traceback__
     while entry is not None:
-        if not is_our_frame(entry.tb_frame):
-            last_of_theirs = entry
+        while entry.tb_next is not None and is_our_frame(entry.tb_next.tb_frame):
+            entry.tb_next = entry.tb_next.tb_next
         entry = entry.tb_next
-    if last_of_theirs is not None:
-        last_of_theirs.tb_next = None
 
 
 def _free_memory(errors: list[BaseException | None]) -> None:

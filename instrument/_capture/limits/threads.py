@@ -7,7 +7,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from instrument import _real
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 
 # Seconds to wait for a hazard to pass, before raising at a loop's turn or in a blocked call all the same.
 _PATIENCE = 0.1
-# Seconds before an import is given up on, and before any statement will do. This must be well within GRACE.
-_LONG_PATIENCE = 2.0
+_IMPORT_PATIENCE = 2.0
+# Seconds of the thread's own CPU before any statement will do. On a crowded host, time passes while it gets nowhere.
+_CPU_PATIENCE = 0.5
 # A loop that has turned this often is not about to end, however little time has passed.
 _MANY_TURNS = 200
 # A call that has survived so many attempts cannot be cancelled, and the signals might only pile up.
@@ -59,6 +60,8 @@ class LimitedThread:
         self._position: _Position | None = None
         self._blocked_since = 0.0
         self._cancels_sent = 0
+        self._last_seen: tuple[int, int, int] | None = None
+        self._cpu_at_first_hazard: float | None = None
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._woken: tuple[FrameType, Enforcement] | None = None
         """A `Condition.wait` that we have ended, and which must not return as if it had been notified."""
@@ -83,10 +86,18 @@ class LimitedThread:
         others = [each for each in self._overdue.pop(limit.anchor, ()) if each is not limit]
         if others:
             self._overdue[limit.anchor] = others
-        self._position = None
-        self._turns.clear()
+        self._forget_waiting()
         if not self._overdue:
             self.remove_trap()
+
+    def _forget_waiting(self) -> None:
+        self._position = self._cpu_at_first_hazard = None
+        self._turns.clear()
+
+    def has_moved(self, innermost: FrameType) -> bool:
+        """Whether it has run any Python since the watcher last asked."""
+        before, self._last_seen = self._last_seen, (id(innermost), innermost.f_lasti, self._instructions_run)
+        return before is not None and before != self._last_seen
 
     def set_trap(self, chosen: Iterable[FrameType]) -> None:
         if self.is_alive:
@@ -167,7 +178,8 @@ class LimitedThread:
         stack = list(frames.stack(frame))
         for limit in self.overdue_in(stack):
             if limit.is_due:
-                self._stop(limit, stack)
+                # Python has already added this frame to the error's traceback, and will not add it again.
+                self._stop(limit, stack, error.__traceback__)
 
     def _leave_woken_wait(self, frame: FrameType, offset: int, limit: Enforcement) -> None:
         # Not before it returns, since it first takes the condition's lock back for its caller to release.
@@ -180,8 +192,7 @@ class LimitedThread:
         hazard = safe_points.hazard_while_running(limit.frames_within(stack))
         if _must_wait(hazard, limit, now):
             return False
-        waited = now - limit.due_since
-        if offset in points.statements and (hazard is Hazard.NONE or waited > _LONG_PATIENCE):
+        if offset in points.statements and (hazard is Hazard.NONE or self._cpu_spent_waiting() > _CPU_PATIENCE):
             return True
         if offset not in points.loops:
             return False
@@ -190,7 +201,12 @@ class LimitedThread:
             return True
         self._turns[stack[0], offset] += 1
         turns = self._turns[stack[0], offset]
-        return turns > _MANY_TURNS or (turns > 1 and waited > _PATIENCE)
+        return turns > _MANY_TURNS or (turns > 1 and now > limit.due_since + _PATIENCE)
+
+    def _cpu_spent_waiting(self) -> float:
+        if self._cpu_at_first_hazard is None:
+            self._cpu_at_first_hazard = time.thread_time()
+        return time.thread_time() - self._cpu_at_first_hazard
 
     def on_signal(self, frame: FrameType, was_interrupted: bool) -> None:
         stack, now = list(frames.stack(frame)), time.monotonic()
@@ -209,19 +225,18 @@ class LimitedThread:
             blocking.protect_joined_thread(frame)
             self._stop(due[0], stack)
 
-    def _stop(self, limit: Enforcement, stack: list[FrameType]) -> None:
+    def _stop(self, limit: Enforcement, stack: list[FrameType], traceback: TracebackType | None = None) -> None:
         with lock:
             # Any of these frames may swallow the stop.
             self.set_trap(limit.frames_within(stack))
             self._trap.report_exceptions(False)
-            self._position = None
-            self._turns.clear()
-            raise limit.stop(stack)
+            self._forget_waiting()
+            raise limit.stop(stack).with_traceback(traceback)
 
 
 def _must_wait(hazard: Hazard, limit: Enforcement, now: float) -> bool:
     if hazard is Hazard.IMPORT:
-        return limit.can_wait and now < limit.due_since + _LONG_PATIENCE
+        return limit.can_wait and now < limit.due_since + _IMPORT_PATIENCE
     return hazard is Hazard.CERTAIN
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
@@ -92,7 +93,10 @@ class TracingTrap:
     """
 
     installing: ClassVar[Any] = _real.thread.RLock()
-    """Python refuses to change a trace function while an audit hook is hearing of another thread's change."""
+    """Held to change a thread's or a frame's trace function.
+
+    Python refuses one change while an audit hook hears of another, and nobody else may get hold of a `_Token`.
+    """
 
     def __init__(self, on_instruction: OnInstruction, on_exception: OnException) -> None:
         self.on_instruction, self.on_exception = on_instruction, on_exception
@@ -109,11 +113,11 @@ class TracingTrap:
         return self._theirs is not None
 
     def set(self, chosen: Iterable[FrameType]) -> None:
-        for frame in chosen:
-            if not is_our_frame(frame) and not isinstance(frame.f_trace, _FrameTrace):
-                frame.f_trace = _FrameTrace(self, frame.f_trace)
-                frame.f_trace_opcodes = True
         with self.installing:
+            for frame in chosen:
+                if not is_our_frame(frame) and not isinstance(frame.f_trace, _FrameTrace):
+                    frame.f_trace = _FrameTrace(self, frame.f_trace)
+                    frame.f_trace_opcodes = True
             self._python_dispatcher, self._function_at = _tracing_layout()
             if self._installed() is not self._ours:
                 self._theirs = self._installed()
@@ -179,30 +183,33 @@ class _FrameTrace:
             elif event == "exception":
                 self.trap.on_exception(frame, argument[1])
         except BaseException:
-            frame.f_trace = _Reinstall(frame, self)  # type: ignore[assignment]
+            self._survive_raising(frame)
             raise
         if sys.version_info < (3, 11):
             # Python 3.10 now copies `f_locals` back into the frame, which would undo what other threads have
             # meanwhile done to its closure's variables. Reading it brings the copy up to date.
             frame.f_locals  # noqa: B018
 
+    def _survive_raising(self, frame: FrameType) -> None:
+        """When a trace function raises, Python turns tracing off and then drops the frame's `f_trace`.
 
-class _Reinstall:
-    """When a trace function raises, Python turns tracing off and then drops the frame's `f_trace`, which is this.
-
-    The trap must stay, to see whether the task swallows the exception. So this object's end sets it again.
-    """
-
-    def __init__(self, frame: FrameType, trace: _FrameTrace) -> None:
-        self._frame, self._trace = frame, trace
+        The trap must stay, to see whether the task swallows the exception. So we put a token there, whose end sets the
+        trap again. It must be in no variable: another thread that read our frame would keep it alive.
+        """
         TracingTrap.installing.acquire()
+        frame.f_trace = _Token()  # type: ignore[assignment]
+        self._token = weakref.ref(frame.f_trace, functools.partial(self._set_again, frame))
 
-    def __del__(self) -> None:
+    def _set_again(self, frame: FrameType, token: object) -> None:
         try:
-            self._frame.f_trace = self._trace
-            self._trace.trap.install()
+            frame.f_trace = self
+            self.trap.install()
         finally:
             TracingTrap.installing.release()
+
+
+class _Token:
+    pass
 
 
 # A thread's state has four pointers in a row: the C functions that dispatch profiling and tracing, then their objects.

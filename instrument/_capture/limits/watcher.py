@@ -226,9 +226,10 @@ def _look_at_thread(
     for limit in open_limits:
         limit.notice(now)
     running = thread.overdue_in(stack)
+    has_moved = bool(running and stack) and thread.has_moved(stack[0])
     for limit in open_limits:
         if limit.is_overdue:
-            limit.follow(now, is_running=limit in running, has_neighbours=has_neighbours)
+            limit.follow(now, is_running=limit in running, has_moved=has_moved, has_neighbours=has_neighbours)
     if stack:
         thread.interrupt(stack, now)
 
