@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 _INTERNAL, _CLIENT = SpanKind.INTERNAL, SpanKind.CLIENT
 _ENTRIES = (SpanKind.SERVER, SpanKind.CONSUMER)
 _NEW_TRACE = Context({context.SPAN_KEY: trace.INVALID_SPAN})
-_NOTHING = trace.NoOpTracer()
 MANY_OPEN = 2000
 _MOST_SCOPES = 256
 
@@ -105,8 +104,8 @@ class Source:
 
     @staticmethod
     def unrecorded(name: str, parent: Context | None = None) -> trace.Span:
-        """While recording is off, the caller's trace still passes through."""
-        return _NOTHING.start_span(name, parent)
+        """While recording is off, the caller's trace still passes through. Older `NoOpTracer`s would drop it."""
+        return trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context())
 
     def decorate(self, function: Any, name: str, attributes: Any) -> Any:
         return _decorate(function, functools.partial(Current, self, name, attributes))
