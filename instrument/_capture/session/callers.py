@@ -125,10 +125,13 @@ def _run_of(caller: Carrier | None) -> str | None:
 def _follow_the_calls() -> None:
     if len(session.calls) == 1:
         (calls,) = session.calls.values()
-        if session.choose_recorder is not None:
-            session.choose_recorder = None
-            current.reconsider()
+        was_shared = session.choose_recorder is not None
+        session.choose_recorder = None
         _turn_to(calls.caller)
+        if was_shared:
+            current.reconsider()
+            if calls.caller is not None and _recorder_of(calls.caller) is not None:
+                current.current_recorder()  # A long task may open no further span, and its stacks are wanted again.
     elif session.choose_recorder is None:
         session.choose_recorder = _RecorderByContext()
         _step_aside(session.caller)
