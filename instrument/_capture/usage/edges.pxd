@@ -41,7 +41,7 @@ cdef class EdgeReader:
     cdef TaskThread _thread(self)
     @cython.locals(thread=TaskThread, parent=TaskTotals, nested=bint)
     cpdef open(self, TaskTotals totals, double interval, bint per_task, bytes gpu)
-    @cython.locals(first=Edge)
+    @cython.locals(first=Edge, mark=cython.longlong)
     cdef _post(self, Board board, TaskTotals totals, double interval, bint per_task, bytes gpu)
     @cython.locals(edge=Edge, any_child=bint, resetting=bint, cpu=in_cpu)
     cdef _read_first(self, TaskTotals totals, TaskThread thread)

@@ -196,7 +196,8 @@ class EdgeReader:
         first = totals.first
         # The mark goes first, so that the sampler cannot give this task an older peak.
         if not isnan(first.mark):
-            board.post_mark(int(first.mark) + first.journal)
+            mark = int(first.mark)
+            board.post_mark(mark + first.journal)
         if not interval:
             return
         totals.slot = board.post(totals.span_id, interval, per_task, gpu)

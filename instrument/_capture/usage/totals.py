@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from instrument._capture.core.primitives import *  # noqa: F403
 from instrument._journal import format
 from instrument._journal.format import USAGE
-from instrument._kernel import marks
 
 if TYPE_CHECKING:
     from instrument._capture.usage.threads import TaskThread
@@ -340,6 +339,8 @@ def _tree_peak(first: Edge, last: Edge, own_peak: float) -> float:
 def _live_descendants_spike(first: Edge, last: Edge, own_peak: float) -> float:
     if last.tree is None or not last.child_marks:
         return 0
+    from instrument._kernel import marks  # `import instrument` loads this module, and must not load the kernel's.
+
     spike = marks.largest_spike(first.tree, first.child_marks or {}, last.tree, last.child_marks, int(own_peak))
     # It may be pages that we map too, and that are counted already. Beyond the size of libraries, assume that it is.
     mapped = max(first.resident_files, last.resident_files)
