@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from instrument._recording.scan import kept
@@ -48,6 +49,8 @@ Skeleton = list[tuple[int, str, bool]]
 """A tree of paths without their totals. For each node: the index of its parent, its name, and whether it is rare."""
 
 _FEW_IDS, _FEW_PROCESSES, _FEW_RECORD_BYTES = 16, 16, 2048
+# Weighing every node takes far longer than counting them.
+_CHECKS_PER_WEIGHING = 4
 _LEAST_SHARE_OF_NEW = 0.01
 _STACK_BYTES, _FRAME_BYTES = 300, 40
 _OTHER_FRAME = ("other stacks", "<other>", 0, 0)
@@ -60,16 +63,24 @@ class PathBound:
         self.needs_another_walk = False
         """A path was added to "(other)" before the end. If it came again, its node has only the later calls."""
         self._scanner, self._root, self._bounds, self._window = scanner, scanner.root, bounds, window
+        self._checks = 0
         self._restored: set[Node] | None = None
         if any(node.is_rare for node in self._root.walk()):
             self._restored = {self._root, *self._root.walk()}
 
     def enforce(self) -> None:
-        nodes, room = list(self._root.walk()), self._bounds.path_bytes
-        if len(nodes) > self._bounds.paths:
+        self._limit_count()
+        self._checks += 1
+        if self._checks % _CHECKS_PER_WEIGHING == 0:
+            self._limit_size()
+
+    def _limit_count(self) -> None:
+        if len(list(self._root.walk())) > self._bounds.paths:
             self.needs_another_walk = True
             self.keep(self._bounds.paths // 2)
-            nodes = list(self._root.walk())
+
+    def _limit_size(self) -> None:
+        nodes, room = list(self._root.walk()), self._bounds.path_bytes
         if _size(nodes) <= room:
             return
         # Detail goes before any path does.
@@ -85,7 +96,8 @@ class PathBound:
         """At the end of a walk."""
         if self._restored is not None:
             self._lump_new_arrivals(self._restored)
-        self.enforce()
+        self._limit_count()
+        self._limit_size()
         if self.needs_another_walk:
             self.keep(self._bounds.paths // 2)
 
@@ -129,14 +141,14 @@ class PathBound:
     def _choose(self, nodes: list[Node], count: int) -> set[Node]:
         """The paths that matter most. A path may matter for its errors, its memory, its calls or its time."""
         rankings: list[tuple[Callable[[Node], float], int]] = [
-            (lambda node: node.errors, count // 8),
+            (attrgetter("errors"), count // 8),
             (lambda node: 0 if node.used is None else node.used.peaks.high, count // 8),
             (lambda node: node.count if node.count > 1 else 0, count // 4),
         ]
         chosen = set(self._in_use(nodes)[: count // 4])
         for weight, share in rankings:
             chosen.update(heapq.nlargest(share, filter(weight, nodes), key=weight))
-        by_time = sorted((node for node in nodes if node not in chosen), key=lambda node: -node.total_ns)
+        by_time = sorted((node for node in nodes if node not in chosen), key=attrgetter("total_ns"), reverse=True)
         chosen.update(by_time[: count - len(chosen)])
         return _with_ancestors(chosen)
 
