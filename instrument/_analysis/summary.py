@@ -92,7 +92,6 @@ class Summary:
             process = each.journal.process
             own.setdefault(process.id, process).threads.update(process.threads)
             self.problems += [problem for problem in each.journal.problems if problem not in self.problems]
-        self.retired_processes = max(0, self.retired_processes + len(self.processes) - len(own))
         self.processes = list(own.values())
         detail.table.move_to(self._walk.counterpart, lambda process: own.get(process.id, process))
         return self._under_the_path(detail.table)

@@ -23,8 +23,8 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.01, 1.0
 _LOOKING = 1 / 200
 # Seconds by which a fold stays behind: for the stacks, which are written late, and for the copy of a spool.
 _SHORTEST_LAG, _LAG, _LAG_FOR_SPOOL = 0.01, 0.15, 3.0
-# A run that takes this many lags to grow by a step can afford to wait one more.
-_SLOW = 4
+# Seconds. If the child had to wait this long for the run to grow by a step, the run can afford one lag more.
+_SLOW = 4 * _LAG
 
 
 def _segments(folder: str) -> set[str]:
@@ -97,7 +97,7 @@ def _keep_folding(folder: str, max_size: int, spooled: bool, wanted: Wanted) -> 
     root = os.path.dirname(folder)
     room = Retention(root, max_size)
     known: set[str] = set()
-    grown, folded_at = 0, time.monotonic()
+    grown, folded_at, waited = 0, time.monotonic(), 0.0
     while wanted():
         cpu = time.process_time()
         found = _segments(folder)
@@ -107,15 +107,17 @@ def _keep_folding(folder: str, max_size: int, spooled: bool, wanted: Wanted) -> 
         step = min(share * _STEP, _LARGEST_STEP)
         if grown < step and not is_first:
             nap = max(_SHORTEST_NAP, step / _FASTEST_WRITER, (time.process_time() - cpu) / _LOOKING)
-            time.sleep(min(nap, _LONGEST_NAP))
+            nap = min(nap, _LONGEST_NAP)
+            time.sleep(nap)
+            waited += nap
             continue
         # The lag must not hold back more than a step, however fast the run grows.
         since_last = time.monotonic() - folded_at
         lag = min(_LAG, max(_SHORTEST_LAG, since_last * step / max(1, grown)))
-        if since_last > _SLOW * lag:
+        if waited > _SLOW:
             # The segment that was just finished ends within the lag. Left half folded, it would stay for a whole step.
             time.sleep(lag)
-        grown, folded_at = 0, time.monotonic()
+        grown, folded_at, waited = 0, time.monotonic(), 0.0
         with tolerated():  # A full disk, or a run that was deleted.
             fold.fold(folder, room, _LAG_FOR_SPOOL if spooled else lag, share)
         gc.collect()  # A fold leaves cycles, and the job is charged for this process's memory.
