@@ -34,6 +34,8 @@ _GRACE = 90 * _SECOND
 _FULL, _NEARLY_FULL = 0.97, 0.9
 # Seconds from the sampler's last record to a kill, at most: it looks every tenth of a second.
 _UNSEEN = 0.3
+# Seconds that reach back past the heartbeat before the last.
+_ONE_BEAT = 1.2
 # Dask's nanny terminates a worker at 95% of its `memory_limit`, and may see a rise before the sampler does.
 _NEAR_DASKS_LIMIT = 0.8
 
@@ -213,9 +215,13 @@ def _cgroup_ran_full(evidence: Evidence) -> Ending | None:
     last = _last_use_of_cgroup(evidence)
     if last is None or not last.used or not last.limit:
         return None
-    # What a spool had yet to copy is lost too.
-    unseen = max(_UNSEEN, (evidence.vitals.beats[-1].due or 1.0) - 1)
-    expected = last.used + _last_rate_of_growth(evidence) * unseen
+    due = evidence.vitals.beats[-1].due or 1.0
+    if last.used >= last.limit * _NEARLY_FULL:
+        # This near the limit the kernel takes away the sampler's own pages, so it can fall silent well before the kill.
+        expected = last.used + _rate_of_growth(evidence, over=_ONE_BEAT) * (due + inference.LATE)
+    else:
+        # What a spool had yet to copy is lost too.
+        expected = last.used + _rate_of_growth(evidence, over=_UNSEEN) * max(_UNSEEN, due - 1)
     is_about_to_fill = last.used > last.limit / 2 and expected >= last.limit
     if last.used < last.limit * _FULL and not is_about_to_fill:
         return None
@@ -232,10 +238,10 @@ def _last_use_of_cgroup(evidence: Evidence) -> CgroupUse | None:
     return vitals.cgroup[-1] if evidence.host_time <= vitals.cgroup[-1].time + silence else None
 
 
-def _last_rate_of_growth(evidence: Evidence) -> float:
-    """Bytes a second. Memory grows in steps, so the last two records alone can show none."""
+def _rate_of_growth(evidence: Evidence, over: float) -> float:
+    """Bytes a second, over the last so many seconds. Memory grows in steps, so two records alone can show none."""
     *earlier, last = evidence.vitals.cgroup
-    lately = [use for use in earlier if last.time - use.time < _UNSEEN * _SECOND] or earlier[-1:]
+    lately = [use for use in earlier if last.time - use.time < over * _SECOND] or earlier[-1:]
     rates = [((last.used or 0) - use.used) / max(0.02, (last.time - use.time) / _SECOND) for use in lately if use.used]
     return max(rates, default=0.0)
 

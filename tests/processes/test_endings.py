@@ -248,10 +248,11 @@ def test_a_job_that_catches_the_error_of_its_top_level_span_has_finished_for_the
     [
         ([0.92] * 5, "killed"),
         ([0.90, 0.905, 0.91, 0.915, 0.92], "killed"),
+        ([0.8, 0.83, 0.86, 0.89, 0.92], "oom_killed"),
         ([0.99] * 5, "oom_killed"),
         ([0.2, 0.2, 0.2, 0.2, 0.92], "oom_killed"),
     ],
-    ids=["level", "creeping", "full", "rising fast"],
+    ids=["level", "creeping", "rising", "full", "rising fast"],
 )
 def test_a_job_that_slurm_ends_with_its_sampler_is_out_of_memory_only_if_its_cgroup_was_filling(job, shares, cause):
     """Slurm's cgroup tracker kills the sampler without warning. Its last records are written here, a second apart."""
