@@ -36,7 +36,8 @@ _FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.011, 0.002, 0.022
 # CPU seconds, with which a pool that starts all at once is met at once.
 _SAVED_FOR_MEETING = 0.1
 # A process that has just begun or called `exec` has yet to load its interpreter.
-_TRIES = 6
+# On a busy machine that can take any time, so it is also tried whenever it has run, within its first CPU seconds.
+_TRIES, _CPU_TO_START = 6, 0.25
 _QUICK_TRIES_UNDER_YAMA, _RETRY_UNDER_YAMA_EVERY = 100, 1.0
 # Reading a process takes about 100 KiB here.
 _MOST_PROCESSES = 500
@@ -81,7 +82,10 @@ class _Unread:
 
     image: int
     """Changes with an `exec`, after which it is tried afresh."""
-    clock: float | None = None
+    first_clock: float
+    clock: float = 0.0
+    clock_when_tried: float = 0.0
+    """Its CPU time when it was found, at the latest search, and at the latest try."""
     tries: int = 0
     tried_at: float = 0.0
     runtime: int | None = None
@@ -90,7 +94,8 @@ class _Unread:
 
     def is_worth_a_try(self) -> bool:
         if self.runtime is None:
-            return self.tries < _TRIES
+            may_be_starting = self.clock_when_tried < min(self.clock, self.first_clock + _CPU_TO_START)
+            return self.tries < _TRIES or may_be_starting
         return self.tries < _QUICK_TRIES_UNDER_YAMA or time.monotonic() > self.tried_at + _RETRY_UNDER_YAMA_EVERY
 
 
@@ -162,13 +167,13 @@ class _Reader:
         for target in self._targets.by_pid.values():
             if target in self._sampled or target.is_wrapper or not wants_stacks(target.member):
                 continue
-            unread, clock = known.get(target), process.clock(target.pid)
-            if unread is None or clock != unread.clock:
+            unread, clock = known.get(target), process.clock(target.pid) or 0.0
+            if unread is None or not clock or clock != unread.clock:
                 state = process.stat(target.pid)
                 if state is None or state.start != target.followed.state.start or not state.virtual:
                     continue
                 if unread is None or unread.image != state.image:
-                    unread = _Unread(state.image)
+                    unread = _Unread(state.image, clock)
                 unread.clock = clock
             self._unread[target] = unread
 
@@ -184,7 +189,8 @@ class _Reader:
             self._meeting.spend(time.thread_time() - began)
 
     def _try(self, target: Target, unread: _Unread) -> None:
-        unread.tries, unread.tried_at = unread.tries + 1, time.monotonic()
+        unread.tries += 1
+        unread.tried_at, unread.clock_when_tried = time.monotonic(), unread.clock
         variables = programs.environment(target.pid)
         if not (target.is_member or _settings.allow_stacks(variables)) or _is_resource_tracker(target.pid):
             return

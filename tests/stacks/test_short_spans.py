@@ -1,6 +1,6 @@
 import sys
 
-from tests.stacks.programs import need_reader, report, unedited
+from tests.stacks.programs import by_name, need_reader, report, unedited
 
 
 def test_spans_shorter_than_the_interval_get_their_own_stacks(job):
@@ -46,3 +46,23 @@ def test_a_process_that_ends_just_after_its_first_span_has_its_stacks_in_that_sp
     job.cli("run", "-q", unedited(job, code))
     times = {row["path"][-1]: sum(each["self_time"] for each in row["functions"]) for row in report(job)["spans"]}
     assert all(times[step] > 0 for step in "abc"), times
+
+
+def test_a_python_that_is_slow_to_start_is_not_given_up_on(job):
+    """A busy machine does this to any process. Here the loader is held up, by a library that is a pipe."""
+    need_reader()
+    code = """
+        import subprocess
+        def late(): until_seen(timeout=30)
+        if sys.argv[1:]:
+            sys.exit(late())
+        until_seen()
+        os.mkfifo(pipe := os.path.abspath("slow.so"))
+        child = subprocess.Popen([sys.executable, __file__, "child"], env=os.environ | {"LD_PRELOAD": pipe})
+        time.sleep(1.5)
+        open(pipe, "wb").close()
+        sys.exit(child.wait())
+    """
+    job.cli("run", "-q", unedited(job, code))
+    found = report(job)
+    assert "late" in by_name(found["functions"]) and not any("No stacks" in note for note in found["stack_notes"])

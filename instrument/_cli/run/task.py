@@ -71,7 +71,7 @@ class Job(Task):
                 # A job of a few tenths of a second should be sampled too. And one that runs into a memory
                 # limit before the first heartbeat would leave no evidence of that.
                 if recorder.sampled:
-                    recorder.wait_for_sampler(5 if recorder.facts.get("memory_limit") else 0.5)
+                    recorder.wait_for_sampler(5 if recorder.facts.get("memory_limit") else 2)
         super().__enter__()
         # We have one thread, and whatever it reads or writes from here on is the wrapper's.
         self._aside = self._span.recorder.edges.aside() if self._span is not None else Aside(None)
