@@ -34,8 +34,8 @@ _GRACE = 90 * _SECOND
 _FULL, _NEARLY_FULL = 0.97, 0.9
 # Seconds from the sampler's last record to a kill, at most: it looks every tenth of a second.
 _UNSEEN = 0.3
-# Seconds that reach back past the heartbeat before the last.
-_ONE_BEAT = 1.2
+# Seconds without growth after which memory counts as level.
+_LEVEL_AFTER = 0.6
 # Dask's nanny terminates a worker at 95% of its `memory_limit`, and may see a rise before the sampler does.
 _NEAR_DASKS_LIMIT = 0.8
 
@@ -218,7 +218,7 @@ def _cgroup_ran_full(evidence: Evidence) -> Ending | None:
     due = evidence.vitals.beats[-1].due or 1.0
     if last.used >= last.limit * _NEARLY_FULL:
         # This near the limit the kernel takes away the sampler's own pages, so it can fall silent well before the kill.
-        expected = last.used + _rate_of_growth(evidence, over=_ONE_BEAT) * (due + inference.LATE)
+        expected = last.used + _rate_of_growth(evidence, over=_LEVEL_AFTER) * (due + inference.LATE)
     else:
         # What a spool had yet to copy is lost too.
         expected = last.used + _rate_of_growth(evidence, over=_UNSEEN) * max(_UNSEEN, due - 1)
