@@ -42,8 +42,10 @@ _PROVIDER_SLOT, _PROVIDER_NAME = context.PROVIDER_SLOT, context.PROVIDER_NAME
 # Compiled code has no frame of its own.
 _CALLER = 1 if sys._getframe().f_globals is globals() else 0
 _RESUMABLE = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR, without importing `inspect`
-# How long a task that needs the sampler waits for it to boot, and a `per-task` task for its own fork of it.
+# How long a `per-task` task waits for its sampler: while the first one boots, and after.
 _BOOT_WAIT, _FORK_WAIT = 1.0, 0.05
+# The longest wait of a task whose peak only the sampler can see. A boot takes a tenth of a second on an idle machine.
+_HIDDEN_PEAK_WAIT = 3.0
 
 
 class _Turn:
@@ -344,7 +346,7 @@ def _wait_for_sampler_if_needed(recorder: Recorder) -> None:
     from instrument._control.board import SERVED
 
     edges, board = recorder.edges, recorder.board
-    edges.sampler_deadline = deadline = min(edges.sampler_deadline, time.monotonic() + _BOOT_WAIT)
+    edges.sampler_deadline = deadline = min(edges.sampler_deadline, time.monotonic() + _HIDDEN_PEAK_WAIT)
     if board is not None and not board.flag(SERVED) and time.monotonic() < deadline:
         if not edges.would_hide_a_peak():
             return

@@ -164,7 +164,9 @@ class Sampler:
             watched.board.set_flag(board.SERVED)
         watches = (watched.spikes for watched in self._watched.values())
         exits = self._census.descriptors if self._census else []
+        cpu = time.process_time()
         readable = self._waiter.wait([self._pipe, *exits], seconds, watches)
+        self._budget.exempt(cpu)
         if self._pipe in readable:
             self._exporters.receive(os.read(self._pipe, 1 << 16))
             self.admit()

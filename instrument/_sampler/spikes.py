@@ -19,7 +19,7 @@ from instrument._kernel.own import ProcFile
 from instrument._kernel.process import PAGE
 
 # A spike of 30 ms is seen at least once on its way up. From then on it is followed closely, to its top.
-_USUAL_INTERVAL, _INTERVAL_WHILE_RISING = 0.01, 0.001
+_USUAL_INTERVAL, _INTERVAL_WHILE_RISING = 0.015, 0.001
 _RISING_BYTES_PER_SECOND = 100 << 20
 _LEAST_RISE = 256 << 10
 # A program that is allocating can lose its CPU for a time slice, so a rise is not over as soon as it pauses.
@@ -29,7 +29,7 @@ _LINGER = 1.0
 # A top gets a sample of its own if it is this far above the latest sample, and above the last second's other tops.
 _NOTABLE_RATIO, _NOTABLE_BYTES, _TOP_IS_RECENT = 1.1, 4 << 20, 1.0
 # The share of a core that all watches may use, and the CPU seconds that they can save up for following rises.
-_SHARE, _SAVINGS = 0.02, 0.05
+_SHARE, _SAVINGS = 0.03, 0.25
 
 
 class SpikeWatch:
