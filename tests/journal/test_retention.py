@@ -14,7 +14,7 @@ import instrument
 from instrument._journal import format, layout, retention
 from instrument._journal.retention import Retention
 from instrument._journal.sweep import Sweep
-from instrument._recording.scan.loss import dropped_with_journals
+from instrument._recording.scan.walk import dropped_with_journals
 from tests.jobs import MiB
 from tests.journal import segments
 from tests.missing import missing

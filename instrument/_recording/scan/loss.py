@@ -26,15 +26,9 @@ class Loss(NamedTuple):
     """If the size cap has removed single calls, the moment from which all are there."""
 
 
-def dropped_with_journals(folder: str) -> int:
-    """Spans of journals that retention removed altogether, here or on a host that they were gathered from."""
-    names = (name for name in layout.names_in(folder) if name.startswith(layout.DROPPED) and not name.endswith(".tmp"))
-    return sum(layout.read_count(os.path.join(folder, name), "spans") for name in names)
-
-
 def assess(walk: Walk) -> Loss:
     """Also marks the nodes whose self time is not whole."""
-    with_journals = dropped_with_journals(walk.folder)
+    with_journals = walk.dropped_with_journals
     dropped, detail_since = _lost_detail(walk, with_journals)
     in_unread_journals = _in_unread_journals(walk, with_journals, detail_since)
     uncounted = _in_gaps(walk) + in_unread_journals

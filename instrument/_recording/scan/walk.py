@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -57,6 +58,12 @@ class Lessons(NamedTuple):
     paths: Skeleton | None = None
 
 
+def dropped_with_journals(folder: str) -> int:
+    """Spans of journals that retention removed altogether, here or on a host that they were gathered from."""
+    names = (name for name in layout.names_in(folder) if name.startswith(layout.DROPPED) and not name.endswith(".tmp"))
+    return sum(layout.read_count(os.path.join(folder, name), "spans") for name in names)
+
+
 class Walk:
     def __init__(
         self,
@@ -73,6 +80,8 @@ class Walk:
         self.root = Node("", None)
         self.scanner = Scanner(self.root, _merged(lessons.hints), options.window.since, options.window.until)
         self.segments = layout.journals(folder)
+        self.dropped_with_journals = dropped_with_journals(folder)
+        """As of the listing. In a live run, journals that this walk never saw may come and go before it ends."""
         self.sources: dict[str, Source] = {}
         self.retired = retired.Retired()
         self.samplers: list[Journal] = []
