@@ -46,6 +46,7 @@ def test_rare_paths_are_added_up_and_those_that_stay_are_whole(names):
     assert {row["count"] for row in children.values()} == {2}
 
 
+@pytest.mark.soak
 def test_a_rare_path_can_still_be_asked_for_and_its_calls_keep_their_names(names):
     assert [row["count"] for row in names.report("--under", "job/row 9999").values()] == [2, 2]
     listed = json.loads(names.cli("spans", "--json", "--under", "row 9999/parse").stdout)["spans"]
