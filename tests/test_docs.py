@@ -10,7 +10,7 @@ from instrument._remote import access
 from tests.components.deadline import wait_until
 from tests.jobs import ROOT, MiB
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def anchors(page):
