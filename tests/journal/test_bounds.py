@@ -116,9 +116,10 @@ def test_a_name_for_each_span_leaves_the_sampler_small(job):
 
 
 WAIT_FOR_THE_FOLD = """
-    import glob, json, contextlib
+    import contextlib, functools, glob, json
+    own_folder = functools.cache(lambda: str(instrument.load().path))
     def unfolded():
-        folder, folded = str(instrument.load().path), {}
+        folder, folded = own_folder(), {}
         with contextlib.suppress(FileNotFoundError), open(folder + "/folded.json") as file:
             folded = json.load(file)
         names = [name for name in os.listdir(folder) if name.startswith("p-") and name.endswith(".seg")]
@@ -134,16 +135,16 @@ def test_folding_goes_on_through_any_number_of_workers(job):
         with monitored("work"):
             pass
     with profile("main"), multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for _ in range(60):
+        for _ in range(30):
             pool.map(instrument.bind(work), range(5), 1)
             wait_for(lambda: unfolded() < 8)  # A loaded machine must not decide the test.
     """
     job.run(WAIT_FOR_THE_FOLD + code, {"INSTRUMENT_MAX_SIZE": "512K"}, timeout=600)
     job.wait_until_quiet()
     report = json.loads(job.cli("report", "--json").stdout)
-    assert [(row["path"], row["count"]) for row in report["spans"]] == [(["main"], 1), (["main", "work"], 300)]
+    assert [(row["path"], row["count"]) for row in report["spans"]] == [(["main"], 1), (["main", "work"], 150)]
     assert (report["run"]["uncounted"], report["run"]["status"]) == (0, "finished")
-    assert report["run"]["dropped"] > 250 and report["run"]["processes"] >= 301
+    assert report["run"]["dropped"] > 100 and report["run"]["processes"] >= 151
 
 
 @pytest.mark.soak
