@@ -115,7 +115,7 @@ class LimitedThread:
             if now > self._trap_set_at + 2 * GRACE:
                 self.remove_trap()  # A generator may stay suspended for good, and a trap slows its thread.
             return
-        self.set_trap(due[0].frames_within(stack))
+        self.set_trap(_without_our_callees(due[0].frames_within(stack)))
         if number := self.signal_number:
             assert sys.platform != "win32"
             signal.pthread_kill(self.ident, number)
@@ -217,6 +217,9 @@ class LimitedThread:
         if safe_points.hazard_while_blocked(due[0].frames_within(stack)) is Hazard.CERTAIN:
             return
         if not self._is_blocked(frame, now):
+            with lock:
+                # Without a trap in this frame, a loop that came back to the same place would pass for blocked.
+                self.set_trap(due[0].frames_within(stack))
             return
         # The handler also runs just after a call has returned, and by then an `acquire` holds its lock.
         if frame.f_lineno in safe_points.points_in(frame.f_code).locking_lines and not was_interrupted:
@@ -232,6 +235,12 @@ class LimitedThread:
             self._trap.report_exceptions(False)
             self._forget_waiting()
             raise limit.stop(stack).with_traceback(traceback)
+
+
+def _without_our_callees(stack: list[FrameType]) -> list[FrameType]:
+    """The thread may be in our signal handler, and a trap in what that calls would only slow it down."""
+    ours = [index for index, frame in enumerate(stack) if safe_points.module_of(frame) == __name__]
+    return stack[ours[-1] :] if ours else stack
 
 
 def _must_wait(hazard: Hazard, limit: Enforcement, now: float) -> bool:
