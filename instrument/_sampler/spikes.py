@@ -27,7 +27,7 @@ _PAUSE_IN_A_RISE = 0.008
 # The watch goes on for this long after its last task, or a loop of short tasks would wake the sampler for each.
 _LINGER = 1.0
 # A top gets a sample of its own if it is this far above the latest sample, and above the last second's other tops.
-_NOTABLE_RATIO, _NOTABLE_BYTES, _TOP_IS_RECENT = 1.1, 4 << 20, 1.0
+_NOTABLE_RATIO, _NOTABLE_BYTES, _TOP_IS_RECENT = 1.03, 2 << 20, 1.0
 # The share of a core that all watches may use, and the CPU seconds that they can save up for following rises.
 _SHARE, _SAVINGS = 0.03, 0.25
 

@@ -59,7 +59,7 @@ def read_edge(aside: Aside = contextlib.nullcontext, *, last: bool = False) -> G
             if last and sensors:
                 lists = {device: _devices.processes(device) for device in sensors}
                 memory, no_memory = _own_memory(lists)
-                has_company = no_memory == _attribution.MERGED or any(len(each or ()) > 1 for each in lists.values())
+                has_company = any(len(each or ()) > 1 for each in lists.values())
                 answers.append(replace(edge, memory=memory, no_memory=no_memory, has_company=has_company))
 
     _bounded.run(ask)
