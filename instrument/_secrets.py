@@ -50,7 +50,7 @@ class _Patterns:
 
     def __init__(self) -> None:
         endings = "|".join([*_SECRET_ENDINGS, *_AMBIGUOUS_WORDS, "key"])
-        self.sign = re.compile(f"{endings}|://|bearer ")
+        self.sign = re.compile(f"{endings}|://|bearer |-u")
         self.ending = re.compile(rf"(?:{endings})_?[0-9]{{0,2}}(?![\w.-])")
         self.name_backwards = re.compile(r"[\w.-]*")
         self.word = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -72,6 +72,12 @@ class _Patterns:
         self.url = re.compile(r"""://((?:(?!://)[^\s"<>])*)""")
         self.port = re.compile(r"[0-9]{1,5}[/?#,;']")
         self.bearer = re.compile(r"Bearer +([\w.~+/=-]{16,})")
+        # As curl takes it. Docker's `-u 1000:1000` names a user and a group.
+        self.login = re.compile(
+            r"""(?<![\w-])(?:-u|--user|--proxy-user)(?:["'],\ ?|[ =])["']?
+                [\w.@+-]{1,80}:(?!//|[0-9]{1,6}(?![^\s"']))([^\s"']+)""",
+            re.VERBOSE,
+        )
         self.private_key = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))*)")
         self.frame = re.compile(r'^[ |]{0,80}File "[^"\n]*", line \d+.*(?:\n[ |]{0,80}    (?!File ")(.*))?', re.M)
         self.literal = re.compile(r"""(?:"((?:[^\\"]|\\.)*)"?|'((?:[^\\']|\\.)*)'?|#(.*))""")
@@ -160,6 +166,8 @@ def _by_form(text: str) -> Iterator[Range]:
         yield from _url_passwords(text)
     if "Bearer " in text:
         yield from (match.span(1) for match in _patterns().bearer.finditer(text))
+    if "-u" in text:
+        yield from (match.span(1) for match in _patterns().login.finditer(text))
     if "PRIVATE KEY" in text:
         yield from (match.span(1) for match in _patterns().private_key.finditer(text))
 

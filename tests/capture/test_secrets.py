@@ -25,6 +25,8 @@ FORMS = [
     "Command '['upload', '--token={}']' returned non-zero exit status 1.",
     "Command '['upload', '--password', '{}', 'file']' timed out",
     "Command 'upload --client-secret {} file' died",
+    "Command '['curl', '-u', 'app:{}', 'http://localhost/']' returned non-zero exit status 22.",
+    "curl --user me@example.com:{} localhost",
     "PGPASSWORD={} psql",
     "host=db password={} user=app",
     "Server=db;Pwd={};Database=orders",
@@ -56,6 +58,7 @@ INNOCENT = [
     "http://localhost:8080/@scope/name and ssh://git@localhost:22/repo and file:///a:b@c",
     "tests/test_auth.py::TestToken::test_password[1]",
     "use --token --help",
+    "docker run -u 1000:1000 image python -u job.py, and fetch -u http://localhost/a",
     '  File "/srv/token=1/job.py", line 3, in main\n    token = fetch(password=password, url="--token=" + name)\n',
 ]
 

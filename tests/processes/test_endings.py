@@ -197,6 +197,21 @@ def test_a_step_has_the_path_that_its_script_gave_it(job, given):
     )
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export PYTHONPATH=${PYTHONPATH:-src}",
+        'if [ -z "$PYTHONPATH" ]; then export PYTHONPATH=src; fi',
+        "export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}",
+        '. "$(dirname "$0")/paths.sh"',
+    ],
+)
+def test_a_script_that_asks_whether_the_path_is_set_gets_the_true_answer(job, line):
+    job.script(': "${PYTHONPATH:=src}"; export PYTHONPATH', "paths.sh", prelude=False)
+    script = job.script(f'{line}\necho "$PYTHONPATH"', "steps.sh", prelude=False)
+    assert job.command([*RUN, "--", "sh", script], {"PYTHONPATH": None}).stdout == "src\n"
+
+
 def test_a_secret_that_only_the_step_knows_is_masked(job):
     job.script(STEP.format(code="raise OSError('refused ' + os.environ['API_TOKEN'])"), "step.py", prelude=False)
     job.command([*RUN, "--", "sh", "-c", 'API_TOKEN=tok$$x9y8z7 "$0" step.py; exit $?', sys.executable], status=1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,18 @@ _STARTS_PROGRAMS = re.compile(
 _ISOLATING = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
 _TAKE_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 _ASSIGNMENT = re.compile(r"(?!PYTHONPATH=)\w+=")
+# `${PYTHONPATH:-src}`, `${PYTHONPATH:+...}`, `[ -z "$PYTHONPATH" ]`, and make's `?=` and `ifndef`. An empty default,
+# as scripts under `set -u` have, gives the same path with our entry as without it.
+_TESTS_THE_PATH = re.compile(
+    r"""\$\{PYTHONPATH:?(?:[-=](?!\}|""|'')|[+?])
+      | (?:-[znv]|ifn?def)\ +"?\$?\{?PYTHONPATH\b
+      | \bPYTHONPATH[ \t]*\?=""",
+    re.VERBOSE,
+)
+_FILE_NAME = re.compile(r"[\w./-]+")
+_SCRIPT_ENDINGS = (".sh", ".bash", ".zsh", ".mk", ".env", ".envrc")
+_MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
+_MOST_SCRIPTS, _LONGEST_SCRIPT = 64, 1 << 18
 _LONGEST_NOTES = 2 << 20
 # Of many ranks the first to fail tells why, and of a script's many steps the last.
 _KEPT_AT_EACH_END = 8
@@ -40,7 +52,10 @@ _KEPT_AT_EACH_END = 8
 
 def variables(command: Sequence[str], callers: Mapping[str, str], settings: Settings, notes: str) -> dict[str, str]:
     """Those to add for a command. The exceptions of its Python processes go to the file `notes`, which must exist."""
-    added = {"_INSTRUMENT_FAILURE_FILE": notes} if notes and _may_run_python(_past_env(command)) else {}
+    added = {}
+    words = _past_env(command)
+    if notes and _may_run_python(words) and (callers.get("PYTHONPATH") or not _tests_the_path(words)):
+        added["_INSTRUMENT_FAILURE_FILE"] = notes
     if settings.stacks == "thread" or settings.faulthandler:
         added["_INSTRUMENT_STAY_ON_PATH"] = "1"
     if not added:
@@ -72,6 +87,42 @@ def _may_run_python(words: Sequence[str]) -> bool:
     interpreter = _past_env(os.fsdecode(beginning[2:].partition(b"\n")[0]).split())
     is_python = bool(interpreter and _PYTHON.fullmatch(os.path.basename(interpreter[0])))
     return not (is_python and _is_isolated(interpreter))
+
+
+def _tests_the_path(words: Sequence[str]) -> bool:
+    """Whether the command asks if `PYTHONPATH` is set. Our entry would change its answer, and so what the job does."""
+    if _PYTHON.fullmatch(os.path.basename(words[0])):
+        return False
+    return any("PYTHONPATH" in text and _TESTS_THE_PATH.search(text) for text in _scripts(words))
+
+
+def _scripts(words: Sequence[str]) -> Iterator[str]:
+    """The command's own text, then that of the files which it names, and of the scripts which those name in turn."""
+    import shutil
+
+    command = " ".join(words)
+    yield command
+    named = [*words, *_FILE_NAME.findall(command)]
+    paths = [shutil.which(words[0]) or words[0], *named]
+    if any(os.path.basename(name) in ("make", "gmake") for name in named):
+        paths += [os.path.join(folder, name) for folder in (".", *named) for name in _MAKEFILES]
+    seen: set[str] = set()
+    while paths and len(seen) < _MOST_SCRIPTS:
+        path = os.path.abspath(paths.pop(0))
+        # Reading a pipe would take its contents from the job.
+        if path in seen or not os.path.isfile(path):
+            continue
+        seen.add(path)
+        text = ""
+        with tolerated():
+            text = os.fsdecode(layout.read_file(path, _LONGEST_SCRIPT))
+        if "\0" in text:
+            continue
+        yield text
+        for name in set(_FILE_NAME.findall(text)):
+            if name.endswith(_SCRIPT_ENDINGS):
+                # What is left of `$(dirname "$0")/env.sh` or `$HERE/env.sh` is looked for beside the script.
+                paths += [name, os.path.join(os.path.dirname(path), name.partition("/")[2] or name)]
 
 
 def _is_isolated(python: Sequence[str]) -> bool:
