@@ -34,6 +34,20 @@ def test_inside_the_task_the_stop_is_no_exception_and_clean_up_runs(job, where):
 
 
 @THREADS
+def test_a_sleep_on_the_line_of_its_with_statement_is_stopped(job, where):
+    """Python's sleep leaves no `errno` to show that it was interrupted."""
+    code = """
+        import threading
+        lock = threading.Lock()
+        def sleeps():
+            with monitored("nap", max_time=0.1), lock: time.sleep(600)
+        where(stopped, sleeps)
+        assert not lock.locked()
+    """
+    job.record(program(code, where))
+
+
+@THREADS
 def test_a_task_that_catches_everything_still_fails(job, where):
     code = """
         kept = []

@@ -53,6 +53,8 @@ class Points:
     """`with` lines, the bodies of `except` and `finally`, and whatever lies between an acquire and a release."""
     locking_lines: frozenset[int]
     """The lines with a call that may return holding a lock."""
+    inline_bodies: frozenset[int]
+    """The offsets on those lines that are past the locking, as in the body of `with lock: time.sleep(60)`."""
 
 
 def module_of(frame: FrameType) -> str:
@@ -108,7 +110,8 @@ def points_in(code: CodeType) -> Points:
     locking = {line_at.get(each.offset, 0) for each in instructions if _may_take_a_lock(each)}
     statements = {offset for offset in _line_starts(instructions, line_at) if line_at[offset] not in delicate}
     loops = _loop_points(instructions, getattr(bytecode, "exception_entries", ()))
-    return Points(frozenset(statements), frozenset(loops), frozenset(delicate), frozenset(locking))
+    bodies = _inline_bodies(instructions, line_at)
+    return Points(frozenset(statements), frozenset(loops), frozenset(delicate), frozenset(locking), frozenset(bodies))
 
 
 def _can_raise_at(instruction: dis.Instruction) -> bool:
@@ -178,6 +181,22 @@ def _names(instruction: dis.Instruction, word: str) -> bool:
 
 def _may_take_a_lock(instruction: dis.Instruction) -> bool:
     return instruction.opname == "WITH_EXCEPT_START" or _names(instruction, "acquire") or _names(instruction, "_enter_")
+
+
+def _inline_bodies(instructions: list[dis.Instruction], line_at: dict[int, int]) -> set[int]:
+    """What follows the last context manager of each `with` line, up to the line's end or a lock that it names."""
+    bodies: dict[int, list[int]] = {}
+    for index, each in enumerate(instructions):
+        is_entering = each.opname == "LOAD_SPECIAL" and "__enter__" in each.argrepr  # From Python 3.14.
+        if is_entering or each.opname in ("SETUP_WITH", "BEFORE_WITH"):
+            line = line_at.get(each.offset, 0)
+            body = bodies[line] = []
+            # The next two may call `__enter__` and store its result, before the statement's handler covers them.
+            for later in instructions[index + 3 :]:
+                if line_at.get(later.offset) != line or _may_take_a_lock(later):
+                    break
+                body.append(later.offset)
+    return {offset for body in bodies.values() for offset in body}
 
 
 def _loop_points(instructions: list[dis.Instruction], handlers: Sequence[Any]) -> set[int]:

@@ -222,7 +222,9 @@ class LimitedThread:
                 self.set_trap(due[0].frames_within(stack))
             return
         # The handler also runs just after a call has returned, and by then an `acquire` holds its lock.
-        if frame.f_lineno in safe_points.points_in(frame.f_code).locking_lines and not was_interrupted:
+        points = safe_points.points_in(frame.f_code)
+        may_have_locked = frame.f_lineno in points.locking_lines and frame.f_lasti not in points.inline_bodies
+        if may_have_locked and not was_interrupted:
             return
         if self._may_end_call(due[0], stack, now):
             blocking.protect_joined_thread(frame)
