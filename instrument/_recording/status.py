@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from instrument._journal import layout
 from instrument._real import time
-from instrument._recording.endings import Status
+from instrument._recording.endings import Ending, Status
 from instrument._recording.evidence import last_seen
 from instrument._recording.inference import PATIENCE
 from instrument._recording.journal import Journal, journals
@@ -103,8 +103,18 @@ def _was_passed_on(step: ProcessNode, command: ProcessNode) -> bool:
         if began_afterwards and (later.role in (Role.MAIN, Role.RANK) or _went_wrong(later)):
             return False
     # A shell passes on the step's own code. A launcher gives 1, and `make` 2.
-    own_code = step.ending.exit_code
+    own_code = _exit_code_of(step.ending)
     return own_code is None or command.ending.exit_code in (own_code, 1, 2)
+
+
+def _exit_code_of(ending: Ending) -> int | None:
+    """The sampler may miss a brief step's code, but Python's follows from the exception that ended it."""
+    if ending.exit_code is not None or ending.status != "failed" or not ending.failure:
+        return ending.exit_code
+    if ending.failure.get("type") == "KeyboardInterrupt":
+        return None  # Python then ends by SIGINT.
+    code = ending.failure.get("status", 1)
+    return code if isinstance(code, int) else None
 
 
 def _status(tree: ProcessTree, mains: list[ProcessNode], culprits: list[ProcessNode]) -> Status:

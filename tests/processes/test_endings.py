@@ -183,8 +183,9 @@ def test_a_step_that_the_script_went_on_from_is_not_blamed(job):
     found = [(each["message"], each["fatal"]) for each in verdict(job, "failed")["failures"]]
     assert found == [("'second'", True), ("'first'", False)]
 
-    job.command([*RUN, "--", "sh", "-c", '"$0" first.py; exit 7', sys.executable], status=7)
-    assert opening(job).startswith("Failed in sh exit status 7 the last failure before it was KeyError: 'first'")
+    for variables in ({}, NO_SAMPLER):
+        job.command([*RUN, "--", "sh", "-c", '"$0" first.py; exit 7', sys.executable], variables, status=7)
+        assert opening(job).startswith("Failed in sh exit status 7 the last failure before it was KeyError: 'first'")
 
 
 @pytest.mark.parametrize("given", [None, "lib"])
