@@ -85,13 +85,21 @@ def _went_wrong(node: ProcessNode) -> bool:
 def _culprits_under(main: ProcessNode, steps: list[ProcessNode]) -> list[ProcessNode]:
     """A shell or a launcher fails because a step or a rank did. That one tells why."""
     went_wrong = list(filter(_went_wrong, steps))
-    if main.ending.exit_code is None or main.ending.cause == "limit_exceeded" or not went_wrong:
+    if main.ending.cause == "limit_exceeded" or not went_wrong:
         return [main]
     last = max(went_wrong, key=lambda step: step.end_time)
+    if main.ending.exit_code is None and not _shared_an_interrupt(last, main):
+        return [main]
     if not _was_passed_on(last, main):
         return [main]
     # Ranks run together. Of a script's steps, those that had ended before this one began were tolerated.
     return [step for step in went_wrong if step is last or step.end_time >= (last.start_time or last.end_time)]
+
+
+def _shared_an_interrupt(step: ProcessNode, command: ProcessNode) -> bool:
+    """Ctrl-C ends a shell together with its step. That is one failure, and only the step knows its line."""
+    of_step, of_command = step.ending.failure or {}, command.ending.failure or {}
+    return of_step.get("type") == of_command.get("type") == "KeyboardInterrupt" and not of_command.get("stacktrace")
 
 
 def _was_passed_on(step: ProcessNode, command: ProcessNode) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -186,6 +187,16 @@ def test_a_step_that_the_script_went_on_from_is_not_blamed(job):
     for variables in ({}, NO_SAMPLER):
         job.command([*RUN, "--", "sh", "-c", '"$0" first.py; exit 7', sys.executable], variables, status=7)
         assert opening(job).startswith("Failed in sh exit status 7 the last failure before it was KeyError: 'first'")
+
+
+def test_ctrl_c_in_a_step_is_one_failure(job):
+    code = "import os, signal\nos.kill(os.getppid(), signal.SIGINT)\nsignal.raise_signal(signal.SIGINT)  # here"
+    script = job.script(code, "step.py", prelude=False)
+    shell = ["sh", "-c", '"$0" step.py; echo next', sys.executable]
+    # A suite that runs in the background ignores SIGINT, and its children would too.
+    job.command([*RUN, "--", *shell], status=-2, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    [failure] = verdict(job, "failed")["failures"]
+    assert (failure["type"], failure["count"], failure["line"]) == ("KeyboardInterrupt", 1, line_of(script, "# here"))
 
 
 @pytest.mark.parametrize("given", [None, "lib"])
