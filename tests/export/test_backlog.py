@@ -47,6 +47,15 @@ def test_a_new_exporter_sends_what_its_services_dead_runs_left_and_no_others(job
     assert len({span.resource["instrument.run.id"] for span in receiver.spans}) == 2
 
 
+def test_a_job_that_changes_folder_is_still_the_same_job(job, receiver):
+    job.script("import tempfile\nos.chdir(tempfile.mkdtemp(dir='.'))\nwith profile(sys.argv[1]): pass", "job.py")
+    with outage(job, receiver):
+        job.command([sys.executable, "job.py", "left"], receiver.environ())
+    job.command([sys.executable, "job.py", "new"], receiver.environ())
+    job.wait_until_quiet()
+    assert receiver.names == ["left", "new"]
+
+
 @pytest.mark.parametrize("run_id", [None, "nightly"], ids=["new run", "same run"])
 def test_another_backend_gets_none_of_it_and_the_first_gets_it_later(job, receiver, run_id):
     same = {"INSTRUMENT_RUN_ID": run_id}

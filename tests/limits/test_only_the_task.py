@@ -47,6 +47,21 @@ def test_a_sleep_on_the_line_of_its_with_statement_is_stopped(job, where):
     job.record(program(code, where))
 
 
+def test_a_sleep_on_a_line_that_only_sounds_like_locking_is_stopped(job):
+    job.record(
+        """
+        def acquire_delay():
+            return 600
+        try:
+            with monitored("nap", max_time=0.1):
+                time.sleep(acquire_delay())
+        except instrument.LimitExceeded:
+            sys.exit(7)
+    """,
+        status=7,
+    )
+
+
 @THREADS
 def test_a_task_that_catches_everything_still_fails(job, where):
     code = """

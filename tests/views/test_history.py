@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import instrument
 from instrument._analysis.history.compare import History
 from instrument._analysis.history.digest import Digest
 from instrument._cli import main
@@ -153,10 +154,11 @@ def with_a_wrong_type(value):
             yield changed
 
 
-def test_a_summary_with_a_wrong_type_anywhere_is_made_again(nights, tmp_path, monkeypatch, capsys):
+def test_a_summary_with_a_wrong_type_anywhere_is_made_again(nights, tmp_path, request, capsys):
     shutil.copytree(runs(nights)[0]["path"], tmp_path / ".instrument/one")
     path = tmp_path / ".instrument/one/summary.json"
-    monkeypatch.setenv("INSTRUMENT_DIR", str(tmp_path / ".instrument"))
+    instrument.configure(dir=tmp_path / ".instrument")
+    request.addfinalizer(lambda: instrument.configure(dir=None))
     path.unlink()
     assert main(["runs"]) == 0
     good, listed = json.loads(path.read_text()), capsys.readouterr().out

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _NEVER_FALL_THROUGH = frozenset((
 ))  # fmt: skip
 # These functions take or give back something for their caller, so no line of theirs is ordinary.
 _BRACKETING = frozenset(("__enter__", "__exit__", "__aenter__", "__aexit__", "__del__", "acquire", "release"))
+_NATIVE_ACQUIRE = re.compile(r"acquire(_lock|_restore)?\b")
 # The modules of ours whose frames only pass a call on to the program's code.
 _PASSING_THROUGH = ("instrument._capture.decorators", "instrument._capture.stacking", "instrument.integrations")
 
@@ -180,7 +182,10 @@ def _names(instruction: dis.Instruction, word: str) -> bool:
 
 
 def _may_take_a_lock(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "WITH_EXCEPT_START" or _names(instruction, "acquire") or _names(instruction, "_enter_")
+    """Only a native call counts here. One that is written in Python, such as `acquire_slot`, has a frame of its own."""
+    if instruction.opname == "WITH_EXCEPT_START" or _names(instruction, "_enter_"):
+        return True
+    return _names(instruction, "acquire") and _NATIVE_ACQUIRE.search(instruction.argrepr) is not None
 
 
 def _inline_bodies(instructions: list[dis.Instruction], line_at: dict[int, int]) -> set[int]:

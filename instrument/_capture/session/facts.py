@@ -10,7 +10,6 @@ from instrument._capture.session import ranks, root_process
 from instrument._guard import signals_deferred, suppress
 from instrument._kernel import cgroup, process
 from instrument._kernel.files import kibibytes, read
-from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 from instrument._settings import variable
 
@@ -68,9 +67,9 @@ def _program() -> dict[str, Any]:
         "name": _program_name(),
         "executable": sys.executable,
         "python": sys.version.split()[0],
+        # Where it started. With its name this tells one job from another, so a later `chdir` must not change it.
+        "working_directory": next(iter(root_process.find().directories()), None),
     }
-    with tolerated():
-        facts["working_directory"] = os.getcwd()
     if sys.platform == "win32":
         return facts | {"user": variable("USERNAME")}
     with signals_deferred():
