@@ -5,7 +5,9 @@ VENV ?= .venv
 EXTRAS ?= grpc,html,prometheus,dask
 GROUPS ?= test workloads lint
 TESTS ?= -n 4
-MARKS ?= not soak
+MARKS ?= not (slow or soak or component)
+# Tests do not need an optimized build, which takes three times as long to compile.
+TEST_CFLAGS ?= -O0 -fwrapv -DNDEBUG
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
@@ -32,7 +34,8 @@ lint: $(VENV)/.engines
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.bench
+# The second of these replaces the tests' build with an optimized one.
+bench: $(VENV)/.bench $(VENV)/.package
 	$(BIN)/python benchmarks/speed.py
 
 bench-all: bench
@@ -50,10 +53,12 @@ $(VENV)/.package: $(BUILT) | $(BIN)/uv
 	touch $@
 
 $(VENV)/.tests: $(BUILT) | $(BIN)/uv
-	$(INSTALL) --reinstall-package instrument-sdk --editable ".[$(EXTRAS)]" $(addprefix --group ,$(GROUPS))
-	touch $@ $(VENV)/.package
+	$(if $(TEST_CFLAGS),CFLAGS="$(TEST_CFLAGS)") \
+	    $(INSTALL) --reinstall-package instrument-sdk --editable ".[$(EXTRAS)]" $(addprefix --group ,$(GROUPS))
+	rm -f $(VENV)/.package
+	touch $@
 
-# Their tests take minutes, so `make test` runs them only once these are there.
+# Their tests take minutes, so `make test-all` runs them only once these are there.
 $(VENV)/.engines: $(VENV)/.tests
 	$(INSTALL) --requirements pyproject.toml --extra ray --extra parsl --group engines
 	touch $@
