@@ -76,6 +76,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
+@pytest.mark.slow
 def test_the_readmes_examples_give_the_rows_that_they_show(job):
     reader = Reader(job, "README.md")
     assert re.search(r"^squares.py:[345] ", reader.next(), re.MULTILINE)
@@ -84,6 +85,7 @@ def test_the_readmes_examples_give_the_rows_that_they_show(job):
     assert job.report()["build"]["usage"]["peak_memory"] > 200 * MiB
 
 
+@pytest.mark.slow
 def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
     reader = Reader(job, "docs/guides/slow.md")
     printed = reader.next()
@@ -93,6 +95,7 @@ def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
     assert "page=7" in reader.next()
 
 
+@pytest.mark.slow
 def test_the_guide_to_deaths_finds_the_leak_and_the_hang(job):
     reader = Reader(job, "docs/guides/died.md")
     assert re.search(r"memory had grown by about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
@@ -105,12 +108,14 @@ def test_the_guide_to_deaths_finds_the_leak_and_the_hang(job):
         hanging.wait()
 
 
+@pytest.mark.slow
 def test_the_guide_to_requests_covers_both_workers(job):
     reader = Reader(job, "docs/guides/request.md")
     assert 300 * 1.25 < int(re.search(r"--mem=(\d+)M", reader.next())[1]) < 1000
     assert re.search("nightly +finished", reader.next())
 
 
+@pytest.mark.slow
 def test_the_guide_to_backends_delivers_both_runs_and_fails_the_slower(job, receiver):
     reader = Reader(job, "docs/guides/backend.md", receiver.endpoint)
     for _ in range(3):

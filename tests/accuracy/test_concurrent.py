@@ -10,6 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other syste
 IDLE = 0.02
 
 
+@pytest.mark.slow
 def test_tasks_in_threads_each_get_their_own(job):
     used, truth = measure(
         job,
@@ -91,6 +92,7 @@ def test_nor_for_what_a_thread_did_between_its_last_task_and_its_end(job):
     assert used["idle"].cpu_time < IDLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["shared", "off"])
 def test_a_subprocess_goes_to_the_task_that_started_it(job, sampler):
     used, truth = measure(
@@ -155,6 +157,7 @@ def test_an_unseen_subprocess_that_was_cheap_to_start_does_not_go_to_a_busier_ta
     assert (used["waits"].cpu_time, used["computes"].cpu_time) == (None, None)
 
 
+@pytest.mark.slow
 def test_two_tasks_with_a_subprocess_each(job):
     used, truth = measure(
         job,
@@ -179,6 +182,7 @@ def test_two_tasks_with_a_subprocess_each(job):
     assert used["long"].cpu_time == pytest.approx(truth.long, abs=0.015)
 
 
+@pytest.mark.slow
 def test_coroutines_on_one_loop_each_get_their_own(job):
     used, truth = measure(
         job,
@@ -246,6 +250,7 @@ def test_coroutines_on_one_loop_each_get_their_own(job):
     assert used["offloads"].cpu_time == pytest.approx(0.2, abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_thousand_coroutines(job):
     used, _ = measure(
         job,
@@ -268,6 +273,7 @@ def test_a_thousand_coroutines(job):
     assert all(usage.overlapped for usage in used.values())
 
 
+@pytest.mark.slow
 def test_a_generator_is_charged_for_its_own_steps(job):
     used, _ = measure(
         job,
@@ -300,6 +306,7 @@ def test_a_generator_is_charged_for_its_own_steps(job):
     assert (used["consumer"].cpu_time, moved(used["consumer"])) == (pytest.approx(0.33, abs=0.015), (4040, 4080))
 
 
+@pytest.mark.slow
 def test_work_that_could_be_either_tasks_is_unknown_and_not_guessed(job):
     used, _ = measure(
         job,
@@ -366,6 +373,7 @@ def test_what_another_thread_uses_while_we_read_counters_is_charged_once(job):
     assert used["other"].cpu_time + used["reader"].cpu_time == pytest.approx(truth.other, abs=IDLE)
 
 
+@pytest.mark.slow
 def test_a_pool_of_threads_that_works_for_a_sleeping_caller_is_not_charged_to_a_busy_one(job):
     used, _ = measure(
         job,

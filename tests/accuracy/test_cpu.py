@@ -8,6 +8,7 @@ from tests.missing import need_module
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
 
 
+@pytest.mark.slow
 def test_subprocesses_count_once_and_only_for_their_work_during_the_task(job):
     used, truth = measure(
         job,
@@ -52,6 +53,7 @@ def test_subprocesses_count_once_and_only_for_their_work_during_the_task(job):
     assert (used["pool"].max_children, used["brief"].max_children) == (2, 0)
 
 
+@pytest.mark.slow
 def test_native_threads_count_for_the_task_that_uses_them(job):
     need_module("numpy")
     used, truth = measure(

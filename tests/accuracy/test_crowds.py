@@ -15,6 +15,7 @@ def worker(work):
 """
 
 
+@pytest.mark.slow
 def test_one_busy_subprocess_among_many_idle_ones_is_measured(job):
     used, truth = measure(
         job,
@@ -41,6 +42,7 @@ with task("all"):
     assert used["all"].cpu_time > truth.child
 
 
+@pytest.mark.slow
 def test_a_task_in_a_crowd_of_threads_gets_its_own_cpu_io_subprocess_and_peak(job):
     used, truth = measure(
         job,
@@ -76,6 +78,7 @@ def test_a_task_in_a_crowd_of_threads_gets_its_own_cpu_io_subprocess_and_peak(jo
     assert used["all"].cpu_time == pytest.approx(truth.all + truth.child, abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_subprocess_is_not_shared_with_idle_threads_however_many_there_are(job):
     """More than the sampler has places for, to note which thread's subprocesses ran."""
     used, truth = measure(

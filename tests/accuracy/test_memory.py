@@ -8,6 +8,7 @@ from tests.jobs import MiB
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak mark is Linux's")
 
 
+@pytest.mark.slow
 def test_with_exact_peaks_a_spike_of_any_length_is_exact(job):
     used, _ = measure(
         job,
@@ -189,6 +190,7 @@ def test_a_subprocess_that_lasts_is_added_to_the_process(job):
     assert truth.child - 4 * MiB < used["sampled"].memory_growth < truth.child + 10 * MiB
 
 
+@pytest.mark.slow
 def test_a_peak_that_is_not_exact_is_not_too_high(job):
     used, _ = measure(
         job,

@@ -17,6 +17,7 @@ from tests.jobs import MiB, named
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give less")
 
 
+@pytest.mark.slow
 def test_our_reads_journal_and_sampler_are_not_the_tasks(job):
     used, truth = measure(
         job,
@@ -156,6 +157,7 @@ def test_a_killed_tasks_last_usage_leaves_our_share_out_too(job):
     assert (*moved(usage), usage.disk_write_bytes) == (5000, 6020, pytest.approx(0, abs=2 * MiB))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("records", [False, True])
 def test_the_task_of_instrument_run_is_the_command_alone(job, records):
     code = f"""

@@ -43,6 +43,7 @@ def assert_cpu_is_right(used, truth):
     assert used["child"].cpu_time == pytest.approx(truth.child, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["io", "clear_refs", "status", "statm"])
 def test_one_file_is_masked(job, name):
     used, truth = measure(job, WORK, EXACT_PEAK, prefix=masking(f"mount --bind /dev/null /proc/$$/{name}"))

@@ -46,6 +46,7 @@ def test_the_programs_own_measurements_of_its_peak_stay_as_they_are(job):
     assert len(figures) == 4 and min(figures) >= 200 * MiB
 
 
+@pytest.mark.slow
 def test_a_new_high_is_exact_and_a_lower_spike_of_30_ms_is_caught_from_the_first_task_on(job):
     used, _ = measure(
         job,
@@ -135,6 +136,7 @@ def test_a_peak_that_the_program_has_wiped_from_the_mark_is_not_called_exact(job
     assert not used["resets"].peak_exact
 
 
+@pytest.mark.slow
 def test_a_hidden_spike_on_top_of_what_the_job_has_taken_since_is_in_its_charge(job):
     code = f"""{TOOLS}{BRIEF}
 spike(100)

@@ -95,6 +95,7 @@ def test_an_exception_is_not_kept_alive_nor_taken_for_an_earlier_one():
     assert [stack_of(span).splitlines()[-1] for span in captured.spans[1:]] == [f"KeyError: {n}" for n in range(40)]
 
 
+@pytest.mark.slow
 def test_a_recursion_error_passes_unchanged_and_every_span_ends(job):
     job.record("""
         from opentelemetry import trace
@@ -168,6 +169,7 @@ EVERY_POINT = """
 """
 
 
+@pytest.mark.slow
 def test_what_a_signal_handler_raises_reaches_the_program_wherever_it_runs(job):
     job.run(
         f"""{EVERY_POINT}
@@ -200,6 +202,7 @@ def test_what_a_signal_handler_raises_reaches_the_program_wherever_it_runs(job):
     )
 
 
+@pytest.mark.slow
 def test_nor_is_it_lost_as_the_recording_starts_or_a_segment_fills(job):
     job.run(
         f"""{EVERY_POINT}

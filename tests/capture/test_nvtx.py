@@ -65,6 +65,7 @@ def test_nsight_records_nested_ranges_overlapping_coroutines_and_marks(job):
     assert (by["shown"].color, by["job"].color) == (0xFF007D00, nvtx.color("job"))
 
 
+@pytest.mark.slow
 def test_a_million_distinct_names_keep_memory_bounded(job):
     job.run("""
         import psutil

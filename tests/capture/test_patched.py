@@ -70,6 +70,7 @@ ORDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
     "patch", [pytest.param(name, marks=[] if name == "mock" else pytest.mark.component) for name in PATCHES]
@@ -109,6 +110,7 @@ def test_greenlets_keep_their_own_spans(job):
     assert tree(recording) == {"a": {"step of a": {}}, "b": {"step of b": {}}}
 
 
+@pytest.mark.slow
 def test_a_start_that_failed_is_tried_again(job):
     done = job.run("""
         import resource

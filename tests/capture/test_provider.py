@@ -1,5 +1,7 @@
 """With the program's own TracerProvider, our spans are real SDK spans, and are in the journal as well."""
 
+import pytest
+
 from tests.jobs import named, tree
 
 PROVIDER = """
@@ -59,6 +61,7 @@ def test_what_the_providers_sampler_drops_is_still_recorded(job):
     assert tree(recording) == {"job": {"step": {}}}
 
 
+@pytest.mark.slow
 def test_ids_that_the_sdk_repeats_after_a_seed_lose_no_span(job):
     job.record(f"""{PROVIDER}
         import random
@@ -83,6 +86,7 @@ def test_a_processor_can_read_its_parent_as_an_sdk_span(job):
     """)
 
 
+@pytest.mark.slow
 def test_under_the_wrapper_the_programs_own_root_does_not_split_the_tree(job):
     script = job.script(f"""{PROVIDER}
         install()

@@ -167,6 +167,7 @@ SDK = "from opentelemetry import trace, sdk; import opentelemetry.sdk.trace\n"
 SDK += "trace.set_tracer_provider(sdk.trace.TracerProvider())\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", [ENABLE, SDK + ENABLE], ids=["our provider", "the SDK's"])
 def test_no_secret_of_an_exception_reaches_the_recording_a_warning_or_a_backend(job, receiver, setup):
     env = {"API_TOKEN": "abc123xyz789", "INSTRUMENT_NAME": "load redis://:opensesame@db"} | receiver.environ()

@@ -59,6 +59,7 @@ def test_an_unknown_setting_lists_the_real_ones():
         configure(intervall=None)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(_settings.Settings._fields), st.text() | st.from_regex(r"[0-9.e+-]{1,8} ?[a-zA-Z]{0,3}"))
 def test_any_text_is_a_value_that_survives_being_passed_on_or_a_value_error(name, text):

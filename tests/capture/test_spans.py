@@ -292,6 +292,7 @@ def test_only_profile_takes_its_name_from_an_attribute():
     assert (tree(captured), captured.marks[0].name) == ({"greet": {"shown": {}}}, "greeted")
 
 
+@pytest.mark.slow
 def test_the_programs_memory_does_not_grow_with_the_number_of_names(job):
     job.run(
         """

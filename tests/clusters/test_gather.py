@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 import instrument
 
 PROGRAM = """
@@ -50,6 +52,7 @@ def counts(recording):
     return Counter(span.name for span in recording.spans if span.ended)
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_copied_and_nothing_from_a_shared_folder(job):
     body = """
     with host("a") as a, host(None) as shared:
@@ -66,6 +69,7 @@ def test_only_what_is_new_is_copied_and_nothing_from_a_shared_folder(job):
     assert not list(job.dir.rglob("*.tmp"))
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_choose_the_worker(job):
     body = """
     with host("a") as a, host("b") as b:

@@ -98,6 +98,7 @@ LIMITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, LIMITS], ids=["defaults", "limits"])
 def test_random_calls_of_the_api_send_what_the_sdk_sends(job, receiver, env):
     with Receiver() as official:
@@ -111,6 +112,7 @@ def test_random_calls_of_the_api_send_what_the_sdk_sends(job, receiver, env):
     assert sum(row["total_time"] for row in rows) == pytest.approx(sum(span.duration for span in spans))
 
 
+@pytest.mark.slow
 def test_the_programs_own_provider_sends_each_span_once_and_the_recording_has_the_same(job, receiver):
     job.record(SDK + ENABLE + ENABLE + RANDOM_CALLS, receiver.environ())
     with Receiver() as again:
@@ -128,6 +130,7 @@ with monitored("task"), tracer.start_as_current_span("request"), profile("parse"
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", [ENABLE, SDK + ENABLE], ids=["ours", "the SDK's"])
 def test_spans_of_both_kinds_nest_and_survive_a_kill(job, receiver, setup):
     job.run(setup + API + MIXED, receiver.environ(), status=-9)
@@ -220,6 +223,7 @@ with profile("ours", {"y": 2}):
 """
 
 
+@pytest.mark.slow
 def test_a_span_has_the_sdks_members_takes_new_ones_and_can_be_held_weakly(job):
     theirs = job.run(BARE_SDK + API + READS).stdout
     assert job.run(API + READS, OURS).stdout == theirs and "retry" in theirs
@@ -263,6 +267,7 @@ with tracer.start_as_current_span("request", caller, trace.SpanKind.SERVER), pro
     assert done.stdout.split() == [flags] * 6
 
 
+@pytest.mark.slow
 def test_the_programs_force_flush_reaches_the_processors_after_ours(job, receiver):
     setup = SDK.replace("provider.add_span", f"trace.set_tracer_provider(provider)\n{ENABLE}provider.add_span")
     code = """
@@ -284,6 +289,7 @@ tracer.start_span("a", links=[trace.Link(target, {"why": "batch"})]).end()
     assert (link.flags, link.trace_state, plain(link.attributes)) == (0x303, "vendor=1", {"why": "batch"})
 
 
+@pytest.mark.slow
 def test_under_run_a_librarys_span_is_the_commands_child_and_each_request_is_a_trace(job):
     code = """
 for kind in ("CLIENT", "SERVER", "SERVER"):
@@ -296,6 +302,7 @@ for kind in ("CLIENT", "SERVER", "SERVER"):
     assert len({span.trace_id for span in (command, *requests)}) == 3
 
 
+@pytest.mark.slow
 def test_a_sampler_of_another_package_decides_what_is_exported(job, receiver):
     sampler = """
     from opentelemetry.sdk.trace.sampling import Decision, SamplingResult
@@ -327,6 +334,7 @@ kept.end()
     assert sum("instrument.unfinished" in span.attributes for span in spans) == len(spans) - 1 == 7000
 
 
+@pytest.mark.slow
 def test_nor_do_those_that_it_drops_under_the_sdk(job):
     code = """
 kept = tracer.start_span("kept")

@@ -7,6 +7,8 @@ import pytest
 
 from tests.missing import need_module
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import os
 import pytest

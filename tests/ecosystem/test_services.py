@@ -42,6 +42,7 @@ def test_failures_and_kills_are_told_from_successes(job, receiver, temporality):
     assert (kills[0], kills[-1], sum(kills)) == (0, 1, 1)
 
 
+@pytest.mark.slow
 def test_the_peak_histogram_holds_only_a_tasks_own_peak_and_is_fine_enough_to_size_from(job, receiver):
     code = """
     import threading

@@ -13,6 +13,8 @@ from tests.export.conftest import once_each
 from tests.processes.system import as_pid_1
 from tests.receiver import Receiver, Reply
 
+pytestmark = pytest.mark.slow
+
 HEADERS = "OTEL_EXPORTER_OTLP_HEADERS"
 AWAY = Reply(429, {"Retry-After": "600"})
 

@@ -6,6 +6,8 @@ import os
 import pty
 import sys
 
+import pytest
+
 from instrument._cli import main
 from instrument._journal import layout
 from tests.components.deadline import wait_until
@@ -14,6 +16,7 @@ from tests.jobs import MiB
 from tests.receiver import ClosedPort, Reply
 
 
+@pytest.mark.slow
 def test_it_names_the_variable_to_set_and_exits_with_1_while_some_is_unsent(job, recorded):
     (error,) = warnings(job.cli("export", status=2))
     assert "OTEL_EXPORTER_OTLP_ENDPOINT" in error
@@ -22,6 +25,7 @@ def test_it_names_the_variable_to_set_and_exits_with_1_while_some_is_unsent(job,
     assert error == f"instrument: sent 0 spans; {SPANS} spans still unsent: cannot reach 127.0.0.1:{down.port}"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(job, recorded, receiver):
     receiver.reply = Reply(delay=0.2)
     ours, theirs = pty.openpty()
@@ -36,6 +40,7 @@ def test_a_terminal_gets_a_progress_bar(job, recorded, receiver):
     assert all(text in shown.decode() for text in (f"Exporting {SPANS} spans", "100%", f"Sent {SPANS} spans and"))
 
 
+@pytest.mark.slow
 def test_twice_at_once_beside_a_live_exporter_it_sends_nothing_twice(job, receiver):
     receiver.reply = Reply(delay=0.03)
     variables = receiver.environ() | {
@@ -64,6 +69,7 @@ def test_twice_at_once_beside_a_live_exporter_it_sends_nothing_twice(job, receiv
     assert once_each(receiver.spans)
 
 
+@pytest.mark.slow
 def test_it_works_from_the_files_alone_when_the_sampler_died_with_the_program(job, receiver):
     program = job.start(
         """
@@ -108,6 +114,7 @@ def test_a_read_only_recording_is_sent_with_a_note(recorded, receiver, setenv, m
     assert receiver.points("instrument.task.duration")
 
 
+@pytest.mark.slow
 def test_it_goes_on_from_where_a_long_export_was_cut_short(job, receiver):
     job.record('for _ in range(20_000):\n    with profile("step"): pass', {"INSTRUMENT_SAMPLER": "off"})
     receiver.replies += [Reply(), Reply(), Reply(), Reply(429, {"Retry-After": "600"})]

@@ -107,6 +107,7 @@ def _quiet(caplog):
     caplog.set_level(logging.ERROR, "opentelemetry")  # It logs each attribute that it drops.
 
 
+@pytest.mark.slow
 @settings(
     max_examples=100,
     derandomize=True,

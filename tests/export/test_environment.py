@@ -11,6 +11,8 @@ from tests.components.deadline import wait_until
 from tests.jobs import ROOT
 from tests.receiver import ClosedPort, Receiver, Reply
 
+pytestmark = pytest.mark.slow
+
 HEADERS = "OTEL_EXPORTER_OTLP_HEADERS"
 
 

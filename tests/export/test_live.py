@@ -10,6 +10,8 @@ from tests.components.deadline import wait_until
 from tests.export.conftest import once_each
 from tests.receiver import Reply
 
+pytestmark = pytest.mark.slow
+
 OWN_PROVIDER = """
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter

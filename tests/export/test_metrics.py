@@ -27,6 +27,7 @@ def kinds(receiver):
     return {metric.name: (kind(metric), metric.unit) for metric in receiver.metrics}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporality", ["cumulative", "delta"])
 def test_a_running_task_shows_before_it_ends_and_the_final_values_are_there_at_exit(job, receiver, temporality):
     program = job.start(
@@ -95,6 +96,7 @@ def test_a_running_task_shows_before_it_ends_and_the_final_values_are_there_at_e
     assert (limit.value, "process.pid" in limit.resource) == (psutil.virtual_memory().total, False)
 
 
+@pytest.mark.slow
 def test_names_are_bounded_and_no_task_is_missed_among_many_plain_spans(job, receiver):
     job.record(
         """
@@ -111,6 +113,7 @@ def test_names_are_bounded_and_no_task_is_missed_among_many_plain_spans(job, rec
     assert counts[(("otel.metric.overflow", True),)] == 600 - MAX_NAMES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("protocol", "reply"), [("http/protobuf", Reply(404)), ("grpc", Reply(grpc_code="UNIMPLEMENTED"))]
 )
@@ -129,6 +132,7 @@ def test_a_backend_that_takes_only_traces_is_asked_once_and_causes_no_warning(jo
     assert [request.signal for request in receiver.requests].count("metrics") == 1
 
 
+@pytest.mark.slow
 def test_metrics_that_hang_hold_up_no_span(job, receiver):
     receiver.metrics_reply = Reply(delay=600)
     variables = {"OTEL_METRIC_EXPORT_INTERVAL": "50", "OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
@@ -143,6 +147,7 @@ def test_metrics_that_hang_hold_up_no_span(job, receiver):
     assert time.monotonic() - began < 3 + 1.5
 
 
+@pytest.mark.slow
 def test_metrics_that_were_asked_for_by_name_warn_and_are_sent_later_with_their_own_times(job, receiver):
     with ClosedPort() as down:
         apart = {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": f"http://127.0.0.1:{down.port}"}

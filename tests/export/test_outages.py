@@ -12,6 +12,8 @@ from tests.export.conftest import once_each, warnings
 from tests.jobs import MiB
 from tests.receiver import ClosedPort, Reply
 
+pytestmark = pytest.mark.slow
+
 HTTP, GRPC = "http/protobuf", "grpc"
 # The promise is 3 s. The rest is for a loaded machine to end the interpreter.
 EXIT_BOUND = 3 + 1.5

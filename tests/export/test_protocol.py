@@ -63,6 +63,7 @@ def test_the_backends_words_are_plain_short_and_without_our_secrets(receiver, ex
     assert export(receiver.environ()).reason.endswith("answered 400")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [HTTP, GRPC])
 def test_a_warning_with_nothing_rejected_is_shown_once_and_is_no_failure(job, receiver, protocol):
     receiver.reply = Reply(

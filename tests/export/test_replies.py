@@ -109,6 +109,7 @@ def test_a_backend_that_finds_everything_too_large_does_not_get_a_request_for_ea
     assert [count(request) for request in receiver.trace_requests] == [SPANS, 20, 10, 5, 2, 1, SPANS - 1]
 
 
+@pytest.mark.slow
 def test_huge_spans_stay_under_grpcs_limit_and_one_that_cannot_costs_only_itself(job, receiver):
     job.record(
         """

@@ -80,6 +80,7 @@ def test_a_timeout_may_have_a_unit(receiver, export, monkeypatch, timeout):
     assert export(receiver.environ() | {PREFIX + "TIMEOUT": timeout}).reason.endswith("did not answer within 0.2 s")
 
 
+@pytest.mark.slow
 def test_the_delay_and_the_interval_may_have_a_unit(job, receiver):
     variables = {"OTEL_BSP_SCHEDULE_DELAY": "1h", "OTEL_METRIC_EXPORT_INTERVAL": "0.05s"}
     program = job.start(
@@ -156,6 +157,7 @@ def demanding_a_client_certificate(keys, protocol):
         yield receiver
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_tls_checks_the_server_and_presents_the_client(job, keys, export, monkeypatch, protocol):
     monkeypatch.setattr("instrument._export.manual._PATIENCE_IF_DOWN", 0)

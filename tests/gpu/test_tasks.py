@@ -56,6 +56,7 @@ def sampled_energy(watts, task):
     return pytest.approx(watts * task.usage.wall_time, rel=0.35)
 
 
+@pytest.mark.slow
 def test_from_a_task_to_the_backend_and_the_report(job, machine, record, receiver):
     machine.add_gpu(power=60)
     machine.add_gpu(power=300, utilization=0.75)
@@ -122,6 +123,7 @@ def test_without_a_gpu_nothing_is_loaded_started_or_shown(job):
     assert "gpu" not in job.cli("report").stdout.lower().replace(str(job.folder).lower(), "")
 
 
+@pytest.mark.slow
 def test_a_driver_without_a_device_is_asked_once_and_is_silent(machine, record):
     code = """
         with monitored("task"):
@@ -132,6 +134,7 @@ def test_a_driver_without_a_device_is_asked_once_and_is_silent(machine, record):
     assert figures(record(code).task("task")) == (None, None, None) and len(machine.starts()) == 1
 
 
+@pytest.mark.slow
 def test_a_task_that_leaves_the_gpu_alone_gets_nothing_of_anothers(machine, record):
     machine.add_gpu(utilization=1, processes={1: 30 * GiB}, memory_used=30 * GiB)
     machine.add_gpu()
@@ -166,6 +169,7 @@ def test_turned_off_nvml_is_not_started(machine, record, how):
     assert figures(record(code, env).task("task")) == (None, None, None) and machine.starts() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shared", "per-task"])
 def test_subprocesses_on_two_devices_add_up(machine, record, mode):
     machine.add_gpu(power=100, utilization=0.2)
@@ -242,6 +246,7 @@ def test_in_a_container_a_neighbour_that_was_there_first_is_never_ours(machine, 
     assert "--pid=host" in task.attributes["instrument.task.gpu_note"]
 
 
+@pytest.mark.slow
 def test_odd_devices_give_what_they_have(machine, record):
     machine.add_gpu(name=b"Tesla \xff K80", energy=NOT_READY, power=150, utilization=0.5)
     machine.add_gpu(memory_total=None, memory_used=None, energy=None, power=None, utilization=0.25)
@@ -262,6 +267,7 @@ def test_odd_devices_give_what_they_have(machine, record):
     assert first["name"].split() == ["Tesla", "K80"] and not {"memory_used", "memory_total", "power"} & set(last)
 
 
+@pytest.mark.slow
 def test_a_device_that_falls_off_the_bus_leaves_the_others(machine, record):
     machine.add_gpu(utilization=0.5)
     machine.add_gpu(utilization=0.25)
@@ -282,6 +288,7 @@ def test_a_device_that_falls_off_the_bus_leaves_the_others(machine, record):
     assert figures(recording.task("next"))[:2] == (2 * GiB, pytest.approx(0.25))
 
 
+@pytest.mark.slow
 def test_a_stuck_or_crashed_nvml_stops_nothing_else_and_leaves_no_half_truth(machine, record):
     machine.add_gpu(utilization=0.5)
     code = """
@@ -322,6 +329,7 @@ def test_a_killed_task_keeps_its_gpu_figures(job, machine, record):
     assert "gpu_utilization" in task.attributes.get("instrument.task.gpu_rough", ()) or task.duration > 5
 
 
+@pytest.mark.slow
 def test_instrument_run_gives_an_unedited_command_its_figures(job, machine):
     machine.add_gpu(utilization=0.5)
     script = job.script(program(HELPERS + "machine.use(0, 2 * GiB); wait_for_gpu()"))
@@ -385,6 +393,7 @@ def test_a_driver_that_never_starts_holds_up_no_task_and_the_task_says_so(machin
     assert figures(task) == (None, None, None) and "NVML" in task.attributes["instrument.task.gpu_note"]
 
 
+@pytest.mark.slow
 def test_a_short_tasks_energy_is_its_power_times_its_time_and_only_it_is_rough(machine, record):
     machine.add_gpu(**H100 | {"power_window": 1000})
     code = """
@@ -427,6 +436,7 @@ def test_a_rough_or_withheld_figure_says_so_in_every_view(job, machine, record, 
     assert ">~" in page and "~ rough" in page and "gVisor" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "sampler"), [(1, "shared"), (1, "off"), (2, "shared")])
 def test_the_energy_of_a_gpu_that_two_processes_share_is_counted_once(job, machine, gpus, sampler):
     for _ in range(gpus):

@@ -129,6 +129,7 @@ def test_hostile_sizes_cost_neither_time_nor_memory(job):
     assert report["spans"][0]["count"] == 10_001 and report["run"]["problems"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["nested", "side by side"])
 def test_thousands_of_open_tasks_and_samples_take_no_quadratic_work(job, shape):
     count, parts = 6000, []

@@ -35,6 +35,7 @@ def names(tmp_path_factory):
     return job
 
 
+@pytest.mark.slow
 def test_rare_paths_are_added_up_and_those_that_stay_are_whole(names):
     rows = names.report()
     children = {path: row for path, row in rows.items() if path.count("/") == 1 and path != "job/save"}

@@ -46,6 +46,7 @@ def warning(done):
     return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tmpfs", pytest.param("ext4", marks=pytest.mark.component)])
 def test_on_a_full_disk_spans_are_counted_and_recording_resumes_with_space(job, kind):
     program = """
@@ -71,6 +72,7 @@ def test_on_a_full_disk_spans_are_counted_and_recording_resumes_with_space(job, 
     assert "full" in warning(done)
 
 
+@pytest.mark.slow
 def test_the_recording_leaves_the_program_room_on_a_small_disk(job):
     program = """
         steps("step", 60_000)
@@ -80,6 +82,7 @@ def test_the_recording_leaves_the_program_room_on_a_small_disk(job):
     assert "dropped and counted" in warning(job.run(STEPS + program, ON_DISK, prefix=on_disk(job)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 60], ids=["empty", "half full"])
 def test_the_recording_keeps_to_a_small_share_of_the_free_space(job, first):
     program = f"""
@@ -97,6 +100,7 @@ def test_the_recording_keeps_to_a_small_share_of_the_free_space(job, first):
     assert int(done.stdout) > 100 and not done.stderr
 
 
+@pytest.mark.slow
 def test_a_disk_that_others_fill_for_a_while_does_not_cost_the_earlier_runs(job):
     job.script('for _ in range(100):\n    with profile("step", {"text": "x" * 10_000}): pass', "earlier.py")
     program = """
@@ -203,6 +207,7 @@ def test_a_deletion_after_the_last_span_is_reported_at_exit(job):
     assert "was deleted" in warning(job.run(STEPS + '        steps("a", 1); os.rename(".instrument", "deleted")'))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["shared", "off"])
 def test_a_run_that_is_deleted_under_a_quiet_job_is_there_at_the_end(job, sampler):
     program = """
@@ -214,6 +219,7 @@ def test_a_run_that_is_deleted_under_a_quiet_job_is_there_at_the_end(job, sample
     assert job.load().task("job").usage.cpu_time > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["os.kill(os.getpid(), signal.SIGKILL)", 'steps("later", 5000)'])
 def test_the_sampler_starts_a_deleted_run_again_while_the_job_stays_quiet(job, then):
     program = f"""
@@ -382,6 +388,7 @@ def memory_group():
         subprocess.run(["rmdir", group], check=True)
 
 
+@pytest.mark.slow
 def test_on_tmpfs_it_stays_far_under_the_memory_limit(job, memory_group):
     program = """
         data = {"text": "x" * 50_000}

@@ -4,6 +4,8 @@ import re
 import socket
 import sys
 
+import pytest
+
 from tests.journal.mounts import on_disk
 from tests.receiver import Reply
 
@@ -57,6 +59,7 @@ def test_each_fault_has_its_cause_and_a_remedy_and_no_secret_is_shown(job, recei
     assert "4 problems." in found and "s3cr3t" not in done.stdout
 
 
+@pytest.mark.slow
 def test_it_says_why_the_sampler_does_not_start(job):
     # A copy of the package, with a sampler that cannot be imported.
     code = """

@@ -80,6 +80,7 @@ def report(job, run):
     return found, {"/".join(row["path"]): row for row in found["spans"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True], ids=["ends", "killed"])
 @pytest.mark.parametrize("work", [ALONE, POOL], ids=["alone", "pool"])
 def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, killed):

@@ -3,6 +3,8 @@
 import json
 import random
 
+import pytest
+
 from instrument._analysis import catalog
 from instrument._analysis.summary import summarize
 from instrument._findings.report import Report
@@ -27,6 +29,7 @@ def test_the_index_finds_each_whole_heartbeat_and_nothing_else(tmp_path):
         assert [beat[:2] for beat in found.beats] == expected
 
 
+@pytest.mark.slow
 def test_odd_values_in_the_file_about_a_death_leave_it_a_death(job):
     job.run("with monitored('task'): os.kill(os.getpid(), 9)", {"INSTRUMENT_SAMPLER": "off"}, status=-9)
     (folder,) = map(str, job.runs())

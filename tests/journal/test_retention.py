@@ -42,6 +42,7 @@ def largest_size(job, program):
     return max(largest, size_of(job.dir))
 
 
+@pytest.mark.slow
 def test_a_service_keeps_its_newest_spans_and_shows_how_many_went(job):
     program = job.start(
         """
@@ -65,6 +66,7 @@ def test_a_service_keeps_its_newest_spans_and_shows_how_many_went(job):
         assert f"removed {recording.dropped:,} earlier ones" in text or "The samples are partial" in text
 
 
+@pytest.mark.slow
 def test_it_holds_with_many_processes_at_once_and_recycled_workers(job):
     program = job.start(
         """
@@ -92,6 +94,7 @@ def test_it_holds_with_many_processes_at_once_and_recycled_workers(job):
     assert len(recording.processes) < 100 and not recording.problems
 
 
+@pytest.mark.slow
 def test_it_holds_for_samples_alone(job):
     program = job.start(
         """
@@ -144,6 +147,7 @@ def spans_by_run(root):
     return {os.path.basename(folder): len(instrument.load(folder).spans) for folder in layout.runs(str(root))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["shared", "off"])
 def test_a_chatty_job_loses_its_own_old_detail_and_not_the_small_runs_before_it(job, sampler):
     variables = {"INSTRUMENT_MAX_SIZE": "4M", "INSTRUMENT_SAMPLER": sampler}
@@ -156,6 +160,7 @@ def test_a_chatty_job_loses_its_own_old_detail_and_not_the_small_runs_before_it(
     assert size_of(job.dir) <= 4 * MiB
 
 
+@pytest.mark.slow
 def test_killed_failed_and_unsent_runs_outlast_younger_ones_that_finished(job):
     def run(name, code, variables=None):
         settings = {"INSTRUMENT_MAX_SIZE": "1M", "INSTRUMENT_SAMPLER": "off", "INSTRUMENT_RUN_ID": name}
@@ -179,6 +184,7 @@ def test_failed_runs_do_not_leave_a_new_one_without_room(job):
     assert job.record(chatter(300), variables).dropped == 0
 
 
+@pytest.mark.slow
 def test_a_job_with_a_small_cap_spares_what_a_larger_one_is_writing_or_has_not_sent(job, receiver):
     with ClosedPort() as down:
         job.run(chatter(3000), down.environ() | {"INSTRUMENT_RUN_ID": "unsent"})
@@ -193,6 +199,7 @@ def test_a_job_with_a_small_cap_spares_what_a_larger_one_is_writing_or_has_not_s
     assert len(receiver.spans) == 3000
 
 
+@pytest.mark.slow
 def test_it_also_spares_a_larger_run_in_another_container(job):
     live = job.start(chatter(3000) + "print(flush=True); input()", {"INSTRUMENT_RUN_ID": "live"}, prefix=as_pid_1())
     live.stdout.readline()
@@ -201,6 +208,7 @@ def test_it_also_spares_a_larger_run_in_another_container(job):
     assert spans_by_run(job.dir)["live"] == 3000
 
 
+@pytest.mark.slow
 def test_in_a_folder_of_two_users_each_has_a_cap_and_keeps_to_their_own_runs(job):
     if os.geteuid():
         missing("only root can change its user")

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,6 +43,7 @@ class Program:
         return b"".join(self.open.values())
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=40)
 @given(st.lists(st.tuples(st.text(max_size=20), mappings, st.integers(0, 40_000), st.integers(0, 3)), max_size=12))
 def test_spans_come_back_across_segments(steps):
@@ -72,6 +74,7 @@ def read(folder, data):
     return {(span.name, span.start_time, span.end_time) for span in spans if span.ended}, run.problems
 
 
+@pytest.mark.slow
 def test_cut_at_any_byte_it_gives_every_span_before_the_cut_and_says_so(tmp_path):
     folder, data = segments.write_run(tmp_path, PARTS, dead=True), segments.segment(PARTS)
     whole, _ = read(folder, data)
@@ -81,6 +84,7 @@ def test_cut_at_any_byte_it_gives_every_span_before_the_cut_and_says_so(tmp_path
         assert len(found) == sum(part[0] == format.END and part in data[:size] for part in PARTS)
 
 
+@pytest.mark.slow
 def test_any_changed_byte_costs_one_span_at_most_and_is_named(tmp_path):
     folder, data = segments.write_run(tmp_path, PARTS, dead=True), segments.segment(PARTS)
     whole, _ = read(folder, data)

@@ -4,6 +4,8 @@ import shutil
 import time
 from collections import Counter
 
+import pytest
+
 import instrument
 from instrument._journal import layout
 from instrument._journal.model import Span
@@ -22,6 +24,7 @@ def counts(recording):
     return Counter(span.name for span in recording.spans if span.ended)
 
 
+@pytest.mark.slow
 def test_segments_start_small_are_unmapped_when_full_and_each_stands_alone(job):
     job.run(
         """
@@ -231,6 +234,7 @@ def test_a_live_reader_sees_every_span_once_and_in_order(job):
     assert (journal.problems, journal.dropped, journal.open) == ([], 0, {})
 
 
+@pytest.mark.slow
 def test_a_step_of_the_wall_clock_moves_later_spans_and_is_no_duration(job):
     before = time.time_ns()
     recording = job.record(

@@ -10,6 +10,8 @@ import pytest
 from tests.limits.test_tasks import program
 from tests.missing import need_module
 
+pytestmark = pytest.mark.slow
+
 # Past the limit, and then also past the time at which a task that has not stopped is killed.
 PAUSES = pytest.mark.parametrize("pause", [1.5, pytest.param(7, marks=pytest.mark.soak)])
 

@@ -9,6 +9,7 @@ from tests.limits.test_tasks import THREADS, program
 from tests.missing import missing, need_module
 
 
+@pytest.mark.slow
 @THREADS
 def test_inside_the_task_the_stop_is_no_exception_and_clean_up_runs(job, where):
     code = """
@@ -62,6 +63,7 @@ def test_a_sleep_on_a_line_that_only_sounds_like_locking_is_stopped(job):
     )
 
 
+@pytest.mark.slow
 @THREADS
 def test_a_task_that_catches_everything_still_fails(job, where):
     code = """
@@ -97,6 +99,7 @@ def test_a_task_that_catches_everything_still_fails(job, where):
     job.record(program(code, where))
 
 
+@pytest.mark.slow
 @THREADS
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_tasks_pools_end_with_it(job, where, method):
@@ -125,6 +128,7 @@ def test_a_tasks_pools_end_with_it(job, where, method):
     job.record(program(code, where))
 
 
+@pytest.mark.slow
 def test_an_executor_from_before_the_task_keeps_the_workers_that_it_started_for_it(job):
     code = """
         from concurrent.futures import ProcessPoolExecutor
@@ -167,6 +171,7 @@ def test_a_cancellation_from_outside_stays_one_and_an_outer_limit_passes_an_inne
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_another_thread_is_stopped_while_it_waits_for_a_queue_an_event_or_a_future(job):
     code = """
         import queue
@@ -182,6 +187,7 @@ def test_another_thread_is_stopped_while_it_waits_for_a_queue_an_event_or_a_futu
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_another_thread_is_stopped_while_it_sleeps_or_waits_for_io(job):
     if importlib.util.find_spec("instrument._kernel.blocked_calls") is None:
         pytest.skip("this needs a compiled build, on x86-64")
@@ -209,6 +215,7 @@ def test_another_thread_is_stopped_while_it_sleeps_or_waits_for_io(job):
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_a_native_library_never_sees_its_call_fail(job):
     if not shutil.which("cc"):
         missing("there is no C compiler")
@@ -243,10 +250,12 @@ def test_a_stop_in_a_join_leaves_the_other_thread_running(job):
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_a_regular_expression_that_holds_the_gil_is_stopped(job):
     job.record(program('import re; stopped(monitored(max_time=0.1)(lambda: re.match("(a+)+b", "a" * 80)))'))
 
 
+@pytest.mark.slow
 def test_a_module_is_not_left_half_imported(job):
     job.script("import time\nfor _ in range(30):\n    time.sleep(0.01)\nWHOLE = True", "slow.py", prelude=False)
     code = """
@@ -258,6 +267,7 @@ def test_a_module_is_not_left_half_imported(job):
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_a_leak_on_one_thread_spares_the_task_on_another(job):
     code = """
         began, leaked = threading.Event(), threading.Event()

@@ -3,6 +3,7 @@
 import json
 
 import psutil
+import pytest
 
 LEAK = """
     held = []
@@ -23,6 +24,7 @@ def test_a_command_past_its_memory_is_stopped_and_the_report_says_why(job):
     assert death["path"][-1] == "fit"
 
 
+@pytest.mark.slow
 def test_sigterm_comes_first_and_sigkill_reaches_what_ignores_it(job):
     script = "(trap '' TERM; sleep 60 & echo $!); trap 'echo asked; exit 0' TERM; sleep 60 & wait"
     orphan, asked = job.cli("run", "-q", "--max-time=2s", "--", "sh", "-c", script, status=124).stdout.split()

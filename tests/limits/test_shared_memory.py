@@ -32,6 +32,7 @@ def run_with_limit(script):
     return [sys.executable, "-m", "instrument", "run", "-q", "--max-memory", "100MiB", script]
 
 
+@pytest.mark.slow
 def test_another_jobs_file_neither_stops_a_command_nor_raises_its_request(job):
     job.command(beside_another_job(*run_with_limit(job.script(BUSY % None))))
     job.wait_until_quiet()
@@ -40,11 +41,13 @@ def test_another_jobs_file_neither_stops_a_command_nor_raises_its_request(job):
     assert max(sample.unattributed_memory for sample in samples) == pytest.approx(150 * MiB, abs=8 * MiB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", [[], ["unshare", "--pid", "--fork", "--mount-proc"]], ids=["seen", "unseen"])
 def test_nor_does_it_stop_a_task_even_one_that_cannot_see_the_other_job(job, prefix):
     job.command(beside_another_job(*prefix, sys.executable, job.script(BUSY % "'100MiB'")))
 
 
+@pytest.mark.slow
 def test_of_a_file_that_was_there_before_only_the_growth_is_the_jobs(job):
     code = """
         with open("/dev/shm/filled", "ab", buffering=0) as file:
@@ -54,6 +57,7 @@ def test_of_a_file_that_was_there_before_only_the_growth_is_the_jobs(job):
     job.command([*masking(f"mount -t tmpfs shm /dev/shm; {FILL}"), *run_with_limit(job.script(code))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("afterwards", ["pass", "os.rename(path, path + '.done')"])
 def test_files_that_the_job_was_seen_writing_count_after_it_has_closed_them(job, afterwards):
     code = f"""
@@ -67,6 +71,7 @@ def test_files_that_the_job_was_seen_writing_count_after_it_has_closed_them(job,
     job.command([*masking("mount -t tmpfs shm /dev/shm"), *run_with_limit(job.script(code))], status=124)
 
 
+@pytest.mark.slow
 def test_in_a_cgroup_of_its_own_files_that_nobody_saw_open_count(job, cgroup):  # noqa: F811
     # Each file is open for a moment only. The shell around the job does nothing but wait.
     script = "head -c 150M /dev/zero | split -b 256K - /dev/shm/part; sleep 30"
@@ -76,5 +81,6 @@ def test_in_a_cgroup_of_its_own_files_that_nobody_saw_open_count(job, cgroup):  
     assert death["cause"] == "limit_exceeded"
 
 
+@pytest.mark.slow
 def test_but_not_while_another_job_shares_that_cgroup(job, cgroup):  # noqa: F811
     job.command([*inside(cgroup("memory", {})[1]), *beside_another_job(*run_with_limit(job.script(BUSY % None)))])

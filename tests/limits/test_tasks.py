@@ -159,6 +159,7 @@ def test_one_coroutine_is_stopped_and_its_neighbours_go_on(job, where):
     job.record(program(code, where))
 
 
+@pytest.mark.slow
 @THREADS
 def test_a_suspended_generator_does_not_pass_its_exception_to_its_consumer(job, where):
     code = """
@@ -304,6 +305,7 @@ def test_a_limit_that_cannot_be_enforced_is_said_before_the_task_runs(job, varia
     assert done.stderr == f"instrument: max_memory of 'fit' cannot be enforced: {reason}.\nran\n"
 
 
+@pytest.mark.slow
 def test_without_a_limit_there_is_no_thread_and_no_handler(job):
     code = """
         def state():
@@ -331,6 +333,7 @@ def test_a_bad_limit_is_refused_by_name(given):
         instrument.monitored(**given)
 
 
+@pytest.mark.slow
 def test_a_limit_uses_no_cpu_while_its_task_waits(job):
     code = """
         with monitored("first", max_time="1min"):
@@ -341,6 +344,7 @@ def test_a_limit_uses_no_cpu_while_its_task_waits(job):
     assert named(job.record(code), "waits").usage.cpu_time < 0.2
 
 
+@pytest.mark.slow
 def test_on_another_thread_it_is_raised_inside_a_generator_and_ends_a_coroutines_block(job):
     code = """
         sys.setswitchinterval(1e-4)

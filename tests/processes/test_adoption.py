@@ -31,6 +31,7 @@ FORKING = """
 STILL_SAMPLED = "now = time.time_ns(); wait_for(lambda: sampled_since(now))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "wait"),
     [
@@ -47,6 +48,7 @@ def test_a_job_that_waits_for_all_its_children_finds_only_its_own_and_stays_samp
     assert tree(job.load()) == {"job": {"worker": {}}}
 
 
+@pytest.mark.slow
 def test_a_first_process_that_records_nothing_is_not_handed_its_workers_sampler(job):
     code = """
         import psutil
@@ -74,6 +76,7 @@ def test_the_sampler_leaves_when_native_code_waits_for_it_alone_and_export_goes_
     assert set(receiver.names) == {"job", "worker"}
 
 
+@pytest.mark.slow
 def test_starting_the_sampler_is_not_in_the_usage_of_the_programs_children(job):
     job.record("""
         import resource

@@ -27,6 +27,7 @@ def opening(job):
     return " ".join(job.cli("report").stdout.split("\n\n")[0].split())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups came with Python 3.11")
 @pytest.mark.parametrize("block", ['profile("load")', "contextlib.nullcontext()"])
 def test_an_exception_group_shows_the_error_that_it_holds(job, block):
@@ -56,6 +57,7 @@ def test_a_run_of_joblibs_workers_is_named_for_their_program(job):
     assert "job.py" in job.cli("runs").stdout
 
 
+@pytest.mark.slow
 def test_the_gate_does_not_pass_calls_that_are_fast_because_they_now_fail(job):
     code = """
         for number in range(4):

@@ -29,6 +29,7 @@ def test_found_on_the_path_it_uses_the_active_environment(job, active, program):
     assert prefix(job, f"instrument run -q {program}", [active / "bin", OURS]) == active
 
 
+@pytest.mark.slow
 def test_behind_a_link_as_pipx_makes_it_uses_python3_if_there_is_no_python(job, active):
     (links := job.folder / "links").mkdir()
     (links / "instrument").symlink_to(OURS / "instrument")
@@ -46,6 +47,7 @@ def test_called_by_its_path_or_as_a_module_it_uses_its_own(job, active, command)
     assert prefix(job, f"{command} run -q where.py", [active / "bin"]) == Path(sys.prefix)
 
 
+@pytest.mark.slow
 def test_the_folder_that_pyenvs_shim_adds_does_not_hide_the_active_environment(job, active):
     path = [OURS, active / "bin"]
     assert prefix(job, "instrument run -q where.py", path, {"PYENV_DIR": job.folder}) == active

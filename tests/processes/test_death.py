@@ -73,6 +73,7 @@ def test_instrument_run_ends_as_its_command_did_and_reports_the_death(job, death
     assert "killed" in lead.lower() and "fit" in lead and "MiB" in lead
 
 
+@pytest.mark.slow
 def test_the_files_alone_tell_of_a_death_when_the_sampler_died_too(job, receiver):
     program = job.start(DYING)
     until_sampled(job, program)
@@ -90,6 +91,7 @@ def test_the_files_alone_tell_of_a_death_when_the_sampler_died_too(job, receiver
     assert received(receiver, "fit")["fit"].attributes["error.type"] == "killed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["plain", "instrument run", "sampler killed"])
 def test_the_oom_killer_is_named_with_the_memory_and_the_limit(job, receiver, how):
     with memory_limit(256 * MiB) as limited:
@@ -111,6 +113,7 @@ def test_the_oom_killer_is_named_with_the_memory_and_the_limit(job, receiver, ho
             assert received(receiver, "fit")["fit"].attributes["error.type"] == "oom_killed"
 
 
+@pytest.mark.slow
 def test_a_killed_pool_worker_is_killed_under_a_parent_that_lives(job, receiver):
     recording = job.record(
         """
@@ -208,6 +211,7 @@ def _asleep(job, program):
     wait_until(lambda: all(each.status() == "sleeping" for each in everyone), "the program to sleep")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["terminal", "killpg"])
 def test_ctrl_c_gives_the_same_output_and_status(job, by):
     script = job.script(INTERRUPTED, prelude=False)
@@ -251,6 +255,7 @@ def test_what_we_import_at_exit_does_not_change_the_status_of_ctrl_c(job, work):
     assert job.run(program, status=None).returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_one_oom_kill_is_not_blamed_on_the_workers_that_the_pool_then_ends(job):
     program = job.script("""
         import multiprocessing

@@ -20,6 +20,7 @@ LISTED = "wait_for(lambda: list(instrument.load().samples()))"
 needs_statuses = pytest.mark.skipif(not pidfds_keep_the_status(), reason="Linux tells others a status from 6.15")
 
 
+@pytest.mark.slow
 def test_a_program_that_daemonizes_has_finished(job):
     job.run("""
         with profile("configure"): pass
@@ -32,6 +33,7 @@ def test_a_program_that_daemonizes_has_finished(job):
     assert verdict(job, "finished")["deaths"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "status"), [(0, "finished"), (3, "failed"), (256, "finished")])
 def test_os_exit_is_an_exit_with_its_status_even_with_no_sampler(job, code, status):
     job.run(f'with profile("job"), profile("fit", {{"step": 7}}): os._exit({code})', NO_SAMPLER, status=code & 0xFF)
@@ -41,6 +43,7 @@ def test_os_exit_is_an_exit_with_its_status_even_with_no_sampler(job, code, stat
     assert opening(job).startswith("Failed in job/fit SystemExit: exit status 3 fit: step=7" if code == 3 else "Run ")
 
 
+@pytest.mark.slow
 def test_a_worker_that_exits_in_the_middle_of_its_work_is_lost_but_not_killed(job):
     job.run("""
         mark("main")
@@ -56,6 +59,7 @@ def test_a_worker_that_exits_in_the_middle_of_its_work_is_lost_but_not_killed(jo
     assert opening(job).startswith("One process was lost, and the run went on: exited with status 5 in work")
 
 
+@pytest.mark.slow
 @needs_statuses
 @pytest.mark.parametrize(
     ("code", "status", "words"),
@@ -77,18 +81,21 @@ def test_the_sampler_learns_the_status_of_a_process_that_could_not_tell(job, cod
     assert opening(job).startswith(words) and named(job.load(), "job").killed == (status == "killed")
 
 
+@pytest.mark.slow
 def test_after_an_exec_that_nobody_saw_end_the_status_is_unknown(job):
     job.run("with profile('job'): os.execlp('true', 'true')", NO_SAMPLER)
     assert verdict(job, "unknown")["deaths"] == [] and not named(job.load(), "job").killed
     assert opening(job).startswith("It is not known how this run ended: it replaced itself with another program")
 
 
+@pytest.mark.slow
 def test_an_exec_that_we_could_not_see_kills_no_span(job):
     job.script("import glob\nwith profile('new'): wait_for(lambda: glob.glob('.instrument/*/*.end'))", "new.py")
     job.run(f"from os import execv\nwith monitored('old'): {LISTED}; execv(sys.executable, [sys.executable, 'new.py'])")
     assert tree(job.load()) == {"old": {}, "new": {}} and verdict(job, "finished")["deaths"] == []
 
 
+@pytest.mark.slow
 def test_the_stand_ins_behave_as_the_functions_that_they_replace(job):
     code = """
         import inspect, pickle, traceback, unittest.mock
@@ -131,6 +138,7 @@ if __name__ == "__main__":
     """
 
 
+@pytest.mark.slow
 @needs_statuses
 @pytest.mark.parametrize(
     "pool",
@@ -165,6 +173,7 @@ def only_failure(job):
     return failure["type"], failure["message"], os.path.basename(failure["file"]), failure["line"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shell",
     ['set -e; true; "$0" step.py; echo not reached', '"$0" step.py || exit 2', 'exec "$0" step.py'],
@@ -177,6 +186,7 @@ def test_the_exception_of_a_shell_scripts_step_is_that_of_the_run(job, shell):
     assert opening(job) == "Failed in sh ValueError: no rows at step.py:4, in check"
 
 
+@pytest.mark.slow
 def test_a_step_that_the_script_went_on_from_is_not_blamed(job):
     for name in ("first", "second"):
         job.script(STEP.format(code=f"raise KeyError({name!r})"), f"{name}.py", prelude=False)
@@ -224,6 +234,7 @@ def test_a_script_that_asks_whether_the_path_is_set_gets_the_true_answer(job, li
     assert job.command([*RUN, "--", "sh", script], {"PYTHONPATH": None}).stdout == "src\n"
 
 
+@pytest.mark.slow
 def test_a_secret_that_only_the_step_knows_is_masked(job):
     job.script(STEP.format(code="raise OSError('refused ' + os.environ['API_TOKEN'])"), "step.py", prelude=False)
     job.command([*RUN, "--", "sh", "-c", 'API_TOKEN=tok$$x9y8z7 "$0" step.py; exit $?', sys.executable], status=1)
@@ -232,6 +243,7 @@ def test_a_secret_that_only_the_step_knows_is_masked(job):
     assert not any(b"x9y8z7" in path.read_bytes() for path in job.runs()[0].iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launch", "function"),
     [(RUN, "sys.exit"), (RUN, "exit"), ([sys.executable], "sys.exit")],
@@ -245,12 +257,14 @@ def test_the_message_of_sys_exit_is_kept_with_its_line(job, launch, function):
     assert only_failure(job) == ("SystemExit", "no input", "job.py", line_of(script, "# here"))
 
 
+@pytest.mark.slow
 def test_a_sys_exit_that_was_caught_is_not_blamed_for_a_later_status(job):
     code = "import sys\ntry: sys.exit('caught')\nexcept SystemExit: pass\nraise SystemExit(1)"
     job.command([*RUN, job.script(code, prelude=False)], status=1)
     assert opening(job) == "Failed in job.py exit status 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["execv(sys.executable, words)", "execve(sys.executable, words, {})"])
 def test_the_exception_of_a_script_that_has_replaced_itself_is_kept(job, call):
     again = f"import os, sys\nwords = [sys.executable, __file__, 'again']\nsys.argv[1:] or os.{call}"
@@ -260,6 +274,7 @@ def test_the_exception_of_a_script_that_has_replaced_itself_is_kept(job, call):
     assert only_failure(job) == ("ValueError", "[]", "job.py", line_of(script, "# here"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["ValueError", "SystemExit(1)"])
 def test_a_job_that_catches_the_error_of_its_top_level_span_has_finished_for_the_gate_too(job, error):
     code = f"try:\n    with profile('job'): raise {error}\nexcept BaseException: pass"

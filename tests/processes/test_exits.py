@@ -11,6 +11,8 @@ from tests.missing import need_module
 from tests.processes.test_verdicts import RUN, WORKERS, opening, verdict
 from tests.stacks.programs import line_of, need_reader, unedited
 
+pytestmark = pytest.mark.slow
+
 UNEDITED = """
 import json, os, sys
 

@@ -39,6 +39,7 @@ def test_the_sampler_is_no_child_and_holds_none_of_the_programs_descriptors(job)
     assert program.wait() == 0
 
 
+@pytest.mark.slow
 def test_files_that_reuse_closed_descriptors_are_untouched(job):
     job.record(f"""
         import gc, threading
@@ -125,6 +126,7 @@ def test_a_program_that_is_pid_1_has_exported_when_its_namespace_ends(job, recei
     assert job.load().task("task").usage.max_children == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["shared", "off"])
 def test_nothing_is_left_in_shared_memory_and_strict_modes_stay_silent(job, sampler):
     script = job.script("""
@@ -164,6 +166,7 @@ def test_a_first_span_during_shutdown_is_silent(job):
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 def test_importing_leaves_what_only_a_recording_needs_for_later(job):
     done = job.run("print(*sys.modules)")
     assert not [name for name in done.stdout.split() if name.startswith(("instrument._control", "instrument._kernel"))]
@@ -203,6 +206,7 @@ def test_a_library_leaves_no_file_and_no_child_where_the_application_never_asked
     assert set(job.folder.iterdir()) == before and not job.our_processes() and not receiver.requests
 
 
+@pytest.mark.slow
 def test_a_library_records_under_its_own_scope_once_the_application_does(job, receiver):
     job.script(LIBRARY, "my_library.py")
     job.command([sys.executable, job.script(USER), "profile('app')"], receiver.environ())
@@ -210,6 +214,7 @@ def test_a_library_records_under_its_own_scope_once_the_application_does(job, re
     assert sorted((span.name, span.scope) for span in receiver.spans) == expected
 
 
+@pytest.mark.slow
 def test_configure_turns_recording_off_and_on_and_moves_it(job):
     job.script("with profile('child'): pass", "child.py")
     done = job.run("""
@@ -291,6 +296,7 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_was_stopped_inside_a_task_s
     )
 
 
+@pytest.mark.slow
 def test_dropping_privileges_loses_no_span_and_is_not_taken_for_a_deleted_recording(job, receiver):
     if os.geteuid():
         missing("only root can change its user")

@@ -24,6 +24,7 @@ def test_threads_that_run_one_after_another_each_have_their_own_name(job):
 POOLS = {"Pool": "context.Pool(1)", "executor": "ProcessPoolExecutor(1, context)"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
 def test_a_forked_pools_spans_are_not_children_of_a_span_that_has_ended(job, pool):
     recording = job.record(f"""

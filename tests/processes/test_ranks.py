@@ -28,6 +28,7 @@ def ranks(job):
     return {run.name: sorted(process.rank for process in instrument.load(run).processes) for run in job.runs()}
 
 
+@pytest.mark.slow
 def test_each_slurm_step_is_a_run_and_an_interactive_shell_is_none(job):
     def task(rank, **variables):
         job.command([sys.executable, "-c", RANK], STEP | {"SLURM_PROCID": rank} | variables)
@@ -46,6 +47,7 @@ def test_each_slurm_step_is_a_run_and_an_interactive_shell_is_none(job):
     assert sorted(others.values()) == [[5], [6], [7]] and not any("slurm" in name for name in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", [{}, STEP], ids=["alone", "in slurm"])
 def test_launches_with_the_same_variables_are_told_apart(job, around):
     script = job.script(AGENT, prelude=False)
@@ -101,6 +103,7 @@ def test_real_torchrun_on_two_nodes_twice_in_one_slurm_step_is_two_runs(job):
     assert list(ranks(job).values()) == [[0, 1, 2, 3]] * 2
 
 
+@pytest.mark.slow
 def test_an_array_job_has_the_id_that_its_user_knows(job):
     job.command([sys.executable, "-c", RANK], STEP | {"SLURM_ARRAY_JOB_ID": 70, "SLURM_ARRAY_TASK_ID": 7})
     job.command([sys.executable, "-c", RANK], STEP | {"SLURM_JOB_ID": 78})
@@ -116,6 +119,7 @@ def test_each_mpirun_in_a_batch_script_is_a_run_with_its_true_ranks(job, name):
     assert sorted(ranks(job).values()) == [[0, 1], [2]]
 
 
+@pytest.mark.slow
 def test_mpirun_on_two_nodes_is_one_run_though_only_one_node_is_in_a_step(job):
     world = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_SIZE": 1, "PMIX_NAMESPACE": "prterun-node-9@1"}
     for rank, step in enumerate([None, 0]):

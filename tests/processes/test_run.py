@@ -19,6 +19,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "name"),
     [(["echo.py"], "echo.py"), (["-m", "echo"], "echo"), (["--", sys.executable, "echo.py"], "echo.py")],
@@ -69,6 +70,7 @@ def test_a_command_gets_its_callers_variables(job, enabled, locale):
     assert variables(*RUN, "-q", "--") == variables()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enabled", ["1", "0"])
 def test_a_script_with_no_interpreter_line_runs_as_under_env(job, enabled):
     for name, text in (("plain", 'echo "$0" "$@"; exit 3'), ("broken", "#!/no/such/interpreter")):
@@ -108,6 +110,7 @@ signal.sigtimedwait(numbers, 0.3) and print("one too many")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_group", [[], ["in a group of its own"]])
 def test_a_signal_to_the_wrapper_or_to_the_group_arrives_exactly_once(job, own_group):
     wrapper = job.spawn([*RUN, "-q", job.script(LISTENER, prelude=False), *own_group], start_new_session=True)
@@ -135,6 +138,7 @@ def test_ctrl_c_pressed_again_and_again_arrives_once_each_time(job):
     assert (status, shown.replace("^C", "").strip()) == (0, "")
 
 
+@pytest.mark.slow
 def test_as_pid_1_it_forwards_signals_reaps_orphans_and_drains(job, receiver):
     script = job.script("""
         orphan = subprocess.check_output(["sh", "-c", "sleep 0.05 >/dev/null & echo $!"], text=True).strip()

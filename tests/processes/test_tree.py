@@ -38,6 +38,7 @@ def roles(folder):
     return Counter((node.role.value, node.program) for node in ProcessTree.read(str(folder)).nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_pool_of_two_is_three_processes_everywhere_and_all_its_cpu_counts(job, method):
     done = job.cli("run", job.script(UNTIL_LISTED + POOL, prelude=False), method)
@@ -56,6 +57,7 @@ def test_a_pool_of_two_is_three_processes_everywhere_and_all_its_cpu_counts(job,
     assert (found["wrapper", "job.py"], found["main", "job.py"], found["worker", "job.py"]) == (1, 1, 2)
 
 
+@pytest.mark.slow
 def test_an_orphan_counts_and_stays_under_the_program_that_started_it(job):
     code = """
 if not os.fork():
@@ -87,6 +89,7 @@ sys.exit(1)
 """
 
 
+@pytest.mark.slow
 @needs_statuses
 def test_an_unedited_rank_that_is_killed_is_the_runs_death(job):
     rank = "until_listed()\nos.kill(os.getpid(), 9) if os.environ['RANK'] == '1' else time.sleep(60)"
@@ -102,6 +105,7 @@ def test_an_unedited_rank_that_is_killed_is_the_runs_death(job):
     assert opening(job).startswith("Killed in rank.py, on rank 1")
 
 
+@pytest.mark.slow
 @needs_statuses
 @pytest.mark.parametrize(("work", "signals"), [("os.kill(os.getpid(), 9)", ["SIGKILL"]), ("os._exit(1)", [])])
 def test_an_unedited_worker_that_breaks_its_pool_is_a_death_if_it_was_killed(job, work, signals):

@@ -15,6 +15,8 @@ from tests.jobs import ROOT, MiB
 from tests.missing import need_module
 from tests.processes.system import as_pid_1, memory_limit
 
+pytestmark = pytest.mark.slow
+
 RUN = [sys.executable, "-m", "instrument", "run", "-q"]
 WAITING = """
 with monitored("train"), profile("step", {"step": 70}):

@@ -111,6 +111,7 @@ def test_workers_that_import_us_only_after_the_fork_form_one_run(job):
     assert paths(only_run(job)) == {"work": 2}
 
 
+@pytest.mark.slow
 def test_a_parent_that_records_nothing_waits_for_its_workers_spans(job, receiver):
     job.record(
         """
@@ -130,6 +131,7 @@ def test_a_parent_that_records_nothing_waits_for_its_workers_spans(job, receiver
     assert receiver.names == ["work"] * 4
 
 
+@pytest.mark.slow
 def test_after_a_fork_each_span_arrives_once_under_its_own_resource(job, receiver):
     job.record(
         """
@@ -193,6 +195,7 @@ def test_a_daemon_records_on_in_the_run_after_its_parents_are_gone(job, first):
     assert tree(only_run(job)) == {"daemon": {}}
 
 
+@pytest.mark.slow
 def test_forks_while_other_threads_start_and_record_never_deadlock(job):
     job.run(
         """
@@ -374,6 +377,7 @@ def recorded(folder):
     return paths(instrument.load(folder))
 
 
+@pytest.mark.slow
 def test_a_worker_serves_other_runs_and_goes_back_to_its_own(job):
     requests = ["own", "call a", "own", "call b", "call a", "call off", "own", "call c", "call d", "call b"]
     worker = serve(job, ["a", "b", "c", "d", "off"], requests, {"INSTRUMENT_RUN_ID": "home"})
@@ -399,6 +403,7 @@ def test_a_worker_with_a_folder_of_its_own_records_the_callers_run_there(job):
     assert work.parent_id == named(instrument.load(job.dir / "a"), "client").span_id
 
 
+@pytest.mark.slow
 def test_a_subprocess_does_not_join_a_run_that_its_parent_has_left(job):
     recording = job.record("""
         from instrument._capture.session.current import current_recorder

@@ -48,6 +48,7 @@ def about(mebibytes):
     return pytest.approx(mebibytes, abs=6)
 
 
+@pytest.mark.slow
 def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
     seen = looks(
         job,
@@ -85,6 +86,7 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
     assert not any(at["rough"] for at in seen.values())
 
 
+@pytest.mark.slow
 def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
     """They make a search dear, so the sampler rests for seconds after each."""
     seen = looks(
@@ -99,6 +101,7 @@ def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
     assert 185 < seen["peak"]["shared_memory"] < 216
 
 
+@pytest.mark.slow
 def test_files_that_others_made_are_not_the_jobs(job):
     stranger = "(until [ -e go ]; do sleep 0.05; done; head -c 60M /dev/zero >/dev/shm/beside; touch done) >&- 2>&- &"
     before = "head -c 50M /dev/zero >/dev/shm/before; touch -d 2001-01-01 /dev/shm/before; sleep 1.1"
@@ -131,6 +134,7 @@ POOL = """
     """
 
 
+@pytest.mark.slow
 def test_a_forked_pool_is_charged_for_what_it_shares_once(job):
     seen = looks(job, POOL)
     assert 60 < seen["pool"]["charged_memory"] - seen["alone"]["charged_memory"] < 85

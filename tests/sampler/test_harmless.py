@@ -9,6 +9,7 @@ from tests.jobs import tree
 from tests.sampler.programs import program
 
 
+@pytest.mark.slow
 def test_tasks_return_while_the_sampler_is_stopped(job):
     code = """
         with monitored("before"):
@@ -36,6 +37,7 @@ def test_tasks_return_while_the_sampler_is_stopped(job):
     assert all(recording.task(mode).usage.cpu_time >= 0.02 for mode in ("shared", "per-task"))
 
 
+@pytest.mark.slow
 def test_a_killed_sampler_is_replaced_and_export_resumes(job, receiver):
     code = """
         def replaced():
@@ -70,6 +72,7 @@ def test_the_sampler_takes_over_from_a_per_task_child_that_died(job):
     job.record(program(code), {"INSTRUMENT_STACKS": "off"})
 
 
+@pytest.mark.slow
 def test_the_sampler_rests_while_the_program_sleeps(job):
     """Counted in wake-ups, which a busy machine does not add to."""
     code = """
@@ -91,6 +94,7 @@ def test_the_sampler_rests_while_the_program_sleeps(job):
     assert job.run(program(code)).stdout == "interval=0: expected a duration above 0\n" * 3
 
 
+@pytest.mark.slow
 def test_sampling_goes_on_while_subprocesses_come_and_go(job):
     code = """
         with monitored("churn", interval="5ms"):
@@ -109,6 +113,7 @@ def test_sampling_goes_on_while_subprocesses_come_and_go(job):
     assert max(sample.children for sample in recording.samples()) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_task_in_a_daemonic_worker_is_sampled(job, method):
     code = f"""
@@ -184,6 +189,7 @@ def test_a_failure_with_one_process_does_not_stop_the_samples_of_another(job):
     assert job.run(program(code)).stderr.count("instrument: sampling a process failed (ValueError") == 1
 
 
+@pytest.mark.slow
 def test_over_its_budget_the_sampler_slows_and_says_so(job):
     """The shared pages of a forked tree that keeps changing are dear to count."""
     code = """

@@ -78,6 +78,7 @@ def test_a_container_is_told_the_limit_of_an_ancestor_that_it_cannot_see(job, cg
     assert process.memory_limit == 300 * MiB
 
 
+@pytest.mark.slow
 def test_a_cpu_quota_on_an_ancestor_and_its_throttling(job, cgroup):
     outer, inner = cgroup("cpu", {"cpu.cfs_period_us": 20_000, "cpu.cfs_quota_us": 6_000})
     code = """

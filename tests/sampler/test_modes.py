@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 from tests.components.deadline import wait_until
 from tests.jobs import MiB
 from tests.sampler.programs import program
 
 
+@pytest.mark.slow
 def test_a_thousand_concurrent_tasks_share_one_sampler(job):
     code = """
         import asyncio
@@ -51,6 +54,7 @@ def test_per_task_gets_exactly_one_more_process_at_its_own_interval(job):
     assert own.usage.max_children == 0
 
 
+@pytest.mark.slow
 def test_a_per_task_sampler_tells_its_task_what_it_saw(job):
     code = """
         with monitored("task", sampler="per-task", interval="10ms"):
@@ -81,6 +85,7 @@ def test_off_starts_no_process_and_keeps_the_edges(job):
     assert task.usage.cpu_time >= 0.1 and task.usage.memory_growth > 45 * MiB
 
 
+@pytest.mark.slow
 def test_a_task_can_opt_out_while_the_sampler_serves_another_process(job):
     code = """
         with monitored("sampled"):
@@ -157,6 +162,7 @@ def test_more_processes_than_the_soft_limit_on_open_files_are_all_sampled(job):
     job.record(program(code))
 
 
+@pytest.mark.slow
 def test_of_samplers_started_at_once_only_one_stays(job):
     code = """
         with monitored("task"):

@@ -14,6 +14,7 @@ from tests.jobs import MiB
 from tests.sampler.programs import program
 
 
+@pytest.mark.slow
 def test_readings_bracket_the_block_and_match_the_kernel(job):
     code = """
         import json
@@ -65,6 +66,7 @@ def test_network_bytes_are_counted_once_without_loopback_and_never_fall(monkeypa
     assert read(lo=2000, eth0=15)["network_sent_bytes"] == sent + 5
 
 
+@pytest.mark.slow
 def test_stop_and_restart(job):
     code = """
         monitor = instrument.ResourceMonitor(0.02)
@@ -85,6 +87,7 @@ def test_stop_and_restart(job):
     assert {reading.values["interval"] for reading in job.record(program(code)).readings} == {0.02}
 
 
+@pytest.mark.slow
 def test_several_monitors_and_processes_give_one_series(job):
     code = """
         def next_intervals():

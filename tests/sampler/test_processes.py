@@ -45,6 +45,7 @@ def only(records, **wanted):
     return found
 
 
+@pytest.mark.slow
 def test_an_unedited_step_is_listed_with_its_parent_rank_usage_and_status(job):
     code = """
         held = b"x" * (80 << 20)

@@ -12,6 +12,7 @@ from tests.jobs import MiB
 from tests.sampler.programs import program
 
 
+@pytest.mark.slow
 def test_the_whole_record_of_a_task(job):
     code = """
         import json, threading
@@ -92,6 +93,7 @@ def test_running_totals_never_fall(job):
         assert values == sorted(values), name
 
 
+@pytest.mark.slow
 def test_edges_and_samples_count_the_context_switches_of_all_threads(job):
     code = """
         import threading

@@ -183,6 +183,7 @@ def is_possible(stack, source):
     return True
 
 
+@pytest.mark.slow
 def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, attach):
     _, remote = attach(CHURN)
     source = (job.folder / "target.py").read_text().splitlines()
@@ -199,6 +200,7 @@ def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, att
     assert len(impossible) < kept / 1000, impossible[:5]
 
 
+@pytest.mark.slow
 def test_it_survives_any_bytes_where_it_expects_frames(frames):
     """A copy of this process's memory is damaged at random, and then read as if it were a process."""
     lock, chance = threading.Lock(), random.Random(15)
@@ -322,6 +324,7 @@ TIMED = """
 """
 
 
+@pytest.mark.slow
 def test_each_functions_share_is_within_three_points_of_what_it_timed_itself(job, frames):
     spent = json.loads(job.cli("run", "-q", unedited(job, TIMED)).stdout)
     found = by_name(report(job)["functions"])

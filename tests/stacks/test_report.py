@@ -13,6 +13,8 @@ from tests.components.deadline import wait_until
 from tests.jobs import MiB
 from tests.stacks.programs import UNEDITED, by_name, line_of, need_reader, report, unedited
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _reader():

@@ -39,6 +39,7 @@ def test_the_script_that_the_user_named_is_theirs(job, path):
     assert hottest["name"] == "parse" and (job.folder / hottest["file"]).samefile(job.folder / path)
 
 
+@pytest.mark.slow
 def test_an_entry_point_is_not_charged_with_its_packages_work(job):
     need_reader()
     package = write(job, "site-packages/tool.py", UNEDITED + WORK)

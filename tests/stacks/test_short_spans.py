@@ -1,6 +1,10 @@
 import sys
 
+import pytest
+
 from tests.stacks.programs import by_name, need_reader, report, unedited
+
+pytestmark = pytest.mark.slow
 
 
 def test_spans_shorter_than_the_interval_get_their_own_stacks(job):

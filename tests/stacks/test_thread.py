@@ -19,6 +19,7 @@ WORKERS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_a_thread_samples_a_script_and_its_workers_and_the_report_says_so(job, wrapped):
     annotate = "" if wrapped else "    from instrument import monitored; main = monitored(main)\n"

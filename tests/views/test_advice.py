@@ -50,6 +50,7 @@ def requested(advice):
     return int(amount) * MiB * (1024 if unit == "G" else 1)
 
 
+@pytest.mark.slow
 def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has_it(job):
     job.run("""
         with monitored("fit"):
@@ -70,6 +71,7 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
     assert f"--mem={memory // MiB}M" in job.cli("report").stdout
 
 
+@pytest.mark.slow
 def test_tiny_short_and_empty_runs_get_nothing(tmp_path):
     found = side_by_side(
         tmp_path,
@@ -80,6 +82,7 @@ def test_tiny_short_and_empty_runs_get_nothing(tmp_path):
     assert found == {"tiny": {}, "short": {}, "empty": {}}
 
 
+@pytest.mark.slow
 def test_nested_processes_count_once_even_with_a_shell_between(job):
     script = job.script("""
         with monitored("child"):
@@ -109,6 +112,7 @@ def test_forked_children_add_no_second_copy_of_the_pages_that_they_share(job):
     assert 150 * MiB < allocation.peak < 300 * MiB
 
 
+@pytest.mark.slow
 def test_ranks_side_by_side_are_added_up(job):
     code = """
         with monitored("rank"):
@@ -121,6 +125,7 @@ def test_ranks_side_by_side_are_added_up(job):
     assert 1.25 * 240 * MiB < requested(advice_on(job)["request"]) <= 512 * MiB
 
 
+@pytest.mark.slow
 def test_a_function_is_sized_only_from_calls_that_ran_alone(tmp_path):
     code = """
         import threading
@@ -192,6 +197,7 @@ def test_memory_that_grows_from_call_to_call(job, body, expected):
     assert not expected or ("of epoch" in advice.text and re.search(r"about (5\.9|6\.0)\d MiB more", advice.evidence))
 
 
+@pytest.mark.slow
 @needs_two_cores
 def test_cores_are_idle_only_where_they_were_set_aside(tmp_path):
     code = """
@@ -206,6 +212,7 @@ def test_cores_are_idle_only_where_they_were_set_aside(tmp_path):
     assert ("idle_cores" in found["laptop"]) == set_aside
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("work", "expected"), [("burn(0.01)", True), ("time.sleep(0.1)", False)])
 def test_cpu_throttling(job, cgroup, work, expected):  # noqa: F811
     outer, inner = cgroup("cpu", {"cpu.cfs_period_us": 100_000})
@@ -253,6 +260,7 @@ def test_a_gpu_that_sat_idle_and_not_the_busy_one_or_someone_elses(job, machine)
     assert advice.text.startswith("GPU 1 sat mostly idle") and "busy for 5%" in advice.evidence
 
 
+@pytest.mark.slow
 def test_a_job_that_crashed_is_not_told_that_what_it_had_used_is_enough(tmp_path):
     code = """
         import contextlib

@@ -90,6 +90,7 @@ with timed("step", 0, 310):
     assert (f"Straggler: rank {straggler} spent 300 ms in step/compute" if straggler else "No rank stands out") in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
 def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     """The other host has the same name, and may have the same pids."""

@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs import Job, MiB
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
     from instrument._capture import engines
     slow = os.environ["INSTRUMENT_RUN_ID"] == "b"

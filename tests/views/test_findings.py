@@ -9,6 +9,7 @@ from tests.journal.test_format_1_stored import restore
 from tests.missing import need_module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -15,6 +15,8 @@ from instrument._journal import summaries
 from instrument._settings import parse, parse_tags
 from tests.jobs import Job, MiB
 
+pytestmark = pytest.mark.slow
+
 NIGHT = """
     with monitored("fit"):
         held = hold(int(sys.argv[1]))
@@ -214,13 +216,16 @@ def test_an_id_that_is_used_again_after_its_run_gets_a_warning(job):
 
 
 def test_a_summary_outlives_its_run(job):
-    variables = {"INSTRUMENT_MAX_SIZE": "512K", "INSTRUMENT_NAME": "nightly"}
+    variables = {"INSTRUMENT_MAX_SIZE": "256K", "INSTRUMENT_NAME": "nightly"}
     job.run("with monitored('fit'): held = hold(200); wait_for(lambda: instrument.load().samples())", variables)
     job.wait_until_quiet()
     (first,) = runs(job)
-    job.run("for _ in range(20_000):\n with profile('step'): pass", variables)
-    job.wait_until_quiet()
-    assert len(job.runs()) == 1
+    # One chatty run would give up its own detail instead.
+    for _ in range(16):
+        job.run("for _ in range(300):\n with profile('step'): pass", variables)
+        job.wait_until_quiet()
+        if not Path(first["path"]).exists():
+            break
     assert runs(job)[0] == first | {"size": 0, "removed": True}
 
 

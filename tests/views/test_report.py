@@ -59,6 +59,7 @@ def varied(tmp_path_factory):
         yield job
 
 
+@pytest.mark.slow
 def test_json_sums_times_and_bytes_and_takes_the_largest_peak(varied):
     rows, calls = varied.report(), [span.usage for span in varied.load().tasks]
     fit = rows["job/fit"]
@@ -71,6 +72,7 @@ def test_json_sums_times_and_bytes_and_takes_the_largest_peak(varied):
     assert rows["job"]["total_time"] == named(varied.load(), "job").duration
 
 
+@pytest.mark.slow
 def test_piped_it_is_plain_and_fits_80_columns(varied):
     from rich.cells import cell_len
 
@@ -86,6 +88,7 @@ def test_piped_it_is_plain_and_fits_80_columns(varied):
     assert varied.cli("report", env={"PYTHONIOENCODING": "ascii"}).stdout.isascii()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_unless_no_color_is_set(varied):
     coloured = in_terminal(varied, "report")
     assert "\x1b[1m" in coloured
@@ -93,6 +96,7 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(varied):
     assert "\x1b" not in in_terminal(varied, "report", env={"NO_COLOR": "1"})
 
 
+@pytest.mark.slow
 def test_csv_agrees_with_json_and_holds_no_formula(varied):
     text = varied.cli("report", "--csv").stdout
     rows = {row["path"]: row for row in csv.DictReader(io.StringIO(text))}
@@ -119,6 +123,7 @@ with timed("parent", 0, 100):
     )
 
 
+@pytest.mark.slow
 def test_nesting_past_the_limit_is_folded_and_still_counted(job):
     job.record("""
         import contextlib
@@ -145,6 +150,7 @@ def test_an_error_is_one_line_with_a_remedy(job, arguments, remedy):
     assert remedy in line
 
 
+@pytest.mark.slow
 def test_options_that_do_not_apply_to_the_run_say_why(varied):
     assert "torchrun" in varied.cli("report", "--by", "rank", status=2).stderr
     assert "integration" in varied.cli("report", "--graph", "g.dot", status=2).stderr
@@ -182,6 +188,7 @@ def test_covered_time_is_the_union_of_the_children_in_any_order(seed, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_output_that_is_closed_or_cannot_hold_a_name_is_no_crash(job):
     job.record('with profile("数"): pass')
     assert "\\u6570" in job.cli("report", "--csv", env={"PYTHONIOENCODING": "cp1252"}).stdout
@@ -193,6 +200,7 @@ def test_the_energy_of_calls_that_shared_a_gpu_is_not_added_up():
     assert (combine([alone, alone]).gpu_energy, combine([beside, beside]).gpu_energy) == (20, None)
 
 
+@pytest.mark.slow
 def test_the_paths_that_it_shows_can_be_typed(job):
     job.record(
         """

@@ -24,6 +24,7 @@ def sampled(count=2):
 """
 
 
+@pytest.mark.slow
 def test_segments_that_were_filled_and_closed_are_in_the_request(job):
     code = f"""{SAMPLED}
 from multiprocessing.shared_memory import SharedMemory
@@ -44,6 +45,7 @@ with monitored("stage"):
     assert 200 * MiB < requested(advice) <= 384 * MiB and "shared memory and tmpfs files" in advice.evidence
 
 
+@pytest.mark.slow
 def test_our_own_processes_are_in_the_request(job):
     job.cli("run", job.script("held = hold(110)\ntime.sleep(2.5)"))
     figures = advice_on(job)["request"].figures
@@ -70,6 +72,7 @@ with monitored("job", interval=%s):
 """
 
 
+@pytest.mark.slow
 def test_a_mapped_file_is_left_out_but_not_a_private_copy_of_it_or_a_brief_spike(tmp_path):
     found = side_by_side(
         tmp_path,
@@ -88,6 +91,7 @@ def test_a_mapped_file_is_left_out_but_not_a_private_copy_of_it_or_a_brief_spike
     assert "only resident memory" in spikes[-1].evidence
 
 
+@pytest.mark.slow
 def test_without_smaps_rollup_the_request_still_covers_every_worker(job):
     code = f"""{SAMPLED}
 def mask():
@@ -118,6 +122,7 @@ def test_an_earlier_releases_samples_of_the_largest_process_alone_are_noticed(tr
     assert (charged.largest_alone, charged.peak({})) == (expected, None)
 
 
+@pytest.mark.slow
 def test_memory_that_rose_until_the_kill_and_no_request_for_a_job_that_did_not_finish(tmp_path):
     code = f"""{SAMPLED}
 kept = []
@@ -158,6 +163,7 @@ def test_the_shapes_that_count_as_still_growing(level, expected):
     assert (_final_rise([(t, level(t) * MiB) for t in range(100)], 2) is not None) == expected
 
 
+@pytest.mark.slow
 def test_a_running_job_gets_no_request(job):
     running = job.start("held = hold(120)\nwith monitored('job'):\n    time.sleep(2.1), print(flush=True), input()")
     running.stdout.readline()
@@ -171,6 +177,7 @@ def test_a_running_job_gets_no_request(job):
     assert "request" in kinds()
 
 
+@pytest.mark.slow
 def test_a_job_that_waited_for_a_cpu_is_told_so_and_asks_for_what_it_wanted(job, tmp_path):
     pin = f"os.sched_setaffinity(0, [{max(os.sched_getaffinity(0))}])"
     crowd = [job.spawn([sys.executable, "-c", f"import os\n{pin}\nwhile True: pass"]) for _ in range(2)]
@@ -192,6 +199,7 @@ def test_a_job_that_waited_for_a_cpu_is_told_so_and_asks_for_what_it_wanted(job,
     assert "starved" not in found["asleep"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "tasks"),
     [
@@ -215,6 +223,7 @@ def test_cpus_per_task_is_for_a_slurm_task_and_not_a_rank(job, variables, tasks)
     assert advice.figures["cores"] == 2 and f"--cpus-per-task={2 // tasks}" in advice.text
 
 
+@pytest.mark.slow
 def test_a_pool_without_bind_is_explained(tmp_path):
     code = """
         from concurrent.futures import ThreadPoolExecutor

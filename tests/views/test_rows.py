@@ -36,6 +36,7 @@ def recorded(tmp_path_factory):
         return job.load(), job.report()
 
 
+@pytest.mark.slow
 def test_a_row_says_what_its_span_says(recorded):
     recording, _ = recorded
     rows, fit = {row["name"]: row for row in recording.rows()}, recording.task("fit")
@@ -75,6 +76,7 @@ def test_rows_are_in_order_of_time(recorded):
         assert times == sorted(times)
 
 
+@pytest.mark.slow
 def test_a_recording_stays_as_it_was_loaded_while_the_program_goes_on(job):
     need_module("plotly")
     code = """

@@ -35,6 +35,7 @@ def figures(job, *arguments):
     return {path: (row["count"], row["total_time"], row["self_time"]) for path, row in job.report(*arguments).items()}
 
 
+@pytest.mark.slow
 def test_under_takes_a_path_or_its_end_and_names_the_closest_when_there_is_none(job, run):
     train = {"job/train": (1, 80, 40), "job/train/step": (80, 40, 40)}
     assert figures(job, "--under", "job/train") == figures(job, "--under", "train/") == train
@@ -44,6 +45,7 @@ def test_under_takes_a_path_or_its_end_and_names_the_closest_when_there_is_none(
     assert "Only the spans under train." in text and "GET" not in text and "81 spans" in text
 
 
+@pytest.mark.slow
 def test_a_window_counts_only_the_time_inside_it(job, run):
     inside = {"job": (1, 9.5, 0), "job/train": (1, 9.5, 4.75), "job/train/step": (10, 4.75, 4.75)}
     assert figures(job, "--since", "29.75s", "--until", "20.25s") == inside

@@ -36,10 +36,12 @@ def spans(job, *arguments):
     return json.loads(job.cli("spans", "--json", *arguments).stdout)["spans"]
 
 
+@pytest.mark.slow
 def test_json_has_the_rows_of_the_latest_run(nights):
     assert spans(nights) == sorted(nights.load().rows(), key=lambda row: (row["start_time"], -row["end_time"]))
 
 
+@pytest.mark.slow
 def test_single_calls_are_picked_by_path_time_and_failure(nights):
     first, second = spans(nights, "--under", "job/step", "--slowest", "2")
     assert json.loads(first["attributes"]) == {"step": 71} and first["duration"] >= 0.2 and second["name"] == "step"
@@ -92,6 +94,7 @@ def test_the_manuals_queries_answer_from_parquet(nights, monkeypatch):
     assert slowest[0][0] == "71"
 
 
+@pytest.mark.slow
 def test_the_slowest_and_the_failed_call_outlive_the_cap(job):
     job.run(
         """
@@ -118,6 +121,7 @@ def test_the_slowest_and_the_failed_call_outlive_the_cap(job):
     assert [row["error_type"] for row in spans(job, "--failed")] == ["KeyError"]
 
 
+@pytest.mark.slow
 def test_a_failed_command_is_not_described_by_a_bare_number(job):
     job.cli("run", "-q", "--", "sh", "-c", "exit 3", status=3)
     assert "\n  error · process.exit.code=3" in job.cli("spans", "--failed").stdout

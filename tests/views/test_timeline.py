@@ -108,6 +108,7 @@ def test_gz_is_the_same_compressed(busy):
     assert gzip.decompress((busy.folder / "trace.json.gz").read_bytes()) == (busy.folder / "trace.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_short_span_late_in_a_long_run_keeps_its_nanoseconds(job):
     job.record("""
         from instrument._capture import engines
@@ -168,6 +169,7 @@ def test_an_interrupted_file_leaves_the_earlier_one(tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.slow
 def test_long_work_shows_progress_on_a_terminal(job):
     job.record("for _ in range(300_000):\n    with profile('step'): pass")
     assert "Writing the timeline" in in_terminal(job, "timeline", "-o", "trace.json.gz")

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from tests.components.deadline import wait_until
 from tests.views.terminal import terminal
 
@@ -21,6 +23,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 def test_top_says_what_a_job_is_stuck_in(job):
     program = job.start(STUCK)
     program.stdout.readline()
@@ -54,6 +57,7 @@ def test_no_runs_is_no_error(job):
     assert json.loads(job.cli("runs", "--json").stdout)["runs"] == []
 
 
+@pytest.mark.slow
 def test_runs_says_how_a_command_ended_and_keeps_its_order_in_a_copy(job):
     for script in ("true", "exit 3", "kill -9 $$"):
         job.cli("run", "-q", "--", "sh", "-c", script, status=None)

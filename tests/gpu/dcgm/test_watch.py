@@ -129,6 +129,7 @@ def test_otlp_gets_nvml_readings_under_the_same_names(machine, libdcgm, receiver
     assert libdcgm.calls() == []
 
 
+@pytest.mark.slow
 def test_a_collector_that_never_answers_stops_neither_the_terminal_nor_the_exit():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         variables = {
@@ -169,6 +170,7 @@ def test_an_outage_of_dcgm_leaves_a_gap_and_one_warning(libdcgm, serve):
     assert watcher.log().count("WARNING") == watcher.log().count("DCGM answers again") == 1
 
 
+@pytest.mark.slow
 def test_old_values_are_not_published_as_new(libdcgm, serve):
     with serve("-e") as watcher:
         watcher.scrape_until(lambda found: POWER in found)
@@ -253,6 +255,7 @@ def test_a_real_prometheus_scrapes_it():
             assert server.query("sum(system_memory_usage_bytes)")[0].value == psutil.virtual_memory().total
 
 
+@pytest.mark.slow
 def test_a_timeout_of_1000_or_more_is_in_milliseconds_as_in_export(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         variables = {
@@ -263,6 +266,7 @@ def test_a_timeout_of_1000_or_more_is_in_milliseconds_as_in_export(tmp_path):
             wait_until(lambda: "did not answer within 1 s" in watcher.log(), watcher.log, 30)
 
 
+@pytest.mark.slow
 def test_watch_and_export_mean_the_same_by_the_hosts_metrics(job, receiver):
     def received():
         memory = {p.attributes["system.memory.state"]: p.value for p in receiver.points("system.memory.usage")}
