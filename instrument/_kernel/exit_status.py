@@ -2,19 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import sys
+from contextlib import suppress
+from typing import Any
 
 from instrument._kernel import process
 from instrument._kernel.files import read
 from instrument._kernel.refusals import tolerated
 from instrument._real import module, os
 
+_SYS_PIDFD_OPEN = 434
 # From <linux/pidfd.h>: the request, and of `struct pidfd_info` the mask and the wait status.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")
 # Fields of /proc/PID/stat, counted from the one after the name.
 _WCHAN, _EXIT_CODE = 32, 49
+
+
+@functools.cache
+def _libc() -> Any:
+    return module("ctypes").CDLL(None)
+
+
+def _open_pidfd(pid: int) -> int | None:
+    """By the call's number, since Pythons that were built for old systems, as conda's are, lack `os.pidfd_open`."""
+    with suppress(ImportError):  # A Python may be built without ctypes.
+        descriptor: int = _libc().syscall(_SYS_PIDFD_OPEN, pid, 0)
+        if descriptor >= 0:
+            return descriptor
+    return None
 
 
 class ExitWatch:
@@ -28,9 +46,8 @@ class ExitWatch:
         self._pid, self._start = pid, start
         self.descriptor: int | None = None
         """Becomes readable when the process ends. None where the system has no pidfds."""
-        if sys.platform == "linux" and hasattr(os, "pidfd_open"):
-            with tolerated():
-                self.descriptor = os.pidfd_open(pid)
+        if sys.platform == "linux":
+            self.descriptor = _open_pidfd(pid)
         state = process.stat(pid)
         if state is None or state.start != start:
             self.close()  # The pid may be another process's by now.

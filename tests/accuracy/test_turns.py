@@ -17,6 +17,7 @@ def assert_own_or_none(used, **truth):
 
 @pytest.mark.parametrize("ending_first", ["idle", "busy"])
 @pytest.mark.parametrize("beginning_first", ["idle", "busy"])
+@pytest.mark.component
 def test_an_idle_greenlet_does_not_get_its_neighbours_cpu(job, beginning_first, ending_first):
     need_module("greenlet")
     used, _ = measure(
@@ -42,6 +43,7 @@ def test_an_idle_greenlet_does_not_get_its_neighbours_cpu(job, beginning_first, 
     assert used["alone"].cpu_time == seconds(0.05)
 
 
+@pytest.mark.component
 def test_nor_does_an_idle_child_get_what_its_parent_does_in_another_greenlet_or_thread(job):
     need_module("greenlet")
     used, _ = measure(

@@ -37,6 +37,8 @@ def test_inside_the_task_the_stop_is_no_exception_and_clean_up_runs(job, where):
 @THREADS
 def test_a_sleep_on_the_line_of_its_with_statement_is_stopped(job, where):
     """Python's sleep leaves no `errno` to show that it was interrupted."""
+    if where == "on_a_thread" and importlib.util.find_spec("instrument._kernel.blocked_calls") is None:
+        pytest.skip("this needs a compiled build, on x86-64")
     code = """
         import threading
         lock = threading.Lock()
