@@ -135,7 +135,7 @@ def main():
             [fresh("accuracy", "in_process", monitor, number, **THREADS, **workload.settings) for _ in repeats]
             for monitor in ("ours", "parsl", "gpu_tracker")
         ]
-        # Without a network each of its runs first waits for some seconds, so they are made side by side.
+        # Without a network it waits some seconds for each process, so its runs are made side by side.
         with ThreadPoolExecutor() as pool:
             results.append(list(pool.map(under_resource_monitor, [number for _ in repeats])))
         truth = shown(workload.figure, statistics.median(pair[0] for pair in results[0]))
