@@ -150,5 +150,6 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
                 file.close()
         child.communicate()
         """,
+        EXACT_PEAK,  # Otherwise a task below an earlier peak wakes the sampler, which takes a descriptor.
     )
     assert (used["idle"].cpu_time, used["idle"].read_bytes) == (None, None)
