@@ -312,5 +312,5 @@ def test_the_programs_memory_does_not_grow_with_the_number_of_names(job):
         before = blocks_after(range(1000))
         assert blocks_after(range(1000, 5000)) - before < 2000
         """,
-        {"OTEL_PYTHON_TRACER_PROVIDER": "instrument"},
+        {"OTEL_PYTHON_TRACER_PROVIDER": "instrument", "INSTRUMENT_SAMPLER": "off"},
     )

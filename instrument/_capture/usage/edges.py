@@ -213,7 +213,8 @@ class EdgeReader:
         """Whether a task that opened now would have to be watched for spikes."""
         if self.resets or not HAS_PROC:
             return False
-        with self.aside():
+        # In turn, or another thread's task could open just now and be charged for this read.
+        with self.turn(), self.aside():
             status = read("/proc/self/status")
         mark, resident = kibibytes(status, b"VmHWM:"), kibibytes(status, b"VmRSS:")
         return mark is not None and resident is not None and mark - resident >= _WORTH_WATCHING
