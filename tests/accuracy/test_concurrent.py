@@ -331,6 +331,7 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
         job,
         """
         began, over = threading.Event(), threading.Event()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # It could wake the idle thread.
         def busy():
             began.wait(), time.sleep(0.1)
             with task("busy"):
