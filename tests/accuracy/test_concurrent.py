@@ -331,7 +331,6 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
         job,
         """
         began, over = threading.Event(), threading.Event()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # It could wake the idle thread.
         def busy():
             began.wait(), time.sleep(0.1)
             with task("busy"):
@@ -340,7 +339,8 @@ def test_an_unseen_subprocess_is_not_the_task_s_that_slept_through_it(job):
             over.set()
         together(task("idle")(lambda: (burn(0.002), began.set(), over.wait())), busy)
         """,
-        {"INSTRUMENT_SAMPLER": "off"},
+        # Without the GIL the idle thread is sometimes still running as the other starts, and neither gets a figure.
+        {"INSTRUMENT_SAMPLER": "off", "PYTHON_GIL": 1},
     )
     assert (used["busy"].read_bytes, used["idle"].read_bytes) == (mebibytes(50), 0)
 

@@ -28,10 +28,8 @@ _TOLERATED_CPU, _TOLERATED_SHARE, _TOLERATED_IO = 0.05, 0.03, 1 << 20
 # Some of the work of other threads is nobody's, and raises no doubt. A thread takes a moment to start, and profilers
 # and pollers use a small share of what the tasks do.
 _THREAD_START, _BACKGROUND_SHARE = 0.001, 0.05
-# Less than the barest way to do I/O on a thread costs on a fast machine.
+# Less than the barest way to start a subprocess, or to do I/O on a thread, costs on a fast machine.
 _LEAST_CPU = 20e-6
-# Less than starting a subprocess costs, and more than a sleeping thread uses when a stray signal wakes it.
-_LEAST_CPU_TO_SPAWN = 50e-6
 # The sampler may have read a live subprocess a moment after our edge did, and so report this much more.
 _SAMPLER_LEAD = 0.02
 # A split looks at every open task. So with more than a few, it waits until there is this much new CPU for each.
@@ -225,7 +223,7 @@ class Remainder:
             suspects = list(dict.fromkeys([*suspects, *candidates]))
         elif not suspects:
             # Nothing saw it, so it was started since the last split, by a task that has run for long enough to do so.
-            suspects = [totals for totals in candidates if recent_cpu[totals] > _LEAST_CPU_TO_SPAWN] or candidates
+            suspects = [totals for totals in candidates if recent_cpu[totals] > _LEAST_CPU] or candidates
         ended_cpu = _descendants_cpu(edge) - _descendants_cpu(last) - owned_cpu - ownerless_cpu
         _assign_ended_cpu(max(0.0, ended_cpu), suspects)
         return list(spawners | dict.fromkeys(suspects))
