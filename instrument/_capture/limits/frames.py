@@ -33,6 +33,14 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def stacks_of(threads: Collection[int]) -> dict[int, list[FrameType]]:
     """The stacks of other threads, innermost first."""
+    if sys.version_info < (3, 12) and threads and gc.isenabled():
+        # These Pythons may collect garbage as they make the object for a frame. A finalizer can then hand the GIL to
+        # the frame's thread, which leaves the frame, and following `f_back` from there crashes the process.
+        gc.disable()
+        try:
+            return _read_stacks(threads)
+        finally:
+            gc.enable()
     if HAS_GIL or not threads:
         return _read_stacks(threads)
     # Without the GIL a frame could end while we read it. So each thread that is about to leave one waits at a gate.
