@@ -197,3 +197,21 @@ def test_no_stop_kills_the_process_or_leaves_a_lock_held(job, stops):
     assert (json.loads(done.stdout), done.stderr) == ([each] * 4, "")
     row = job.report()["task"]
     assert (row["count"], row["errors"], row["killed"]) == (stops, stops, 0)
+
+
+# A collection at nearly every allocation, and one in the limits' code lets the other threads run, as a finalizer may.
+COLLECTING = """
+import gc
+def let_others_run(phase, info):
+    code = sys._getframe(1).f_code
+    if code.co_name in ("stack", "_read_stacks") and "limits" in code.co_filename:
+        time.sleep(0.001)
+gc.set_threshold(3, 10**6, 10**6)
+gc.callbacks.append(let_others_run)
+"""
+
+
+@pytest.mark.soak
+def test_a_collection_while_another_threads_frames_are_read_crashes_nothing(job):
+    done = job.command([sys.executable, job.script(COLLECTING + PROGRAM), 1, 100])
+    assert json.loads(done.stdout) == [100] * 4
