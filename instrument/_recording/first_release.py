@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from instrument._journal import layout
@@ -38,7 +38,13 @@ def complete_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
         spans["stack_frames"] = [[name, stack_file(file), *lines] for name, file, *lines in spans["stack_frames"]]
         for node in spans["nodes"]:
             node.update(open=0, rare=False)
+            node["stacks"] = [[stack, None, None, *figures] for stack, *figures in node["stacks"]]
     return values
+
+
+def stack_samples(numbers: Sequence[int]) -> list[int]:
+    """The first release stored four numbers for a sample: no CPU of native threads, and no cause."""
+    return [number for at in range(0, len(numbers) - 3, 4) for number in (*numbers[at : at + 4], 0, 0)]
 
 
 def stack_file(file: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from typing import NamedTuple
 
 
 class State(str, Enum):
@@ -28,3 +29,13 @@ class State(str, Enum):
     """An event loop with nothing to run. Its time goes to the lines at which its tasks are suspended."""
     OTHER = "other"
     """Blocked on something else, or unreadable."""
+
+
+class Cause(NamedTuple):
+    """A thread's state, with what it waits on where that is known."""
+
+    state: State
+    waits_on: str | None = None
+    """For users: a peer such as "127.0.0.1:5432", a file, or the name of a child or of a pipe's other end."""
+    waits_for: tuple[int, ...] = ()
+    """The processes of this host at the other end of that child, pipe, socket or file lock."""

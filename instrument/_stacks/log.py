@@ -1,6 +1,6 @@
 """A journal of stacks. It records changes only: a thread stays as it was last stated.
 
-Functions, stacks and threads get numbers as they first appear in a segment, and the records of a segment are parts
+Functions, stacks, causes and threads get numbers as they first appear in a segment, and a segment's records are parts
 of one compressed stream. A new segment starts both afresh, and restates each live thread.
 """
 
@@ -15,17 +15,19 @@ from typing import Any
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
 from instrument._real import os, time
+from instrument._remote.states import Cause
 from instrument._stacks import origin
 from instrument._stacks.origin import Stack
 from instrument._stacks.scripts import Scripts
 
 REVISION = 2
-"""Of the JSON. In the first, which does not state it, an entry point has the name of its file."""
+"""Of the JSON. The first does not state it, has no causes, and gives an entry point the name of its file."""
 
 _HEARTBEAT_NS = 1_000_000_000
 # Past any of these the tables would take much memory, here or in a reader, so they start afresh within the segment.
 _MOST_NODES, _MOST_ENTRIES, _MOST_ENDED_THREADS = 50_000, 100_000, 5000
-_MOST_FRAMES_REMEMBERED = 100_000
+_MOST_FRAMES_REMEMBERED, _MOST_CAUSE_BYTES = 100_000, 2 << 20
+_CAUSE_BYTES, _PID_BYTES = 300, 40
 # A stack may be 2,000 frames deep, and a record only so large.
 _MOST_NEW_NODES = 100_000
 # Threads that are read within this time of each other count as one round.
@@ -64,20 +66,24 @@ class Thread:
         self.stack: Stack = ()
         self.share = 0
         """The percentage of the time that it is on a CPU. 0 while it waits."""
+        self.native_share = 0
+        """The percentage of a CPU that native threads use on its behalf. It may be far above 100."""
+        self.cause: Cause | None = None
         self.effort = 0.0
         """The nanoseconds of CPU that it used between the last two samples."""
 
-    def see(self, now: int, stack: Stack, share: int) -> None:
+    def see(self, now: int, stack: Stack, share: int, cause: Cause | None = None, native_share: int = 0) -> None:
+        """In the states `cpu` and `gc`, readers count the time that `share` leaves over as `runnable`."""
         log = self.process.log
         if stack and not (log.rounds and now < log.rounds[-1] + _ROUND_NS):
             log.rounds.append(now)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
             self.stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
-        elif share == self.share:
+        elif share == self.share and cause == self.cause and native_share == self.native_share:
             return
-        self.share = share
-        log.samples.append((self, now, self.stack, share))
+        self.share, self.cause, self.native_share = share, cause, native_share
+        log.samples.append((self, now, self.stack, share, native_share, cause))
 
     def grew(self, now: int, stack: Stack, size: int) -> None:
         self.process.log.growth.append((self, now, stack, size >> 10))
@@ -85,10 +91,13 @@ class Thread:
     def lose(self, last_seen: int) -> None:
         """Its process has gone, and so this stack was its last."""
         if self.stack:
-            self.process.log.samples.append((self, last_seen, self.stack, format.LAST_STACK))
+            self.process.log.samples.append((self, last_seen, self.stack, format.LAST_STACK, 0, None))
 
 
-_Entry = tuple[Thread, int, Stack, int]
+_Sample = tuple[Thread, int, Stack, int, int, Cause | None]
+"""The thread, the time, and then its stack, share, native share and cause from that time on."""
+_Growth = tuple[Thread, int, Stack, int]
+"""The thread, the time, the stack and the KiB."""
 
 
 class _Tables:
@@ -103,12 +112,15 @@ class _Tables:
         self._stacks: dict[Stack, int] = {}
         self._threads: dict[Thread, int] = {}
         self._processes: dict[Process, int] = {}
-        self._entries = self._frames_remembered = 0
+        self._causes: dict[Cause | None, int] = {None: 0}
+        self._entries = self._frames_remembered = self._cause_bytes = 0
 
     def are_full(self, live_threads: int) -> bool:
         # Fresh tables restate every live thread, so those must not count against them.
         ended_threads = max(len(self._threads), len(self._processes)) - live_threads
         entries = self._entries - live_threads
+        if self._cause_bytes >= _MOST_CAUSE_BYTES and len(self._causes) > 2 * live_threads:
+            return True
         return len(self.nodes) >= _MOST_NODES or entries >= _MOST_ENTRIES or ended_threads >= _MOST_ENDED_THREADS
 
     def node(self, stack: Stack) -> int:
@@ -142,17 +154,40 @@ class _Tables:
         self.new["processes"].append((number, process.facts | {"held": held}))
         return number
 
-    def entries(self, key: str, entries: list[_Entry], now: int) -> None:
-        self._entries += len(entries)
-        at = now // format.STACK_TICK
-        for thread, moment, stack, value in entries:
-            if (number := self._threads.get(thread)) is None:
-                number = self._threads[thread] = len(self._threads)
-                owner = self._processes.get(thread.process)
-                self.new["threads"].append((self.process(thread.process) if owner is None else owner, *thread.ids))
-            node = self.node(stack) if len(self.new.get("nodes", ())) < 3 * _MOST_NEW_NODES else 0
-            self.new[key] += number, moment // format.STACK_TICK - at, node, value
-            at = moment // format.STACK_TICK
+    def samples(self, samples: list[_Sample], now: int) -> None:
+        self._entries += len(samples)
+        previous_tick = now // format.STACK_TICK
+        for thread, moment, stack, share, native_share, cause in samples:
+            tick = moment // format.STACK_TICK
+            where = self._thread(thread), tick - previous_tick, self._node_if_room(stack)
+            self.new["samples"] += *where, share, native_share, self._cause(cause)
+            previous_tick = tick
+
+    def growth(self, growth: list[_Growth], now: int) -> None:
+        self._entries += len(growth)
+        previous_tick = now // format.STACK_TICK
+        for thread, moment, stack, size in growth:
+            tick = moment // format.STACK_TICK
+            self.new["growth"] += self._thread(thread), tick - previous_tick, self._node_if_room(stack), size
+            previous_tick = tick
+
+    def _node_if_room(self, stack: Stack) -> int:
+        return self.node(stack) if len(self.new.get("nodes", ())) < 3 * _MOST_NEW_NODES else 0
+
+    def _thread(self, thread: Thread) -> int:
+        if (number := self._threads.get(thread)) is None:
+            number = self._threads[thread] = len(self._threads)
+            owner = self._processes.get(thread.process)
+            self.new["threads"].append((self.process(thread.process) if owner is None else owner, *thread.ids))
+        return number
+
+    def _cause(self, cause: Cause | None) -> int:
+        number = self._causes.get(cause, 0)
+        if cause is not None and not number:
+            number = self._causes[cause] = len(self._causes)
+            self.new["causes"].append((cause.state.value, cause.waits_on, cause.waits_for))
+            self._cause_bytes += _CAUSE_BYTES + len(cause.waits_on or "") + _PID_BYTES * len(cause.waits_for)
+        return number
 
 
 class StackLog:
@@ -162,8 +197,8 @@ class StackLog:
         """The user's files are named relative to `directory`."""
         self.processes: dict[Process, None] = {}
         self.changed: dict[Process, None] = {}
-        self.samples: list[_Entry] = []
-        self.growth: list[_Entry] = []
+        self.samples: list[_Sample] = []
+        self.growth: list[_Growth] = []
         self.rounds: list[int] = []
         """When stacks were read, changed or not. Only then is it known which span a stack ran in."""
         self.scripts = Scripts()
@@ -172,7 +207,8 @@ class StackLog:
         self._directory = os.path.join(directory, "") if directory and directory != os.sep else ""
         self._writer = Writer(folder, layout.new_journal(layout.SAMPLER), self, max_size)
         self._tables: _Tables | None = None
-        self._written: dict[Thread, tuple[Stack, int]] = {}
+        self._written: dict[Thread, _Sample] = {}
+        """The latest sample of each live thread."""
         self._written_at = self._checked_at = 0
 
     def restate(self) -> bytes:
@@ -190,9 +226,10 @@ class StackLog:
                 self._checked_at = now
                 self._writer.check()
             self._store(now)
-        for thread, _, stack, share in self.samples:
+        for sample in self.samples:
+            thread, _, stack, share, _, _ = sample
             if stack and share != format.LAST_STACK:
-                self._written[thread] = stack, share
+                self._written[thread] = sample
             else:
                 self._written.pop(thread, None)
         self.samples, self.growth, self.rounds, self.changed, self._written_at = [], [], [], {}, now
@@ -206,15 +243,15 @@ class StackLog:
                 pass  # The segment is full.
         tables = _Tables(self._directory)
         self.changed |= self.processes
-        restated = [(thread, self._written_at, *state) for thread, state in self._written.items()]
+        restated = [(thread, self._written_at, *sample[2:]) for thread, sample in self._written.items()]
         self._writer.append(self._record(tables, now, restated))
         self._tables = tables
 
-    def _record(self, tables: _Tables, now: int, restated: list[_Entry] | None = None) -> bytes:
+    def _record(self, tables: _Tables, now: int, restated: list[_Sample] | None = None) -> bytes:
         for process in self.changed:
             tables.process(process)
-        tables.entries("samples", (restated or []) + self.samples, now)
-        tables.entries("growth", self.growth, now)
+        tables.samples((restated or []) + self.samples, now)
+        tables.growth(self.growth, now)
         if self.rounds:
             ticks = (moment // format.STACK_TICK for moment in (now, *self.rounds))
             tables.new["rounds"] = [later - earlier for earlier, later in itertools.pairwise(ticks)]

@@ -127,7 +127,7 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
     )
     assert sampled == pytest.approx(true_sampled, rel=0.01)
     if not why_no_reader():
-        assert any(frame[0] == "burn" for stack in summary.root.children["prepare"].stacks for frame in stack)
+        assert any(frame[0] == "burn" for stack, *_ in summary.root.children["prepare"].stacks for frame in stack)
     text = " ".join(job.cli("report").stdout.split())
     assert "The totals cover the whole run. Single calls are kept from" in text and "totals are partial" not in text
 

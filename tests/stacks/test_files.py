@@ -13,6 +13,7 @@ import pytest
 from instrument._journal import format, layout
 from instrument._recording.stacks import reader as stack_reader
 from instrument._recording.stacks.lookup import StackLookup
+from instrument._remote.states import Cause, State
 from instrument._stacks.log import Process, StackLog, Thread
 from tests.components.location import need
 from tests.stacks.programs import by_name, line_of, need_reader, report, unedited
@@ -48,13 +49,43 @@ def test_every_threads_time_at_every_stack_comes_back_across_segments(tmp_path):
     assert {sample.thread for sample in stack_reader.samples(journal)} == {1, 2, 3, 4, 5}
 
 
+def test_states_come_back_across_segments_and_a_short_share_of_a_cpu_is_runnable(tmp_path):
+    chance, (run, log) = random.Random(26), new_log(tmp_path)
+    threads = [Thread(Process(log, {"pid": pid}), pid, pid, main=True) for pid in range(1, 4)]
+    now, written, cpu = time.monotonic_ns() // TICK * TICK, collections.Counter(), 0
+    for step in range(4000):
+        state = chance.choice(list(State))
+        cause = Cause(state) if state in ("cpu", "gc") else Cause(state, f"größe{chance.random()}", (step, 7))
+        share = chance.choice((0, 25, 100)) if state in ("cpu", "gc") else 0
+        chance.choice(threads).see(now, (("f", "a.py", 2, 1),), share, cause, chance.choice((0, 3200)))
+        now += (length := chance.randrange(1, 900) * TICK)
+        for each in filter(lambda each: each.stack, threads):
+            without_cpu = length * (100 - each.share) / 100 if each.cause.state in ("cpu", "gc") else 0
+            written[each.ids[0], each.cause] += length - without_cpu
+            written[each.ids[0], Cause(State.RUNNABLE)] += without_cpu
+            cpu += length * (each.share + each.native_share) / 100
+        if step % 10 == 9:
+            log.flush(now)
+    (journal,) = stack_reader.stack_journals(run)
+    samples, read = list(stack_reader.samples(journal)), collections.Counter()
+    for sample in samples:
+        read[sample.pid, Cause(sample.state, sample.waits_on, sample.waits_for)] += sample.wall * 1e9
+    assert len(journal.segments) > 1 and read == pytest.approx(+written)
+    assert sum(sample.cpu for sample in samples) == pytest.approx(cpu / 1e9)
+    assert {each.ident: each.cause for each in StackLookup(run).now().threads} == {
+        each.ids[0]: each.cause for each in threads
+    }
+
+
 def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
     whole = {
+        "revision": 2,
         "functions": [["f", "a.py", 1]],
         "nodes": [1, 0, 2, 1, 0, 3],
         "processes": [[0, {"pid": 1, "held": [[1, 9]]}]],
         "threads": [[0, 7, 7, 1]],
-        "samples": [0, -900, 2, 100, 0, 400, 1, 0],
+        "causes": [["cpu", None, []], ["pipe", "sort", [8]]],
+        "samples": [0, -900, 2, 100, 0, 1, 0, 400, 1, 0, 0, 2],
         "growth": [0, -5, 2, 64],
     }
     chance, damaged = random.Random(15), 0
@@ -70,7 +101,7 @@ def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
         (journal,) = stack_reader.stack_journals(run)
         samples = list(stack_reader.samples(journal))
         StackLookup(run).now()
-        assert all(0 <= sample.cpu <= sample.wall and sample.memory >= 0 for sample in samples)
+        assert all(min(sample.cpu, sample.wall, sample.memory) >= 0 for sample in samples)
         assert case or (len(samples), journal.problems) == (3, [])
         damaged += bool(journal.problems)
     assert damaged > 100

@@ -7,7 +7,7 @@ line that they are charged to. No call and no second is lost, so every sum over 
 from __future__ import annotations
 
 import heapq
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from instrument._recording.scan import kept
 from instrument._recording.scan.scanner import Scanner
 from instrument._recording.scan.totals import OTHER, Node
 from instrument._recording.stacks import reader as stack_reader
-from instrument._recording.stacks.places import Stack
+from instrument._recording.stacks.places import Activity
 from instrument._recording.window import Window
 
 
@@ -52,8 +52,9 @@ _FEW_IDS, _FEW_PROCESSES, _FEW_RECORD_BYTES = 16, 16, 2048
 # Weighing every node takes far longer than counting them.
 _CHECKS_PER_WEIGHING = 4
 _LEAST_SHARE_OF_NEW = 0.01
-_STACK_BYTES, _FRAME_BYTES = 300, 40
+_STACK_BYTES, _FRAME_BYTES = 370, 40
 _OTHER_FRAME = ("other stacks", "<other>", 0, 0)
+_MOST_WAITED_ON = 100
 
 
 class PathBound:
@@ -254,14 +255,14 @@ def _shed_calls(node: Node) -> None:
 # Stacks
 
 
-def stack_size(stack: Stack) -> int:
-    return _STACK_BYTES + _FRAME_BYTES * len(stack)
+def stack_size(activity: Activity) -> int:
+    return _STACK_BYTES + _FRAME_BYTES * len(activity.stack) + len(activity.waits_on or "")
 
 
 def enforce_on_stacks(root: Node, bounds: Bounds) -> None:
     nodes = [node for node in (root, *root.walk()) if node.stacks]
     count = sum(len(node.stacks) for node in nodes)
-    size = _STACK_BYTES * count + _FRAME_BYTES * sum(sum(map(len, node.stacks)) for node in nodes)
+    size = sum(sum(map(stack_size, node.stacks)) for node in nodes)
     if count > bounds.stacks or size > bounds.stack_bytes:
         room = min(bounds.stacks, count * bounds.stack_bytes // size)
         shorten_stacks(nodes, room // 3)
@@ -269,23 +270,41 @@ def enforce_on_stacks(root: Node, bounds: Bounds) -> None:
 
 
 def shorten_stacks(nodes: list[Node], keep: int) -> None:
-    """All but the heaviest keep only the frames that their time is charged to."""
-    _replace_stacks(nodes, keep, stack_reader.essence)
+    """All but the heaviest keep only the frames that their time is charged to, and their state.
+
+    They keep what they waited on only if that took much time over all, so a line with a million peers stays one line.
+    """
+    worth_naming = _most_waited_on(nodes, min(_MOST_WAITED_ON, keep))
+
+    def shortened(activity: Activity) -> Activity:
+        waits_on = activity.waits_on if activity.waits_on in worth_naming else None
+        return Activity(stack_reader.essence(activity.stack), activity.state, waits_on)
+
+    _replace_stacks(nodes, keep, shortened)
+
+
+def _most_waited_on(nodes: list[Node], count: int) -> set[str]:
+    seconds: dict[str, float] = defaultdict(float)
+    for node in nodes:
+        for activity, figures in node.stacks.items():
+            if activity.waits_on is not None:
+                seconds[activity.waits_on] += figures[0]
+    return set(heapq.nlargest(count, seconds, key=seconds.__getitem__))
 
 
 def lump_stacks(nodes: list[Node], keep: int) -> None:
-    """All but the heaviest become "other stacks". The last frame stays, which names the kind of thread."""
-    _replace_stacks(nodes, keep, lambda stack: (_OTHER_FRAME, *stack[-1:]))
+    """All but the heaviest become "other stacks". The state stays, and the frame that names the kind of thread."""
+    _replace_stacks(nodes, keep, lambda activity: Activity((_OTHER_FRAME, *activity.stack[-1:]), activity.state))
 
 
-def _replace_stacks(nodes: list[Node], keep: int, replacement: Callable[[Stack], Stack]) -> None:
+def _replace_stacks(nodes: list[Node], keep: int, replacement: Callable[[Activity], Activity]) -> None:
     weights = sorted((_weight(figures) for node in nodes for figures in node.stacks.values()), reverse=True)
     if len(weights) <= keep:
         return
     for node in nodes:
         before, node.stacks = node.stacks, {}
-        for stack, figures in before.items():
-            node.add_stack(stack if _weight(figures) > weights[keep] else replacement(stack), *figures)
+        for activity, figures in before.items():
+            node.add_stack(activity if _weight(figures) > weights[keep] else replacement(activity), *figures)
 
 
 def _weight(figures: list[float]) -> float:

@@ -30,6 +30,8 @@ from instrument._recording.scan.retired import Retired
 from instrument._recording.scan.scanner import NEVER, Scanner
 from instrument._recording.scan.source import Finished, Source
 from instrument._recording.scan.totals import OTHER, Levels, Node, Sketch, UsageTotals
+from instrument._recording.stacks.places import Activity
+from instrument._remote.states import State
 
 RECENT_IDS = 10_000
 """A fold remembers this many ids for each path, in case they get children later."""
@@ -193,8 +195,12 @@ class _Spans:
         node.gpu_caveats = frozenset(map(text, values["gpu_caveats"]))
         if values["used"]:
             node.used = _usage(values["used"])
-        for stack, wall, cpu, memory in values["stacks"]:
-            node.add_stack(tuple(self._frames[at] for at in stack), real(wall), real(cpu), int(real(memory)))
+        for stack, state, waits_on, wall, cpu, memory in values["stacks"]:
+            node.add_stack(self._activity(stack, state, waits_on), real(wall), real(cpu), int(real(memory)))
+
+    def _activity(self, stack: list[int], state: str | None, waits_on: str | None) -> Activity:
+        frames = tuple(self._frames[at] for at in stack)
+        return Activity(frames, None if state is None else State(state), None if waits_on is None else text(waits_on))
 
     def _call(self, values: list[Any]) -> kept.Call:
         name, thread, offset, end, records = values

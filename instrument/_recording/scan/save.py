@@ -16,6 +16,7 @@ from instrument._recording.scan.open_spans import OpenSpan, Stage
 from instrument._recording.scan.scanner import Scanner
 from instrument._recording.scan.source import Source
 from instrument._recording.scan.totals import Node, Sketch, UsageTotals
+from instrument._recording.stacks.places import Activity
 
 _KEPT_INTERVALS, _KEPT_KILLED, _FEWEST_LEVELS = 16, 100, 16
 # An empty bucket takes no room in the compressed file, but does take some in the memory of whoever loads it.
@@ -140,8 +141,11 @@ class _Spans:
             "gpu_caveats": sorted(node.gpu_caveats),
             "recent": array("Q", list(node.recent_ids or ())[-ids:]).tobytes().hex(),
             "used": node.used and self._usage(node.used),
-            "stacks": [[list(map(self._frame, stack)), *figures] for stack, figures in node.stacks.items()],
+            "stacks": [[*self._activity(activity), *figures] for activity, figures in node.stacks.items()],
         }
+
+    def _activity(self, activity: Activity) -> list[Any]:
+        return [list(map(self._frame, activity.stack)), activity.state and activity.state.value, activity.waits_on]
 
     def _frame(self, frame: object) -> int:
         return self._frames.setdefault(frame, len(self._frames))

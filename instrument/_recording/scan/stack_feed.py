@@ -17,6 +17,7 @@ from instrument._recording.scan import bounds
 from instrument._recording.scan.scanner import DONE, NEVER, Scanner
 from instrument._recording.scan.totals import Node
 from instrument._recording.stacks import reader as stack_reader
+from instrument._recording.stacks.places import Activity
 from instrument._recording.stacks.reader import StackSample
 
 # A stack that lasts is looked at no more often than it was sampled, and at most so many times.
@@ -69,9 +70,8 @@ class StackFeed:
                 continue
             for part in stack_reader.StackSegment(self._journal, number).take_parts():
                 for sample in part.samples():
-                    end = _end(sample)
-                    self._written_until = max(self._written_until, end)
-                    if self._since < end < NEVER and sample.time <= self._scanner.until:
+                    self._written_until = max(self._written_until, sample.end)
+                    if self._since < sample.end < NEVER and sample.time <= self._scanner.until:
                         yield _Pending(max(sample.time, self._since), next(order), number, sample, part.rounds)
 
     def advance(self, limit: int) -> int:
@@ -95,9 +95,9 @@ class StackFeed:
 
     def _join_one_step(self, pending: _Pending, limit: int) -> None:
         sample = pending.sample
-        end = min(_end(sample), self._scanner.until)
+        end = min(sample.end, self._scanner.until)
         shortest_step = _SHORTEST_STEP_NS * max(1, len(self._lasting) // _THREADS_PER_STEP)
-        step = max(shortest_step, round(sample.wall * 1e9) // _MOST_STEPS)
+        step = max(shortest_step, (sample.end - sample.time) // _MOST_STEPS)
         reached = min(end, self._stop, _next_round(pending.rounds, max(limit, pending.time + step)))
         if reached < end:
             heapq.heapreplace(self._lasting, _Pending(reached, *pending[1:]))
@@ -106,13 +106,14 @@ class StackFeed:
         self._add(sample, pending.time, reached)
 
     def _add(self, sample: StackSample, start: int, end: int) -> None:
-        length = _end(sample) - sample.time
+        length = sample.end - sample.time
         share = (end - start) / length if length > 0 else 1.0
         node = self._node(sample, start)
         known = len(node.stacks)
-        node.add_stack(sample.stack, sample.wall * share, sample.cpu * share, sample.memory)
+        activity = Activity(sample.stack, sample.state, sample.waits_on)
+        node.add_stack(activity, sample.wall * share, sample.cpu * share, sample.memory)
         if len(node.stacks) > known:
-            self._grew(bounds.stack_size(sample.stack))
+            self._grew(bounds.stack_size(activity))
 
     def _node(self, sample: StackSample, time: int) -> Node:
         """With no span open on its thread, a stack belongs to the task of `instrument run`, if there is one."""
@@ -132,7 +133,3 @@ def _next_round(rounds: Sequence[int], time: int) -> int:
     """A stack is joined only where it was read: between two rounds, its thread may have been in other spans."""
     at = bisect.bisect_left(rounds, time)
     return max(time, rounds[at]) if at < len(rounds) else time
-
-
-def _end(sample: StackSample) -> int:
-    return sample.time + round(sample.wall * 1e9)

@@ -314,7 +314,7 @@ class Node:
         self.failures: dict[tuple[str, str], kept.Failure] = {}
         """By the error's type and message."""
         self.stacks: dict[Any, list[float]] = {}
-        """The seconds, CPU seconds and bytes of growth that were sampled in each stack."""
+        """The seconds, CPU seconds and bytes of growth that were sampled in each `places.Activity`."""
         self.gpu_caveats: frozenset[str] = _NO_CAVEATS
         self.recent_ids: Any = None
         """In a fold, the ids of its latest calls, which may yet get children."""
@@ -431,10 +431,10 @@ class Node:
         if len(self.gpu_caveats) < _MOST_CAVEATS:
             self.gpu_caveats |= usage.gpu_caveats(task.attributes)
 
-    def add_stack(self, stack: Any, wall: float, cpu: float, memory: float) -> None:
-        figures = self.stacks.get(stack)
+    def add_stack(self, activity: Any, wall: float, cpu: float, memory: float) -> None:
+        figures = self.stacks.get(activity)
         if figures is None:
-            self.stacks[stack] = [wall, cpu, memory]
+            self.stacks[activity] = [wall, cpu, memory]
         else:
             figures[0] += wall
             figures[1] += cpu
@@ -463,8 +463,8 @@ class Node:
                 self.add_slow(duration, call)
         for error, failure in other.failures.items():
             self.add_failure(error, failure)
-        for stack, figures in other.stacks.items():
-            self.add_stack(stack, figures[0], figures[1], figures[2])
+        for activity, figures in other.stacks.items():
+            self.add_stack(activity, figures[0], figures[1], figures[2])
         if other.gpu_caveats and len(self.gpu_caveats) < _MOST_CAVEATS:
             self.gpu_caveats |= other.gpu_caveats
         if self.recent_ids is None:

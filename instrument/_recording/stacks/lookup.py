@@ -168,25 +168,26 @@ def _samples_in(part: Part, span: Span, scale: float) -> Iterator[Weighted]:
         is_own = thread.ident == ident_of(span) and _is(thread.process, process)
         if not (is_own or (is_whole_job and thread.process.wrapper == process.id)):
             continue
-        for stack, wall, cpu, memory in part.between(number, span.start_time, span.end_time):
+        for (stack, state, waits_on), wall, cpu, memory in part.between(number, span.start_time, span.end_time):
             place = None if overlaps and _in_event_loop(stack) else places.place(stack)
             if place is not None:
-                yield Weighted(place, wall * scale, cpu * scale, memory, is_own)
+                yield Weighted(place, wall * scale, cpu * scale, memory, is_own, state, waits_on)
 
 
 def _bounded(samples: Iterator[Weighted]) -> list[Weighted]:
-    """Past a bound, samples lose their callers and are added up by line. Self times stay whole."""
+    """Past a bound, samples lose their callers and are added up by line and state. Self times stay whole."""
     whole: list[Weighted] = []
     frames = 0
-    by_line: dict[tuple[places.Place, bool], Weighted] = {}
+    by_line: dict[Weighted, Weighted] = {}
     for sample in samples:
         if frames < _MOST_FRAMES_IN_A_PROFILE:
             whole.append(sample)
             frames += len(sample.place.frames) + _FRAMES_FOR_A_SAMPLE
             continue
         place = sample.place._replace(frames=(sample.place.frames[0], sample.place.frame))
-        total = by_line.get((place, sample.in_span), Weighted(place, 0.0, 0.0, 0, sample.in_span))
-        by_line[place, sample.in_span] = total._replace(
+        empty = Weighted(place, 0.0, 0.0, 0, sample.in_span, sample.state)
+        total = by_line.get(empty, empty)
+        by_line[empty] = total._replace(
             wall=total.wall + sample.wall, cpu=total.cpu + sample.cpu, memory=total.memory + sample.memory
         )
     return whole + list(by_line.values())

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from instrument._remote.states import State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
@@ -25,6 +26,16 @@ _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 # A thread that waits in one of these is waiting for another thread or process to hand something over.
 _HAND_OVERS = {"threading", "queue", "multiprocessing", "concurrent", "joblib", "loky"}
 _PLUMBING = {"selectors", "", "importlib"}
+
+
+class Activity(NamedTuple):
+    """Where a thread was, and why. Samples are added up by this."""
+
+    stack: Stack
+    state: State | None = None
+    """None in a recording without states, and for a growth of memory."""
+    waits_on: str | None = None
+    """None where it is not known, or was one of too many to keep apart."""
 
 
 class Place(NamedTuple):

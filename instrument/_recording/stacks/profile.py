@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from instrument._recording.stacks.places import BACKGROUND, MAIN, Place
+from instrument._remote.states import State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
@@ -86,6 +87,8 @@ class Weighted(NamedTuple):
     memory: int
     in_span: bool
     """A span was open on its own thread."""
+    state: State | None = None
+    waits_on: str | None = None
 
 
 class Context(NamedTuple):
@@ -151,7 +154,7 @@ def _explains(work: Sequence[Weighted], waits: Sequence[Weighted]) -> bool:
 
 def _by_line(samples: Sequence[Weighted]) -> list[Line]:
     lines: dict[Frame, Line] = {}
-    for where, wall, cpu, memory, _ in samples:
+    for where, wall, cpu, memory, *_ in samples:
         if where.frame not in lines:
             lines[where.frame] = Line(where.frame, where.own)
         line = lines[where.frame]

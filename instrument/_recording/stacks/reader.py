@@ -8,7 +8,7 @@ import operator
 import os
 import zlib
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from instrument._journal.segments import Record, Segment
 from instrument._recording import first_release
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
-from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Stack
+from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Activity, Stack
+from instrument._remote.states import Cause, State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
@@ -31,9 +32,15 @@ _HARDLY_RUNS = 0.02
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
+_CAUSE_BYTES, _PID_BYTES = 300, 40
+# A thread in one of these states wants a whole CPU. For the part of the time that it has none, it is `runnable`.
+_WANTS_A_CPU = State.CPU, State.GC
+_RUNNING = State.CPU, State.GC, State.NATIVE, State.RUNNABLE
 
 
 class StackSample(NamedTuple):
+    """A thread's samples overlap where its time is divided, as between `cpu` and `runnable`. Their `wall` adds up."""
+
     time: int
     process_id: str
     """The journal of its process, or "" if that has none."""
@@ -41,10 +48,18 @@ class StackSample(NamedTuple):
     stack: Stack
     wall: float
     cpu: float
+    """It exceeds `wall` where native threads worked for this one."""
     memory: int
     """By how many bytes its line came to hold more than ever before."""
     wrapper_id: str
     """The journal of the `instrument run` above its process, or ""."""
+    end: int
+    pid: int | None
+    state: State | None
+    """None in a recording without states, and for a growth of memory."""
+    waits_on: str | None
+    waits_for: tuple[int, ...]
+    """See `Cause`."""
 
 
 @dataclass(eq=False)
@@ -81,8 +96,9 @@ class StackThread:
     main: bool
     stack: Stack = ()
     running: bool = False
+    cause: Cause | None = None
     since: int = 0
-    """When it came to this stack, or else when the segment began."""
+    """When it came to this stack and cause, or else when the segment began."""
     seen: int = 0
     role: Frame = MAIN, "", 0, 0
     until: int = 0
@@ -104,13 +120,16 @@ class _Rows:
         self.threads, self.nodes = array("I"), array("I")
         self.values = array("q")
         """The percentage of a CPU that the thread had, or minus the KiB by which memory grew."""
+        self.native_shares, self.causes = array("I"), array("I")
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def add(self, start: int, thread: int, node: int, value: int) -> int:
+    def add(self, start: int, thread: int, node: int, value: int, native_share: int, cause: int) -> int:
         """Returns the new row's number. It lasts no time until its end is set."""
         self.starts.append(start)
+        self.native_shares.append(native_share)
+        self.causes.append(cause)
         self.ends.append(start)
         self.threads.append(thread)
         self.nodes.append(node)
@@ -121,7 +140,7 @@ class _Rows:
         return self.ends[row] - self.starts[row]
 
     def cpu(self, row: int) -> int:
-        return self.wall(row) * self.values[row] // 100
+        return self.wall(row) * (self.values[row] + self.native_shares[row]) // 100
 
     def begun_by(self, rows: Sequence[int], moment: int) -> int:
         """How many of these rows, which are in order of time, had begun by then."""
@@ -132,9 +151,20 @@ class _Rows:
         start, length = self.starts[row], self.wall(row)
         pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
         self.ends[row] = start + length // pieces
+        contents = self.threads[row], self.nodes[row], self.values[row], self.native_shares[row], self.causes[row]
         for piece in range(1, pieces):
-            added = self.add(start + length * piece // pieces, self.threads[row], self.nodes[row], self.values[row])
+            added = self.add(start + length * piece // pieces, *contents)
             self.ends[added] = start + length * (piece + 1) // pieces
+
+
+class _Portion(NamedTuple):
+    """The part of a row that was spent in one state. `wall` and `cpu` are fractions of the row's length."""
+
+    state: State | None
+    waits_on: str | None
+    waits_for: tuple[int, ...]
+    wall: float
+    cpu: float
 
 
 class Part:
@@ -152,6 +182,8 @@ class Part:
         self._callers, self._frames = array("L", [0]), [("", "", 0, 0)]
         """By node."""
         self._distinct_frames: dict[Frame, Frame] = {}
+        self._causes: list[Cause | None] = [None]
+        self._cause_bytes = 0
         self._by_ident: dict[int, list[int]] = defaultdict(list)
         self._main_threads: dict[StackProcess, int] = {}
         self._rows = _Rows()
@@ -163,7 +195,8 @@ class Part:
     @property
     def size(self) -> int:
         """About how many bytes it takes."""
-        return 40 * len(self._rows) + 20 * len(self._frames) + 700 * len(self.threads) + 8 * self._frames_remembered
+        tables = 20 * len(self._frames) + 700 * len(self.threads) + self._cause_bytes
+        return 48 * len(self._rows) + tables + 8 * self._frames_remembered
 
     # Taking in records. A damaged one raises any of the errors that `StackSegment` catches.
 
@@ -177,7 +210,9 @@ class Part:
         for number, facts in new.get("processes", ()):
             self._learn(self.processes.setdefault(number, StackProcess(*self._place)), dict(facts))
         self._add_threads(new.get("threads", ()))
-        self._add_samples(now, new.get("samples", ()))
+        self._add_causes(new.get("causes", ()))
+        samples = new.get("samples", ())
+        self._add_samples(now, samples if self._revision > 1 else first_release.stack_samples(samples))
         self._add_rounds(now, new.get("rounds", ()))
         self._add_growth(now, new.get("growth", ()))
         for row in self._open_rows.values():
@@ -215,9 +250,15 @@ class Part:
             self._by_ident[thread.ident].append(len(self.threads))
             self.threads.append(thread)
 
+    def _add_causes(self, causes: Sequence[Sequence[Any]]) -> None:
+        for state, waits_on, waits_for in causes:
+            name = None if waits_on is None else _text(waits_on)
+            self._causes.append(Cause(State(state), name, tuple(map(operator.index, waits_for))))
+            self._cause_bytes += _CAUSE_BYTES + len(name or "") + _PID_BYTES * len(waits_for)
+
     def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
         rows = self._rows
-        for number, step, node, share in _grouped(numbers, 4):
+        for number, step, node, share, native_share, cause in _grouped(numbers, 6):
             at += step * format.STACK_TICK
             thread = self.threads[number]
             last_row = self._open_rows.pop(number, None)
@@ -226,7 +267,7 @@ class Part:
                 thread.wall += rows.wall(last_row)
                 thread.cpu += rows.cpu(last_row)
             if 0 <= share <= 100 and node:
-                self._open_rows[number] = self._add_row(at, number, node, share)
+                self._open_rows[number] = self._add_row(at, number, node, share, native_share, cause)
                 thread.rows.append(self._open_rows[number])
             elif share == format.LAST_STACK and last_row is not None:
                 self._set_last_seen(thread, last_row)
@@ -243,14 +284,16 @@ class Part:
             if size > 0:
                 self.threads[thread].growth.append(self._add_row(at, thread, node, -size))
 
-    def _add_row(self, at: int, thread: int, node: int, value: int) -> int:
+    def _add_row(self, at: int, thread: int, node: int, value: int, native_share: int = 0, cause: int = 0) -> int:
         if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames)):
             raise ValueError("no such thread or stack")
         if not (0 < at < _LARGEST and abs(value) < _LARGEST):
             raise ValueError("no such time or size")
-        if type(at + thread + node + value) is not int:
+        if not (0 <= native_share < 1 << 32 and 0 <= cause < len(self._causes)):
+            raise ValueError("no such share or cause")
+        if type(at + thread + node + value + native_share + cause) is not int:
             raise TypeError("not a whole number")
-        return self._rows.add(at, thread, node, value)
+        return self._rows.add(at, thread, node, value, native_share, cause)
 
     # Questions
 
@@ -273,7 +316,8 @@ class Part:
 
     def _set_last_seen(self, thread: StackThread, row: int) -> None:
         rows = self._rows
-        thread.stack, thread.running = self._stack(rows.nodes[row]), rows.values[row] > 0
+        thread.stack, thread.cause = self._stack(rows.nodes[row]), self._causes[rows.causes[row]]
+        thread.running = rows.values[row] > 0 if thread.cause is None else thread.cause.state in _RUNNING
         thread.since, thread.seen = rows.starts[row], rows.ends[row]
 
     def standing(self) -> list[StackThread]:
@@ -301,21 +345,36 @@ class Part:
         """Of the threads with this id, in any process."""
         return self._by_ident.get(ident, ())
 
-    def between(self, number: int, start: int, end: int) -> Iterator[tuple[Stack, float, float, int]]:
-        """One thread's stacks in that time, each with its wall time, CPU time and memory."""
+    def _portions(self, row: int) -> list[_Portion]:
+        """How a row's time divides between states."""
+        rows = self._rows
+        cause, own, native = self._causes[rows.causes[row]], rows.values[row] / 100, rows.native_shares[row] / 100
+        if own < 0:
+            return [_Portion(None, None, (), 0.0, 0.0)]
+        if cause is None:
+            return [_Portion(None, None, (), 1.0, own + native)]
+        if cause.state not in _WANTS_A_CPU or own == 1:
+            return [_Portion(*cause, 1.0, own + native)]
+        if own == 0:
+            return [_Portion(State.RUNNABLE, None, (), 1.0, native)]
+        return [_Portion(*cause, own, own + native), _Portion(State.RUNNABLE, None, (), 1 - own, 0.0)]
+
+    def between(self, number: int, start: int, end: int) -> Iterator[tuple[Activity, float, float, int]]:
+        """What one thread did in that time, each with its wall time, CPU time and memory."""
         rows, thread, role = self._rows, self.threads[number], self._role(number)
-        walls: Counter[int] = Counter()
-        cpus: Counter[int] = Counter()
-        grown: Counter[int] = Counter()
+        totals: dict[tuple[int, State | None, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
         for row in thread.rows[max(0, rows.begun_by(thread.rows, start) - 1) : rows.begun_by(thread.rows, end)]:
-            wall = min(end, rows.ends[row]) - max(start, rows.starts[row])
-            if wall > 0:
-                walls[rows.nodes[row]] += wall
-                cpus[rows.nodes[row]] += wall * rows.values[row]
+            seconds = (min(end, rows.ends[row]) - max(start, rows.starts[row])) / 1e9
+            if seconds <= 0:
+                continue
+            for portion in self._portions(row):
+                total = totals[rows.nodes[row], portion.state, portion.waits_on]
+                total[0] += seconds * portion.wall
+                total[1] += seconds * portion.cpu
         for row in thread.growth[rows.begun_by(thread.growth, start) : rows.begun_by(thread.growth, end)]:
-            grown[rows.nodes[row]] -= rows.values[row] << 10
-        for node in dict.fromkeys([*walls, *grown]):
-            yield self._stack_in_role(node, role), walls[node] / 1e9, cpus[node] / 1e11, grown[node]
+            totals[rows.nodes[row], None, None][2] -= rows.values[row] << 10
+        for (node, state, waits_on), (wall, cpu, memory) in totals.items():
+            yield Activity(self._stack_in_role(node, role), state, waits_on), wall, cpu, int(memory)
 
     def samples(self) -> Iterator[StackSample]:
         """In order of time. This uses the part up."""
@@ -324,11 +383,24 @@ class Part:
             if rows.wall(row) > 2 * _PIECE_NS:
                 rows.split(row)
         for row in sorted(range(len(rows)), key=rows.starts.__getitem__):
-            number, value = rows.threads[row], rows.values[row]
+            number, start, length = rows.threads[row], rows.starts[row], max(0, rows.wall(row))
             thread, stack = self.threads[number], self._stack_in_role(rows.nodes[row], roles[number])
-            wall, owner = max(0, rows.wall(row)) / 1e9, thread.process
-            cpu, memory = (wall * value / 100, 0) if value >= 0 else (0.0, -value << 10)
-            yield StackSample(rows.starts[row], owner.journal, thread.ident, stack, wall, cpu, memory, owner.wrapper)
+            for portion in self._portions(row):
+                yield StackSample(
+                    time=start,
+                    process_id=thread.process.journal,
+                    thread=thread.ident,
+                    stack=stack,
+                    wall=length / 1e9 * portion.wall,
+                    cpu=length / 1e9 * portion.cpu,
+                    memory=max(0, -rows.values[row]) << 10,
+                    wrapper_id=thread.process.wrapper,
+                    end=start + length,
+                    pid=thread.process.pid,
+                    state=portion.state,
+                    waits_on=portion.waits_on,
+                    waits_for=portion.waits_for,
+                )
 
 
 def _text(value: object) -> str:
