@@ -20,7 +20,7 @@ from instrument._real import os, time
 # Single bytes
 EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run
-DESCENDANTS_ONLY = 2  # its own memory and threads are left out of its samples
+DESCENDANTS_ONLY = 2  # its own CPU, memory and threads are left out of its samples
 SPIKE_WATCH = 3  # the sampler is to watch it for spikes. The program sets this, and the sampler clears it
 GPU = 4  # it wants GPU readings, and NVML is installed
 LIMITS = 5  # it has had a task with a limit

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.session import facts, ranks
-from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
 from instrument._kernel import process, programs
@@ -152,7 +151,7 @@ class _Reader:
 
     def _follow_members(self) -> None:
         for target, sampled in list(self._sampled.items()):
-            if wants_stacks(target.member) and not target.is_wrapper:
+            if wants_stacks(target.member) and self._targets.is_to_be_read(target):
                 sampled.entry.learn(**_relations(target))
             else:
                 self._sampled.pop(target).end()
@@ -165,7 +164,7 @@ class _Reader:
     def _list_unread(self) -> None:
         known, self._unread = self._unread, {}
         for target in self._targets.by_pid.values():
-            if target in self._sampled or target.is_wrapper or not wants_stacks(target.member):
+            if target in self._sampled or not wants_stacks(target.member) or not self._targets.is_to_be_read(target):
                 continue
             unread, clock = known.get(target), process.clock(target.pid) or 0.0
             if unread is None or not clock or clock != unread.clock:
@@ -216,13 +215,7 @@ class _Reader:
         if len(self._sampled) >= _MOST_PROCESSES:
             return _TOO_MANY
         try:
-            try:
-                remote = RemoteProcess(target.pid, address)
-            except PermissionError:
-                if target.wrapper is None:
-                    raise
-                memory = ptrace.borrow(self._control, target.wrapper.pid, target.pid)
-                remote = RemoteProcess(target.pid, address, memory)
+            remote = RemoteProcess(target.pid, address)
         except PermissionError:
             if target.wrapper is None and access.ptrace_scope() == 1:
                 unread.runtime = address

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import dataclass
 
+from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
 from instrument._kernel import process, programs
 from instrument._kernel.lineage import Followed, Lineage
@@ -54,6 +55,20 @@ class Targets:
         self._inodes: dict[str, int] = {}
         """Of each member's file. A member that changes its settings replaces it."""
         self._listed_change: int | None = None
+        self._wrappers_read = ptrace.is_restricted()
+        self._own_pid = os.getpid()
+        self._is_in_a_wrapper = any(member.pid == self._own_pid for member in control.members())
+
+    def is_to_be_read(self, target: Target) -> bool:
+        """By this process. Under Yama each `instrument run` reads what is below it, and the sampler the rest."""
+        if target.is_wrapper:
+            return False
+        if not self._wrappers_read:
+            return True
+        if self._is_in_a_wrapper:
+            return target.wrapper is not None and target.wrapper.pid == self._own_pid
+        # A member has named the sampler as its reader, which helps once it has outlived its wrapper.
+        return target.wrapper is None or (target.is_member and target.wrapper.pid not in self.by_pid)
 
     def may_have_new_members(self) -> bool:
         return os.fstat(self._folder).st_mtime_ns != self._listed_change

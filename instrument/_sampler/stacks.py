@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Iterable
 
+from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
 from instrument._journal import layout
 from instrument._kernel import process, programs
@@ -27,6 +28,7 @@ class StackChild:
         self._fork = fork
         self._child = Child()
         self._impossible = False
+        self._wrappers_read: bool | None = None
         self._crash_log: StackLog | None = None
 
     def admit(self, member: Member) -> None:
@@ -37,7 +39,10 @@ class StackChild:
         self._collect_crashes()
         if self._impossible or self._child.is_running():
             return
-        member = next(filter(stack_loop.wants_stacks, members), None)
+        wanting = list(filter(stack_loop.wants_stacks, members))
+        if wanting and self._wrappers_read is None:
+            self._wrappers_read = ptrace.is_restricted()
+        member = next(iter(_outside_wrappers(wanting) if self._wrappers_read else wanting), None)
         if member is None:
             return
         if reason := access.why_no_reader():
@@ -69,6 +74,12 @@ class StackChild:
         """Let it write what it has."""
         self._collect_crashes()
         self._child.stop(stack_loop.STOP)
+
+
+def _outside_wrappers(members: list[Member]) -> list[Member]:
+    """Those that no `instrument run` is above."""
+    wrappers = {member.pid for member in members if member.facts.get("wrapper")}
+    return [member for member in members if wrappers.isdisjoint([member.pid, *member.facts.get("ancestors", ())])]
 
 
 def _has_ended(pid: int) -> bool:

@@ -104,6 +104,7 @@ class Watched:
             if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
                 return
             members = tree.alive
+            user, system = root.reaped_user, root.reaped_system
             memory, peak, children, threads = self._tree.memory(members), None, children - 1, tree.alive[0].threads
         else:
             members = root, *tree.alive

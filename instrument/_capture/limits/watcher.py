@@ -77,7 +77,7 @@ class Watcher:
         self._recorder, self._control = recorder, control
         self._open: dict[Enforcement, None] = {}
         """In the order in which they were opened."""
-        self._alarm_path = limits.alarm_path(control, recorder.sampler_link.member_name)
+        self._alarm_path = limits.alarm_path(control, recorder.sampler_link.member.name)
         self._alarm: int | None = None
         """The pipe that wakes the thread, while there is a thread."""
         self._wakes_at = self._used_at = 0.0

@@ -61,8 +61,8 @@ class SamplerLink:
         self.control = control
 
     @property
-    def member_name(self) -> str:
-        return self._member.name
+    def member(self) -> Member:
+        return self._member
 
     def renew(self, settings: Settings, *, leaving: bool = False) -> None:
         """Say that this is once more the run for subprocesses to join, or no longer."""

@@ -67,7 +67,7 @@ def _take_part(
         with signals_deferred():
             from instrument._control import ptrace
 
-        hidden = ptrace.is_restricted() and not ptrace.has_lender(control, [facts["pid"], *facts.get("ancestors", ())])
+        hidden = ptrace.is_restricted()
     same_run = _part is not None and _part.folder == folder
     wrapper = journal if facts.get("wrapper") else _part.wrapper if _part and same_run else None
     if not (same_run and settings.get("stacks") == "thread"):

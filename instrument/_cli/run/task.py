@@ -19,7 +19,8 @@ from instrument._capture.session.state import session
 from instrument._capture.task import Task
 from instrument._capture.usage.threads import Aside
 from instrument._capture.usage.totals import Edge, TaskTotals, amend
-from instrument._control import board, ptrace, rendezvous
+from instrument._cli.run.stacks import StackThread
+from instrument._control import board, rendezvous
 from instrument._control.board import Seen
 from instrument._control.limits import Breach
 from instrument._guard import guarded
@@ -60,27 +61,28 @@ class Job(Task):
     _cpu_time = 0.0
 
     def __enter__(self) -> Job:
+        self._stacks = StackThread()
         with guarded("starting to record"):
             if (recorder := current_recorder()) is not None:
                 recorder.learn(name=self._name, wrapper=True)
                 recorder.edges.resets = False
                 if recorder.board is not None:
                     recorder.board.set_flag(board.DESCENDANTS_ONLY)
-                if recorder.control is not None and recorder.settings.stacks == "on" and ptrace.is_restricted():
-                    ptrace.start_lending(recorder.control)
                 # A job of a few tenths of a second should be sampled too. And one that runs into a memory
                 # limit before the first heartbeat would leave no evidence of that.
                 if recorder.sampled:
                     recorder.wait_for_sampler(5 if recorder.facts.get("memory_limit") else 2)
         super().__enter__()
-        # We have one thread, and whatever it reads or writes from here on is the wrapper's.
+        # Whatever this thread reads or writes from here on is the wrapper's.
         self._aside = self._span.recorder.edges.aside() if self._span is not None else Aside(None)
         self._aside.__enter__()
         return self
 
     def _first_record(self, record: bytes) -> bytes:
         the_wrappers = "children", "threads", "resident_memory", "voluntary_switches", "involuntary_switches"
-        return amend(record, model.SAMPLE_NUMBERS, memory=0, **dict.fromkeys(the_wrappers))
+        assert self._totals is not None
+        cpu = {"cpu_user": self._totals.first.others_user, "cpu_system": self._totals.first.others_system}
+        return amend(record, model.SAMPLE_NUMBERS, memory=0, **cpu, **dict.fromkeys(the_wrappers))
 
     def name_the_run(self, name: str | None) -> None:
         """Unless the user has."""
@@ -104,11 +106,14 @@ class Job(Task):
                 state = process.stat(pid) if process.proc_is_ours() else None
                 self._command = {"pid": pid, "start": state and state.start}
                 self._span.recorder.learn(command=self._command)
+            with guarded("starting to read stacks"):
+                self._stacks.start(self._span.recorder)
 
     def ended(self, exit: Exit) -> None:
         self._exit, span = exit, self._span
         if span is None:
             return
+        self._stacks.stop()
         with guarded("recording how the command ended"):
             recorder = span.recorder
             command = {
@@ -177,6 +182,7 @@ class Job(Task):
         user = max(0.0, last.others_user - first.others_user)
         system = max(0.0, last.others_system - first.others_system)
         self._cpu_time = user + system
+        last.own_user = last.own_system = 0.0  # The record of this edge follows, and is to agree with the samples.
         # Windows keeps no totals for children that have ended.
         cpu = (None, None, None) if sys.platform == "win32" else (user, system, user + system)
         return amend(
