@@ -44,11 +44,12 @@ class Functions:
         """The distinct stacks sampled directly in each path, idle threads' too. A flame graph is made of these."""
         places: dict[Stack, Place | None] = {}
         for node in (summary.root, *summary.root.walk()):
-            for (stack, state, waits_on), (wall, cpu, memory) in node.stacks.items():
+            for (stack, state, waits_on, holds_gil), (wall, cpu, memory, native_wait) in node.stacks.items():
                 if stack not in places:
                     places[stack] = place(stack)
                 if (found := places[stack]) is not None:
-                    sample = Weighted(found, wall, cpu, int(memory), node not in self._catch_alls, state, waits_on)
+                    in_span = node not in self._catch_alls
+                    sample = Weighted(found, wall, cpu, int(memory), in_span, state, waits_on, holds_gil, native_wait)
                     self.by_path.setdefault(node, []).append(sample)
         self.samples = [sample for samples in self.by_path.values() for sample in samples]
         unseen = summary.duration - sum(each.wall for each in self.samples if each.place.role in (MAIN, WORKER))

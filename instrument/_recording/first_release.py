@@ -38,13 +38,17 @@ def complete_checkpoint(values: dict[str, Any]) -> dict[str, Any]:
         spans["stack_frames"] = [[name, stack_file(file), *lines] for name, file, *lines in spans["stack_frames"]]
         for node in spans["nodes"]:
             node.update(open=0, rare=False)
-            node["stacks"] = [[stack, None, None, *figures] for stack, *figures in node["stacks"]]
+            node["stacks"] = [[stack, None, None, False, *figures, 0.0] for stack, *figures in node["stacks"]]
     return values
 
 
 def stack_samples(numbers: Sequence[int]) -> list[int]:
-    """The first release stored four numbers for a sample: no CPU of native threads, and no cause."""
-    return [number for at in range(0, len(numbers) - 3, 4) for number in (*numbers[at : at + 4], 0, 0)]
+    """The first release stored four numbers for a sample. The thread's own share of a CPU was all that it knew."""
+    completed: list[int] = []
+    for at in range(0, len(numbers) - 3, 4):
+        thread, step, node, share = numbers[at : at + 4]
+        completed += thread, step, node, share, share, 0, 0, 0
+    return completed
 
 
 def stack_file(file: str) -> str:

@@ -66,24 +66,39 @@ class Thread:
         self.stack: Stack = ()
         self.share = 0
         """The percentage of the time that it is on a CPU. 0 while it waits."""
-        self.native_share = 0
-        """The percentage of a CPU that native threads use on its behalf. It may be far above 100."""
         self.cause: Cause | None = None
+        self._figures: _Figures = 0, 0, 0, 0
         self.effort = 0.0
         """The nanoseconds of CPU that it used between the last two samples."""
 
-    def see(self, now: int, stack: Stack, share: int, cause: Cause | None = None, native_share: int = 0) -> None:
-        """In the states `cpu` and `gc`, readers count the time that `share` leaves over as `runnable`."""
+    def see(
+        self,
+        now: int,
+        stack: Stack,
+        share: int,
+        cause: Cause | None = None,
+        *,
+        cpu: int | None = None,
+        native_wait: int = 0,
+        holds_gil: bool = False,
+    ) -> None:
+        """In the states `cpu` and `gc`, readers count the time that `share` leaves over as `runnable`.
+
+        `cpu` is the percentage of a CPU to charge to this stack, if that is not `share`: native threads may add to it.
+        `native_wait` is the percentage of the time that those waited for a CPU. Both may be far above 100.
+        `holds_gil` says that this thread has the GIL while another waits for it.
+        """
         log = self.process.log
+        figures = share, share if cpu is None else cpu, native_wait, int(holds_gil)
         if stack and not (log.rounds and now < log.rounds[-1] + _ROUND_NS):
             log.rounds.append(now)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
             self.stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
-        elif share == self.share and cause == self.cause and native_share == self.native_share:
+        elif figures == self._figures and cause == self.cause:
             return
-        self.share, self.cause, self.native_share = share, cause, native_share
-        log.samples.append((self, now, self.stack, share, native_share, cause))
+        self.share, self.cause, self._figures = share, cause, figures
+        log.samples.append((self, now, self.stack, cause, figures))
 
     def grew(self, now: int, stack: Stack, size: int) -> None:
         self.process.log.growth.append((self, now, stack, size >> 10))
@@ -91,11 +106,13 @@ class Thread:
     def lose(self, last_seen: int) -> None:
         """Its process has gone, and so this stack was its last."""
         if self.stack:
-            self.process.log.samples.append((self, last_seen, self.stack, format.LAST_STACK, 0, None))
+            self.process.log.samples.append((self, last_seen, self.stack, None, (format.LAST_STACK, 0, 0, 0)))
 
 
-_Sample = tuple[Thread, int, Stack, int, int, Cause | None]
-"""The thread, the time, and then its stack, share, native share and cause from that time on."""
+_Figures = tuple[int, int, int, int]
+"""The `share`, `cpu`, `native_wait` and `holds_gil` of `Thread.see`."""
+_Sample = tuple[Thread, int, Stack, Cause | None, _Figures]
+"""The thread, the time, and then its stack, cause and figures from that time on."""
 _Growth = tuple[Thread, int, Stack, int]
 """The thread, the time, the stack and the KiB."""
 
@@ -157,10 +174,10 @@ class _Tables:
     def samples(self, samples: list[_Sample], now: int) -> None:
         self._entries += len(samples)
         previous_tick = now // format.STACK_TICK
-        for thread, moment, stack, share, native_share, cause in samples:
+        for thread, moment, stack, cause, figures in samples:
             tick = moment // format.STACK_TICK
             where = self._thread(thread), tick - previous_tick, self._node_if_room(stack)
-            self.new["samples"] += *where, share, native_share, self._cause(cause)
+            self.new["samples"] += *where, *figures, self._cause(cause)
             previous_tick = tick
 
     def growth(self, growth: list[_Growth], now: int) -> None:
@@ -227,7 +244,7 @@ class StackLog:
                 self._writer.check()
             self._store(now)
         for sample in self.samples:
-            thread, _, stack, share, _, _ = sample
+            thread, _, stack, _, (share, *_) = sample
             if stack and share != format.LAST_STACK:
                 self._written[thread] = sample
             else:

@@ -57,13 +57,15 @@ def test_states_come_back_across_segments_and_a_short_share_of_a_cpu_is_runnable
         state = chance.choice(list(State))
         cause = Cause(state) if state in ("cpu", "gc") else Cause(state, f"größe{chance.random()}", (step, 7))
         share = chance.choice((0, 25, 100)) if state in ("cpu", "gc") else 0
-        chance.choice(threads).see(now, (("f", "a.py", 2, 1),), share, cause, chance.choice((0, 3200)))
+        chance.choice(threads).see(
+            now, (("f", "a.py", 2, 1),), share, cause, cpu=32 * share, native_wait=share, holds_gil=state == "gc"
+        )
         now += (length := chance.randrange(1, 900) * TICK)
         for each in filter(lambda each: each.stack, threads):
             without_cpu = length * (100 - each.share) / 100 if each.cause.state in ("cpu", "gc") else 0
             written[each.ids[0], each.cause] += length - without_cpu
             written[each.ids[0], Cause(State.RUNNABLE)] += without_cpu
-            cpu += length * (each.share + each.native_share) / 100
+            cpu += length * 32 * each.share / 100
         if step % 10 == 9:
             log.flush(now)
     (journal,) = stack_reader.stack_journals(run)
@@ -72,6 +74,8 @@ def test_states_come_back_across_segments_and_a_short_share_of_a_cpu_is_runnable
         read[sample.pid, Cause(sample.state, sample.waits_on, sample.waits_for)] += sample.wall * 1e9
     assert len(journal.segments) > 1 and read == pytest.approx(+written)
     assert sum(sample.cpu for sample in samples) == pytest.approx(cpu / 1e9)
+    assert sum(sample.native_wait for sample in samples) == pytest.approx(cpu / 32e9)
+    assert {sample.state for sample in samples if sample.holds_gil} == {State.GC, State.RUNNABLE}
     assert {each.ident: each.cause for each in StackLookup(run).now().threads} == {
         each.ids[0]: each.cause for each in threads
     }
@@ -85,7 +89,7 @@ def test_a_foreign_record_of_stacks_is_damage_and_never_an_error(tmp_path):
         "processes": [[0, {"pid": 1, "held": [[1, 9]]}]],
         "threads": [[0, 7, 7, 1]],
         "causes": [["cpu", None, []], ["pipe", "sort", [8]]],
-        "samples": [0, -900, 2, 100, 0, 1, 0, 400, 1, 0, 0, 2],
+        "samples": [0, -900, 2, 100, 300, 0, 1, 1, 0, 400, 1, 0, 0, 0, 0, 2],
         "growth": [0, -5, 2, 64],
     }
     chance, damaged = random.Random(15), 0

@@ -278,7 +278,7 @@ def shorten_stacks(nodes: list[Node], keep: int) -> None:
 
     def shortened(activity: Activity) -> Activity:
         waits_on = activity.waits_on if activity.waits_on in worth_naming else None
-        return Activity(stack_reader.essence(activity.stack), activity.state, waits_on)
+        return activity._replace(stack=stack_reader.essence(activity.stack), waits_on=waits_on)
 
     _replace_stacks(nodes, keep, shortened)
 
@@ -309,5 +309,5 @@ def _replace_stacks(nodes: list[Node], keep: int, replacement: Callable[[Activit
 
 def _weight(figures: list[float]) -> float:
     """A MiB of growth counts as a second."""
-    wall, _, memory = figures
+    wall, _, memory, *_ = figures
     return wall + memory / (1 << 20)

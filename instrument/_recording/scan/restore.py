@@ -195,12 +195,14 @@ class _Spans:
         node.gpu_caveats = frozenset(map(text, values["gpu_caveats"]))
         if values["used"]:
             node.used = _usage(values["used"])
-        for stack, state, waits_on, wall, cpu, memory in values["stacks"]:
-            node.add_stack(self._activity(stack, state, waits_on), real(wall), real(cpu), int(real(memory)))
+        for stack, state, waits_on, holds_gil, wall, cpu, memory, native_wait in values["stacks"]:
+            activity = self._activity(stack, state, waits_on, holds_gil)
+            node.add_stack(activity, real(wall), real(cpu), int(real(memory)), real(native_wait))
 
-    def _activity(self, stack: list[int], state: str | None, waits_on: str | None) -> Activity:
+    def _activity(self, stack: list[int], state: str | None, waits_on: str | None, holds_gil: bool) -> Activity:
         frames = tuple(self._frames[at] for at in stack)
-        return Activity(frames, None if state is None else State(state), None if waits_on is None else text(waits_on))
+        name = None if waits_on is None else text(waits_on)
+        return Activity(frames, None if state is None else State(state), name, bool(holds_gil))
 
     def _call(self, values: list[Any]) -> kept.Call:
         name, thread, offset, end, records = values

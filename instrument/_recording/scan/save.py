@@ -145,7 +145,8 @@ class _Spans:
         }
 
     def _activity(self, activity: Activity) -> list[Any]:
-        return [list(map(self._frame, activity.stack)), activity.state and activity.state.value, activity.waits_on]
+        stack, state, waits_on, holds_gil = activity
+        return [list(map(self._frame, stack)), state and state.value, waits_on, holds_gil]
 
     def _frame(self, frame: object) -> int:
         return self._frames.setdefault(frame, len(self._frames))

@@ -110,8 +110,8 @@ class StackFeed:
         share = (end - start) / length if length > 0 else 1.0
         node = self._node(sample, start)
         known = len(node.stacks)
-        activity = Activity(sample.stack, sample.state, sample.waits_on)
-        node.add_stack(activity, sample.wall * share, sample.cpu * share, sample.memory)
+        activity = Activity(sample.stack, sample.state, sample.waits_on, sample.holds_gil)
+        node.add_stack(activity, sample.wall * share, sample.cpu * share, sample.memory, sample.native_wait * share)
         if len(node.stacks) > known:
             self._grew(bounds.stack_size(activity))
 

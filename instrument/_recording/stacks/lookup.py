@@ -168,10 +168,12 @@ def _samples_in(part: Part, span: Span, scale: float) -> Iterator[Weighted]:
         is_own = thread.ident == ident_of(span) and _is(thread.process, process)
         if not (is_own or (is_whole_job and thread.process.wrapper == process.id)):
             continue
-        for (stack, state, waits_on), wall, cpu, memory in part.between(number, span.start_time, span.end_time):
+        for (stack, state, waits_on, holds_gil), wall, cpu, memory in part.between(
+            number, span.start_time, span.end_time
+        ):
             place = None if overlaps and _in_event_loop(stack) else places.place(stack)
             if place is not None:
-                yield Weighted(place, wall * scale, cpu * scale, memory, is_own, state, waits_on)
+                yield Weighted(place, wall * scale, cpu * scale, memory, is_own, state, waits_on, holds_gil)
 
 
 def _bounded(samples: Iterator[Weighted]) -> list[Weighted]:

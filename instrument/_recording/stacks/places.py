@@ -36,6 +36,8 @@ class Activity(NamedTuple):
     """None in a recording without states, and for a growth of memory."""
     waits_on: str | None = None
     """None where it is not known, or was one of too many to keep apart."""
+    holds_gil: bool = False
+    """It had the GIL while another thread waited for it."""
 
 
 class Place(NamedTuple):

@@ -89,6 +89,9 @@ class Weighted(NamedTuple):
     """A span was open on its own thread."""
     state: State | None = None
     waits_on: str | None = None
+    holds_gil: bool = False
+    native_wait: float = 0.0
+    """The seconds that its native threads waited for a CPU."""
 
 
 class Context(NamedTuple):

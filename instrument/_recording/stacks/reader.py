@@ -60,6 +60,10 @@ class StackSample(NamedTuple):
     waits_on: str | None
     waits_for: tuple[int, ...]
     """See `Cause`."""
+    holds_gil: bool
+    """It had the GIL while another thread waited for it."""
+    native_wait: float
+    """The seconds that its native threads waited for a CPU."""
 
 
 @dataclass(eq=False)
@@ -112,6 +116,10 @@ class StackThread:
     growth: array[int] = field(default_factory=lambda: array("I"))
 
 
+_Details = tuple[int, int, int, int]
+"""A sample's last four numbers: its CPU, its native threads' wait, whether it holds the GIL, and its cause."""
+
+
 class _Rows:
     """Each row is one thread at one stack for a time, or one growth of memory. Columns keep them small."""
 
@@ -120,15 +128,20 @@ class _Rows:
         self.threads, self.nodes = array("I"), array("I")
         self.values = array("q")
         """The percentage of a CPU that the thread had, or minus the KiB by which memory grew."""
-        self.native_shares, self.causes = array("I"), array("I")
+        self.cpus, self.native_waits = array("I"), array("I")
+        """Percentages: see `Thread.see`."""
+        self.holds_gil, self.causes = array("B"), array("I")
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def add(self, start: int, thread: int, node: int, value: int, native_share: int, cause: int) -> int:
+    def add(self, start: int, thread: int, node: int, value: int, details: _Details) -> int:
         """Returns the new row's number. It lasts no time until its end is set."""
+        cpu, native_wait, holds_gil, cause = details
         self.starts.append(start)
-        self.native_shares.append(native_share)
+        self.cpus.append(cpu)
+        self.native_waits.append(native_wait)
+        self.holds_gil.append(bool(holds_gil))
         self.causes.append(cause)
         self.ends.append(start)
         self.threads.append(thread)
@@ -140,7 +153,7 @@ class _Rows:
         return self.ends[row] - self.starts[row]
 
     def cpu(self, row: int) -> int:
-        return self.wall(row) * (self.values[row] + self.native_shares[row]) // 100
+        return self.wall(row) * self.cpus[row] // 100
 
     def begun_by(self, rows: Sequence[int], moment: int) -> int:
         """How many of these rows, which are in order of time, had begun by then."""
@@ -151,20 +164,22 @@ class _Rows:
         start, length = self.starts[row], self.wall(row)
         pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
         self.ends[row] = start + length // pieces
-        contents = self.threads[row], self.nodes[row], self.values[row], self.native_shares[row], self.causes[row]
+        details = self.cpus[row], self.native_waits[row], self.holds_gil[row], self.causes[row]
+        contents = self.threads[row], self.nodes[row], self.values[row], details
         for piece in range(1, pieces):
             added = self.add(start + length * piece // pieces, *contents)
             self.ends[added] = start + length * (piece + 1) // pieces
 
 
 class _Portion(NamedTuple):
-    """The part of a row that was spent in one state. `wall` and `cpu` are fractions of the row's length."""
+    """The part of a row that was spent in one state. Its figures are fractions of the row's length."""
 
     state: State | None
     waits_on: str | None
     waits_for: tuple[int, ...]
     wall: float
-    cpu: float
+    cpu: float = 0.0
+    native_wait: float = 0.0
 
 
 class Part:
@@ -196,7 +211,7 @@ class Part:
     def size(self) -> int:
         """About how many bytes it takes."""
         tables = 20 * len(self._frames) + 700 * len(self.threads) + self._cause_bytes
-        return 48 * len(self._rows) + tables + 8 * self._frames_remembered
+        return 53 * len(self._rows) + tables + 8 * self._frames_remembered
 
     # Taking in records. A damaged one raises any of the errors that `StackSegment` catches.
 
@@ -258,7 +273,7 @@ class Part:
 
     def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
         rows = self._rows
-        for number, step, node, share, native_share, cause in _grouped(numbers, 6):
+        for number, step, node, share, cpu, native_wait, holds_gil, cause in _grouped(numbers, 8):
             at += step * format.STACK_TICK
             thread = self.threads[number]
             last_row = self._open_rows.pop(number, None)
@@ -267,7 +282,7 @@ class Part:
                 thread.wall += rows.wall(last_row)
                 thread.cpu += rows.cpu(last_row)
             if 0 <= share <= 100 and node:
-                self._open_rows[number] = self._add_row(at, number, node, share, native_share, cause)
+                self._open_rows[number] = self._add_row(at, number, node, share, (cpu, native_wait, holds_gil, cause))
                 thread.rows.append(self._open_rows[number])
             elif share == format.LAST_STACK and last_row is not None:
                 self._set_last_seen(thread, last_row)
@@ -284,16 +299,16 @@ class Part:
             if size > 0:
                 self.threads[thread].growth.append(self._add_row(at, thread, node, -size))
 
-    def _add_row(self, at: int, thread: int, node: int, value: int, native_share: int = 0, cause: int = 0) -> int:
+    def _add_row(self, at: int, thread: int, node: int, value: int, details: _Details = (0, 0, 0, 0)) -> int:
         if not (0 <= thread < len(self.threads) and 0 <= node < len(self._frames)):
             raise ValueError("no such thread or stack")
         if not (0 < at < _LARGEST and abs(value) < _LARGEST):
             raise ValueError("no such time or size")
-        if not (0 <= native_share < 1 << 32 and 0 <= cause < len(self._causes)):
+        if not (min(details) >= 0 and max(details) < 1 << 32 and details[-1] < len(self._causes)):
             raise ValueError("no such share or cause")
-        if type(at + thread + node + value + native_share + cause) is not int:
+        if type(at + thread + node + value + sum(details)) is not int:
             raise TypeError("not a whole number")
-        return self._rows.add(at, thread, node, value, native_share, cause)
+        return self._rows.add(at, thread, node, value, details)
 
     # Questions
 
@@ -348,33 +363,34 @@ class Part:
     def _portions(self, row: int) -> list[_Portion]:
         """How a row's time divides between states."""
         rows = self._rows
-        cause, own, native = self._causes[rows.causes[row]], rows.values[row] / 100, rows.native_shares[row] / 100
+        cause, own = self._causes[rows.causes[row]], rows.values[row] / 100
+        charged = rows.cpus[row] / 100, rows.native_waits[row] / 100
         if own < 0:
-            return [_Portion(None, None, (), 0.0, 0.0)]
+            return [_Portion(None, None, (), 0.0)]
         if cause is None:
-            return [_Portion(None, None, (), 1.0, own + native)]
+            return [_Portion(None, None, (), 1.0, *charged)]
         if cause.state not in _WANTS_A_CPU or own == 1:
-            return [_Portion(*cause, 1.0, own + native)]
+            return [_Portion(*cause, 1.0, *charged)]
         if own == 0:
-            return [_Portion(State.RUNNABLE, None, (), 1.0, native)]
-        return [_Portion(*cause, own, own + native), _Portion(State.RUNNABLE, None, (), 1 - own, 0.0)]
+            return [_Portion(State.RUNNABLE, None, (), 1.0, *charged)]
+        return [_Portion(*cause, own, *charged), _Portion(State.RUNNABLE, None, (), 1 - own)]
 
     def between(self, number: int, start: int, end: int) -> Iterator[tuple[Activity, float, float, int]]:
         """What one thread did in that time, each with its wall time, CPU time and memory."""
         rows, thread, role = self._rows, self.threads[number], self._role(number)
-        totals: dict[tuple[int, State | None, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
+        totals: dict[tuple[int, State | None, str | None, bool], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
         for row in thread.rows[max(0, rows.begun_by(thread.rows, start) - 1) : rows.begun_by(thread.rows, end)]:
             seconds = (min(end, rows.ends[row]) - max(start, rows.starts[row])) / 1e9
             if seconds <= 0:
                 continue
             for portion in self._portions(row):
-                total = totals[rows.nodes[row], portion.state, portion.waits_on]
+                total = totals[rows.nodes[row], portion.state, portion.waits_on, bool(rows.holds_gil[row])]
                 total[0] += seconds * portion.wall
                 total[1] += seconds * portion.cpu
         for row in thread.growth[rows.begun_by(thread.growth, start) : rows.begun_by(thread.growth, end)]:
-            totals[rows.nodes[row], None, None][2] -= rows.values[row] << 10
-        for (node, state, waits_on), (wall, cpu, memory) in totals.items():
-            yield Activity(self._stack_in_role(node, role), state, waits_on), wall, cpu, int(memory)
+            totals[rows.nodes[row], None, None, False][2] -= rows.values[row] << 10
+        for (node, state, waits_on, holds_gil), (wall, cpu, memory) in totals.items():
+            yield Activity(self._stack_in_role(node, role), state, waits_on, holds_gil), wall, cpu, int(memory)
 
     def samples(self) -> Iterator[StackSample]:
         """In order of time. This uses the part up."""
@@ -400,6 +416,8 @@ class Part:
                     state=portion.state,
                     waits_on=portion.waits_on,
                     waits_for=portion.waits_for,
+                    holds_gil=bool(rows.holds_gil[row]),
+                    native_wait=length / 1e9 * portion.native_wait,
                 )
 
 
