@@ -45,6 +45,8 @@ def of(summary: Summary) -> Verdict:
     undecided = [main.ending for main in outcome.mains if main.ending.status == "unknown"]
     has_ended = outcome.status != "running" and all(ending.is_over for ending in undecided) and bool(outcome.mains)
     partial = list(summary.lost)
+    if summary.tree.attached is not None:
+        partial.append("it was attached to a running job, and covers only part of it")
     if outcome.status == "running":
         partial.append("the run has not ended")
     elif outcome.status == "unknown":

@@ -18,6 +18,7 @@ from instrument._units import printable
 # Only the module of the command that is run gets imported.
 COMMANDS = {
     "run": "monitor a script, a module or any command, and report on it",
+    "attach": "record a process that is already running, and report on it",
     "report": "show where a run's time and resources went",
     "spans": "list single calls: the slowest, the failed, or all as Parquet",
     "timeline": "write a run as Chrome trace JSON, for Perfetto",

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from instrument import _settings
 from instrument._control import spools
+from instrument._errors import InstrumentError
 from instrument._journal import layout
 
 T = TypeVar("T")
@@ -26,6 +27,16 @@ def _tag(text: str) -> tuple[str, str]:
     if not equals:
         raise ValueError("expected KEY=VALUE, such as size=large")
     return _settings.parse_tags({key: value}).popitem()
+
+
+def apply_tags(tags: list[tuple[str, str]]) -> None:
+    """Add them to those of the settings."""
+    if not tags:
+        return
+    try:
+        _settings.update({"tags": _settings.parse_tags(_settings.current().tags) | dict(tags)})
+    except ValueError as error:
+        raise InstrumentError(f"--tag: {str(error).rpartition(': ')[2]}") from None
 
 
 def run_folder(run: str | None) -> str:

@@ -38,6 +38,17 @@ class Member(NamedTuple):
     def name(self) -> str:
         return f"{self.pid}.{self.start}.{self.journal}"
 
+    @property
+    def attached(self) -> tuple[int, int] | None:
+        """For `instrument attach`, the pid and start of its target."""
+        target = self.facts.get("attached")
+        return (target["pid"], target["start"]) if target else None
+
+    def attached_state(self) -> kernel.Stat | None:
+        """Of that target, while it is there."""
+        state = kernel.stat(self.attached[0]) if self.attached else None
+        return state if state is not None and (state.pid, state.start) == self.attached else None
+
 
 def _private_paths(memory_first: bool) -> list[str]:
     temporary = [os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp", "/tmp", "/var/tmp"]
@@ -87,6 +98,8 @@ class Control:
     def __init__(self, path: str) -> None:
         self.path = path
         self.wake_path = self.file("wake")
+        self.found_path = self.file("found")
+        """Made once the reader of stacks has found the processes that `instrument attach` was given."""
 
     @classmethod
     def of_run(cls, base: str, folder: str) -> Control:

@@ -18,6 +18,17 @@ def notes(summary: Summary) -> list[str]:
     return [note for note in (_window(summary), _totals(summary), _added_up(summary)) if note]
 
 
+def attached(summary: Summary) -> str:
+    target = summary.tree.attached
+    if target is None:
+        return ""
+    left = ", and left it running" if target.evidence.outlived_the_run else ""
+    return (
+        f"This covers only part of the job: instrument attached to pid {target.pid} as it ran{left}. "
+        "So there is no request, and the run stays out of history."
+    )
+
+
 def _window(summary: Summary) -> str:
     window = summary.window
     if window == WHOLE_RUN:

@@ -110,6 +110,11 @@ def _answer(report: Report) -> Iterator[Finding]:
         yield Finding(Kind.ANSWER, " · ".join(parts))
 
 
+def _attached(report: Report) -> Iterator[Finding]:
+    if note := coverage.attached(report.summary):
+        yield Finding(Kind.UNUSUAL, note)
+
+
 def _unusual(report: Report) -> Iterator[Finding]:
     if report.history is not None and (unlike := report.history.unlike()):
         yield Finding(Kind.UNUSUAL, unlike)
@@ -163,6 +168,7 @@ def _clocks(report: Report) -> Iterator[Finding]:
 _RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
     _endings,
     _answer,
+    _attached,
     _unusual,
     _lines,
     _handled,

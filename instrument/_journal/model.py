@@ -63,6 +63,8 @@ class Facts:
     """It records those two, so an end with no record at all was not of its own doing."""
     wrapper: bool | None = None
     """It is `instrument run`, whose own memory is not the job's."""
+    attached: dict[str, object] | None = None
+    """The wrapper is `instrument attach`, and this is the `pid` and `start` of the process that it looked on at."""
     command: dict[str, object] | None = None
     """What `instrument run` knows of its command: which process it is, and at last how it ended."""
     failures: list[object] | None = None

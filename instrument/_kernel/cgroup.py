@@ -54,8 +54,12 @@ class Cgroup(NamedTuple):
 
 
 def of_this_process() -> Cgroup:
+    return of_process("self")
+
+
+def of_process(pid: int | str) -> Cgroup:
     paths = {}
-    for line in os.fsdecode(read("/proc/self/cgroup") or b"").splitlines():
+    for line in os.fsdecode(read(f"/proc/{pid}/cgroup") or b"").splitlines():
         _, controllers, path = line.split(":", 2)
         paths.update(dict.fromkeys(controllers.split(","), path))
     table = mounts.table()

@@ -71,7 +71,7 @@ def judge(evidence: Evidence) -> Ending:
         exit_code=status if status is not None and status >= 0 else None,
         signal=signal_name,
         time=evidence.time,
-        is_over=evidence.state == "dead" or evidence.exit_record or evidence.replaced,
+        is_over=evidence.state == "dead" or evidence.exit_record or evidence.replaced or evidence.outlived_the_run,
         was_shut_down=_was_shut_down(evidence, ending),
     )
 
@@ -104,6 +104,11 @@ def _may_have_had(evidence: Evidence, *signals: int) -> bool:
 
 
 # Rows for a process that is running, or that ended by itself.
+
+
+def _was_left_running(evidence: Evidence) -> Ending | None:
+    """Its part in the run has ended, and well."""
+    return Ending("finished") if evidence.outlived_the_run else None
 
 
 def _stopped_at_a_limit(evidence: Evidence) -> Ending | None:
@@ -323,6 +328,7 @@ def _with_where_to_ask(reason: str, evidence: Evidence) -> str:
 
 
 _TABLE: tuple[Callable[[Evidence], Ending | None], ...] = (
+    _was_left_running,
     _stopped_at_a_limit,
     _replaced_itself,
     _running,

@@ -64,6 +64,8 @@ class Evidence:
     """In words, the user's limit for which we stopped it."""
     stop_signal: str | None = None
     """The last that its parent, or `instrument run`, sent in order to stop it."""
+    outlived_the_run: bool = False
+    """It was running when `instrument attach` left. What became of it since is no part of the run."""
     vitals: Vitals = field(default_factory=Vitals)
 
     # Where it ran.
@@ -194,7 +196,8 @@ def with_wrapper(known: Evidence, command: Mapping[str, Any]) -> Evidence:
     """`instrument run` is its command's parent, so it is told the exit status on any system."""
     exit_status = exit_status_in(command.get("status"))
     if exit_status is None:
-        return known
+        # `instrument attach` is not its parent, and may see no more than that it has gone.
+        return replace(known, state="dead", is_inferred=False, grounds="") if command.get("ended") else known
     return replace(
         known,
         state="dead",

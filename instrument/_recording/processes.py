@@ -25,7 +25,7 @@ from instrument._recording.stacks.lookup import StackLookup
 
 class Role(enum.Enum):
     WRAPPER = "wrapper"
-    """`instrument run`."""
+    """`instrument run` or `instrument attach`."""
     LAUNCHER = "launcher"
     """A shell, `make` or torchrun: it starts the job's programs or ranks, and waits."""
     MAIN = "main"
@@ -78,6 +78,11 @@ class ProcessNode:
         return any(journal.facts.wrapper for journal in self.journals)
 
     @property
+    def is_attached(self) -> bool:
+        """It is a wrapper that came to a job which was already running."""
+        return any(journal.facts.attached for journal in self.journals)
+
+    @property
     def command(self) -> ProcessNode | None:
         """Of a wrapper."""
         return next((child for child in self.children if child.is_command), None)
@@ -119,6 +124,11 @@ class ProcessTree:
     def read(cls, folder: str) -> ProcessTree:
         """Without reading the run's spans."""
         return cls(folder, [journal.skim() for journal in journals(folder, layout.PROGRAM)])
+
+    @property
+    def attached(self) -> ProcessNode | None:
+        """The process that `instrument attach` was given, if that made the run."""
+        return next((root.command for root in self.roots if root.is_attached), None)
 
     def node_of(self, process: Process) -> ProcessNode | None:
         return self._by_journal.get(process.id)
@@ -196,7 +206,10 @@ class _Builder:
         for node in list(self._nodes):
             self._link(node)
         for wrapper, journal in wrappers:
-            self._add_command(wrapper, journal.facts.command or first_release.command_of(journal, killed_spans))
+            self._add_command(
+                wrapper,
+                journal.facts.command or journal.facts.attached or first_release.command_of(journal, killed_spans),
+            )
 
         self._nodes.sort(key=lambda node: node.start or 0)
         for node in self._nodes:
@@ -269,6 +282,8 @@ class _Builder:
 
     def _link(self, node: ProcessNode) -> None:
         """Each witness names other ancestors, and some of those are not the run's. The nearest that is counts."""
+        if node.is_attached:
+            return  # Its target may be its parent.
         if node.record is not None:
             parent = self._holder_of(node.record.parent, node)
             if parent is not None and node.record.parent_start in (parent.start, None):
@@ -352,6 +367,8 @@ class _Builder:
             known = evidence.with_sampler(known, node.record)
         if node.is_command:
             known = evidence.with_wrapper(known, self._commands[node])
+        if self._outlived_the_run(node):
+            known = replace(known, outlived_the_run=True)
         # What is known of the process now is about the program that it has become.
         if known.replaced and (known.state == "running" or known.exit_status is not None):
             known = replace(known, replaced=False)
@@ -359,12 +376,21 @@ class _Builder:
         seen_by_sampler = node.record.seen_time if node.record and node.record.seen_time else 0
         node.end_time = max(known.time, seen_by_sampler - known.clock_ahead)
 
+    def _outlived_the_run(self, node: ProcessNode) -> bool:
+        """Whether `instrument attach` has left, or was seen to be killed, and nobody saw this process end."""
+        wrapper = next((above for above in node.ancestors() if above.is_attached), None)
+        if wrapper is None or not (wrapper.evidence.exit_record or wrapper.evidence.witnessed):
+            return False
+        return not (node.record and node.record.ended) and not self._commands.get(node, {}).get("ended")
+
     def _own_evidence(self, node: ProcessNode) -> Evidence:
         if node.journal is not None:
             return evidence.of_journal(node.journal)
         known = Evidence(clock_ahead=self._clocks_ahead.get(node.pid_space, 0), folder=self._folder)
         if node.is_command and node.parent is not None:
             known = _shared_with_the_wrapper(node.parent.evidence)
+            if node.parent.is_attached:  # Nothing of ours is in the process, so its silence says nothing.
+                known = replace(known, notes_exits=False, notes_stops=False)
         elif node.parent is not None:
             known = replace(known, process=_surroundings(node.parent.evidence.process))
         # A live wrapper will tell how its command ended, and until then the kernel's "gone" would pass for a kill.

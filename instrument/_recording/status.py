@@ -60,7 +60,8 @@ def _mains_from(root: ProcessNode) -> Iterator[ProcessNode]:
     for node in waiting:
         if node.command is not None:
             yield node.command
-            was_killed_early = node.ending.status == "killed" and not node.evidence.exit_record
+            # The end of `instrument attach` does nothing to the job.
+            was_killed_early = node.ending.status == "killed" and not (node.evidence.exit_record or node.is_attached)
             if was_killed_early and node.command.ending.status in ("finished", "failed", "unknown"):
                 yield node
         elif node.journal is not None:

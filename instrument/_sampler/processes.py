@@ -14,7 +14,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from instrument._capture.session import ranks
 from instrument._control.rendezvous import Member
@@ -62,6 +62,15 @@ class _OomKills:
         self._noticed.pop()
 
 
+class _Earlier(NamedTuple):
+    """What a process had used before `instrument attach` came, which is not the run's."""
+
+    user: float
+    system: float
+    reaped: float
+    peak_mark: int | None
+
+
 @dataclass(eq=False)
 class _Entry:
     """A process that has not been seen to end."""
@@ -78,14 +87,25 @@ class _Entry:
     """Its CPU clock when it was last read. With the same clock, nothing about it has changed."""
     read_at: float = 0.0
     write_at: float = 0.0
+    earlier: _Earlier | None = None
 
     def learn(self, **facts: Any) -> None:
         self.record = dataclasses.replace(self.record, **facts)
 
     def learn_cpu(self, state: Stat) -> None:
-        user, system = process.cpu(state._replace(reaped_user=0.0, reaped_system=0.0))
-        reaped = state.reaped_user + state.reaped_system
+        user, system, reaped = _cpu_of(state)
+        if (earlier := self.earlier) is not None:
+            # The split between the two is an estimate that wavers.
+            total = max(0.0, user + system - earlier.user - earlier.system)
+            system = min(total, max(0.0, system - earlier.system))
+            user, reaped = total - system, max(0.0, reaped - earlier.reaped)
         self.learn(cpu_user=round(user, 6), cpu_system=round(system, 6), reaped_cpu=round(reaped, 6))
+
+
+def _cpu_of(state: Stat) -> tuple[float, float, float]:
+    """Its own user and system time, and that of the children that it has reaped."""
+    user, system = process.cpu(state._replace(reaped_user=0.0, reaped_system=0.0))
+    return user, system, state.reaped_user + state.reaped_system
 
 
 class _Exits:
@@ -125,6 +145,7 @@ class Census:
         self._allowance = Allowance()
         self._gap = _SHORTEST_GAP
         self._looked_at = self._oom_kills_at = 0.0
+        self._attached_at = time.time_ns() if first.attached else 0
         for record in self._list.unended():
             self._resume(record, first)
 
@@ -146,6 +167,10 @@ class Census:
             self._ends_of_members[member.journal] = None
             entry.learn(journal=member.journal, rank=member.facts.get("rank"))
             self._write(entry)
+            if (target := member.attached_state()) is not None:
+                self._entry_of(target, member)
+                for followed in self._lineage.search():
+                    self._add(followed)
             self._list.write()
         self._gap = _SHORTEST_GAP
 
@@ -254,6 +279,9 @@ class Census:
     def _watch(self, followed: Followed, record: ProcessRecord, oom_kills: _OomKills | None) -> _Entry:
         state = followed.state
         entry = _Entry(followed, state, record, ExitWatch(state.pid, state.start), oom_kills, time.time_ns())
+        if (record.start_time or 0) < self._attached_at:
+            entry.earlier = _Earlier(*_cpu_of(state), process.status(state.pid).peak)
+            entry.learn(start_time=self._attached_at)
         self._entries[state.pid] = entry
         self._exits.add(entry)
         return entry
@@ -316,6 +344,8 @@ class Census:
                 self._note_exec(entry, before)
             if state.faults != before.faults or entry.record.peak_memory is None:
                 peak = process.status(state.pid).peak or state.resident
+                if entry.earlier is not None and peak == entry.earlier.peak_mark:
+                    peak = state.resident
                 entry.learn(peak_memory=max(peak, entry.record.peak_memory or 0))
         return True
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
+from instrument._journal import layout
 from instrument._kernel import process, programs
 from instrument._kernel.lineage import Followed, Lineage
 from instrument._kernel.refusals import tolerated
@@ -24,7 +25,7 @@ class Target:
     wrapper: Member | None = None
     """The `instrument run` above it, or itself if it is that."""
     is_command: bool = False
-    """It is the first child of `instrument run`. Later ones are orphans that it has adopted."""
+    """It is the target of `instrument attach`, or the first child of `instrument run`. Later ones are orphans."""
     has_command: bool = False
 
     @property
@@ -106,6 +107,12 @@ class Targets:
             target.member = member
         if member.facts.get("wrapper"):
             target.wrapper = member
+        if not target.has_command and (command := member.attached_state()) is not None:
+            target.has_command = True
+            self._add(Target(self._lineage.follow(command), member, member, is_command=True))
+            self.search()
+            with tolerated():
+                layout.write_file(self._control.found_path, b"")
 
     def _add(self, target: Target) -> Target:
         self.by_pid[target.pid] = target

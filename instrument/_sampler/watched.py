@@ -12,6 +12,7 @@ from instrument._journal import format, layout, model
 from instrument._journal.model import Sample
 from instrument._journal.processes import ProcessRecord
 from instrument._kernel import cgroup, process
+from instrument._kernel.attached import AttachedTree
 from instrument._kernel.process import NO_IO, Io, ProcessStatus, Stat, plus
 from instrument._kernel.tree import Tree
 from instrument._kernel.waits import CpuWaits
@@ -60,6 +61,7 @@ class Watched:
         self.job = charges.join(member)
         self.spikes = SpikeWatch(member.pid, shared)
         self._tree = Tree()
+        self._attached = member.attached and AttachedTree(*member.attached, without=member.pid)
         self._waits = CpuWaits()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
@@ -86,10 +88,12 @@ class Watched:
         now, pid = time.monotonic_ns(), self.member.pid
         if (root := self.state()) is None:
             return
+        if self._attached and not requests:
+            return  # The totals of an attached job count from the start of its task.
         (user, system), io, at_edge = process.cpu(root), self._read_io(), self.board.switches()
         status = process.status(pid)
         voluntary, involuntary = self._switches.read(root, status, at_edge)
-        tree = self._tree.descendants(root)
+        tree = self._attached.read() if self._attached else self._tree.descendants(root)
         self.pace.light = not tree.alive
         for thread, seconds in tree.grown.items():
             self.board.add_spawned(thread, seconds)
@@ -101,7 +105,7 @@ class Watched:
         watched_spike = self.spikes.note_sample(resident)
         if self.board.flag(board.DESCENDANTS_ONLY):
             # Until the child has called `exec`, it has its parent's memory.
-            if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked):
+            if not tree.alive or (len(tree.alive) == 1 and tree.alive[0].forked and not self._attached):
                 return
             members = tree.alive
             user, system = root.reaped_user, root.reaped_system
@@ -109,6 +113,11 @@ class Watched:
         else:
             members = root, *tree.alive
             memory = self._tree.memory(members) - journal
+        if self._attached:
+            user, system, io = 0.0, 0.0, NO_IO if self._attached.has_io else None
+            if not self.tree_memory:
+                # The first reading takes the peak marks for spikes, and these are from before we came.
+                self.job.read(pid, self._tree, members, interval, 0)
         self.tree_memory, facts = memory, self.member.facts
         total = min(filter(None, (facts.get("memory_limit"), facts.get("memory_total"))), default=None)
         user, system = self._steady(user + tree.user, system + tree.system)

@@ -47,6 +47,8 @@ class Need(NamedTuple):
 def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
     if not curves.allocations:
         return Need(None, evidence="It has no spans.")
+    if summary.tree.attached is not None:
+        return Need(None, evidence="It covers only part of the job.")
     busiest = max(curves.allocations, key=lambda allocation: cores_to_request(allocation, curves.step) or 0)
     cores = cores_to_request(busiest, curves.step)
     if dask.out_of_memory(ending):

@@ -8,8 +8,9 @@ from typing import Any
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
 from instrument._guard import signals_deferred, suppress
-from instrument._kernel import cgroup, process
+from instrument._kernel import cgroup, process, programs
 from instrument._kernel.files import kibibytes, read
+from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 from instrument._settings import variable
 
@@ -33,7 +34,7 @@ def identity() -> dict[str, Any]:
 
 
 def of_this_process() -> dict[str, Any]:
-    facts = identity() | _program() | _limits() | _job()
+    facts = identity() | _program() | _limits(cgroup.of_this_process()) | _job()
     facts |= {
         "image": _IMAGE,
         "service": variable("OTEL_SERVICE_NAME"),
@@ -47,6 +48,19 @@ def of_this_process() -> dict[str, Any]:
         for name, value in facts.items()
         if value is not None and value != ""
     }
+
+
+def of_attached(target: process.Stat) -> dict[str, Any]:
+    """Those that `instrument attach` records in place of its own, since the job's limits and files are the target's."""
+    facts: dict[str, Any] = {"attached": {"pid": target.pid, "start": target.start}}
+    facts |= {"ancestors": [], "parent_pid": None} | dict.fromkeys(_job())
+    theirs = programs.environment(target.pid)
+    if all(theirs.get(name, "") == variable(name) for name in ("SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST")):
+        facts |= {name: value for name, value in _job().items() if name in ("scheduler", "job_id")}
+    with tolerated():
+        facts |= _limits(cgroup.of_process(target.pid), target.pid)
+        facts["working_directory"] = os.readlink(f"/proc/{target.pid}/cwd")[:_MAX_TEXT]
+    return facts
 
 
 def _program_name() -> str:
@@ -90,8 +104,7 @@ def _ancestors() -> list[int]:
     return found
 
 
-def _limits() -> dict[str, Any]:
-    group = cgroup.of_this_process()
+def _limits(group: cgroup.Cgroup, pid: int = 0) -> dict[str, Any]:
     quota, quota_folder = group.cpu_quota() or (None, None)
     memory_folder = group.memory[0] if group.memory else None
     total = kibibytes(read("/proc/meminfo"), b"MemTotal:")
@@ -101,7 +114,7 @@ def _limits() -> dict[str, Any]:
         total = portable.total_memory()
     return {
         "cpu_count": os.cpu_count(),
-        "cpu_affinity": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "cpu_affinity": len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else None,
         "cpu_quota": quota,
         "cpu_cgroup": quota_folder,
         "memory_total": total,

@@ -43,7 +43,7 @@ class Recorder(BaseRecorder):
         """The run is that of a program whose calls this process serves."""
         self.export_link = ExportLink(self.may_export)
         self.facts = facts.of_this_process() | self._export_facts() | ({"wrapper": True} if session.is_wrapper else {})
-        self.facts |= self._shared_route()
+        self.facts |= self._shared_route() | session.attached
         self.edges = EdgeReader()
         self.sampled = False
         self.delegated: set[int] = set()

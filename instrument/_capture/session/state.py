@@ -31,7 +31,9 @@ class Session(Switch):
         self.starting = False
         self.failed_starts = Restarts()
         self.is_wrapper = False
-        """This process is `instrument run`."""
+        """This process is `instrument run` or `instrument attach`."""
+        self.attached: dict[str, Any] = {}
+        """For `instrument attach`, the facts of its target, which replace this process's own."""
         self.parent_records: bool | None = None
         self.root_process: RootProcess | None = None
         self.run_folders: dict[tuple[str, str | None], str] = {}

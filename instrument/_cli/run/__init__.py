@@ -120,11 +120,7 @@ def main(args: argparse.Namespace) -> int:
         _settings.update({"interval": args.interval})
     if args.run_name is not None:
         _settings.update({"name": args.run_name})
-    if args.tag:
-        try:
-            _settings.update({"tags": _settings.parse_tags(_settings.current().tags) | dict(args.tag)})
-        except ValueError as error:
-            raise InstrumentError(f"--tag: {str(error).rpartition(': ')[2]}") from None
+    _arguments.apply_tags(args.tag)
     try:
         exit = _run(args.name, args.command, limits.enforceable(args.max_memory, args.max_time))
     except OSError as error:

@@ -68,15 +68,18 @@ class Job(Task):
                 recorder.edges.resets = False
                 if recorder.board is not None:
                     recorder.board.set_flag(board.DESCENDANTS_ONLY)
-                # A job of a few tenths of a second should be sampled too. And one that runs into a memory
-                # limit before the first heartbeat would leave no evidence of that.
                 if recorder.sampled:
-                    recorder.wait_for_sampler(5 if recorder.facts.get("memory_limit") else 2)
+                    self._wait_for_sampler(recorder)
         super().__enter__()
         # Whatever this thread reads or writes from here on is the wrapper's.
         self._aside = self._span.recorder.edges.aside() if self._span is not None else Aside(None)
         self._aside.__enter__()
         return self
+
+    def _wait_for_sampler(self, recorder: Recorder) -> None:
+        # A job of a few tenths of a second should be sampled too. And one that runs into a memory
+        # limit before the first heartbeat would leave no evidence of that.
+        recorder.wait_for_sampler(5 if recorder.facts.get("memory_limit") else 2)
 
     def _first_record(self, record: bytes) -> bytes:
         the_wrappers = "children", "threads", "resident_memory", "voluntary_switches", "involuntary_switches"
