@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from instrument._real import os
@@ -43,6 +43,7 @@ _SHORTEST_VALUE, _LONG_VALUE = 4, 8
 # Text may reach us cut short, as pytest's `'abc123...789'` does. What is left of a long value is masked too.
 _SHORTEST_PIECE = 6
 _CUTS = ("...", "…", "\n")
+_MOST_OF_OTHERS = 2000
 
 
 class _Patterns:
@@ -272,6 +273,8 @@ class _Environment:
 
     def __init__(self) -> None:
         self._at_import = dict(self._variables())
+        self._of_others: frozenset[str] = frozenset()
+        """The secrets of other processes. Two may give one name different values."""
         self._known: tuple[tuple[Any, ...], frozenset[str]] | None = None
         """The names and values as they last were, and the secrets among them."""
 
@@ -282,17 +285,24 @@ class _Environment:
         return getattr(environ, "_data", environ)
 
     def remember(self, variables: Mapping[str, str]) -> None:
-        self._at_import |= variables
-        self._known = None
+        found = _spelled_secrets(variables.items())
+        if not found <= self._of_others:
+            # A job may give each of a million processes a token of its own. The latest are always kept.
+            self._of_others = found if len(self._of_others) > _MOST_OF_OTHERS else self._of_others | found
+            self._known = None
 
     def secrets(self) -> frozenset[str]:
         known, variables = self._known, self._variables()
         state = (*variables, *variables.values())
         if known is None or known[0] != state:
             pairs = {*self._at_import.items(), *dict(variables).items()}
-            found = (each for name, value in pairs for each in _secrets_in(os.fsdecode(name), os.fsdecode(value)))
-            known = self._known = state, frozenset(spelling for each in found for spelling in _spellings(each))
+            known = self._known = state, _spelled_secrets(pairs) | self._of_others
         return known[1]
+
+
+def _spelled_secrets(variables: Iterable[tuple[Any, Any]]) -> frozenset[str]:
+    found = (each for name, value in variables for each in _secrets_in(os.fsdecode(name), os.fsdecode(value)))
+    return frozenset(spelling for each in found for spelling in _spellings(each))
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:

@@ -11,8 +11,6 @@ from instrument._real import os, time
 PAGE = os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 4096
 _TICK = 1 / os.sysconf("SC_CLK_TCK") if sys.platform != "win32" else 0.01
 _FORKED_WITHOUT_EXEC = 0x40
-# The numbers of `wait4` and `waitid`.
-_WAIT_CALLS = {"x86_64": (b"61", b"247"), "aarch64": (b"260", b"95"), "ppc64le": (b"114", b"272")}
 _STATES = {b"R": "running", b"S": "sleeping", b"D": "disk-sleep", b"T": "stopped", b"t": "stopped", b"I": "idle"}
 
 Io = tuple[int, int, int, int]
@@ -161,11 +159,13 @@ def is_waiting_for_a_child(state: Stat) -> bool:
 
 
 def _is_in_wait(thread_folder: str) -> bool:
+    from instrument._kernel import system_calls  # The user's process imports this module, and never needs that one.
+
     # The first needs a kernel with symbols, and the second the right to trace the process.
     if (read(f"{thread_folder}/wchan") or b"").startswith((b"do_wait", b"kernel_wait")):
         return True
-    call = (read(f"{thread_folder}/syscall") or b"").partition(b" ")[0]
-    return call in _WAIT_CALLS.get(os.uname().machine, ())
+    call = system_calls.parse(read(f"{thread_folder}/syscall") or b"")
+    return call is not None and call.name in ("wait4", "waitid")
 
 
 def is_alive(pid: int, start: int) -> bool:
