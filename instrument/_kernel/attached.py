@@ -2,11 +2,12 @@
 
 `instrument run` adopts orphans and reaps its command, so all that the job used ends up in its own counters. Here nobody
 does that for us. A process that was found once stays in the tree when its parent ends, and one that ends with no member
-to reap it leaves its last reading in the total. The total starts at zero with the first reading.
+to reap it leaves its last reading in the total.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from instrument._kernel import process, tree
@@ -42,32 +43,33 @@ class AttachedTree:
         self._without = without
         self._members: dict[int, _Member] = {}
         """By pid, parents first."""
-        self._root = pid, start
-        self._offset: _Used | None = None
-        """What the members that left unreaped had used, less what the tree had used at the first reading."""
+        self._offset = _Used()
+        """What the members that left unreaped had used, less what the tree had used as the count began."""
         self.has_io = process.io(pid) is not None
         """False for another user's process."""
+        root = process.stat(pid)
+        if root is not None and root.start == start:
+            self._members[pid] = _Member(root, None, _Used())
+        self.count_from_now()
+
+    def count_from_now(self) -> None:
+        self.read()
+        self._offset = _Used().minus(self._total())
+
+    def _total(self) -> _Used:
+        return functools.reduce(_Used.plus, (member.used for member in self._members.values()), _Used())
 
     def read(self) -> Descendants:
         """The root comes first, while it lives."""
         before = self._members
-        if self._offset is None:
-            root = process.stat(self._root[0])
-            if root is not None and root.start == self._root[1]:
-                self._members = {root.pid: _Member(root, None, _Used())}
         # One that is reaped after its parent was read is in neither's figures: go again.
         for _ in range(_MOST_PASSES):
             if self._read_members():
                 break
-        total = _Used()
-        for member in self._members.values():
-            total = total.plus(member.used)
-        if self._offset is None:
-            self._offset = _Used().minus(total)
         for pid, member in before.items():
             if not self._holds(member) and not self._was_reaped_by_a_member(pid, before):
                 self._offset = self._offset.plus(member.used)
-        total = total.plus(self._offset)
+        total = self._total().plus(self._offset)
         alive = tuple(member.state for member in self._members.values() if member.state.status != "zombie")
         cpu = max(0.0, total.cpu)
         system = min(cpu, max(0.0, total.system))

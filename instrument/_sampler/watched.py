@@ -89,7 +89,9 @@ class Watched:
         if (root := self.state()) is None:
             return
         if self._attached and not requests:
-            return  # The totals of an attached job count from the start of its task.
+            return
+        if self._attached and not self.tree_memory:
+            self._attached.count_from_now()  # Its task has just begun.
         (user, system), io, at_edge = process.cpu(root), self._read_io(), self.board.switches()
         status = process.status(pid)
         voluntary, involuntary = self._switches.read(root, status, at_edge)

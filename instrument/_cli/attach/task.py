@@ -9,7 +9,7 @@ from typing import Any
 from instrument._capture.session.recorder import Recorder
 from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._cli.run.task import Exit, Job
-from instrument._control import ptrace
+from instrument._control import board, ptrace
 from instrument._control.board import Seen
 from instrument._guard import guarded
 from instrument._journal import model, usage
@@ -67,17 +67,21 @@ class AttachedJob(Job):
 
     def _wait_for_sampler(self, recorder: Recorder) -> None:
         """The job does not wait for us, so the task begins only once all that looks at it is ready."""
-        deadline, control = time.monotonic() + _PATIENCE, recorder.control
+        deadline, control, shared = time.monotonic() + _PATIENCE, recorder.control, recorder.board
         recorder.wait_for_sampler(_PATIENCE)
-        if control is None or recorder.settings.stacks != "on" or ptrace.is_restricted():
+        if control is None or shared is None:
             return
-        while not os.path.exists(control.found_path) and time.monotonic() < deadline and self._is_there():
+        sampler_reads_stacks = recorder.settings.stacks == "on" and not ptrace.is_restricted()
+        while time.monotonic() < deadline and self._is_there():
+            if os.path.exists(control.found_path) if sampler_reads_stacks else shared.flag(board.SERVED):
+                return
             time.sleep(0.005)
 
     def _is_there(self) -> bool:
         return process.is_alive(self._target.pid, self._target.start)
 
     def _first_record(self, record: bytes) -> bytes:
+        self._tree.count_from_now()
         self._first = self._latest = self._tree.read()
         self._first_memory = Tree().memory(self._first.alive)
         self._span.recorder.want_sampler()  # Its samples count from the moment that it sees this task.
