@@ -1,4 +1,4 @@
-"""Charges the changes in one process's anonymous memory to the lines that ran meanwhile.
+"""Charges the changes in one process's memory to the lines that ran meanwhile.
 
 A free cannot be traced to its allocation from outside, so it cancels a recent growth of its size, or else the latest.
 A line is charged only when it holds more than it ever has: a buffer that is made a thousand times counts once.
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from instrument._remote.states import State
 from instrument._stacks import origin
 from instrument._stacks.log import Process, Thread
 from instrument._stacks.origin import Frame, Stack
@@ -43,6 +44,8 @@ class _Line:
     """How many of those growths came after its thread had been elsewhere. A line that runs once has one."""
     held: int = 0
     most: int = 0
+    copied: int = 0
+    """How much of its growth was pages that a fork copied from its parent."""
     stack: Stack = ()
 
 
@@ -66,6 +69,22 @@ class Growth:
         self._last_charged: _Line | None = None
         self._returns = 0
         """How often the charge has come back to a line after going to another."""
+        self._copied: int | None = None
+        self._copied_by_gc = self._copied_when_listed = 0
+        self._copies_to_charge = 0
+        self._copiers: list[_Line] = []
+
+    def note_copies(self, copied: int, inherited: int, ran: Sequence[Thread]) -> None:
+        """For a fork, call this before `note`. So much of its level is pages that it has copied from its parent."""
+        # What it copied before its first sample belongs to no line.
+        rise = 0 if self._copied is None else copied - self._copied
+        self._copied = copied
+        self._copies_to_charge += rise
+        if any(thread.cause and thread.cause.state is State.GC for thread in ran):
+            self._copied_by_gc += rise
+        if copied - self._copied_when_listed > max(_NOTABLE, copied // 50):
+            self._copied_when_listed = copied
+            self._process.learn(inherited=inherited, copied=copied, copied_by_gc=self._copied_by_gc)
 
     def note(self, now: int, level: int | None, ran: Sequence[Thread]) -> None:
         """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
@@ -123,6 +142,14 @@ class Growth:
         if listed != self._process.held:
             self._process.hold(listed)
 
+    def _charge_copies(self, line: _Line, growth: int) -> None:
+        copied = min(growth, self._copies_to_charge)
+        self._copies_to_charge -= copied
+        line.copied += copied
+        if line not in self._copiers:
+            self._copiers = sorted([*self._copiers, line], key=lambda each: -each.copied)[:_LISTED]
+        self._process.copied_at = [(each.stack, each.copied) for each in self._copiers]
+
     def _place(self, size: int, suspects: list[_Sighting], now: int, ran: Sequence[Thread]) -> None:
         if suspects:
             if self._held_back:
@@ -179,6 +206,8 @@ class Growth:
             if self._returns > 2:
                 self._process.learn(looping=True)
             line.held, line.stack = line.held + part, stack
+            if self._copies_to_charge:
+                self._charge_copies(line, part)
             if line.held > line.most:
                 thread.grew(time, stack, line.held - line.most)
                 line.most = line.held

@@ -41,6 +41,8 @@ class Process:
         """The user asked us to run it."""
         self.facts = facts
         self.held: list[tuple[Stack, int]] = []
+        self.copied_at: list[tuple[Stack, int]] = []
+        """The stacks that copied most of its parent's pages. It is written along with the next change of `facts`."""
         log.changed[self] = log.processes[self] = None
 
     def learn(self, **facts: object) -> None:
@@ -168,7 +170,10 @@ class _Tables:
     def process(self, process: Process) -> int:
         number = self._processes.setdefault(process, len(self._processes))
         held = [(self.node(stack), size >> 10) for stack, size in process.held]
-        self.new["processes"].append((number, process.facts | {"held": held}))
+        facts = process.facts | {"held": held}
+        if process.copied_at:
+            facts["copied_at"] = [(self.node(stack), size >> 10) for stack, size in process.copied_at]
+        self.new["processes"].append((number, facts))
         return number
 
     def samples(self, samples: list[_Sample], now: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from instrument._analysis.advice import cores, dask, gpu, loading, memory, request, threads
+from instrument._analysis.advice import cores, dask, event_loop, forks, gpu, loading, memory, request, threads
 from instrument._analysis.advice.request import Need
 from instrument._analysis.advice.wording import Advice
 from instrument._analysis.curves import Curves
@@ -20,6 +20,7 @@ def advise(summary: Summary, curves: Curves, ending: Verdict, cover: Callable[[N
     return [
         # Growth comes first, since no request is enough for a leak.
         *(memory.still_growing(curves, ending) if ending.status != "finished" or not leaks else ()),
+        *forks.copied_pages(summary),
         *dask.worker_ran_out(summary, ending),
         *request.request(cover(request.need(summary, curves, ending))),
         *request.task_request(summary, curves, ending),
@@ -28,6 +29,7 @@ def advise(summary: Summary, curves: Curves, ending: Verdict, cover: Callable[[N
         *memory.near_limit(curves, ending),
         *leaks,
         *loading.input_bound(summary),
+        *event_loop.loop_blocked(summary),
         *cores.throttled(curves),
         *cores.starved(curves),
         *cores.idle_cores(curves, ending),

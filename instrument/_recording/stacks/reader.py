@@ -86,6 +86,11 @@ class StackProcess:
     looping: bool = False
     """Its memory grew in a loop of several lines, between which samples cannot tell for sure."""
     dropped: int = 0
+    inherited: int = 0
+    copied: int = 0
+    copied_by_gc: int = 0
+    """For a fork, in bytes: what it shared with its parent, what it has copied, and the collector's part of that."""
+    copied_at: list[tuple[Stack, int]] = field(default_factory=list)
     held: list[tuple[Stack, int]] = field(default_factory=list)
     """The stacks that hold most of its memory, each with its bytes."""
 
@@ -248,14 +253,18 @@ class Part:
             self._frames.append(self._distinct_frames.setdefault(frame, frame))
 
     def _learn(self, process: StackProcess, facts: dict[str, Any]) -> None:
-        for name in ("pid", "parent", "rank", "dropped"):
+        for name in ("pid", "parent", "rank", "dropped", "inherited", "copied", "copied_by_gc"):
             if type(facts.get(name)) is int:
                 setattr(process, name, facts[name])
         for name in ("journal", "under", "wrapper", "unread"):
             setattr(process, name, _text(facts.get(name) or ""))
         for name in ("inside", "crashed", "looping"):
             setattr(process, name, bool(facts.get(name)))
-        process.held = [(self._stack(node), int(size) << 10) for node, size in facts.get("held", ())[:20] if node]
+        process.held = self._sized_stacks(facts.get("held", ()))
+        process.copied_at = self._sized_stacks(facts.get("copied_at", ()))
+
+    def _sized_stacks(self, pairs: Sequence[Sequence[int]]) -> list[tuple[Stack, int]]:
+        return [(self._stack(node), int(size) << 10) for node, size in pairs[:20] if node]
 
     def _add_threads(self, threads: Sequence[Sequence[int]]) -> None:
         for process, ident, native, is_main in threads:
