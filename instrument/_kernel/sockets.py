@@ -7,14 +7,15 @@ the sockets themselves are not touched.
 
 from __future__ import annotations
 
-import socket
+import _socket  # Programs patch `socket`, and this may run on a thread of theirs.
+import contextlib
 import struct
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from instrument._kernel.refusals import tolerated
-from instrument._real import os
+from instrument._real import open_file, os
 
 # A host can have a million sockets. Those beyond this much of a table stay unknown.
 _MOST_BYTES = 1 << 20
@@ -42,10 +43,10 @@ class Protocol(NamedTuple):
 
 
 PROTOCOLS = {
-    "TCP": Protocol("tcp", socket.AF_INET, socket.IPPROTO_TCP),
-    "TCPv6": Protocol("tcp6", socket.AF_INET6, socket.IPPROTO_TCP),
-    "UDP": Protocol("udp", socket.AF_INET, socket.IPPROTO_UDP),
-    "UDPv6": Protocol("udp6", socket.AF_INET6, socket.IPPROTO_UDP),
+    "TCP": Protocol("tcp", _socket.AF_INET, _socket.IPPROTO_TCP),
+    "TCPv6": Protocol("tcp6", _socket.AF_INET6, _socket.IPPROTO_TCP),
+    "UDP": Protocol("udp", _socket.AF_INET, _socket.IPPROTO_UDP),
+    "UDPv6": Protocol("udp6", _socket.AF_INET6, _socket.IPPROTO_UDP),
 }
 """By the name that `protocol_of` gives."""
 
@@ -57,8 +58,8 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         if len(self.host) == 4:
-            return f"{socket.inet_ntop(socket.AF_INET, self.host)}:{self.port}"
-        return f"[{socket.inet_ntop(socket.AF_INET6, self.host)}]:{self.port}"
+            return f"{_socket.inet_ntop(_socket.AF_INET, self.host)}:{self.port}"
+        return f"[{_socket.inet_ntop(_socket.AF_INET6, self.host)}]:{self.port}"
 
     @property
     def is_loopback(self) -> bool:
@@ -102,7 +103,7 @@ def internet_sockets(pid: int, protocol: Protocol) -> list[InternetSocket]:
         with tolerated():
             request = _INET_REQUEST.pack(protocol.family, protocol.number, _EVERY_STATE & ~(1 << _TIME_WAIT))
             return list(map(_from_netlink, _ask(request, _ALL)))
-    with tolerated(), open(f"/proc/{pid}/net/{protocol.table}", "rb") as table:
+    with tolerated(), open_file(f"/proc/{pid}/net/{protocol.table}", "rb") as table:
         return parse_table(table.readlines(_MOST_BYTES))
     return []
 
@@ -113,7 +114,7 @@ def _address(host: bytes, port: int) -> Address:
 
 def _from_netlink(reply: bytes) -> InternetSocket:
     family, _, local_port, remote_port, local, remote, inode = _INET_REPLY.unpack_from(reply)
-    size = 4 if family == socket.AF_INET else 16
+    size = 4 if family == _socket.AF_INET else 16
     return InternetSocket(
         inode,
         _address(local[:size], int.from_bytes(local_port, "big")),
@@ -149,7 +150,7 @@ def unix_socket(inode: int) -> UnixSocket | None:
 def _ask(request: bytes, extent: int) -> list[bytes]:
     """The kernel's replies, without their headers. Raises OSError if it refuses."""
     replies: list[bytes] = []
-    with socket.socket(_AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+    with contextlib.closing(_socket.socket(_AF_NETLINK, _socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)) as kernel:
         # The kernel writes each reply within our own calls, so there is never anything to wait for.
         kernel.setblocking(False)
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, extent, 0, 0) + request)

@@ -69,8 +69,8 @@ def is_device(link: str) -> bool:
 class Descriptors:
     """One serves all the processes that are read, so that its memory and its allowances bound the cost of them all."""
 
-    def __init__(self) -> None:
-        self.holders = Holders()
+    def __init__(self, *, finds_other_ends: bool = True) -> None:
+        self.holders = Holders(may_search=finds_other_ends)
         self._targets: Answers[Target] = Answers(shortest=0.03, longest=5.0, most=4096)
         self._programs: Answers[str] = Answers(shortest=0.03, longest=5.0, most=4096)
         self._secrets_known: Answers[bool] = Answers(shortest=5.0, longest=60.0, most=4096)

@@ -41,7 +41,8 @@ def link_of(pid: int, descriptor: int) -> str:
 
 
 class Holders:
-    def __init__(self) -> None:
+    def __init__(self, *, may_search: bool) -> None:
+        self._may_search = may_search
         self._listings: dict[int, _Listing] = {}
         self._descriptors_kept = 0
         self._children: Reused[list[int]] = Reused(most=4096)
@@ -54,6 +55,8 @@ class Holders:
 
         Empty if there are none that we may look at, or there is no time to look.
         """
+        if not self._may_search:
+            return ()
         relatives = self._for_relatives.run(lambda: self._among_relatives(pid, link, counts))
         if relatives is None:
             return ()

@@ -7,7 +7,6 @@ always found. A name can take a search, and is left out when the searches have u
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import itertools
 import struct
@@ -17,7 +16,7 @@ from instrument._kernel import system_calls
 from instrument._kernel.files import read
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.system_calls import Call
-from instrument._real import os
+from instrument._real import open_file, os
 from instrument._remote.costs import Reused
 from instrument._remote.descriptors import MOST_PIDS, Descriptors, Relevance, Target, is_device, listed
 from instrument._remote.holders import link_of
@@ -56,10 +55,10 @@ _BY_KERNEL_FUNCTION = (
 
 _MOST_POLLED, _LONGEST_PATH, _PAGE = 128, 1024, 4096
 _POLLED = struct.Struct("i4x")
-_LOCKING_COMMANDS = fcntl.F_SETLKW, 38  # The second is F_OFD_SETLKW.
+_LOCKING_COMMANDS = 7, 38  # F_SETLKW and F_OFD_SETLKW
 _P_PID, _P_PIDFD = 1, 3
 
-_descriptors = functools.cache(Descriptors)
+_shared_descriptors = functools.cache(Descriptors)
 
 
 def futex_address(text: bytes) -> int | None:
@@ -80,9 +79,15 @@ def can_change(cause: Cause) -> bool:
 class Waits:
     """For the threads of one process."""
 
-    def __init__(self, pid: int, read_memory: ReadMemory, machine: str = system_calls.MACHINE) -> None:
+    def __init__(
+        self,
+        pid: int,
+        read_memory: ReadMemory,
+        machine: str = system_calls.MACHINE,
+        descriptors: Descriptors | None = None,
+    ) -> None:
         self._pid, self._read_memory, self._machine = pid, read_memory, machine
-        self._descriptors = _descriptors()
+        self._descriptors = descriptors or _shared_descriptors()
         self._named_pipe = ""
         self._several: Reused[Cause] = Reused(most=32)
         """The causes of waits on many descriptors or children at once."""
@@ -198,7 +203,7 @@ class Waits:
         return self._several.get(descriptor, lambda: self._most_relevant(self._watched_by(descriptor)))
 
     def _watched_by(self, epoll: int) -> list[int] | None:
-        with tolerated(), open(f"/proc/{self._pid}/fdinfo/{epoll}", "rb") as lines:
+        with tolerated(), open_file(f"/proc/{self._pid}/fdinfo/{epoll}", "rb") as lines:
             watched = (int(line.split()[1]) for line in lines if line.startswith(b"tfd:"))
             return list(itertools.islice(watched, _MOST_POLLED))
         return None

@@ -1,6 +1,7 @@
 """`INSTRUMENT_STACKS=thread`: a thread that samples its own process, for where it cannot be read from outside.
 
-It needs the GIL, so it is blind while native code holds that.
+It needs the GIL, so it is blind while native code holds that. Nor can it tell a wait for the GIL or for a CPU, or a
+collection of garbage, from work: all count as `cpu`.
 """
 
 from __future__ import annotations
@@ -10,10 +11,13 @@ from types import FrameType
 from typing import Any
 
 from instrument._guard import guarded
-from instrument._kernel.files import HAS_PROC
+from instrument._kernel.files import HAS_PROC, read
 from instrument._kernel.refusals import tolerated
-from instrument._real import os, thread, time
+from instrument._real import open_file, os, thread, time
 from instrument._remote.activity import AnonymousMemory
+from instrument._remote.descriptors import Descriptors
+from instrument._remote.states import Cause, State
+from instrument._remote.waits import Waits, futex_address
 from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, StackLog, Thread
 from instrument._stacks.origin import Frame, Stack
@@ -22,6 +26,7 @@ from instrument._stacks.pace import Pace
 _SHARE = 0.015
 _FLUSH_EVERY_NS = 100_000_000
 _MOST_FRAMES = 2048
+_WORKING = Cause(State.CPU)
 
 
 class SamplingThread:
@@ -32,6 +37,8 @@ class SamplingThread:
         self._pace = Pace(interval)
         self._growth = Growth(self._entry)
         self._memory = AnonymousMemory(os.getpid()) if HAS_PROC else None
+        # A search makes thousands of calls, and after each this thread may have to wait for the GIL.
+        self._waits = Waits(os.getpid(), _own_memory, descriptors=Descriptors(finds_other_ends=False))
         self._threads: dict[int, Thread] = {}
         self._cpu: dict[int, float] = {}
         self._sampled_at = time.monotonic_ns()
@@ -69,19 +76,39 @@ class SamplingThread:
     def _sample(self, now: int) -> None:
         frames, known, earlier = sys._current_frames(), self._threads, self._cpu
         del frames[thread.get_ident()]
+        # Reading a thread's cause releases the GIL, and the threads move on.
+        stacks = {ident: _stack(frame) for ident, frame in frames.items()}
+        del frames
         self._threads, self._cpu = {}, {}
-        for ident, frame in frames.items():
+        for ident, stack in stacks.items():
             self._threads[ident] = each = known.pop(ident, None) or self._meet(ident)
             self._cpu[ident] = cpu = _cpu_time(each.ids[1])
             # No other thread is running Python just now, so only its clock can tell whether it is at work.
             each.effort = max(0.0, cpu - earlier.get(ident, cpu)) * 1e9
-            share = each.effort / max(1, now - self._sampled_at)
-            each.see(now, _stack(frame), min(100, 10 * round(10 * share)))
+            share = min(100, 10 * round(10 * each.effort / max(1, now - self._sampled_at)))
+            cause = self._cause(each, share)
+            each.see(now, stack, 100 if cause == _WORKING else 0, cause, cpu=share)
         for each in known.values():
             each.see(now, (), 0)
         self._growth.note(now, self._memory.read() if self._memory else None, list(self._threads.values()))
         self._sampled_at = now
         self._pace.samples += 1
+
+    def _cause(self, sampled: Thread, share: int) -> Cause:
+        native = sampled.ids[1]
+        if not (HAS_PROC and native):
+            return _WORKING if share >= 50 else Cause(State.OTHER)
+        if not sampled.effort and sampled.cause is not None and sampled.cause != _WORKING:
+            return sampled.cause
+        if share == 100:
+            return _WORKING
+        call = read(f"/proc/self/task/{native}/syscall")
+        if call is None:
+            return _WORKING if share >= 50 else self._waits.cause(native, b"")
+        # A thread that runs Python code is waiting for us to give the GIL back, which is a futex as a lock is.
+        if call.startswith(b"running") or (share and futex_address(call) is not None):
+            return _WORKING
+        return self._waits.cause(native, call)
 
     def _meet(self, ident: int) -> Thread:
         known = getattr(sys.modules.get("threading"), "_active", {}).get(ident)
@@ -95,6 +122,12 @@ def _cpu_time(native: int) -> float:
         with tolerated():
             return time.clock_gettime(~native << 3 | 6)
     return time.process_time() - time.thread_time()
+
+
+def _own_memory(address: int, size: int) -> bytes:
+    """Through the kernel, so that an address that is no longer mapped gives an error and not a crash."""
+    with open_file("/proc/self/mem", "rb") as memory:
+        return os.pread(memory.fileno(), size, address)
 
 
 def _stack(frame: FrameType | None) -> Stack:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from instrument._recording.stacks import reader
 from tests.stacks.programs import by_name, report, unedited
 
 WORKERS = """
@@ -29,3 +30,6 @@ def test_a_thread_samples_a_script_and_its_workers_and_the_report_says_so(job, w
     assert {"in_fork", "in_spawn"} <= by_name(found["functions"]).keys()
     assert by_name(found["spans"][0]["functions"])["in_parent"]["self_time"] == pytest.approx(0.5, abs=0.2)
     assert "blind while native code holds the GIL" in found["stack_notes"][0]
+    samples = [sample for journal in reader.stack_journals(str(job.runs()[0])) for sample in reader.samples(journal)]
+    asleep = sum(sample.wall for sample in samples if (sample.stack[0][0], sample.state) == ("in_parent", "sleep"))
+    assert asleep == pytest.approx(0.5, abs=0.2)

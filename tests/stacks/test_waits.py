@@ -125,6 +125,31 @@ def test_arguments_that_changed_under_us_give_some_state_and_never_an_error(bloc
     assert states == {State.LOCK, State.CHILD, State.PIPE, State.SOCKET, State.DISK, State.SLEEP, State.OTHER}
 
 
+SYNCING = """
+import os, threading
+def sync():
+    with open("checkpoint.pt", "wb", buffering=0) as file:
+        print(threading.get_native_id(), flush=True)
+        while True:
+            file.seek(0)
+            file.write(bytes(1 << 20))
+            os.fsync(file.fileno())
+threading.Thread(target=sync, daemon=True).start()
+os.read(0, 1)
+"""
+
+
+def test_a_wait_for_the_disk_names_the_file(tmp_path):
+    if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() in ("tmpfs", "ramfs"):
+        pytest.skip("the temporary folder is in memory")
+    with started(tmp_path, sys.executable, "-S", "-c", SYNCING) as (process, thread):
+        waits = waits_of(process.pid)
+        expected = {"fsync": ("disk", str(tmp_path / "checkpoint.pt"), ())}
+        assert_comes_to(expected, lambda _: waits.cause(thread, call_of(process.pid, thread), uninterruptible=True))
+        page_fault = b"-1 0x7ffc00000000 0x7f0000000000\n"
+        assert waits.cause(thread, page_fault, uninterruptible=True) == ("disk", None, ())
+
+
 IN_NAMESPACES = f"""
 import fcntl, json, os, socket, struct, sys
 sys.path.insert(0, {os.path.dirname(BLOCKED)!r})
