@@ -17,6 +17,9 @@ from instrument._kernel.calls import *  # noqa: F403
 from instrument._real import os, time
 
 # ruff: noqa: F405
+REVISION = 2
+"""Of this layout. The job's Python may have another release of instrument than the sampler's. The first states none."""
+
 # Single bytes
 EXITED = 0  # the interpreter is shutting down in good order
 CLOSED = 1  # the process lives on, but has left this run

@@ -36,6 +36,10 @@ _REST_AFTER_WAKING = 0.001
 _LOOK_NS_EACH, _LOOK_NS_MOST = 5_000_000, 300_000_000
 _CHORES_EVERY = 1.0
 _COPY_EVERY = 2.0
+_ANOTHER_RELEASE = (
+    "the job has another release of instrument than the one that started its run, so its tasks' limits may not hold "
+    "and their brief peaks may be missed. Install the same release in both."
+)
 
 _Series = tuple[Pace, float]
 """Its pace, and its interval or 0 while nobody asks."""
@@ -118,6 +122,8 @@ class Sampler:
         return bool(self._watched)
 
     def _prepare_for(self, member: Member) -> None:
+        if member.facts.get("board") != board.REVISION:
+            self._control.leave_warning("release", _ANOTHER_RELEASE)
         self._log = self._log or Log(member)
         if member.local != member.folder and self._spool is None:
             self._spool = Spool(member.local, member.folder, member.settings["max_size"])

@@ -22,10 +22,9 @@ _MARKED_AS_THE_USERS = re.compile(r".*/\./[^/]+$")
 _TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>", "<dynamic-code>")
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # What these call is the program's. What the rest of our code calls is our own work.
-_WRAPPERS = (
-    *(os.path.join(_OURS, "_capture", name) for name in ("api", "bind", "decorators", "stacking")),
-    _OURS + "integ",
-)
+_WRAPPERS = (*(os.path.join("_capture", name) for name in ("api", "bind", "decorators", "stacking")), "integ")
+# The job's Python may have a copy of instrument of its own.
+_ANOTHER_COPY = re.compile(r".*/(?:site|dist)-packages/instrument/")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -68,13 +67,22 @@ def own_frame(stack: Sequence[Frame]) -> int | None:
     return None
 
 
+@functools.lru_cache(maxsize=8192)
+def _within_our_package(file: str) -> str | None:
+    """The rest of its path, if the file is ours."""
+    if file.startswith(_OURS):
+        return file[len(_OURS) :]
+    copy = _ANOTHER_COPY.match(file)
+    return file[copy.end() :] if copy else None
+
+
 def without_ours(stack: Stack) -> Stack:
     """Our frames are left out, with the library calls that they made for their own sake."""
     kept: list[Frame] = []
     ours_from = None
     for frame in stack:
-        if frame[1].startswith(_OURS):
-            if ours_from is None and not frame[1].startswith(_WRAPPERS):
+        if (module := _within_our_package(frame[1])) is not None:
+            if ours_from is None and not module.startswith(_WRAPPERS):
                 ours_from = len(kept)
         elif frame[1] != WRAPPER_FILE:
             kept.append(frame)

@@ -34,7 +34,7 @@ class SamplerLink:
         self._noted_route: str | None = None
 
     def join(self, recorder: Recorder) -> None:
-        facts, folder, local = recorder.facts, recorder.folder, recorder.local_folder
+        facts, folder, local = recorder.facts | {"board": board.REVISION}, recorder.folder, recorder.local_folder
         if "start" not in facts:
             warn_once("proc", "/proc is not this pid namespace's, so there is no sampler and no export. Mount its own.")
             return
