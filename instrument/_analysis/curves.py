@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -37,11 +38,17 @@ class Allocation:
     """Seconds for which a CPU quota held it back."""
     waits: Curve = field(default_factory=dict)
     """How many of its threads were waiting for a CPU."""
+    thread_demand: Curve = field(default_factory=dict)
+    """How many cores its threads would have kept busy, had each had one. Threads that only spin count too."""
+    process_demand: Curve = field(default_factory=dict)
+    """The same, but a process counts for no more than one core, or than it got."""
+    reserved: Curve = field(default_factory=dict)
+    """Its virtual memory."""
     charged: Charged = field(default_factory=Charged)
     parts: Parts | None = None
     """The peak of what a scheduler charges. `memory` and `peak` are resident memory."""
     levels: list[tuple[float, float]] = field(default_factory=list)
-    """Seconds and bytes of the charge or, where that was not recorded, of `memory`."""
+    """Seconds since the epoch and bytes of the charge or, where that was not recorded, of `memory`."""
     lacks_a_parent: bool = False
     """Only the workers of a program recorded, so their own figures do not add up to the job's."""
 
@@ -90,6 +97,8 @@ class Curves:
     devices: list[GpuCurves]
     cpu_times: dict[str, float] = field(default_factory=dict)
     """By a process's id, the CPU of it and its descendants at their last sample."""
+    start: float = 0.0
+    """When bin 0 begins, in seconds since the epoch."""
 
 
 class _Gauge:
@@ -124,13 +133,43 @@ class _Gauge:
         return {index: total / weight for index, (total, weight) in self._rates.items() if weight > 0}
 
 
+class _RateOfTotal(_Gauge):
+    """Of a running total that only some samples have."""
+
+    _latest: tuple[int, float] | None = None
+
+    def add_total(self, at: float, time: int, total: float | None) -> None:
+        if total is None:
+            return
+        since, before = self._latest or (time, total)
+        self.add(at, None, max(0.0, total - before) * 1e9 / (time - since) if time > since else None)
+        self._latest = time, total
+
+
+class _ProcessGauges:
+    """All that is followed of one process with its descendants."""
+
+    def __init__(self, bins: int) -> None:
+        self.usage = _Gauge(bins)
+        """Its levels are memory, and its rates cores."""
+        self.reserved = _Gauge(bins)
+        self.waits, self.thread_demand, self.process_demand = (_RateOfTotal(bins) for _ in range(3))
+
+    def add(self, at: float, before: Sample | None, sample: Sample) -> None:
+        # Only a process that has just died has no memory.
+        self.usage.add(at, sample.memory or None, cores_between(before, sample) if before else None)
+        if sample.reserved_memory:
+            self.reserved.add(at, sample.reserved_memory, None)
+        self.waits.add_total(at, sample.time, sample.cpu_wait)
+        self.thread_demand.add_total(at, sample.time, sample.thread_demand)
+        self.process_demand.add_total(at, sample.time, sample.process_demand)
+
+
 def trace(summary: Summary, run: Run) -> Curves:
     zero = summary.start_time or 0
     bins = max(_FEWEST_BINS, min(_MOST_BINS, _MOST_CELLS // max(1, len(summary.processes))))
     step = max(summary.duration, 1e-6) / bins
-    gauges = {process.id: _Gauge(bins) for process in summary.processes}
-    waits = {process.id: _Gauge(bins) for process in summary.processes}
-    waited: dict[str, tuple[int, float]] = {}
+    gauges = {process.id: _ProcessGauges(bins) for process in summary.processes}
     allocations = _allocations(summary)
     charges = {process.id: allocation.charged for allocation in allocations for process in allocation.processes}
     hosts = {process.host for process in summary.processes}
@@ -140,21 +179,14 @@ def trace(summary: Summary, run: Run) -> Curves:
     monitored = False
     for item in run.samples():
         if isinstance(item, Sample):
-            if (gauge := gauges.get(item.process_id)) is None:
+            if item.process_id not in gauges:
                 # A retired worker has no curve, but its samples may be the only ones to have seen the job's peak.
                 if summary.retired_processes and len(allocations) == 1:
                     allocations[0].charged.add(item._replace(process_id=""))
                 continue
             before, previous[item.process_id] = previous.get(item.process_id), item
-            at = (item.time - zero) / 1e9 / step
-            # Only a process that has just died has no memory.
-            gauge.add(at, item.memory or None, cores_between(before, item) if before else None)
+            gauges[item.process_id].add((item.time - zero) / 1e9 / step, before, item)
             charges[item.process_id].add(item)
-            if item.cpu_wait is not None:
-                since, seconds = waited.get(item.process_id, (item.time, 0.0))
-                rate = max(0.0, item.cpu_wait - seconds) * 1e9 / (item.time - since) if item.time > since else None
-                waits[item.process_id].add(at, None, rate)
-                waited[item.process_id] = item.time, item.cpu_wait
             if (total := item.throttled_time) is not None:
                 low, high = throttled.get(item.process_id, (total, total))
                 throttled[item.process_id] = min(low, total), max(high, total)
@@ -170,15 +202,16 @@ def trace(summary: Summary, run: Run) -> Curves:
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
     ends = {name: (end - zero) / 1e9 / step for name, end in summary.ends.items()}
     for allocation in allocations:
-        _fill_curves(allocation, summary.tree, gauges, waits, ends)
-        resident = [(index * step, level) for index, level in sorted(allocation.memory.items())]
+        _fill_curves(allocation, summary.tree, gauges, ends)
+        resident = [(zero / 1e9 + index * step, level) for index, level in sorted(allocation.memory.items())]
         allocation.levels = allocation.charged.levels or resident
         _fill_peak(allocation, summary)
         spans = (throttled.get(process.id, (0.0, 0.0)) for process in allocation.processes)
         allocation.throttled = max(high - low for low, high in spans)
     allocations.sort(key=lambda allocation: -(allocation.peak or 0))
     cpu_times = {name: (last.cpu_user or 0) + (last.cpu_system or 0) for name, last in previous.items()}
-    return Curves(step, allocations, sorted((gpu for gpu, _ in devices.values()), key=lambda gpu: gpu.name), cpu_times)
+    gpus = sorted((gpu for gpu, _ in devices.values()), key=lambda gpu: gpu.name)
+    return Curves(step, allocations, gpus, cpu_times, zero / 1e9)
 
 
 def _number(reading: Reading, key: str) -> float | None:
@@ -221,24 +254,29 @@ def _add_up(parts: list[tuple[_Gauge, Curve]]) -> Curve:
 
 
 def _fill_curves(
-    allocation: Allocation,
-    tree: ProcessTree,
-    gauges: dict[str, _Gauge],
-    waits: dict[str, _Gauge],
-    ends: dict[str, float],
+    allocation: Allocation, tree: ProcessTree, gauges: dict[str, _ProcessGauges], ends: dict[str, float]
 ) -> None:
     """`ends` has the bin of each process's last span."""
     members = set(allocation.processes)
-    memory, cores, waiting = [], [], []
+    # While an ancestor lives, only its samples count shared pages once. So a process counts only after this bin.
+    alone_after: dict[str, float] = {}
     for process in allocation.processes:
-        gauge = gauges[process.id]
-        # While an ancestor lives, only its samples count shared pages once.
-        sampled = (above for above in tree.recorded_above(process) if above in members and gauges[above.id].levels)
-        alone = max((max(gauges[above.id].last, ends.get(above.id, 0)) for above in sampled), default=-1)
-        memory.append((gauge, {index: value for index, value in gauge.levels.items() if index > alone}))
-        cores.append((gauge, {index: value for index, value in gauge.rates.items() if index > alone}))
-        waiting.append((gauge, {index: value for index, value in waits[process.id].rates.items() if index > alone}))
-    allocation.memory, allocation.cores, allocation.waits = _add_up(memory), _add_up(cores), _add_up(waiting)
+        above = (each.id for each in tree.recorded_above(process) if each in members and gauges[each.id].usage.levels)
+        alone_after[process.id] = max((max(gauges[name].usage.last, ends.get(name, 0)) for name in above), default=-1)
+
+    def total(curve_of: Callable[[_ProcessGauges], Curve]) -> Curve:
+        parts = []
+        for name, after in alone_after.items():
+            curve = {index: value for index, value in curve_of(gauges[name]).items() if index > after}
+            parts.append((gauges[name].usage, curve))
+        return _add_up(parts)
+
+    allocation.memory = total(lambda each: each.usage.levels)
+    allocation.cores = total(lambda each: each.usage.rates)
+    allocation.reserved = total(lambda each: each.reserved.levels)
+    allocation.waits = total(lambda each: each.waits.rates)
+    allocation.thread_demand = total(lambda each: each.thread_demand.rates)
+    allocation.process_demand = total(lambda each: each.process_demand.rates)
 
 
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:

@@ -12,7 +12,6 @@ from functools import cached_property
 from instrument import _units as units
 from instrument._analysis import cluster, groups, verdict
 from instrument._analysis.advice import Advice, advise
-from instrument._analysis.advice.wording import amounts
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.curves import Curves, trace
 from instrument._analysis.groups import Balance, By
@@ -65,7 +64,7 @@ class Report:
         """There is none for part of a run: what that used says nothing of what to request for the whole."""
         if self.history is None:
             return []
-        return advise(self.summary, self.curves, self.verdict, self.history.cover)
+        return advise(self.summary, self.curves, self.verdict, self.history.past)
 
     @cached_property
     def cluster(self) -> Cluster | None:
@@ -102,10 +101,7 @@ def _answer(report: Report) -> Iterator[Finding]:
     parts = []
     if not report.summary.uncounted and (most_time := lines.most_time(report.summary)):
         parts.append(most_time)
-    for advice in report.advice:
-        if advice.kind == "request":
-            verb = "Request about" if advice.figures.get("rough") else "Request"
-            parts.append(f"{verb} {amounts(advice.figures['memory'], advice.figures.get('cores'))}")
+    parts += [printable(advice.brief) for advice in report.advice if advice.brief]
     if parts:
         yield Finding(Kind.ANSWER, " · ".join(parts))
 

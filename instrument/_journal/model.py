@@ -48,6 +48,10 @@ class Facts:
     """What Dask allows this worker. `memory_limit` is then the tighter of that and `cgroup_memory_limit`."""
     cgroup_memory_limit: int | None = None
     spilled_bytes: int | None = None
+    most_spilled: int | None = None
+    """The most bytes of results that were on disk at once, by their size in memory."""
+    spill_share: float | None = None
+    """The share of `worker_memory_limit` at which Dask begins to spill."""
     pauses: int | None = None
     max_size: int | None = None
     """Its setting of the size cap."""
@@ -204,12 +208,19 @@ class Sample(NamedTuple):
     # Running totals of its cgroup, where `memory.high` is the limit.
     memory_throttles: int | None = None
     memory_wait: float | None = None
+    # Running totals of the CPU that the tree would have used on cores of its own, in the samples that have `cpu_wait`.
+    # The first counts every thread. In the second, a process counts for no more than one core, or than what it got.
+    thread_demand: float | None = None
+    process_demand: float | None = None
+    reserved_memory: int | None = None
+    """The virtual memory of the whole tree."""
 
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
 _STATUS_AT = SAMPLE_NUMBERS.index("status")
 _FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait", "memory_wait"}
+_FRACTIONAL |= {"thread_demand", "process_demand"}
 
 
 def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:

@@ -1,8 +1,14 @@
-"""How long a tree's threads were ready to run and waited for a CPU."""
+"""How long a tree's threads waited for a CPU, and how much CPU they would have used on cores of their own.
+
+A wait is not demand. On a crowded host, a thread that wakes a hundred times a second to do next to nothing queues for
+much of its life. So the waits are taken out of each thread's clock: what is left is the time that it ran and the time
+that it slept, and the share of that which it ran is what it would take of a core of its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from instrument._kernel.files import HAS_PROC, read
 from instrument._kernel.process import Stat
@@ -13,37 +19,75 @@ from instrument._real import os, time
 _REST, _SHORTEST_REST = 400, 0.4
 
 
+class Totals(NamedTuple):
+    """Running totals in seconds, named as in a `Sample`. They lack what a thread did after its last reading."""
+
+    cpu_wait: float = 0.0
+    thread_demand: float = 0.0
+    process_demand: float = 0.0
+
+
+class _Thread(NamedTuple):
+    """In seconds."""
+
+    ran: float
+    waited: float
+    overcounted_sleep: float = 0.0
+    """The kernel counts a wait only as it ends, so until then it passes for sleep. This much is yet to be made good."""
+
+
 class CpuWaits:
     def __init__(self) -> None:
-        self._processes: dict[tuple[int, int], tuple[float, dict[str, int]]] = {}
-        """For each process, its CPU time and the nanoseconds that each of its threads has waited."""
-        self._total = 0
+        self._processes: dict[tuple[int, int], tuple[float, dict[str, _Thread]]] = {}
+        """For each process, its CPU time and its threads."""
+        self._totals = Totals()
+        self._read_at: float | None = None
         self._due = 0.0
 
-    def read(self, members: Sequence[Stat]) -> float | None:
-        """A running total in seconds, or None if it is too soon to read it again or the kernel does not tell.
-
-        It lacks what a thread waited between the last reading and its end.
-        """
-        if not HAS_PROC or (now := time.monotonic()) < self._due:
-            return None
+    def read(self, members: Sequence[Stat]) -> dict[str, Any]:
+        """The fields of `Totals`, or none if it is too soon to read them again or the kernel does not tell."""
+        now = time.monotonic()
+        if not HAS_PROC or now < self._due:
+            return {}
         cpu = time.thread_time()
-        known, self._processes = self._processes, {}
+        elapsed = 0.0 if self._read_at is None else now - self._read_at
+        known, self._processes, self._read_at = self._processes, {}, now
         for state in members:
             key, used = (state.pid, state.start), state.user + state.system
-            used_before, before = known.get(key, (None, {}))
-            threads = before if used == used_before else _waits(state)
-            if threads is not before:
-                self._total += sum(max(0, waited - before.get(thread, 0)) for thread, waited in threads.items())
+            used_before, threads = known.get(key, (None, {}))
+            if used != used_before:
+                threads = self._count(threads, _threads(state), elapsed)
             self._processes[key] = used, threads
         self._due = now + max(_SHORTEST_REST, _REST * (time.thread_time() - cpu))
-        return self._total / 1e9 if any(threads for _, threads in self._processes.values()) else None
+        return self._totals._asdict() if any(threads for _, threads in self._processes.values()) else {}
+
+    def _count(self, before: dict[str, _Thread], threads: dict[str, _Thread], elapsed: float) -> dict[str, _Thread]:
+        """Add what one process's threads did since `before` to the totals, and return them for the next time."""
+        all_ran = all_waited = demand = 0.0
+        for name, thread in threads.items():
+            earlier = before.get(name, _Thread(0.0, 0.0))
+            ran, waited = max(0.0, thread.ran - earlier.ran), max(0.0, thread.waited - earlier.waited)
+            all_ran += ran
+            all_waited += waited
+            if name not in before:
+                # It is not known when it began, and so not how long it has slept.
+                demand += min(elapsed, ran + waited)
+            elif ran:
+                slept = elapsed - ran - waited - earlier.overcounted_sleep
+                demand += elapsed * ran / (ran + max(0.0, slept))
+                threads[name] = thread._replace(overcounted_sleep=min(elapsed, max(0.0, -slept)))
+        self._totals = Totals(
+            self._totals.cpu_wait + all_waited,
+            self._totals.thread_demand + demand,
+            self._totals.process_demand + min(demand, max(elapsed, all_ran)),
+        )
+        return threads
 
 
-def _waits(state: Stat) -> dict[str, int]:
-    tasks, threads = f"/proc/{state.pid}/task", [str(state.pid)]
+def _threads(state: Stat) -> dict[str, _Thread]:
+    tasks, names = f"/proc/{state.pid}/task", [str(state.pid)]
     if state.threads > 1:
         with tolerated():
-            threads = os.listdir(tasks)
-    figures = {thread: (read(f"{tasks}/{thread}/schedstat") or b"").split() for thread in threads}
-    return {thread: int(words[1]) for thread, words in figures.items() if len(words) > 1}
+            names = os.listdir(tasks)
+    figures = {name: (read(f"{tasks}/{name}/schedstat") or b"").split() for name in names}
+    return {name: _Thread(int(words[0]) / 1e9, int(words[1]) / 1e9) for name, words in figures.items() if words[1:]}

@@ -149,8 +149,9 @@ class Watched:
             throttled_time=cgroup.throttled_time(facts.get("cpu_cgroup")),
             interval=interval,
             slowed=slowed,
-            cpu_wait=self._waits.read(members),
             highest_memory=memory + above_resident,
+            reserved_memory=sum(member.virtual for member in members),
+            **self._waits.read(members),
             **self.job.sample_fields,
         )
         number = layout.journal_number(self.member.journal)

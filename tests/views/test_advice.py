@@ -61,13 +61,14 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
     peak, memory = job.load().task("fit").usage.peak_memory, requested(advice)
     assert 1.25 * peak <= memory < 1.25 * peak + 70 * MiB
     assert dict(advice.spellings) == {
-        "Slurm": f"--mem={memory // MiB}M --cpus-per-task=1",
-        "Kubernetes": f"memory: {memory // MiB}Mi, cpu: 1",
+        "Slurm": f"--mem={memory // MiB}M --cpus-per-task=1 --time=00:01:00",
+        "Kubernetes": f"memory: {memory // MiB}Mi, cpu: 1, activeDeadlineSeconds: 60",
         "Ray": f"memory={memory}, num_cpus=1",
     }
     (told,) = json.loads(job.cli("report", "--json").stdout)["advice"]
     assert told.items() >= {"kind": "request", "text": advice.text, "evidence": advice.evidence}.items()
     assert (told["memory"], told["cores"], told["peak"]) == (memory, 1, sum(told["parts"].values()))
+    assert told["time"] == 60
     assert f"--mem={memory // MiB}M" in job.cli("report").stdout
 
 
@@ -155,6 +156,7 @@ def test_after_an_oom_kill_the_peak_is_only_a_lower_bound(job, cgroup):  # noqa:
     job.run(code, prefix=inside(inner), status=-signal.SIGKILL)
     (advice,) = advice_on(job).values()
     assert (advice.kind, requested(advice)) == ("request", 256 * MiB)
+    assert advice.figures["time"] is None and "--time" not in advice.text
     assert "limit of 128 MiB" in advice.evidence and "lower bound" in advice.evidence
 
 

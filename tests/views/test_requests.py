@@ -2,17 +2,18 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
 import pytest
 
-from instrument._analysis.advice.memory import _final_rise
+from instrument._analysis.advice.growth import _final_rise, _past_rise
 from instrument._analysis.charged import Charged
 from instrument._journal.model import Sample
 from tests.accuracy.test_partial_kernel import masking
 from tests.clusters.test_dask import run as run_dask
-from tests.jobs import MiB
+from tests.jobs import Job, MiB
 from tests.views.test_advice import SLURM, advice_on, requested, side_by_side
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give only resident memory")
@@ -163,6 +164,62 @@ def test_the_shapes_that_count_as_still_growing(level, expected):
     assert (_final_rise([(t, level(t) * MiB) for t in range(100)], 2) is not None) == expected
 
 
+@pytest.mark.parametrize(
+    ("level", "expected"),
+    [
+        (lambda t: 100 + 5 * min(t, 70), True),
+        (lambda t: 100 + 5 * min(max(0, t - 30), 30), True),
+        (lambda t: 100 + 5 * t if t < 60 else 900 if t < 80 else 20, True),
+        (lambda t: 100 + 50 * min(t, 10), False),
+        (lambda t: 100 + 200 * min(t // 15, 4), False),
+        (lambda t: 100 + 50 * (t % 10), False),
+        (lambda t: 9000 + min(t, 70), False),
+    ],
+    ids=["then flat", "in the middle", "then saved and freed", "loaded", "a few steps", "sawtooth", "slight"],
+)
+def test_the_shapes_that_count_as_growth_before_the_end(level, expected):
+    assert (_past_rise([(t, level(t) * MiB) for t in range(100)]) is not None) == expected
+
+
+@pytest.mark.slow
+def test_a_leak_is_said_before_the_request_but_filling_an_array_is_no_leak(tmp_path):
+    code = f"""{SAMPLED}
+import contextlib, mmap
+def allocated(mebibytes):
+    return mmap.mmap(-1, mebibytes * MiB, flags=mmap.MAP_PRIVATE)
+with monitored("job"):
+    kept, array, row = [], allocated(150), b"x" * 6 * MiB
+    for step in range(24):
+        with %s:
+            %s
+        sampled(1)
+    sampled(%s)
+"""
+    leak, fill = "kept.append(allocated(6)), kept[-1].write(row)", "array.write(row)"
+    plain, task = "contextlib.nullcontext()", "monitored('step')"
+    found = side_by_side(
+        tmp_path,
+        leak=(code % (plain, leak, 12), {}),
+        filled=(code % (plain, fill, 1), {}),
+        filled_by_tasks=(code % (task, fill, 12), {}),
+    )
+    assert list(found["leak"])[:2] == ["memory_growth", "request"]
+    assert re.search(r"Memory grew steadily · Request", " ".join(Job(tmp_path / "leak").cli("report").stdout.split()))
+    assert set(found["filled"]) - {"starved"} == set(found["filled_by_tasks"]) - {"starved"} == {"request"}
+
+
+@pytest.mark.slow
+def test_a_job_that_stopped_itself_at_its_time_limit_gets_no_time(tmp_path):
+    code = """
+        os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + %s)
+        with monitored("job"):
+            held = hold(120)
+            time.sleep(2.1)
+    """
+    found = side_by_side(tmp_path, at_the_limit=(code % 2, SLURM), in_time=(code % 600, SLURM))
+    assert [advice["request"].figures["time"] is None for advice in found.values()] == [True, False]
+
+
 @pytest.mark.slow
 def test_a_running_job_gets_no_request(job):
     running = job.start("held = hold(120)\nwith monitored('job'):\n    time.sleep(2.1), print(flush=True), input()")
@@ -260,21 +317,34 @@ if __name__ == "__main__":
     from instrument.integrations.dask import enable
     dask.config.set({"distributed.scheduler.allowed-failures": 1})
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with Client(n_workers=1, threads_per_worker=1, memory_limit="400MiB", **options) as client:
+    with Client(n_workers=1, threads_per_worker=1, memory_limit=os.environ["LIMIT"], **options) as client:
         enable(client)
-        wait(parts := client.map(part, range(int(os.environ["PARTS"]))))
+        with profile("compute"):
+            wait(parts := client.map(part, range(int(os.environ["PARTS"]))))
+            time.sleep(0 if os.environ.get("HOG") else 2)  # A shorter run gets no request.
         del parts
-        if os.environ["PARTS"] != "1":
+        if os.environ.get("HOG"):
             wait_for(lambda: not any(client.has_what().values()))
             wait(client.submit(hog))
 """
 
 
 @pytest.mark.component
+def test_dask_does_not_spill_under_the_advised_memory_limit(job):
+    run_dask(job, DASK, {"PARTS": 20, "LIMIT": "500MiB", "INSTRUMENT_RUN_ID": "a"})
+    found = advice_on(job)
+    memory, limit = found["spilling"].figures["memory"], re.search(r"memory_limit='(\w+)'", found["spilling"].text)[1]
+    assert found["task_request"].figures["memory"] == memory < 3 * 600 * MiB
+    assert found["request"].figures["memory"] > 1.25 * 600 * MiB
+    run_dask(job, DASK, {"PARTS": 20, "LIMIT": limit, "INSTRUMENT_RUN_ID": "b"})
+    found = advice_on(job)
+    assert "spilling" not in found and "dask.spill" not in {span.name for span in job.load().spans}
+    assert found["task_request"].figures["memory"] <= memory
+
+
+@pytest.mark.component
 def test_dask_workers_that_spill_and_are_killed_at_their_limit(job):
-    run_dask(job, DASK, {"PARTS": 1, "INSTRUMENT_RUN_ID": "a"})
-    assert not {"spilling", "task_request"} & set(advice_on(job))
-    run_dask(job, DASK, {"PARTS": 12, "INSTRUMENT_RUN_ID": "b"})
+    run_dask(job, DASK, {"PARTS": 12, "LIMIT": "400MiB", "HOG": 1})
     found, spans = advice_on(job), job.load().spans
     spilled = sum(span.attributes["instrument.dask.bytes"] for span in spans if span.name == "dask.spill")
     assert found["spilling"].figures["spilled_bytes"] == spilled > 100 * MiB

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from instrument._analysis.advice import cores, dask, event_loop, forks, gpu, loading, memory, request, threads
-from instrument._analysis.advice.request import Need
+from instrument._analysis.advice import (
+    cores,
+    dask,
+    event_loop,
+    forks,
+    gpu,
+    growth,
+    loading,
+    memory,
+    next_run,
+    request,
+    threads,
+)
+from instrument._analysis.advice.next_run import PastRun
 from instrument._analysis.advice.wording import Advice
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
 
-__all__ = ["Advice", "advise"]
+__all__ = ["Advice", "PastRun", "advise"]
 
 
-def advise(summary: Summary, curves: Curves, ending: Verdict, cover: Callable[[Need], Need]) -> list[Advice]:
-    """`cover` raises the request to what earlier runs of the job needed."""
-    leaks = list(memory.memory_growth(summary))
+def advise(summary: Summary, curves: Curves, ending: Verdict, past: Sequence[PastRun]) -> list[Advice]:
+    """`past` has the earlier runs of the job, the oldest first."""
     return [
         # Growth comes first, since no request is enough for a leak.
-        *(memory.still_growing(curves, ending) if ending.status != "finished" or not leaks else ()),
+        *growth.advise(summary, curves, ending),
         *forks.copied_pages(summary),
         *dask.worker_ran_out(summary, ending),
-        *request.request(cover(request.need(summary, curves, ending))),
+        *next_run.advise(request.need(summary, curves, ending), past),
         *request.task_request(summary, curves, ending),
-        *dask.spilling(summary),
+        *dask.spilling(summary, ending),
         *memory.throttled(curves),
         *memory.near_limit(curves, ending),
-        *leaks,
         *loading.input_bound(summary),
         *event_loop.loop_blocked(summary),
         *cores.throttled(curves),

@@ -3,16 +3,54 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from instrument import _units as units
 from instrument._analysis.advice.wording import MIB, Advice, amounts, round_up, short, spell_for_dask
 from instrument._analysis.deaths import Death
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._journal.model import facts_of
+from instrument._journal.model import Process, facts_of
 
 _MUCH_SPILLED, _LONG_SPILL = 16 * MIB, 0.1
+# Dask's default for `distributed.worker.memory.target`.
+_SPILLS_AT = 0.6
+# Results fall to the workers unevenly, and otherwise in each run.
+_HEADROOM = 1.15
+
+
+class Limit(NamedTuple):
+    memory: int
+    evidence: str
+
+
+def spilled_at_once(processes: Iterable[Process]) -> int:
+    return sum(facts_of(process).most_spilled or 0 for process in processes)
+
+
+def limit_without_spilling(summary: Summary) -> Limit | None:
+    """The `memory_limit` under which the fullest worker would have kept all its results in memory."""
+    workers = []
+    for process in summary.processes:
+        facts = facts_of(process)
+        if not facts.worker_memory_limit:
+            continue
+        share = facts.spill_share or _SPILLS_AT
+        held = max(summary.peaks.get(process.id) or 0, summary.tree.own_peak(process) or 0)
+        if facts.spilled_bytes:
+            # Dask goes by the sizes that results claim, and they may take less than that. These reached its threshold.
+            held = max(held, round(share * facts.worker_memory_limit))
+            # The first release recorded only the sum of all that was spilled, which is at least as much.
+            held += facts.most_spilled or facts.spilled_bytes
+        workers.append((held / share, held, share))
+    needed, held, share = max(workers, default=(0, 0, 0))
+    if not needed:
+        return None
+    evidence = (
+        f"The fullest worker had up to {units.size(held)} to hold, and Dask spills from {share:.0%} of its limit."
+    )
+    return Limit(round_up(needed * _HEADROOM), evidence)
 
 
 def out_of_memory(ending: Verdict) -> list[Death]:
@@ -47,7 +85,7 @@ def worker_ran_out(summary: Summary, ending: Verdict) -> Iterator[Advice]:
     )
 
 
-def spilling(summary: Summary) -> Iterator[Advice]:
+def spilling(summary: Summary, ending: Verdict) -> Iterator[Advice]:
     facts = [facts_of(process) for process in summary.processes]
     spilled, pauses = sum(each.spilled_bytes or 0 for each in facts), sum(each.pauses or 0 for each in facts)
     moves = [node for node in summary.root.walk() if node.name in ("dask.spill", "dask.unspill")]
@@ -61,9 +99,15 @@ def spilling(summary: Summary) -> Iterator[Advice]:
     evidence = [f"Each worker has a memory_limit of {units.size(limit)}."] if limit else []
     evidence += [f"Writing results out and reading them back took {units.duration(seconds)}."] if moves else []
     evidence += ["A paused worker starts no task until its memory falls."] if pauses else []
+    figures = {"spilled_bytes": spilled if spilled or not moves else None, "pauses": pauses, "memory_limit": limit}
+    # How much was spilled must be known. After a worker's death, `worker_ran_out` gives the limit.
+    enough = None if figures["spilled_bytes"] is None or out_of_memory(ending) else limit_without_spilling(summary)
+    how_far = f" to {amounts(enough.memory, None)}" if enough else ""
+    evidence += [enough.evidence] if enough else []
     yield Advice(
         "spilling",
-        f"Dask's workers {' and '.join(did)}: raise memory_limit, add workers, or keep fewer results.",
+        f"Dask's workers {' and '.join(did)}: raise memory_limit{how_far}, add workers, or keep fewer results.",
         " ".join(evidence),
-        figures={"spilled_bytes": spilled if spilled or not moves else None, "pauses": pauses, "memory_limit": limit},
+        spell_for_dask(enough.memory) if enough else (),
+        figures | {"memory": enough and enough.memory},
     )

@@ -1,12 +1,14 @@
-"""What to request from a scheduler, for the job and for one call of an engine's function."""
+"""What one run needed from a scheduler, for the job and for one call of an engine's function."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from instrument import _units as units
+from instrument._analysis import catalog
 from instrument._analysis.advice import dask, wording
 from instrument._analysis.advice.cores import cores_to_request, mean_wanted, use_of_cores, whole_cores
 from instrument._analysis.advice.wording import MIB, SHORT, Advice, amounts, on_host, round_up
@@ -17,9 +19,15 @@ from instrument._journal.model import facts_of
 from instrument._recording.window import WHOLE_RUN
 
 _TINY = 100 * MIB
-_HEADROOM = 1.25
+HEADROOM = 1.25
 # The code of the interpreter and its libraries is not charged for good, but with no room for it a job crawls.
 _ROOM_FOR_CODE = 48 * MIB
+# Time varies more than memory, from host to host. Until a history shows by how much, it gets more headroom.
+FIRST_TIME_HEADROOM = 1.4
+# Seconds. A scheduler's clock runs while the job is being started, too.
+_ROOM_TO_START = 30
+# Slurm's `--signal` warns a job this many seconds before its limit, unless it is told otherwise.
+_WARNED_BEFORE = 60
 _WORTH_A_WORD = 16 * MIB
 # Libraries alone come to this much.
 _MANY_MAPPED = 64 * MIB
@@ -42,6 +50,15 @@ class Need(NamedTuple):
     slurm_tasks: int = 1
     each_host: bool = False
     figures: Mapping[str, Any] = {}
+    peak: int | None = None
+    """The bytes that it needed, with no headroom."""
+    duration: float | None = None
+    """The seconds that it took. None unless that is how long the whole job takes."""
+
+    @property
+    def time(self) -> int | None:
+        """The seconds to request."""
+        return None if self.duration is None else time_with_headroom(self.duration)
 
 
 def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
@@ -61,10 +78,16 @@ def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
         wanted = mean_wanted(busiest, curves.step)
         evidence += f" They used {use_of_cores(busiest, curves.step)}"
         evidence += f", but wanted {wanted:.1f}." if wanted else "."
+    duration = None if found.guess else _duration(summary, curves, ending)
+    if duration is not None:
+        evidence += f" The run took {units.duration(duration)}."
+    elif not found.guess:
+        evidence += " How long the whole job takes is not known."
     if ending.deaths and not found.guess:
         evidence += " A process was killed, so the whole job may need more."
     return found._replace(
         cores=cores,
+        duration=duration,
         evidence=evidence,
         trivial=not found.guess and (summary.duration < SHORT or (found.trivial and (cores or 1) == 1)),
         slurm_tasks=_slurm_tasks(busiest, summary),
@@ -97,8 +120,30 @@ def _after_running_out(curves: Curves, ending: Verdict) -> Need | None:
     )
 
 
-def _with_headroom(peak: int) -> int:
-    return round_up(max(peak * _HEADROOM, min(peak + _ROOM_FOR_CODE, peak * 1.5)))
+def memory_with_headroom(peak: float, headroom: float = HEADROOM) -> int:
+    return round_up(max(peak * headroom, min(peak + _ROOM_FOR_CODE, peak * 1.5)))
+
+
+def time_with_headroom(seconds: float, headroom: float = FIRST_TIME_HEADROOM) -> int:
+    """In seconds, rounded up to minutes, which Slurm counts in, and for a long job to five or fifteen of them."""
+    wanted = max(seconds * headroom, seconds + _ROOM_TO_START)
+    unit = 60 if wanted <= 3600 else 300 if wanted <= 6 * 3600 else 900
+    return math.ceil(wanted / unit) * unit
+
+
+def _duration(summary: Summary, curves: Curves, ending: Verdict) -> float | None:
+    """From the start of the first process to the end of the last, if that is how long the whole job takes."""
+    start, duration = catalog.extent(summary.journals, ending.status)
+    if not start or not duration or any(death.path for death in ending.deaths):
+        return None
+    # Only its workers recorded, so the program may have run for long before them and after.
+    if any(allocation.lacks_a_parent for allocation in curves.allocations):
+        return None
+    # A job that catches the scheduler's signal at its time limit, saves its work and exits has not got to its end.
+    limits = (facts_of(process).time_limit_at for process in summary.processes)
+    if any(limit and start + duration >= limit - min(_WARNED_BEFORE, duration / 10) for limit in limits):
+        return None
+    return duration
 
 
 def _measured(curves: Curves) -> Need:
@@ -116,7 +161,7 @@ def _measured(curves: Curves) -> Need:
     listed = ", ".join(f"{units.size(size)} {name}" for name, size in named.items() if size >= 2 * MIB)
     evidence = (
         f"All processes{on_host(largest, curves)} together peaked at {units.size(parts.total)} ({listed}), "
-        f"and this adds at least {_HEADROOM - 1:.0%}."
+        f"and this adds at least {HEADROOM - 1:.0%}."
     )
     if charged.mapped_files >= _MANY_MAPPED:
         evidence += f" {units.size(charged.mapped_files)} of mapped files are left out: the kernel can drop those."
@@ -129,9 +174,12 @@ def _measured(curves: Curves) -> Need:
         )
     if charged.rough:
         evidence += " This system does not tell which pages are shared, so they count in every process: less may do."
+    if spilled := dask.spilled_at_once(largest.processes):
+        evidence += f" It also has room for the {units.size(spilled)} that Dask's workers spilled."
     apart = {"mapped_files": charged.mapped_files, "unattributed": charged.unattributed}
     return Need(
-        _with_headroom(parts.total),
+        memory_with_headroom(parts.total + spilled),
+        peak=parts.total + spilled,
         evidence=evidence,
         trivial=max(largest.peak or 0, parts.total - parts.own, charged.mapped_files) < _TINY,
         figures={"peak": parts.total, "parts": parts._asdict(), **apart, "rough": charged.rough},
@@ -149,9 +197,10 @@ def _from_resident_memory(allocation: Allocation, curves: Curves) -> Need:
     own += _EXPORTER * any(each.exports for each in facts)
     ours = f"{units.size(own)} for instrument's own and " if own else ""
     return Need(
-        _with_headroom(allocation.peak + own),
+        memory_with_headroom(allocation.peak + own),
+        peak=allocation.peak + own,
         evidence=f"All processes{on_host(allocation, curves)} together peaked at "
-        f"{units.peak(allocation.peak, allocation.peak_exact)}, and this adds {ours}at least {_HEADROOM - 1:.0%}. "
+        f"{units.peak(allocation.peak, allocation.peak_exact)}, and this adds {ours}at least {HEADROOM - 1:.0%}. "
         "This recording has only resident memory, which counts mapped files and lacks tmpfs files.",
         trivial=allocation.peak < _TINY,
         figures={"peak": allocation.peak + own, "parts": None, "rough": True},
@@ -167,19 +216,6 @@ def _slurm_tasks(allocation: Allocation, summary: Summary) -> int:
     return len(tasks) or 1
 
 
-def request(needed: Need) -> Iterator[Advice]:
-    if needed.memory is None or needed.trivial:
-        return
-    what = amounts(needed.memory, needed.cores) + " on each host" * needed.each_host
-    yield Advice(
-        "request",
-        f"Request more memory: try {what}." if needed.guess else f"Next time, request {what}.",
-        needed.evidence,
-        wording.spell(needed.memory, needed.cores, needed.slurm_tasks),
-        {"memory": needed.memory, "cores": needed.cores, "guess": needed.guess, **needed.figures},
-    )
-
-
 def task_request(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice]:
     """An engine schedules call by call, so size its hungriest function."""
     if summary.duration < SHORT or ending.status == "running" or dask.out_of_memory(ending):
@@ -192,7 +228,7 @@ def task_request(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[
     peak, name = max(sized, default=(0, ""))
     if peak < 2 * _TINY:
         return
-    nodes, memory = functions[name], round_up(peak * _HEADROOM)
+    nodes, memory = functions[name], round_up(peak * HEADROOM)
     cores = max((whole_cores(node.most_cores) for node in nodes if node.most_cores is not None), default=None)
     exact = all(node.usage and node.usage.peak_exact for node in nodes)
     evidence = (
@@ -203,12 +239,17 @@ def task_request(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[
         evidence += f" Up to {units.size(min(mapped, peak))} of that may be mapped files, which the kernel can drop."
     if ending.status != "finished" or ending.partial:
         evidence += " The run is not whole, so other calls may need more."
-    on_dask = any(facts_of(process).worker_memory_limit for process in summary.processes)
+    headline = f"Give each call of {wording.short(name)} {amounts(memory, cores)}."
+    spellings = wording.spell(memory, cores)
+    if limit := dask.limit_without_spilling(summary):
+        memory, spellings = limit.memory, wording.spell_for_dask(limit.memory)
+        headline = f"Give each of Dask's workers {amounts(memory, cores)} for {wording.short(name)}."
+        evidence += f" {limit.evidence}"
     yield Advice(
         "task_request",
-        f"Give each call of {wording.short(name)} {amounts(memory, cores)}.",
+        headline,
         evidence,
-        wording.spell_for_dask(memory) if on_dask else wording.spell(memory, cores),
+        spellings,
         {"memory": memory, "cores": cores},
     )
 

@@ -24,6 +24,8 @@ class Advice(NamedTuple):
     """For a request, each scheduler's name and how it is written there."""
     figures: Mapping[str, Any] = {}
     """What JSON has beside the words."""
+    brief: str = ""
+    """A few words for the report's first line, if it belongs there."""
 
     @property
     def text(self) -> str:
@@ -52,12 +54,21 @@ def _amount(memory: int) -> str:
     return f"{memory // GIB}G" if memory % GIB == 0 else f"{memory // MIB}M"
 
 
-def spell(memory: int, cores: int | None, slurm_tasks: int = 1) -> Spellings:
+def _slurm_time(seconds: int) -> str:
+    days, seconds = divmod(seconds, 86400)
+    clock = f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+    return f"{days}-{clock}" if days else clock
+
+
+def spell(memory: int, cores: int | None, time: int | None = None, slurm_tasks: int = 1) -> Spellings:
     slurm, kubernetes, ray = f"--mem={_amount(memory)}", f"memory: {_amount(memory)}i", f"memory={memory}"
     if cores is not None:
         slurm += f" --cpus-per-task={math.ceil(cores / slurm_tasks)}"
         kubernetes += f", cpu: {cores}"
         ray += f", num_cpus={cores}"
+    if time is not None:
+        slurm += f" --time={_slurm_time(time)}"
+        kubernetes += f", activeDeadlineSeconds: {time}"
     return ("Slurm", slurm), ("Kubernetes", kubernetes), ("Ray", ray)
 
 
@@ -65,6 +76,15 @@ def spell_for_dask(memory: int) -> Spellings:
     return (("Dask", f"memory_limit='{_amount(memory)}iB'"),)
 
 
-def amounts(memory: int, cores: int | None) -> str:
+def for_time(seconds: int | None) -> str:
+    """The end of a request's sentence."""
+    if seconds is None:
+        return ""
+    hours, minutes = divmod(seconds // 60, 60)
+    parts = [f"{count} {unit}" for count, unit in ((hours, "h"), (minutes, "min")) if count]
+    return f" for {' '.join(parts)}"
+
+
+def amounts(memory: int, cores: int | None, time: int | None = None) -> str:
     size = f"{memory / GIB:g} GiB" if memory >= GIB else f"{memory // MIB} MiB"
-    return size if cores is None else f"{size} and {units.plural(cores, 'core')}"
+    return (size if cores is None else f"{size} and {units.plural(cores, 'core')}") + for_time(time)

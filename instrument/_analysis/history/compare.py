@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from instrument import _units as units
-from instrument._analysis.advice.request import Need
-from instrument._analysis.advice.wording import amounts
+from instrument._analysis.advice import PastRun
 from instrument._analysis.curves import trace
 from instrument._analysis.gate import Side
 from instrument._analysis.history import digest, store
@@ -20,7 +19,8 @@ from instrument._analysis.summary import summarize
 from instrument._errors import InstrumentError
 from instrument._recording.run import Run
 
-_LAST = 10
+# A run is compared with a few before it. The request looks further back, for large runs that come now and then.
+_COMPARED, EARLIER_RUNS = 9, 29
 _FEWEST_TO_COMPARE, _UNLIKE = 3, 1.5
 # For each figure: how it is said and written, and the least difference that is worth a remark.
 _FIGURES: dict[str, tuple[str, Any, float]] = {
@@ -33,36 +33,19 @@ _FIGURES: dict[str, tuple[str, Any, float]] = {
 class History(NamedTuple):
     own: Digest
     earlier: list[Digest]
-    """With `own`, the last ten runs of its name. The latest comes first."""
+    """The latest comes first."""
 
-    def cover(self, needed: Need) -> Need:
-        """Raise a request to the largest that any of the runs needed."""
-        if needed.memory is None or needed.guess:
-            return needed
-        # A run that was killed for memory gives only a guess, which a later run that finished has put right.
-        known = [run for run in self.earlier if run.needed_memory and not run.ran_out]
-        largest = max(known, key=lambda run: run.needed_memory or 0, default=self.own)
-        memory = max(needed.memory, largest.needed_memory or 0)
-        cores = max(filter(None, [needed.cores, *(run.needed_cores for run in known)]), default=None)
-        figures = {**needed.figures, "own_memory": needed.memory, "own_cores": needed.cores, "runs": len(known) + 1}
-        evidence = needed.evidence
-        if failed := sum(run.ran_out and (run.needed_memory or 0) / 2 >= memory for run in self.earlier):
-            evidence += f" {units.plural(failed, 'earlier run')} of this name ran out of memory with at least as much."
-        if (memory, cores or 1) == (needed.memory, needed.cores or 1):
-            return needed._replace(figures=figures, evidence=evidence)
-        which = f" ({largest.id})" if memory > needed.memory else ""
-        return needed._replace(
-            memory=memory,
-            cores=cores,
-            evidence=f"That covers the largest of the last {len(known) + 1} runs named {self.own.name}{which}. "
-            f"This run alone needs {amounts(needed.memory, needed.cores)}. {evidence}",
-            trivial=needed.trivial and memory < 2 * needed.memory and cores == needed.cores,
-            figures=figures,
-        )
+    @property
+    def past(self) -> list[PastRun]:
+        """What the earlier runs needed, the oldest first."""
+        return [
+            PastRun(run.id, run.needed_memory, run.needed_peak, run.needed_cores, run.needed_time, run.ran_out)
+            for run in reversed(self.earlier)
+        ]
 
     def unlike(self) -> str | None:
         """One sentence, if this run is out of the ordinary."""
-        usual, parts = [run for run in self.earlier if run.whole], []
+        usual, parts = [run for run in self.earlier[:_COMPARED] if run.whole], []
         for field, (verb, show, least) in _FIGURES.items() if self.own.whole else ():
             own, values = getattr(self.own, field), [value for run in usual if (value := getattr(run, field))]
             if own and len(values) >= _FEWEST_TO_COMPARE and not min(values) <= own <= max(values):
@@ -77,7 +60,7 @@ class History(NamedTuple):
 
 
 def history_of(folder: str, own: Digest) -> History:
-    return History(own, [each.digest for each in itertools.islice(store.before(folder, own), _LAST - 1)])
+    return History(own, [each.digest for each in itertools.islice(store.before(folder, own), EARLIER_RUNS)])
 
 
 def baseline(folder: str, count: int) -> tuple[Side, int]:

@@ -37,6 +37,9 @@ class Digest(NamedTuple):
     functions: list[dict[str, Any]] = []  # noqa: RUF012
     """Both as in `report --json`, with only what `diff` needs."""
     all_paths: bool = True
+    needed_peak: int | None = None
+    needed_time: float | None = None
+    """The bytes and the seconds that it needed, with no headroom."""
 
 
 def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -> Digest:
@@ -59,6 +62,8 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         whole=ending.status == "finished" and not (ending.partial or lost_work),
         needed_memory=needed.memory,
         needed_cores=needed.cores,
+        needed_peak=needed.peak,
+        needed_time=needed.duration,
         ran_out=needed.guess,
         spans=rows,
         functions=[function._asdict() for function in hottest],
@@ -146,6 +151,8 @@ _CHECKS: dict[str, _Check] = {
     "whole": _is_flag,
     "needed_memory": _or_none(_is_count),
     "needed_cores": _or_none(_is_count),
+    "needed_peak": _or_none(_is_count),
+    "needed_time": _or_none(_is_time),
     "ran_out": _is_flag,
     "spans": _is_list_of(_is_span),
     "functions": _is_list_of(_is_function),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from instrument._capture.session.recorder import Recorder
 
 _HOST_INTERVAL = 1.0
+_NANNY_KILLS_AT = 0.95
 # A monitor waits for a reading as it starts and stops, which the worker's event loop must not.
 _aside = ThreadPoolExecutor(1, "instrument")
 
@@ -92,6 +93,10 @@ class Owner:
             of_cgroup = facts.get("cgroup_memory_limit" if "worker_memory_limit" in facts else "memory_limit")
             tightest = min(limit, of_cgroup or limit)
             recorder.learn(memory_limit=tightest, worker_memory_limit=limit, cgroup_memory_limit=of_cgroup)
+            manager = self._worker.memory_manager
+            # Each of them is False where the user has turned it off.
+            shares = manager.memory_target_fraction, manager.memory_spill_fraction, manager.memory_pause_fraction
+            recorder.learn(spill_share=min(filter(None, shares), default=_NANNY_KILLS_AT))
 
     def _start_monitor(self) -> None:
         self._stop_monitor()
@@ -108,6 +113,10 @@ class Owner:
         """Add to a running total. It is a fact of the process, so it outlives the size cap and a kill."""
         if self.recorder is not None and self.has_joined:
             self.recorder.learn(**{fact: self.recorder.facts.get(fact, 0) + count})
+
+    def note_highest(self, fact: str, value: int) -> None:
+        if self.recorder is not None and self.has_joined and value > self.recorder.facts.get(fact, 0):
+            self.recorder.learn(**{fact: value})
 
     def finish(self, *, leave_run: bool) -> None:
         # At exit no thread can be had, and the monitor ends with the process.

@@ -81,6 +81,7 @@ class TransferRecorder:
                 described = attributes | self._describe(tasks)
                 if name == "dask.spill":
                     owner.add("spilled_bytes", described.get(BYTES, 0))
+                    owner.note_highest("most_spilled", self._worker.data.spilled_total.memory)
                 with owner.serving(parents[owner]):
                     engines.record(name, start, end, described)
 
