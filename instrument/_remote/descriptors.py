@@ -55,11 +55,12 @@ class _Table(NamedTuple):
 
 
 def listed(names: Sequence[str]) -> str | None:
-    """The commonest name, and how many others there are."""
+    """One or two names, or else the commonest and how many others there are."""
     counts = Counter(names)
-    if len(counts) <= 1:
-        return next(iter(counts), None)
-    return f"{min(counts, key=lambda name: (-counts[name], name))} and {len(counts) - 1} more"
+    ranked = sorted(counts, key=lambda name: (-counts[name], name))
+    if len(ranked) > 2:
+        return f"{ranked[0]} and {len(ranked) - 1} more"
+    return " and ".join(ranked) or None
 
 
 def is_device(link: str) -> bool:
@@ -153,7 +154,8 @@ class Descriptors:
             return Target(Cause(state, address, holders[:MOST_PIDS]), relevance)
         if holders == (pid,):
             return Target(Cause(state, "its own process", holders), Relevance.OWN_PROCESS)
-        return Target(self.wait_for(state, holders), relevance)
+        name = self.wait_for(state, self.holders.foremost(pid, holders)).waits_on
+        return Target(Cause(state, name, holders[:MOST_PIDS]), relevance)
 
     def _socket(self, pid: int, descriptor: int, link: str) -> Target:
         inode, protocol = int(link.removeprefix("socket:").strip("[]")), sockets.protocol_of(pid, descriptor)

@@ -62,6 +62,20 @@ class Holders:
             return ()
         return relatives or self._among_strangers(pid, link, counts)
 
+    def foremost(self, pid: int, holders: tuple[int, ...]) -> list[int]:
+        """Those worth naming, of several that have inherited one descriptor.
+
+        That is the parent of `pid` if it is among them, and not its other workers. Else it is the commands that a shell
+        has started, and not the shell.
+        """
+        state = process.stat(pid) if len(holders) > 1 else None
+        if state is None:
+            return list(holders)
+        if state.parent in holders:
+            return [state.parent]
+        all_holders = set(holders)
+        return [each for each in holders if all_holders.isdisjoint(self.children(each))]
+
     def children(self, pid: int) -> list[int]:
         """The newest first."""
         return self._children.get(pid, lambda: _list_children(pid))
