@@ -26,15 +26,15 @@ COMPILED = [
 OPTIMIZE = [] if "-O0" in os.environ.get("CFLAGS", "").split() else ["-O2"]
 STACK_READER = Extension(
     "instrument._remote.frames",
-    ["instrument/_remote/frames.c"],
-    depends=["instrument/_remote/frames_layout.h"],
+    sorted(map(str, Path("instrument/_remote").glob("*.c"))),
+    depends=sorted(map(str, Path("instrument/_remote").glob("*.h"))),
     extra_compile_args=["-O2", "-g0"],
     optional=True,
 )
 
 
 def stack_reader():
-    """It needs the interpreter's internal headers, and none of the other compiled modules."""
+    """It reads any CPython, whichever one it is built for, and needs none of the other compiled modules."""
     suitable = sys.implementation.name == "cpython" and sys.platform == "linux"
     return [STACK_READER] if suitable and not os.environ.get("INSTRUMENT_PURE_PYTHON") else []
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 
 from instrument._kernel.files import number, read
-from instrument._real import os
 
 _CAP_SYS_PTRACE = 1 << 19
 # These name a reader of their own, to copy between ranks. A process has one such slot, and it cannot be read back.
@@ -16,12 +15,12 @@ def why_no_reader() -> str | None:
     """Why no process can be read from outside here. None if it can be tried."""
     if sys.platform != "linux":
         return "reading them from outside needs Linux"
+    if sys.maxsize < 1 << 32:
+        return "reading them from outside needs a 64-bit Python"
     try:
-        from instrument._remote import frames
+        from instrument._remote import frames  # noqa: F401
     except ImportError:
-        return "this install has no compiled reader, which needs CPython 3.10 to 3.14, its headers and a C compiler"
-    if sys.hexversion != frames.BUILT_FOR:
-        return "the reader was compiled for another release of Python; install instrument again"
+        return "this install has no compiled reader, which comes with a wheel or needs a C compiler"
     if (scope := ptrace_scope()) > 1:
         return f"the system forbids reading a process (kernel.yama.ptrace_scope is {scope})"
     return None
@@ -36,9 +35,11 @@ def ptrace_scope() -> int:
     return scope
 
 
-def open_memory(pid: int) -> int:
-    """A descriptor for reading only. The kernel checks the right to it now, and not at each read."""
-    return os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+def why_refused(pid: int) -> str:
+    """Why the kernel does not let this process read that one, and what would allow it."""
+    if ptrace_scope() == 1:
+        return "Yama hides it (kernel.yama.ptrace_scope is 1); start the job with `instrument run`"
+    return "the system refused to let it be read"
 
 
 def allow_reader(pid: int) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from instrument._kernel import process
-from instrument._remote import frames
 from instrument._remote.activity import AnonymousMemory, ThreadActivity
+from instrument._remote.runtime import Interpreter
 
 # A process's CPU clock lags by a scheduler tick, which would hide short bursts. So it is trusted only after a rest.
 _RESTED_NS = 1_000_000_000
@@ -35,15 +34,12 @@ class Changes(NamedTuple):
 
 
 class RemoteProcess:
-    def __init__(self, pid: int, runtime: int, memory: int = -1) -> None:
-        """Takes over the descriptor `memory`. Raises OSError if the process cannot be read."""
-        self.pid = pid
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.pid = interpreter.pid
+        self.interpreter = interpreter
         self.dropped = 0
         """How many stacks changed under us, however often they were read."""
-        self._descriptor = memory
-        self._interpreter = frames.Process(pid, runtime, memory)
-        self._interpreter.threads()
-        self._memory = AnonymousMemory(pid)
+        self._memory = AnonymousMemory(self.pid)
         self._resident = b""
         self._threads: dict[tuple[int, int], RemoteThread] = {}
         """By the address of its state, and its `ident`."""
@@ -75,9 +71,9 @@ class RemoteProcess:
 
     def _list_threads(self, now: int) -> list[RemoteThread]:
         """Follow new threads, if there may be any, and return those that have ended."""
-        if now <= self._list_threads_at and not self._interpreter.has_new_threads():
+        if now <= self._list_threads_at and not self.interpreter.has_new_threads():
             return []
-        listed = self._interpreter.threads()
+        listed = self.interpreter.threads()
         # Up to Python 3.11 a thread has its creator's id until it first runs, so such a list is soon out of date.
         is_settled = listed and len({ident for _, ident in listed}) == len(listed)
         self._list_threads_at = now + _LIST_THREADS_EVERY_NS if is_settled else 0
@@ -91,7 +87,7 @@ class RemoteProcess:
 
     def _follow(self, key: tuple[int, int]) -> None:
         _, ident = key
-        native = self._interpreter.native_id(ident)
+        native = self.interpreter.native_id(ident)
         activity = ThreadActivity(self.pid, native)
         if activity.gone:
             # A child between `fork` and its clean-up, or between `vfork` and `exec`, lists its parent's threads.
@@ -106,7 +102,7 @@ class RemoteProcess:
             if activity.gone:
                 self._list_threads_at = 0
             return False
-        stack = self._interpreter.stack(address, activity.share > 0)
+        stack = self.interpreter.stack(address, activity.share > 0)
         if stack is None:
             activity.forget()
             self._list_threads_at = 0
@@ -115,6 +111,7 @@ class RemoteProcess:
         thread.stack = stack
         return True
 
-    def __del__(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
+
+def open_process(pid: int) -> RemoteProcess:
+    """Raises a kind of `runtime.NoInterpreter`, which says why it cannot be read."""
+    return RemoteProcess(Interpreter(pid))

@@ -1,36 +1,164 @@
-"""Finds the interpreter in another process."""
+"""Finds the interpreter in another process, and gives the reader a checked layout for it or says why there is none."""
 
 from __future__ import annotations
 
+import os
+import re
+import sys
+
 from instrument._kernel.files import read
+from instrument._remote import access, elf, frames, layout, layouts
+from instrument._remote.thread_ids import ThreadIds
+
+QUALIFIED_NAMES = False
+
+_PYTHON_FILE = re.compile(rb"/(lib)?(python|pypy)[^/]*$")
+_TYPES = "PyType_Type", "PyCode_Type", "PyUnicode_Type", "PyBytes_Type"
+_OLDEST, _NEWEST = layouts.BUILDS[0], layouts.BUILDS[-1].removesuffix("t")
+_RELEASE_CANDIDATE = 0xC
+# The lists and stacks of a running process may be changing at any one try.
+_TRIES = 8
+_FROM_INSIDE = "install instrument in it and set INSTRUMENT_STACKS=thread"
 
 
-def maps(pid: int) -> bytes:
-    return read(f"/proc/{pid}/maps") or b""
+class NoInterpreter(Exception):
+    """Its text is one line: why the process's stacks cannot be read, and what would help."""
 
 
-def _mappings(maps: bytes) -> list[tuple[int, int, bytes]]:
-    """Each mapping of a file: its start, its end, and its offset, device and inode."""
-    rows = (line.split(None, 5) for line in maps.splitlines())
-    return [
-        (int(row[0].partition(b"-")[0], 16), int(row[0].partition(b"-")[2], 16), b" ".join(row[2:5]))
-        for row in rows
-        if row[4] != b"0"
-    ]
+class NotPython(NoInterpreter):
+    """It runs another program, or has ended."""
 
 
-class Runtime:
-    """`_PyRuntime` lies at the same distance from the start of its file in every process that maps that file."""
+class Starting(NoInterpreter):
+    """Its interpreter has yet to start, or has finished. A later try may succeed."""
 
-    def __init__(self, address: int) -> None:
-        below = [mapping for mapping in _mappings(read("/proc/self/maps") or b"") if mapping[0] <= address]
-        # It may be in the zeroed part that follows the file's last mapping.
-        file = below[-1][2].partition(b" ")[2]
-        start, _, self._first_mapping = next(mapping for mapping in below if mapping[2].endswith(b" " + file))
-        self._distance = address - start
 
-    def find(self, maps: bytes) -> int | None:
-        """Its address in the process with these `maps`. None if that runs another build, or no Python."""
-        if (at := maps.find(b" " + self._first_mapping + b" ")) < 0:
-            return None
-        return int(maps[maps.rfind(b"\n", 0, at) + 1 : at].partition(b"-")[0], 16) + self._distance
+class Unreadable(NoInterpreter):
+    """It is a Python that we do not know."""
+
+
+class Forbidden(Unreadable):
+    """The kernel refuses."""
+
+    def __init__(self, pid: int, *, is_python: bool) -> None:
+        super().__init__(access.why_refused(pid))
+        self.is_python = is_python
+        """The names of its files say so. False if even those are hidden."""
+
+
+class Interpreter(frames.Process):
+    """The CPython that a process runs. Making one raises a kind of `NoInterpreter` unless its stacks can be read."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__(pid)
+        self.pid = pid
+        files = _candidate_files(pid)
+        is_named_python = any(map(_PYTHON_FILE.search, files))
+        try:
+            self._images = [elf.Image(self.copy, start) for start in files.values()]
+            if self.symbol("Py_GetVersion") is None:
+                raise self._why_no_cpython(files, is_named_python)
+            self.version = 3, self._minor_version()
+            self._take_layout()
+        except PermissionError:
+            raise Forbidden(pid, is_python=is_named_python) from None
+        except Unreadable:
+            # A process that ends, calls `exec` or loads its interpreter while it is checked fails for no fault.
+            if _candidate_files(pid) != files:
+                raise Starting("it is starting or ending") from None
+            raise
+        self._thread_ids = ThreadIds(pid)
+
+    def symbol(self, name: str) -> int | None:
+        """The address of something that the interpreter exports."""
+        return next((address for image in self._images if (address := image.symbol(name))), None)
+
+    def native_id(self, ident: int) -> int:
+        """The id under which `/proc/PID/task` lists a thread that `threads` gave, if it is still there."""
+        return self._thread_ids.find(self.copy, ident)
+
+    def use(self, candidate: layout.Layout) -> None:
+        """Read by this layout from now on. Raises ValueError if it does not fit the process."""
+        type_type, code_type, text_type, bytes_type = map(self._needed_symbol, _TYPES)
+        given = candidate if QUALIFIED_NAMES else candidate | {"code_qualified_name": 0}
+        self.set_layout(given, self._needed_symbol("_PyRuntime"), type_type, code_type, text_type, bytes_type)
+        layout.check_types(self.copy, candidate, type_type, code_type, bytes_type)
+        self._check_threads()
+        self.layout = candidate
+
+    def _needed_symbol(self, name: str) -> int:
+        address = self.symbol(name)
+        if address is None:
+            raise ValueError(f"it exports no {name}")
+        return address
+
+    def _why_no_cpython(self, files: dict[bytes, int], is_named_python: bool) -> NoInterpreter:
+        if not is_named_python:
+            return NotPython("it does not run Python")
+        if any(b"pypy" in os.path.basename(path) for path in files):
+            return Unreadable(f"it runs PyPy, and only CPython can be read from outside; {_FROM_INSIDE}")
+        if any(image.needs_library("libpython") for image in self._images):
+            return Starting("its interpreter has not been loaded yet")
+        return Unreadable(f"its Python is not a 64-bit CPython that exports its symbols; {_FROM_INSIDE}")
+
+    def _minor_version(self) -> int:
+        address = self.symbol("Py_Version")
+        if address is None:
+            # That symbol came with 3.11, and this one with 3.10.
+            if self.symbol("Py_NewRef") is None:
+                raise Unreadable(f"it runs a Python older than {_OLDEST}; run it with {_OLDEST} to {_NEWEST}")
+            return 10
+        version = int.from_bytes(self.copy(address, 4) or b"", sys.byteorder)
+        major, minor, _, release = version.to_bytes(4, "big")
+        if f"{major}.{minor}" not in layouts.BUILDS:
+            raise Unreadable(
+                f"it runs Python {major}.{minor}, and this instrument reads {_OLDEST} to {_NEWEST}; "
+                f"upgrade instrument, or {_FROM_INSIDE}"
+            )
+        if release >> 4 < _RELEASE_CANDIDATE:
+            raise Unreadable(f"it runs an alpha or beta of Python 3.{minor}; use a final release, or {_FROM_INSIDE}")
+        return minor
+
+    def _take_layout(self) -> None:
+        minor = self.version[1]
+        try:
+            self.use(layout.choose(self.copy, self._needed_symbol("_PyRuntime"), minor))
+        except ValueError as error:
+            raise Unreadable(f"its Python 3.{minor} is built in an unknown way ({error}); {_FROM_INSIDE}") from None
+
+    def _check_threads(self) -> None:
+        """The runtime, interpreters and threads must point at each other, and lead to a whole stack."""
+        for _ in range(_TRIES):
+            try:
+                threads = self.threads()
+            except OSError:
+                raise Starting("its interpreter has not started, or has finished") from None
+            if threads == []:
+                raise Starting("its interpreter has no thread")
+            if threads and any(self.stack(address, True) is not None for address, _ in threads):
+                return
+        raise ValueError("its threads lead to no stack")
+
+
+def _candidate_files(pid: int) -> dict[bytes, int]:
+    """Where each file that may hold the interpreter is loaded, by its path.
+
+    The executable comes first, as it does for the dynamic linker: it may have its own copy of a library's variable.
+    """
+    try:
+        executable = os.readlink(b"/proc/%d/exe" % pid)
+    except PermissionError:
+        raise Forbidden(pid, is_python=False) from None
+    except OSError:
+        raise NotPython("it has ended, or runs no program") from None
+    headers: dict[bytes, int] = {}
+    loaded: dict[bytes, int] = {}
+    for line in (read(f"/proc/{pid}/maps") or b"").splitlines():
+        if line.endswith(executable) or _PYTHON_FILE.match(line, line.rfind(b"/")):
+            addresses, rights, place_in_file, _, _, path = line.split(None, 5)
+            if not int(place_in_file, 16):
+                headers[path] = int(addresses.partition(b"-")[0], 16)
+            # A file may also be mapped as plain data, and so only a header that is followed by code counts.
+            if b"x" in rights and path in headers:
+                loaded.setdefault(path, headers[path])
+    return dict(sorted(loaded.items(), key=lambda file: file[0] != executable))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
 import time
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from instrument._capture.session import facts, ranks
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
 from instrument._kernel import process, programs
-from instrument._remote import access, runtime
+from instrument._remote import access
 from instrument._sampler.child import Wanted
 from instrument._sampler.stack_targets import Target, Targets
 from instrument._stacks.log import Process, StackLog
@@ -41,9 +40,6 @@ _QUICK_TRIES_UNDER_YAMA, _RETRY_UNDER_YAMA_EVERY = 100, 1.0
 # Reading a process takes about 100 KiB here.
 _MOST_PROCESSES = 500
 _RESTATED_REFUSALS = 100
-_ANOTHER_PYTHON = "it runs another Python than instrument's"
-_REFUSED = "the system refused to let it be read"
-_NOT_OUR_DESCENDANT = "Yama hides it (kernel.yama.ptrace_scope is 1); start the job with `instrument run`"
 _TOO_MANY = f"{_MOST_PROCESSES} other processes of this host were being read"
 
 
@@ -77,7 +73,7 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
 
 @dataclass
 class _Unread:
-    """A process that is no Python of ours, or not yet."""
+    """A process that is no Python that we can read, or not yet."""
 
     image: int
     """Changes with an `exec`, after which it is tried afresh."""
@@ -87,12 +83,12 @@ class _Unread:
     """Its CPU time when it was found, at the latest search, and at the latest try."""
     tries: int = 0
     tried_at: float = 0.0
-    runtime: int | None = None
-    """Known while only Yama is in the way. The process may yet let us in, when it imports instrument."""
+    is_hidden: bool = False
+    """Yama is in the way. The process may yet let us in, when it imports instrument."""
     entry: Process | None = None
 
     def is_worth_a_try(self) -> bool:
-        if self.runtime is None:
+        if not self.is_hidden:
             may_be_starting = self.clock_when_tried < min(self.clock, self.first_clock + _CPU_TO_START)
             return self.tries < _TRIES or may_be_starting
         return self.tries < _QUICK_TRIES_UNDER_YAMA or time.monotonic() > self.tried_at + _RETRY_UNDER_YAMA_EVERY
@@ -100,13 +96,10 @@ class _Unread:
 
 class _Reader:
     def __init__(self, control: Control, member: Member) -> None:
-        from instrument._remote import frames
-
         self.pace = Pace(member.settings["stack_interval"])
         self._control = control
         self._log = new_log(member)
         self._targets = Targets(control)
-        self._runtime = runtime.Runtime(frames.RUNTIME)
         self._sampled: dict[Target, SampledProcess] = {}
         self._unread: dict[Target, _Unread] = {}
         self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
@@ -156,7 +149,7 @@ class _Reader:
             else:
                 self._sampled.pop(target).end()
         for target, unread in self._unread.items():
-            if target.is_member and unread.runtime is not None:
+            if target.is_member and unread.is_hidden:
                 unread.tries = min(unread.tries, _TRIES)  # It may just have let us in.
         wanting = (each.member for each in self._targets.by_pid.values() if wants_stacks(each.member))
         self.pace.wanted = min((member.settings["stack_interval"] for member in wanting), default=self.pace.wanted)
@@ -203,39 +196,29 @@ class _Reader:
 
     def _start_sampling(self, target: Target, unread: _Unread, known: dict[str, object]) -> str | None:
         """Returns why a Python process cannot be read. None if it is being read now, or is no Python yet."""
-        from instrument._remote.process import RemoteProcess
+        from instrument._remote import runtime
+        from instrument._remote.process import open_process
         from instrument._stacks.outside import SampledProcess
 
-        address, unread.runtime = unread.runtime, None
-        if address is None:
-            maps = runtime.maps(target.pid)
-            address = self._runtime.find(maps)
-            if address is None:
-                return _why_no_runtime(target, maps)
+        unread.is_hidden = False
+        try:
+            remote = open_process(target.pid)
+        except (runtime.NotPython, runtime.Starting):
+            return None
+        except runtime.Forbidden as refusal:
+            if not (refusal.is_python or target.is_member):
+                return None
+            unread.is_hidden = target.wrapper is None and access.ptrace_scope() == 1
+            return str(refusal)
+        except runtime.Unreadable as reason:
+            return str(reason)
         if len(self._sampled) >= _MOST_PROCESSES:
             return _TOO_MANY
-        try:
-            remote = RemoteProcess(target.pid, address)
-        except PermissionError:
-            if target.wrapper is None and access.ptrace_scope() == 1:
-                unread.runtime = address
-                return _NOT_OUR_DESCENDANT
-            return _REFUSED
-        except OSError:
-            return None  # Its interpreter is starting or finishing.
         entry = unread.entry or Process(self._log, known, is_command=target.is_command)
         entry.learn(**known, unread=None)
         self._sampled[target] = SampledProcess(remote, entry)
         del self._unread[target]
         return None
-
-
-def _why_no_runtime(target: Target, maps: bytes) -> str | None:
-    if b"/libpython" in maps or os.path.basename(programs.executable(target.pid)).startswith(("python", "pypy")):
-        return _ANOTHER_PYTHON
-    state = process.stat(target.pid)
-    is_hidden = not maps and state is not None and state.virtual > 0
-    return _REFUSED if is_hidden and target.is_member else None
 
 
 def _is_resource_tracker(pid: int) -> bool:

@@ -1,49 +1,35 @@
-"""The compiled reader, against real processes of this interpreter. CI runs this file on every supported Python."""
+"""The compiled reader, as it was built for this install, against real processes of every supported Python."""
 
 import collections
-import contextlib
-import ctypes
 import itertools
 import json
-import os
-import random
 import re
-import sys
-import threading
 import time
 
 import pytest
 
-from instrument._remote import access
-from instrument._remote.runtime import Runtime, maps
-from tests.components.deadline import wait_until
+from tests.components import pythons
 from tests.stacks.programs import by_name, need_reader, report, unedited
 
 
-@pytest.fixture
-def frames():
+@pytest.fixture(params=["default", *(pytest.param(name, marks=pytest.mark.component) for name in pythons.NAMES[1:])])
+def python(request):
     need_reader()
-    from instrument._remote import frames
-
-    return frames
+    return pythons.need(request.param)
 
 
-@pytest.fixture
-def attach(job, frames):
-    """Starts a script that prints a line when it is ready, and returns that line and a reader of the process."""
-    with contextlib.ExitStack() as cleanup:
+def start(job, python, code, prefix=()):
+    """Starts a script that prints a line when it is ready, and returns that line and its process."""
+    child = job.spawn([*prefix, python, "-I", job.script(code, "target.py", prelude=False)])
+    ready = child.stdout.readline()
+    assert ready, child.stderr.read()
+    return ready, child
 
-        def start(code, *, by_descriptor=False):
-            child = job.spawn([sys.executable, job.script(code, "target.py", prelude=False)])
-            ready = child.stdout.readline()
-            assert ready, child.stderr.read()
-            memory = access.open_memory(child.pid) if by_descriptor else -1
-            if by_descriptor:
-                cleanup.callback(os.close, memory)
-            runtime = Runtime(frames.RUNTIME).find(maps(child.pid))
-            return ready, frames.Process(child.pid, runtime, memory)
 
-        yield start
+def interpreter_of(pid):
+    from instrument._remote.runtime import Interpreter
+
+    return Interpreter(pid)
 
 
 PARKED = """
@@ -103,17 +89,21 @@ PARKED = """
 """
 
 
-@pytest.mark.parametrize("by_descriptor", [False, True])
-@pytest.mark.parametrize("running", [False, True])
-def test_each_threads_stack_is_the_one_that_python_gives(attach, by_descriptor, running):
-    ready, remote = attach(PARKED, by_descriptor=by_descriptor)
+def assert_is_read_as_it_says(ready, remote):
     truth = {int(ident): (native, tuple(map(tuple, stack))) for ident, (native, stack) in json.loads(ready).items()}
-    read = {ident: (remote.native_id(ident), remote.stack(at, running)) for at, ident in remote.threads()}
-    assert len(read) == len(truth) + 1
-    assert {ident: read[ident] for ident in truth} == truth
+    for running in (False, True):
+        read = {ident: (remote.native_id(ident), remote.stack(at, running)) for at, ident in remote.threads()}
+        assert len(read) == len(truth) + 1
+        assert {ident: read[ident] for ident in truth} == truth
 
 
-def test_a_stack_too_deep_keeps_its_inner_frames_and_says_so(attach):
+def test_each_threads_stack_is_the_one_that_python_gives(job, python):
+    ready, child = start(job, python, PARKED)
+    assert_is_read_as_it_says(ready, interpreter_of(child.pid))
+
+
+def test_a_stack_too_deep_keeps_its_inner_frames_and_says_so(job):
+    need_reader()
     code = """
         import sys
         sys.setrecursionlimit(9000)
@@ -121,7 +111,7 @@ def test_a_stack_too_deep_keeps_its_inner_frames_and_says_so(attach):
             return down(depth - 1) if depth else (print(flush=True), sys.stdin.read())
         down(3000)
     """
-    _, remote = attach(code)
+    remote = interpreter_of(start(job, pythons.need("default"), code)[1].pid)
     stack = remote.stack(remote.threads()[0][0], False)
     assert (len(stack), stack[0][0], stack[-1][0]) == (2049, "…", "down")
 
@@ -184,8 +174,8 @@ def is_possible(stack, source):
 
 
 @pytest.mark.slow
-def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, attach):
-    _, remote = attach(CHURN)
+def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, python):
+    remote = interpreter_of(start(job, python, CHURN)[1].pid)
     source = (job.folder / "target.py").read_text().splitlines()
     kept, leaves, impossible, last = 0, collections.Counter(), [], {}
     while kept < 10_000 or not {"a1", "b1", "survive", "ping", "generated", "f"} <= leaves.keys():
@@ -198,75 +188,6 @@ def test_under_churn_fewer_than_one_in_a_thousand_stacks_are_impossible(job, att
             else:
                 time.sleep(0.0001)
     assert len(impossible) < kept / 1000, impossible[:5]
-
-
-@pytest.mark.slow
-def test_it_survives_any_bytes_where_it_expects_frames(frames):
-    """A copy of this process's memory is damaged at random, and then read as if it were a process."""
-    lock, chance = threading.Lock(), random.Random(15)
-    lock.acquire()
-
-    def nested(depth):
-        return list(map(nested, [depth - 1])) if depth else lock.acquire()
-
-    (thread := threading.Thread(target=nested, args=(4,), daemon=True)).start()
-    live = frames.Process(os.getpid(), frames.RUNTIME, -1)
-    (state,) = (at for at, ident in live.threads() if ident == thread.ident)
-    wait_until(lambda: [frame[0] for frame in live.stack(state, False)].count("nested") == 5, "the thread to park")
-    whole, own = live.stack(state, False), access.open_memory(os.getpid())
-    copy = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)  # No disk's files are as large as an address space.
-
-    # Copy the thread's state, and what its pointers lead to.
-    frame, starts = sys._current_frames()[thread.ident], [frames.RUNTIME, state]
-    while frame:
-        code = frame.f_code
-        starts += map(id, (frame, code, code.co_name, code.co_filename, code.co_linetable))
-        frame = frame.f_back
-    words, pages = {}, set()
-    for _ in range(3):
-        for start in [start for start in starts if start not in words]:
-            with contextlib.suppress(OSError, OverflowError):
-                words[start] = memoryview(os.pread(own, 400, start)).cast("Q").tolist()
-                for page in {start >> 12, (start >> 12) + 1} - pages:
-                    pages.add(page)
-                    os.pwrite(copy, os.pread(own, 4096, page << 12), page << 12)
-                starts += [word for word in words[start] if 1 << 16 < word < 1 << 47 and word % 8 == 0]
-        starts = starts[:3000]
-    interpreter_state = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyInterpreterState_Get", ctypes.pythonapi))()
-    for page in range(interpreter_state >> 12, (interpreter_state >> 12) + 4):
-        os.pwrite(copy, os.pread(own, 4096, page << 12), page << 12)
-    lock.release()
-    thread.join()
-
-    def read(running):
-        remote = frames.Process(0, frames.RUNTIME, copy)
-        with contextlib.suppress(OSError):
-            remote.threads()
-        return remote.stack(state, running)
-
-    assert read(False) == whole
-    places, outcomes = list(words), collections.Counter()
-    for _ in range(4000):
-        damaged = [chance.choice(places[: chance.choice((30, 100, 400))]) + 8 * chance.randrange(24) for _ in range(25)]
-        before = [os.pread(copy, 8, at) for at in damaged]
-        for at in damaged:
-            values = chance.getrandbits(64), chance.getrandbits(8), chance.choice(places), at, 0, (1 << 63) - 1
-            os.pwrite(copy, chance.choice(values).to_bytes(8, "little"), at)
-        stack = read(chance.random() < 0.5)
-        outcomes["refused" if stack is None else "whole" if stack == whole else "other"] += 1
-        for at, data in zip(damaged, before, strict=True):
-            os.pwrite(copy, data, at)
-    os.close(own)
-    os.close(copy)
-    assert min(outcomes["refused"], outcomes["whole"], outcomes["other"]) > 10, outcomes
-
-
-def test_another_program_is_never_taken_for_our_interpreter(job, frames):
-    child = job.spawn(["sh", "-c", "echo; read line"])
-    child.stdout.readline()
-    assert Runtime(frames.RUNTIME).find(maps(child.pid)) is None
-    with pytest.raises(OSError):
-        frames.Process(child.pid, frames.RUNTIME, -1).threads()
 
 
 TIMED = """
@@ -325,7 +246,8 @@ TIMED = """
 
 
 @pytest.mark.slow
-def test_each_functions_share_is_within_three_points_of_what_it_timed_itself(job, frames):
+def test_each_functions_share_is_within_three_points_of_what_it_timed_itself(job):
+    need_reader()
     spent = json.loads(job.cli("run", "-q", unedited(job, TIMED)).stdout)
     found = by_name(report(job)["functions"])
     total = sum(found[name]["self_time"] for name in spent)

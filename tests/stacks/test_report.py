@@ -1,7 +1,6 @@
 """What a user sees of stacks, through the command line."""
 
 import json
-import os
 import signal
 import sys
 import time
@@ -241,14 +240,6 @@ def test_off_reads_nothing_and_a_subprocess_may_opt_out(job):
     assert report(job)["functions"] == []
     refusal = job.cli("stacks", "-o", "a.speedscope.json", status=2).stderr
     assert "has no stacks" in refusal and refusal.lower().count("no stacks") == 1
-
-
-def test_another_python_is_named_as_unread_with_the_remedy(job):
-    if os.path.samefile(other := "/usr/bin/python3", sys.executable):
-        pytest.skip("the system's Python is this one")
-    code = UNEDITED.replace("f'[\"{name}\",'", "name") + "until_seen('another Python')"
-    printed = " ".join(job.cli("run", "--", other, "-c", code).stderr.split())
-    assert "another Python" in printed and "INSTRUMENT_STACKS=thread" in printed
 
 
 def test_functions_outlive_the_size_cap(job):
