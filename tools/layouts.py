@@ -118,6 +118,52 @@ FIELDS = [
     # What a type says of its instances, against which a layout is checked.
     Field("type_instance_size", at("PyTypeObject", "tp_basicsize")),
     Field("type_members", at("PyTypeObject", "tp_members")),
+    # The rest is for finding asyncio's tasks: in a registry that a module holds, or from 3.14 in each thread's list.
+    Field("interpreter_modules", at(INTERPRETER, "modules"), until=11),
+    Field("interpreter_modules", at(INTERPRETER, "imports.modules"), 12, published="interpreter_state.imports_modules"),
+    Field("thread_dict", at(THREAD, "dict"), until=12),
+    Field("thread_public_size", f"sizeof({THREAD})", 13, published="thread_state.size"),
+    Field("thread_running_loop", at("_PyThreadStateImpl", "asyncio_running_loop"), 13),
+    Field("thread_tasks", at("_PyThreadStateImpl", "asyncio_tasks_head"), 14),
+    # A coroutine's frame lies inside it, except in 3.10. The frame's variables are followed by its stack of values.
+    Field("generator_frame", at("PyGenObject", "gi_frame"), until=10),
+    Field("generator_frame", at("PyGenObject", "gi_iframe"), 11, 13),
+    Field("generator_frame", at("PyGenObject", "gi_iframe"), 14, published="gen_object.gi_iframe"),
+    Field("frame_globals", at("PyFrameObject", "f_globals"), until=10),
+    Field("frame_globals", at(FRAME, "f_globals"), 11),
+    Field("frame_variables", at("PyFrameObject", "f_localsplus"), until=10),
+    Field("frame_variables", at(FRAME, "localsplus"), 11, published="interpreter_frame.localsplus"),
+    Field("frame_values", at("PyFrameObject", "f_valuestack"), until=10),
+    Field("frame_value_count", at("PyFrameObject", "f_stackdepth"), until=10),
+    Field("frame_values_end", at(FRAME, "stackpointer"), 14, published="interpreter_frame.stackpointer"),
+    Field("code_names", at(CODE, "co_names")),
+    Field("object_header", "sizeof(PyObject)"),
+    Field("type_name", at("PyTypeObject", "tp_name")),
+    Field("type_flags", at("PyTypeObject", "tp_flags")),
+    Field("type_mro", at("PyTypeObject", "tp_mro")),
+    Field("type_dict_offset", at("PyTypeObject", "tp_dictoffset")),
+    Field("type_cached_keys", at("PyHeapTypeObject", "ht_cached_keys")),
+    # How far before an instance the address of its dictionary is kept.
+    Field("managed_dict_before", "3 * sizeof(PyObject *)", 11, 12),
+    Field("managed_dict_before", "-MANAGED_DICT_OFFSET", 13),
+    Field("list_items", at("PyListObject", "ob_item")),
+    Field("tuple_items", at("PyTupleObject", "ob_item"), published="tuple_object.ob_item"),
+    Field("set_mask", at("PySetObject", "mask")),
+    Field("set_table", at("PySetObject", "table")),
+    Field("cell_value", at("PyCellObject", "ob_ref")),
+    Field("weak_reference_object", at("PyWeakReference", "wr_object")),
+    Field("function_name", at("PyFunctionObject", "func_name")),
+    Field("function_closure", at("PyFunctionObject", "func_closure")),
+    Field("builtin_self", at("PyCFunctionObject", "m_self")),
+    Field("dict_keys", at("PyDictObject", "ma_keys")),
+    Field("dict_values", at("PyDictObject", "ma_values")),
+    Field("keys_count", at("PyDictKeysObject", "dk_nentries")),
+    Field("keys_indices", at("PyDictKeysObject", "dk_indices")),
+    Field("keys_size", at("PyDictKeysObject", "dk_size"), until=10),
+    Field("keys_kind", at("PyDictKeysObject", "dk_kind"), 11),
+    Field("keys_log2_index_bytes", at("PyDictKeysObject", "dk_log2_index_bytes"), 11),
+    Field("values_items", "0", until=10),
+    Field("values_items", at("PyDictValues", "values"), 11),
 ]
 
 PROGRAM = """
@@ -129,7 +175,19 @@ PROGRAM = """
 #include "internal/pycore_interp.h"
 #include "internal/pycore_runtime.h"
 #if PY_MINOR_VERSION >= 11
+#include "internal/pycore_dict.h"
 #include "internal/pycore_frame.h"
+#else
+/* 3.10 does not install the header that has this. */
+struct _dictkeysobject {
+    Py_ssize_t dk_refcnt, dk_size;
+    void *dk_lookup;
+    Py_ssize_t dk_usable, dk_nentries;
+    char dk_indices[];
+};
+#endif
+#if PY_MINOR_VERSION >= 13
+#include "internal/pycore_object.h"
 #endif
 #if PY_MINOR_VERSION >= 14
 #include "internal/pycore_interpframe.h"

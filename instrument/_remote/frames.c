@@ -188,6 +188,8 @@ PyTypeObject ProcessType = {
     .tp_methods = (PyMethodDef[]){
         {"set_layout", (PyCFunction)Process_set_layout, METH_VARARGS},
         {"copy", (PyCFunction)Process_copy, METH_VARARGS},
+        {"words", (PyCFunction)Process_words, METH_VARARGS},
+        {"linked", (PyCFunction)Process_linked, METH_VARARGS},
         {"text", (PyCFunction)Process_text, METH_O},
         {"frame", (PyCFunction)Process_frame, METH_O},
         {"stack", (PyCFunction)Process_stack, METH_VARARGS},

@@ -28,6 +28,12 @@ class Process:
     def frame(self, address: int, /) -> tuple[str, str, int, int] | None:
         """One frame, such as a suspended coroutine's."""
 
+    def words(self, addresses: list[int], offset: int, /) -> list[int]:
+        """The word at that offset from each address, or 0. Hundreds cost one system call."""
+
+    def linked(self, head: int, most: int, /) -> list[int]:
+        """The nodes of a circular list, each of which begins with the address of the next."""
+
     def text(self, address: int, /) -> str | None:
         """The first 1,024 characters of a `str`. Any other object gives "?"."""
 

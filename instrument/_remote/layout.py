@@ -18,6 +18,8 @@ _WORD = struct.Struct("=Q")
 _MOVES_WITH = {
     "thread_chunk_top": "thread_chunk",
     "thread_chunk_limit": "thread_chunk",
+    "thread_running_loop": "thread_public_size",
+    "thread_tasks": "thread_public_size",
     "frame_stack_top": "frame_owner",
     "code_flags": "code_first_line",
     "code_constants": "code_first_line",

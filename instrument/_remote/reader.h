@@ -98,6 +98,11 @@ mix(uint64_t hash, uint64_t value)
     return hash ^ hash >> 29;
 }
 
+/* references.c has these two methods, which frames.pyi describes. */
+
+PyObject *Process_words(Process *process, PyObject *arguments);
+PyObject *Process_linked(Process *process, PyObject *arguments);
+
 /* threads.c */
 
 /* Brings `interpreters` and `states` up to date, and returns 1. Returns 0 and keeps the old ones if the lists changed
