@@ -65,6 +65,12 @@ class Summary:
         self.end_time = max((node.last_end for node in nodes), default=None)
         self.duration = ((self.end_time or 0) - (self.start_time or 0)) / 1e9
 
+    @property
+    def stack_rate(self) -> float | None:
+        """How many times a second stacks were really read."""
+        sampling = self._walk.feed.sampling()
+        return sampling.rounds / sampling.sampled_ns * 1e9 if sampling.sampled_ns else None
+
     @functools.cached_property
     def tree(self) -> ProcessTree:
         return ProcessTree(self.folder, self.journals, self.all_unended, self.retired_processes)

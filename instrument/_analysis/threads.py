@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from instrument._journal.model import Process
-from instrument._recording.stacks import places, profile
+from instrument._recording.stacks import places
 from instrument._recording.stacks.lookup import StackLookup
-from instrument._recording.stacks.places import Place
+from instrument._recording.stacks.places import BACKGROUND, MAIN, Place
 from instrument._recording.stacks.reader import StackThread
+from instrument._remote.states import FOR_OTHERS, WORKING, State
 from instrument._stacks import origin
 
 _POOL_LOOPS = {("worker", "multiprocessing"), ("_process_worker", "concurrent"), ("_process_worker", "joblib")}
@@ -20,6 +21,10 @@ class Position(NamedTuple):
     thread: StackThread
     place: Place
     idle: bool
+
+    @property
+    def waits_for_others(self) -> bool:
+        return _state(self.thread) in FOR_OTHERS
 
 
 class LastStacks(NamedTuple):
@@ -33,14 +38,29 @@ class LastStacks(NamedTuple):
     """The lines that held most memory, with their bytes."""
 
 
+def _state(thread: StackThread) -> State | None:
+    return thread.cause.state if thread.cause else None
+
+
+def _is_idle(thread: StackThread, place: Place, *, any_own: bool, is_awaited: bool) -> bool:
+    """`any_own` is false for an installed application. `is_awaited` says that its main thread may be waiting for it."""
+    if thread.running or _state(thread) in WORKING:
+        return False
+    if place.role == MAIN and (place.own or not any_own):
+        return False
+    if not place.own or _state(thread) in (State.LOCK, State.PIPE):
+        return True
+    return place.role == BACKGROUND and not is_awaited
+
+
 def positions(threads: Iterable[StackThread]) -> list[Position]:
     """By rank and process, the main thread first."""
     placed = [(thread, found) for thread in threads if (found := places.place((*thread.stack, thread.role)))]
-    samples = [profile.Weighted(found, 1, thread.running, 0, False) for thread, found in placed]
-    context = profile.Context.of(samples)
+    any_own = any(found.own for _, found in placed)
+    locked_out = {thread.process for thread, _ in placed if thread.main and _state(thread) is State.LOCK}
     listed = [
-        Position(thread, found, profile.kind(sample, context) == "idle")
-        for (thread, found), sample in zip(placed, samples, strict=True)
+        Position(thread, found, _is_idle(thread, found, any_own=any_own, is_awaited=thread.process in locked_out))
+        for thread, found in placed
     ]
 
     def order(position: Position) -> tuple[object, ...]:
@@ -77,7 +97,7 @@ def at_the_end(lookup: StackLookup, process: Process, moment: int) -> LastStacks
     if not (listed := positions(lookup.at_the_end(process, moment))):
         return None
     busy = [each for each in listed if not each.idle] or listed[:1]
-    busy.sort(key=lambda each: (not each.thread.running, each.place.handing_over, not each.place.own))
+    busy.sort(key=lambda each: (not each.thread.running, each.waits_for_others, not each.place.own))
     sampled = busy[0].thread.process
     held = [(found, size) for stack, size in sampled.held if (found := places.place(stack))]
     return LastStacks(busy, max(0, moment - busy[0].thread.seen) / 1e9, sampled.crashed, held)

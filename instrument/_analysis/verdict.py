@@ -73,7 +73,7 @@ def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
 def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> Vanished | None:
     ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
     for death in died:
-        if death.main and death.stacks and _waits_for_a_pool(death.stacks):
+        if death.main and death.stacks and _may_wait_for_a_pool(death.stacks):
             ends.append(death.time - _WITH_ITS_PARENT_NS)
     stacks = threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None
     if stacks is None:
@@ -86,5 +86,7 @@ def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]
     return None if was_replaced else Vanished(stacks, exit_code)
 
 
-def _waits_for_a_pool(stacks: threads.LastStacks) -> bool:
-    return any(each.place.call.startswith("multiprocessing.") for each in stacks.positions)
+def _may_wait_for_a_pool(stacks: threads.LastStacks) -> bool:
+    return any(
+        each.waits_for_others or each.thread.cause is None for each in stacks.positions if not each.thread.running
+    )

@@ -17,11 +17,9 @@ from instrument._units import printable
 
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 MOST_FUNCTIONS = 500
-_MOST_PROGRAMS, _LEAST_OF_A_REASON = 3, 0.15
 # With fewer samples than in this many seconds, shares are noise.
 _LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, LEAST_GROWTH = 0.02, 0.1, 16 << 20
-_LEAST_OF_A_LIBRARY = 0.1
 # Bytes a second. Slower growth comes in steps that mostly fall between two samples.
 _GRADUAL, _OR_NEAR = 300 << 20, " (slow growth may belong to another line of the loop)"
 
@@ -39,9 +37,13 @@ def label(name: str, file: str, line: int, call: str | None = None) -> str:
     return f"{shorten(printable(name), 40)} ({location(file, line)})" + _into(call)
 
 
+def label_at(name: str, file: str, line: int, call: str | None) -> str:
+    """As `label`, but a module's own code goes by its file alone."""
+    return location(file, line) + _into(call) if name == "<module>" else label(name, file, line, call)
+
+
 def label_of(where: Line | Place) -> str:
-    name, file, line = where.frame[:3]
-    return location(file, line) + _into(where.call) if name == "<module>" else label(name, file, line, where.call)
+    return label_at(*where.frame[:3], where.call)
 
 
 def _into(call: str | None) -> str:
@@ -53,15 +55,6 @@ def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
     least = _LEAST_SHARE * found.time
     lines = [line for line in found.lines if line.self_time > least] or list(found.lines[:most])
     return sorted(lines[:most], key=lambda line: not line.own) if found.time >= _LEAST_TIME else []
-
-
-def most_time(summary: Summary) -> str:
-    """The hottest line and its share, or "" where the samples cannot tell."""
-    found = functions.of(summary)
-    if found.caveats or found.unseen or not (lines := hottest(found.run)):
-        return ""
-    line = max(lines, key=lambda line: line.self_time)
-    return f"Most time: {units.percent(line.self_time / found.run.time)} at {label_of(line)}"
 
 
 def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
@@ -91,42 +84,6 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
         if parts := [f"{line.self_time / inside.time:.0%} {label_of(line)}" for line in lines]:
             sentences.append(f"In {shorten(printable(node.name), 30)}: {'; '.join(parts)}")
     return sentences
-
-
-def listed(summary: Summary, *, full: bool) -> list[Line]:
-    """The lines that a report lists."""
-    found = functions.of(summary).run
-    if full:
-        return [line for line in found.lines if line.self_time][:MOST_FUNCTIONS]
-    lines = hottest(found)
-    if not any(line.own for line in lines):
-        return lines
-    # A few samples in the interpreter's start are nothing that the user can act on.
-    return [line for line in lines if line.own or line.self_time >= _LEAST_OF_A_LIBRARY * found.time]
-
-
-def caveats(summary: Summary) -> list[str]:
-    found = functions.of(summary)
-    notes = list(map(printable, found.caveats))
-    if found.unseen and not notes and hottest(found.run):
-        notes.append(_left_out(found))
-    return notes
-
-
-def _left_out(found: functions.Functions) -> str:
-    why = found.why_unseen
-    names = ", ".join(map(printable, list(why.in_programs)[:_MOST_PROGRAMS]))
-    more = ", …" if len(why.in_programs) > _MOST_PROGRAMS else ""
-    reasons = {
-        f"in programs other than Python ({names}{more})": sum(why.in_programs.values()),
-        "before the sampler had started": why.before_sampler,
-        "for a reason that is not known": why.not_known,
-    }
-    notable = {reason: seconds for reason, seconds in reasons.items() if seconds >= _LEAST_OF_A_REASON * found.unseen}
-    lead = f"The lines leave out about {units.duration(found.unseen)} of the run"
-    if len(notable) == 1:
-        return f"{lead}, {next(iter(notable))}."
-    return f"{lead}: {'; '.join(f'{units.duration(seconds)} {reason}' for reason, seconds in notable.items())}."
 
 
 def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]:

@@ -19,7 +19,7 @@ from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import coverage, endings, lines
+from instrument._findings import coverage, endings, lines, shares
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
@@ -99,7 +99,7 @@ def _answer(report: Report) -> Iterator[Finding]:
     if any(_endings(report)):
         return
     parts = []
-    if not report.summary.uncounted and (most_time := lines.most_time(report.summary)):
+    if not report.summary.uncounted and (most_time := shares.most_time(report.summary)):
         parts.append(most_time)
     parts += [printable(advice.brief) for advice in report.advice if advice.brief]
     if parts:
@@ -117,7 +117,7 @@ def _unusual(report: Report) -> Iterator[Finding]:
 
 
 def _lines(report: Report) -> Iterator[Finding]:
-    for sentence in lines.inside_spans(report.summary, full=report.full):
+    for sentence in [*shares.remarks(report.summary), *lines.inside_spans(report.summary, full=report.full)]:
         yield Finding(Kind.LINES, sentence)
     deaths = report.verdict.deaths
     if growth := lines.growth(report.summary, already_said=deaths[0].stacks if deaths else None):
@@ -135,7 +135,7 @@ def _advice(report: Report) -> Iterator[Finding]:
 
 
 def _left_out(report: Report) -> Iterator[Finding]:
-    for note in [*coverage.notes(report.summary), *lines.caveats(report.summary)]:
+    for note in [*coverage.notes(report.summary), *shares.caveats(report.summary)]:
         yield Finding(Kind.CAVEAT, note)
 
 

@@ -27,6 +27,7 @@ PLACE = (
     *("segment", "offset", "ended", "missing", "refused", "last_time", "anchor"),
     *("segment_is_over", "incomplete", "after_loss", "was_refused"),
 )
+SAMPLING = ("divided_until", "rounds", "sampled_ns")
 NODE_COUNTS = ("count", "errors", "killed", "engine_tasks", "first_start", "last_end")
 SPAN_NUMBERS = ("end", "settled_until", "busy_since", "covered")
 SPAN_FLAGS = ("ended", "counted", "has_children", "doubtful", "orphaned")
@@ -70,6 +71,7 @@ class Checkpoint(NamedTuple):
     spans: dict[str, Any]
     samples: dict[str, Any]
     stacks: dict[str, Any]
+    sampling: tuple[int, ...]
 
 
 def encode(saved: Checkpoint) -> bytes:
@@ -115,8 +117,10 @@ def _decode(data: bytes) -> Checkpoint:
             until=whole(values["until"]),
             detail=whole(values["detail"], len(DETAILS) - 1),
             shifts={(host, space): signed(shift) for (host, space), shift in values["shifts"]},
+            sampling=tuple(map(whole, values["sampling"])),
             **{name: dict(values[name]) for name in ("journals", "retired", "spans", "samples", "stacks")},
         )
+        check(len(saved.sampling) == len(SAMPLING))
         for each in saved.samples.values():
             check(whole(each["next"]) and type(each["lost"]) is bool and type(each["rows"]) is list)
         for segment, joined, lost in saved.stacks.values():

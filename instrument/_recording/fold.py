@@ -110,7 +110,7 @@ class _Draft:
         self._walk, self._until, self._shifts = done, until, shifts
         self._level = before.detail if before else 0
         self._samples = samples.fold(done.samplers, before.samples if before else {}, self._thinning())
-        self._stacks: dict[str, Any] = {feed.name: feed.place() for feed in done.feeds}
+        self._stacks: dict[str, Any] = {host.name: host.place() for host in done.feed.hosts}
         # Of the journals that are gone, only one that lost stacks still matters.
         lossy = [(name, place) for name, place in (before.stacks if before else {}).items() if place[2]]
         self._stacks = dict(lossy[:1]) | self._stacks
@@ -162,6 +162,7 @@ class _Draft:
             spans=save.spans(done.scanner, DETAILS[self._level]),
             samples=self._samples,
             stacks=self._stacks,
+            sampling=done.feed.sampling(),
         )
         return checkpoint.encode(saved)
 

@@ -31,6 +31,16 @@ class State(str, Enum):
     """Blocked on something else, or unreadable."""
 
 
+WORKING = frozenset({State.CPU, State.GC, State.NATIVE, State.RUNNABLE, State.GIL, State.DISK})
+"""A thread in one of these has something to do. In any other it may be idle."""
+FOR_OTHERS = frozenset({State.LOCK, State.PIPE, State.CHILD})
+"""How threads and processes mostly wait for each other, and so also how a pool waits when it has nothing to do."""
+
+
+LISTENING = "a connection to ", "a datagram to "
+"""How `waits_on` begins for a server that waits for anyone to call, as opposed to a wait for a peer's answer."""
+
+
 class Cause(NamedTuple):
     """A thread's state, with what it waits on where that is known."""
 

@@ -38,6 +38,17 @@ def library(file: str) -> str | None:
     return "" if not file or (file.startswith("<") and not file.startswith(_TYPED)) else None
 
 
+@functools.lru_cache(maxsize=8192)
+def is_installed(file: str) -> bool:
+    """Whether it is a library's, other than Python's own."""
+    return library(file) is not None and bool(_INSTALLED.match(file.replace("\\", "/")))
+
+
+def plain_name(name: str) -> str:
+    """A function's name without its class: `sort` for `DataFrame.sort`."""
+    return name.rpartition(".")[2] or name
+
+
 def entry_point(command: str) -> str:
     """The name under which the script of a package's command is recorded."""
     return f"<entry point {command}>"
@@ -49,9 +60,20 @@ def as_the_users(file: str) -> str:
     return f"{folder}/./{name}"
 
 
+def as_shown(file: str) -> str:
+    """Without the mark of `as_the_users`."""
+    return file.replace("/./", "/")
+
+
 def starts_worker(frame: Frame) -> bool:
     """The frames outside this one are those that a worker inherited, or that started it."""
-    return frame[0] in ("_bootstrap", "spawn_main", "_main") and library(frame[1]) == "multiprocessing"
+    return library(frame[1]) == "multiprocessing" and plain_name(frame[0]) in ("_bootstrap", "spawn_main", "_main")
+
+
+def is_the_users_thread(stack: Sequence[Frame]) -> bool:
+    """Whether a thread began in the user's code, as opposed to a library's loop that calls it."""
+    outermost = next((frame for frame in stack if library(frame[1]) != "threading"), None)
+    return outermost is not None and (library(outermost[1]) is None or outermost[1] == "<string>")
 
 
 def own_frame(stack: Sequence[Frame]) -> int | None:

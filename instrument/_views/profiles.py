@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
-from instrument._recording.stacks import profile
 from instrument._stacks.origin import Frame
 
 
@@ -26,12 +25,10 @@ _MEASURES = (("wall", "seconds"), ("cpu", "seconds"), ("memory_growth", "bytes")
 
 def rows(summary: Summary) -> Iterator[Row]:
     found = functions.of(summary)
-    context = profile.Context.of(found.samples)
     for node, samples in found.by_path.items():
         path = tuple((f"[{name}]", "", 0, 0) for name in node.path)
         for sample in samples:
-            busy = sample.cpu if profile.kind(sample, context) == "idle" else sample.wall
-            yield Row(path + sample.place.frames[::-1], busy, sample.cpu, sample.memory, sample.wall)
+            yield Row(path + sample.place.frames[::-1], sample.busy, sample.cpu, sample.memory, sample.wall)
 
 
 def speedscope(summary: Summary) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
-from instrument._findings import lines
+from instrument._findings import shares
 from instrument._findings.cells import shorten
 from instrument._findings.finding import Kind
 from instrument._findings.report import Report
@@ -77,15 +76,16 @@ def _list(report: Report, kind: Kind, heading: str, screen: Screen) -> None:
 
 
 def _lines(report: Report, screen: Screen) -> None:
-    found = functions.of(report.summary)
-    rows: list[list[Cell]] = []
-    for line in lines.listed(report.summary, full=report.full):
-        bar = _bar(line.self_time / (found.run.time + found.unseen), _BAR)
-        rows.append([lines.label_of(line), units.duration(line.self_time), units.duration(line.cpu_time), bar])
+    listed = shares.rows(report.summary, full=report.full)
+    rows: list[list[Cell]] = [
+        [row.label, units.percent(row.share), units.duration(row.time), units.duration(row.cpu_time), row.why]
+        for row in listed
+    ]
     if rows or report.of_kind(Kind.LINES):
         screen.line()
     if rows:
-        screen.table(["line", "time", "CPU", ""], rows)
+        details = [Text(f"  {row.detail}", "dim") if row.detail else None for row in listed]
+        screen.table(["line", "share", "time", "CPU", "why"], rows, below=details)
     _paragraphs(report, Kind.LINES, screen)
 
 

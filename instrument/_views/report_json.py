@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from instrument._analysis import functions, gpu
+from instrument._analysis import functions, gpu, shares
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
@@ -15,10 +15,12 @@ from instrument._analysis.summary import Node, Summary
 from instrument._analysis.threads import LastStacks
 from instrument._findings import lines
 from instrument._findings.report import Report
+from instrument._findings.shares import caveats
 from instrument._recording import labels
 from instrument._recording.stacks.places import Stack
 from instrument._recording.table import Table
 from instrument._recording.window import WHOLE_RUN, Window
+from instrument._stacks import origin
 
 VERSION = 1
 _MOST_IN_A_PATH = 10
@@ -56,11 +58,16 @@ def measurements(report: Report) -> dict[str, Any]:
             "processes": report.process_count,
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,
+            "unexplained_share": shares.of(summary).unexplained_share,
+            "stack_rate": summary.stack_rate,
         },
         "deaths": list(map(_death, ended.deaths)),
         "failures": list(map(_failure, ended.failures)),
+        "lines": list(map(_line, shares.of(summary).lines)),
+        "programs": list(map(_program, shares.of(summary).programs)),
+        "phases": _phases(shares.of(summary)),
         "functions": _functions(summary),
-        "stack_notes": lines.caveats(summary),
+        "stack_notes": caveats(summary),
         "spans": rows(summary),
     }
 
@@ -178,6 +185,29 @@ def _last_stacks(last: LastStacks | None) -> dict[str, Any]:
         "threads": [{"running": each.thread.running, "stack": _frames(each.place.frames)} for each in threads],
         "memory_held": [_frames((where.frame,))[0] | {"bytes": size} for where, size in (last.held if last else ())],
     }
+
+
+def _line(line: shares.Line) -> dict[str, Any]:
+    names = ("file", "line", "function", "call", "share", "time", "cpu_time", "memory_growth")
+    states = {state.value: seconds for state, seconds in line.states.items()}
+    return {name: getattr(line, name) for name in names} | {"states": states, "waits_on": line.waits_on}
+
+
+def _program(program: shares.Program) -> dict[str, Any]:
+    names = ("name", "count", "share", "time", "cpu_time", "peak_memory")
+    started = program.started_at
+    where = {"file": started and origin.as_shown(started.frame[1]), "line": started and started.frame[2]}
+    return {name: getattr(program, name) for name in names} | where
+
+
+def _phases(found: shares.Shares) -> list[dict[str, Any]]:
+    line = found.phases_of
+    if line is None:
+        return []
+    return [
+        {"file": line.file, "line": line.line, "call": call, "share": seconds / found.duration}
+        for call, seconds in found.phases[:_MOST_IN_A_PATH]
+    ]
 
 
 def _as_dicts(listed: Iterable[Any]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from instrument._analysis import functions
 from instrument._analysis.summary import summarize
 from instrument._journal import format, layout
 from instrument._journal.retention import Retention
@@ -122,11 +123,17 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
         kept, every = (max(getattr(s, field, 0) or 0 for s in Run(str(run)).samples()) for run in (capped, whole))
         assert kept == every > 0, field
     sampled, true_sampled = (
-        sum(figures[0] for node in [each.root, *each.root.walk()] for figures in node.stacks.values())
-        for each in (summary, true_summary)
+        sum(sample.wall for sample in functions.of(each).samples) for each in (summary, true_summary)
     )
     assert sampled == pytest.approx(true_sampled, rel=0.01)
     if not why_no_reader():
+        shares, true_shares = (
+            {(line["file"], line["line"]): line["share"] for line in each["lines"]} for each in (found, truth)
+        )
+        # The checkpoint of so small a cap keeps few stacks, and leaves the rarest unexplained.
+        for line in [line for line, share in true_shares.items() if share > 0.1]:
+            assert shares[line] == pytest.approx(true_shares[line], abs=0.05), line
+        assert found["run"]["stack_rate"] == pytest.approx(truth["run"]["stack_rate"], rel=0.05)
         assert any(frame[0] == "burn" for stack, *_ in summary.root.children["prepare"].stacks for frame in stack)
     text = " ".join(job.cli("report").stdout.split())
     assert "The totals cover the whole run. Single calls are kept from" in text and "totals are partial" not in text

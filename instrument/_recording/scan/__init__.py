@@ -7,7 +7,7 @@
 | `scanner` | the loop over records: opens a span at its begin, and adds it to the totals at its end |
 | `open_spans` | what is held of a span until it ends |
 | `totals`, `kept` | what is held afterwards: a `Node` for each path of names, with a few single calls |
-| `stack_feed` | joins sampled stacks to the spans that were open |
+| `stack_feed` | joins sampled stacks, with their shares of the wall clock, to the spans that were open |
 | `bounds`, `retired` | keep the paths, stacks and processes to a stated number |
 | `checkpoint` | saves a walk and resumes it, which is how totals outlive the size cap |
 | `loss` | says what the walk could not see |

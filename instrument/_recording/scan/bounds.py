@@ -16,7 +16,7 @@ from instrument._recording.scan import kept
 from instrument._recording.scan.scanner import Scanner
 from instrument._recording.scan.totals import OTHER, Node
 from instrument._recording.stacks import reader as stack_reader
-from instrument._recording.stacks.places import Activity
+from instrument._recording.stacks.places import MANY_OTHERS, OTHER_STACKS, Activity, Figures, stands_for_a_process
 from instrument._recording.window import Window
 
 
@@ -52,8 +52,7 @@ _FEW_IDS, _FEW_PROCESSES, _FEW_RECORD_BYTES = 16, 16, 2048
 # Weighing every node takes far longer than counting them.
 _CHECKS_PER_WEIGHING = 4
 _LEAST_SHARE_OF_NEW = 0.01
-_STACK_BYTES, _FRAME_BYTES = 370, 40
-_OTHER_FRAME = ("other stacks", "<other>", 0, 0)
+_STACK_BYTES, _FRAME_BYTES = 480, 40
 _MOST_WAITED_ON = 100
 
 
@@ -277,7 +276,7 @@ def shorten_stacks(nodes: list[Node], keep: int) -> None:
     worth_naming = _most_waited_on(nodes, min(_MOST_WAITED_ON, keep))
 
     def shortened(activity: Activity) -> Activity:
-        waits_on = activity.waits_on if activity.waits_on in worth_naming else None
+        waits_on = activity.waits_on if activity.waits_on is None or activity.waits_on in worth_naming else MANY_OTHERS
         return activity._replace(stack=stack_reader.essence(activity.stack), waits_on=waits_on)
 
     _replace_stacks(nodes, keep, shortened)
@@ -294,7 +293,12 @@ def _most_waited_on(nodes: list[Node], count: int) -> set[str]:
 
 def lump_stacks(nodes: list[Node], keep: int) -> None:
     """All but the heaviest become "other stacks". The state stays, and the frame that names the kind of thread."""
-    _replace_stacks(nodes, keep, lambda activity: Activity((_OTHER_FRAME, *activity.stack[-1:]), activity.state))
+
+    def lumped(activity: Activity) -> Activity:
+        stack = activity.stack
+        return Activity(stack[:1] if stands_for_a_process(stack) else (OTHER_STACKS, *stack[-1:]), activity.state)
+
+    _replace_stacks(nodes, keep, lumped)
 
 
 def _replace_stacks(nodes: list[Node], keep: int, replacement: Callable[[Activity], Activity]) -> None:
@@ -304,10 +308,10 @@ def _replace_stacks(nodes: list[Node], keep: int, replacement: Callable[[Activit
     for node in nodes:
         before, node.stacks = node.stacks, {}
         for activity, figures in before.items():
-            node.add_stack(activity if _weight(figures) > weights[keep] else replacement(activity), *figures)
+            node.add_stack(activity if _weight(figures) > weights[keep] else replacement(activity), figures)
 
 
 def _weight(figures: list[float]) -> float:
     """A MiB of growth counts as a second."""
-    wall, _, memory, *_ = figures
-    return wall + memory / (1 << 20)
+    known = Figures(*figures)
+    return max(known.wall, known.clock) + known.memory / (1 << 20)

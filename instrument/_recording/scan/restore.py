@@ -30,7 +30,7 @@ from instrument._recording.scan.retired import Retired
 from instrument._recording.scan.scanner import NEVER, Scanner
 from instrument._recording.scan.source import Finished, Source
 from instrument._recording.scan.totals import OTHER, Levels, Node, Sketch, UsageTotals
-from instrument._recording.stacks.places import Activity
+from instrument._recording.stacks.places import Activity, Figures
 from instrument._remote.states import State
 
 RECENT_IDS = 10_000
@@ -195,9 +195,9 @@ class _Spans:
         node.gpu_caveats = frozenset(map(text, values["gpu_caveats"]))
         if values["used"]:
             node.used = _usage(values["used"])
-        for stack, state, waits_on, holds_gil, wall, cpu, memory, native_wait in values["stacks"]:
+        for stack, state, waits_on, holds_gil, *figures in values["stacks"]:
             activity = self._activity(stack, state, waits_on, holds_gil)
-            node.add_stack(activity, real(wall), real(cpu), int(real(memory)), real(native_wait))
+            node.add_stack(activity, Figures(*map(real, figures)))
 
     def _activity(self, stack: list[int], state: str | None, waits_on: str | None, holds_gil: bool) -> Activity:
         frames = tuple(self._frames[at] for at in stack)

@@ -10,7 +10,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from operator import mul
+from operator import add, mul
 from typing import Any, NamedTuple
 
 from instrument._journal import format, usage
@@ -314,7 +314,7 @@ class Node:
         self.failures: dict[tuple[str, str], kept.Failure] = {}
         """By the error's type and message."""
         self.stacks: dict[Any, list[float]] = {}
-        """For each `places.Activity`: its seconds, CPU seconds, bytes of growth, and native threads' wait for a CPU."""
+        """For each `places.Activity`, its `places.Figures`."""
         self.gpu_caveats: frozenset[str] = _NO_CAVEATS
         self.recent_ids: Any = None
         """In a fold, the ids of its latest calls, which may yet get children."""
@@ -431,15 +431,12 @@ class Node:
         if len(self.gpu_caveats) < _MOST_CAVEATS:
             self.gpu_caveats |= usage.gpu_caveats(task.attributes)
 
-    def add_stack(self, activity: Any, wall: float, cpu: float, memory: float, native_wait: float) -> None:
-        figures = self.stacks.get(activity)
-        if figures is None:
-            self.stacks[activity] = [wall, cpu, memory, native_wait]
+    def add_stack(self, activity: Any, figures: Any) -> None:
+        totals = self.stacks.get(activity)
+        if totals is None:
+            self.stacks[activity] = list(figures)
         else:
-            figures[0] += wall
-            figures[1] += cpu
-            figures[2] += memory
-            figures[3] += native_wait
+            self.stacks[activity] = list(map(add, totals, figures))
 
     def merge(self, other: Node) -> None:
         """Add the calls of another node, but not its children."""
@@ -465,7 +462,7 @@ class Node:
         for error, failure in other.failures.items():
             self.add_failure(error, failure)
         for activity, figures in other.stacks.items():
-            self.add_stack(activity, figures[0], figures[1], figures[2], figures[3])
+            self.add_stack(activity, figures)
         if other.gpu_caveats and len(self.gpu_caveats) < _MOST_CAVEATS:
             self.gpu_caveats |= other.gpu_caveats
         if self.recent_ids is None:

@@ -19,7 +19,7 @@ from instrument._recording.scan.bounds import FOR_READERS, Bounds, PathBound, Sk
 from instrument._recording.scan.open_spans import OpenSpan, Stage
 from instrument._recording.scan.scanner import DONE, NEVER, Hints, Rows, Scanner
 from instrument._recording.scan.source import Listener, Source
-from instrument._recording.scan.stack_feed import StackFeed, StackPlace
+from instrument._recording.scan.stack_feed import StackFeed
 from instrument._recording.scan.totals import OTHER, Node, usage_record
 from instrument._recording.stacks import reader as stack_reader
 from instrument._recording.table import RowOptions, Table
@@ -85,7 +85,6 @@ class Walk:
         self.sources: dict[str, Source] = {}
         self.retired = retired.Retired()
         self.samplers: list[Journal] = []
-        self.feeds: list[StackFeed] = []
         self.unended: dict[Span, Node] = {}
         """The spans that were killed or are still open. This and `table` are there after `finish`."""
         self.table = Table()
@@ -106,8 +105,7 @@ class Walk:
         if lessons.paths is not None:
             self.paths.keep_only(lessons.paths)
         self._schedule_programs()
-        if not options.detail_only:
-            self._schedule_stacks()
+        self.feed = self._schedule_stacks()
 
     # Setting out
 
@@ -158,17 +156,12 @@ class Walk:
     def _arrive(self, name: str) -> None:
         self._schedule(self._add_source(name))
 
-    def _schedule_stacks(self) -> None:
-        places = self.saved.stacks if self.saved and self.resumed else {}
-        stop = self.options.fold_until or NEVER
-        for name in self.segments:
-            if not name.startswith(layout.SAMPLER):
-                continue
-            journal = self._journal(name)
-            if stack_reader.is_stack_journal(journal):
-                self.feeds.append(StackFeed(journal, self.scanner, StackPlace(*places.get(name, ())), stop, self._grew))
-            else:
-                self.samplers.append(journal)
+    def _schedule_stacks(self) -> StackFeed:
+        names = [] if self.options.detail_only else [name for name in self.segments if name.startswith(layout.SAMPLER)]
+        journals = list(map(self._journal, names))
+        self.samplers = [journal for journal in journals if not stack_reader.is_stack_journal(journal)]
+        saved = self.saved if self.resumed else None
+        return StackFeed(journals, self.scanner, saved, self.options.fold_until or NEVER, self._grew)
 
     # On the way
 
@@ -242,7 +235,7 @@ class Walk:
 
     @property
     def lost_stacks(self) -> bool:
-        return any(feed.lost for feed in self.feeds)
+        return any(host.lost for host in self.feed.hosts)
 
     def infer_shifts(self) -> clocks.Shifts:
         ends = ((each.journal.process, each.cursor.last_end) for each in self.sources.values())

@@ -14,6 +14,7 @@ from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks import places
 from instrument._recording.stacks.profile import Profile, Weighted, profile
 from instrument._recording.stacks.reader import Part, StackProcess, StackSegment, StackThread, is_stack_journal
+from instrument._remote.states import FOR_OTHERS, State
 from instrument._stacks import origin
 
 _MOST_BYTES_KEPT = 32 << 20
@@ -119,7 +120,10 @@ class StackLookup:
 
     def profile_of(self, span: Span) -> Profile:
         """What ran on a span's thread while it was open. For the task of `instrument run`, what the whole job did."""
-        return profile(_bounded(self._samples(span)), one_thread=not facts_of(span.process).wrapper)
+        samples = _bounded(self._samples(span))
+        if facts_of(span.process).wrapper:
+            return profile(_roughly_divided(samples))
+        return profile(samples, one_thread=True)
 
     def _samples(self, span: Span) -> Iterator[Weighted]:
         for journal in self._found(span.process):
@@ -186,13 +190,35 @@ def _bounded(samples: Iterator[Weighted]) -> list[Weighted]:
             whole.append(sample)
             frames += len(sample.place.frames) + _FRAMES_FOR_A_SAMPLE
             continue
-        place = sample.place._replace(frames=(sample.place.frames[0], sample.place.frame))
+        frames_kept = sample.place.frames[0], sample.place.frame
+        place = sample.place._replace(frames=frames_kept, qualified=frames_kept, depth=1)
         empty = Weighted(place, 0.0, 0.0, 0, sample.in_span, sample.state)
         total = by_line.get(empty, empty)
         by_line[empty] = total._replace(
             wall=total.wall + sample.wall, cpu=total.cpu + sample.cpu, memory=total.memory + sample.memory
         )
     return whole + list(by_line.values())
+
+
+def _roughly_divided(samples: list[Weighted]) -> list[Weighted]:
+    """Totals cannot tell at which moments a main thread waited for others, but can whether they worked for as long."""
+
+    def may_wait_for_others(sample: Weighted) -> bool:
+        is_a_poll = sample.state is State.SLEEP and not (sample.place.own and sample.place.depth == 0)
+        return sample.place.role == places.MAIN and (sample.state in FOR_OTHERS or is_a_poll)
+
+    waited = sum(sample.wall for sample in samples if may_wait_for_others(sample) and sample.place.own)
+    worked = sum(sample.busy for sample in samples if sample.place.role != places.MAIN)
+    any_own = any(sample.place.own for sample in samples)
+    divided = []
+    for sample in samples:
+        if sample.place.role != places.MAIN or (any_own and not sample.place.own):
+            divided.append(sample)
+        elif may_wait_for_others(sample) and worked >= waited / 2 and worked:
+            divided.append(sample._replace(followed=sample.wall))
+        else:
+            divided.append(sample._replace(counted=sample.wall))
+    return divided
 
 
 def _in_event_loop(stack: places.Stack) -> bool:

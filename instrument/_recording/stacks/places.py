@@ -21,11 +21,35 @@ MAIN, OTHER, BACKGROUND = "main thread", "thread", "background thread"
 WORKER = "worker"
 """In place of MAIN, for the main thread of a process that multiprocessing started."""
 
+OTHER_STACKS = "other stacks", "<other>", 0, 0
+"""Stands for the rarest stacks, where a run has too many."""
+MANY_OTHERS = "many others"
+"""Stands for the rarest of what threads waited on."""
+_PROGRAM, _NO_STACK = "<program>", "<no stack>"
+STARTING, NO_FRAMES = ("starting", _NO_STACK, 0, 0), ("no frames", _NO_STACK, 0, 0)
+"""These stand for a Python process that has no stack: before its script's first line, and at any other time."""
+
 # Python 3.12 runs most of these inside their function, and a reader thinks of them as its lines.
 _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
-# A thread that waits in one of these is waiting for another thread or process to hand something over.
-_HAND_OVERS = {"threading", "queue", "multiprocessing", "concurrent", "joblib", "loky"}
-_PLUMBING = {"selectors", "", "importlib"}
+_UNNAMED = {"<lambda>", *_INLINE}
+_IMPORTS = "_find_and_load", "_handle_fromlist"
+_WRAPPERS = "_", "wrap", "decorate", "inner"
+# A call's name is looked for in so many frames.
+_MOST_WRAPPERS = 6
+
+
+def program_frame(name: str) -> Frame:
+    """Stands for another program. The stack that started it follows, where that is known."""
+    return name, _PROGRAM, 0, 0
+
+
+def is_program(stack: Stack) -> bool:
+    return bool(stack) and stack[0][1] == _PROGRAM
+
+
+def stands_for_a_process(stack: Stack) -> bool:
+    """As opposed to a thread."""
+    return bool(stack) and stack[0][1] in (_PROGRAM, _NO_STACK)
 
 
 class Activity(NamedTuple):
@@ -35,13 +59,27 @@ class Activity(NamedTuple):
     state: State | None = None
     """None in a recording without states, and for a growth of memory."""
     waits_on: str | None = None
-    """None where it is not known, or was one of too many to keep apart."""
+    """None where it is not known."""
     holds_gil: bool = False
     """It had the GIL while another thread waited for it."""
 
 
+class Figures(NamedTuple):
+    """What is added up for each activity. A checkpoint stores these in this order."""
+
+    wall: float
+    cpu: float
+    memory: float
+    """Bytes of growth. The others are seconds."""
+    native_wait: float = 0.0
+    clock: float = 0.0
+    counted: float = 0.0
+    followed: float = 0.0
+    """See `division.Divided`."""
+
+
 class Place(NamedTuple):
-    """What one stack means to a reader."""
+    """What one stack means to a reader. Its frames have plain names, without their classes."""
 
     frame: Frame
     call: str
@@ -50,7 +88,17 @@ class Place(NamedTuple):
     role: str
     frames: Stack
     """The whole stack, innermost first, without what a worker inherited from its parent."""
-    handing_over: bool
+    qualified: Stack
+    """The same frames, with their classes where those are known."""
+    depth: int
+    """The index of `frame` in both."""
+
+    @property
+    def is_start_up(self) -> bool:
+        """It is importing a library, or the interpreter is setting itself up."""
+        if self.own:
+            return self.call.startswith("import ") or self.call == "import"
+        return self.depth > 0 or origin.library(self.frames[-1][1]) in ("importlib", "site")
 
 
 def place(stack: Stack) -> Place | None:
@@ -67,10 +115,19 @@ def place(stack: Stack) -> Place | None:
     if not frames:
         return None
     own = origin.own_frame(frames[::-1])
-    at = _importer(frames) if own is None else len(frames) - 1 - own
-    libraries = (name for frame in frames[: at if own is not None else None] if (name := origin.library(frame[1])))
-    handing_over = next((name for name in libraries if name not in _PLUMBING), None) in _HAND_OVERS
-    return Place(frames[at], _call(frames[:at]), own is not None, role, tuple(frames), handing_over)
+    at = _importer(frames) if own is None else _written_on_the_same_line(frames, len(frames) - 1 - own)
+    plain = tuple(frame if "." not in frame[0] else (origin.plain_name(frame[0]), *frame[1:]) for frame in frames)
+    return Place(plain[at], call_of(frames[:at]), own is not None, role, plain, tuple(frames), at)
+
+
+def _written_on_the_same_line(frames: Sequence[Frame], at: int) -> int:
+    """In `frame.apply(lambda row: ...)` the lambda's time is that of the call which it was given to."""
+    name, file, line, _ = frames[at]
+    if name not in _UNNAMED:
+        return at
+    outer = (index for index in range(at + 1, len(frames)) if frames[index][1] == file)
+    nearest = next(outer, None)
+    return nearest if nearest is not None and frames[nearest][2] == line else at
 
 
 def _importer(frames: Sequence[Frame]) -> int:
@@ -82,10 +139,20 @@ def _importer(frames: Sequence[Frame]) -> int:
     return at
 
 
-def _call(frames: Sequence[Frame]) -> str:
+def call_of(frames: Sequence[Frame]) -> str:
     """The outermost of these library frames that has a name worth giving."""
     named = [(package, frame[0]) for frame in reversed(frames) if (package := origin.library(frame[1]))]
-    if named and named[0][0] == "importlib" and named[0][1] in ("_find_and_load", "_handle_fromlist"):
+    if not named:
+        return ""
+    if named[0][0] == "importlib" and named[0][1] in _IMPORTS:
         return next((f"import {package}" for package, name in named if name == "<module>"), "import")
-    public = (each for each in named[:6] if not each[1].startswith(("_", "wrap", "decorate", "inner")))
-    return ".".join(next(public, named[0])) if named else ""
+    package, name = next((each for each in named[:_MOST_WRAPPERS] if is_public(each[1])), named[0])
+    return name if "." in name else f"{package}.{name}"
+
+
+def is_public(name: str) -> bool:
+    """Whether it tells a user something, as `DataFrame.sort` and `Linear.__init__` do, and `wrapper` does not."""
+    owner, _, plain = name.rpartition(".")
+    if owner and plain.startswith("__") and plain.endswith("__"):
+        return not owner.startswith("_")
+    return not plain.startswith(_WRAPPERS)

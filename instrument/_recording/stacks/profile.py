@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from instrument._recording.stacks.places import BACKGROUND, MAIN, Place
-from instrument._remote.states import State
+from instrument._recording import first_release
+from instrument._recording.stacks.places import BACKGROUND, MAIN, MANY_OTHERS, Activity, Figures, Place
+from instrument._remote.states import FOR_OTHERS, WORKING, State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
-Kind = Literal["work", "hand-over", "idle"]
-_FOR_THREADS = ("threading.", "queue.", "concurrent.")
 _NEARLY_ALL = 0.75
 T = TypeVar("T")
 _FunctionKey = tuple[str, str, int]
@@ -36,6 +35,11 @@ class Line:
     memory_growth: int = 0
     calls: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The time spent in each library function that it called, and under "" in itself."""
+    samples: list[Weighted] = field(default_factory=list, repr=False)
+
+    @property
+    def causes(self) -> list[Cause]:
+        return causes((sample, sample.wall) for sample in self.samples)
 
     @property
     def name(self) -> str:
@@ -92,72 +96,88 @@ class Weighted(NamedTuple):
     holds_gil: bool = False
     native_wait: float = 0.0
     """The seconds that its native threads waited for a CPU."""
-
-
-class Context(NamedTuple):
-    """What the rest of a run says about a thread that waits."""
-
-    any_own: bool
-    """The run has code of the user's. An installed application has none."""
-    awaited: bool
-    """The main threads mostly wait for other threads, so even one that hardly runs may be what holds them up."""
+    clock: float = 0.0
+    counted: float = 0.0
+    followed: float = 0.0
+    """See `division.Divided`."""
 
     @classmethod
-    def of(cls, samples: Sequence[Weighted]) -> Context:
-        main = [sample for sample in samples if sample.place.role == MAIN and sample.place.own]
-        waits = (each.wall for each in main if each.place.handing_over and each.place.call.startswith(_FOR_THREADS))
-        return cls(any(each.place.own for each in samples), sum(waits) > 0.5 * sum(each.wall for each in main))
+    def of(cls, place: Place, activity: Activity, figures: Figures, *, in_span: bool) -> Weighted:
+        wall, cpu, memory, *others = figures
+        return cls(
+            place, wall, cpu, round(memory), in_span, activity.state, activity.waits_on, activity.holds_gil, *others
+        )
+
+    @property
+    def is_stateless(self) -> bool:
+        """The first release recorded it. A growth of memory has no state either, but takes no time."""
+        return self.state is None and self.wall > 0
+
+    @property
+    def busy(self) -> float:
+        """Its wall time, without that in which its thread was idle."""
+        if self.state in WORKING or self.in_span or (self.state is None and self.place.role == MAIN):
+            return self.wall
+        if self.place.own and self.place.role != BACKGROUND and self.state not in FOR_OTHERS:
+            return self.wall
+        return min(self.wall, max(self.cpu, self.counted + self.followed))
 
 
-def kind(sample: Weighted, context: Context) -> Kind:
-    where = sample.place
-    aside = where.role == BACKGROUND and not context.awaited
-    waiting = where.handing_over or origin.library(where.frames[0][1]) == "selectors"
-    if sample.cpu >= (0.5 if waiting else 0.1) * sample.wall:
-        return "work"
-    leads = where.role == MAIN and (where.own or not context.any_own)
-    if where.handing_over:
-        return "hand-over" if sample.in_span or leads else "idle"
-    return "work" if sample.in_span or leads or (where.own and not aside) else "idle"
+class Cause(NamedTuple):
+    state: State
+    waits_on: str | None
+    share: float
 
 
-def _busy(samples: Sequence[Weighted]) -> tuple[list[Weighted], list[Weighted]]:
-    """The samples of work, and those of waiting for another thread or process. Idle threads are in neither."""
-    context = Context.of(samples)
+def causes(samples: Iterable[tuple[Weighted, float]]) -> list[Cause]:
+    """Of these samples and their seconds, the largest first."""
+    seconds: dict[State, float] = defaultdict(float)
+    names: dict[State, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for sample, weight in samples:
+        if sample.state is not None and weight:
+            seconds[sample.state] += weight
+            if sample.waits_on is not None:
+                names[sample.state][sample.waits_on] += weight
+    total = sum(seconds.values())
+    found = [Cause(state, _usual_name(names[state]), weight / total) for state, weight in seconds.items()]
+    return sorted(found, key=lambda cause: -cause.share)
+
+
+def _usual_name(seconds: Mapping[str, float]) -> str | None:
+    """One file must not stand for a thousand. Waits without a name do not count: only some are looked up."""
+    name = _heaviest(seconds) if seconds else MANY_OTHERS
+    return name if name != MANY_OTHERS and seconds[name] > sum(seconds.values()) / 2 else None
+
+
+def sort_samples(samples: Sequence[Weighted], *, one_thread: bool = False) -> tuple[list[Weighted], list[Weighted]]:
+    """The samples of work, and those of waiting for other threads' work. Idle time is in neither.
+
+    In the samples of `one_thread` at a time, such as a span's, the others' work is not to be seen, so a wait is work.
+    """
+    if any(sample.is_stateless for sample in samples):
+        return first_release.sort_samples(samples, one_thread=one_thread)
     work, waits = [], []
     for sample in samples:
-        if (found := kind(sample, context)) == "work":
-            work.append(sample)
-            continue
-        if sample.cpu or sample.memory:
-            work.append(sample._replace(wall=sample.cpu))
-        if found == "hand-over":
-            waits.append(sample._replace(wall=sample.wall - sample.cpu, cpu=0.0, memory=0))
+        busy = sample.busy
+        waited = 0.0 if one_thread else min(busy, sample.followed)
+        if waited:
+            waits.append(sample._replace(wall=waited, cpu=0.0, memory=0, clock=0.0))
+        if busy > waited or sample.cpu or sample.memory or sample.clock:
+            work.append(sample if busy - waited == sample.wall else sample._replace(wall=busy - waited))
     return work, waits
 
 
 def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile:
-    """A wait for others is no function's self time if the work that it waited for is there to be seen instead.
-
-    In the samples of `one_thread` at a time, such as a span's, it never is.
-    """
-    work, waits = _busy(samples)
-    are_explained = not one_thread and _explains(work, waits)
-    lines = _by_line(work if are_explained else work + waits)
+    """A wait for other threads is no function's self time, since their work is there to be seen instead."""
+    work, waits = sort_samples(samples, one_thread=one_thread)
+    lines = _by_line(work)
     return Profile(lines, _by_function(lines, work, waits))
-
-
-def _explains(work: Sequence[Weighted], waits: Sequence[Weighted]) -> bool:
-    """Whether other threads' work is there to be seen for most of these waits."""
-    # Workers that run only a library's code do not tell which of the user's lines set them to it.
-    must_be_own = any(sample.place.own for sample in waits)
-    of_others = (sample for sample in work if sample.place.role != MAIN and (sample.place.own or not must_be_own))
-    return sum(sample.wall for sample in of_others) >= 0.5 * sum(sample.wall for sample in waits)
 
 
 def _by_line(samples: Sequence[Weighted]) -> list[Line]:
     lines: dict[Frame, Line] = {}
-    for where, wall, cpu, memory, *_ in samples:
+    for sample in samples:
+        where, wall, cpu, memory, *_ = sample
         if where.frame not in lines:
             lines[where.frame] = Line(where.frame, where.own)
         line = lines[where.frame]
@@ -165,6 +185,7 @@ def _by_line(samples: Sequence[Weighted]) -> list[Line]:
         line.cpu_time += cpu
         line.memory_growth += memory
         line.calls[where.call] += wall
+        line.samples.append(sample)
     return sorted(lines.values(), key=lambda line: -line.self_time)
 
 

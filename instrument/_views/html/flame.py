@@ -9,6 +9,7 @@ from typing import Any
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
+from instrument._findings import shares
 from instrument._findings.lines import label, label_of
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.profile import Profile, Weighted
@@ -67,6 +68,14 @@ def hottest(found: Profile, most: int = _MOST_LINES) -> tuple[Row, ...]:
     )
 
 
+def _of_the_run(summary: Summary) -> tuple[Row, ...]:
+    """The terminal's rows, with the same shares."""
+    return tuple(
+        (clip(row.label, 200), units.duration(row.time), f"CPU {units.duration(row.cpu_time)}", round(row.share, 3))
+        for row in shares.rows(summary)
+    )
+
+
 def _growth(found: Profile) -> tuple[Row, ...]:
     whole = sum(line.memory_growth for line in found.lines)
     return tuple(
@@ -95,7 +104,7 @@ def build(summary: Summary, index: Index) -> dict[str, Any] | None:
             weights = (float(f"{weight:.5g}") for weight in box.weights)
             rows.append([numbers.get(box.parent, 0), labels.number(box.name), box.kind, *weights])
     lines = Pool(_LINES_BUDGET, None)
-    lines_of = {0: lines.number((hottest(found.run), _growth(found.run)))}
+    lines_of = {0: lines.number((_of_the_run(summary), _growth(found.run)))}
     left = _MOST_STACKS
     for node in sorted(filter(tops.__contains__, index.numbers), key=lambda node: -tops[node].weights[0]):
         below = [sample for each in node.walk() for sample in found.by_path.get(each, ())]
@@ -124,7 +133,6 @@ def _describe(frame: Frame) -> tuple[str, int] | None:
 def _tree(summary: Summary) -> tuple[list[_Box], dict[Node, _Box]]:
     """All boxes, each after its parent, and the box of each path that has samples in or below it."""
     found = functions.of(summary)
-    context = profile.Context.of(found.samples)
     boxes = [_Box(None, "whole run", _SPAN)]
     tops = {summary.root: boxes[0]}
 
@@ -138,7 +146,7 @@ def _tree(summary: Summary) -> tuple[list[_Box], dict[Node, _Box]]:
         for described in filter(None, map(_describe, reversed(sample.place.frames))):
             if described != (box.name, box.kind):  # Recursion is one box.
                 box = child(box, described, *described)
-        box.weights[0] += sample.cpu if profile.kind(sample, context) == "idle" else sample.wall
+        box.weights[0] += sample.busy
         box.weights[1] += sample.cpu
         box.weights[2] += max(0, sample.memory)
 

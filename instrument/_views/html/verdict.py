@@ -14,8 +14,9 @@ from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
+from instrument._findings import shares
 from instrument._findings.finding import Finding, Kind
-from instrument._findings.lines import hottest, label, label_of
+from instrument._findings.lines import label
 from instrument._findings.report import Report
 from instrument._journal.model import facts_of
 from instrument._units import plural
@@ -151,25 +152,32 @@ def _cores(allocation: Allocation) -> float:
     return min(filter(None, (allocation.cpu_quota, mask)), default=0)
 
 
-def _share(name: str, seconds: float, total: float, kind: str) -> str:
-    figures = f"<span>{units.duration(seconds)}</span><span>{seconds / total:.0%}</span>"
-    return f"<li>{name}{meter(seconds / total, kind)}{figures}</li>"
+def _share(name: str, seconds: float, share: float, kind: str) -> str:
+    figures = f"<span>{units.duration(seconds)}</span><span>{units.percent(share)}</span>"
+    return f"<li>{name}{meter(share, kind)}{figures}</li>"
 
 
 def _time(report: Report, colors: Colors, index: Index) -> str:
     summary = report.summary
-    found = analysis.of(summary)
-    lines = hottest(found.run, _MOST_PATHS)
-    if lines and not any(map(found.is_span, summary.root.walk())):
-        hint = "By line, summed over threads and processes"
-        rows = [_share(f"<span>{text(label_of(line))}</span>", line.self_time, found.run.time, "c1") for line in lines]
+    lines = shares.rows(summary)
+    if lines and not any(map(analysis.of(summary).is_span, summary.root.walk())):
+        hint = "Time summed over threads and processes, and share of the wall clock"
+        rows = [
+            _share(
+                f"<span>{text(row.label)} <small>{text(row.detail or row.why)}</small></span>",
+                row.time,
+                row.share,
+                "c1",
+            )
+            for row in lines
+        ]
     else:
         hint, rows = "Self time, summed over threads and processes", []
         total = sum(node.self_time for node in summary.root.walk()) or 1.0
         for node in heapq.nlargest(_MOST_PATHS, summary.root.walk(), key=lambda node: node.self_time):
             inside = f"<small>in {text(node.path[-2], 30)}</small>" if node.depth > 1 else ""
             name = f'<button data-path="{index.path(node)}">{colors.swatch(node)}{text(node.name, 60)}{inside}</button>'
-            rows.append(_share(name, node.self_time, total, f"c{colors.of(node)}"))
+            rows.append(_share(name, node.self_time, node.self_time / total, f"c{colors.of(node)}"))
     remarks = _paragraphs(report, Kind.LINES, "remark")
     return section("time", "Where the time went", hint, f'<ol class="shares">{"".join(rows)}</ol>{remarks}')
 

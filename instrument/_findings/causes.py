@@ -1,0 +1,57 @@
+"""Why a line took its time, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from instrument._findings.cells import shorten
+from instrument._recording.stacks.profile import Cause
+from instrument._remote.states import State
+from instrument._units import percent, printable
+
+# Of a line's time: a cause that has this much is named alone, and a lack of CPU is mentioned.
+_MAIN_CAUSE, _MUCH_WITHOUT_A_CPU = 0.65, 0.3
+_LONGEST_NAME = 50
+
+# For each state: the words without anything that it waits on, and those before its name.
+_WORDS = {
+    State.CPU: ("computing", ""),
+    State.GC: ("in the garbage collector", ""),
+    State.NATIVE: ("computing in native threads", ""),
+    State.RUNNABLE: ("waiting for a CPU", ""),
+    State.GIL: ("waiting for the GIL", ""),
+    State.LOCK: ("waiting for a lock", "waiting for a lock on"),
+    State.CHILD: ("waiting for a child process", "waiting for"),
+    State.PIPE: ("waiting on a pipe", "waiting on a pipe with"),
+    State.SOCKET: ("waiting on a socket", "waiting for"),
+    State.DISK: ("waiting for the disk", "waiting for the disk at"),
+    State.SLEEP: ("sleeping", "waiting for"),
+    State.AWAIT: ("awaiting", "awaiting"),
+    State.OTHER: ("waiting for something not known", "waiting for"),
+}
+
+
+def main(causes: Sequence[Cause]) -> Sequence[Cause]:
+    """Any work is slower without a CPU, so that says least about the line."""
+    return [cause for cause in causes if cause.state is not State.RUNNABLE] or causes
+
+
+def in_words(causes: Sequence[Cause]) -> str:
+    """Such as "waiting for 127.0.0.1:5432", or "" in a recording without states."""
+    if not causes:
+        return ""
+    without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
+    first, *others = main(causes)
+    words = _one(first)
+    if others and first.share < _MAIN_CAUSE * (1 - without_cpu):
+        words += f" and {_one(others[0])}"
+    if without_cpu >= _MUCH_WITHOUT_A_CPU and first.state is not State.RUNNABLE:
+        words += f" ({percent(without_cpu)} of it waiting for a CPU)"
+    return words
+
+
+def _one(cause: Cause) -> str:
+    alone, before_a_name = _WORDS[cause.state]
+    if cause.waits_on and before_a_name:
+        return f"{before_a_name} {shorten(printable(cause.waits_on), _LONGEST_NAME)}"
+    return alone

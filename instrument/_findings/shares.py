@@ -1,0 +1,187 @@
+"""Where the wall clock went, in words: the report's first line, and its rows of lines and programs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from instrument import _units as units
+from instrument._analysis import functions, shares
+from instrument._analysis.shares import Line, Program, Shares
+from instrument._analysis.summary import Summary
+from instrument._findings import causes
+from instrument._findings.cells import shorten
+from instrument._findings.lines import MOST_FUNCTIONS, label_at, label_of
+from instrument._units import percent, plural, printable
+
+_MOST_ROWS, _MOST_PHASES, _MOST_LARGE_PROGRAMS = 6, 4, 2
+# With fewer samples than in this many seconds, shares are noise.
+_LEAST_TIME = 0.25
+# Shares of the run that are worth a row, a row in a library, and a mention in the first line.
+_LEAST_SHARE, _LEAST_OF_A_LIBRARY, _NOTABLE = 0.02, 0.1, 0.25
+# Seconds. Every Python takes a little to start and to exit.
+_LEAST_START_UP, _LEAST_UNEXPLAINED = 0.5, 1.0
+_LARGE_PROGRAM = 100 << 20
+_LONGEST_NAME = 50
+
+
+class Row(NamedTuple):
+    """A line or a program, as the terminal and the page list it."""
+
+    label: str
+    share: float
+    time: float
+    cpu_time: float | None
+    why: str = ""
+    """One word."""
+    detail: str = ""
+
+
+def _label(line: Line) -> str:
+    return label_at(line.function, line.file, line.line, line.call)
+
+
+def _name(program: Program) -> str:
+    return shorten(printable(program.name), _LONGEST_NAME)
+
+
+def _is_start_up(line: Line) -> bool:
+    return line.start_up_share > line.share / 2
+
+
+def _has_enough_samples(found: Shares) -> bool:
+    return (1 - found.unexplained_share) * found.duration >= _LEAST_TIME
+
+
+def most_time(summary: Summary) -> str:
+    """The largest share after start-up, with its line and cause. "" where the samples cannot tell."""
+    found = shares.of(summary)
+    unknown = found.unexplained_share - found.starting_share
+    steady: list[Line | Program] = [*(line for line in found.lines if not _is_start_up(line)), *found.programs]
+    top = max(steady, key=lambda each: each.share, default=None)
+    largest = top.share if top else 0.0
+    start_up = "" if functions.of(summary).caveats else _start_up(found)
+    if start_up and found.start_up_share > max(largest, unknown):
+        after = f"; after it, {_described(top, found)}" if top and largest >= _LEAST_SHARE else ""
+        return f"Start-up took {start_up}{after}"
+    # What is not explained might be all one line.
+    if top is None or largest < max(unknown, _LEAST_SHARE) or not _has_enough_samples(found):
+        return ""
+    return f"Most time: {_described(top, found)}" + (f"; start-up took {start_up}" if start_up else "")
+
+
+def _start_up(found: Shares) -> str:
+    """Its share and its largest part, or "" if it is not worth a mention."""
+    if found.start_up_share < _NOTABLE or found.start_up_share * found.duration < _LEAST_START_UP:
+        return ""
+    line = max(found.lines, key=lambda line: line.start_up_share, default=None)
+    if line is None or line.start_up_share < found.starting_share:
+        return f"{percent(found.start_up_share)} (starting Python and compiling the script)"
+    return f"{percent(found.start_up_share)} ({_label(line)})"
+
+
+def _described(top: Line | Program, found: Shares) -> str:
+    if isinstance(top, Program):
+        started = f", started at {label_of(top.started_at)}" if top.started_at else ""
+        return f"{percent(top.share)} in the program {_name(top)}{started}"
+    parts = [f"{percent(top.share)} at {_label(top)}", causes.in_words(top.causes)]
+    waiter = _longest_waiter(found)
+    if not top.own and waiter is not None and waiter.followed >= top.share * found.duration / 2:
+        parts.append(f"for {_label(waiter)}")
+    return ", ".join(filter(None, parts))
+
+
+def _longest_waiter(found: Shares) -> Line | None:
+    """The line of the user's that waited longest for other threads."""
+    return max(
+        (line for line in found.lines if line.own and line.followed), key=lambda line: line.followed, default=None
+    )
+
+
+def rows(summary: Summary, *, full: bool = False) -> list[Row]:
+    """The lines and programs that a report lists, the largest share first."""
+    found = shares.of(summary)
+    if not (full or _has_enough_samples(found)):
+        return []
+    lines = [line for line in found.lines if line.time] if full else _worth_a_row(found.lines)
+    listed = list(map(_row_of_line, lines))
+    listed += [_row_of(program) for program in found.programs if full or program.share >= _LEAST_SHARE]
+    listed = sorted(listed, key=lambda row: -row.share)[: MOST_FUNCTIONS if full else _MOST_ROWS]
+    # A program that takes little time may still be what takes the memory.
+    large = [program for program in found.programs if (program.peak_memory or 0) >= _LARGE_PROGRAM]
+    large.sort(key=lambda program: -(program.peak_memory or 0))
+    listed += [row for row in map(_row_of, large[:_MOST_LARGE_PROGRAMS]) if row not in listed]
+    if found.unexplained_share >= _LEAST_OF_A_LIBRARY or (full and listed):
+        listed.append(Row("not explained", found.unexplained_share, found.unexplained_share * found.duration, None))
+    return listed
+
+
+def _worth_a_row(lines: list[Line]) -> list[Line]:
+    large = [line for line in lines if line.share >= _LEAST_SHARE] or [
+        line for line in lines[:_MOST_ROWS] if line.share
+    ]
+    if not any(line.own and not _is_start_up(line) for line in large):
+        return large
+    # A few samples in the interpreter's start are nothing that the user can act on.
+    return [line for line in large if line.own or not _is_start_up(line) or line.share >= _LEAST_OF_A_LIBRARY]
+
+
+def _row_of_line(line: Line) -> Row:
+    row = Row(_label(line), line.share, line.time, line.cpu_time)
+    if _is_start_up(line):
+        return row._replace(why="start-up")
+    if not line.causes:
+        return row
+    cause = causes.main(line.causes)[0]
+    return row._replace(why=cause.state.value, detail=causes.in_words([cause]) if cause.waits_on else "")
+
+
+def _row_of(program: Program) -> Row:
+    details = [plural(program.count, "process")] if program.count > 1 else []
+    if program.peak_memory:
+        details.append(f"peak memory {units.size(program.peak_memory)}")
+    if program.started_at is not None:
+        details.append(f"started at {label_of(program.started_at)}")
+    return Row(_name(program), program.share, program.time, program.cpu_time, "program", ", ".join(details))
+
+
+def remarks(summary: Summary) -> list[str]:
+    """What goes under the rows: the phases of a long call, and the line that set other threads to work."""
+    found = shares.of(summary)
+    sentences = []
+    if found.phases_of is not None and _has_enough_samples(found):
+        notable = [phase for phase in found.phases if phase.seconds >= _LEAST_SHARE * found.duration]
+        parts = [f"{percent(each.seconds / found.duration)} {printable(each.call)}" for each in notable[:_MOST_PHASES]]
+        if parts and [phase.call for phase in notable] != [found.phases_of.call]:
+            sentences.append(f"The run's time in {printable(found.phases_of.call or '')}: {'; '.join(parts)}")
+    waiter = _longest_waiter(found)
+    if waiter is not None and waiter.followed >= max(_LEAST_TIME, _NOTABLE * found.duration):
+        sentences.append(f"{_label(waiter)} waited {units.duration(waiter.followed)} for other threads or processes")
+    return sentences
+
+
+def unexplained(summary: Summary) -> list[str]:
+    """Why much of the run has no line or program, where no other note says so."""
+    found, stacks = shares.of(summary), functions.of(summary)
+    seconds = found.unexplained_share * found.duration
+    is_notable = seconds >= _LEAST_UNEXPLAINED and found.unexplained_share >= _NOTABLE
+    if not is_notable or not stacks.samples or stacks.caveats or summary.lost:
+        return []
+    starting = found.starting_share * found.duration
+    before_sampler = min(seconds - starting, stacks.time_before_sampler)
+    no_frames = min(seconds - starting - before_sampler, found.no_frames_share * found.duration)
+    reasons = {
+        "while Python was starting, or compiling its script": starting,
+        "before the sampler had started": before_sampler,
+        "while Python had no stack, as when it exits": no_frames,
+        "for a reason that is not known": seconds - starting - before_sampler - no_frames,
+    }
+    notable = {reason: part for reason, part in reasons.items() if part >= _LEAST_OF_A_LIBRARY * seconds}
+    lead = f"The lines leave out about {units.duration(seconds)} of the run"
+    if len(notable) == 1:
+        return [f"{lead}, {next(iter(notable))}."]
+    return [f"{lead}: {'; '.join(f'{units.duration(part)} {reason}' for reason, part in notable.items())}."]
+
+
+def caveats(summary: Summary) -> list[str]:
+    """Everything that the stacks lack."""
+    return [*map(printable, functions.of(summary).caveats), *unexplained(summary)]
