@@ -9,6 +9,7 @@ from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
 from instrument._analysis.threads import LastStacks
+from instrument._findings import causes
 from instrument._findings.cells import shorten
 from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Line, Profile
@@ -72,6 +73,11 @@ def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
     return f"Memory grew by {grown}"
 
 
+def _with_cause(line: Line) -> str:
+    words = causes.in_words(line.causes)
+    return f"{label_of(line)}, {words}" if words else label_of(line)
+
+
 def inside_spans(summary: Summary, *, full: bool) -> list[str]:
     """A sentence for each path whose self time is large."""
     found = functions.of(summary)
@@ -81,7 +87,7 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
     for node in sorted(large, key=lambda node: -node.self_time)[: None if full else _MOST_SPANS]:
         inside = found.in_path(node)
         lines = [line for at, line in enumerate(hottest(inside, 2)) if not at or line.self_time > 0.15 * inside.time]
-        if parts := [f"{line.self_time / inside.time:.0%} {label_of(line)}" for line in lines]:
+        if parts := [f"{line.self_time / inside.time:.0%} {_with_cause(line)}" for line in lines]:
             sentences.append(f"In {shorten(printable(node.name), 30)}: {'; '.join(parts)}")
     return sentences
 

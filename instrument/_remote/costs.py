@@ -59,7 +59,7 @@ class Answers(Generic[T]):
 class Reused(Generic[T]):
     """Remembers results for a multiple of what they cost. A cheap one is always fresh, and a dear one still cheap."""
 
-    _TIMES_ITS_COST = 300
+    _TIMES_ITS_COST, _LONGEST = 300, 3.0
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -75,5 +75,5 @@ class Reused(Generic[T]):
         result = compute()
         if len(self._kept) >= self._most:
             self._kept.clear()
-        self._kept[key] = result, now + self._TIMES_ITS_COST * (time.thread_time() - began)
+        self._kept[key] = result, now + min(self._LONGEST, self._TIMES_ITS_COST * (time.thread_time() - began))
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import stat
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,13 +16,14 @@ from instrument._kernel.sockets import InternetSocket
 from instrument._real import os, time
 from instrument._remote.costs import Allowance, Answers
 from instrument._remote.holders import Holders, link_of
-from instrument._remote.states import Cause, State
+from instrument._remote.states import LISTENING, Cause, State
 
 MOST_PIDS = 256
 _LONGEST_NAME = 200
 _TERMINALS = "/dev/pts/", "/dev/tty", "/dev/ptmx", "/dev/console"
 _READ_AND_WRITE = stat.S_IRUSR | stat.S_IWUSR
 _OTHER_FAMILY = {"TCP": "TCPv6", "TCPv6": "TCP", "UDP": "UDPv6", "UDPv6": "UDP"}
+_A_CONNECTION_TO, _A_DATAGRAM_TO = LISTENING
 _TABLE_LIFE, _MOST_TABLES = 5.0, 4
 
 
@@ -75,14 +76,17 @@ class Descriptors:
         self._targets: Answers[Target] = Answers(shortest=0.03, longest=5.0, most=4096)
         self._programs: Answers[str] = Answers(shortest=0.03, longest=5.0, most=4096)
         self._secrets_known: Answers[bool] = Answers(shortest=5.0, longest=60.0, most=4096)
+        self._masked_texts: Answers[str] = Answers(shortest=5.0, longest=5.0, most=256)
         self._tables: dict[tuple[str, str], _Table] = {}
-        self._for_tables = Allowance(share=0.008, burst=0.2)
+        self._for_tables = Allowance(share=0.005, burst=0.06)
+        # Checking on many idle workers must leave most of the other allowances to new waits.
+        self._for_checks = Allowance(share=0.002, burst=0.02)
         self._our_variables = programs.environment(os.getpid()).items()
 
     def target(self, pid: int, descriptor: int, link: str) -> Target:
         """Of a descriptor that can be polled, so a path that is no device is a named pipe."""
         if link.startswith("socket:"):
-            return self._targets.get((pid, link), lambda known: _fuller(known, self._socket(pid, descriptor, link)))
+            return self._remembered((pid, link), lambda: self._socket(pid, descriptor, link))
         if link.startswith(("anon_inode:[pidfd]", "pidfd:")):
             child = field(read(f"/proc/{pid}/fdinfo/{descriptor}"), b"Pid:") or 0
             return Target(self.wait_for(State.CHILD, [child] if child > 0 else []), Relevance.CHILD)
@@ -93,19 +97,18 @@ class Descriptors:
         if is_device(link):
             return Target(Cause(State.OTHER, self.masked(pid, link)), Relevance.DEVICE)
         if link.startswith(("pipe:", "/")):
-            key = pid, descriptor, link
-            return self._targets.get(key, lambda known: _fuller(known, self._pipe(pid, descriptor, link)))
+            return self._remembered((pid, descriptor, link), lambda: self._pipe(pid, descriptor, link))
         return Target(Cause(State.OTHER), Relevance.OWN_PROCESS)
 
     def file_lock(self, pid: int, descriptor: int) -> Cause:
         """A descriptor's `fdinfo` lists the locks held through it. Reading `/proc/locks` would stall all who lock."""
         link = link_of(pid, descriptor)
 
-        def find(known: Target | None) -> Target:
+        def find() -> Target:
             cause = Cause(State.LOCK, self.masked(pid, link), self.holders.find(pid, link, _holds_a_lock))
-            return _fuller(known, Target(cause, Relevance.PEER))
+            return Target(cause, Relevance.PEER)
 
-        return self._targets.get((pid, "lock", link), find).cause if link else Cause(State.LOCK)
+        return self._remembered((pid, "lock", link), find).cause if link else Cause(State.LOCK)
 
     def wait_for(self, state: State, pids: Sequence[int]) -> Cause:
         names = [name for name in map(self.program, pids[:MOST_PIDS]) if name]
@@ -118,7 +121,7 @@ class Descriptors:
             found = programs.program_of(pid)
             if found.helper or (found.python and tree.is_ours(pid)):
                 return ""
-            return _secrets.mask(found.name or "")[:_LONGEST_NAME]
+            return self._masked_texts.get(found.name, lambda _: _masked(found.name or ""))
 
         return self._programs.get(pid, find)
 
@@ -130,8 +133,17 @@ class Descriptors:
             return True
 
         self._secrets_known.get(pid, learn_secrets)
-        text = _secrets.mask(path.removesuffix(" (deleted)"))
-        return text if len(text) <= _LONGEST_NAME else "…" + text[1 - _LONGEST_NAME :]
+        return self._masked_texts.get((pid, path), lambda _: _masked(path.removesuffix(" (deleted)")))
+
+    def _remembered(self, key: Hashable, find: Callable[[], Target]) -> Target:
+        def renew(known: Target | None) -> Target:
+            if known is None or known.cause.waits_on is None:
+                return find()
+            found = self._for_checks.run(find)
+            # A search that ran out of time must not replace what an earlier one found.
+            return found if found is not None and found.cause.waits_for else known
+
+        return self._targets.get(key, renew)
 
     def _pipe(self, pid: int, descriptor: int, link: str) -> Target:
         """Both ends of a pipe have the same inode. They differ in whether they are open to read or to write."""
@@ -154,7 +166,7 @@ class Descriptors:
             return Target(Cause(state, address, holders[:MOST_PIDS]), relevance)
         if holders == (pid,):
             return Target(Cause(state, "its own process", holders), Relevance.OWN_PROCESS)
-        name = self.wait_for(state, self.holders.foremost(pid, holders)).waits_on
+        name = self.wait_for(state, self.holders.outermost(holders[:MOST_PIDS])).waits_on
         return Target(Cause(state, name, holders[:MOST_PIDS]), relevance)
 
     def _socket(self, pid: int, descriptor: int, link: str) -> Target:
@@ -173,9 +185,11 @@ class Descriptors:
         if own is None:
             return Target(Cause(State.SOCKET), Relevance.PIPE)
         if own.is_listening:
-            return Target(Cause(State.SOCKET, f"a connection to {self.masked(pid, own.path)}"), Relevance.LISTENER)
+            return Target(Cause(State.SOCKET, _A_CONNECTION_TO + self.masked(pid, own.path)), Relevance.LISTENER)
         if not own.peer:
-            return Target(Cause(State.SOCKET, self.masked(pid, own.path) or None), Relevance.LISTENER)
+            # It is for datagrams, or its connection has yet to be accepted.
+            name = _A_DATAGRAM_TO + self.masked(pid, own.path) if own.path else None
+            return Target(Cause(State.SOCKET, name), Relevance.LISTENER)
         peer = self._for_tables.run(lambda: sockets.unix_socket(own.peer))
         path = self.masked(pid, peer.path) if peer and peer.path else None
         return self._with_other_end(pid, State.SOCKET, path, self._holders_of_socket(pid, own.peer), Relevance.PEER)
@@ -186,8 +200,8 @@ class Descriptors:
         if table is None or own is None:
             return Target(Cause(State.SOCKET), Relevance.PEER)
         if not own.remote.port:
-            arrival = "a connection" if protocol.startswith("TCP") else "a datagram"
-            return Target(Cause(State.SOCKET, f"{arrival} to {own.local}"), Relevance.LISTENER)
+            arrival = _A_CONNECTION_TO if protocol.startswith("TCP") else _A_DATAGRAM_TO
+            return Target(Cause(State.SOCKET, f"{arrival}{own.local}"), Relevance.LISTENER)
         holders = self._holders_of_socket(pid, self._local_peer(pid, own, protocol, table))
         return self._with_other_end(pid, State.SOCKET, str(own.remote), holders, Relevance.PEER)
 
@@ -215,6 +229,11 @@ class Descriptors:
         return fresh
 
 
+def _masked(text: str) -> str:
+    text = _secrets.mask(text)
+    return text if len(text) <= _LONGEST_NAME else "…" + text[1 - _LONGEST_NAME :]
+
+
 def _index(found: list[InternetSocket], now: float) -> _Table:
     by_inode = {each.inode: each for each in found}
     by_ends = {(each.local, each.remote): each.inode for each in found}
@@ -224,13 +243,6 @@ def _index(found: list[InternetSocket], now: float) -> _Table:
 def _peer_in(table: _Table, own: InternetSocket) -> int:
     """Until a connection is accepted its other end has no inode, and belongs to the listener."""
     return table.by_ends.get((own.remote, own.local)) or table.unconnected.get(own.remote.port, 0)
-
-
-def _fuller(known: Target | None, found: Target) -> Target:
-    """A search that ran out of time must not replace what an earlier one found."""
-    if known is None or found.cause.waits_for:
-        return found
-    return known if known.cause.waits_for or found.cause.waits_on is None else found
 
 
 def _anonymous(kind: str) -> Target:

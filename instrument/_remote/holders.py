@@ -47,8 +47,8 @@ class Holders:
         self._descriptors_kept = 0
         self._children: Reused[list[int]] = Reused(most=4096)
         # They are apart so that a vain search of the whole host does not starve the searches that succeed.
-        self._for_relatives = Allowance(share=0.004, burst=0.1)
-        self._for_strangers = Allowance(share=0.001, burst=0.05)
+        self._for_relatives = Allowance(share=0.004, burst=0.06)
+        self._for_strangers = Allowance(share=0.001, burst=0.03)
 
     def find(self, pid: int, link: str, counts: Test) -> tuple[int, ...]:
         """The holders nearest to `pid`, which is itself the answer only if none of its relatives is.
@@ -62,19 +62,12 @@ class Holders:
             return ()
         return relatives or self._among_strangers(pid, link, counts)
 
-    def foremost(self, pid: int, holders: tuple[int, ...]) -> list[int]:
-        """Those worth naming, of several that have inherited one descriptor.
-
-        That is the parent of `pid` if it is among them, and not its other workers. Else it is the commands that a shell
-        has started, and not the shell.
-        """
-        state = process.stat(pid) if len(holders) > 1 else None
-        if state is None:
+    def outermost(self, holders: tuple[int, ...]) -> list[int]:
+        """Without those that inherited the descriptor from another: a script's commands, or a pool's workers."""
+        if len(holders) <= 1:
             return list(holders)
-        if state.parent in holders:
-            return [state.parent]
-        all_holders = set(holders)
-        return [each for each in holders if all_holders.isdisjoint(self.children(each))]
+        heirs = {child for each in holders for child in self.children(each)}
+        return [each for each in holders if each not in heirs]
 
     def children(self, pid: int) -> list[int]:
         """The newest first."""

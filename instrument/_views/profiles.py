@@ -18,6 +18,8 @@ class Row(NamedTuple):
     cpu: float
     memory: int
     wall: float
+    labels: tuple[tuple[str, str], ...]
+    """Its `state` and what it `waits_on`, where they are known."""
 
 
 _MEASURES = (("wall", "seconds"), ("cpu", "seconds"), ("memory_growth", "bytes"), ("wall_with_idle", "seconds"))
@@ -28,7 +30,9 @@ def rows(summary: Summary) -> Iterator[Row]:
     for node, samples in found.by_path.items():
         path = tuple((f"[{name}]", "", 0, 0) for name in node.path)
         for sample in samples:
-            yield Row(path + sample.place.frames[::-1], sample.busy, sample.cpu, sample.memory, sample.wall)
+            known = {"state": sample.state and sample.state.value, "waits_on": sample.waits_on}
+            labels = tuple((key, value) for key, value in known.items() if value)
+            yield Row(path + sample.place.frames[::-1], sample.busy, sample.cpu, sample.memory, sample.wall, labels)
 
 
 def speedscope(summary: Summary) -> dict[str, Any]:
@@ -90,10 +94,11 @@ def pprof(summary: Summary) -> bytes:
     fields: list[tuple[int, int | bytes]] = [
         (1, _message((1, text(name)), (2, text(unit.replace("seconds", "nanoseconds"))))) for name, unit in _MEASURES
     ]
-    for frames, busy, cpu, memory, wall in rows(summary):
+    for frames, busy, cpu, memory, wall, labels in rows(summary):
         stack = b"".join(_varint(locations.setdefault(frame, len(locations) + 1)) for frame in reversed(frames))
         values = b"".join(_varint(round(value)) for value in (busy * 1e9, cpu * 1e9, memory, wall * 1e9))
-        fields.append((2, _message((1, stack), (2, values))))
+        tags = ((3, _message((1, text(key)), (2, text(value)))) for key, value in labels)
+        fields.append((2, _message((1, stack), (2, values), *tags)))
     for (name, file, line, first_line), number in locations.items():
         routine = routines.setdefault((name, file, first_line), len(routines) + 1)
         fields.append((4, _message((1, number), (4, _message((1, routine), (2, line))))))

@@ -93,7 +93,7 @@ def children_and_pipes():
     # The shell's command ends when we do, and so close its input.
     shell = child(["sh", "-c", "echo $$; sh -c 'echo $$; exec cat'; :"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     both = [int(shell.stdout.readline()) for _ in range(2)]
-    case("a shell's output", shell.stdout.read, "pipe", "cat", both)
+    case("a shell's output", shell.stdout.read, "pipe", "sh", both)
     deaf = child(stdin=subprocess.PIPE)
     case("a full pipe", lambda: os.write(deaf.stdin.fileno(), bytes(1 << 21)), "pipe", "sleep", [deaf.pid])
     case("a pipe between threads", lambda: os.read(os.pipe()[0], 1), "pipe", "its own process", [ME])

@@ -1,4 +1,4 @@
-"""Adds what the stacks say to the spans that are sent: a task's hottest lines, and a killed span's last stack."""
+"""Adds what the stacks say to the spans that are sent: a task's lines and states, and a killed span's last stack."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from collections.abc import Iterable
 from instrument._journal.model import NO_NOTES, Span
 from instrument._recording.stacks import places
 from instrument._recording.stacks.lookup import StackLookup, ident_of
+from instrument._recording.stacks.profile import Profile
 
 FUNCTIONS, STACK = "instrument.functions", "code.stacktrace"
+STATE_PREFIX, WAITS_ON = "instrument.state.", "instrument.waits_on"
 _MOST_LINES, _LEAST_SHARE, _MOST_FRAMES = 5, 0.05, 64
 # A shorter task has too few samples for shares.
 _SHORTEST_NS = 100_000_000
@@ -21,14 +23,25 @@ def annotate(folder: str, spans: Iterable[Span]) -> None:
     for span in spans:
         if (notes := span._notes) is NO_NOTES:
             continue
-        if span.end_time - span.start_time >= _SHORTEST_NS and span.usage and (lines := _hottest(folder, span)):
-            notes.attributes[FUNCTIONS] = lines
+        if span.end_time - span.start_time >= _SHORTEST_NS and span.usage:
+            notes.attributes.update(_attributes(_lookup(folder).profile_of(span)))
         if span.killed and (stack := _last_stack(folder, span)):
             notes.attributes[STACK] = stack
 
 
-def _hottest(folder: str, span: Span) -> tuple[str, ...]:
-    found = _lookup(folder).profile_of(span)
+def _attributes(found: Profile) -> dict[str, float | tuple[str, ...]]:
+    listed = {FUNCTIONS: _hottest(found), WAITS_ON: _most_waited_on(found)}
+    # Shares and not seconds, since a span may be sent before its last samples have been written.
+    states = {STATE_PREFIX + cause.state.value: cause.share for cause in found.causes}
+    return {**{name: texts for name, texts in listed.items() if texts}, **states}
+
+
+def _most_waited_on(found: Profile) -> tuple[str, ...]:
+    total, most = found.time, list(found.waits_on.items())[:_MOST_LINES]
+    return tuple(f"{seconds / total:.0%} {name}" for name, seconds in most if seconds > _LEAST_SHARE * total)
+
+
+def _hottest(found: Profile) -> tuple[str, ...]:
     total, described = found.time, []
     for line in found.lines[:_MOST_LINES]:
         if line.self_time > _LEAST_SHARE * total:

@@ -83,6 +83,26 @@ class Profile(NamedTuple):
     def time(self) -> float:
         return sum(line.self_time for line in self.lines)
 
+    @property
+    def causes(self) -> list[Cause]:
+        return causes((sample, sample.wall) for line in self.lines for sample in line.samples)
+
+    @property
+    def states(self) -> dict[str, float]:
+        """The seconds in each state, the largest first. They add up to `time`, in a recording that has states."""
+        time = self.time
+        return {cause.state.value: cause.share * time for cause in self.causes}
+
+    @property
+    def waits_on(self) -> dict[str, float]:
+        """The seconds for each peer, file or program that a line mostly waited on, the largest first."""
+        seconds: dict[str, float] = defaultdict(float)
+        for line in self.lines:
+            for cause in line.causes:
+                if cause.waits_on is not None:
+                    seconds[cause.waits_on] += cause.share * line.self_time
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
 
 class Weighted(NamedTuple):
     place: Place
