@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 Measure = Literal["time", "cpu", "memory", "growth"]
@@ -35,53 +34,61 @@ class PathChange(NamedTuple):
     status: Literal["both", "new", "vanished"]
     counts: tuple[int, int]
     changes: dict[Measure, Change]
+    cpu_wait: Change
+    """The part of its time that was spent waiting for a CPU."""
+    peaks_exact: tuple[bool, bool]
+    """Otherwise that run's peak and growth are lower bounds."""
+    hidden_memory: float
+    """The bytes by which the true peak before may be higher than its figure. Infinite if that is not known."""
 
 
-class Limit(NamedTuple):
-    ratio: float
-    metrics: Iterable[Measure]
-    least: Mapping[Measure, float]
-
-    def exceeded(self, row: PathChange) -> list[Measure]:
-        found = []
-        for metric in self.metrics:
-            change = row.changes[metric]
-            grown = change.difference or 0
-            if grown > 0 and grown >= self.least.get(metric, 0) and grown > self.ratio * (change.before or 0):
-                found.append(metric)
-        return found
-
-
-def _number(holder: Any, *keys: str) -> float | None:
+def number_in(holder: Any, *keys: str) -> float | None:
     for key in keys:
         holder = holder.get(key) if isinstance(holder, dict) else None
     return holder if type(holder) in (int, float) and abs(holder) < 1e30 and math.isfinite(holder) else None
 
 
-def _value(row: Any, metric: Measure) -> float | None:
-    return _number(row, "total_time") if metric == "time" else _number(row, "usage", FIELDS[metric])
+def value_of(row: Any, metric: Measure) -> float | None:
+    return number_in(row, "total_time") if metric == "time" else number_in(row, "usage", FIELDS[metric])
 
 
 def _change(before: Any, after: Any, metric: Measure) -> Change:
-    change = Change(_value(before, metric), _value(after, metric))
-    deviations = [_number(row, "spread", FIELDS[metric], "stdev") for row in (before, after)]
-    calls = _number(before, "count")
+    change = Change(value_of(before, metric), value_of(after, metric))
+    deviations = [number_in(row, "spread", FIELDS[metric], "stdev") for row in (before, after)]
+    calls = number_in(before, "count")
     if not change.difference or not calls or deviations == [None, None]:
         return change
     # A peak is one call's. A total that moved with the number of calls has really moved.
-    if metric not in SIZES and calls != _number(after, "count"):
+    if metric not in SIZES and calls != number_in(after, "count"):
         return change
     each = abs(change.difference) / (1 if metric in SIZES else calls)
     return change._replace(within_spread=each <= max(deviation or 0 for deviation in deviations))
 
 
-def _by_path(rows: list[dict[str, Any]]) -> dict[Path, dict[str, Any]]:
+def _is_exact(row: Any) -> bool:
+    """The first release's summaries do not say. Its tasks had exact peaks unless they were told not to."""
+    return ((row or {}).get("usage") or {}).get("peak_exact") is not False
+
+
+def hidden_memory(row: Any) -> float:
+    """By how much a path's true peak may be above its figure.
+
+    A task below its process's earlier high can hide a spike up to that high. A task with subprocesses is marked as a
+    lower bound too, but has each process's own high-water mark in it, and no run could measure it better.
+    """
+    if _is_exact(row) or number_in(row, "usage", "max_children"):
+        return 0.0
+    at_most, peak = number_in(row, "peak_at_most"), value_of(row, "memory")
+    return math.inf if at_most is None or peak is None else max(0.0, at_most - peak)
+
+
+def by_path(rows: list[dict[str, Any]]) -> dict[Path, dict[str, Any]]:
     return {tuple(map(str, row["path"])): row for row in rows}
 
 
 def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[PathChange]:
     """From the `spans` of two reports. In the order of the second run's tree, with vanished paths in their place."""
-    old, new = _by_path(before), _by_path(after)
+    old, new = by_path(before), by_path(after)
     order: dict[Path, tuple[int, ...]] = {}
     for at, path in sorted(enumerate(dict.fromkeys([*new, *old])), key=lambda item: len(item[1])):
         order[path] = (*order.get(path[:-1], (0,) * (len(path) - 1)), at)
@@ -90,8 +97,11 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
         PathChange(
             path,
             "new" if path not in old else "vanished" if path not in new else "both",
-            (int(_number(old.get(path), "count") or 0), int(_number(new.get(path), "count") or 0)),
+            (int(number_in(old.get(path), "count") or 0), int(number_in(new.get(path), "count") or 0)),
             {metric: _change(old.get(path), new.get(path), metric) for metric in METRICS},
+            Change(number_in(old.get(path), "cpu_wait"), number_in(new.get(path), "cpu_wait")),
+            (_is_exact(old.get(path)), _is_exact(new.get(path))),
+            hidden_memory(old.get(path)),
         )
         for path in paths
     ]

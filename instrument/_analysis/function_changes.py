@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from instrument._analysis.line_changes import LineChange
+
 _MOST = 3
 # A smaller change is within the error of sampling.
 _LEAST = {"self_time": 0.1, "memory_growth": 16 << 20}
@@ -35,9 +37,15 @@ def _key(row: dict[str, Any]) -> tuple[str, str]:
     return str(row.get("name")), str(row.get("file")).replace("\\", "/").rpartition("/")[2]
 
 
-def grown(before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]) -> list[FunctionChange]:
-    """From the `functions` of two reports. Nothing unless both runs have stacks."""
+def grown(
+    before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]], lines: Sequence[LineChange]
+) -> list[FunctionChange]:
+    """From the `functions` of two reports. Nothing unless both runs have stacks.
+
+    A function's line is the one of `lines` that grew most, and without those its hottest.
+    """
     found = []
+    grew_most = {_key({"name": each.function, "file": each.file}): each for each in reversed(lines)}
     rows = {_key(row): row for row in reversed(after)}
     for measure, least in _LEAST.items() if before and after else ():
         old, new = _by_function(before, measure), _by_function(after, measure)
@@ -46,6 +54,8 @@ def grown(before: Sequence[dict[str, Any]], after: Sequence[dict[str, Any]]) -> 
             if new[key] - old.get(key, 0) > least:
                 row = rows[key]
                 line, call = row["line"] if type(row.get("line")) is int else 0, row.get("call") and str(row["call"])
+                if measure == "self_time" and key in grew_most:
+                    line, call = grew_most[key].line, grew_most[key].call
                 found.append(
                     FunctionChange(key[0], str(row.get("file")), line, call, measure, old.get(key, 0), new[key])
                 )

@@ -5,7 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from instrument import _units as units
-from instrument._analysis.diff import FIELDS, Limit, PathChange
+from instrument._analysis import context, line_changes
+from instrument._analysis.context import Context
+from instrument._analysis.diff import FIELDS, PathChange
+from instrument._analysis.line_changes import Lines
+from instrument._analysis.tolerance import Judged, Limit, Outcome
 
 _FAILED = "failed"
 _UNFINISHED = {
@@ -23,6 +27,13 @@ class Side(NamedTuple):
     flaws: tuple[str, ...] = ()
     """Why its totals are not those of a whole run, each in words that follow its name."""
     functions: tuple[dict[str, Any], ...] = ()
+    lines: Lines | None = None
+    context: Context | None = None
+    """The first release recorded neither."""
+    identity: tuple[object, object] | None = None
+    """Its run's id and start."""
+    runs: tuple[Side, ...] = ()
+    """Of a median, the runs that it is made of, the latest first."""
 
 
 def fault_in(report: dict[str, Any]) -> str | None:
@@ -60,7 +71,16 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
         causes = _listed(run, "partial_causes", str) or ["spans were dropped or could not be read"]
         if run.get("status") not in ("running", "unknown"):
             flaws.append(f"is incomplete ({'; '.join(causes[:3])})")
-    return Side(name, rows, tuple(flaws), tuple(_listed(report, "functions", dict)))
+    side = Side(name, rows, tuple(flaws), tuple(_listed(report, "functions", dict)))
+    side = side._replace(identity=(run.get("id"), run.get("start_time")))
+    kept = report.get("for_diff")
+    if not isinstance(kept, dict):
+        return side
+    places = _listed(report, "lines", dict), _listed(report, "programs", dict)
+    return side._replace(
+        lines=line_changes.lines_of(*places, run.get("duration"), kept.get("fingerprints")),
+        context=context.from_json(run, kept.get("installed")),
+    )
 
 
 def _listed(holder: dict[str, Any], key: str, kind: type) -> list[Any]:
@@ -80,7 +100,9 @@ def _status_of_a_bare_report(rows: list[dict[str, Any]]) -> str:
     return "running" if any(row.get("open") for row in once) else "finished"
 
 
-def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *, chosen: bool) -> str | None:
+def obstacle(
+    before: Side, after: Side, rows: list[PathChange], limit: Limit, judged: list[Judged], *, chosen: bool
+) -> str | None:
     """Why the gate can give no answer. `chosen` says that the user named the metrics."""
     # Two runs that failed at the same point did the same work.
     alike = before.flaws == after.flaws == (_FAILED,) and all(row.counts[0] == row.counts[1] for row in rows)
@@ -93,14 +115,22 @@ def obstacle(before: Side, after: Side, rows: list[PathChange], limit: Limit, *,
             f"{before.name} and {after.name} have no path in common: one's begin with {old}, the other's with {new}. "
             "`instrument run` puts the program's name first, so start both the same way, or record a new baseline"
         )
+    has_regressed = any(each.outcome is Outcome.REGRESSION for each in judged)
     missing = [metric for metric in limit.metrics if all(row.changes[metric].difference is None for row in rows)]
-    if len(missing) == len(list(limit.metrics)) or (missing and chosen and not any(map(limit.exceeded, rows))):
+    if len(missing) == len(limit.metrics) or (missing and chosen and not has_regressed):
         return (
             f"{before.name} and {after.name} have no path with {' or '.join(missing)} in common, so --fail-over "
             "has nothing to check. See without it how they differ"
         )
-    if any(map(limit.exceeded, rows)):
+    if has_regressed:
         return None
+    for row, metric, outcome in judged:
+        if outcome is Outcome.NOT_KNOWN:
+            old, new = map(units.peak, row.changes[metric][:2], row.peaks_exact)
+            return (
+                f"the {metric} of {units.path(row.path)} went from {old} to {new}. The first is a lower bound, so "
+                "--fail-over cannot tell whether it grew. Record both runs with INSTRUMENT_EXACT_PEAK=1"
+            )
     for row in (row for row in rows if row.status == "both"):
         for metric in limit.metrics:
             had, has = (figure is not None for figure in row.changes[metric][:2])

@@ -12,11 +12,13 @@ import sys
 from pathlib import Path
 
 from instrument import _settings
-from instrument._analysis import diff, gate
-from instrument._analysis.diff import FIELDS, METRICS, SIZES, USUAL_METRICS, Limit, Measure
+from instrument._analysis import gate, tolerance
+from instrument._analysis.comparison import Comparison
+from instrument._analysis.diff import FIELDS, METRICS, SIZES, USUAL_METRICS, Measure
 from instrument._analysis.gate import Side
-from instrument._analysis.history.compare import baseline
+from instrument._analysis.history.baseline import baseline
 from instrument._analysis.summary import summarize
+from instrument._analysis.tolerance import Limit
 from instrument._cli import _arguments
 from instrument._errors import InstrumentError
 from instrument._findings.report import Report
@@ -27,9 +29,6 @@ from instrument._views import diff as view
 from instrument._views import report_json
 from instrument._views.progress import progress_bar
 from instrument._views.screen import Screen
-
-# A task that allocates nothing still grows by a page now and then, which is more than any percentage of nothing.
-_NOISE: dict[Measure, float] = {"growth": 1 << 20}
 
 
 def _percentage(text: str) -> float:
@@ -50,6 +49,8 @@ def _metrics(text: str) -> list[Measure]:
 
 
 def _least_change(text: str) -> dict[Measure, float]:
+    if re.fullmatch(r"0+\.?0*", text.strip()):
+        return dict.fromkeys(METRICS, 0.0)
     # Here a bare M is memory. Minutes are "min".
     if re.search(r"(b|[kmgt]i?)$", text.strip(), re.IGNORECASE):
         return dict.fromkeys(SIZES, _settings.parse_size(text))
@@ -67,8 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--last",
         type=_arguments.checked(_arguments.count),
         metavar="N",
-        help="compare the latest run, or A, with the median of the N finished runs of its name before it",
+        help="compare the latest run, or A, with the median of the N finished runs of its job before it",
     )
+    _arguments.add_tags(parser, "with --last, only the earlier runs with this tag; may be repeated")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--fail-over",
@@ -88,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="AMOUNT",
-        help="--fail-over ignores smaller changes: a time (50ms) or a size (10MiB); may be repeated",
+        help="--fail-over ignores smaller changes: a time (default: 100ms) or a size (default: 10MiB); may be "
+        "repeated. With 0 it ignores nothing, not even a slower machine",
     )
 
 
@@ -117,38 +120,59 @@ def _read(source: str | None) -> Side:
     return gate.side_of(summary.id, report_json.measurements(Report(summary, run)))
 
 
+def _against_history(args: argparse.Namespace) -> tuple[Side, Side]:
+    if args.after is not None:
+        raise InstrumentError("--last finds the earlier runs itself. Name at most one run")
+    after = _read(folder := _arguments.run_folder(args.before))
+    before = baseline(folder, args.last, dict(args.tag))
+    if len(before.runs) < args.last:
+        which = "of that job and with that tag" if args.tag else "of that job"
+        print(f"instrument: only {plural(len(before.runs), 'earlier run')} {which} finished", file=sys.stderr)
+    return before, after
+
+
 def _sides(args: argparse.Namespace) -> tuple[Side, Side]:
     if args.last is not None:
-        if args.after is not None:
-            raise InstrumentError("--last finds the earlier runs itself. Name at most one run")
-        after = _read(folder := _arguments.run_folder(args.before))
-        before, count = baseline(folder, args.last)
-        if count < args.last:
-            print(f"instrument: only {plural(count, 'earlier run')} of that name finished", file=sys.stderr)
-        return before, after
+        return _against_history(args)
+    if args.tag:
+        raise InstrumentError("--tag chooses among a run's predecessors, so it needs --last, as in: --last 5")
     if args.before is None:
         raise InstrumentError("name a run or a saved report to compare with, or use: instrument diff --last 5")
     before, after = _read(args.before), _read(args.after)
-    if before.name == after.name and args.after is None:
+    if args.after is None and before.identity == after.identity:
+        # A report of the first release, which has no context, is promised to pass against its own run.
+        if args.fail_over is not None and before.context is not None:
+            raise InstrumentError(
+                f"the latest run, {after.name}, is the baseline's own, so --fail-over has nothing to check. "
+                "Run the job first, with recording on and the same INSTRUMENT_DIR"
+            )
         print(f"instrument: {printable(after.name)} is the latest run, so it is compared with itself", file=sys.stderr)
     return before, after
 
 
+def _limit(args: argparse.Namespace) -> Limit | None:
+    if args.fail_over is None:
+        return None
+    least = dict(tolerance.USUAL_LEAST)
+    for given in args.min_change:
+        least |= given
+    return Limit(args.fail_over, list(dict.fromkeys(args.metric or USUAL_METRICS)), least)
+
+
 def main(args: argparse.Namespace) -> int:
-    sides = before, after = _sides(args)
-    rows, limit = diff.compare(before.spans, after.spans), None
-    if args.fail_over is not None:
-        least = {metric: amount for given in (_NOISE, *args.min_change) for metric, amount in given.items()}
-        limit = Limit(args.fail_over, dict.fromkeys(args.metric or USUAL_METRICS), least)
-        if obstacle := gate.obstacle(before, after, rows, limit, chosen=bool(args.metric)):
+    before, after = _sides(args)
+    found = Comparison(before, after, _limit(args))
+    if found.limit is not None:
+        obstacle = gate.obstacle(before, after, found.rows, found.limit, found.judged, chosen=bool(args.metric))
+        if obstacle:
             raise InstrumentError(obstacle)
-    for side in sides:
+    for side in (before, after):
         for flaw in side.flaws:
             print(f"instrument: {printable(f'{side.name} {flaw}')}, so its totals are partial", file=sys.stderr)
     # A reader that has seen enough must not turn a regression into a success.
     with contextlib.suppress(BrokenPipeError):
         if args.json:
-            print(json.dumps(view.as_json(sides, rows, limit), indent=1))
+            print(json.dumps(view.as_json(found), indent=1))
         else:
-            view.show(sides, rows, dict.fromkeys([*USUAL_METRICS, *(args.metric or ())]), limit, Screen(sys.stdout))
-    return int(limit is not None and any(map(limit.exceeded, rows)))
+            view.show(found, dict.fromkeys([*USUAL_METRICS, *(args.metric or ())]), Screen(sys.stdout))
+    return int(bool(found.regressions))

@@ -34,12 +34,13 @@ FILE_OF_A_JOURNAL = re.compile(
 FILE_OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|gather\.[0-9a-f]+\.tmp"
     r"|exit\.\w+\.json(\.status)?|clock\.\w+\.json|metrics-[0-9a-f]+\.lock|fold\.lock"
-    r"|(run\.json|totals\.fold|folded\.json|summary\.json|processes\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
+    r"|(run\.json|totals\.fold|folded\.json|summary\.json|(processes|context)\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
 )
 _IGNORED_IN_A_RUN = (
     f"[ps]-{'?' * 16}.*",
     *(MARKER, SUMMARY, FOLD, FOLDED, FOLD_LOCK, f"{DROPPED}*"),
-    *("exit.????????.json*", "clock.*.json", "processes.*.jsonl", "console-*_*.txt*", "metrics-*.lock"),
+    *("exit.????????.json*", "clock.*.json", "processes.*.jsonl", "context.*.jsonl"),
+    *("console-*_*.txt*", "metrics-*.lock"),
     f"*.{'[0-9a-f]' * 8}.tmp",
 )
 _IGNORED_IN_THE_ROOT = tuple(f"{name}*" for name in (TALLY, RETENTION, KEPT_SUMMARIES))

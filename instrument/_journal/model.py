@@ -38,6 +38,13 @@ class Facts:
     cpu_time: float | None = None
     """At its exit, with the children that it waited for."""
     python: str | None = None
+    script: dict[str, object] | None = None
+    """Which script it runs, as `_context/script.py` describes it. The first release did not record it."""
+    interpreter: str | None = None
+    """Of `instrument run`, its command if that is a Python."""
+    schedstat_at_start: list[object] | None = None
+    schedstat_at_exit: list[object] | None = None
+    """The nanoseconds that its main thread had run and had waited for a CPU, as it began to record and as it ended."""
     service: str | None = None
     resource: str | None = None
     provider_resource: dict[str, object] | None = None

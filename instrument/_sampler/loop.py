@@ -16,6 +16,7 @@ from instrument._journal.spool import Spool
 from instrument._kernel import process, tree
 from instrument._sampler import child, election
 from instrument._sampler.budget import Budget, Pace
+from instrument._sampler.context import ContextChild
 from instrument._sampler.exporter import Exporters
 from instrument._sampler.folding import Folding
 from instrument._sampler.heartbeat import Heartbeat
@@ -84,6 +85,7 @@ class Sampler:
         self._gpu = child.Child()
         self._folding = Folding(control, self._fork)
         self._stacks = StackChild(control, self._fork)
+        self._context = ContextChild(self._fork)
         self._host = HostReadings()
         self._log: Log | None = None
         self._census: Census | None = None
@@ -132,6 +134,7 @@ class Sampler:
             self._census.admit(member)
         self._exporters.admit(member)
         self._stacks.admit(member)
+        self._context.admit(member)
         self._keepers[member.name] = Keeper(member)
         self._exit_timeout = max(self._exit_timeout, member.settings["exit_timeout"])
         self._drop_earlier_self(member)
@@ -201,6 +204,9 @@ class Sampler:
         self._drop_those_that_ended()
         with guarded("starting to fold the recording"):
             self._folding.keep_running(self._watched)
+        with guarded("noting the run's context"):
+            self._context.meet(self._census.take_new_pythons() if self._census else ())
+            self._context.keep_running()
         self._budget.settle()
         self._singles.reap(self._watched.values())
         with guarded("starting to read the GPUs"):
@@ -315,6 +321,7 @@ class Sampler:
         self._folding.stop()
         with guarded("recording stacks"):
             self._stacks.stop()
+        self._context.stop()
         self._exporters.stop()
         if self._spool is not None:
             with contextlib.suppress(OSError):

@@ -142,6 +142,7 @@ class Census:
         self._ends_of_members: dict[str, ProcessRecord | None] = {}
         """By journal, from `admit` until `take_end`."""
         self._oom_kills: dict[str, _OomKills] = {}
+        self._new_pythons: list[tuple[int, str | None]] = []
         self._allowance = Allowance()
         self._gap = _SHORTEST_GAP
         self._looked_at = self._oom_kills_at = 0.0
@@ -194,6 +195,11 @@ class Census:
         self._list.write()
         self._allowance.spend(time.process_time() - cpu)
         return self._gap
+
+    def take_new_pythons(self) -> list[tuple[int, str | None]]:
+        """The pid and the program of each that was found since the last call. Workers are like their parents."""
+        found, self._new_pythons = self._new_pythons, []
+        return found
 
     def note_size(self, member: Member, resident: int) -> None:
         """A process that records is seldom read here, and its last size decides whether an OOM kill was its own."""
@@ -308,6 +314,8 @@ class Census:
             helper=program.helper and not is_fork,
             rank=entry.record.rank if rank is None else rank,
         )
+        if program.python and not (is_fork or works_for_parent):
+            self._new_pythons.append((state.pid, program.name))
         self._gap = _SHORTEST_GAP
 
     # While it lives

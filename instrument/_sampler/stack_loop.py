@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._capture.session import facts, ranks
+from instrument._context.log import SourceNotes
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
 from instrument._kernel import process, programs
@@ -99,6 +100,7 @@ class _Reader:
         self.pace = Pace(member.settings["stack_interval"])
         self._control = control
         self._log = new_log(member)
+        self._sources = SourceNotes(member.folder, member.facts.get("working_directory"), member.settings["max_size"])
         self._targets = Targets(control)
         self._sampled: dict[Target, SampledProcess] = {}
         self._unread: dict[Target, _Unread] = {}
@@ -121,6 +123,8 @@ class _Reader:
         self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
         with guarded("recording stacks"):
             self._log.flush(self._sampled_at)
+        with guarded("noting where the source's lines are"):
+            self._sources.note(self._log.take_files())
 
     def find_processes(self, now: float) -> None:
         """Call it before each sample."""

@@ -122,8 +122,8 @@ _Growth = tuple[Thread, int, Stack, int]
 class _Tables:
     """The numbers that have been given out, and in `new` what has yet to be written."""
 
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
+    def __init__(self, directory: str, new_files: set[str]) -> None:
+        self._directory, self._new_files = directory, new_files
         self.compressor = zlib.compressobj(6, zlib.DEFLATED, -15, 6)
         self.new: dict[str, Any] = defaultdict(list, revision=REVISION)
         self.nodes: dict[tuple[int, origin.Frame], int] = {}
@@ -165,6 +165,7 @@ class _Tables:
             number = self._functions[key] = len(self._functions)
             shown = file if origin.library(file) else file.removeprefix(self._directory)
             self.new["functions"].append((name, shown, first_line))
+            self._new_files.add(shown)
         return number
 
     def process(self, process: Process) -> int:
@@ -229,9 +230,16 @@ class StackLog:
         self._directory = os.path.join(directory, "") if directory and directory != os.sep else ""
         self._writer = Writer(folder, layout.new_journal(layout.SAMPLER), self, max_size)
         self._tables: _Tables | None = None
+        self._new_files: set[str] = set()
         self._written: dict[Thread, _Sample] = {}
         """The latest sample of each live thread."""
         self._written_at = self._checked_at = 0
+
+    def take_files(self) -> list[str]:
+        """Those of the functions that were recorded since the last call."""
+        found = sorted(self._new_files)
+        self._new_files.clear()
+        return found
 
     def restate(self) -> bytes:
         self._tables = None
@@ -263,7 +271,7 @@ class StackLog:
                 return
             except ValueError:
                 pass  # The segment is full.
-        tables = _Tables(self._directory)
+        tables = _Tables(self._directory, self._new_files)
         self.changed |= self.processes
         restated = [(thread, self._written_at, *sample[2:]) for thread, sample in self._written.items()]
         self._writer.append(self._record(tables, now, restated))

@@ -46,7 +46,7 @@ class Scripts:
     def _meet(self, file: str, is_command: bool) -> None:
         if file in self._names or len(self._names) >= _MOST_SCRIPTS:
             return
-        if _is_entry_point(file):
+        if is_entry_point(file):
             name = origin.entry_point(os.path.basename(file))
         elif is_command and origin.library(file):
             name = origin.as_the_users(file)
@@ -57,7 +57,7 @@ class Scripts:
             self._renamed.add(file)
 
 
-def _is_entry_point(file: str) -> bool:
+def is_entry_point(file: str) -> bool:
     """Whether it does nothing but call a package's `main`. Charged to that line, a whole run would be one row."""
     if file.endswith(".py") or not os.path.isabs(file):
         return False

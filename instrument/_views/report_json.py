@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from instrument._analysis import functions, gpu, shares
+from instrument._analysis import context, cpu_wait, functions, gpu, peak_bound, shares
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
@@ -41,11 +41,16 @@ def measurements(report: Report) -> dict[str, Any]:
     summary, ended = report.summary, report.verdict
     start = summary.start_time
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
+    notes = context.Notes(summary)
+    around = notes.context()
+    waits, bounds = cpu_wait.by_path(summary, report.curves), peak_bound.by_path(summary)
+    added = [{"cpu_wait": waits.get(node), "peak_at_most": bounds.get(node)} for node in summary.root.walk()]
     return {
         "version": VERSION,
         "run": {
             "id": summary.id,
             **labels.of(summary.processes)._asdict(),
+            **context.as_json(around),
             "status": ended.status,
             "partial": bool(ended.partial),
             "partial_causes": list(ended.partial),
@@ -68,7 +73,11 @@ def measurements(report: Report) -> dict[str, Any]:
         "phases": _phases(shares.of(summary)),
         "functions": _functions(summary),
         "stack_notes": caveats(summary),
-        "spans": rows(summary),
+        "spans": [row | more for row, more in zip(rows(summary), added, strict=True)],
+        "for_diff": {
+            "installed": context.installed_as_text(around),
+            "fingerprints": notes.fingerprints(line.file for line in shares.of(summary).lines),
+        },
     }
 
 

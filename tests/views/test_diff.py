@@ -54,8 +54,9 @@ def test_changes_by_path_with_new_and_vanished_ones(runs):
 @pytest.mark.parametrize(
     ("options", "regressed"),
     [
-        ("--fail-over 10% --metric time", {"step", "tiny"}),
-        ("--fail-over 60 --metric time", {"tiny"}),
+        ("--fail-over 10% --metric time", {"step"}),
+        ("--fail-over 10% --metric time --min-change 0", {"step", "tiny"}),
+        ("--fail-over 60 --metric time --min-change 0s", {"tiny"}),
         ("--fail-over 10% --metric time --min-change 50ms", {"step"}),
         ("--fail-over 10% --metric memory --min-change 10M", {"load"}),
         ("--fail-over 10% --min-change 60s --min-change 1GiB", set()),

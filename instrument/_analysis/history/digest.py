@@ -6,13 +6,15 @@ import heapq
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
-from instrument._analysis import catalog, functions, gate, verdict
+from instrument._analysis import catalog, context, cpu_wait, functions, gate, line_changes, peak_bound, shares, verdict
 from instrument._analysis.advice.request import need
 from instrument._analysis.curves import Curves
+from instrument._analysis.history import job
 from instrument._analysis.summary import Node, Summary
 from instrument._recording import labels
 
 _MOST_PATHS, _DEEPEST, _MOST_FUNCTIONS = 500, 40, 20
+_MOST_LINES, _MOST_FINGERPRINT_BYTES = 40, 1 << 15
 _USAGE = ("cpu_time", "peak_memory", "memory_growth")
 
 
@@ -40,6 +42,17 @@ class Digest(NamedTuple):
     needed_peak: int | None = None
     needed_time: float | None = None
     """The bytes and the seconds that it needed, with no headroom."""
+    job: list[str] | None = None
+    """The keys that tell which runs are its history."""
+    context: dict[str, Any] | None = None
+    """The fields that `run` has for it in `report --json`."""
+    lines: list[dict[str, Any]] = []  # noqa: RUF012
+    """The slowest, as `line_changes.as_rows` gives them."""
+    fingerprints: dict[str, str] = {}  # noqa: RUF012
+    """Of their files."""
+
+
+_ADDED_SINCE_THE_FIRST_RELEASE = Digest._fields[Digest._fields.index("all_paths") + 1 :]
 
 
 def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -> Digest:
@@ -47,7 +60,10 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
     needed, nodes = need(summary, curves, ending), list(summary.root.walk())
     shallow = [node for node in nodes if node.depth <= _DEEPEST or most_paths is None]
     longest = set(heapq.nlargest(most_paths or len(nodes), shallow, key=lambda node: node.total_time))
-    rows = [_row(node) for node in nodes if node in longest]
+    waits, bounds = cpu_wait.by_path(summary, curves), peak_bound.by_path(summary)
+    rows = [_row(node, waits.get(node), bounds.get(node)) for node in nodes if node in longest]
+    notes = context.Notes(summary)
+    lines = line_changes.as_rows(line_changes.lines_in(shares.of(summary)), _MOST_LINES)
     lost_work = any(death.path for death in ending.deaths)
     hottest: Any = functions.of(summary).run.functions[:_MOST_FUNCTIONS]
     return Digest(
@@ -68,16 +84,24 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         spans=rows,
         functions=[function._asdict() for function in hottest],
         all_paths=len(rows) == len(nodes),
+        job=job.keys_of(summary),
+        context=context.as_json(notes.context()),
+        lines=lines,
+        fingerprints=notes.fingerprints((line["file"] for line in lines), _MOST_FINGERPRINT_BYTES),
     )
 
 
-def _row(node: Node) -> dict[str, Any]:
+def _row(node: Node, cpu_wait: float | None, peak_at_most: int | None) -> dict[str, Any]:
     row = {"path": list(node.path), "count": node.count, "total_time": node.total_time}
-    return row | ({"usage": {name: getattr(usage, name) for name in _USAGE}} if (usage := node.usage) else {})
+    usage = node.usage and {name: getattr(node.usage, name) for name in (*_USAGE, "peak_exact", "max_children")}
+    optional = {"usage": usage, "cpu_wait": cpu_wait, "peak_at_most": peak_at_most}
+    return row | {name: value for name, value in optional.items() if value is not None}
 
 
 def parse(saved: dict[str, Any]) -> Digest | None:
     """None unless it has every field, and each value in it is of its type: a recording may come from anywhere."""
+    if saved.keys().isdisjoint(_ADDED_SINCE_THE_FIRST_RELEASE):
+        saved = saved | {name: Digest._field_defaults[name] for name in _ADDED_SINCE_THE_FIRST_RELEASE}
     if not all(name in saved and is_valid(saved[name]) for name, is_valid in _CHECKS.items()):
         return None
     return Digest(**{name: saved[name] for name in Digest._fields})
@@ -119,16 +143,37 @@ def _is_list_of(is_valid: _Check) -> _Check:
     return lambda value: type(value) is list and all(map(is_valid, value))
 
 
+def _is_object_of(is_valid: _Check) -> _Check:
+    return lambda value: type(value) is dict and all(map(is_valid, value.values()))
+
+
 def _is_object_with(**checks: _Check) -> _Check:
     """A missing key counts as None."""
     return lambda value: type(value) is dict and all(is_valid(value.get(key)) for key, is_valid in checks.items())
 
 
+_is_usage = _is_object_with(
+    **dict.fromkeys((*_USAGE, "max_children"), _or_none(_is_number)), peak_exact=_or_none(_is_flag)
+)
 _is_span = _is_object_with(
     path=_is_list_of(_is_text),
     count=_is_count,
     total_time=_is_number,
-    usage=_or_none(_is_object_with(**dict.fromkeys(_USAGE, _or_none(_is_number)))),
+    usage=_or_none(_is_usage),
+    cpu_wait=_or_none(_is_number),
+    peak_at_most=_or_none(_is_count),
+)
+_is_line = _is_object_with(
+    file=_is_text,
+    line=lambda value: type(value) is int,
+    function=_is_text,
+    call=_or_none(_is_text),
+    states=_is_object_of(_is_number),
+)
+_is_context = _is_object_with(
+    **dict.fromkeys(("git_commit", "python", "cpu_model"), _or_none(_is_text)),
+    cores=_or_none(_is_number),
+    packages=_is_object_of(_is_text),
 )
 _is_function = _is_object_with(
     name=_is_text,
@@ -140,7 +185,7 @@ _is_function = _is_object_with(
 _CHECKS: dict[str, _Check] = {
     "id": _is_text,
     "name": _or_none(_is_text),
-    "tags": lambda value: type(value) is dict and all(map(_is_text, value.values())),
+    "tags": _is_object_of(_is_text),
     "status": lambda value: value in get_args(catalog.RunStatus),
     "start_time": _or_none(_is_time),
     "duration": _or_none(_is_time),
@@ -157,6 +202,10 @@ _CHECKS: dict[str, _Check] = {
     "spans": _is_list_of(_is_span),
     "functions": _is_list_of(_is_function),
     "all_paths": _is_flag,
+    "job": _or_none(_is_list_of(_is_text)),
+    "context": _or_none(_is_context),
+    "lines": _is_list_of(_is_line),
+    "fingerprints": _is_object_of(_is_text),
 }
 """For each field of `Digest`."""
 

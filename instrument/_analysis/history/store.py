@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from instrument._analysis import catalog
 from instrument._analysis.curves import trace
-from instrument._analysis.history import digest
+from instrument._analysis.history import digest, job
 from instrument._analysis.history.digest import Digest
 from instrument._analysis.summary import summarize
 from instrument._errors import InstrumentError
@@ -97,9 +97,12 @@ def newest_first(root: str, name: str | None = None, *, older_than: str | None =
 
 
 def before(folder: str, own: Digest) -> Iterator[Stored]:
-    """The earlier runs with the name of the one in `folder`, the latest first."""
-    for each in newest_first(os.path.dirname(folder), own.name, older_than=folder) if own.name else ():
-        if each.digest.start_time and each.digest.start_time < (own.start_time or 0):
+    """The earlier runs of the job of the one in `folder`, the latest first."""
+    if not own.name or own.job == []:
+        return
+    for each in newest_first(os.path.dirname(folder), own.name, older_than=folder):
+        is_earlier = each.digest.start_time and each.digest.start_time < (own.start_time or 0)
+        if is_earlier and job.is_the_same(own.job, each.digest.job):
             yield each
 
 

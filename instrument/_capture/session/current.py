@@ -90,7 +90,7 @@ def _recorder_for(settings: Settings) -> Recorder:
 
 
 def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
-    from instrument._capture.session import labels
+    from instrument._capture.session import facts, labels
 
     seed = os.urandom(32)
     primitives.reseed(seed[:16])
@@ -102,7 +102,10 @@ def start(recorder: Recorder, settings: Settings, *, sampled: bool) -> None:
     session.recorders[:] = sorted(session.recorders, key=lambda each: each is recorder)
     stacks.begin(recorder)
     recorder.begin(sampled)
+    with recorder.edges.aside():
+        schedstat = facts.schedstat()
     recorder.learn(**ending.facts(watched=recorder.sampled and recorder.control is not None))
+    recorder.learn(schedstat_at_start=schedstat)
     if session.choose_recorder is None:
         session.recorder = recorder
     for idle in [each for each in session.recorders[:-_MOST_RUNS] if not each.open]:

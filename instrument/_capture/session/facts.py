@@ -7,6 +7,8 @@ from typing import Any
 
 from instrument import _settings
 from instrument._capture.session import ranks, root_process
+from instrument._capture.session.state import session
+from instrument._context import script
 from instrument._guard import signals_deferred, suppress
 from instrument._kernel import cgroup, process, programs
 from instrument._kernel.files import kibibytes, read
@@ -35,6 +37,7 @@ def identity() -> dict[str, Any]:
 
 def of_this_process() -> dict[str, Any]:
     facts = identity() | _program() | _limits(cgroup.of_this_process()) | _job()
+    facts |= _script(facts["working_directory"] or os.sep)
     facts |= {
         "image": _IMAGE,
         "service": variable("OTEL_SERVICE_NAME"),
@@ -61,6 +64,27 @@ def of_attached(target: process.Stat) -> dict[str, Any]:
         facts |= _limits(cgroup.of_process(target.pid), target.pid)
         facts["working_directory"] = os.readlink(f"/proc/{target.pid}/cwd")[:_MAX_TEXT]
     return facts
+
+
+def _script(directory: str) -> dict[str, Any]:
+    root = os.path.normpath(os.path.join(directory, _settings.current().dir or ".instrument"))
+    if not session.is_wrapper:
+        return {"script": script.as_fact(script.of_this_process(directory), root)}
+    if not session.command:
+        return {"script": script.as_fact(None, root)}
+    import shutil
+
+    executable = shutil.which(session.command[0])
+    return {
+        "script": script.as_fact(script.of_command(session.command, executable, directory), root),
+        "interpreter": os.path.abspath(executable) if executable and script.is_python(executable) else None,
+    }
+
+
+def schedstat() -> list[int] | None:
+    """The nanoseconds for which the main thread has run, and those for which it has waited for a CPU."""
+    words = (read("/proc/self/schedstat") or b"").split()
+    return [int(words[0]), int(words[1])] if len(words) > 1 else None
 
 
 def _program_name() -> str:

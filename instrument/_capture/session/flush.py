@@ -104,7 +104,7 @@ def _flush_recorder(recorder: Recorder, deadline: float, stall: float) -> bool:
 
 
 def _finish_recorder(recorder: Recorder, deadline: float) -> None:
-    from instrument._capture.session import labels
+    from instrument._capture.session import facts, labels
     from instrument._control import board
     from instrument._journal import heartbeat
     from instrument._kernel import calls, own, process
@@ -116,7 +116,7 @@ def _finish_recorder(recorder: Recorder, deadline: float) -> None:
     if "cpu_time" not in recorder.facts:  # `instrument run` has recorded its command's.
         used = calls.reaped_usage(), calls.process_usage()
         recorder.learn(cpu_time=round(sum(each.user + each.system for each in used), 6))
-    recorder.learn(exited=True, peak_memory=peak or None, failure=ending.failure())
+    recorder.learn(exited=True, peak_memory=peak or None, failure=ending.failure(), schedstat_at_exit=facts.schedstat())
     if not recorder.facts.get("failure"):
         own.note_exit_status(os.path.join(recorder.folder, recorder.writer.journal + heartbeat.STATUS))
     if recorder.board is not None:

@@ -32,6 +32,8 @@ class Session(Switch):
         self.failed_starts = Restarts()
         self.is_wrapper = False
         """This process is `instrument run` or `instrument attach`."""
+        self.command: list[str] = []
+        """What `instrument run` runs. Only the script is recorded."""
         self.attached: dict[str, Any] = {}
         """For `instrument attach`, the facts of its target, which replace this process's own."""
         self.parent_records: bool | None = None

@@ -5,9 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
-import itertools
 import os
-import re
 import shutil
 import sys
 
@@ -29,10 +27,6 @@ _TAKES_A_VALUE = (
     "--name",
     "--tag",
 )
-_RUNS_MODULES = re.compile(r"python[\d.t]*|torchrun|accelerate")
-_LAUNCHER = re.compile(
-    rf"{_RUNS_MODULES.pattern}|(ba|da|z)?sh|srun|mpirun|mpiexec|deepspeed|env|uv|poetry|conda|opentelemetry-instrument"
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="run_name",
         metavar="NAME",
         type=_arguments.checked(_settings.parse_name),
-        help="runs with one name are each other's history (default: the program's)",
+        help="runs with one name are each other's history (default: the runs of one script)",
     )
     _arguments.add_tags(parser, "label the run; may be repeated")
     parser.add_argument(
@@ -102,19 +96,6 @@ def _name_of(command: list[str]) -> str:
     )
 
 
-def _launched_by(command: list[str]) -> str | None:
-    """The script or module that a launcher is given. By the launcher's name, unlike jobs would share a history."""
-    words = list(map(os.path.basename, command))
-    if not _LAUNCHER.fullmatch(words[0]):
-        return None
-    for at, (before, word) in enumerate(itertools.pairwise(words), 1):
-        if word.endswith((".py", ".sh")) and os.path.isfile(command[at]):
-            return word
-        if before == "-m" and any(map(_RUNS_MODULES.fullmatch, words[:at])) and not word.startswith("torch.dist"):
-            return word
-    return None
-
-
 def main(args: argparse.Namespace) -> int:
     if args.interval is not None:
         _settings.update({"interval": args.interval})
@@ -145,10 +126,9 @@ def _run(name: str, command: list[str], held_to: Limits | None) -> Exit:
     # With nothing to record, only a container's first process, or one with a limit, still has work to do.
     if not _settings.current().enabled and os.getpid() != 1 and held_to is None and sys.platform != "win32":
         caller.become(command, caller.environment(), caller.ignored_signals())
-    session.is_wrapper = True
+    session.is_wrapper, session.command = True, command
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            task.name_the_run(_launched_by(command))
             exit = init.run(command, task.environ(command, caller.environment()), held_to, task.started)
             task.ended(exit)
         flush.finish()

@@ -87,11 +87,6 @@ class Job(Task):
         cpu = {"cpu_user": self._totals.first.others_user, "cpu_system": self._totals.first.others_system}
         return amend(record, model.SAMPLE_NUMBERS, memory=0, **cpu, **dict.fromkeys(the_wrappers))
 
-    def name_the_run(self, name: str | None) -> None:
-        """Unless the user has."""
-        if name and self._span is not None and not self._span.recorder.settings.name:
-            self._span.recorder.learn(run_name=name)
-
     def environ(self, command: list[str], callers: dict[str, str]) -> dict[str, str]:
         """The command's variables."""
         if self._span is None:

@@ -1,4 +1,4 @@
-"""This run among the earlier ones of its name."""
+"""This run among the earlier ones of its job."""
 
 from __future__ import annotations
 

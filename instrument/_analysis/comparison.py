@@ -1,0 +1,47 @@
+"""All that `diff` finds between two sides."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from instrument._analysis import context, diff, function_changes, line_changes, tolerance
+from instrument._analysis.context import Difference
+from instrument._analysis.function_changes import FunctionChange
+from instrument._analysis.gate import Side
+from instrument._analysis.line_changes import LineChange
+from instrument._analysis.tolerance import Judged, Limit, Outcome
+
+
+class Comparison:
+    def __init__(self, before: Side, after: Side, limit: Limit | None) -> None:
+        self.before, self.after, self.limit = before, after, limit
+        self.rows = diff.compare(before.spans, after.spans)
+        self.judged = tolerance.judge(self.rows, limit, [run.spans for run in before.runs]) if limit else []
+        """The figures that grew by more than the limit."""
+        self._earlier_lines = [run.lines for run in before.runs or [before] if run.lines is not None]
+
+    @cached_property
+    def regressions(self) -> list[Judged]:
+        return [each for each in self.judged if each.outcome is Outcome.REGRESSION]
+
+    @cached_property
+    def lines(self) -> list[LineChange]:
+        return line_changes.compare(self._earlier_lines, self.after.lines) if self.after.lines else []
+
+    @cached_property
+    def states(self) -> dict[str, tuple[float, float]]:
+        return line_changes.by_state(self._earlier_lines, self.after.lines) if self.after.lines else {}
+
+    @cached_property
+    def functions(self) -> list[FunctionChange]:
+        return function_changes.grown(self.before.functions, self.after.functions, self.lines)
+
+    @cached_property
+    def differences(self) -> list[Difference]:
+        """Around the code. For a median, from the latest of its runs that differs in each respect."""
+        found: dict[tuple[str, str | None], Difference] = {}
+        for run in self.before.runs or [self.before]:
+            if run.context is not None and self.after.context is not None:
+                for difference in context.differences(run.context, self.after.context):
+                    found.setdefault((difference.kind, difference.name), difference)
+        return list(found.values())

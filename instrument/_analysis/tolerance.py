@@ -1,0 +1,113 @@
+"""Which changes fail `diff --fail-over`, and why the others that are over its percentage do not."""
+
+from __future__ import annotations
+
+import enum
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from instrument._analysis import diff
+from instrument._analysis.diff import SIZES, Measure, Path, PathChange
+
+USUAL_LEAST: dict[Measure, float] = {"time": 0.1, "cpu": 0.1, "memory": 10 << 20, "growth": 1 << 20}
+# The wait for a CPU is partly sampled and partly estimated, and may be off by this share of itself.
+_ERROR_OF_WAITS = 0.05
+# Three standard deviations of a normal distribution, in median distances from the median.
+_USUAL_DISTANCES = 4.5
+
+
+class Outcome(enum.Enum):
+    """Of a figure that grew by more than the percentage. The values are those of `diff --json`."""
+
+    REGRESSION = "regression"
+    TOO_SMALL = "too_small"
+    SLOWER_MACHINE = "slower_machine"
+    WITHIN_HISTORY = "within_history"
+    NOT_KNOWN = "not_known"
+    """The figure before is a lower bound, and the true one may have been as high."""
+
+
+class Judged(NamedTuple):
+    row: PathChange
+    metric: Measure
+    outcome: Outcome
+
+
+class Limit(NamedTuple):
+    ratio: float
+    metrics: Sequence[Measure]
+    least: Mapping[Measure, float]
+    """The smallest change that counts. With 0, nothing is ignored: not a slower machine, nor the history's spread."""
+
+    def is_over(self, before: float, after: float) -> bool:
+        return after > before and after - before > self.ratio * before
+
+    def matters(self, metric: Measure, before: float, after: float) -> bool:
+        return self.is_over(before, after) and after - before >= self.least[metric]
+
+
+def judge(rows: list[PathChange], limit: Limit, history: Sequence[list[dict[str, Any]]]) -> list[Judged]:
+    """`history` has the `spans` of each run of which the first side is the median."""
+    earlier = [diff.by_path(spans) for spans in history]
+    found = []
+    for row in rows:
+        for metric in limit.metrics:
+            if outcome := _outcome(row, metric, limit, earlier):
+                found.append(Judged(row, metric, outcome))
+    return found
+
+
+def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[Path, Any]]) -> Outcome | None:
+    before, after, _ = row.changes[metric]
+    if before is None or after is None:
+        return None
+    is_strict = limit.least[metric] == 0
+    own_before, own_after = before, after
+    # A baseline from a crowded machine must not hide slower code either, so the waits come off both sides.
+    leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
+    if leaves_out_waits:
+        waits = row.cpu_wait.before or 0.0, row.cpu_wait.after or 0.0
+        own_before, own_after = before - waits[0], after - waits[1] - _ERROR_OF_WAITS * max(waits)
+
+    if not limit.matters(metric, own_before, own_after):
+        if limit.matters(metric, before, after):
+            return Outcome.SLOWER_MACHINE
+        return Outcome.TOO_SMALL if limit.is_over(before, after) else None
+    usual = _values(row.path, metric, earlier, without_waits=leaves_out_waits)
+    if own_after <= _usual_ceiling(usual) and not is_strict:
+        return Outcome.WITHIN_HISTORY
+    if metric in SIZES and not limit.matters(metric, before + row.hidden_memory, after):
+        return Outcome.NOT_KNOWN
+    return Outcome.REGRESSION
+
+
+def _values(path: Path, metric: Measure, earlier: list[dict[Path, Any]], *, without_waits: bool) -> list[float]:
+    found = []
+    for rows in earlier:
+        value = diff.value_of(rows.get(path), metric)
+        if value is not None:
+            wait = diff.number_in(rows[path], "cpu_wait") if without_waits else None
+            found.append(value - (wait or 0.0))
+    return found
+
+
+def _usual_ceiling(values: list[float]) -> float:
+    """The top of their spread.
+
+    One run that stands far above the rest does not raise it: that may be yesterday's regression, or a cold cache.
+    """
+    if len(values) < 2:
+        return 0.0
+    *_, second_highest, highest = sorted(values)
+    median = statistics.median(values)
+    distance = statistics.median(abs(value - median) for value in values)
+    return max(second_highest, min(median + _USUAL_DISTANCES * distance, highest + distance))
+
+
+def unchecked_peaks(rows: list[PathChange], limit: Limit, judged: list[Judged]) -> int:
+    """How many paths passed on memory with only a lower bound."""
+    if not any(metric in SIZES for metric in limit.metrics):
+        return 0
+    failed = {each.row.path for each in judged if each.metric in SIZES and each.outcome is Outcome.REGRESSION}
+    return sum(row.status == "both" and not row.peaks_exact[1] and row.path not in failed for row in rows)
