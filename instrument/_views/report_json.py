@@ -95,7 +95,7 @@ def rows(summary: Summary) -> list[dict[str, Any]]:
             "gpu_rough": gpu.rough(node),
             "gpu_notes": gpu.notes(node),
             "spread": _spread(node),
-            "functions": _functions_of_path(summary, node),
+            **_stacks_of_path(summary, node),
         }
         for node in summary.root.walk()
     ]
@@ -230,6 +230,12 @@ def _functions(summary: Summary) -> list[dict[str, Any]]:
     return _as_dicts([*every[: lines.MOST_FUNCTIONS], *grew])
 
 
-def _functions_of_path(summary: Summary, node: Node) -> list[dict[str, Any]]:
-    listed = functions.of(summary).in_path(node).functions[:_MOST_IN_A_PATH]
-    return _as_dicts(function for function in listed if function.self_time or function.memory_growth)
+def _stacks_of_path(summary: Summary, node: Node) -> dict[str, Any]:
+    """What makes up its self time."""
+    found = functions.of(summary).in_path(node)
+    listed = found.functions[:_MOST_IN_A_PATH]
+    return {
+        "functions": _as_dicts(function for function in listed if function.self_time or function.memory_growth),
+        "states": found.states,
+        "waits_on": dict(list(found.waits_on.items())[:_MOST_IN_A_PATH]),
+    }
