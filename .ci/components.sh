@@ -11,7 +11,7 @@ set -euo pipefail
 root=$(realpath -m "${INSTRUMENT_TEST_COMPONENTS:-$HOME/.cache/instrument-components}")
 checkout=$(realpath "$(dirname "$0")/..")
 uv=$root/uv/bin/uv
-conda=(python_oldest python_312 python_newest python_314 python_free_threaded python_windows)
+conda=(python_{310,312,313,313t,314,free_threaded,315,windows})
 
 case "$*" in
     "") ;;
@@ -137,11 +137,13 @@ install_wine_prefix() {
         unshare --net sh -c 'wine winecfg -v win10 && wineserver --wait'
 }
 
-install_python_oldest() { conda_create python/3.10 python=3.10; }
+install_python_310() { conda_create python/3.10 python=3.10; }
 install_python_312() { conda_create python/3.12 python=3.12; }
-install_python_314() { conda_create python/3.14 python-gil=3.14; }
-install_python_newest() { conda_create python/3.13 python=3.13; }
-install_python_free_threaded() { conda_create python/free-threaded python-freethreading=3.14; }
+install_python_313() { conda_create python/3.13 'python=3.13=*_cp313'; }
+install_python_313t() { conda_create python/3.13t 'python=3.13=*_cp313t'; }
+install_python_314() { conda_create python/3.14 'python=3.14=*_cp314'; }
+install_python_free_threaded() { conda_create python/free-threaded 'python=3.14=*_cp314t'; }
+install_python_315() { conda_create python/3.15 'python=3.15=*_cp315'; }
 install_python_windows() { conda_create windows/python python=3.11 --platform win-64; } # Wine 8 lacks a call for 3.12.
 install_ndcctools() { conda_create ndcctools ndcctools; }
 
