@@ -8,13 +8,15 @@ TESTS ?= -n 4
 MARKS ?= not (slow or soak or component)
 # Tests do not need an optimized build, which takes three times as long to compile.
 TEST_CFLAGS ?= -O0 -fwrapv -DNDEBUG
+# What `make dist` builds wheels for: versions, which uv finds or fetches, or paths of interpreters.
+WHEELS ?= 3.10 3.11 3.12 3.13 3.14 3.14t 3.15
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # The hot path is compiled in place, so a change to it must install again.
 BUILT := pyproject.toml setup.py $(shell find instrument -name '*.[ch]') $(foreach types,$(shell find instrument -name '*.pxd'),$(types) $(types:.pxd=.py))
 
-.PHONY: demo test test-all test-gpu lint bench bench-all clean
+.PHONY: demo test test-all test-gpu lint bench bench-all dist clean
 
 demo: $(VENV)/.package
 	$(BIN)/instrument run examples/index_stdlib.py
@@ -41,8 +43,12 @@ bench: $(VENV)/.bench $(VENV)/.package
 bench-all: bench
 	for name in scaling accuracy sampler stacks views reading memory limits dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
 
+dist: $(BIN)/uv
+	$(INSTALL) --group dist
+	.ci/dist.sh $(BIN) dist $(WHEELS)
+
 clean:
-	rm -rf $(VENV) build *.egg-info $(shell find instrument -name '*.so')
+	rm -rf $(VENV) build dist *.egg-info $(shell find instrument -name '*.so')
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

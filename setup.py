@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shlex
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -75,8 +77,33 @@ def extensions():
     return cythonize(modules, build_dir="build", compiler_directives=directives, quiet=True)
 
 
+def needs_zig():
+    """Most images have no compiler, and Zig's comes as a wheel. `CC=ziglang` asks for it where there is another."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    has_a_wheel = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+    if os.environ.get("INSTRUMENT_PURE_PYTHON") or not (has_headers and has_a_wheel):
+        return False
+    if os.environ.get("CC"):
+        return os.environ["CC"] == "ziglang"
+    return not shutil.which(sysconfig.get_config_var("CC").split()[0])
+
+
+def compile_with_zig():
+    """The target is named, or Zig would use every instruction of this CPU, which a cluster's other nodes may lack.
+
+    Its glibc is that of manylinux2014, whatever this machine has.
+    """
+    libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-{libc}"]
+    os.environ["CC"] = shlex.join([*compiler, "-fno-sanitize=undefined"])
+    os.environ["LDSHARED"] = shlex.join([*compiler, "-shared", "-s"])
+    # The interpreter's own flags are for the compiler that built it.
+    os.environ.setdefault("CFLAGS", "-fwrapv -DNDEBUG")
+    os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", os.path.abspath("build/zig"))
+
+
 class AllOrNothing(build_ext):
-    """With no compiler the install goes on. The compiled modules use each other's C types, so none stays alone."""
+    """If compiling fails the install goes on. The compiled modules use each other's C types, so none stays alone."""
 
     def build_extensions(self):
         self.parallel = os.cpu_count()
@@ -89,4 +116,13 @@ class AllOrNothing(build_ext):
             self.extensions = []
 
 
-setup(ext_modules=extensions() + stack_reader() + call_canceller(), cmdclass={"build_ext": AllOrNothing})
+build_requirements = []
+if needs_zig():
+    build_requirements.append("ziglang==0.17.1")
+    compile_with_zig()
+
+setup(
+    ext_modules=extensions() + stack_reader() + call_canceller(),
+    cmdclass={"build_ext": AllOrNothing},
+    setup_requires=build_requirements,
+)

@@ -1,31 +1,31 @@
 #!/usr/bin/env bash
-# Installs as a user would, outside the checkout, and runs the example: from a wheel that is built from the source
-# distribution, and from a git URL on a machine with no compiler. $1 is uv.
+# Installs as a user would, outside the checkout and with no compiler: from a wheel, and from a git URL. Each install
+# must name the slow line of a job in an active conda environment of another version.
+# $1 is the folder of uv and auditwheel, $2 the Python to install on, and $3 that conda environment.
 set -euo pipefail
-uv=$1
+tools=$1 python=$2 conda=$3
 checkout=$(realpath "$(dirname "$0")/..")
 cd "$(mktemp -d)"
 trap 'rm -rf "$PWD"' EXIT
 
-# $1 is the environment, and $2 is how the hot path's file must end.
-try_example() {
-    "$1/bin/instrument" run "$checkout/examples/index_stdlib.py" --files 20 2>report
-    grep -q "ast.parse  *20 " report || { cat report; exit 1; }
-    "$1/bin/python" - <<PYTHON
-import importlib.resources, instrument._capture.core.hot as hot
-assert hot.__file__.startswith("$PWD") and hot.__file__.endswith("$2"), hot.__file__
-assert importlib.resources.files("instrument").joinpath("py.typed").is_file()
-PYTHON
-    echo "$1: the example runs"
+mkdir programs
+for name in git uname; do ln -s "$(command -v "$name")" programs; done
+
+# $1 is a name for the install, and the rest goes to `uv tool install`.
+try_install() {
+    local home=$PWD/$1
+    PATH=$PWD/programs UV_TOOL_DIR=$home/tools UV_TOOL_BIN_DIR=$home/bin \
+        "$tools/uv" tool install --quiet --python "$python" "${@:2}"
+    CONDA_PREFIX=$conda PATH=$conda/bin:$home/bin:$PWD/programs \
+        "$home/tools/instrument-sdk/bin/python" "$checkout/tests/installed.py" instrument | tee said
+    grep --quiet "a job on $("$conda/bin/python" -c 'import sysconfig; print(sysconfig.get_python_version())')" said
 }
 
 git clone --quiet "$checkout" source
-"$uv" build --quiet --python "$checkout/.venv/bin/python" --out-dir dist source
-"$uv" venv --quiet --python "$checkout/.venv/bin/python" wheel
-"$uv" pip install --quiet --python wheel "$(echo dist/*.whl)[html]"
-try_example wheel .so
+source/.ci/dist.sh "$tools" dist "$python"
+try_install wheel "$(echo dist/*.whl)[html]"
+wheel/bin/instrument run "$checkout/examples/index_stdlib.py" --files 20 2>report
+grep --quiet "ast.parse  *20 " report || { cat report; exit 1; }
 wheel/bin/instrument report --html report.html
 
-"$uv" venv --quiet --python "$checkout/.venv/bin/python" git
-CC=false "$uv" pip install --quiet --refresh-package instrument-sdk --python git "git+file://$PWD/source"
-try_example git .py
+try_install git --refresh-package instrument-sdk "git+file://$PWD/source"
