@@ -145,7 +145,9 @@ def _occurrences(text: str, secret: str) -> Iterator[Range]:
 def _starts_before_a_cut(text: str, secret: str) -> Iterator[Range]:
     start = text.find(secret[:_SHORTEST_PIECE])
     while start >= 0:
-        end = start + len(os.path.commonprefix([secret, text[start : start + len(secret)]]))
+        end = start
+        while end - start < len(secret) and text[end : end + 1] == secret[end - start]:
+            end += 1
         if end == len(text) or text.startswith(_CUTS, end):
             yield start, end
         start = text.find(secret[:_SHORTEST_PIECE], end)

@@ -175,7 +175,7 @@ def _hot_path() -> Iterator[Check]:
     if (hot.__file__ or "").endswith((".so", ".pyd")):
         yield Check(True, "the hot path is compiled")
     else:
-        remedy = "for cheaper spans, install again with a C compiler and Python's headers present"
+        remedy = "for cheaper spans, install a wheel, or install again with Python's headers present"
         yield Check(True, "the hot path runs as plain Python", remedy)
 
 
@@ -183,12 +183,14 @@ def _nvtx() -> Iterator[Check]:
     if os.environ.get("NVTX_DISABLE"):
         yield Check(True, "turned off by NVTX_DISABLE", "unset it to see spans in Nsight Systems")
         return
+    if not nvtx.is_installed():
+        yield Check(not nvtx.attached(), "not installed, so Nsight Systems shows no spans", nvtx.HOW_TO_INSTALL)
+        return
     try:
         domain = nvtx.domain()
         domain.close(domain.open("instrument doctor"))
     except (ImportError, AttributeError, TypeError) as error:
-        # The package has no build for macOS, where there is no profiler for it either.
-        yield Check(sys.platform == "darwin", f"no ranges: {error}", "pip install --upgrade nvtx")
+        yield Check(False, f"no ranges: {error}", "pip install --upgrade nvtx")
         return
     yield Check(True, "a profiler is attached" if nvtx.attached() else "ready; no profiler is attached now")
 

@@ -245,9 +245,10 @@ def test_an_exception_that_another_thread_raises_in_this_one_is_not_lost(job):
                 with profile("step", {"n": None}): pass
             time.sleep(0.01)
         mark("start")
-        for _ in range(60):
+        # The threads are kept, because freeing one runs a weak reference's callback, which would swallow the exception.
+        for thread in (threads := [threading.Thread(target=expire) for _ in range(60)]):
             try:
-                until_it_expires(threading.Thread(target=expire))
+                until_it_expires(thread)
                 sys.exit("a timeout was swallowed")
             except Timeout:
                 pass

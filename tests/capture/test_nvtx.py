@@ -65,7 +65,19 @@ def test_nsight_records_nested_ranges_overlapping_coroutines_and_marks(job):
     assert (by["shown"].color, by["job"].color) == (0xFF007D00, nvtx.color("job"))
 
 
+def test_without_the_package_spans_are_recorded_and_a_profilers_user_is_told_what_to_install(job):
+    code = """
+        sys.modules["nvtx"] = None
+        with profile("fit"):
+            pass
+    """
+    done = job.run(code, {"NVTX_INJECTION64_PATH": "profiler.so"})
+    assert "pip install nvtx" in done.stderr
+    assert list(job.report()) == ["fit"]
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="nvtx has no wheel for this Python")
 def test_a_million_distinct_names_keep_memory_bounded(job):
     job.run("""
         import psutil

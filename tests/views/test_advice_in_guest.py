@@ -24,6 +24,8 @@ def samples():
     return count
 
 def sampled():
+    if "AS_ADVISED" in os.environ:
+        return  # This run only has to finish.
     before = samples()
     wait_for(lambda: time.sleep(0.5) or samples() > before + 2, 200)
 
@@ -104,5 +106,5 @@ def test_a_job_finishes_under_the_limit_advised_which_is_not_wasteful(job, guest
     assert (advice["mapped_files"] > 290 * MiB) == (kind == "mapped_file")
 
     shutil.rmtree(job.dir)
-    guest.command(job, [*guest.container(advice["memory"]), *command], env)
+    guest.command(job, [*guest.container(advice["memory"]), *command], {"AS_ADVISED": 1})
     assert "oom_kill 0" in (job.folder / "memory.events").read_text()

@@ -17,6 +17,7 @@ from instrument import _real
 from instrument._real import os
 
 DOMAIN = "instrument"
+HOW_TO_INSTALL = "pip install nvtx, which needs a C compiler where it has no wheel"
 _SUSPENDS = 0x20 | 0x80 | 0x100 | 0x200  # code flags of generators, coroutines and async generators
 _PALETTE = (0x4E79A7, 0xF28E2B, 0x59A14F, 0xB07AA1, 0x76B7B2, 0xEDC948, 0xFF9DA7, 0x9C755F, 0x86BCB6, 0x8CD17D)
 # Ray's `cname` takes the colour names of chrome://tracing.
@@ -44,6 +45,13 @@ _NAMED = {
 
 def attached() -> bool:
     return bool(os.environ.get("NVTX_INJECTION64_PATH")) and not os.environ.get("NVTX_DISABLE")
+
+
+def is_installed() -> bool:
+    """It is required only where it has a wheel, so not on macOS or Python 3.15."""
+    from importlib.util import find_spec
+
+    return find_spec("nvtx") is not None
 
 
 def color(name: str, cname: object = None) -> int:

@@ -18,7 +18,7 @@ from instrument._capture.session.state import session
 from instrument._capture.usage import gpu
 from instrument._capture.usage.edges import EdgeReader
 from instrument._control import board, launch, rendezvous, unnoticed
-from instrument._guard import guarded
+from instrument._guard import guarded, warn_once
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
 from instrument._kernel import mapping
@@ -81,7 +81,10 @@ class Recorder(BaseRecorder):
         self._prepare_roots()
         if nvtx.attached():
             with guarded("starting NVTX"):
-                self.nvtx = nvtx.domain()
+                if nvtx.is_installed():
+                    self.nvtx = nvtx.domain()
+                else:
+                    warn_once("nvtx", f"the profiler will show no spans without the package: {nvtx.HOW_TO_INSTALL}")
         self.apply(settings)
         if root_process.in_multiprocessing_child() and (util := sys.modules.get("multiprocessing.util")):
             # A forked worker leaves through `os._exit`, which skips `atexit`.
