@@ -32,7 +32,8 @@ def test_it_tries_everything_and_leaves_nothing_behind(job, receiver):
     assert "CPU, memory" in starting(found, "ok counters")
     assert "CPU" in starting(found, "ok limits")
     assert "sampled a task" in starting(found, "ok sampler")
-    assert starting(found, "ok NVTX") and "GPU" in done.stdout and "hot path" in done.stdout
+    assert starting(found, "ok NVTX" if sys.version_info < (3, 15) else "note NVTX not installed")
+    assert "GPU" in done.stdout and "hot path" in done.stdout
     assert "accepts traces" in starting(found, "ok export")
     assert [request.message.ByteSize() for request in receiver.requests] == [0, 0]
 
