@@ -8,8 +8,10 @@ checkout=$(realpath "$(dirname "$0")/..")
 cd "$(mktemp -d)"
 trap 'rm -rf "$PWD"' EXIT
 
+# A PATH with all of the system's programs but its compilers, assemblers and linkers.
 mkdir programs
-for name in git uname; do ln -s "$(command -v "$name")" programs; done
+ln -s /usr/bin/* programs
+rm -f programs/{,*-}{cc,gcc*,c++,g++*,clang*,as,ld,ld.*}
 
 # $1 is a name for the install, and the rest goes to `uv tool install`.
 try_install() {
