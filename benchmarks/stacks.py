@@ -1,10 +1,13 @@
-"""What stacks cost, beside py-spy, and how far the two agree: python benchmarks/stacks.py [SECONDS]"""
+"""What stacks cost beside two other samplers, and how far they agree with py-spy: python benchmarks/stacks.py [SECONDS]
+
+Python 3.15's sampler reads only 3.15, so the jobs run on that where it is installed. py-spy cannot read 3.15, and gets
+the same job on this Python. Name jobs after the seconds to measure only those.
+"""
 
 import collections
 import contextlib
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -19,22 +22,25 @@ from instrument._journal import format, layout
 from instrument._recording.stacks import reader as stack_reader
 
 PY_SPY = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+COMPONENTS = Path(os.environ.get("INSTRUMENT_TEST_COMPONENTS") or Path.home() / ".cache" / "instrument-components")
+PYTHON_315 = shutil.which("python", path=COMPONENTS / "python" / "3.15" / "bin") or shutil.which("python3.15")
 # Long enough for the reader to start, and to spend what it has saved up.
 WARM_UP = 3
 
-# Threads of 30 distinct frames. All run: hashing a large buffer releases the GIL, so none can be skipped as idle.
-THREADS = """
-import hashlib, sys, threading
-def work(data=bytes(1 << 20)):
+# One busy thread of 30 distinct frames, beside as many idle ones as it is told.
+DEEP = """
+import sys, threading
+def work():
     while True:
-        hashlib.md5(data)
+        total = sum(range(1000))
+        text = str(total)
 call = work
-for level in range(26):
+for level in range(28):
     exec(compile(f"def level{level}(call=call): call()", __file__, "exec"))
     call = globals()[f"level{level}"]
-for _ in range(int(sys.argv[1]) - 1):
-    threading.Thread(target=call).start()
-(lambda: (lambda: call())())()
+for _ in range(int(sys.argv[1])):
+    threading.Thread(target=threading.Event().wait).start()
+call()
 """
 # A real program: its stacks differ from each sample to the next.
 REAL = """
@@ -66,11 +72,11 @@ while True:
 
 
 @contextlib.contextmanager
-def running(code, *arguments, **variables):
+def running(code, argument, python=sys.executable, **variables):
     """Yields the job's folder, its main process and the wrapper's."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "job.py").write_text(code)
-        command = [sys.executable, "-m", "instrument", "run", "-q", "job.py", *map(str, arguments)]
+        command = [sys.executable, "-m", "instrument", "run", "-q", python, "job.py", str(argument)]
         wrapper = psutil.Popen(command, cwd=folder, env=clean_environment(folder, **variables))
         try:
             time.sleep(WARM_UP)
@@ -105,58 +111,84 @@ def recorded_bytes(folder):
     return total
 
 
-def watch(folder, seconds):
-    """The reader's share of a core, its samples a second, its bytes a second, and the memory that is its alone."""
-    reader = reader_of(folder)
+def rounds_between(folder, start, end):
+    """How many rounds the recording has between two readings of `time.time_ns`."""
+    journals = stack_reader.stack_journals(layout.runs(str(folder / "runs"))[-1])
+    segments = [stack_reader.StackSegment(journal, number) for journal in journals for number in journal.segments]
+    return sum(start <= moment < end for segment in segments for part in segment.parts() for moment in part.rounds)
 
-    def counters():
-        cpu = time.clock_gettime(~reader.pid << 3 | 2)
-        return time.monotonic(), cpu, reader.num_ctx_switches().voluntary, recorded_bytes(folder)
 
-    before = counters()
+def share_of_a_core(pids, seconds):
+    def cpu():
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+    before = cpu()
     time.sleep(seconds)
-    wall, *grown = (b - a for a, b in zip(before, counters(), strict=True))
-    return *(each / wall for each in grown), reader.memory_full_info().uss
+    return (cpu() - before) / seconds
 
 
-def py_spy(pid, seconds, output, *options):
-    """Its CPU time."""
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = [PY_SPY, "record", "-p", pid, "-d", seconds, "-r", 100, "-f", "raw", "-o", output, *options]
-    subprocess.run(list(map(str, command)), check=True, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def our_cost(code, argument, seconds):
+    """The reader's share of a core, its samples a second, its bytes a second, and the memory that is its alone."""
+    with running(code, argument, PYTHON_315 or sys.executable) as (folder, _, _):
+        reader = reader_of(folder)
+        size, start = recorded_bytes(folder), time.time_ns()
+        share = share_of_a_core([reader.pid], seconds)
+        end, written = time.time_ns(), recorded_bytes(folder) - size
+        time.sleep(1.2)  # Where nothing changes, the rounds are written once a second.
+        return share, rounds_between(folder, start, end) / seconds, written / seconds, reader.memory_full_info().uss
 
 
-def py_spy_sample(pid, seconds, output, threads):
-    """Of a long recording less a short one, which leaves its start-up out."""
-    measured = []
-    for duration in (1, 1 + seconds):
-        cpu = py_spy(pid, duration, output, "--nonblocking", "--idle")
-        measured.append((cpu, sum(int(line.rpartition(" ")[2]) for line in output.read_text().splitlines()) / threads))
-    return (measured[1][0] - measured[0][0]) / (measured[1][1] - measured[0][1])
+def peer(python, code, argument, seconds, command):
+    """The share of a core of a sampler that is attached to the job, once it has started. `command` takes the pid."""
+    with running(code, argument, python, INSTRUMENT_STACKS="off") as (folder, job, _):
+        sampler = psutil.Popen(command(str(job.pid)), cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            time.sleep(WARM_UP)
+            return f"{share_of_a_core([sampler.pid], seconds):.2%}" if sampler.poll() is None else "failed"
+        finally:
+            sampler.kill()
+            sampler.wait()
 
 
-def cost_of_a_sample(seconds):
+def python_sampler(code, argument, seconds, rate):
+    # It takes a process of its own for each of a tree's.
+    if not PYTHON_315 or code is TREE:
+        return "–"
+    options = ["--all-threads", "--collapsed", "-r", str(rate)]
+    return peer(
+        PYTHON_315,
+        code,
+        argument,
+        seconds,
+        lambda pid: [PYTHON_315, "-m", "profiling.sampling", "attach", *options, pid],
+    )
+
+
+def py_spy(code, argument, seconds, rate):
+    if not PY_SPY:
+        return "–"
+    options = ["--nonblocking", "--idle", "--subprocesses", "-f", "raw", "-o", "spy", "-r", str(rate)]
+    return peer(sys.executable, code, argument, seconds, lambda pid: [PY_SPY, "record", *options, "-p", pid])
+
+
+JOBS = {
+    "busy": ("one busy thread of 30 frames", DEEP, 0, "3.15's or less"),
+    "real": ("a real program", REAL, 1e6, "–"),
+    "idle": ("the busy thread and 200 idle ones", DEEP, 200, "50/s in 3%"),
+    "tree": ("a tree of 50, each at work every 20 ms", TREE, 10_000, "50/s in 3%"),
+}
+
+
+def cost(seconds, names):
+    """Ours is given the default interval, and slows down if it must. The others get the rate that it really took."""
     rows = []
-    for threads in (1, 9):
-        with running(THREADS, threads) as (folder, job, _):
-            share, rate, _, _ = watch(folder, seconds)
-            ours, theirs = share / rate, py_spy_sample(job.pid, seconds, folder / "spy", threads)
-        rows.append([threads, f"{ours * 1e6:.0f} µs", f"{theirs * 1e6:,.0f} µs", f"{theirs / ours:.1f}×", "10×"])
-    print_table(["threads of 30 frames", "a sample", "py-spy --nonblocking", "ratio", "target"], rows)
-
-
-def cost_of_a_run(seconds):
-    rows = []
-    for name, code, argument, target in (
-        ("one busy process", REAL, 1e6, "1.5%, 2 kB/s"),
-        ("a tree of 50, each at work every 20 ms", TREE, 10_000, "3%"),
-    ):
-        with running(code, argument) as (folder, _, _):
-            share, rate, written, memory = watch(folder, seconds)
-        rows.append([name, f"{share:.2%}", f"{rate:.0f}", f"{written / 1e3:.2f}", f"{memory / 2**20:.1f} MiB", target])
-    print_table(["job", "share of a core", "samples/s", "kB/s", "own memory", "target"], rows)
+    for name, code, argument, target in map(JOBS.get, names):
+        share, rate, written, memory = our_cost(code, argument, seconds)
+        peers = [measure(code, argument, seconds, round(rate)) for measure in (python_sampler, py_spy)]
+        sizes = f"{written / 1e3:.2f}", f"{memory / 2**20:.1f} MiB"
+        rows.append([name, f"{rate:.0f}", f"{share:.2%}", *peers, target, *sizes])
+    peers = ["profiling.sampling", "py-spy --nonblocking"]
+    print_table(["job", "samples/s", "share of a core", *peers, "target", "kB/s", "own memory"], rows)
 
 
 def agreement(seconds):
@@ -164,7 +196,8 @@ def agreement(seconds):
     theirs, names = collections.Counter(), ("parse", "compare", "tokens", "show", "count")
     with running(REAL, 1e6) as (folder, job, _):
         began = time.strftime("%Y-%m-%dT%H:%M:%S")
-        py_spy(job.pid, seconds, folder / "spy", "--idle")
+        options = ["--idle", "-d", str(seconds), "-r", "100", "-f", "raw", "-o", folder / "spy"]
+        subprocess.run([PY_SPY, "record", *options, "-p", str(job.pid)], check=True, capture_output=True)
         command = [sys.executable, "-m", "instrument", "report", "--json", "--since", began]
         report = json.loads(subprocess.check_output(command, cwd=folder, env=clean_environment(folder)))
         for line in (folder / "spy").read_text().splitlines():
@@ -178,6 +211,6 @@ def agreement(seconds):
 
 if __name__ == "__main__":
     duration = int(sys.argv[1]) if sys.argv[1:] else 8
-    cost_of_a_sample(duration)
-    cost_of_a_run(duration)
-    agreement(3 * duration)
+    cost(duration, sys.argv[2:] or JOBS)
+    if PY_SPY and not sys.argv[2:]:
+        agreement(3 * duration)

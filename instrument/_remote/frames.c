@@ -1,5 +1,6 @@
 /* The reader as Python sees it. frames.pyi describes each method, and reader.h the parts behind them. */
 #include "codes.h"
+#include "sampling.h"
 
 #include <sys/prctl.h>
 
@@ -211,7 +212,7 @@ PyMODINIT_FUNC
 PyInit_frames(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &ProcessType) < 0) {
+    if (module && (PyModule_AddType(module, &ProcessType) < 0 || add_sampling(module) < 0)) {
         Py_CLEAR(module);
     }
 #ifdef Py_GIL_DISABLED

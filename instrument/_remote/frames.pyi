@@ -1,3 +1,8 @@
+from typing import Final, final
+
+from instrument._remote.rows import Look, Reading
+from instrument._remote.states import Cause
+
 class Process:
     """The memory of another process. Each method gives None where the bytes are not what they should be."""
 
@@ -39,3 +44,58 @@ class Process:
 
 def allow_reader(pid: int, /) -> bool:
     """Tell Yama that this process may be read by that one and its descendants."""
+
+# The sampling loop. All times are nanoseconds, and moments are those of the monotonic clock.
+
+@final
+class Thread:
+    """One Python thread, with its files in `/proc` held open."""
+
+    native: Final[int]
+    address: Final[int]
+    """Of its outermost thread state."""
+    ident: Final[int]
+    is_gone: bool
+    call: Final[bytes]
+    """The latest text of its `syscall` in `/proc`. Empty if that cannot be read."""
+    cpu_time: Final[int]
+    """The CPU that it has used since it was met."""
+    lately_ran: Final[int]
+    lately_waited: Final[int]
+    """Of the latest 0.1 to 0.2 s in which it was ready, the time on a CPU and the time in the queue for one."""
+    turns: Final[int]
+    """How often it has been given a CPU."""
+    look: Final[Look | None]
+
+    def __new__(cls, pid: int, native: int, address: int, ident: int, /) -> Thread: ...
+
+class Tracker:
+    """Follows a process's threads from round to round. A subclass gives `list_threads` and `explain`."""
+
+    readings: Final[list[Reading]]
+    """One for each round in which there was something to tell. Whoever takes them empties the list."""
+    has_ended: bool
+    """The process has ended, or has called `exec`."""
+    must_list: bool
+    """Have the next round call `list_threads`."""
+    seen_at: Final[int]
+    other_cpu: Final[int]
+    """The process's CPU time that no Python thread's counter has shown."""
+    dropped: Final[int]
+    """How many stacks changed under us, however often they were read."""
+
+    def __init__(self, process: Process, cpu: Cause, gc: Cause, gil: Cause, /) -> None: ...
+    def visit(self) -> None:
+        """Take one round now."""
+
+    def look_again(self, thread: Thread, /) -> None:
+        """Have the next round read this thread as if it had run."""
+
+def take_rounds(
+    trackers: tuple[Tracker, ...], rounds: list[int], interval: int, until: int, stop_signal: int, folder: int, /
+) -> bool:
+    """Visit them all about every `interval`, and add each round's time to `rounds`. True if the signal came.
+
+    It returns from the round that is nearest to `until`. It does so sooner when a process has ended, or when the folder
+    with that descriptor has changed; give -1 for none. The caller blocks the signal.
+    """

@@ -1,115 +1,117 @@
-"""One Python process, read again and again. Only the threads that have run since the last reading are walked."""
+"""One Python process, read again and again. tracker.c does the reading, and calls on this for what is new."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
-from instrument._kernel import process
-from instrument._remote.activity import AnonymousMemory, ThreadActivity
+from instrument._kernel.files import read
+from instrument._remote import frames, waits
+from instrument._remote.ledger import Ledger
+from instrument._remote.rows import ENDED, Reading, Row, Stack
 from instrument._remote.runtime import Interpreter
+from instrument._remote.states import Cause, State
 
-# A process's CPU clock lags by a scheduler tick, which would hide short bursts. So it is trusted only after a rest.
-_RESTED_NS = 1_000_000_000
-_LIST_THREADS_EVERY_NS = 250_000_000
-
-
-@dataclass(eq=False)
-class RemoteThread:
-    ident: int
-    """What `threading.get_ident()` gives in it."""
-    native: int
-    activity: ThreadActivity
-    stack: tuple[tuple[str, str, int, int], ...] = ()
-    """Outermost first, each frame's name, file, line and first line."""
+# What a thread waits on is asked again after this long, and then ever less often for as long as it stays blocked.
+_ASK_AGAIN_AFTER_NS, _ASK_AGAIN_AT_LEAST_EVERY_NS = 50_000_000, 10_000_000_000
+# Given the call, these need no descriptor or child to be looked up, so the same call always has the same cause.
+_LASTING = Cause(State.SLEEP), Cause(State.LOCK)
+_STOPPED = Cause(State.OTHER, "being stopped")
 
 
-class Changes(NamedTuple):
-    """Since the reading before. A thread that is in neither list is where it was."""
-
-    ran: list[RemoteThread]
-    ended: list[RemoteThread]
-    memory: int | None = None
-    """The process's anonymous memory, if that may have changed."""
+class _Blocked(NamedTuple):
+    turns: int
+    """While the thread's count stays at this, it has not woken."""
+    since: int
+    ask_again_at: int
 
 
-class RemoteProcess:
+class RemoteProcess(frames.Tracker):
     def __init__(self, interpreter: Interpreter) -> None:
-        self.pid = interpreter.pid
+        super().__init__(interpreter, Cause(State.CPU), Cause(State.GC), Cause(State.GIL))
         self.interpreter = interpreter
-        self.dropped = 0
-        """How many stacks changed under us, however often they were read."""
-        self._memory = AnonymousMemory(self.pid)
-        self._resident = b""
-        self._threads: dict[tuple[int, int], RemoteThread] = {}
+        self.pid = interpreter.pid
+        self.on_block: Callable[[frames.Thread, Stack, Cause], object] | None = None
+        """Called at the sample, when a thread has run and is blocked again. What it returns is the row's `detail`."""
+        self._threads: dict[tuple[int, int], frames.Thread] = {}
         """By the address of its state, and its `ident`."""
-        self._clock: float | None = None
-        self._list_threads_at = self._ran_at = 0
+        self._waits = waits.Waits(self.pid, interpreter.copy)
+        self._to_ask_again: dict[frames.Thread, _Blocked] = {}
+        """The threads whose cause can change while they are blocked."""
+        self._ledger = Ledger(self.pid)
 
-    def read(self, now: int) -> Changes | None:
-        """None once the process has ended, or has called `exec`. `now` is monotonic, in nanoseconds."""
-        if self._is_at_rest(now):
-            return Changes([], [])
+    def take(self, end: int) -> tuple[list[Reading], list[list[Row]]]:
+        """The readings since the last call, and their rows as `Ledger.settle` gives them. `end` is monotonic."""
+        readings = self.readings.copy()
+        self.readings.clear()
+        for thread, blocked in list(self._to_ask_again.items()):
+            if thread.turns != blocked.turns:
+                del self._to_ask_again[thread]
+            elif end >= blocked.ask_again_at:
+                self.look_again(thread)
+        return readings, self._ledger.settle(readings, end)
+
+    def look(self) -> list[tuple[frames.Thread, Stack, Cause]]:
+        """Each thread as it is now, for a caller that records nothing. One that is ready counts as on a CPU."""
+        for thread in self._to_ask_again:
+            self.look_again(thread)
+        self.visit()
+        self.readings.clear()
+        looks = ((thread, thread.look) for thread in self._threads.values())
+        return [(thread, look[0], look[1]) for thread, look in looks if look and look[0] and look[1]]
+
+    # What tracker.c calls
+
+    def list_threads(self, now: int) -> list[frames.Thread]:
+        """Follow the new threads, and end the rows of those that have gone."""
         try:
-            ended = self._list_threads(now)
+            listed = self.interpreter.threads()
         except OSError:
-            return None
-        ran = [thread for (address, _), thread in self._threads.items() if self._read_thread(address, thread)]
-        if not ran:
-            return Changes(ran, ended)
-        self._ran_at = now
-        if ran[-1].activity.resident == self._resident:
-            return Changes(ran, ended)
-        self._resident = ran[-1].activity.resident
-        return Changes(ran, ended, self._memory.read())
-
-    def _is_at_rest(self, now: int) -> bool:
-        if now - self._ran_at <= _RESTED_NS:
-            return False
-        before, self._clock = self._clock, process.clock(self.pid)
-        return before is not None and before == self._clock
-
-    def _list_threads(self, now: int) -> list[RemoteThread]:
-        """Follow new threads, if there may be any, and return those that have ended."""
-        if now <= self._list_threads_at and not self.interpreter.has_new_threads():
+            self.has_ended = True
             return []
-        listed = self.interpreter.threads()
         # Up to Python 3.11 a thread has its creator's id until it first runs, so such a list is soon out of date.
-        is_settled = listed and len({ident for _, ident in listed}) == len(listed)
-        self._list_threads_at = now + _LIST_THREADS_EVERY_NS if is_settled else 0
+        self.must_list = not listed or len({ident for _, ident in listed}) < len(listed)
         known, self._threads = self._threads, {}
         for key in listed or list(known):
-            if key in known and not known[key].activity.gone:
+            if key in known and not known[key].is_gone:
                 self._threads[key] = known.pop(key)
-            else:
-                self._follow(key)
-        return list(known.values())
+        followed = {thread.ident for thread in self._threads.values()}
+        # The oldest come first, so that an id goes to the thread that really has it.
+        for address, ident in reversed(listed or ()):
+            if ident not in followed:
+                followed.add(ident)
+                self._follow(address, ident)
+        for thread in known.values():
+            thread.is_gone = True
+            self._to_ask_again.pop(thread, None)
+        if known:
+            self.readings.append((now, self.other_cpu, 0, [(thread, ENDED, 0) for thread in known.values()]))
+        return list(self._threads.values())
 
-    def _follow(self, key: tuple[int, int]) -> None:
-        _, ident = key
-        native = self.interpreter.native_id(ident)
-        activity = ThreadActivity(self.pid, native)
-        if activity.gone:
+    def _follow(self, address: int, ident: int) -> None:
+        thread = frames.Thread(self.pid, self.interpreter.native_id(ident), address, ident)
+        if thread.is_gone:
             # A child between `fork` and its clean-up, or between `vfork` and `exec`, lists its parent's threads.
-            self._list_threads_at = 0
+            self.must_list = True
         else:
-            self._threads[key] = RemoteThread(ident, native, activity)
+            self._threads[address, ident] = thread
 
-    def _read_thread(self, address: int, thread: RemoteThread) -> bool:
-        """True if it has run, and its stack is up to date."""
-        activity = thread.activity
-        if not activity.has_run():
-            if activity.gone:
-                self._list_threads_at = 0
-            return False
-        stack = self.interpreter.stack(address, activity.share > 0)
-        if stack is None:
-            activity.forget()
-            self._list_threads_at = 0
-            self.dropped += 1
-            return False
-        thread.stack = stack
-        return True
+    def explain(self, thread: frames.Thread, stack: Stack, now: int) -> tuple[Cause, bool, object]:
+        """A blocked thread's cause, whether the same call will always have that cause, and the row's `detail`."""
+        call = thread.call
+        status = b"S" if waits.futex_address(call) else self._status(thread)
+        cause = _STOPPED if status in (b"T", b"t") else self._waits.cause(thread.native, call, status == b"D")
+        earlier = self._to_ask_again.pop(thread, None)
+        if waits.can_change(cause):
+            since = earlier.since if earlier and earlier.turns == thread.turns else now
+            pause = min(max(now - since, _ASK_AGAIN_AFTER_NS), _ASK_AGAIN_AT_LEAST_EVERY_NS)
+            self._to_ask_again[thread] = _Blocked(thread.turns, since, now + pause)
+        detail = self.on_block(thread, stack, cause) if self.on_block else None
+        return cause, cause in _LASTING and detail is None, detail
+
+    def _status(self, thread: frames.Thread) -> bytes:
+        stat = read(f"/proc/{self.pid}/task/{thread.native}/stat") or b""
+        return stat.rpartition(b") ")[2][:1]
 
 
 def open_process(pid: int) -> RemoteProcess:

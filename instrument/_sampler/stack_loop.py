@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import signal
 import time
 from dataclasses import dataclass
@@ -56,15 +57,13 @@ def new_log(member: Member) -> StackLog:
 def serve(control: Control, member: Member, wanted: Wanted) -> None:
     gc.freeze()  # A collection would copy every page that this fork shares with the sampler.
     reader = _Reader(control, member)
-    sample_at = flush_at = time.monotonic()
-    while not signal.sigtimedwait([STOP], max(0.0, min(sample_at, flush_at) - time.monotonic())):
-        now = time.monotonic()
-        if now >= sample_at:
-            reader.find_processes(now)
-            if reader.sample():
-                flush_at = now  # A report may be waiting for its last stacks.
-            sample_at = now + reader.pace.step()
-        if now >= flush_at - reader.pace.interval / 2:
+    flush_at = time.monotonic()
+    while not reader.sample_until(min(flush_at, reader.search_at)):
+        # Sampling ends with the round that is nearest to the time, which may be just before it.
+        now = time.monotonic() + reader.pace.interval / 2
+        reader.find_processes(now)
+        # A report may be waiting for the last stacks of a process that has ended.
+        if now >= flush_at or reader.has_lost_a_process():
             if not wanted():
                 break
             flush_at = now + _FLUSH_EVERY
@@ -105,30 +104,44 @@ class _Reader:
         self._sampled: dict[Target, SampledProcess] = {}
         self._unread: dict[Target, _Unread] = {}
         self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
-        self._searched_at = 0.0
+        self.search_at = 0.0
+        self._folder = os.open(control.path, os.O_RDONLY)
         self._reads_a_non_member = False
-        self._sampled_at = self._refusals = 0
+        self._refusals = 0
 
-    def sample(self) -> bool:
-        """True if a process has ended."""
-        ended = [target for target, sampled in self._sampled.items() if not sampled.sample(time.monotonic_ns())]
-        for target in ended:
-            self._sampled.pop(target).end()
-        self._sampled_at = time.monotonic_ns()
-        self.pace.samples += 1
-        return bool(ended)
+    def sample_until(self, moment: float) -> bool:
+        """Returns sooner if a process ends or may have joined the run. True if it was asked to stop."""
+        from instrument._remote import frames
+
+        remotes = tuple(sampled.remote for sampled in self._sampled.values())
+        rounds = self._log.rounds if remotes else []
+        interval, before = self.pace.interval, len(rounds)
+        folder = self._folder if self._reads_a_non_member else -1
+        is_stopped = frames.take_rounds(remotes, rounds, int(interval * 1e9), int(moment * 1e9), STOP, folder)
+        self.pace.samples += len(rounds) - before
+        return is_stopped
+
+    def has_lost_a_process(self) -> bool:
+        return any(sampled.remote.has_ended for sampled in self._sampled.values())
 
     def flush(self) -> None:
         further = max(0, len(self._sampled) - 1)
         self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
+        now = time.monotonic_ns()
         with guarded("recording stacks"):
-            self._log.flush(self._sampled_at)
+            for target, sampled in list(self._sampled.items()):
+                if sampled.remote.has_ended:
+                    self._sampled.pop(target).end()
+                else:
+                    sampled.record(now)
+            self._log.flush(now)
         with guarded("noting where the source's lines are"):
             self._sources.note(self._log.take_files())
 
     def find_processes(self, now: float) -> None:
-        """Call it before each sample."""
-        may_search = now >= self._searched_at + _SEARCH_EVERY and self._searching.is_open(_FOR_SEARCHING)
+        may_search = now >= self.search_at and self._searching.is_open(_FOR_SEARCHING)
+        if now >= self.search_at:
+            self.search_at = now + _SEARCH_EVERY
         # A stack reaches its spans only if its process's journal is known. So while a process is being read that may
         # yet join the run, that is checked every time, whatever the budget.
         if not (may_search or (self._reads_a_non_member and self._targets.may_have_new_members())):
@@ -138,7 +151,6 @@ class _Reader:
             if self._targets.admit_members():
                 self._follow_members()
             if may_search:
-                self._searched_at = now
                 self._targets.search()
             self._list_unread()
             self._searching.spend(time.thread_time() - began)

@@ -14,8 +14,8 @@ from instrument._guard import guarded
 from instrument._kernel.files import HAS_PROC, read
 from instrument._kernel.refusals import tolerated
 from instrument._real import open_file, os, thread, time
-from instrument._remote.activity import AnonymousMemory
 from instrument._remote.descriptors import Descriptors
+from instrument._remote.resident import AnonymousMemory
 from instrument._remote.states import Cause, State
 from instrument._remote.waits import Waits, futex_address
 from instrument._stacks.growth import Growth
@@ -92,6 +92,7 @@ class SamplingThread:
             each.see(now, (), 0)
         self._growth.note(now, self._memory.read() if self._memory else None, list(self._threads.values()))
         self._sampled_at = now
+        self._log.rounds.append(now)
         self._pace.samples += 1
 
     def _cause(self, sampled: Thread, share: int) -> Cause:

@@ -30,8 +30,8 @@ _MOST_FRAMES_REMEMBERED, _MOST_CAUSE_BYTES = 100_000, 2 << 20
 _CAUSE_BYTES, _PID_BYTES = 300, 40
 # A stack may be 2,000 frames deep, and a record only so large.
 _MOST_NEW_NODES = 100_000
-# Threads that are read within this time of each other count as one round.
-_ROUND_NS = 4_000_000
+# With no thread to write about, there is no record to carry the rounds.
+_MOST_ROUNDS_UNWRITTEN = 4000
 
 
 class Process:
@@ -92,8 +92,6 @@ class Thread:
         """
         log = self.process.log
         figures = share, share if cpu is None else cpu, native_wait, int(holds_gil)
-        if stack and not (log.rounds and now < log.rounds[-1] + _ROUND_NS):
-            log.rounds.append(now)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
             self.stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
@@ -223,7 +221,7 @@ class StackLog:
         self.samples: list[_Sample] = []
         self.growth: list[_Growth] = []
         self.rounds: list[int] = []
-        """When stacks were read, changed or not. Only then is it known which span a stack ran in."""
+        """When the processes were looked at, changed or not. Only then is it known which span a stack ran in."""
         self.scripts = Scripts()
         self._folder = folder
         self._identity = identity | {"name": format.STACK_JOURNAL}
@@ -249,6 +247,7 @@ class StackLog:
         """Record what has changed. Every other thread is then known to have stayed as it was until `now`."""
         due = self._written and (anyway or now - self._written_at >= _HEARTBEAT_NS)
         if not (self.samples or self.growth or self.changed or due):
+            del self.rounds[:-_MOST_ROUNDS_UNWRITTEN]
             return
         # A deleted run is for the program to start again.
         if os.path.isdir(self._folder):

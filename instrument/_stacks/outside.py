@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
-from instrument._remote.process import RemoteProcess, RemoteThread
+from typing import TYPE_CHECKING
+
+from instrument._remote.process import RemoteProcess
+from instrument._remote.rows import Row
 from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, Thread
+
+if TYPE_CHECKING:
+    from instrument._remote import frames
 
 
 class SampledProcess:
     def __init__(self, remote: RemoteProcess, entry: Process) -> None:
         self.entry = entry
-        self._remote = remote
+        self.remote = remote
         self._growth = Growth(entry)
-        self._threads: dict[RemoteThread, Thread] = {}
-        self._seen_at = self._dropped = 0
+        self._threads: dict[frames.Thread, Thread] = {}
+        self._recorded_until = self._dropped = 0
 
-    def sample(self, now: int) -> bool:
-        """False once the process has ended, or has called `exec`."""
-        changes = self._remote.read(now)
-        if changes is None:
-            return False
-        self._seen_at = now
-        for remote in changes.ended:
-            if remote in self._threads:
-                self._threads.pop(remote).see(now, (), 0)
-        if changes.ran:
-            self._growth.note(now, changes.memory, [self._see(remote, now) for remote in changes.ran])
+    def record(self, until: int) -> None:
+        """Hand the log what was seen since the last call, in order of time."""
+        self._recorded_until = until
+        readings, (continuing, *beginning) = self.remote.take(until)
+        for row in continuing:
+            self._see(row)
+        for (time, _, memory, seen), rows in zip(readings, beginning, strict=True):
+            for row in rows:
+                self._see(row)
+            ran = []
+            for remote, _, effort in seen:
+                if remote in self._threads:
+                    ran.append(self._threads[remote])
+                    ran[-1].effort = effort
+            if ran or memory:
+                self._growth.note(time, memory or None, ran)
         # Each telling restates all of the process's facts, so the count is told only as it doubles or gains 100.
-        if self._remote.dropped > min(2 * self._dropped, self._dropped + 100):
+        if self.remote.dropped > min(2 * self._dropped, self._dropped + 100):
             self._tell_dropped()
-        return True
 
-    def _see(self, remote: RemoteThread, now: int) -> Thread:
+    def _see(self, row: Row) -> None:
+        remote = row.thread
+        if row.cause is None:
+            if remote in self._threads:
+                self._threads.pop(remote).see(row.start, (), 0)
+            return
         thread = self._threads.get(remote)
         if thread is None:
-            is_main = remote.native == self._remote.pid
+            is_main = remote.native == self.remote.pid
             thread = self._threads[remote] = Thread(self.entry, remote.ident, remote.native, main=is_main)
-        thread.see(now, remote.stack, remote.activity.share)
-        thread.effort = remote.activity.effort
-        return thread
+        thread.see(
+            row.start,
+            row.stack,
+            row.share,
+            row.cause,
+            cpu=row.cpu,
+            native_wait=row.native_wait,
+            holds_gil=row.holds_gil,
+        )
 
     def _tell_dropped(self) -> None:
-        self._dropped = self._remote.dropped
+        self._dropped = self.remote.dropped
         self.entry.learn(dropped=self._dropped)
 
     def end(self) -> None:
+        last_seen = max(self.remote.seen_at, self._recorded_until)
+        self.record(last_seen)
         for thread in self._threads.values():
-            thread.lose(self._seen_at)
+            thread.lose(last_seen)
         self._tell_dropped()
         self.entry.end()

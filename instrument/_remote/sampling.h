@@ -1,0 +1,103 @@
+/* The sampling loop. It comes back to Python for a batch, a new thread, or a wait that has to be explained.
+ *
+ * rounds.c keeps the time, tracker.c decides which threads of a process to look at and what state each is in, and
+ * activity.c reads one thread's files in /proc. All times are nanoseconds.
+ */
+#ifndef INSTRUMENT_SAMPLING_H
+#define INSTRUMENT_SAMPLING_H
+
+#include "reader.h"
+
+#include <time.h>
+
+#pragma GCC visibility push(hidden)
+
+#define MICROSECOND 1000LL
+#define MILLISECOND (1000 * MICROSECOND)
+#define SECOND (1000 * MILLISECOND)
+
+/* /proc/PID/task/TID/syscall has a number and eight words. */
+#define LONGEST_CALL 192
+
+/* What the kernel says of a thread. */
+typedef struct {
+    int is_ready;     /* It is on a CPU, or in the queue for one. */
+    int is_futex;     /* It is blocked on one. */
+    Address futex;    /* Which one, or 0 if that is not known. */
+    int like_sem_wait; /* The call has the form that the C library's semaphores give it. */
+    char text[LONGEST_CALL]; /* The raw system call. Empty if it is not known. */
+} Call;
+
+/* frames.pyi describes the fields that Python sees. */
+typedef struct {
+    PyObject_HEAD
+    pid_t pid, native;
+    Address address; /* Of its outermost thread state. */
+    Address ident;   /* What `threading.get_ident()` gives in it. */
+    int schedstat_file, syscall_file, stat_file;
+    char is_gone;
+
+    long long ran, waited;        /* Of its whole life: on a CPU, and in the queue for one. */
+    long long turns;              /* How often it was given a CPU. */
+    long long cpu_time;           /* The CPU that it has used since we met it. */
+    long long effort;             /* And since the round before. */
+    long long ran_at;             /* The latest round in which it was ready, or had run. */
+    unsigned round;               /* The latest in which it was looked at. */
+    int has_run;                  /* Since its stack was last read. */
+    int queues;                   /* Lately it has had to wait for a CPU. */
+    long long lately_ran, lately_waited;
+
+    Call call;
+    int is_waiting_for_gil;
+    int wanted_gil;  /* The interpreter for whose GIL it was last seen waiting, or -1 if it has done without since. */
+    int lacked_gil;  /* At the look before, it was ready and did not hold the GIL. */
+
+    /* The latest blocking call that Python explained, and its answer. */
+    char explained[LONGEST_CALL];
+    PyObject *explanation;
+    int is_native_wait;
+
+    PyObject *look; /* The latest (stack, cause, holds_gil, in_native_code, detail), or NULL. */
+} Thread;
+
+typedef struct Tracker Tracker;
+
+extern PyTypeObject ThreadType, TrackerType;
+
+/* activity.c */
+
+/* Returns the length, or -1. The text ends with a zero. */
+ssize_t read_file(int file, char *text, size_t size);
+
+/* Whether the kernel counts each thread's time. Some sandboxes do not. */
+int kernel_keeps_counters(void);
+
+/* Brings the counters up to date, and returns the CPU that the thread has used since they were last read. */
+long long read_counters(Thread *thread);
+
+/* Brings `call` up to date. Returns 1 if it has changed. */
+int read_call(Thread *thread);
+
+/* tracker.c */
+
+/* Looks at the process once. Returns -1 with a Python error. */
+int visit(Tracker *tracker, long long now);
+
+/* It has ended, or has called `exec`. */
+int has_ended(Tracker *tracker);
+
+/* rounds.c */
+
+/* Adds the loop's types and functions to the module. Returns -1 with a Python error. */
+int add_sampling(PyObject *module);
+
+static inline long long
+read_clock(clockid_t clock)
+{
+    struct timespec time;
+    return clock_gettime(clock, &time) == 0 ? time.tv_sec * SECOND + time.tv_nsec : -1;
+}
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,683 @@
+/* Follows one process from round to round: which threads have run, and in what state each of those is.
+ *
+ * A sleeping thread that has not run has the same stack and state, so most threads need no look. Those that ran lately
+ * are looked at in every round. For the rest, the process's CPU clock is the witness: it is the sum of its threads'
+ * counters, so while the threads that were looked at account for all that it gained, no other has run.
+ */
+#include "sampling.h"
+
+#include <fcntl.h>
+#include <stddef.h>
+#include <structmember.h>
+#include <unistd.h>
+
+/* A counter lags by a scheduler tick, which hides a short burst while it lasts. So for this long after a thread has run,
+ * the kernel is asked about it in every round. */
+#define WATCHED_FOR (300 * MILLISECOND)
+/* While native threads work, the clock always gains more than is accounted for. Resting threads then take turns. */
+#define RESTING_THREADS_A_ROUND 8
+#define NATIVE_WORK_LASTS (100 * MILLISECOND)
+/* A thread state can go while its thread lives on, which nothing else shows. */
+#define LIST_THREADS_EVERY SECOND
+/* A thread that waits for the GIL wakes every 5 ms to ask for it. That takes less CPU than this between two rounds. */
+#define ASKING_FOR_THE_GIL (200 * MICROSECOND)
+/* Memory is read again after this much CPU, in which a thread can touch about 1 MiB. */
+#define READ_MEMORY_AFTER (500 * MICROSECOND)
+#define MOST_GILS 16
+
+typedef struct {
+    int is_locked, is_collecting;
+    Address holder; /* The thread that has it, by its outermost state, or 0. */
+    int waiters;
+} Gil;
+
+struct Tracker {
+    PyObject_HEAD
+    Process *process;
+    PyObject *cpu, *gc, *gil; /* The causes that need no explaining. */
+    PyObject *threads;        /* A list. */
+    PyObject *readings;       /* A list, which Python takes. */
+    PyObject *looked_at;      /* A list of this round's threads. */
+    clockid_t clock;
+    int statm_file;
+    char has_ended, must_list;
+    unsigned round;
+    int watched; /* How many threads were watched in the latest round. */
+    Py_ssize_t next_resting;
+
+    long long seen_at, listed_at, native_work_at;
+    long long cpu_time;    /* The process's clock. */
+    long long threads_cpu; /* The part that the Python threads' counters have shown. */
+    long long other_cpu;   /* The rest: native threads, and what Python threads used after they were last looked at. */
+    long long other_cpu_before;
+    int others_had_worked;
+    long long memory, memory_read_at_cpu;
+    long long dropped;
+
+    Gil gils[MOST_GILS];
+    int gil_count;
+};
+
+static inline Thread *
+thread_in(PyObject *list, Py_ssize_t index)
+{
+    return (Thread *)PyList_GET_ITEM(list, index);
+}
+
+int
+has_ended(Tracker *tracker)
+{
+    return tracker->has_ended;
+}
+
+/* Which threads to look at. These return -1 with a Python error. */
+
+/* The clock is read before the counters, so a tick in between can only make this too small, and for one round. */
+static long long
+unexplained_cpu(Tracker *tracker)
+{
+    return kernel_keeps_counters() ? tracker->cpu_time - tracker->threads_cpu - tracker->other_cpu : 0;
+}
+
+static void
+count(Tracker *tracker, Thread *thread, long long now)
+{
+    if (kernel_keeps_counters()) {
+        thread->effort = read_counters(thread);
+        if (!thread->ran_at) {
+            /* What a new thread used before the previous round has been put down to `other_cpu` already. */
+            thread->effort = tracker->seen_at ? Py_MAX(0, Py_MIN(thread->effort, unexplained_cpu(tracker))) : 0;
+        }
+    }
+    else {
+        /* All that is known is whether it was ready. */
+        thread->effort = thread->call.is_ready && tracker->seen_at ? now - tracker->seen_at : 0;
+        thread->has_run = 1;
+    }
+    thread->cpu_time += thread->effort;
+    tracker->threads_cpu += thread->effort;
+    tracker->must_list |= thread->is_gone;
+}
+
+static int
+look_at(Tracker *tracker, Thread *thread, long long now)
+{
+    thread->round = tracker->round;
+    thread->has_run |= read_call(thread);
+    tracker->must_list |= thread->is_gone;
+    if (thread->is_gone || !(thread->has_run || thread->call.is_ready || thread->is_waiting_for_gil)) {
+        return 0;
+    }
+    thread->ran_at = now;
+    return PyList_Append(tracker->looked_at, (PyObject *)thread);
+}
+
+static int
+look_at_watched_threads(Tracker *tracker, int clock_has_moved, long long now)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->threads); i++) {
+        Thread *thread = thread_in(tracker->threads, i);
+        int is_new = !thread->ran_at;
+        int is_watched = is_new || thread->has_run || thread->call.is_ready || now - thread->ran_at < WATCHED_FOR;
+        if (thread->round == tracker->round || !(is_watched || !kernel_keeps_counters())) {
+            continue;
+        }
+        tracker->watched++;
+        thread->effort = 0;
+        if (clock_has_moved || is_new) {
+            count(tracker, thread, now);
+        }
+        if (look_at(tracker, thread, now) < 0) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
+static int
+look_at_resting_thread(Tracker *tracker, Thread *thread, long long now)
+{
+    if (thread->round == tracker->round) {
+        return 0;
+    }
+    count(tracker, thread, now);
+    if (!thread->has_run) {
+        return 0;
+    }
+    /* Some of its CPU may have been taken for that of native threads, while it waited for its turn to be looked at. */
+    tracker->other_cpu -= Py_MAX(0, Py_MIN(thread->effort, -unexplained_cpu(tracker)));
+    tracker->watched++;
+    return look_at(tracker, thread, now);
+}
+
+/* Looks for the threads that used the CPU that is not accounted for. What is left is put down to `other_cpu`. */
+static int
+search_resting_threads(Tracker *tracker, long long now)
+{
+    Py_ssize_t size = PyList_GET_SIZE(tracker->threads);
+    int natives_work = now - tracker->native_work_at < NATIVE_WORK_LASTS;
+    Py_ssize_t most = natives_work ? Py_MIN(size, RESTING_THREADS_A_ROUND) : size;
+    for (Py_ssize_t i = 0; i < most; i++) {
+        /* It starts where the last search ended, since a thread with a timer is likely to be the next to wake too. */
+        tracker->next_resting %= size;
+        if (look_at_resting_thread(tracker, thread_in(tracker->threads, tracker->next_resting), now) < 0) {
+            return -1;
+        }
+        if (!natives_work && unexplained_cpu(tracker) <= 0) {
+            return 0;
+        }
+        tracker->next_resting++;
+    }
+    tracker->other_cpu += Py_MAX(0, unexplained_cpu(tracker));
+    tracker->native_work_at = now;
+    return 0;
+}
+
+/* Python follows the new threads and lets go of those that have ended. It sets `has_ended` if the process has. */
+static int
+list_threads_again(Tracker *tracker, long long now)
+{
+    tracker->must_list = 0;
+    tracker->listed_at = now;
+    PyObject *threads = PyObject_CallMethod((PyObject *)tracker, "list_threads", "L", now);
+    if (!threads) {
+        return -1;
+    }
+    int is_valid = PyList_CheckExact(threads);
+    for (Py_ssize_t i = 0; is_valid && i < PyList_GET_SIZE(threads); i++) {
+        is_valid = Py_IS_TYPE(PyList_GET_ITEM(threads, i), &ThreadType);
+    }
+    if (is_valid) {
+        Py_SETREF(tracker->threads, PyList_GetSlice(threads, 0, PY_SSIZE_T_MAX));
+    }
+    else {
+        PyErr_SetString(PyExc_TypeError, "list_threads must return a list of threads");
+    }
+    Py_DECREF(threads);
+    if (PyErr_Occurred()) {
+        tracker->has_ended = 1;
+        return -1;
+    }
+    return tracker->has_ended ? 0 : look_at_watched_threads(tracker, 1, now);
+}
+
+/* The GIL and the collector */
+
+/* Returns 0 if a GIL is held by a thread that is not listed. */
+static int
+read_gils(Tracker *tracker)
+{
+    Process *process = tracker->process;
+    struct iovec to[2 * MOST_GILS], from[2 * MOST_GILS];
+    /* The two fields lie side by side, and each piece that is copied has a price. */
+    size_t first = Py_MIN(process->layout.gil_locked, process->layout.gil_last_holder);
+    size_t last = Py_MAX(process->layout.gil_locked, process->layout.gil_last_holder);
+    char fields[MOST_GILS][4 * sizeof(Address)];
+    size_t size = last - first + sizeof(Address);
+    int count = size <= sizeof fields[0] ? Py_MIN(process->interpreter_count, MOST_GILS) : 0;
+    for (int i = 0; i < count; i++) {
+        tracker->gils[i] = (Gil){0};
+        to[2 * i] = (struct iovec){fields[i], size};
+        from[2 * i] = (struct iovec){(void *)(process->interpreters[i].gil + first), size};
+        to[2 * i + 1] = (struct iovec){&tracker->gils[i].is_collecting, sizeof(int)};
+        from[2 * i + 1] = (struct iovec){(void *)process->interpreters[i].collecting, sizeof(int)};
+    }
+    tracker->gil_count = copy_pieces(process, to, from, 2 * count) ? count : 0;
+
+    int holders_are_known = 1;
+    for (int i = 0; i < tracker->gil_count; i++) {
+        Gil *gil = &tracker->gils[i];
+        gil->is_locked = int_at(fields[i], process->layout.gil_locked - first) == 1;
+        const ThreadState *state = state_at(process, word_at(fields[i], process->layout.gil_last_holder - first));
+        gil->holder = gil->is_locked && state ? state->thread : 0;
+        holders_are_known &= !gil->is_locked || state;
+    }
+    return holders_are_known;
+}
+
+/* A thread that holds a GIL may have woken too lately for any counter to show it. */
+static int
+look_at_holders(Tracker *tracker, long long now)
+{
+    for (int i = 0; i < tracker->gil_count; i++) {
+        for (Py_ssize_t j = 0; tracker->gils[i].holder && j < PyList_GET_SIZE(tracker->threads); j++) {
+            Thread *thread = thread_in(tracker->threads, j);
+            if (thread->address == tracker->gils[i].holder && look_at_resting_thread(tracker, thread, now) < 0) {
+                return -1;
+            }
+        }
+    }
+    return 0;
+}
+
+/* The first GIL that the thread holds, or NULL. */
+static Gil *
+gil_held_by(Tracker *tracker, Thread *thread)
+{
+    for (int i = 0; i < tracker->gil_count; i++) {
+        if (tracker->gils[i].holder == thread->address) {
+            return &tracker->gils[i];
+        }
+    }
+    return NULL;
+}
+
+static int
+is_collecting(Tracker *tracker, Thread *thread)
+{
+    for (int i = 0; i < tracker->gil_count; i++) {
+        Gil *gil = &tracker->gils[i];
+        /* Without a GIL the collector stops every other thread that runs Python. */
+        int may_be_the_one = gil->holder == thread->address || (tracker->process->layout.free_threaded && !gil->is_locked);
+        if (gil->is_collecting && may_be_the_one) {
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* The interpreter on whose GIL a blocked thread waits, or -1. */
+static int
+gil_blocking(Tracker *tracker, Thread *thread)
+{
+    Process *process = tracker->process;
+    if (thread->call.is_futex && !thread->call.futex) {
+        /* The address is not known. But a thread that waits for the GIL keeps waking, and one in a lock does not. */
+        int keeps_waking = thread->has_run && thread->effort < ASKING_FOR_THE_GIL;
+        return keeps_waking && tracker->gil_count && tracker->gils[0].is_locked && !gil_held_by(tracker, thread) ? 0 : -1;
+    }
+    for (int i = 0; thread->call.is_futex && i < Py_MIN(process->interpreter_count, MOST_GILS); i++) {
+        if (thread->call.futex - process->interpreters[i].gil < (Address)process->layout.gil_size) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* A thread that is ready and has no GIL is either computing without it, or was woken in its wait for it and now queues
+ * for a CPU, only to find the GIL taken. The kernel shows both alike, so this goes by what the thread did before. */
+static int
+still_wants_gil(Tracker *tracker, Thread *thread)
+{
+    if (thread->wanted_gil < 0 || thread->wanted_gil >= tracker->gil_count) {
+        return 0;
+    }
+    Gil *gil = &tracker->gils[thread->wanted_gil];
+    int has_worked = thread->effort > ASKING_FOR_THE_GIL;
+    if (has_worked && (!thread->queues || (thread->lacked_gil && !gil->is_locked))) {
+        return 0;
+    }
+    if (!gil->is_locked) {
+        /* It lacks only a CPU. It will take the GIL, so any other that is ready waits for that. */
+        gil->is_locked = 1;
+        return 0;
+    }
+    return has_worked || thread->is_waiting_for_gil;
+}
+
+static void
+find_gil_waiters(Tracker *tracker)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
+        Thread *thread = thread_in(tracker->looked_at, i);
+        int lacks_gil = thread->call.is_ready && !gil_held_by(tracker, thread);
+        if (thread->call.is_ready) {
+            thread->is_waiting_for_gil = lacks_gil && still_wants_gil(tracker, thread);
+        }
+        else {
+            thread->wanted_gil = gil_blocking(tracker, thread);
+            thread->is_waiting_for_gil = thread->wanted_gil >= 0;
+        }
+        thread->lacked_gil = lacks_gil;
+        if (thread->is_waiting_for_gil) {
+            tracker->gils[thread->wanted_gil].waiters++;
+        }
+    }
+}
+
+/* One thread's look */
+
+/* Python's own locks are semaphores: a count of 0, and beside it the number of waiters. Pools of native threads use
+ * other kinds of futex, so a thread that is blocked on another kind is waiting inside a library's native code. */
+static int
+is_native_wait(Tracker *tracker, Call *call)
+{
+    uint64_t semaphore;
+    if (!call->futex) {
+        return 0;
+    }
+    if (!call->like_sem_wait || !copy(tracker->process, &semaphore, call->futex, sizeof semaphore)) {
+        return 1;
+    }
+    return semaphore >> 32 == 0 || semaphore >> 32 > USHRT_MAX;
+}
+
+/* A borrowed (cause, is_lasting, detail) for a blocked thread. A lasting one holds whenever the call is the same. */
+static PyObject *
+explain(Tracker *tracker, Thread *thread, PyObject *stack)
+{
+    int is_lasting = thread->explanation && PyTuple_GET_ITEM(thread->explanation, 1) == Py_True;
+    if (is_lasting && thread->call.text[0] && strcmp(thread->explained, thread->call.text) == 0) {
+        return thread->explanation;
+    }
+    PyObject *explanation = PyObject_CallMethod((PyObject *)tracker, "explain", "OOL", thread, stack, tracker->seen_at);
+    if (explanation && !(PyTuple_Check(explanation) && PyTuple_GET_SIZE(explanation) == 3)) {
+        Py_CLEAR(explanation);
+        PyErr_SetString(PyExc_TypeError, "explain must return a tuple of three");
+    }
+    Py_XSETREF(thread->explanation, explanation);
+    strcpy(thread->explained, thread->call.text);
+    thread->is_native_wait = is_native_wait(tracker, &thread->call);
+    return explanation;
+}
+
+static int
+is_same_stack(PyObject *one, PyObject *other)
+{
+    /* Equal frames are mostly one object. Where they are not, a sample is only stated again. */
+    size_t size = PyTuple_GET_SIZE(one) * sizeof(PyObject *);
+    return PyTuple_GET_SIZE(one) == PyTuple_GET_SIZE(other)
+           && memcmp(&PyTuple_GET_ITEM(one, 0), &PyTuple_GET_ITEM(other, 0), size) == 0;
+}
+
+/* Returns 1 if the look differs from the thread's last, 0 if not, and -1 with a Python error. */
+static int
+set_look(Thread *thread, PyObject *stack, PyObject *cause, int holds_gil, int in_native_code, PyObject *detail)
+{
+    PyObject *holds = holds_gil ? Py_True : Py_False, *native = in_native_code ? Py_True : Py_False;
+    PyObject *last = thread->look;
+    if (last && is_same_stack(PyTuple_GET_ITEM(last, 0), stack)) {
+        stack = PyTuple_GET_ITEM(last, 0);
+        if (holds == PyTuple_GET_ITEM(last, 2) && native == PyTuple_GET_ITEM(last, 3) && detail == PyTuple_GET_ITEM(last, 4)) {
+            int is_same = PyObject_RichCompareBool(cause, PyTuple_GET_ITEM(last, 1), Py_EQ);
+            if (is_same) {
+                return is_same < 0 ? -1 : 0;
+            }
+        }
+    }
+    Py_XSETREF(thread->look, PyTuple_Pack(5, stack, cause, holds, native, detail));
+    return thread->look ? 1 : -1;
+}
+
+static int
+set_state(Tracker *tracker, Thread *thread, PyObject *stack)
+{
+    Gil *held = gil_held_by(tracker, thread);
+    int keeps_others_waiting = held && held->waiters;
+    if (thread->is_waiting_for_gil) {
+        return set_look(thread, stack, tracker->gil, 0, 0, Py_None);
+    }
+    if (thread->call.is_ready) {
+        PyObject *cause = is_collecting(tracker, thread) ? tracker->gc : tracker->cpu;
+        return set_look(thread, stack, cause, keeps_others_waiting, !held, Py_None);
+    }
+    PyObject *explanation = explain(tracker, thread, stack);
+    if (!explanation) {
+        return -1;
+    }
+    PyObject *cause = PyTuple_GET_ITEM(explanation, 0), *detail = PyTuple_GET_ITEM(explanation, 2);
+    return set_look(thread, stack, cause, keeps_others_waiting, thread->is_native_wait, detail);
+}
+
+/* A library's thread that has once called into Python may keep its thread state, with no frames. */
+static void
+count_as_native(Tracker *tracker, Thread *thread)
+{
+    thread->cpu_time -= thread->effort;
+    tracker->threads_cpu -= thread->effort;
+    tracker->other_cpu += thread->effort;
+}
+
+/* Returns as `set_look` does. */
+static int
+take_look(Tracker *tracker, Thread *thread)
+{
+    /* A thread that has only asked for the GIL again is where it was. */
+    int was_waiting = thread->look && PyTuple_GET_ITEM(thread->look, 1) == tracker->gil;
+    if (was_waiting && thread->is_waiting_for_gil && !thread->has_run) {
+        return 0;
+    }
+    int may_be_running = thread->call.is_ready && !thread->is_waiting_for_gil;
+    PyObject *stack = stack_of(tracker->process, thread->address, may_be_running);
+    if (!stack) {
+        return -1;
+    }
+    int result = 0;
+    if (stack == Py_None) {
+        /* It changed under us however often it was read, or its thread has gone. */
+        tracker->dropped++;
+        tracker->must_list = thread->has_run = 1;
+    }
+    else {
+        thread->has_run = 0;
+        result = set_state(tracker, thread, stack);
+        if (!PyTuple_GET_SIZE(stack) && thread->native != thread->pid) {
+            count_as_native(tracker, thread);
+        }
+    }
+    Py_DECREF(stack);
+    return result;
+}
+
+/* The process's reading */
+
+/* Its anonymous memory in bytes if that has changed, or else 0. */
+static long long
+read_memory(Tracker *tracker)
+{
+    char text[160], *rest;
+    tracker->memory_read_at_cpu = tracker->cpu_time;
+    if (read_file(tracker->statm_file, text, sizeof text) <= 0) {
+        return 0;
+    }
+    strtoll(text, &rest, 10);
+    long long resident = strtoll(rest, &rest, 10);
+    long long shared = strtoll(rest, &rest, 10);
+    long long memory = (resident - shared) * getpagesize();
+    if (memory == tracker->memory) {
+        return 0;
+    }
+    return tracker->memory = memory;
+}
+
+/* Adds (time, other CPU, memory or 0, [(thread, look, effort)]) to the readings. */
+static int
+add_reading(Tracker *tracker, long long now, long long memory)
+{
+    PyObject *looks = PyList_New(0);
+    for (Py_ssize_t i = 0; looks && i < PyList_GET_SIZE(tracker->looked_at); i++) {
+        Thread *thread = thread_in(tracker->looked_at, i);
+        if (thread->look && !thread->is_gone) {
+            PyObject *entry = Py_BuildValue("OOL", thread, thread->look, thread->effort);
+            if (!entry || PyList_Append(looks, entry) < 0) {
+                Py_CLEAR(looks);
+            }
+            Py_XDECREF(entry);
+        }
+    }
+    PyObject *reading = looks ? Py_BuildValue("LLLN", now, tracker->other_cpu, memory, looks) : NULL;
+    int result = reading ? PyList_Append(tracker->readings, reading) : -1;
+    Py_XDECREF(reading);
+    return result;
+}
+
+static int
+any_needs_gils(Tracker *tracker)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
+        Thread *thread = thread_in(tracker->looked_at, i);
+        if (thread->call.is_ready || (thread->call.is_futex && PyList_GET_SIZE(tracker->threads) > 1)) {
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* Fills `looked_at` with the threads that have run or are ready, and `gils` if any of those may want one. */
+static int
+find_active_threads(Tracker *tracker, int clock_has_moved, long long now)
+{
+    if (look_at_watched_threads(tracker, clock_has_moved, now) < 0) {
+        return -1;
+    }
+    int is_unexplained = unexplained_cpu(tracker) > 0;
+    tracker->gil_count = 0;
+    if ((is_unexplained || any_needs_gils(tracker)) && !read_gils(tracker)) {
+        tracker->must_list = 1;
+    }
+    if (look_at_holders(tracker, now) < 0) {
+        return -1;
+    }
+    int list_is_old = clock_has_moved && now - tracker->listed_at > LIST_THREADS_EVERY;
+    if (tracker->must_list || list_is_old || (unexplained_cpu(tracker) > 0 && has_new_threads(tracker->process))) {
+        if (list_threads_again(tracker, now) < 0) {
+            return -1;
+        }
+        read_gils(tracker);
+    }
+    return unexplained_cpu(tracker) > 0 && !tracker->has_ended ? search_resting_threads(tracker, now) : 0;
+}
+
+int
+visit(Tracker *tracker, long long now)
+{
+    long long cpu_time = tracker->has_ended ? -1 : read_clock(tracker->clock);
+    if (cpu_time < 0) {
+        tracker->has_ended = 1;
+        return 0;
+    }
+    int clock_has_moved = cpu_time != tracker->cpu_time;
+    if (!clock_has_moved && !tracker->watched && !tracker->must_list) {
+        tracker->seen_at = now;
+        return 0;
+    }
+    tracker->cpu_time = cpu_time;
+    tracker->round++;
+    tracker->watched = 0;
+    if (PyList_SetSlice(tracker->looked_at, 0, PY_SSIZE_T_MAX, NULL) < 0 || find_active_threads(tracker, clock_has_moved, now) < 0) {
+        return -1;
+    }
+    if (tracker->has_ended) {
+        return 0;
+    }
+    tracker->seen_at = now;
+    find_gil_waiters(tracker);
+
+    int has_changed = 0, any_is_ready = 0;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
+        Thread *thread = thread_in(tracker->looked_at, i);
+        int changed = thread->is_gone ? 0 : take_look(tracker, thread);
+        if (changed < 0) {
+            return -1;
+        }
+        has_changed |= changed;
+        any_is_ready |= thread->call.is_ready;
+    }
+    int memory_may_differ = any_is_ready || has_changed || cpu_time - tracker->memory_read_at_cpu > READ_MEMORY_AFTER;
+    long long memory = memory_may_differ ? read_memory(tracker) : 0;
+    /* The round after the last in which other threads worked is told too, since it marks where their work ended. */
+    int others_worked = tracker->other_cpu != tracker->other_cpu_before;
+    int is_news = has_changed || any_is_ready || memory || others_worked || tracker->others_had_worked;
+    tracker->other_cpu_before = tracker->other_cpu;
+    tracker->others_had_worked = others_worked;
+    return is_news ? add_reading(tracker, now, memory) : 0;
+}
+
+/* What Python sees */
+
+static int
+Tracker_init(Tracker *tracker, PyObject *arguments, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *process, *cpu, *gc, *gil;
+    if (!PyArg_ParseTuple(arguments, "O!OOO", &ProcessType, &process, &cpu, &gc, &gil)) {
+        return -1;
+    }
+    if (tracker->process) {
+        PyErr_SetString(PyExc_TypeError, "a tracker follows one process");
+        return -1;
+    }
+    tracker->process = (Process *)Py_NewRef(process);
+    tracker->cpu = Py_NewRef(cpu);
+    tracker->gc = Py_NewRef(gc);
+    tracker->gil = Py_NewRef(gil);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/statm", tracker->process->pid);
+    tracker->statm_file = open(path, O_RDONLY | O_CLOEXEC);
+    tracker->must_list = 1;
+    tracker->has_ended = clock_getcpuclockid(tracker->process->pid, &tracker->clock) != 0;
+    return 0;
+}
+
+static PyObject *
+Tracker_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNUSED(keywords))
+{
+    Tracker *tracker = (Tracker *)type->tp_alloc(type, 0);
+    if (!tracker) {
+        return NULL;
+    }
+    tracker->statm_file = -1;
+    tracker->has_ended = 1;
+    tracker->threads = PyList_New(0);
+    tracker->readings = PyList_New(0);
+    tracker->looked_at = PyList_New(0);
+    if (PyErr_Occurred()) {
+        Py_CLEAR(tracker);
+    }
+    return (PyObject *)tracker;
+}
+
+static void
+Tracker_dealloc(Tracker *tracker)
+{
+    if (tracker->statm_file >= 0) {
+        close(tracker->statm_file);
+    }
+    Py_XDECREF(tracker->process);
+    Py_XDECREF(tracker->cpu);
+    Py_XDECREF(tracker->gc);
+    Py_XDECREF(tracker->gil);
+    Py_XDECREF(tracker->threads);
+    Py_XDECREF(tracker->readings);
+    Py_XDECREF(tracker->looked_at);
+    Py_TYPE(tracker)->tp_free(tracker);
+}
+
+static PyObject *
+Tracker_visit(Tracker *tracker, PyObject *Py_UNUSED(none))
+{
+    return visit(tracker, read_clock(CLOCK_MONOTONIC)) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *
+Tracker_look_again(Tracker *tracker, PyObject *thread)
+{
+    if (!Py_IS_TYPE(thread, &ThreadType)) {
+        return PyErr_Format(PyExc_TypeError, "%R is no thread", thread);
+    }
+    ((Thread *)thread)->has_run = 1;
+    tracker->watched++;
+    Py_RETURN_NONE;
+}
+
+PyTypeObject TrackerType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "instrument._remote.frames.Tracker",
+    .tp_basicsize = sizeof(Tracker),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = Tracker_new,
+    .tp_init = (initproc)Tracker_init,
+    .tp_dealloc = (destructor)Tracker_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"visit", (PyCFunction)Tracker_visit, METH_NOARGS},
+        {"look_again", (PyCFunction)Tracker_look_again, METH_O},
+        {NULL},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"readings", T_OBJECT, offsetof(Tracker, readings), READONLY},
+        {"has_ended", T_BOOL, offsetof(Tracker, has_ended), 0},
+        {"must_list", T_BOOL, offsetof(Tracker, must_list), 0},
+        {"seen_at", T_LONGLONG, offsetof(Tracker, seen_at), READONLY},
+        {"other_cpu", T_LONGLONG, offsetof(Tracker, other_cpu), READONLY},
+        {"dropped", T_LONGLONG, offsetof(Tracker, dropped), READONLY},
+        {NULL},
+    },
+};
