@@ -51,6 +51,8 @@ class Ledger:
     def settle(self, readings: list[Reading], end: int) -> list[list[Row]]:
         """The rows that continue from the previous batch, and then those that begin at each reading."""
         start, self._settled_at = self._settled_at, end
+        if not (readings or self._continuing):
+            return [[]]
         rows_of = {account: [self._continue(account, start, end)] for account in self._continuing}
         beginning = [[rows[0] for rows in rows_of.values()]]
         for time, _, _, seen in readings:
@@ -70,7 +72,7 @@ class Ledger:
 
         ended = [account.row.thread for account in rows_of if account.look is ENDED]
         self._charge_own_cpu(rows_of)
-        unseen = self._native.charge(readings, beginning, end, some_ended=bool(ended))
+        unseen = self._native.charge(readings, beginning, start, end, some_ended=bool(ended))
         if unseen or ended:
             self._unclaimed += unseen + sum(self._accounts.pop(thread).owed for thread in ended)
             self._charge_short_threads(rows_of)

@@ -41,7 +41,6 @@ class NativeWork:
         self._counters: dict[str, tuple[int, int]] | None = None
         """By native thread, its time on a CPU and in the queue for one."""
         self._other_cpu: int | None = None
-        self._charged_until = 0
         self._worked_at = self._began_at = self._python_thread_ended_at = 0
         self._ran_at: dict[Thread, int] = {}
         self._caller: tuple[Stack, int] = (), 0
@@ -49,9 +48,10 @@ class NativeWork:
         self._owed: dict[Stack, float] = {}
         self._wait_for_each_cpu = 0.0
 
-    def charge(self, readings: list[Reading], rows: list[list[Row]], end: int, *, some_ended: bool) -> float:
+    def charge(
+        self, readings: list[Reading], rows: list[list[Row]], start: int, end: int, *, some_ended: bool
+    ) -> float:
         """Adds to the rows of a batch. Returns the CPU that was not native threads', but short Python threads'."""
-        start, self._charged_until = self._charged_until, end
         if some_ended:
             self._python_thread_ended_at = end
         if self._other_cpu is None:

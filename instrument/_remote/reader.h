@@ -125,6 +125,22 @@ void forget_threads(Process *process);
  * NULL with a Python error. `running` says that the thread may be on a CPU. */
 PyObject *stack_of(Process *process, Address thread, int running);
 
+#define DEEPEST_PLACE 64
+
+/* Where a blocked thread's frames lay, and what they held. */
+typedef struct {
+    Address top_at, frames[DEEPEST_PLACE];
+    int depth; /* 0 if the place is not known. */
+    uint64_t hash;
+} Place;
+
+/* Remembers the stack that `stack_of` has just returned, if it is not too deep. */
+void mark_place(Process *process, Place *place);
+
+/* Whether the frames are as they were. This is one system call, where a walk takes three or more. It does not notice
+ * other code at the same addresses, so a caller walks again now and then. */
+int is_at_place(Process *process, const Place *place);
+
 /* The frame at that address, such as a suspended coroutine's, alone and as in a stack. None if it is no frame. */
 PyObject *lone_frame(Process *process, Address frame);
 

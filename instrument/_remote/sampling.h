@@ -57,6 +57,12 @@ typedef struct {
     PyObject *explanation;
     int is_native_wait;
 
+    /* Where it was last seen blocked, in which call and with which stack, and how often it has come back to that call. */
+    Place place;
+    char call_at_place[LONGEST_CALL];
+    PyObject *stack_at_place;
+    unsigned returns;
+
     PyObject *look; /* The latest (stack, cause, holds_gil, in_native_code, detail), or NULL. */
 } Thread;
 

@@ -23,6 +23,11 @@
 #define ASKING_FOR_THE_GIL (200 * MICROSECOND)
 /* Memory is read again after this much CPU, in which a thread can touch about 1 MiB. */
 #define READ_MEMORY_AFTER (500 * MICROSECOND)
+/* A lone thread that only blocks in the same call again is counted after this much CPU, or this much time. */
+#define COUNT_AFTER_CPU (2 * MILLISECOND)
+#define COUNT_AFTER (200 * MILLISECOND)
+/* Of the times that a thread seems to be where it was, one in so many is checked by a walk. */
+#define WALK_EVERY 32
 #define MOST_GILS 16
 
 typedef struct {
@@ -45,7 +50,7 @@ struct Tracker {
     int watched; /* How many threads were watched in the latest round. */
     Py_ssize_t next_resting;
 
-    long long seen_at, listed_at, native_work_at;
+    long long seen_at, counted_at, listed_at, native_work_at;
     long long cpu_time;    /* The process's clock. */
     long long threads_cpu; /* The part that the Python threads' counters have shown. */
     long long other_cpu;   /* The rest: native threads, and what Python threads used after they were last looked at. */
@@ -352,12 +357,19 @@ is_native_wait(Tracker *tracker, Call *call)
     return semaphore >> 32 == 0 || semaphore >> 32 > USHRT_MAX;
 }
 
-/* A borrowed (cause, is_lasting, detail) for a blocked thread. A lasting one holds whenever the call is the same. */
+/* Whether its call has been explained, in a way that holds whenever the call is the same. */
+static int
+has_lasting_cause(Thread *thread)
+{
+    int is_lasting = thread->explanation && PyTuple_GET_ITEM(thread->explanation, 1) == Py_True;
+    return is_lasting && thread->call.text[0] && strcmp(thread->explained, thread->call.text) == 0;
+}
+
+/* A borrowed (cause, is_lasting, detail) for a blocked thread. */
 static PyObject *
 explain(Tracker *tracker, Thread *thread, PyObject *stack)
 {
-    int is_lasting = thread->explanation && PyTuple_GET_ITEM(thread->explanation, 1) == Py_True;
-    if (is_lasting && thread->call.text[0] && strcmp(thread->explained, thread->call.text) == 0) {
+    if (has_lasting_cause(thread)) {
         return thread->explanation;
     }
     PyObject *explanation = PyObject_CallMethod((PyObject *)tracker, "explain", "OOL", thread, stack, tracker->seen_at);
@@ -419,6 +431,26 @@ set_state(Tracker *tracker, Thread *thread, PyObject *stack)
     return set_look(thread, stack, cause, keeps_others_waiting, thread->is_native_wait, detail);
 }
 
+/* Returns as `stack_of` does. A thread that has woken mostly blocks again where it did before, which is cheaper to check. */
+static PyObject *
+read_stack(Tracker *tracker, Thread *thread)
+{
+    if (thread->call.is_ready) {
+        return stack_of(tracker->process, thread->address, !thread->is_waiting_for_gil);
+    }
+    int may_be_there = thread->stack_at_place && strcmp(thread->call_at_place, thread->call.text) == 0;
+    if (may_be_there && ++thread->returns % WALK_EVERY && is_at_place(tracker->process, &thread->place)) {
+        return Py_NewRef(thread->stack_at_place);
+    }
+    PyObject *stack = stack_of(tracker->process, thread->address, 0);
+    if (stack && stack != Py_None && thread->call.text[0]) {
+        mark_place(tracker->process, &thread->place);
+        strcpy(thread->call_at_place, thread->call.text);
+        Py_XSETREF(thread->stack_at_place, Py_NewRef(stack));
+    }
+    return stack;
+}
+
 /* A library's thread that has once called into Python may keep its thread state, with no frames. */
 static void
 count_as_native(Tracker *tracker, Thread *thread)
@@ -437,8 +469,7 @@ take_look(Tracker *tracker, Thread *thread)
     if (was_waiting && thread->is_waiting_for_gil && !thread->has_run) {
         return 0;
     }
-    int may_be_running = thread->call.is_ready && !thread->is_waiting_for_gil;
-    PyObject *stack = stack_of(tracker->process, thread->address, may_be_running);
+    PyObject *stack = read_stack(tracker, thread);
     if (!stack) {
         return -1;
     }
@@ -538,6 +569,25 @@ find_active_threads(Tracker *tracker, int clock_has_moved, long long now)
     return unexplained_cpu(tracker) > 0 && !tracker->has_ended ? search_resting_threads(tracker, now) : 0;
 }
 
+/* The common case in a pool of processes, in the fewest system calls: the only thread has done a little work, and is
+ * back in the same wait. Its counters and the memory are left for a later round. */
+static int
+is_back_in_its_wait(Tracker *tracker, long long cpu_time, long long now)
+{
+    if (PyList_GET_SIZE(tracker->threads) != 1 || tracker->must_list || !kernel_keeps_counters()) {
+        return 0;
+    }
+    Thread *thread = thread_in(tracker->threads, 0);
+    int is_due = cpu_time - tracker->cpu_time > COUNT_AFTER_CPU || now - tracker->counted_at > COUNT_AFTER;
+    int is_in_lasting_wait = thread->look && !thread->has_run && !thread->call.is_ready && has_lasting_cause(thread);
+    if (is_due || !is_in_lasting_wait || !thread->stack_at_place
+        || !is_same_stack(PyTuple_GET_ITEM(thread->look, 0), thread->stack_at_place)) {
+        return 0;
+    }
+    thread->has_run = read_call(thread) || !is_at_place(tracker->process, &thread->place);
+    return !thread->has_run;
+}
+
 int
 visit(Tracker *tracker, long long now)
 {
@@ -551,7 +601,12 @@ visit(Tracker *tracker, long long now)
         tracker->seen_at = now;
         return 0;
     }
+    if (clock_has_moved && is_back_in_its_wait(tracker, cpu_time, now)) {
+        tracker->seen_at = now;
+        return 0;
+    }
     tracker->cpu_time = cpu_time;
+    tracker->counted_at = now;
     tracker->round++;
     tracker->watched = 0;
     if (PyList_SetSlice(tracker->looked_at, 0, PY_SSIZE_T_MAX, NULL) < 0 || find_active_threads(tracker, clock_has_moved, now) < 0) {

@@ -14,6 +14,7 @@
 #define TAG_BITS ((Address)3)
 
 typedef struct {
+    Address address; /* Its own. */
     Address code, previous, instruction;
     int copy;             /* Which thread's copy of the bytecode it runs; 0 is the code's own. */
     char executing;       /* It runs its own instructions, or C. A frame that has returned never has this mark. */
@@ -31,6 +32,7 @@ typedef struct {
 } Window;
 
 typedef struct {
+    Address top_at, top; /* Where the thread keeps the address of its innermost frame, and that address. */
     int depth;
     int cut;      /* It goes on beyond its outermost frame. */
     int doubtful; /* No frame at its inner end is executing: it is between two frames, or those have returned. */
@@ -109,6 +111,7 @@ frame_in(Process *process, Window *window, Address address, Frame *frame)
         return 0;
     }
     *frame = parse_frame(&process->layout, window->bytes + (address - window->start));
+    frame->address = address;
     return 1;
 }
 
@@ -160,7 +163,7 @@ lone_frame(Process *process, Address address)
 
 /* Copies the chunk that holds the thread's inner frames, along with the address of the innermost. */
 static int
-copy_top(Process *process, Address thread, Address *top)
+copy_top(Process *process, Address thread, Walk *walk)
 {
     const Layout *layout = &process->layout;
     Structure state;
@@ -170,16 +173,17 @@ copy_top(Process *process, Address thread, Address *top)
         return 0;
     }
     if (!frames_lie_together(process)) {
-        *top = word_at(state, layout->thread_frame);
+        walk->top_at = thread + layout->thread_frame;
+        walk->top = word_at(state, layout->thread_frame);
         return 1;
     }
-    Address top_at = layout->minor <= 12 ? word_at(state, layout->thread_cframe) + layout->cframe_frame
-                                         : thread + layout->thread_frame;
+    walk->top_at = layout->minor <= 12 ? word_at(state, layout->thread_cframe) + layout->cframe_frame
+                                       : thread + layout->thread_frame;
     Address end = Py_MIN(word_at(state, layout->thread_chunk_top) + 1024, word_at(state, layout->thread_chunk_limit));
     chunk.size = Py_MIN(end - word_at(state, layout->thread_chunk), WINDOW);
     chunk.start = end - chunk.size;
-    struct iovec to[] = {{top, sizeof *top}, {chunk.bytes, chunk.size}};
-    struct iovec from[] = {{(void *)top_at, sizeof *top}, {(void *)chunk.start, chunk.size}};
+    struct iovec to[] = {{&walk->top, sizeof(Address)}, {chunk.bytes, chunk.size}};
+    struct iovec from[] = {{(void *)walk->top_at, sizeof(Address)}, {(void *)chunk.start, chunk.size}};
     return copy_pieces(process, to, from, 2);
 }
 
@@ -210,10 +214,10 @@ walk_thread(Process *process, Address thread, int running, Walk *walk)
     Address address, lap = 0;
     Frame frame = {0};
     int from_c = 0, executing = 0, steps = 0;
-    if (!copy_top(process, thread, &address)) {
+    if (!copy_top(process, thread, walk)) {
         return 0;
     }
-    address = running ? newest_callee(process, address) : address;
+    address = running ? newest_callee(process, walk->top) : walk->top;
     walk->depth = 0;
     while (address && walk->depth < MOST_FRAMES) {
         steps++;
@@ -415,4 +419,63 @@ stack_of(Process *process, Address thread, int running)
     }
     Py_XDECREF(inner);
     return outer;
+}
+
+/* Telling that a thread is where it was */
+
+static uint64_t
+mix_frame(uint64_t hash, const Frame *frame)
+{
+    return mix(mix(mix(mix(hash, frame->code), frame->instruction), frame->previous), frame->executing);
+}
+
+void
+mark_place(Process *process, Place *place)
+{
+    place->depth = 0;
+    if (process->interpreter_count > 1 || first.cut || first.depth > DEEPEST_PLACE || believed_depth(first.depth) < first.depth) {
+        return;
+    }
+    place->top_at = first.top_at;
+    place->hash = mix(0, first.top);
+    for (int i = 0; i < first.depth; i++) {
+        place->frames[i] = first.frames[i].address;
+        place->hash = mix_frame(place->hash, &first.frames[i]);
+    }
+    place->depth = first.depth;
+}
+
+int
+is_at_place(Process *process, const Place *place)
+{
+    Address top;
+    struct iovec to[DEEPEST_PLACE + 1] = {{&top, sizeof top}}, from[DEEPEST_PLACE + 1] = {{(void *)place->top_at, sizeof top}};
+    const char *copies[DEEPEST_PLACE];
+    size_t size = process->layout.frame_size, used = 0;
+    int last = 0;
+    for (int i = 0; i < place->depth; i++) {
+        /* A frame that lies just above its caller is copied in the same piece. */
+        size_t gap = place->frames[i] - ((Address)from[last].iov_base + from[last].iov_len);
+        if (!last || gap > PAGE / 2) {
+            gap = 0;
+            last++;
+            to[last] = (struct iovec){chunk.bytes + used, 0};
+            from[last] = (struct iovec){(void *)place->frames[i], 0};
+        }
+        if (used + gap + size > WINDOW) {
+            return 0;
+        }
+        copies[i] = chunk.bytes + used + gap;
+        used += gap + size;
+        to[last].iov_len = from[last].iov_len += gap + size;
+    }
+    if (!place->depth || process->interpreter_count > 1 || !copy_pieces(process, to, from, last + 1)) {
+        return 0;
+    }
+    uint64_t hash = mix(0, top);
+    for (int i = 0; i < place->depth; i++) {
+        Frame frame = parse_frame(&process->layout, copies[i]);
+        hash = mix_frame(hash, &frame);
+    }
+    return hash == place->hash;
 }
