@@ -16,6 +16,7 @@ MOST_TASKS = 16_384
 # A task that is written in Python takes a hundred times as long to place.
 _MOST_IN_PYTHON = 128
 _TASK = "_asyncio.Task"
+_ANYIO = "anyio/_backends/_asyncio.py"
 # The frames that start a loop have its task among their first variables, and are this near the end of an idle stack.
 _STARTERS = ("run_until_complete", "run")
 _STARTER_VARIABLES, _STARTER_DEPTH = 5, 8
@@ -177,6 +178,8 @@ class Tasks:
             return Suspended(chain, Wait.TIMER)
         if name == "serve_forever":
             return Suspended(chain, Wait.SERVING)
+        if _is_anyios_socket(chain):
+            return Suspended(chain, Wait.OUTSIDE, through=future)
         if _is_hand_over(chain[-1]):
             # `Queue.join` waits on an event of its own, but other tasks know only the queue.
             outermost = next(link for link in chain[-2:] if _is_hand_over(link))
@@ -192,7 +195,7 @@ class Tasks:
         if file.endswith("asyncio/tasks.py") and name == "_wait":
             return self._objects.members(self._first_argument(frame))
         # anyio's task groups are built like asyncio's.
-        if file.endswith(("asyncio/taskgroups.py", "anyio/_backends/_asyncio.py")) and name in ("__aexit__", "_aexit"):
+        if file.endswith(("asyncio/taskgroups.py", _ANYIO)) and name in ("__aexit__", "_aexit"):
             return self._objects.members(self._objects.attribute(self._first_argument(frame), "_tasks"))
         return ()
 
@@ -236,6 +239,14 @@ class Tasks:
             if objects.type_of(words[index]).name == "coroutine" and self._is_future(words[index - 1]):
                 return index * WORD
         return 0
+
+
+def _is_anyios_socket(chain: list[Link]) -> bool:
+    """httpx uses these. They wait on an event that the loop sets, where others have a future."""
+    if len(chain) < 2 or not _is_hand_over(chain[-1]):
+        return False
+    name, file, _, _ = chain[-2].frame
+    return file.endswith(_ANYIO) and name.rpartition(".")[2] in ("receive", "send")
 
 
 def _is_hand_over(link: Link) -> bool:

@@ -1,7 +1,7 @@
 """An unedited program whose event loop is idle in one way after another. It runs on every supported Python.
 
-In each scene, all of the time belongs to the lines that end with the comment `# SCENE`. A scene lasts until a line
-comes on the standard input.
+In each scene, all of the time belongs to the lines that end with the comment `# SCENE`, or else to that in
+`fetch`. A scene lasts until a line comes on the standard input.
 """
 
 import asyncio
@@ -13,11 +13,11 @@ import sys
 import threading
 
 FOR_EVER = 1e6
-SCENES = {}
+SCENES = []
 
 
 def scene(function):
-    SCENES[function.__name__] = function
+    SCENES.append(function.__name__)
     return function
 
 
@@ -150,6 +150,21 @@ async def server():
         await asyncio.Future()
 
 
+async def through_anyio():
+    """Not among the scenes, which need only the standard library."""
+    import anyio
+
+    async def get(port):
+        async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+            await stream.receive()  # through_anyio
+
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        async with anyio.create_task_group() as group:  # through_anyio
+            group.start_soon(get, listening.getsockname()[1])
+            group.start_soon(anyio.sleep, FOR_EVER)
+            group.start_soon(asyncio.Event().wait)  # Only waits to be woken.
+
+
 @scene
 async def semaphore():
     async def limited(slots):
@@ -176,7 +191,7 @@ async def play(name):
     loop.add_reader(0, lambda: (loop.remove_reader(0), sys.stdin.readline(), main.cancel()))
     loop.call_soon(functools.partial(print, name, flush=True))
     with contextlib.suppress(asyncio.CancelledError):
-        await SCENES[name]()
+        await globals()[name]()
 
 
 if __name__ == "__main__":

@@ -83,6 +83,12 @@ def test_so_it_does_under_uvloop():
     check_scenes(sys.executable, list(awaiting.SCENES), UVLOOP)
 
 
+@pytest.mark.component
+def test_so_it_does_in_anyios_task_groups_and_sockets():
+    need_module("anyio")
+    check_scenes(sys.executable, ["through_anyio"])
+
+
 def test_so_it_does_with_tasks_that_are_written_in_python():
     """nest_asyncio asks for those. Among thousands of them, only a random choice is read."""
     check_scenes(
