@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import select
 import subprocess
 import tempfile
 import time
+from subprocess import PIPE
 from typing import Any, NamedTuple
 
 from instrument._control import launch, rendezvous
@@ -32,6 +34,38 @@ class Trial(NamedTuple):
     usage: dict[str, Any] | None = None
     failure: str = ""
     remedy: str = ""
+
+
+class Reading(NamedTuple):
+    version: str = ""
+    failure: str = ""
+
+
+def read_python(path: str) -> Reading:
+    """Start that Python, and check it from outside as the reader of stacks would."""
+    from instrument._remote import runtime
+
+    # The path may be a script that starts the real one.
+    code = (
+        "import os, sys; print('%d %s' % (os.getpid(), sys.version.split()[0])); sys.stdout.flush(); sys.stdin.read()"
+    )
+    try:
+        child = subprocess.Popen([path, "-c", code], stdin=PIPE, stdout=PIPE, stderr=subprocess.DEVNULL)
+    except OSError as error:
+        return Reading(failure=f"it cannot be started ({error.strerror})")
+    with child:
+        assert child.stdout is not None
+        try:
+            has_answered = select.select([child.stdout], [], [], _PATIENCE)[0]
+            pid, _, version = (child.stdout.readline() if has_answered else b"").decode(errors="replace").partition(" ")
+            if not pid.isdecimal():
+                return Reading(failure="it did not run a trial program")
+            runtime.Interpreter(int(pid))
+        except runtime.NoInterpreter as error:
+            return Reading(failure=str(error))
+        finally:
+            child.kill()
+    return Reading(version.strip())
 
 
 def run() -> Trial:

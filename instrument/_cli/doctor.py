@@ -17,6 +17,7 @@ from instrument._capture.core import hot, nvtx
 from instrument._capture.session import facts
 from instrument._cli import _trial, gpus
 from instrument._cli.gpus import Check
+from instrument._cli.run import python
 from instrument._errors import InstrumentError
 from instrument._journal import retention
 from instrument._journal.writer import FIRST_SEGMENT, LARGEST_SEGMENT
@@ -166,9 +167,22 @@ def _stacks(trial: _trial.Trial) -> Iterator[Check]:
         yield Check(True, f"none: {reason}", "INSTRUMENT_STACKS=thread samples them from inside")
     elif not trial.failure:
         yield Check(True, "read from outside, without pausing the program")
+        yield _python_of_scripts()
         if access.ptrace_scope() == 1:
             text = "Yama hides a subprocess that never imports instrument, and a process that uses MPI"
             yield Check(True, text, "start the job with: instrument run")
+            yield Check(True, "Yama also hides a running job from attach and top --pid", "run those with sudo")
+
+
+def _python_of_scripts() -> Check:
+    """It need not be the one that instrument is installed in."""
+    path = python.for_scripts()
+    found = _trial.read_python(path)
+    if found.failure:
+        cause, _, remedy = found.failure.partition("; ")
+        text = f"instrument run starts scripts with {path}, and cannot read it: {cause}"
+        return Check(True, text, remedy or "activate an environment with CPython 3.10 or later")
+    return Check(True, f"instrument run starts scripts with {path}, and can read it (Python {found.version})")
 
 
 def _hot_path() -> Iterator[Check]:

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.components import pythons
+from tests.stacks.programs import need_reader
+
 OURS = Path(sysconfig.get_path("scripts"))
 
 
@@ -52,3 +55,28 @@ def test_the_folder_that_pyenvs_shim_adds_does_not_hide_the_active_environment(j
     path = [OURS, active / "bin"]
     assert prefix(job, "instrument run -q where.py", path, {"PYENV_DIR": job.folder}) == active
     assert prefix(job, "instrument run -q where.py", path, {"PYENV_DIR": None}) == Path(sys.prefix)
+
+
+@pytest.mark.component
+@pytest.mark.parametrize("version", ["3.10", "3.13", "3.15", "free-threaded"])
+def test_another_python_needs_nothing_of_ours_for_its_exception_to_be_named(job, version):
+    code = "import os, sys\nprint(sys.version, sys.path, os.environ.get('PYTHONPATH'))\n{}['price']"
+    job.script(code, prelude=False)
+    path = {"PATH": os.pathsep.join([os.path.dirname(pythons.need(version)), str(OURS)]), "PYTHONPATH": None}
+    alone = job.command(["/bin/sh", "-c", "python job.py"], path, status=1)
+    done = job.command(["/bin/sh", "-c", "instrument run job.py"], path, status=1)
+    assert done.stdout == alone.stdout and done.stderr.startswith(alone.stderr)
+    assert "Failed in job.py\n  KeyError: 'price'\n  at job.py:3, in <module>" in done.stderr
+
+
+@pytest.mark.component
+def test_doctor_says_whether_the_active_python_can_be_read(job):
+    need_reader()
+
+    def doctor(folder):
+        path = os.pathsep.join([str(folder), str(OURS)])
+        return " ".join(job.command(["/bin/sh", "-c", "instrument doctor"], {"PATH": path}, None).stdout.split())
+
+    assert "and can read it (Python 3.15." in doctor(os.path.dirname(pythons.need("3.15")))
+    job.script("#!/bin/sh\necho $$ 3.12; read line", "python", prelude=False).chmod(0o755)
+    assert "and cannot read it" in doctor(job.folder)
