@@ -11,7 +11,7 @@ from instrument._errors import InstrumentError
 from instrument._kernel import process, tree
 from instrument._kernel.files import field, read
 from instrument._kernel.process import Stat
-from instrument._remote import access
+from instrument._remote import access, runtime
 
 _FIND_IT = "Find the job's with: pgrep -af python"
 
@@ -61,5 +61,16 @@ def own_helpers() -> list[int]:
 
 
 def refusal(pids: list[int]) -> str | None:
-    """Why none of these processes may be read, if so."""
-    return access.why_no_reader()
+    """Why none of the Pythons among these processes can be read. None if one can, or there is none."""
+    if reason := access.why_no_reader():
+        return reason
+    for pid in pids:
+        try:
+            runtime.Interpreter(pid)
+        except runtime.Unreadable as error:
+            reason = reason or str(error)
+        except runtime.NoInterpreter:
+            continue
+        else:
+            return None
+    return reason

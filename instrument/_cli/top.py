@@ -1,4 +1,4 @@
-"""`instrument top`"""
+"""`instrument top`. It is reached for when a job is stuck, so each of its two ways imports only what it needs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ import sys
 import time
 
 from instrument import _settings
-from instrument._analysis import catalog
-from instrument._analysis.live import Live
-from instrument._cli import _arguments
+from instrument._cli import _arguments, _target
+from instrument._errors import InstrumentError
 from instrument._journal import layout
-from instrument._recording.stacks.lookup import StackLookup
-from instrument._views import top
+from instrument._kernel import programs
 from instrument._views.screen import Screen
 
 _REFRESH = 1.0
@@ -22,27 +20,74 @@ _OTHER_LINES = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's id or folder (default: the latest that is live)")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("run", nargs="?", metavar="RUN", help="a run's id or folder (default: the latest that is live)")
+    what.add_argument(
+        "--pid",
+        type=_arguments.checked(_target.parse_pid),
+        help="look at this process and its descendants, however they were started, and record nothing",
+    )
     parser.add_argument("--once", action="store_true", help="print one frame and exit")
     parser.add_argument("--stacks", action="store_true", help="print each thread's stack once, equal ones together")
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.pid is None:
+        _show_run(args)
+    else:
+        _show_process(args)
+    return 0
+
+
+def _room() -> int:
+    return max(1, shutil.get_terminal_size().lines - _OTHER_LINES)
+
+
+def _show_run(args: argparse.Namespace) -> None:
+    from instrument._analysis import catalog
+    from instrument._analysis.live import Live
+    from instrument._recording.stacks.lookup import StackLookup
+    from instrument._views import top
+
     running = () if args.run else filter(catalog.is_running, reversed(layout.runs(_settings.current().root)))
     live = Live(next(iter(running), None) or _arguments.run_folder(args.run))
     activities, stacks = live.look(), StackLookup(live.folder)
     if args.stacks and activities:
         top.show_stacks(live.folder, stacks.now(), Screen(sys.stdout))
-        return 0
+        return
     if sys.stdout.isatty() and not args.once:
         with contextlib.suppress(KeyboardInterrupt), Screen(sys.stdout).whole() as clear:
             while activities:
                 clear()
-                room = max(1, shutil.get_terminal_size().lines - _OTHER_LINES)
-                top.show(live.folder, activities, Screen(sys.stdout), room, stacks.now())
+                top.show(live.folder, activities, Screen(sys.stdout), _room(), stacks.now())
                 sys.stdout.flush()
                 time.sleep(_REFRESH)
                 activities = live.look()
     # The last frame stays on the screen.
     top.show(live.folder, activities, Screen(sys.stdout), stacks=stacks.now())
-    return 0
+
+
+def _show_process(args: argparse.Namespace) -> None:
+    from instrument._analysis.glance import Glance
+    from instrument._views import glance
+
+    target = _target.find(args.pid)
+    title = f"{programs.program_of(target.pid).name or 'A program'} (pid {target.pid})"
+    looker = Glance(target)
+    glimpse = looker.look()
+    if args.stacks:
+        if not glimpse.stacks.threads:
+            reason = next((each.unread for each in glimpse.stacks.processes), None)
+            reason = reason or "no Python code is running in it or below it. Without --stacks, its processes are listed"
+            raise InstrumentError(f"no stacks from {title}: {reason}")
+        glance.show_stacks(title, glimpse, Screen(sys.stdout))
+        return
+    if sys.stdout.isatty() and not args.once:
+        with contextlib.suppress(KeyboardInterrupt), Screen(sys.stdout).whole() as clear:
+            while glimpse.members:
+                clear()
+                glance.show(title, glimpse, Screen(sys.stdout), _room())
+                sys.stdout.flush()
+                time.sleep(_REFRESH)
+                glimpse = looker.look()
+    glance.show(title, glimpse, Screen(sys.stdout))

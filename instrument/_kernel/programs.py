@@ -67,6 +67,13 @@ def executable(pid: int) -> str:
     return ""
 
 
+def directory(pid: int) -> str:
+    """Its working directory, or "" if that cannot be told."""
+    with tolerated():
+        return os.readlink(f"/proc/{pid}/cwd")
+    return ""
+
+
 def arguments(pid: int) -> list[str]:
     if not HAS_PROC:
         from instrument._kernel import portable

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from instrument import _units as units
@@ -10,11 +11,12 @@ from instrument._analysis import threads
 from instrument._analysis.threads import Position
 from instrument._findings.cells import shorten
 from instrument._findings.lines import label, label_of
+from instrument._remote.states import Cause
 from instrument._stacks import origin
 from instrument._units import plural, printable
 from instrument._views.screen import Screen
 
-_MOST_PIDS, _DEEPEST = 4, 60
+_MOST_PIDS, _MOST_CAUSES, _DEEPEST = 4, 2, 60
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -33,10 +35,23 @@ def _pids(group: Sequence[Position], several_hosts: bool) -> list[str]:
 
 
 def _state(group: Sequence[Position]) -> str:
-    if any(each.thread.running for each in group):
-        return "running"
+    """Such as "waiting 5 s (socket: 127.0.0.1:5432)"."""
     seconds = min(each.thread.seen - each.thread.since for each in group) / 1e9
-    return f"waiting {units.duration(seconds)}" if seconds >= 1 else "waiting"
+    if any(each.thread.running for each in group):
+        text = "running"
+    else:
+        text = f"waiting {units.duration(seconds)}" if seconds >= 1 else "waiting"
+    causes = Counter(_in_words(each.thread.cause) for each in group if each.thread.cause is not None)
+    named = [words for words, _ in causes.most_common(_MOST_CAUSES)]
+    if len(causes) > _MOST_CAUSES:
+        named.append("…")
+    return f"{text} ({', '.join(named)})" if named else text
+
+
+def _in_words(cause: Cause) -> str:
+    if cause.waits_on is None:
+        return cause.state.value
+    return f"{cause.state.value}: {shorten(printable(cause.waits_on), 48)}"
 
 
 def show_lines(positions: Sequence[Position], screen: Screen, most: int | None = None) -> None:

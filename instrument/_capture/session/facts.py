@@ -62,7 +62,7 @@ def of_attached(target: process.Stat) -> dict[str, Any]:
         facts |= {name: value for name, value in _job().items() if name in ("scheduler", "job_id")}
     with tolerated():
         facts |= _limits(cgroup.of_process(target.pid), target.pid)
-        facts["working_directory"] = os.readlink(f"/proc/{target.pid}/cwd")[:_MAX_TEXT]
+    facts["working_directory"] = programs.directory(target.pid)[:_MAX_TEXT] or None
     return facts
 
 

@@ -84,6 +84,7 @@ class AttachedJob(Job):
         self._tree.count_from_now()
         self._first = self._latest = self._tree.read()
         self._first_memory = Tree().memory(self._first.alive)
+        self._span.recorder.learn(start_time=time.time_ns())  # The run is as long as this task.
         self._span.recorder.want_sampler()  # Its samples count from the moment that it sees this task.
         figures = {"cpu_user": 0.0, "cpu_system": 0.0, "memory": self._first_memory, **self._io()}
         return amend(super()._first_record(record), model.SAMPLE_NUMBERS, **figures)

@@ -1,0 +1,59 @@
+"""`instrument top --pid`, on a job that was started without us."""
+
+import re
+import sys
+
+import pytest
+
+from tests.components.deadline import wait_until
+from tests.stacks.programs import line_of, need_reader
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="--pid needs Linux")]
+
+STUCK = """
+import socket, subprocess, threading
+server = socket.create_server(("127.0.0.1", 0))
+client = socket.create_connection(server.getsockname())
+def fetch():
+    client.recv(1)  # here
+def idle():
+    threading.Event().wait()
+for work in (fetch, idle, idle):
+    threading.Thread(target=work, daemon=True).start()
+child = subprocess.Popen(["cat"])
+print(server.getsockname()[1], child.pid, flush=True)
+child.wait()
+"""
+
+
+def test_each_thread_is_shown_with_what_it_waits_on_and_nothing_is_recorded(job):
+    need_reader()
+    script = job.script(STUCK, prelude=False)
+    target = job.spawn([sys.executable, script])
+    port, child = target.stdout.readline().split()
+
+    def settled():
+        printed = job.cli("top", "--pid", target.pid, "--stacks").stdout
+        return printed if printed.count("waiting") == 3 and "(gil" not in printed else None
+
+    stacks = wait_until(settled, "every thread to block")
+    assert f"waiting (socket: 127.0.0.1:{port})\n  fetch (job.py:{line_of(script, '# here')})" in stacks
+    assert "main thread · waiting (child: cat)" in stacks and "2 threads · waiting (lock)" in stacks
+    assert f"Running no Python code: cat (pid {child})" in stacks
+
+    table = job.cli("top", "--pid", target.pid).stdout
+    assert re.search(rf"^job.py +{target.pid} +0.0 +[\d.]+ MiB +4\ncat +{child} ", table, re.MULTILINE)
+    assert re.search(r"job.py:\d+ → \S*wait +\d+ +waiting \(child: cat\)", table)
+
+    assert "no Python code is running" in job.cli("top", "--pid", child, "--stacks", status=2).stderr
+    assert not job.dir.exists()
+
+
+def test_the_pid_of_instrument_run_stands_for_its_command_and_a_run_shows_states_too(job):
+    need_reader()
+    wrapper = job.spawn([sys.executable, "-m", "instrument", "run", "-q", job.script(STUCK, prelude=False)])
+    port, _ = wrapper.stdout.readline().split()
+    assert job.cli("top", "--pid", wrapper.pid).stdout.startswith("job.py (pid")
+    wait_until(lambda: f"(socket: 127.0.0.1:{port})" in job.cli("top", "--stacks").stdout, "the thread's state")
+    wrapper.stdin.close()
+    assert wrapper.wait() == 0
