@@ -78,6 +78,8 @@ class Tracker:
     """The process has ended, or has called `exec`."""
     must_list: bool
     """Have the next round call `list_threads`."""
+    counts_faults: bool
+    """Have each reading of its memory count its page faults too."""
     seen_at: Final[int]
     other_cpu: Final[int]
     """The process's CPU time that no Python thread's counter has shown."""

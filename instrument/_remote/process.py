@@ -85,7 +85,7 @@ class RemoteProcess(frames.Tracker):
             thread.is_gone = True
             self._to_ask_again.pop(thread, None)
         if known:
-            self.readings.append((now, self.other_cpu, 0, [(thread, ENDED, 0) for thread in known.values()]))
+            self.readings.append((now, self.other_cpu, None, [(thread, ENDED, 0) for thread in known.values()]))
         return list(self._threads.values())
 
     def _follow(self, address: int, ident: int) -> None:

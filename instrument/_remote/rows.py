@@ -16,8 +16,10 @@ Look = tuple[Stack, Cause | None, bool, bool, object]
 """A thread at one moment: the first fields of a `Row`. While nothing changes, it is the same object."""
 Seen = tuple["Thread", Look, int]
 """A thread that had run, its look, and the CPU that it had used since the round before."""
-Reading = tuple[int, int, int, list[Seen]]
-"""One round: its time, the process's `other_cpu`, its anonymous memory (0 if that is as it was), and who had run."""
+Memory = tuple[int, int, int]
+"""The resident bytes of anonymous and of shared memory, and the page faults if the tracker `counts_faults`."""
+Reading = tuple[int, int, Memory | None, list[Seen]]
+"""One round: its time, the process's `other_cpu`, its memory (None if that is as it was), and who had run."""
 
 ENDED: Look = (), None, False, False, None
 READY = frozenset({State.CPU, State.GC})

@@ -66,6 +66,15 @@ typedef struct {
     PyObject *look; /* The latest (stack, cause, holds_gil, in_native_code, detail), or NULL. */
 } Thread;
 
+/* A process's resident bytes, and its count of minor page faults. */
+typedef struct {
+    pid_t pid;
+    int statm_file, stat_file;
+    char counts_faults; /* That takes another read, so `faults` stays 0 unless this is set. */
+    long long anonymous, shared, faults;
+    long long not_anonymous; /* When `shared` was read. */
+} Footprint;
+
 typedef struct Tracker Tracker;
 
 extern PyTypeObject ThreadType, TrackerType;
@@ -83,6 +92,14 @@ long long read_counters(Thread *thread);
 
 /* Brings `call` up to date. Returns 1 if it has changed. */
 int read_call(Thread *thread);
+
+/* footprint.c */
+
+void open_footprint(Footprint *footprint, pid_t pid);
+void close_footprint(Footprint *footprint);
+
+/* Brings it up to date. Returns 1 if it has changed. */
+int read_footprint(Footprint *footprint);
 
 /* tracker.c */
 

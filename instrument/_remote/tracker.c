@@ -44,7 +44,7 @@ struct Tracker {
     PyObject *readings;       /* A list, which Python takes. */
     PyObject *looked_at;      /* A list of this round's threads. */
     clockid_t clock;
-    int statm_file;
+    Footprint footprint;
     char has_ended, must_list;
     unsigned round;
     int watched; /* How many threads were watched in the latest round. */
@@ -56,7 +56,7 @@ struct Tracker {
     long long other_cpu;   /* The rest: native threads, and what Python threads used after they were last looked at. */
     long long other_cpu_before;
     int others_had_worked;
-    long long memory, memory_read_at_cpu;
+    long long memory_read_at_cpu;
     long long dropped;
 
     Gil gils[MOST_GILS];
@@ -492,28 +492,9 @@ take_look(Tracker *tracker, Thread *thread)
 
 /* The process's reading */
 
-/* Its anonymous memory in bytes if that has changed, or else 0. */
-static long long
-read_memory(Tracker *tracker)
-{
-    char text[160], *rest;
-    tracker->memory_read_at_cpu = tracker->cpu_time;
-    if (read_file(tracker->statm_file, text, sizeof text) <= 0) {
-        return 0;
-    }
-    strtoll(text, &rest, 10);
-    long long resident = strtoll(rest, &rest, 10);
-    long long shared = strtoll(rest, &rest, 10);
-    long long memory = (resident - shared) * getpagesize();
-    if (memory == tracker->memory) {
-        return 0;
-    }
-    return tracker->memory = memory;
-}
-
-/* Adds (time, other CPU, memory or 0, [(thread, look, effort)]) to the readings. */
+/* Adds (time, other CPU, memory or None, [(thread, look, effort)]) to the readings. */
 static int
-add_reading(Tracker *tracker, long long now, long long memory)
+add_reading(Tracker *tracker, long long now, int memory_differs)
 {
     PyObject *looks = PyList_New(0);
     for (Py_ssize_t i = 0; looks && i < PyList_GET_SIZE(tracker->looked_at); i++) {
@@ -526,7 +507,13 @@ add_reading(Tracker *tracker, long long now, long long memory)
             Py_XDECREF(entry);
         }
     }
-    PyObject *reading = looks ? Py_BuildValue("LLLN", now, tracker->other_cpu, memory, looks) : NULL;
+    if (!looks) {
+        return -1;
+    }
+    Footprint *footprint = &tracker->footprint;
+    PyObject *memory = memory_differs ? Py_BuildValue("LLL", footprint->anonymous, footprint->shared, footprint->faults)
+                                      : Py_NewRef(Py_None);
+    PyObject *reading = Py_BuildValue("LLNN", now, tracker->other_cpu, memory, looks);
     int result = reading ? PyList_Append(tracker->readings, reading) : -1;
     Py_XDECREF(reading);
     return result;
@@ -629,13 +616,17 @@ visit(Tracker *tracker, long long now)
         any_is_ready |= thread->call.is_ready;
     }
     int memory_may_differ = any_is_ready || has_changed || cpu_time - tracker->memory_read_at_cpu > READ_MEMORY_AFTER;
-    long long memory = memory_may_differ ? read_memory(tracker) : 0;
+    int memory_differs = 0;
+    if (memory_may_differ) {
+        tracker->memory_read_at_cpu = cpu_time;
+        memory_differs = read_footprint(&tracker->footprint);
+    }
     /* The round after the last in which other threads worked is told too, since it marks where their work ended. */
     int others_worked = tracker->other_cpu != tracker->other_cpu_before;
-    int is_news = has_changed || any_is_ready || memory || others_worked || tracker->others_had_worked;
+    int is_news = has_changed || any_is_ready || memory_differs || others_worked || tracker->others_had_worked;
     tracker->other_cpu_before = tracker->other_cpu;
     tracker->others_had_worked = others_worked;
-    return is_news ? add_reading(tracker, now, memory) : 0;
+    return is_news ? add_reading(tracker, now, memory_differs) : 0;
 }
 
 /* What Python sees */
@@ -655,9 +646,7 @@ Tracker_init(Tracker *tracker, PyObject *arguments, PyObject *Py_UNUSED(keywords
     tracker->cpu = Py_NewRef(cpu);
     tracker->gc = Py_NewRef(gc);
     tracker->gil = Py_NewRef(gil);
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/statm", tracker->process->pid);
-    tracker->statm_file = open(path, O_RDONLY | O_CLOEXEC);
+    open_footprint(&tracker->footprint, tracker->process->pid);
     tracker->must_list = 1;
     tracker->has_ended = clock_getcpuclockid(tracker->process->pid, &tracker->clock) != 0;
     return 0;
@@ -670,7 +659,6 @@ Tracker_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNU
     if (!tracker) {
         return NULL;
     }
-    tracker->statm_file = -1;
     tracker->has_ended = 1;
     tracker->threads = PyList_New(0);
     tracker->readings = PyList_New(0);
@@ -684,8 +672,8 @@ Tracker_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments), PyObject *Py_UNU
 static void
 Tracker_dealloc(Tracker *tracker)
 {
-    if (tracker->statm_file >= 0) {
-        close(tracker->statm_file);
+    if (tracker->process) {
+        close_footprint(&tracker->footprint);
     }
     Py_XDECREF(tracker->process);
     Py_XDECREF(tracker->cpu);
@@ -730,6 +718,7 @@ PyTypeObject TrackerType = {
         {"readings", T_OBJECT, offsetof(Tracker, readings), READONLY},
         {"has_ended", T_BOOL, offsetof(Tracker, has_ended), 0},
         {"must_list", T_BOOL, offsetof(Tracker, must_list), 0},
+        {"counts_faults", T_BOOL, offsetof(Tracker, footprint.counts_faults), 0},
         {"seen_at", T_LONGLONG, offsetof(Tracker, seen_at), READONLY},
         {"other_cpu", T_LONGLONG, offsetof(Tracker, other_cpu), READONLY},
         {"dropped", T_LONGLONG, offsetof(Tracker, dropped), READONLY},

@@ -232,7 +232,7 @@ class _Reader:
             return _TOO_MANY
         entry = unread.entry or Process(self._log, known, is_command=target.is_command)
         entry.learn(**known, unread=None)
-        self._sampled[target] = SampledProcess(remote, entry)
+        self._sampled[target] = SampledProcess(remote, entry, self.pace)
         del self._unread[target]
         return None
 

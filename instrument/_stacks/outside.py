@@ -5,29 +5,40 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from instrument._remote.process import RemoteProcess
-from instrument._remote.rows import Row
+from instrument._remote.rows import Memory, Row
+from instrument._stacks.awaits import Awaits, Idle, Turns
+from instrument._stacks.footprint import Footprint
 from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, Thread
+from instrument._stacks.pace import Pace
 
 if TYPE_CHECKING:
     from instrument._remote import frames
 
 
 class SampledProcess:
-    def __init__(self, remote: RemoteProcess, entry: Process) -> None:
+    def __init__(self, remote: RemoteProcess, entry: Process, pace: Pace) -> None:
         self.entry = entry
         self.remote = remote
         self._growth = Growth(entry)
+        self._footprint = Footprint(remote.pid)
+        remote.counts_faults = self._footprint.copies is not None
+        self._awaits = Awaits(remote.interpreter, pace.excuse)
+        remote.on_block = self._awaits.on_block
+        self._loops: dict[frames.Thread, Turns] = {}
+        """For the threads that have been seen in an idle event loop."""
         self._threads: dict[frames.Thread, Thread] = {}
         self._recorded_until = self._dropped = 0
 
     def record(self, until: int) -> None:
         """Hand the log what was seen since the last call, in order of time."""
         self._recorded_until = until
+        self._awaits.catch_up()
         readings, (continuing, *beginning) = self.remote.take(until)
         for row in continuing:
             self._see(row)
         for (time, _, memory, seen), rows in zip(readings, beginning, strict=True):
+            self._advance_loops(time)
             for row in rows:
                 self._see(row)
             ran = []
@@ -36,14 +47,28 @@ class SampledProcess:
                     ran.append(self._threads[remote])
                     ran[-1].effort = effort
             if ran or memory:
-                self._growth.note(time, memory or None, ran)
+                self._growth.note(time, self._level(memory, ran) if memory else None, ran)
+        self._advance_loops(until)
         # Each telling restates all of the process's facts, so the count is told only as it doubles or gains 100.
         if self.remote.dropped > min(2 * self._dropped, self._dropped + 100):
             self._tell_dropped()
 
+    def _advance_loops(self, until: int) -> None:
+        for turns in self._loops.values():
+            turns.advance(until)
+
+    def _level(self, memory: Memory, ran: list[Thread]) -> int:
+        level = self._footprint.level(*memory)
+        if copies := self._footprint.copies:
+            self._growth.note_copies(copies.copied, copies.inherited, ran)
+        return level
+
     def _see(self, row: Row) -> None:
         remote = row.thread
+        if remote in self._loops:
+            self._loops[remote].end(row.start)
         if row.cause is None:
+            self._loops.pop(remote, None)
             if remote in self._threads:
                 self._threads.pop(remote).see(row.start, (), 0)
             return
@@ -51,6 +76,11 @@ class SampledProcess:
         if thread is None:
             is_main = remote.native == self.remote.pid
             thread = self._threads[remote] = Thread(self.entry, remote.ident, remote.native, main=is_main)
+        if isinstance(row.detail, Idle):
+            if remote not in self._loops:
+                self._loops[remote] = Turns(thread)
+            self._loops[remote].begin(row.start, row.detail, row.cause)
+            return
         thread.see(
             row.start,
             row.stack,
