@@ -14,8 +14,7 @@ from instrument._remote.states import Cause, State
 
 # What a thread waits on is asked again after this long, and then ever less often for as long as it stays blocked.
 _ASK_AGAIN_AFTER_NS, _ASK_AGAIN_AT_LEAST_EVERY_NS = 50_000_000, 10_000_000_000
-# Given the call, these need no descriptor or child to be looked up, so the same call always has the same cause.
-_LASTING = Cause(State.SLEEP), Cause(State.LOCK)
+_SLEEP, _LOCK = Cause(State.SLEEP), Cause(State.LOCK)
 _STOPPED = Cause(State.OTHER, "being stopped")
 
 
@@ -38,6 +37,8 @@ class RemoteProcess(frames.Tracker):
         self._waits = waits.Waits(self.pid, interpreter.copy)
         self._to_ask_again: dict[frames.Thread, _Blocked] = {}
         """The threads whose cause can change while they are blocked."""
+        self._turns_at_sleep: dict[frames.Thread, int] = {}
+        self._poll = Cause(State.SLEEP, waits_for=(self.pid,))
         self._ledger = Ledger(self.pid)
 
     def take(self, end: int) -> tuple[list[Reading], list[list[Row]]]:
@@ -84,6 +85,7 @@ class RemoteProcess(frames.Tracker):
         for thread in known.values():
             thread.is_gone = True
             self._to_ask_again.pop(thread, None)
+            self._turns_at_sleep.pop(thread, None)
         if known:
             self.readings.append((now, self.other_cpu, None, [(thread, ENDED, 0) for thread in known.values()]))
         return list(self._threads.values())
@@ -97,17 +99,26 @@ class RemoteProcess(frames.Tracker):
             self._threads[address, ident] = thread
 
     def explain(self, thread: frames.Thread, stack: Stack, now: int) -> tuple[Cause, bool, object]:
-        """A blocked thread's cause, whether the same call will always have that cause, and the row's `detail`."""
+        """A blocked thread's cause, whether the same call at this stack will always have it, and the row's `detail`."""
         call = thread.call
         status = b"S" if waits.futex_address(call) else self._status(thread)
         cause = _STOPPED if status in (b"T", b"t") else self._waits.cause(thread.native, call, status == b"D")
+        if cause == _SLEEP and self._sleeps_again(thread, stack):
+            cause = self._poll
         earlier = self._to_ask_again.pop(thread, None)
         if waits.can_change(cause):
             since = earlier.since if earlier and earlier.turns == thread.turns else now
             pause = min(max(now - since, _ASK_AGAIN_AFTER_NS), _ASK_AGAIN_AT_LEAST_EVERY_NS)
             self._to_ask_again[thread] = _Blocked(thread.turns, since, now + pause)
         detail = self.on_block(thread, stack, cause) if self.on_block else None
-        return cause, cause in _LASTING and detail is None, detail
+        return cause, cause in (_LOCK, self._poll) and detail is None, detail
+
+    def _sleeps_again(self, thread: frames.Thread, stack: Stack) -> bool:
+        """Whether it has woken since we last saw it, only to sleep at the same place."""
+        was_asleep_here = thread.look is not None and thread.look[0] == stack and thread.look[1] in (_SLEEP, self._poll)
+        has_woken = self._turns_at_sleep.get(thread) != thread.turns
+        self._turns_at_sleep[thread] = thread.turns
+        return was_asleep_here and has_woken
 
     def _status(self, thread: frames.Thread) -> bytes:
         stat = read(f"/proc/{self.pid}/task/{thread.native}/stat") or b""

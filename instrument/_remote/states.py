@@ -48,4 +48,7 @@ class Cause(NamedTuple):
     waits_on: str | None = None
     """For users: a peer such as "127.0.0.1:5432", a file, or the name of a child or of a pipe's other end."""
     waits_for: tuple[int, ...] = ()
-    """The processes of this host at the other end of that child, pipe, socket or file lock."""
+    """The processes of this host at the other end of that child, pipe, socket or file lock.
+
+    A sleep has its own process here if it is a poll: the thread woke, only to sleep again at the same place.
+    """

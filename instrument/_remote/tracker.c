@@ -357,7 +357,16 @@ is_native_wait(Tracker *tracker, Call *call)
     return semaphore >> 32 == 0 || semaphore >> 32 > USHRT_MAX;
 }
 
-/* Whether its call has been explained, in a way that holds whenever the call is the same. */
+static int
+is_same_stack(PyObject *one, PyObject *other)
+{
+    /* Equal frames are mostly one object. Where they are not, a sample is only stated again. */
+    size_t size = PyTuple_GET_SIZE(one) * sizeof(PyObject *);
+    return PyTuple_GET_SIZE(one) == PyTuple_GET_SIZE(other)
+           && memcmp(&PyTuple_GET_ITEM(one, 0), &PyTuple_GET_ITEM(other, 0), size) == 0;
+}
+
+/* Whether its call has been explained, in a way that holds whenever the call and the stack are the same. */
 static int
 has_lasting_cause(Thread *thread)
 {
@@ -369,7 +378,7 @@ has_lasting_cause(Thread *thread)
 static PyObject *
 explain(Tracker *tracker, Thread *thread, PyObject *stack)
 {
-    if (has_lasting_cause(thread)) {
+    if (has_lasting_cause(thread) && thread->look && is_same_stack(PyTuple_GET_ITEM(thread->look, 0), stack)) {
         return thread->explanation;
     }
     PyObject *explanation = PyObject_CallMethod((PyObject *)tracker, "explain", "OOL", thread, stack, tracker->seen_at);
@@ -381,15 +390,6 @@ explain(Tracker *tracker, Thread *thread, PyObject *stack)
     strcpy(thread->explained, thread->call.text);
     thread->is_native_wait = is_native_wait(tracker, &thread->call);
     return explanation;
-}
-
-static int
-is_same_stack(PyObject *one, PyObject *other)
-{
-    /* Equal frames are mostly one object. Where they are not, a sample is only stated again. */
-    size_t size = PyTuple_GET_SIZE(one) * sizeof(PyObject *);
-    return PyTuple_GET_SIZE(one) == PyTuple_GET_SIZE(other)
-           && memcmp(&PyTuple_GET_ITEM(one, 0), &PyTuple_GET_ITEM(other, 0), size) == 0;
 }
 
 /* Returns 1 if the look differs from the thread's last, 0 if not, and -1 with a Python error. */

@@ -1,10 +1,12 @@
 """Waits in an ordinary recording, against a program that times itself, and in each place that shows them."""
 
+import collections
 import json
 import re
 
 import pytest
 
+from instrument._recording.stacks import reader
 from tests.components.location import need
 from tests.jobs import Job
 from tests.receiver import Receiver
@@ -44,6 +46,12 @@ TIMED = """
             fcntl.flock(held, fcntl.LOCK_EX)
             holder = after(3, pass_fds=[accepted.fileno(), held.fileno()])
     child, writer = after(1), after(3, stdout=subprocess.PIPE)
+    def polls():
+        while writer.poll() is None:
+            time.sleep(0.05)
+    def naps():
+        time.sleep(0.5)
+    threading.Thread(target=lambda: (polls(), naps())).start()
     tasks = {
         "query": dict(sleep=lambda: time.sleep(0.6), socket=lambda: client.recv(1)),
         "shell": dict(child=child.wait, pipe=writer.stdout.read),
@@ -78,6 +86,17 @@ def test_each_state_has_its_share_of_a_span_within_five_points_and_names_what_it
     assert list(spans["query"]["waits_on"]) == [truth["peer"]]
     assert list(spans["shell"]["waits_on"]) == ["sleep"]
     assert list(spans["queue"]["waits_on"]) == [str(job.folder / "job.lock")]
+
+
+def test_a_poll_is_told_from_one_long_sleep_even_on_the_same_thread(recorded):
+    job, _, _ = recorded
+    seconds = collections.Counter()
+    for journal in reader.stack_journals(str(job.runs()[0])):
+        for sample in reader.samples(journal):
+            if sample.state == "sleep":
+                seconds[sample.stack[0][0], sample.waits_for == (sample.pid,)] += sample.wall
+    assert seconds["polls", True] > seconds["polls", False] and seconds["naps", False] > 0
+    assert seconds["naps", True] == seconds["<lambda>", True] == 0
 
 
 def test_the_terminal_gives_the_cause_of_a_spans_hottest_line(recorded):
