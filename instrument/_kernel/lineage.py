@@ -44,6 +44,11 @@ class Lineage:
         if self.followed.get(gone.state.pid) is gone:
             del self.followed[gone.state.pid]
 
+    def quiet_pid(self) -> int | None:
+        """While this is the newest pid that the system has handed out, no process can have been started."""
+        earlier, latest = self._newest_pids
+        return int(latest) if latest == earlier and latest not in (b"", b"0") else None
+
     def search(self) -> list[Followed]:
         """Follow the descendants that are new, and return them, parents first."""
         is_thorough = time.monotonic() >= self._search_all_at

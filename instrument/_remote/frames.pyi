@@ -94,10 +94,18 @@ class Tracker:
         """Have the next round read this thread as if it had run."""
 
 def take_rounds(
-    trackers: tuple[Tracker, ...], rounds: list[int], interval: int, until: int, stop_signal: int, folder: int, /
+    trackers: tuple[Tracker, ...],
+    rounds: list[int],
+    interval: int,
+    until: int,
+    stop_signal: int,
+    folder: int,
+    newest_pid: int,
+    /,
 ) -> bool:
     """Visit them all about every `interval`, and add each round's time to `rounds`. True if the signal came.
 
-    It returns from the round that is nearest to `until`. It does so sooner when a process has ended, or when the folder
-    with that descriptor has changed; give -1 for none. The caller blocks the signal.
+    It returns from the round that is nearest to `until`. It does so sooner when a process has ended, when the folder
+    with that descriptor has changed (-1 for none), or when the system has handed out a pid after that one (0 for never
+    mind). The caller blocks the signal.
     """

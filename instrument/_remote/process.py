@@ -52,6 +52,9 @@ class RemoteProcess(frames.Tracker):
                 self.look_again(thread)
         return readings, self._ledger.settle(readings, end)
 
+    def thread_count(self) -> int:
+        return len(self._threads)
+
     def look(self) -> list[tuple[frames.Thread, Stack, Cause]]:
         """Each thread as it is now, for a caller that records nothing. One that is ready counts as on a CPU."""
         for thread in self._to_ask_again:

@@ -1,9 +1,13 @@
 /* Keeps the time of sampling: sleep, visit every process, and sleep again. */
 #include "sampling.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/stat.h>
 
+#define CHECK_PIDS_EVERY (30 * MILLISECOND)
+
+/* One thread of a process samples, so it needs only one schedule. */
 static long long next_round_at;
 static uint64_t phase = 1;
 
@@ -56,6 +60,24 @@ has_changed(int folder)
     return 1;
 }
 
+/* Whether the system has started a process or thread since it handed out that pid. */
+static int
+has_started_any(long newest_pid, long long now)
+{
+    static int file = -1;
+    static long long checked_at;
+    if (!newest_pid || now - checked_at < CHECK_PIDS_EVERY) {
+        return 0;
+    }
+    checked_at = now;
+    if (file < 0) {
+        file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    }
+    char text[128];
+    const char *last_field = read_file(file, text, sizeof text) > 0 ? strrchr(text, ' ') : NULL;
+    return !last_field || atol(last_field) != newest_pid;
+}
+
 static int
 append_time(PyObject *list, long long time)
 {
@@ -71,8 +93,9 @@ take_rounds(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *trackers, *rounds;
     long long interval, until;
     int stop_signal, folder;
-    if (!PyArg_ParseTuple(arguments, "O!O!LLii", &PyTuple_Type, &trackers, &PyList_Type, &rounds, &interval, &until,
-                          &stop_signal, &folder)) {
+    long newest_pid;
+    if (!PyArg_ParseTuple(arguments, "O!O!LLiil", &PyTuple_Type, &trackers, &PyList_Type, &rounds, &interval, &until,
+                          &stop_signal, &folder, &newest_pid)) {
         return NULL;
     }
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(trackers); i++) {
@@ -101,7 +124,7 @@ take_rounds(PyObject *Py_UNUSED(module), PyObject *arguments)
         }
         /* A late round does not delay the next, unless the two would come too close to tell anything new. */
         next_round_at = Py_MAX(next_round_at + step(interval), began + interval / 2);
-        if (has_changed(folder)) {
+        if (has_changed(folder) || has_started_any(newest_pid, began)) {
             break;
         }
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import signal
 import time
 from dataclasses import dataclass
@@ -27,12 +26,13 @@ if TYPE_CHECKING:
 STOP = signal.SIGURG
 """Asks the reader to write what it has, and leave."""
 
-_FLUSH_EVERY = 0.1
+# Python and its data have left the CPU's caches by each flush, which makes one cost as much as several rounds.
+_FLUSH_EVERY = 0.25
 _SEARCH_EVERY = 0.05
 # Shares of one core. Each kind of work has its own, so that none can starve another: a busy machine makes searching
-# dear, and a process that is met late loses its samples. Sampling gets more for each further process, up to a limit.
+# dear, and a process that is met late loses its samples. Sampling gets more for each further thread, up to a limit.
 _FOR_SEARCHING, _FOR_MEETING = 0.003, 0.005
-_FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.011, 0.002, 0.022
+_FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.016, 0.002, 0.026
 # CPU seconds, with which a pool that starts all at once is met at once.
 _SAVED_FOR_MEETING = 0.1
 # A process that has just begun or called `exec` has yet to load its interpreter.
@@ -58,7 +58,7 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
     gc.freeze()  # A collection would copy every page that this fork shares with the sampler.
     reader = _Reader(control, member)
     flush_at = time.monotonic()
-    while not reader.sample_until(min(flush_at, reader.search_at)):
+    while not reader.sample_until(flush_at):
         # Sampling ends with the round that is nearest to the time, which may be just before it.
         now = time.monotonic() + reader.pace.interval / 2
         reader.find_processes(now)
@@ -104,20 +104,25 @@ class _Reader:
         self._sampled: dict[Target, SampledProcess] = {}
         self._unread: dict[Target, _Unread] = {}
         self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
-        self.search_at = 0.0
-        self._folder = os.open(control.path, os.O_RDONLY)
+        self._search_at = 0.0
+        self._has_put_off_a_search = False
         self._reads_a_non_member = False
         self._refusals = 0
 
     def sample_until(self, moment: float) -> bool:
-        """Returns sooner if a process ends or may have joined the run. True if it was asked to stop."""
+        """Returns sooner if a process has ended, or it is time to look for new ones. True if it was asked to stop."""
         from instrument._remote import frames
 
         remotes = tuple(sampled.remote for sampled in self._sampled.values())
         rounds = self._log.rounds if remotes else []
         interval, before = self.pace.interval, len(rounds)
-        folder = self._folder if self._reads_a_non_member else -1
-        is_stopped = frames.take_rounds(remotes, rounds, int(interval * 1e9), int(moment * 1e9), STOP, folder)
+        folder = self._targets.folder if self._reads_a_non_member else -1
+        # A process that is not being read can become a Python with no new pid, by `exec`.
+        quiet_pid = None if self._unread or not remotes else self._targets.quiet_pid()
+        if quiet_pid is None or self._has_put_off_a_search:
+            quiet_pid, moment = 0, min(moment, self._search_at)
+        times = int(interval * 1e9), int(moment * 1e9)
+        is_stopped = frames.take_rounds(remotes, rounds, *times, STOP, folder, quiet_pid)
         self.pace.samples += len(rounds) - before
         return is_stopped
 
@@ -125,7 +130,7 @@ class _Reader:
         return any(sampled.remote.has_ended for sampled in self._sampled.values())
 
     def flush(self) -> None:
-        further = max(0, len(self._sampled) - 1)
+        further = max(0, sum(sampled.remote.thread_count() for sampled in self._sampled.values()) - 1)
         self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
         now = time.monotonic_ns()
         with guarded("recording stacks"):
@@ -139,9 +144,10 @@ class _Reader:
             self._sources.note(self._log.take_files())
 
     def find_processes(self, now: float) -> None:
-        may_search = now >= self.search_at and self._searching.is_open(_FOR_SEARCHING)
-        if now >= self.search_at:
-            self.search_at = now + _SEARCH_EVERY
+        may_search = now >= self._search_at and self._searching.is_open(_FOR_SEARCHING)
+        self._has_put_off_a_search = not may_search
+        if now >= self._search_at:
+            self._search_at = now + _SEARCH_EVERY
         # A stack reaches its spans only if its process's journal is known. So while a process is being read that may
         # yet join the run, that is checked every time, whatever the budget.
         if not (may_search or (self._reads_a_non_member and self._targets.may_have_new_members())):

@@ -51,7 +51,8 @@ class Targets:
     def __init__(self, control: Control) -> None:
         self.by_pid: dict[int, Target] = {}
         self._control = control
-        self._folder = os.open(control.path, os.O_RDONLY)
+        self.folder = os.open(control.path, os.O_RDONLY)
+        """A descriptor of the folder in which members announce themselves."""
         self._lineage = Lineage()
         self._inodes: dict[str, int] = {}
         """Of each member's file. A member that changes its settings replaces it."""
@@ -72,11 +73,11 @@ class Targets:
         return target.wrapper is None or (target.is_member and target.wrapper.pid not in self.by_pid)
 
     def may_have_new_members(self) -> bool:
-        return os.fstat(self._folder).st_mtime_ns != self._listed_change
+        return os.fstat(self.folder).st_mtime_ns != self._listed_change
 
     def admit_members(self) -> bool:
         """Take in the members that have joined or changed. True if there were any."""
-        last_change = os.fstat(self._folder).st_mtime_ns
+        last_change = os.fstat(self.folder).st_mtime_ns
         if last_change == self._listed_change:
             return False
         is_final = abs(time.time_ns() - last_change) > _FILE_CLOCK_LAG_NS
@@ -120,6 +121,10 @@ class Targets:
         if parent is not None and parent.is_wrapper and not parent.has_command:
             target.is_command = parent.has_command = True
         return target
+
+    def quiet_pid(self) -> int | None:
+        """While this is the system's newest pid, a search would find no new process."""
+        return self._lineage.quiet_pid()
 
     def search(self) -> None:
         """Find the descendants that are new, and forget those that have ended."""
