@@ -18,14 +18,14 @@
 #define RESTING_THREADS_A_ROUND 8
 #define NATIVE_WORK_LASTS (100 * MILLISECOND)
 /* A thread state can go while its thread lives on, which nothing else shows. */
-#define LIST_THREADS_EVERY SECOND
+#define LIST_THREADS_EVERY (5 * SECOND)
 /* A thread that waits for the GIL wakes every 5 ms to ask for it. That takes less CPU than this between two rounds. */
 #define ASKING_FOR_THE_GIL (200 * MICROSECOND)
 /* Memory is read again after this much CPU, in which a thread can touch about 1 MiB. */
 #define READ_MEMORY_AFTER (500 * MICROSECOND)
 /* A lone thread that only blocks in the same call again is counted after this much CPU, or this much time. */
-#define COUNT_AFTER_CPU (2 * MILLISECOND)
-#define COUNT_AFTER (200 * MILLISECOND)
+#define COUNT_AFTER_CPU (3 * MILLISECOND)
+#define COUNT_AFTER SECOND
 /* Of the times that a thread seems to be where it was, one in so many is checked by a walk. */
 #define WALK_EVERY 32
 #define MOST_GILS 16
