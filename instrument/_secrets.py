@@ -182,8 +182,7 @@ def _url_passwords(text: str) -> Iterator[Range]:
         user, colon, after_colon = rest.partition(":")
         has_password = colon and "/" not in user and "[" not in user and not _patterns().port.match(after_colon)
         if has_password and "@" in after_colon:
-            path = rest.find("/", rest.index("@", len(user)))
-            end = rest.rindex("@", 0, len(rest) if path < 0 else path)
+            end = _end_of_password(rest, len(user))
             if end > len(user) + 1:
                 yield start + len(user) + 1, start + end
         # Git hosts and error trackers take a token in place of the user's name.
@@ -191,6 +190,16 @@ def _url_passwords(text: str) -> Iterator[Range]:
         is_web = text.endswith(("http", "https"), 0, match.start())
         if is_web and len(name) >= 20 and (at or (has_password and "@" in after_colon)):
             yield start, start + len(name)
+
+
+def _end_of_password(url: str, start: int) -> int:
+    """The last `@`, unless that is plainly in the path, as in `user:password@example.com/repo@v1`."""
+    path = url.find("/", url.index("@", start))
+    if path >= 0:
+        before_host = url.rindex("@", 0, path)
+        if "." in url[before_host:path]:
+            return before_host
+    return url.rindex("@")
 
 
 def _named_values(text: str) -> Iterator[Range]:

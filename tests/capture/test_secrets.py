@@ -78,6 +78,8 @@ def test_text_without_a_secret_stays(text):
 
 def test_a_password_may_hold_any_punctuation():
     assert mask("mysql://app:p@ss:w#r?d@db/x") == "mysql://app:***@db/x"
+    assert mask("mysql://app:p@ss/w0rd@db/x") == "mysql://app:***@db/x"
+    assert mask("git+https://me:p@ss@example.com/repo@v1") == "git+https://me:***@example.com/repo@v1"
     assert mask("mysql://app:a/b@db/x") == "mysql://app:***@db/x"
     assert mask("https://" + "g7" * 12 + "@localhost/repo") == "https://***@localhost/repo"
     assert mask("['login', '--password=a b&c=d']") == "['login', '--password=***']"
