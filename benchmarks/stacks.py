@@ -69,6 +69,18 @@ while True:
     sum(range(int(sys.argv[1])))
     time.sleep(0.02)
 """
+# All but so many of the tasks queue for a semaphore. The loop wakes hundreds of times a second.
+TASKS = """
+import asyncio, random, sys
+async def fetch(slots, longest):
+    while True:
+        async with slots:
+            await asyncio.sleep(random.random() * longest)
+async def main(at_work):
+    slots = asyncio.Semaphore(at_work)
+    await asyncio.gather(*(fetch(slots, at_work / 250) for _ in range(10_000)))
+asyncio.run(main(int(sys.argv[1])))
+"""
 
 
 @contextlib.contextmanager
@@ -176,6 +188,8 @@ JOBS = {
     "real": ("a real program", REAL, 1e6, "–"),
     "idle": ("the busy thread and 200 idle ones", DEEP, 200, "50/s in 3%"),
     "tree": ("a tree of 50, each at work every 20 ms", TREE, 10_000, "50/s in 3%"),
+    "tasks": ("10,000 asyncio tasks", TASKS, 10_000, "3%"),
+    "queued": ("the same, with all but 10 in a queue", TASKS, 10, "3%"),
 }
 
 

@@ -29,9 +29,9 @@ __all__ = ["Advice", "PastRun", "advise"]
 def advise(summary: Summary, curves: Curves, ending: Verdict, past: Sequence[PastRun]) -> list[Advice]:
     """`past` has the earlier runs of the job, the oldest first."""
     return [
-        # Growth comes first, since no request is enough for a leak.
-        *growth.advise(summary, curves, ending),
+        # Growth comes first, since no request is enough for a leak. A known cause goes before the bare fact.
         *forks.copied_pages(summary),
+        *growth.advise(summary, curves, ending),
         *dask.worker_ran_out(summary, ending),
         *next_run.advise(request.need(summary, curves, ending), past),
         *request.task_request(summary, curves, ending),

@@ -52,6 +52,7 @@ def loop_blocked(summary: Summary) -> Iterator[Advice]:
             "share": blocked / total,
             "function": {"name": name, "file": file, "line": line},
         },
+        brief="A call blocks the event loop",
     )
 
 

@@ -39,14 +39,32 @@ def copied_pages(summary: Summary) -> Iterator[Advice]:
     else:
         if frame := _line(workers, total):
             name, file, line, _ = frame
-            headline += f", at {short(name)} ({file.rpartition('/')[2]}:{line})"
+            # A brief touch in a slow loop falls between samples, which then see the loop's other lines.
+            at = "at or near" if any(each.looping for each in workers) else "at"
+            headline += f", {at} {_in_words(frame)}"
             figures["function"] = {"name": name, "file": file, "line": line}
         headline += ". Keep that data in a NumPy or Arrow array that is only read, not in Python objects."
         evidence = "Even reading a Python object writes to its count of references."
+        if source := _largest_in_the_parent(summary, total // len(workers)):
+            evidence = f"The parent grew most at {_in_words(source)}. {evidence}"
     evidence += (
         " A fork shares each of its parent's pages only until it writes to it, so every worker adds its own copy."
     )
-    yield Advice("copied_pages", headline, evidence, figures=figures)
+    yield Advice("copied_pages", headline, evidence, figures=figures, brief="Forks copied their parent's memory")
+
+
+def _in_words(frame: Frame) -> str:
+    return f"{short(frame[0])} ({frame[1].rpartition('/')[2]}:{frame[2]})"
+
+
+def _largest_in_the_parent(summary: Summary, copied: int) -> Frame | None:
+    """The user's line that made what each worker `copied`, if one made enough."""
+    by_line: dict[Frame, int] = defaultdict(int)
+    for sample in functions.of(summary).samples:
+        if sample.place.role == places.MAIN and sample.place.own and not sample.place.is_start_up:
+            by_line[sample.place.frame] += sample.memory
+    frame = max(by_line, key=by_line.__getitem__, default=None)
+    return frame if frame and by_line[frame] >= copied / 2 else None
 
 
 def _line(workers: list[StackProcess], total: int) -> Frame | None:
