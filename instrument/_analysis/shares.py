@@ -124,7 +124,7 @@ def _compute(summary: Summary) -> Shares:
     programs = _programs(summary, {frame[0]: seconds / whole for frame, seconds in clocks.items()})
     unexplained = max(0.0, 1 - (explained - lumped) / whole)
     starting_share = min(unexplained, starting / whole)
-    no_frames_share = min(unexplained - starting_share, no_frames / whole)
+    no_frames_share = min(unexplained - starting_share, max(0.0, no_frames - starting) / whole)
     shares = Shares(duration, lines, programs, unexplained, starting_share, no_frames_share, summary.stack_rate)
     _add_phases(shares, charges)
     return shares

@@ -54,12 +54,14 @@ def _has_enough_samples(found: Shares) -> bool:
 
 def most_time(summary: Summary) -> str:
     """The largest share after start-up, with its line and cause. "" where the samples cannot tell."""
+    if functions.caveats_of(functions.of(summary).processes):
+        return ""
     found = shares.of(summary)
     unknown = found.unexplained_share - found.starting_share
     steady: list[Line | Program] = [*(line for line in found.lines if not _is_start_up(line)), *found.programs]
     top = max(steady, key=lambda each: each.share, default=None)
     largest = top.share if top else 0.0
-    start_up = "" if functions.of(summary).caveats else _start_up(found)
+    start_up = _start_up(found)
     if start_up and found.start_up_share > max(largest, unknown):
         after = f"; after it, {_described(top, found)}" if top and largest >= _LEAST_SHARE else ""
         return f"Start-up took {start_up}{after}"
@@ -164,7 +166,7 @@ def unexplained(summary: Summary) -> list[str]:
     found, stacks = shares.of(summary), functions.of(summary)
     seconds = found.unexplained_share * found.duration
     is_notable = seconds >= _LEAST_UNEXPLAINED and found.unexplained_share >= _NOTABLE
-    if not is_notable or not stacks.samples or stacks.caveats or summary.lost:
+    if not is_notable or not stacks.samples or summary.lost or functions.caveats_of(stacks.processes):
         return []
     starting = found.starting_share * found.duration
     before_sampler = min(seconds - starting, stacks.time_before_sampler)

@@ -10,8 +10,6 @@ from instrument._kernel.files import read
 from instrument._remote import access, elf, frames, layout, layouts
 from instrument._remote.thread_ids import ThreadIds
 
-QUALIFIED_NAMES = False
-
 _PYTHON_FILE = re.compile(rb"/(lib)?(python|pypy)[^/]*$")
 _TYPES = "PyType_Type", "PyCode_Type", "PyUnicode_Type", "PyBytes_Type"
 _OLDEST, _NEWEST = layouts.BUILDS[0], layouts.BUILDS[-1].removesuffix("t")
@@ -80,8 +78,7 @@ class Interpreter(frames.Process):
     def use(self, candidate: layout.Layout) -> None:
         """Read by this layout from now on. Raises ValueError if it does not fit the process."""
         type_type, code_type, text_type, bytes_type = map(self._needed_symbol, _TYPES)
-        given = candidate if QUALIFIED_NAMES else candidate | {"code_qualified_name": 0}
-        self.set_layout(given, self._needed_symbol("_PyRuntime"), type_type, code_type, text_type, bytes_type)
+        self.set_layout(candidate, self._needed_symbol("_PyRuntime"), type_type, code_type, text_type, bytes_type)
         layout.check_types(self.copy, candidate, type_type, code_type, bytes_type)
         self._check_threads()
         self.layout = candidate

@@ -94,7 +94,8 @@ class Thread:
         figures = share, share if cpu is None else cpu, native_wait, int(holds_gil)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
-            self.stack = log.scripts.named(stack, is_main=self._is_main, is_command=self.process.is_command)
+            pid, is_command = self.process.facts.get("pid"), self.process.is_command
+            self.stack = log.scripts.named(stack, pid, is_main=self._is_main, is_command=is_command)
         elif figures == self._figures and cause == self.cause:
             return
         self.share, self.cause, self._figures = share, cause, figures

@@ -19,7 +19,7 @@ _STANDARD = re.compile(r"(?:.*/lib(?:64)?/(?:python|pypy)3\.\d+t?/|.*/Lib/|<froz
 _ENTRY_POINT = re.compile(r"<entry point (.+)>$")
 _MARKED_AS_THE_USERS = re.compile(r".*/\./[^/]+$")
 # The last is what cloudpickle calls a script's function in a worker.
-_TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>", "<dynamic-code>")
+_TYPED = ("<stdin>", "<ipython-input-", "<python-input-", "<console>", "<cell ", "<dynamic-code>")
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # What these call is the program's. What the rest of our code calls is our own work.
 _WRAPPERS = (*(os.path.join("_capture", name) for name in ("api", "bind", "decorators", "stacking")), "integ")

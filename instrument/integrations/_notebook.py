@@ -22,6 +22,7 @@ from instrument._real import os, time
 from instrument._recording.journal import Journal
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._secrets import mask
+from instrument._stacks import sources
 
 _MAGIC_CALL = "get_ipython().run_cell_magic('monitored', "
 """What IPython turns the cell into."""
@@ -166,18 +167,27 @@ def _hottest(live: LiveSpan, cell_file: str) -> _display.Table:
     if span is None:
         return []
     lines = StackLookup(folder).profile_of(span).lines[:_LINES]
+    files = _files_of_cells()
     rows = [
         [
             _units.duration(line.self_time),
             _units.duration(line.cpu_time),
             _units.size(line.memory_growth) if line.memory_growth >= 1 << 20 else "",
-            _where(line.name, line.file, line.line, cell_file),
-            _first_line(linecache.getline(line.file, line.line)),
+            _where(line.name, files.get(line.file, line.file), line.line, cell_file),
+            _first_line(linecache.getline(files.get(line.file, line.file), line.line)),
         ]
         for line in lines
         if line.self_time >= _LEAST_SHARE * span.duration
     ]
     return rows and [["time", "CPU", "growth", "hottest lines", ""], *rows]
+
+
+def _files_of_cells() -> dict[str, str]:
+    """By the names that a recording may have for them, which depend on when the notebook was saved."""
+    notebooks, files = sources.Notebooks(), {}
+    for file in filter(sources.is_cell, list(linecache.cache)):
+        files[sources.unplaced_cell(file)] = files[notebooks.name_of(file, os.curdir)] = file
+    return files
 
 
 def _where(function: str, file: str, line: int, cell_file: str) -> str:

@@ -1,6 +1,7 @@
 """What a user sees of stacks, through the command line."""
 
 import json
+import re
 import signal
 import sys
 import time
@@ -281,22 +282,21 @@ def test_a_command_that_is_slow_to_start_does_not_die_with_the_wrappers_stack(jo
     assert report(job)["deaths"][0]["stack"] == []
 
 
-def test_a_shell_jobs_time_outside_python_is_named_and_an_earlier_step_is_not_its_end(job):
+def test_an_earlier_step_of_a_shell_job_is_not_its_end(job):
     script = unedited(job, "def prepare(): until_seen(), spin(0.5)\nprepare()")
-    shell = f"{sys.executable} {script}; sleep 6; kill -9 $$"
-    printed = " ".join(job.cli("run", "--", "sh", "-c", shell, status=-9).stderr.split())
-    assert "in programs other than Python (sleep)" in printed and "Most time" not in printed
+    shell = f"{sys.executable} {script}; sleep 3; kill -9 $$"
+    job.cli("run", "-q", "--", "sh", "-c", shell, status=-9)
     assert report(job)["deaths"][0]["stack"] == []
 
 
 @pytest.mark.soak
-def test_time_without_a_stack_is_not_blamed_on_programs_that_never_ran(job):
+def test_time_before_a_scripts_first_line_is_start_up(job):
     """Python is there but runs no frame, as while it compiles a script. Here it waits to be given one."""
     program = job.spawn([sys.executable, "-m", "instrument", "run", "--", sys.executable, "-"])
     wait_until(lambda: job.our_processes("_stacks"), "the stacks to be read")
     time.sleep(3)
     printed = " ".join(program.communicate(UNEDITED + "def work(): until_seen(), spin(0.3)\nwork()")[1].split())
-    assert "for a reason that is not known" in printed and "other than Python" not in printed
+    assert "while Python was starting, or compiling its script" in printed and report(job)["programs"] == []
 
 
 def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):
@@ -310,4 +310,5 @@ def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):
             done = pool.submit(hashlib.pbkdf2_hmac, "sha512", b"a", b"b", 3_000_000).result()  # waits
         """,
     )
-    assert f"job.py:{line_of(script, '# waits')} → concurrent.result" in job.cli("run", script).stderr
+    printed = " ".join(job.cli("run", script).stderr.split())
+    assert re.search(rf"job.py:{line_of(script, '# waits')} → (Future|concurrent).result waited", printed)

@@ -13,10 +13,10 @@ from tests.missing import need_module
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("stacks", ["Most time: 52% at compute", "Memory grew by about 116 MiB", "Next time, request 256 MiB"]),
+        ("stacks", ["Most time: 51% at compute", "Memory grew by about 116 MiB", "Next time, request 256 MiB"]),
         ("out-of-memory", ["Out of memory in job.py/job/fit", "In fit: 67% job.py:34"]),
         ("failed", ["Failed in job.py"]),
-        ("folded", ["Most time: 98% at steps", "In log: 100% steps", "The totals cover the whole run."]),
+        ("folded", ["Most time: 97% at steps", "In log: 100% steps", "The totals cover the whole run."]),
     ],
 )
 def test_each_finding_on_the_page_is_in_the_terminal_in_the_same_words(job, name, expected):

@@ -6,6 +6,7 @@ line that they are charged to. No call and no second is lost, so every sum over 
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -16,7 +17,15 @@ from instrument._recording.scan import kept
 from instrument._recording.scan.scanner import Scanner
 from instrument._recording.scan.totals import OTHER, Node
 from instrument._recording.stacks import reader as stack_reader
-from instrument._recording.stacks.places import MANY_OTHERS, OTHER_STACKS, Activity, Figures, stands_for_a_process
+from instrument._recording.stacks.places import (
+    MANY_OTHERS,
+    OTHER_STACKS,
+    Activity,
+    Figures,
+    Stack,
+    outline,
+    stands_for_a_process,
+)
 from instrument._recording.window import Window
 
 
@@ -54,6 +63,7 @@ _CHECKS_PER_WEIGHING = 4
 _LEAST_SHARE_OF_NEW = 0.01
 _STACK_BYTES, _FRAME_BYTES = 480, 40
 _MOST_WAITED_ON = 100
+_ROOM_FOR_OUTLINES = 1.5
 
 
 class PathBound:
@@ -269,17 +279,19 @@ def enforce_on_stacks(root: Node, bounds: Bounds) -> None:
 
 
 def shorten_stacks(nodes: list[Node], keep: int) -> None:
-    """All but the heaviest keep only the frames that their time is charged to, and their state.
+    """All but the heaviest keep only their state and outline, or if those are too many, the line they are charged to.
 
     They keep what they waited on only if that took much time over all, so a line with a million peers stays one line.
     """
-    worth_naming = _most_waited_on(nodes, min(_MOST_WAITED_ON, keep))
+    worth_naming = {None, *_most_waited_on(nodes, min(_MOST_WAITED_ON, keep))}
 
-    def shortened(activity: Activity) -> Activity:
-        waits_on = activity.waits_on if activity.waits_on is None or activity.waits_on in worth_naming else MANY_OTHERS
-        return activity._replace(stack=stack_reader.essence(activity.stack), waits_on=waits_on)
+    def shortened(shorten: Callable[[Stack], Stack], activity: Activity) -> Activity:
+        waits_on = activity.waits_on if activity.waits_on in worth_naming else MANY_OTHERS
+        return activity._replace(stack=shorten(activity.stack), waits_on=waits_on)
 
-    _replace_stacks(nodes, keep, shortened)
+    _replace_stacks(nodes, keep, functools.partial(shortened, outline))
+    if sum(len(node.stacks) for node in nodes) > _ROOM_FOR_OUTLINES * keep:
+        _replace_stacks(nodes, keep, functools.partial(shortened, stack_reader.essence))
 
 
 def _most_waited_on(nodes: list[Node], count: int) -> set[str]:

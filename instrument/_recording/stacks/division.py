@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from instrument._journal.processes import ProcessRecord
 from instrument._recording.stacks import places, wait_graph
+from instrument._recording.stacks.places import Stack
 from instrument._recording.stacks.reader import StackSample
 from instrument._recording.stacks.wait_graph import IDLE, Claim, Party, Process, ProcessKey, Search, Situation
-from instrument._remote.states import State
+from instrument._remote.states import WORKING, State
 from instrument._stacks import origin
 
 # The processes of one round are read within about this time of each other.
@@ -25,6 +26,7 @@ _SHORTEST_STEP_NS = 1_000_000
 # Past so many steps of searching, each further step buys this long a rest. That bounds the cost of a second of the run,
 # whatever the number of threads. In a run that long, fewer moments still give the same shares.
 _FREE_STEPS, _REST_NS_PER_STEP = 300_000, 2_000_000
+_STEPS_OF_ANY_SEARCH = 30
 _NO_THREAD = StackSample(0, "", 0, (), 0.0, 0.0, 0, "", 0, None, State.OTHER, None, (), False, 0.0)
 
 
@@ -64,7 +66,7 @@ class Divided(NamedTuple):
     """The part in which its wait led to other threads, which are counted in its place."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Member:
     """A party, and what it has been given since the latest division."""
 
@@ -83,14 +85,17 @@ class _Member:
     is_followed: bool = False
     started_by: StackSample | None = None
     """Of another program."""
-    script_began: int | None = None
-    """Of a Python process: when it was first seen in its script."""
+    clock_while_starting: float | None = None
+    """Of a Python process, until it is first seen in its script."""
+    slept_at: Stack = ()
 
     def credit(self, now: int) -> None:
         length, self.credited_until = now - self.credited_until, now
         if self.credited is None:
             return
         self.credited.clock += length * self.share
+        if self.clock_while_starting is not None:
+            self.clock_while_starting += length * self.share
         if self.is_counted:
             self.credited.counted += length
         elif self.is_followed:
@@ -113,15 +118,17 @@ class Division:
         self._involved: list[_Member] = []
         self._now = self._due = self._rest_until = self._steps = 0
 
-    def add(self, stretch: Stretch) -> Iterator[Divided]:
+    def add(self, stretch: Stretch) -> list[Divided]:
         """Take the next stretch. Gives the earlier samples whose part is now known."""
         self._advance(max(stretch.start, self._now))
         self._waiting.append(stretch)
         has_state = stretch.record is not None or stretch.samples[0].state is not None
         if has_state and stretch.end > self._now:
             self._begin(stretch)
+        known: list[Divided] = []
         while self._waiting and not _is_in_use(self._waiting[0]):
-            yield from self._results(self._waiting.popleft())
+            known += self._results(self._waiting.popleft())
+        return known
 
     def finish(self, end: int) -> Iterator[Divided]:
         """Gives the rest. Nothing counts after `end`."""
@@ -155,15 +162,28 @@ class Division:
         else:
             member.credit(self._now)
             member.credited = stretch
+        if stretch.samples:
+            self._note_sample(member, stretch.samples[0])
+
+    def _note_sample(self, member: _Member, sample: StackSample) -> None:
+        if sample.state is State.SLEEP and sample.stack != member.slept_at:
+            member.slept_at, member.party.since = sample.stack, self._now
         itself = self._members[member.process].get(None) if member.is_main else None
-        if itself is not None and itself.script_began is None and _is_in_its_script(stretch.samples[0]):
-            itself.script_began = self._now
+        if itself is not None and itself.clock_while_starting is not None and _is_in_its_script(sample):
+            # Only now is it known that the process was starting, and not just unreadable.
+            itself.credit(self._now)
+            start_up = _NO_THREAD._replace(time=self._now, end=self._now, stack=(places.STARTING,))
+            stretch = Stretch(self._now, self._now, member.process.key, None, [start_up])
+            stretch.clock, itself.clock_while_starting = itself.clock_while_starting, None
+            self._waiting.append(stretch)
 
     def _situation_in(self, stretch: Stretch) -> Situation:
+        if stretch.samples[0].state in WORKING:
+            return wait_graph.AT_WORK
         space, members = stretch.process[0], stretch.samples[0].waits_for
         if members:
             members = tuple(pid for pid in members if (space, pid) in self._processes or (space, pid) in self._listed)
-        situations = (wait_graph.situation_of(sample, members) for sample in stretch.samples)
+        situations = (wait_graph.waiting(sample, members) for sample in stretch.samples)
         return min(situations, key=lambda situation: situation.claim)
 
     def _note_change(self, member: _Member, situation: Situation) -> None:
@@ -177,15 +197,18 @@ class Division:
         thread = stretch.samples[0].thread if stretch.samples else None
         members = self._members[process]
         if thread not in members:
-            party = Party() if stretch.record is None else self._party_of(stretch.record)
+            party = Party() if stretch.record is None else self._party_of(stretch.record, stretch.start)
             is_main = bool(stretch.samples) and stretch.samples[0].stack[-1][0] == places.MAIN
             members[thread] = self._by_party[party] = _Member(party, process, thread, is_main)
+            # One that records has run its script, though perhaps before the sampler was there to see it.
+            if stretch.record is not None and stretch.record.python and stretch.record.journal is None:
+                members[thread].clock_while_starting = 0.0
         return members[thread]
 
-    def _party_of(self, record: ProcessRecord) -> Party:
+    def _party_of(self, record: ProcessRecord, start: int) -> Party:
         if record.helper or (record.journal is not None and self._is_wrapper(record.journal)):
             return Party()
-        return Party(Situation(Claim.NO_FRAMES)) if record.python else wait_graph.program(_cores(record))
+        return Party(Situation(Claim.NO_FRAMES)) if record.python else wait_graph.program(_cores(record), start)
 
     def _add_process(self, stretch: Stretch) -> Process:
         process = self._processes[stretch.process] = Process(stretch.process)
@@ -246,8 +269,9 @@ class Division:
         search = Search(self._processes)
         self._give(search.from_the_top(self._roots))
         self._note_starters(search.awaited)
-        self._steps += search.steps
-        rest = search.steps * _REST_NS_PER_STEP if self._steps > _FREE_STEPS else 0
+        steps = search.steps + _STEPS_OF_ANY_SEARCH
+        self._steps += steps
+        rest = steps * _REST_NS_PER_STEP if self._steps > _FREE_STEPS else 0
         self._rest_until = self._due + max(_SHORTEST_STEP_NS, rest)
 
     def _give(self, found: wait_graph.Found) -> None:
@@ -275,10 +299,9 @@ class Division:
         results = []
         for sample in stretch.samples:
             length = sample.end - sample.time
-            seconds_per_ns = sample.wall / length if length > 0 else 0.0
-            clock, counted, followed = (
-                ns * seconds_per_ns for ns in (stretch.clock, stretch.counted, stretch.followed)
-            )
+            seconds_per_ns = sample.wall / length if length > 0 else 1e-9
+            clock = stretch.clock * seconds_per_ns
+            counted, followed = stretch.counted * seconds_per_ns, stretch.followed * seconds_per_ns
             results.append(Divided(sample, stretch.start, stretch.end, stretch.rounds, clock, counted, followed))
         return results
 
@@ -289,10 +312,7 @@ class Division:
             return []
         sample = _NO_THREAD._replace(time=stretch.start, end=stretch.end, wall=wall, pid=record.pid)
         if record.python:
-            # One that records has run its script, though perhaps before the sampler was there to see it.
-            is_starting = record.journal is None and (member.script_began or stretch.end) > stretch.start
-            frame = places.STARTING if is_starting else places.NO_FRAMES
-            sample = sample._replace(stack=(frame,), wall=stretch.clock / 1e9)
+            sample = sample._replace(stack=(places.NO_FRAMES,), wall=stretch.clock / 1e9)
         else:
             sample = sample._replace(stack=(places.program_frame(record.program or "?"),), cpu=wall * _cores(record))
         if (by := member.started_by) is not None:

@@ -26,8 +26,10 @@ OTHER_STACKS = "other stacks", "<other>", 0, 0
 MANY_OTHERS = "many others"
 """Stands for the rarest of what threads waited on."""
 _PROGRAM, _NO_STACK = "<program>", "<no stack>"
-STARTING, NO_FRAMES = ("starting", _NO_STACK, 0, 0), ("no frames", _NO_STACK, 0, 0)
-"""These stand for a Python process that has no stack: before its script's first line, and at any other time."""
+NO_FRAMES = "no frames", _NO_STACK, 0, 0
+"""Stands for a Python process that has no stack."""
+STARTING = "starting", _NO_STACK, 0, 0
+"""Counts again the part of that which came before its script's first line."""
 
 # Python 3.12 runs most of these inside their function, and a reader thinks of them as its lines.
 _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
@@ -36,6 +38,8 @@ _IMPORTS = "_find_and_load", "_handle_fromlist"
 _WRAPPERS = "_", "wrap", "decorate", "inner"
 # A call's name is looked for in so many frames.
 _MOST_WRAPPERS = 6
+# Phases are found within about so many calls: from the user's line, and from the start of an installed program.
+_LEVELS_OF_A_CALL, _LEVELS_OF_A_PROGRAM = 6, 16
 
 
 def program_frame(name: str) -> Frame:
@@ -118,6 +122,18 @@ def place(stack: Stack) -> Place | None:
     at = _importer(frames) if own is None else _written_on_the_same_line(frames, len(frames) - 1 - own)
     plain = tuple(frame if "." not in frame[0] else (origin.plain_name(frame[0]), *frame[1:]) for frame in frames)
     return Place(plain[at], call_of(frames[:at]), own is not None, role, plain, tuple(frames), at)
+
+
+def outline(stack: Stack) -> Stack:
+    """A shorter stack that is charged to the same line, and still tells the phase of a library's call that it is in."""
+    role = stack[-1:] if stack and not stack[-1][1] else ()
+    end = next((at + 1 for at, frame in enumerate(stack) if origin.starts_worker(frame)), len(stack) - len(role))
+    own = origin.own_frame(stack[:end][::-1])
+    if own is None:
+        return (*stack[:1], *stack[max(1, end - _LEVELS_OF_A_PROGRAM) : end], *role)
+    at = end - 1 - own
+    worker = [frame for frame in stack[at + 1 : end] if origin.starts_worker(frame)]
+    return (*stack[: min(1, at)], *stack[max(min(1, at), at - _LEVELS_OF_A_CALL) : at + 1], *worker, *role)
 
 
 def _written_on_the_same_line(frames: Sequence[Frame], at: int) -> int:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from instrument._recording.stacks.places import BACKGROUND, MAIN, Stack
 from instrument._recording.stacks.reader import StackSample
-from instrument._remote.states import LISTENING, WORKING, State
+from instrument._remote.states import LISTENING, State
 from instrument._stacks import origin
 
 ProcessKey = tuple[str | None, int | None]
@@ -27,6 +27,7 @@ ProcessKey = tuple[str | None, int | None]
 # The states of other programs are not sampled, so their CPU over their whole life stands in. In cores.
 _BUSY_PROGRAM, _LEAST_WEIGHT = 0.05, 0.001
 _DEEPEST = 100
+_JUST_BEFORE_NS = 500_000_000
 
 
 class Claim(enum.IntEnum):
@@ -98,12 +99,9 @@ def _code_of(stack: Stack) -> _Code:
     return _Code(role == MAIN, own is not None, own == len(outermost_first) - 1, role == BACKGROUND and not has_task)
 
 
-def situation_of(sample: StackSample, members: tuple[int, ...]) -> Situation:
-    """`members` are those of the processes that it waits for that belong to the run."""
-    state = sample.state
-    if state in WORKING:
-        return AT_WORK
-    code = _code_of(sample.stack)
+def waiting(sample: StackSample, members: tuple[int, ...]) -> Situation:
+    """Of a thread that is not working. `members` are the processes that it waits for that belong to the run."""
+    state, code = sample.state, _code_of(sample.stack)
     waits_for_a_signal = state is State.SLEEP and sample.waits_on is not None
     if waits_for_a_signal or (sample.waits_on or "").startswith(LISTENING):
         return _waiting_for_the_unknown(code)
@@ -135,7 +133,7 @@ def _sleeping(code: _Code, *, is_polling: bool) -> Situation:
         return Situation(Claim.ACTIVE, Look.AROUND if is_polling else Look.NOWHERE, Claim.LIKELY)
     if code.is_own:
         return Situation(Claim.LIKELY, Look.AROUND, Claim.POSSIBLE, Claim.ACTIVE)
-    return Situation(Claim.MAIN, Look.AROUND, Claim.MAIN, Claim.ACTIVE) if code.is_main else IDLE
+    return Situation(Claim.MAIN, Look.AROUND, Claim.NO_FRAMES, Claim.ACTIVE) if code.is_main else IDLE
 
 
 def _waiting_for_members(code: _Code, state: State | None, members: tuple[int, ...]) -> Situation:
@@ -165,11 +163,13 @@ class Party:
     situation: Situation = IDLE
     weight: float = 1.0
     is_program: bool = False
+    since: int = 0
+    """When a program started, or when a thread began to sleep where it last slept."""
 
 
-def program(cores: float) -> Party:
+def program(cores: float, started: int) -> Party:
     claim = Claim.ACTIVE if cores >= _BUSY_PROGRAM else Claim.IDLE_PROGRAM
-    return Party(Situation(claim), min(max(cores, _LEAST_WEIGHT), 1.0), is_program=True)
+    return Party(Situation(claim), min(max(cores, _LEAST_WEIGHT), 1.0), is_program=True, since=started)
 
 
 @dataclass(eq=False)
@@ -217,7 +217,8 @@ class Search:
         """For each other program that a thread above it waits for, that thread."""
         self._processes = processes
         self._results: dict[Process, Found] = {}
-        self._depth = 0
+        self._path: set[Process] = set()
+        """The processes through which we have come."""
 
     def from_the_top(self, roots: Iterable[Process]) -> Found:
         return self._best([self._in_process(root, None) for root in roots])
@@ -239,14 +240,14 @@ class Search:
         """`waiter` is a thread of a process above it that waits for it."""
         if waiter is not None and process.itself is not None and process.itself.is_program:
             self.awaited.setdefault(process.itself, waiter)
-        if process not in self._results and self._depth < _DEEPEST:
+        if process not in self._results and len(self._path) < _DEEPEST:
             self._results[process] = _NOBODY
-            self._depth += 1
+            self._path.add(process)
             if process.main is None:
                 self._results[process] = self._without_main_thread(process, waiter)
             else:
                 self._results[process] = self._from_main_thread(process, process.main)
-            self._depth -= 1
+            self._path.remove(process)
         return self._results.get(process, _NOBODY)
 
     def _without_main_thread(self, process: Process, waiter: Party | None) -> Found:
@@ -269,12 +270,21 @@ class Search:
         self.steps += len(process.threads)
         if main.situation.look is Look.NOWHERE:
             return self._best([_alone(main), *working])
+        if self._waits_for_its_waiter(process, main):
+            return self._best([Found(Claim.MAIN, {main: main.weight}), *working])
         return self._passed_on(main, self._best([self._at_the_other_end(process, main), *working]))
 
     def _in_thread(self, process: Process, thread: Party) -> Found:
-        if thread.situation.look is Look.AT_ITS_OTHER_END:
-            return self._passed_on(thread, self._at_the_other_end(process, thread))
-        return _alone(thread)
+        if thread.situation.look is not Look.AT_ITS_OTHER_END:
+            return _alone(thread)
+        if self._waits_for_its_waiter(process, thread):
+            return _NOBODY
+        return self._passed_on(thread, self._at_the_other_end(process, thread))
+
+    def _waits_for_its_waiter(self, process: Process, thread: Party) -> bool:
+        """As a worker or a server does that has been given nothing to do."""
+        ends = (self._processes.get((process.key[0], pid)) for pid in thread.situation.waits_for)
+        return any(end in self._path and end is not process and end.main is not None for end in ends if end)
 
     def _at_the_other_end(self, process: Process, thread: Party) -> Found:
         space, pids = process.key[0], thread.situation.waits_for
@@ -285,6 +295,9 @@ class Search:
         """What is found in another process, as it counts for this thread's wait."""
         claim = thread.situation.program_claim
         is_awaited = claim is not Claim.IDLE_PROGRAM
+        if is_awaited and thread.situation.look is Look.AROUND:
+            # A poll does not say which child it is for. One that was there long before it began is likelier a helper.
+            is_awaited = other.itself is not None and other.itself.since > thread.since - _JUST_BEFORE_NS
         found = self._in_process(other, thread if is_awaited and other.is_below(process) else None)
         if found.claim is not Claim.IDLE_PROGRAM or not is_awaited:
             return found

@@ -1,0 +1,370 @@
+"""The shares of the wall clock, and the first line. Each program times itself, so the tests hold on a busy machine."""
+
+import json
+import sys
+import textwrap
+import time
+
+import pytest
+
+from tests.jobs import Job, MiB
+from tests.missing import need_module
+from tests.stacks.programs import line_of, need_reader, report, unedited
+
+pytestmark = pytest.mark.slow
+
+TIMED = """
+import contextlib, json, subprocess
+times = {}
+
+@contextlib.contextmanager
+def timed(name):
+    start = time.time()
+    yield
+    times[name] = start, time.time()
+    with open("times.json", "w") as file:
+        json.dump(times, file)
+"""
+
+# One step after another, each a way to wait. All the while there is an idle pool, a heartbeat and an idle program.
+STEPS = """
+import multiprocessing, socket, threading
+from concurrent.futures import ThreadPoolExecutor
+
+def heartbeat():
+    while True:
+        time.sleep(0.05)  # heartbeat
+def in_worker(_):
+    time.sleep(1)  # in worker
+def in_thread():
+    time.sleep(1)  # in thread
+
+pool = multiprocessing.get_context("fork").Pool(2)
+idle = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+threading.Thread(target=heartbeat, daemon=True).start()
+until_seen("heartbeat"), until_seen("worker")
+with timed("sleep"):
+    time.sleep(1)  # own sleep
+with timed("event"):
+    threading.Event().wait(1)  # event
+with timed("pool"):
+    pool.map(in_worker, range(2), chunksize=1)  # waits for the pool
+with timed("threads"), ThreadPoolExecutor(1) as threads:
+    threads.submit(in_thread).result()  # waits for the thread
+with timed("program"):
+    subprocess.run("sleep 1; true", shell=True, capture_output=True)  # runs sleep
+with timed("library's poll"):
+    subprocess.run(["./nap", "1"], timeout=100)  # polls nap
+with timed("own poll"):
+    busy = subprocess.Popen(["timeout", "1", "sha256sum", "/dev/zero"])
+    while busy.poll() is None:
+        time.sleep(0.02)  # own poll
+idle.communicate()
+pool.terminate()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _reader():
+    need_reader()
+
+
+def timed_script(job, code):
+    return unedited(job, TIMED + textwrap.dedent(code))
+
+
+def times_of(job):
+    return json.loads((job.folder / "times.json").read_text())
+
+
+def first_line(printed):
+    """It follows the heading, and may be wrapped."""
+    return " ".join(printed[printed.index("Run 2") :].split("\n\n")[0].split()).split(" span", 1)[1]
+
+
+def total_share(found):
+    return sum(each["share"] for each in found["lines"] + found["programs"]) + found["run"]["unexplained_share"]
+
+
+def line_at(found, script, text):
+    number = line_of(script, text)
+    lines = [line for line in found["lines"] if (line["file"], line["line"]) == (script.name, number)]
+    assert len(lines) <= 1
+    return lines[0] if lines else {"share": 0.0, "time": 0.0}
+
+
+def program(found, name):
+    (row,) = (each for each in found["programs"] if each["name"] == name)
+    return row
+
+
+def between(job, start, end):
+    moments = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(at)) + f".{int(at % 1 * 1e6):06}Z" for at in (start, end))
+    return report(job, "--since", next(moments), "--until", next(moments))
+
+
+def install(job, path, code):
+    (file := job.folder / "site-packages" / path).parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(textwrap.dedent(code))
+    return {"PYTHONPATH": job.folder / "site-packages"}
+
+
+@pytest.fixture(scope="module")
+def steps(tmp_path_factory):
+    need_reader()
+    with Job(tmp_path_factory.mktemp("steps")) as job:
+        job.command(["sh", "-c", 'cp "$(command -v sleep)" nap'])
+        job.script_path = timed_script(job, STEPS)
+        job.printed = job.cli("run", job.script_path).stderr
+        job.found = report(job)
+        yield job
+
+
+def seconds_of(found, row):
+    return row["share"] * found["run"]["duration"]
+
+
+def test_the_shares_add_up_to_the_run(steps):
+    found = steps.found
+    assert total_share(found) == pytest.approx(1)
+    assert [line["share"] for line in found["lines"]] == sorted(
+        (line["share"] for line in found["lines"]), reverse=True
+    )
+    assert len({(line["file"], line["line"]) for line in found["lines"]}) == len(found["lines"])
+    for line in found["lines"]:
+        assert sum(line["states"].values()) == pytest.approx(line["time"])
+    assert 0 < found["run"]["stack_rate"] < 150
+
+
+@pytest.mark.parametrize(
+    ("step", "line", "state"),
+    [
+        ("sleep", "# own sleep", "sleep"),
+        ("event", "# event", "lock"),
+        ("pool", "# in worker", "sleep"),
+        ("threads", "# in thread", "sleep"),
+    ],
+)
+def test_a_step_goes_to_the_line_that_holds_it_up(steps, step, line, state):
+    start, end = times_of(steps)[step]
+    row = line_at(steps.found, steps.script_path, line)
+    assert seconds_of(steps.found, row) == pytest.approx(end - start, rel=0.35)
+    assert next(iter(row["states"])) == state
+
+
+@pytest.mark.parametrize(
+    "line", ["# heartbeat", "# waits for the pool", "# waits for the thread", "# runs sleep", "# polls nap"]
+)
+def test_a_wait_for_others_and_an_idle_thread_get_nothing(steps, line):
+    assert seconds_of(steps.found, line_at(steps.found, steps.script_path, line)) < 0.35
+    assert seconds_of(steps.found, program(steps.found, "cat")) < 0.1
+
+
+def test_a_wait_for_others_keeps_its_time_and_its_cause(steps):
+    assert line_at(steps.found, steps.script_path, "# in worker")["time"] == pytest.approx(2, abs=0.6)
+    waiter = line_at(steps.found, steps.script_path, "# waits for the pool")
+    assert waiter["states"]["lock"] > 0.6 and waiter["call"] in ("Pool.map", "multiprocessing.map")
+
+
+@pytest.mark.parametrize(("name", "line"), [("sleep", "# runs sleep"), ("nap", "# polls nap")])
+def test_another_program_has_a_row_with_the_line_that_started_it(steps, name, line):
+    row = program(steps.found, name)
+    assert (row["count"], row["file"], row["line"]) == (1, "job.py", line_of(steps.script_path, line))
+    assert seconds_of(steps.found, row) == pytest.approx(1, abs=0.35) and row["time"] == pytest.approx(1, abs=0.35)
+
+
+def test_the_users_own_poll_goes_to_the_program_that_works(steps):
+    row = program(steps.found, "sha256sum")
+    assert row["cpu_time"] > 0 and row["peak_memory"] > 0
+    assert seconds_of(steps.found, row) > 0.5 or row["cpu_time"] < 0.06 * row["time"]  # Starved, it looks idle.
+
+
+def test_a_window_has_its_own_shares(steps):
+    found = between(steps, *times_of(steps)["pool"])
+    assert total_share(found) == pytest.approx(1)
+    assert found["lines"][0]["line"] == line_of(steps.script_path, "# in worker") and found["lines"][0]["share"] > 0.6
+    assert "sleep" not in [each["name"] for each in found["programs"]]
+    start, end = times_of(steps)["program"]
+    found = between(steps, start, (start + end) / 2)
+    assert program(found, "sleep")["share"] > 0.5 and program(found, "sleep")["time"] < 0.8 * (end - start)
+
+
+def test_the_terminal_and_the_page_give_the_same_shares(steps):
+    steps.cli("report", "--html", "page.html")
+    page, top = (steps.folder / "page.html").read_text(), max(steps.found["lines"], key=lambda line: line["share"])
+    place, share = f"job.py:{top['line']}", f"{top['share']:.0%}"
+    printed = steps.cli("report").stdout
+    assert any(place in row and f" {share} " in row for row in printed.splitlines())
+    assert any(place in row and f"<span>{share}</span>" in row for row in page.split("<li>"))
+
+
+def test_the_first_line_names_the_peer(job):
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        code = f"""
+            import socket
+            start = time.monotonic()
+            until_seen()
+            with socket.create_connection(("127.0.0.1", {port}), timeout=1 + 4 * (time.monotonic() - start)) as peer:
+                with contextlib.suppress(TimeoutError):
+                    peer.recv(1)  # waits
+        """
+        printed = job.cli("run", script := timed_script(job, code)).stderr
+    top = report(job)["lines"][0]
+    assert (top["line"], top["waits_on"]) == (line_of(script, "# waits"), f"127.0.0.1:{port}")
+    assert f"{top['share']:.0%} at job.py:{top['line']}, waiting for 127.0.0.1:{port}" in first_line(printed)
+
+
+def test_a_shell_pipeline_has_rows_for_its_time_and_its_memory(job):
+    steps = """
+        head -c 120M /dev/zero | { dd bs=120M count=1 iflag=fullblock status=none; } | { sleep 0.5; cat; } >/dev/null
+        sleep $((SECONDS + 3))
+    """
+    (job.folder / "steps.sh").write_text(steps)
+    printed = job.cli("run", "--", "bash", "steps.sh").stderr
+    found = report(job)
+    assert total_share(found) == pytest.approx(1) and found["programs"][0]["name"] == "sleep"
+    assert program(found, "steps.sh")["share"] < 0.2 and program(found, "dd")["peak_memory"] > 110 * MiB
+    assert f"{found['programs'][0]['share']:.0%} in the program sleep" in first_line(printed)
+    assert "\ndd " in printed
+
+
+PHASES = """
+    import time
+
+    def _pause(seconds):
+        time.sleep(seconds)
+
+    class Trainer:
+        def train(self):
+            self._loop()
+
+        def _loop(self):
+            for _ in range(2):
+                self.load()
+                self.fit()
+                self.save()
+
+        def load(self): _pause(0.2)
+        def fit(self): _pause(0.8)
+        def save(self): _pause(0.1)
+"""
+
+
+def test_one_long_call_is_broken_down_into_its_phases(job):
+    environment = install(job, "learning.py", PHASES)
+    script = unedited(job, "import learning\nuntil_seen()\nlearning.Trainer().train()  # trains")
+    printed = " ".join(job.cli("run", script, env=environment).stderr.split())
+    found = report(job)
+    owner = "Trainer" if sys.version_info >= (3, 11) else "learning"
+    assert (found["lines"][0]["line"], found["lines"][0]["call"]) == (line_of(script, "# trains"), f"{owner}.train")
+    assert [phase["call"] for phase in found["phases"][:2]] == [f"{owner}.fit", f"{owner}.load"]
+    assert f"{found['phases'][0]['share']:.0%} {owner}.fit" in printed
+
+
+LAUNCHER = """
+    import os, subprocess, sys, time
+    ranks = [subprocess.Popen([sys.executable, "-m", "app"], env=os.environ | {"RANK": str(n)}) for n in range(2)]
+    while any(rank.poll() is None for rank in ranks):
+        time.sleep(0.05)
+"""
+APP = """
+    import time
+    def leaf_1(): time.sleep(0.4)
+    def leaf_2(): time.sleep(0.4)
+    def leaf_3(): time.sleep(0.4)
+    def leaf_4(): time.sleep(0.8)
+    def read(): leaf_1(), leaf_2(), leaf_3()
+    def write(): leaf_4()
+    def build():
+        read()
+        write()
+    build()
+"""
+
+
+def test_an_installed_program_under_a_launcher_is_told_by_its_phases(job):
+    install(job, "launcher.py", LAUNCHER)
+    printed = job.cli("run", "--", sys.executable, "-m", "launcher", env=install(job, "app.py", APP)).stderr
+    found = report(job)
+    assert [line["call"] for line in found["lines"] if line["function"] == "build"] == ["app.read", "app.write"]
+    assert (
+        sum(
+            seconds_of(found, line)
+            for line in found["lines"]
+            if "sleep" in line["states"] and "launcher" in line["file"]
+        )
+        < 1
+    )
+    assert "→ app.read, sleeping" in first_line(printed)
+
+
+def test_start_up_is_told_apart(job):
+    environment = install(job, "heavy.py", "import time\ntime.sleep(2)")
+    script = unedited(job, "import heavy  # imports\ntime.sleep(0.7)  # works")
+    printed = first_line(job.cli("run", script, env=environment).stderr)
+    assert (
+        f"(job.py:{line_of(script, '# imports')} → import heavy); after it, " in printed and "Start-up took" in printed
+    )
+    assert f"at job.py:{line_of(script, '# works')}, sleeping" in printed
+
+
+def test_a_lambda_and_the_line_that_holds_it_are_one_row(job):
+    code = """
+        import heapq
+        def step(): heapq.nsmallest(2, range(4), key=lambda _: time.sleep(0.2) or 0)  # applies
+        until_seen()
+        step()
+    """
+    job.cli("run", "-q", script := unedited(job, code))
+    row = line_at(report(job), script, "# applies")
+    assert (row["function"], row["call"], row["time"]) == ("step", "heapq.nsmallest", pytest.approx(0.8, abs=0.3))
+
+
+@pytest.mark.soak
+def test_a_function_that_is_sent_to_joblibs_workers_has_its_own_file_and_the_share(job):
+    need_module("joblib")
+    code = """
+        import joblib
+        def work(seconds):
+            time.sleep(seconds)  # works
+        with joblib.Parallel(n_jobs=2) as parallel:
+            parallel(joblib.delayed(work)(0) for _ in range(4))
+            with timed("work"):
+                parallel(joblib.delayed(work)(1.5) for _ in range(2))  # waits
+    """
+    job.cli("run", "-q", script := timed_script(job, code))
+    found = between(job, *times_of(job)["work"])
+    assert (found["lines"][0]["file"], found["lines"][0]["line"]) == ("job.py", line_of(script, "# works"))
+    assert line_at(found, script, "# waits")["share"] < 0.3
+
+
+def test_hosts_share_each_moment(job):
+    """Each pid namespace has a sampler of its own, as each host has."""
+    if job.command(["unshare", "-rpf", "--mount-proc", "true"], status=None).returncode:
+        pytest.skip("there are no pid namespaces")
+    code = """
+        import threading
+        from instrument import profile
+        def working(): time.sleep(1.5)  # works
+        def waiting():
+            while not os.path.exists("done"):
+                threading.Event().wait(0.2)  # waits
+        with profile("rank"):
+            until_seen()
+            if sys.argv[1] == "slow":
+                until_seen("waiting")
+                with timed("work"):
+                    working()
+                open("done", "w").close()
+            else:
+                waiting()
+    """
+    script = timed_script(job, code)
+    on_a_host = f"unshare -rpf --mount-proc sh -c '{sys.executable} {script} $0; sleep 0.5'"
+    job.command(["sh", "-c", f"{on_a_host} slow & {on_a_host} quick; wait"], {"INSTRUMENT_RUN_ID": "both"})
+    found = between(job, *times_of(job)["work"])
+    assert total_share(found) == pytest.approx(1) and total_share(report(job)) == pytest.approx(1)
+    assert line_at(found, script, "# works")["share"] > 0.7 and line_at(found, script, "# waits")["time"] > 0.7
