@@ -15,6 +15,7 @@ from instrument._remote.states import Cause, State
 # What a thread waits on is asked again after this long, and then ever less often for as long as it stays blocked.
 _ASK_AGAIN_AFTER_NS, _ASK_AGAIN_AT_LEAST_EVERY_NS = 50_000_000, 10_000_000_000
 _SLEEP, _LOCK = Cause(State.SLEEP), Cause(State.LOCK)
+_REUSE_FOR_A_LOOP_NS = 100_000_000
 _STOPPED = Cause(State.OTHER, "being stopped")
 
 
@@ -30,7 +31,7 @@ class RemoteProcess(frames.Tracker):
         super().__init__(interpreter, Cause(State.CPU), Cause(State.GC), Cause(State.GIL))
         self.interpreter = interpreter
         self.pid = interpreter.pid
-        self.on_block: Callable[[frames.Thread, Stack, Cause], object] | None = None
+        self.on_block: Callable[[frames.Thread, Stack], object] | None = None
         """Called at the sample, when a thread has run and is blocked again. What it returns is the row's `detail`."""
         self._threads: dict[tuple[int, int], frames.Thread] = {}
         """By the address of its state, and its `ident`."""
@@ -38,6 +39,7 @@ class RemoteProcess(frames.Tracker):
         self._to_ask_again: dict[frames.Thread, _Blocked] = {}
         """The threads whose cause can change while they are blocked."""
         self._turns_at_sleep: dict[frames.Thread, int] = {}
+        self._causes_of_loops: dict[frames.Thread, tuple[Cause, int]] = {}
         self._poll = Cause(State.SLEEP, waits_for=(self.pid,))
         self._ledger = Ledger(self.pid)
 
@@ -87,6 +89,7 @@ class RemoteProcess(frames.Tracker):
                 self._follow(address, ident)
         for thread in known.values():
             thread.is_gone = True
+            self._causes_of_loops.pop(thread, None)
             self._to_ask_again.pop(thread, None)
             self._turns_at_sleep.pop(thread, None)
         if known:
@@ -103,18 +106,30 @@ class RemoteProcess(frames.Tracker):
 
     def explain(self, thread: frames.Thread, stack: Stack, now: int) -> tuple[Cause, bool, object]:
         """A blocked thread's cause, whether the same call at this stack will always have it, and the row's `detail`."""
-        call = thread.call
-        status = b"S" if waits.futex_address(call) else self._status(thread)
-        cause = _STOPPED if status in (b"T", b"t") else self._waits.cause(thread.native, call, status == b"D")
+        detail = self.on_block(thread, stack) if self.on_block else None
+        cause, is_fresh = (self._cause(thread), True) if detail is None else self._cause_of_a_loop(thread, now)
         if cause == _SLEEP and self._sleeps_again(thread, stack):
             cause = self._poll
         earlier = self._to_ask_again.pop(thread, None)
-        if waits.can_change(cause):
+        if waits.can_change(cause) or not is_fresh:
             since = earlier.since if earlier and earlier.turns == thread.turns else now
             pause = min(max(now - since, _ASK_AGAIN_AFTER_NS), _ASK_AGAIN_AT_LEAST_EVERY_NS)
             self._to_ask_again[thread] = _Blocked(thread.turns, since, now + pause)
-        detail = self.on_block(thread, stack, cause) if self.on_block else None
-        return cause, cause in (_LOCK, self._poll) and detail is None, detail
+        return cause, cause in (_LOCK, self._poll) and detail is None, None if cause is _STOPPED else detail
+
+    def _cause(self, thread: frames.Thread) -> Cause:
+        call = thread.call
+        status = b"S" if waits.futex_address(call) else self._status(thread)
+        return _STOPPED if status in (b"T", b"t") else self._waits.cause(thread.native, call, status == b"D")
+
+    def _cause_of_a_loop(self, thread: frames.Thread, now: int) -> tuple[Cause, bool]:
+        """A busy event loop is back in the same call at every sample. The flag says that the cause is fresh."""
+        cause, read_at = self._causes_of_loops.get(thread, (None, 0))
+        if cause is not None and now < read_at + _REUSE_FOR_A_LOOP_NS:
+            return cause, False
+        cause = self._cause(thread)
+        self._causes_of_loops[thread] = cause, now
+        return cause, True
 
     def _sleeps_again(self, thread: frames.Thread, stack: Stack) -> bool:
         """Whether it has woken since we last saw it, only to sleep at the same place."""

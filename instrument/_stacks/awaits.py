@@ -60,7 +60,7 @@ class Awaits:
         self._rests_until = 0.0
         self._latest: dict[frames.Thread, Idle] = {}
 
-    def on_block(self, thread: frames.Thread, stack: Stack, cause: Cause) -> Idle | None:
+    def on_block(self, thread: frames.Thread, stack: Stack) -> Idle | None:
         """Call it at the sample, for a thread that is blocked. None unless it is in an idle loop."""
         loops_stack = self._down_to_the_loop(thread, stack)
         if loops_stack is None:
