@@ -10,16 +10,18 @@ from instrument._real import time
 T = TypeVar("T")
 
 
-class Allowance:
+class Budget:
     """A share of a CPU for one kind of search. What is not used is saved up, to at most `burst` seconds."""
 
     def __init__(self, share: float, burst: float) -> None:
         self._share, self._burst = share, burst
+        self.spent = 0.0
+        """CPU seconds, in all."""
         self._left = burst
         self._counted_at = time.monotonic()
 
     def run(self, search: Callable[[], T]) -> T | None:
-        """None if the allowance is used up."""
+        """None if the budget is used up."""
         now = time.monotonic()
         self._left = min(self._burst, self._left + self._share * (now - self._counted_at))
         self._counted_at = now
@@ -27,7 +29,9 @@ class Allowance:
             return None
         began = time.thread_time()
         found = search()
-        self._left -= time.thread_time() - began
+        cost = time.thread_time() - began
+        self._left -= cost
+        self.spent += cost
         return found
 
 

@@ -14,7 +14,7 @@ from instrument._kernel.files import field, read
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.sockets import InternetSocket
 from instrument._real import os, time
-from instrument._remote.costs import Allowance, Answers
+from instrument._remote.costs import Answers, Budget
 from instrument._remote.holders import Holders, link_of
 from instrument._remote.states import LISTENING, Cause, State
 
@@ -69,7 +69,7 @@ def is_device(link: str) -> bool:
 
 
 class Descriptors:
-    """One serves all the processes that are read, so that its memory and its allowances bound the cost of them all."""
+    """One serves all the processes that are read, so that its memory and its budgets bound the cost of them all."""
 
     def __init__(self, *, finds_other_ends: bool = True) -> None:
         self.holders = Holders(may_search=finds_other_ends)
@@ -78,10 +78,14 @@ class Descriptors:
         self._secrets_known: Answers[bool] = Answers(shortest=5.0, longest=60.0, most=4096)
         self._masked_texts: Answers[str] = Answers(shortest=5.0, longest=5.0, most=256)
         self._tables: dict[tuple[str, str], _Table] = {}
-        self._for_tables = Allowance(share=0.005, burst=0.06)
-        # Checking on many idle workers must leave most of the other allowances to new waits.
-        self._for_checks = Allowance(share=0.002, burst=0.02)
+        self._for_tables = Budget(share=0.005, burst=0.06)
+        # Checking on many idle workers must leave most of the other budgets to new waits.
+        self._for_checks = Budget(share=0.002, burst=0.02)
         self._our_variables = programs.environment(os.getpid()).items()
+
+    @property
+    def search_time(self) -> float:
+        return self._for_tables.spent + self.holders.search_time
 
     def target(self, pid: int, descriptor: int, link: str) -> Target:
         """Of a descriptor that can be polled, so a path that is no device is a named pipe."""
@@ -216,7 +220,7 @@ class Descriptors:
         return _peer_in(other, own) if other else 0
 
     def _table(self, pid: int, protocol: str, will_do: Callable[[_Table], bool]) -> _Table | None:
-        """The one that was read last if that will do, and else a new one if the allowance permits."""
+        """The one that was read last if that will do, and else a new one if the budget permits."""
         key, now = (sockets.network_of(pid), protocol), time.monotonic()
         table = self._tables.get(key)
         if table is not None and now < table.read_at + _TABLE_LIFE and will_do(table):

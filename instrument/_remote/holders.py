@@ -14,7 +14,7 @@ from typing import NamedTuple
 from instrument._kernel import process, tree
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
-from instrument._remote.costs import Allowance, Reused
+from instrument._remote.costs import Budget, Reused
 
 _MOST_RELATIVES, _MOST_STRANGERS = 256, 2048
 _MOST_DESCRIPTORS, _MOST_DESCRIPTORS_KEPT = 2048, 50_000
@@ -47,8 +47,12 @@ class Holders:
         self._descriptors_kept = 0
         self._children: Reused[list[int]] = Reused(most=4096)
         # They are apart so that a vain search of the whole host does not starve the searches that succeed.
-        self._for_relatives = Allowance(share=0.004, burst=0.06)
-        self._for_strangers = Allowance(share=0.001, burst=0.03)
+        self._for_relatives = Budget(share=0.004, burst=0.06)
+        self._for_strangers = Budget(share=0.001, burst=0.03)
+
+    @property
+    def search_time(self) -> float:
+        return self._for_relatives.spent + self._for_strangers.spent
 
     def find(self, pid: int, link: str, counts: Test) -> tuple[int, ...]:
         """The holders nearest to `pid`, which is itself the answer only if none of its relatives is.

@@ -67,6 +67,11 @@ def futex_address(text: bytes) -> int | None:
     return call.arguments[0] if call is not None and call.name == "futex" else None
 
 
+def search_time() -> float:
+    """The CPU seconds that the searches have taken so far. They keep to budgets of their own, 1% of a core in all."""
+    return _shared_descriptors().search_time
+
+
 def can_change(cause: Cause) -> bool:
     """Whether it is worth asking again while the thread stays blocked.
 

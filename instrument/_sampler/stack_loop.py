@@ -108,6 +108,8 @@ class _Reader:
         self._has_put_off_a_search = False
         self._reads_a_non_member = False
         self._refusals = 0
+        self._excused = 0.0
+        """The CPU seconds of searches for what threads wait on. They must not slow sampling down."""
 
     def sample_until(self, moment: float) -> bool:
         """Returns sooner if a process has ended, or it is time to look for new ones. True if it was asked to stop."""
@@ -130,6 +132,10 @@ class _Reader:
         return any(sampled.remote.has_ended for sampled in self._sampled.values())
 
     def flush(self) -> None:
+        from instrument._remote import waits
+
+        excused, self._excused = self._excused, waits.search_time()
+        self.pace.excuse(self._excused - excused)
         further = max(0, sum(sampled.remote.thread_count() for sampled in self._sampled.values()) - 1)
         self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
         now = time.monotonic_ns()
