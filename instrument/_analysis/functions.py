@@ -78,7 +78,8 @@ def caveats_of(processes: Sequence[StackProcess]) -> list[str]:
     for reason, count in Counter(each.unread for each in processes if each.unread).items():
         pids = [each.pid for each in processes if each.unread == reason]
         which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
-        notes.append(f"No stacks{which}: {reason}. {_REMEDY}")
+        has_its_own_remedy = "; " in reason
+        notes.append(f"No stacks{which}: {reason}." + ("" if has_its_own_remedy else f" {_REMEDY}"))
     if any(each.inside for each in processes):
         notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
     return notes

@@ -15,7 +15,7 @@ _COOKIE = b"xdebugpy"
 _OFFSETS_HEADER = struct.Struct("=8sQQ")
 _WORD = struct.Struct("=Q")
 # A process publishes only some of its offsets. If one differs from ours, its neighbours have moved as far.
-_MOVES_WITH = {
+MOVES_WITH = {
     "thread_chunk_top": "thread_chunk",
     "thread_chunk_limit": "thread_chunk",
     "thread_running_loop": "thread_public_size",
@@ -24,7 +24,23 @@ _MOVES_WITH = {
     "code_flags": "code_first_line",
     "code_constants": "code_first_line",
     "code_first_traceable": "code_lines",
-    "text_data": "text_ascii_data",
+}
+# Every extension module is compiled with these, so no build of a version can have its own.
+_FIXED_BY_THE_ABI = "minor", "free_threaded", "object_", "type_", "bytes_", "text_"
+# The fields that are taken from one copy of a structure, each with its width.
+_STRUCTURES = {
+    "frame_size": {
+        "frame_previous": 8,
+        "frame_code": 8,
+        "frame_instruction": 4,
+        "frame_generator": 8,
+        "frame_stack_top": 4,
+        "frame_copy": 4,
+        "frame_state": 1,
+        "frame_is_entry": 1,
+        "frame_owner": 1,
+    },
+    "code_size": {"code_lines": 8, "code_first_traceable": 4, "code_copies": 8},
 }
 _MEMBER = struct.Struct("=Q8xq16x")  # A `PyMemberDef`: its name and its offset.
 _MOST_MEMBERS = 64
@@ -65,10 +81,24 @@ def choose(copy: Copy, runtime: int, minor: int) -> Layout:
     ours, places = committed(build), published_places(build)
     offsets = _copied(copy, runtime, max(places.values()) + _WORD.size)
     layout = ours | {name: _WORD.unpack_from(offsets, place)[0] for name, place in places.items()}
-    for name, neighbour in _MOVES_WITH.items():
+    for name, neighbour in MOVES_WITH.items():
         if name in layout:
             layout[name] += layout[neighbour] - ours[neighbour]
     return layout
+
+
+def check_alone(layout: Layout, minor: int) -> None:
+    """Raises ValueError if no build of that version can have this layout."""
+    ours = committed(f"3.{minor}t" if layout["free_threaded"] and published_places(f"3.{minor}") else f"3.{minor}")
+    for name, value in layout.items():
+        if name not in ours or (name.startswith(_FIXED_BY_THE_ABI) and value != ours[name]):
+            raise ValueError(f"{name} is {value}")
+    for size, widths in _STRUCTURES.items():
+        end = 0
+        for name in sorted(widths.keys() & layout.keys(), key=layout.__getitem__):
+            if layout[name] % widths[name] or not end <= layout[name] <= layout[size] - widths[name]:
+                raise ValueError(f"{name} does not fit at {layout[name]}")
+            end = layout[name] + widths[name]
 
 
 def check_types(copy: Copy, layout: Layout, type_type: int, code_type: int, bytes_type: int) -> None:

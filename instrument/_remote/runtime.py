@@ -50,6 +50,7 @@ class Interpreter(frames.Process):
     def __init__(self, pid: int) -> None:
         super().__init__(pid)
         self.pid = pid
+        self._thread_ids = ThreadIds(pid)
         files = _candidate_files(pid)
         is_named_python = any(map(_PYTHON_FILE.search, files))
         try:
@@ -65,7 +66,6 @@ class Interpreter(frames.Process):
             if _candidate_files(pid) != files:
                 raise Starting("it is starting or ending") from None
             raise
-        self._thread_ids = ThreadIds(pid)
 
     def symbol(self, name: str) -> int | None:
         """The address of something that the interpreter exports."""
@@ -78,10 +78,11 @@ class Interpreter(frames.Process):
     def use(self, candidate: layout.Layout) -> None:
         """Read by this layout from now on. Raises ValueError if it does not fit the process."""
         type_type, code_type, text_type, bytes_type = map(self._needed_symbol, _TYPES)
+        layout.check_alone(candidate, self.version[1])
         self.set_layout(candidate, self._needed_symbol("_PyRuntime"), type_type, code_type, text_type, bytes_type)
         layout.check_types(self.copy, candidate, type_type, code_type, bytes_type)
-        self._check_threads()
         self.layout = candidate
+        self._check_threads()
 
     def _needed_symbol(self, name: str) -> int:
         address = self.symbol(name)
@@ -105,8 +106,7 @@ class Interpreter(frames.Process):
             if self.symbol("Py_NewRef") is None:
                 raise Unreadable(f"it runs a Python older than {_OLDEST}; run it with {_OLDEST} to {_NEWEST}")
             return 10
-        version = int.from_bytes(self.copy(address, 4) or b"", sys.byteorder)
-        major, minor, _, release = version.to_bytes(4, "big")
+        *_, major, minor, _, release = self._word(address).to_bytes(8, "big")
         if f"{major}.{minor}" not in layouts.BUILDS:
             raise Unreadable(
                 f"it runs Python {major}.{minor}, and this instrument reads {_OLDEST} to {_NEWEST}; "
@@ -130,11 +130,27 @@ class Interpreter(frames.Process):
                 threads = self.threads()
             except OSError:
                 raise Starting("its interpreter has not started, or has finished") from None
-            if threads == []:
-                raise Starting("its interpreter has no thread")
-            if threads and any(self.stack(address, True) is not None for address, _ in threads):
+            if threads is None:
+                continue
+            # A child between `vfork` and `exec` lists only its parent's threads.
+            if not any(os.path.exists(f"/proc/{self.pid}/task/{self.native_id(ident)}") for _, ident in threads):
+                raise Starting("its interpreter has no thread of its own")
+            if any(self.stack(address, True) for address, _ in threads):
+                return
+            # A program that embeds Python may have none of it running.
+            if all(self.stack(address, True) == () and not self._has_frames(address) for address, _ in threads):
                 return
         raise ValueError("its threads lead to no stack")
+
+    def _has_frames(self, thread: int) -> bool:
+        """By the use of the memory that holds them, which 3.10 does not show."""
+        if "thread_chunk" not in self.layout:
+            return False
+        start, top = (self._word(thread + self.layout[name]) for name in ("thread_chunk", "thread_chunk_top"))
+        return top - start >= self.layout["frame_size"]
+
+    def _word(self, address: int) -> int:
+        return int.from_bytes(self.copy(address, 8) or b"", sys.byteorder)
 
 
 def _candidate_files(pid: int) -> dict[bytes, int]:

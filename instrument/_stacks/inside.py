@@ -7,7 +7,7 @@ collection of garbage, from work: all count as `cpu`.
 from __future__ import annotations
 
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from instrument._guard import guarded
@@ -131,10 +131,17 @@ def _own_memory(address: int, size: int) -> bytes:
         return os.pread(memory.fileno(), size, address)
 
 
+def _name(code: CodeType) -> str:
+    """With its classes but not the functions around those, as the compiled reader gives it."""
+    qualified: str = getattr(code, "co_qualname", "").rpartition(">.")[2]
+    is_method = qualified.endswith(f".{code.co_name}") and code.co_name.isidentifier()
+    return qualified if is_method else code.co_name
+
+
 def _stack(frame: FrameType | None) -> Stack:
     found: list[Frame] = []
     while frame is not None and len(found) < _MOST_FRAMES:
         code = frame.f_code
-        found.append((code.co_name, code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_firstlineno))
+        found.append((_name(code), code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_firstlineno))
         frame = frame.f_back
     return tuple(reversed(found))
