@@ -8,6 +8,7 @@ import pytest
 
 from instrument._capture.core import hot
 from instrument._remote import access
+from tests.components import pythons
 from tests.missing import missing
 
 
@@ -15,6 +16,26 @@ def need_reader():
     if reason := access.why_no_reader():
         plain = hot.__file__.endswith(".py") and not sysconfig.get_config_var("Py_GIL_DISABLED")
         (pytest.skip if plain else missing)(reason)
+
+
+every_python = pytest.mark.parametrize(
+    "python", ["default", *(pytest.param(name, marks=pytest.mark.component) for name in pythons.NAMES[1:])]
+)
+
+
+def start(job, python, code, prefix=()):
+    """Starts a script that prints a line when it is ready, and returns that line and its process."""
+    need_reader()
+    child = job.spawn([*prefix, pythons.need(python), "-I", job.script(code, "target.py", prelude=False)])
+    ready = child.stdout.readline()
+    assert ready, child.stderr.read()
+    return ready, child
+
+
+def interpreter_of(pid):
+    from instrument._remote.runtime import Interpreter
+
+    return Interpreter(pid)
 
 
 # For scripts that never import us. `seen` returns once the recording holds a sample of that function.
