@@ -25,7 +25,12 @@ from instrument._remote.states import Cause, State
 ReadMemory = Callable[[int, int], "bytes | None"]
 """Takes an address and a size. It may give fewer bytes or None, or raise OSError."""
 
+_ON_NAMES_OF_FILES = (
+    *("stat", "lstat", "fstat", "newfstatat", "statx", "access", "faccessat", "readlink", "readlinkat"),
+    *("mkdir", "mkdirat", "rmdir", "unlink", "unlinkat", "rename", "renameat", "renameat2"),
+)
 _BY_CALL_ALONE = {
+    **dict.fromkeys(_ON_NAMES_OF_FILES, Cause(State.DISK)),
     **dict.fromkeys(("futex", "futex_waitv", "semop", "semtimedop"), Cause(State.LOCK)),
     **dict.fromkeys(("nanosleep", "clock_nanosleep"), Cause(State.SLEEP)),
     **dict.fromkeys(("pause", "rt_sigsuspend", "rt_sigtimedwait"), Cause(State.SLEEP, "a signal")),
@@ -51,6 +56,7 @@ _BY_KERNEL_FUNCTION = (
     ((b"pipe_", b"wait_for_partner", b"fifo_open"), State.PIPE),
     ((b"unix_", b"inet_", b"tcp_", b"sk_wait", b"sk_stream", b"skb_", b"sock_"), State.SOCKET),
     ((b"request_wait_answer", b"fuse_", b"nfs_", b"rpc_wait"), State.DISK),
+    ((b"freezer", b"refrigerator", b"_stop", b"get_signal", b"userfault", b"do_exit"), State.OTHER),
 )
 
 _MOST_POLLED, _LONGEST_PATH, _PAGE = 128, 1024, 4096
@@ -101,7 +107,9 @@ class Waits:
         """`text` is that of the thread's `syscall` in `/proc`, or empty if it cannot be read."""
         call = system_calls.parse(text, self._machine)
         if call is None:
-            return self._by_kernel_function(thread, uninterruptible)
+            # Outside any call only a page fault blocks. Most end before the thread can be seen as uninterruptible.
+            is_page_fault = text.startswith(b"-1 ")
+            return self._by_kernel_function(thread, uninterruptible or is_page_fault)
         if call.name in _BY_CALL_ALONE:
             return _BY_CALL_ALONE[call.name]
         if call.name in _ON_A_DESCRIPTOR:
@@ -124,7 +132,7 @@ class Waits:
             case "fcntl" if call.integer(1) in _LOCKING_COMMANDS:
                 return self._descriptors.file_lock(self._pid, call.integer(0))
             case "open" | "openat":
-                return self._opening(thread, call.arguments[0 if call.name == "open" else 1], uninterruptible)
+                return self._opening(thread, call.arguments[0 if call.name == "open" else 1])
         return self._by_kernel_function(thread, uninterruptible)
 
     def _by_kernel_function(self, thread: int, uninterruptible: bool) -> Cause:
@@ -164,10 +172,10 @@ class Waits:
             self._named_pipe = path
         return path == self._named_pipe
 
-    def _opening(self, thread: int, address: int, uninterruptible: bool) -> Cause:
-        """Opening a named pipe waits for its other end."""
+    def _opening(self, thread: int, address: int) -> Cause:
+        """That waits for the disk, or for the other end of a named pipe."""
         path = self._string(address)
-        state = self._by_kernel_function(thread, uninterruptible).state
+        state = self._by_kernel_function(thread, uninterruptible=True).state
         # Had the thread moved on, its memory could hold anything there, and that must not be recorded.
         again = system_calls.parse(read(f"/proc/{self._pid}/task/{thread}/syscall") or b"", self._machine)
         is_still_opening = again is not None and again.name.startswith("open") and address in again.arguments[:2]

@@ -160,6 +160,7 @@ if __name__ == "__main__":
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        threading.excepthook = lambda _: None  # Their other ends are about to go.
         for each in children:
             each.kill()
         os._exit(0)

@@ -145,9 +145,9 @@ def test_a_wait_for_the_disk_names_the_file(tmp_path):
     with started(tmp_path, sys.executable, "-S", "-c", SYNCING) as (process, thread):
         waits = waits_of(process.pid)
         expected = {"fsync": ("disk", str(tmp_path / "checkpoint.pt"), ())}
-        assert_comes_to(expected, lambda _: waits.cause(thread, call_of(process.pid, thread), uninterruptible=True))
+        assert_comes_to(expected, lambda _: waits.cause(thread, call_of(process.pid, thread)))
         page_fault = b"-1 0x7ffc00000000 0x7f0000000000\n"
-        assert waits.cause(thread, page_fault, uninterruptible=True) == ("disk", None, ())
+        assert waits.cause(thread, page_fault) == ("disk", None, ())
 
 
 IN_NAMESPACES = f"""
