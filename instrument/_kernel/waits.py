@@ -17,6 +17,8 @@ from instrument._real import os, time
 
 # Each thread is a file to read. After a reading, wait this many times as long as it took.
 _REST, _SHORTEST_REST = 400, 0.4
+# What looks like sleep is taken for a wait that has not ended yet, if it is at most this part of the waits that have.
+_UNCOUNTED_WAIT = 0.2
 
 
 class Totals(NamedTuple):
@@ -32,6 +34,7 @@ class _Thread(NamedTuple):
 
     ran: float
     waited: float
+    read_at: float
     overcounted_sleep: float = 0.0
     """The kernel counts a wait only as it ends, so until then it passes for sleep. This much is yet to be made good."""
 
@@ -56,7 +59,7 @@ class CpuWaits:
             key, used = (state.pid, state.start), state.user + state.system
             used_before, threads = known.get(key, (None, {}))
             if used != used_before:
-                threads = self._count(threads, _threads(state), elapsed)
+                threads = self._count(threads, _threads(state, now), elapsed)
             self._processes[key] = used, threads
         self._due = now + max(_SHORTEST_REST, _REST * (time.thread_time() - cpu))
         return self._totals._asdict() if any(threads for _, threads in self._processes.values()) else {}
@@ -65,17 +68,20 @@ class CpuWaits:
         """Add what one process's threads did since `before` to the totals, and return them for the next time."""
         all_ran = all_waited = demand = 0.0
         for name, thread in threads.items():
-            earlier = before.get(name, _Thread(0.0, 0.0))
-            ran, waited = max(0.0, thread.ran - earlier.ran), max(0.0, thread.waited - earlier.waited)
-            all_ran += ran
-            all_waited += waited
-            if name not in before:
+            earlier = before.get(name)
+            if earlier is None:
                 # It is not known when it began, and so not how long it has slept.
-                demand += min(elapsed, ran + waited)
-            elif ran:
-                slept = elapsed - ran - waited - earlier.overcounted_sleep
-                demand += elapsed * ran / (ran + max(0.0, slept))
-                threads[name] = thread._replace(overcounted_sleep=min(elapsed, max(0.0, -slept)))
+                earlier = _Thread(0.0, 0.0, thread.read_at)
+                demand += min(elapsed, thread.ran + thread.waited)
+            elif thread.ran > earlier.ran:
+                its_demand, threads[name] = _demand(earlier, thread)
+                demand += its_demand
+            else:
+                # It may be asleep or in the queue. That shows when it next runs.
+                threads[name] = earlier
+                continue
+            all_ran += thread.ran - earlier.ran
+            all_waited += max(0.0, thread.waited - earlier.waited)
         self._totals = Totals(
             self._totals.cpu_wait + all_waited,
             self._totals.thread_demand + demand,
@@ -84,10 +90,20 @@ class CpuWaits:
         return threads
 
 
-def _threads(state: Stat) -> dict[str, _Thread]:
+def _demand(earlier: _Thread, later: _Thread) -> tuple[float, _Thread]:
+    """The CPU seconds that a thread would have used between two readings, and the second with what it carries on."""
+    elapsed, ran = later.read_at - earlier.read_at, later.ran - earlier.ran
+    slept = elapsed - ran - (later.waited - earlier.waited) - earlier.overcounted_sleep
+    carried = later._replace(overcounted_sleep=max(0.0, -slept))
+    if slept <= _UNCOUNTED_WAIT * (later.waited - earlier.waited):
+        return elapsed, carried
+    return elapsed * ran / (ran + max(0.0, slept)), carried
+
+
+def _threads(state: Stat, now: float) -> dict[str, _Thread]:
     tasks, names = f"/proc/{state.pid}/task", [str(state.pid)]
     if state.threads > 1:
         with tolerated():
             names = os.listdir(tasks)
     figures = {name: (read(f"{tasks}/{name}/schedstat") or b"").split() for name in names}
-    return {name: _Thread(int(words[0]) / 1e9, int(words[1]) / 1e9) for name, words in figures.items() if words[1:]}
+    return {name: _Thread(int(each[0]) / 1e9, int(each[1]) / 1e9, now) for name, each in figures.items() if each[1:]}

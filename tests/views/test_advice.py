@@ -238,7 +238,8 @@ def test_cpu_throttling(job, cgroup, work, expected):  # noqa: F811
     found = advice_on(job)
     assert ("throttled" in found) == expected
     assert "idle_cores" not in found
-    assert not expected or "--cpus-per-task=2" in found["request"].text
+    # One thread has no use for a second core, whatever held it back.
+    assert Report(*read(job)).history.own.needed_cores == 1
 
 
 @pytest.mark.component

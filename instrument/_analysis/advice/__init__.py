@@ -11,6 +11,7 @@ from instrument._analysis.advice import (
     forks,
     gpu,
     growth,
+    interpreter,
     loading,
     memory,
     next_run,
@@ -29,7 +30,11 @@ __all__ = ["Advice", "PastRun", "advise"]
 def advise(summary: Summary, curves: Curves, ending: Verdict, past: Sequence[PastRun]) -> list[Advice]:
     """`past` has the earlier runs of the job, the oldest first."""
     return [
-        # Growth comes first, since no request is enough for a leak. A known cause goes before the bare fact.
+        # What should be put right comes before the request, since that would change it. None is enough for a leak.
+        *interpreter.gil_bound(summary),
+        *interpreter.gc_heavy(summary),
+        *cores.oversubscribed(summary, curves),
+        # A known cause of growth goes before the bare fact.
         *forks.copied_pages(summary),
         *growth.advise(summary, curves, ending),
         *dask.worker_ran_out(summary, ending),
@@ -40,9 +45,8 @@ def advise(summary: Summary, curves: Curves, ending: Verdict, past: Sequence[Pas
         *memory.near_limit(curves, ending),
         *loading.input_bound(summary),
         *event_loop.loop_blocked(summary),
-        *cores.throttled(curves),
-        *cores.starved(curves),
-        *cores.idle_cores(curves, ending),
+        *cores.too_few(summary, curves),
+        *cores.idle_cores(summary, curves, ending),
         *gpu.idle_gpu(curves),
         *threads.unbound(summary),
     ]

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import bisect
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from instrument import _units as units
+from instrument._analysis import functions
 from instrument._analysis.advice.wording import LONG_ENOUGH_TO_IDLE, SHORT, Advice, on_host
 from instrument._analysis.curves import Allocation, Curve, Curves
+from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
+from instrument._recording.stacks.profile import Weighted
+from instrument._remote.states import State
+from instrument._stacks.origin import Frame
 
 _THROTTLED = 0.1
 _STARVED, _LEAST_WAIT = 0.3, 1.0
@@ -22,6 +28,14 @@ _MOST_CORES = 1 << 16
 _CPU_WINDOW = 0.5
 # The kernel counts a wait only as it ends, so on a crowded host waits come in lumps.
 _WAIT_WINDOW = 2.0
+_READY = {State.CPU, State.GC, State.RUNNABLE}
+# Python's own threads must account for this much of what threads add to the demand of their processes.
+_PYTHONS_PART = 0.7
+# As shares of the CPU that a job used.
+_MUCH_SPINNING, _CHARGED_TO_LINES = 0.2, 0.8
+# A job is oversubscribed while it has this many times as many busy threads as cores, and at least this many more.
+_TIMES_THE_CORES, _THREADS_TOO_MANY = 1.75, 1.5
+_OVERSUBSCRIBED_SHARE, _NATIVE_PART = 0.2, 0.25
 
 
 def whole_cores(cores: float) -> int:
@@ -46,47 +60,119 @@ def _is_throttled(allocation: Allocation, step: float) -> bool:
     return allocation.cpu_quota is not None and watched >= SHORT and allocation.throttled >= _THROTTLED * watched
 
 
-def _wanted(allocation: Allocation, step: float) -> Curve | None:
-    """The cores that it ran on or waited for, if it waited for much of the time."""
+def _is_starved(allocation: Allocation, step: float) -> bool:
+    """Whether it waited for a CPU for much of the time."""
     waited = sum(allocation.waits.values()) * step
     used = sum(allocation.cores.get(index, 0) for index in allocation.waits) * step
     watched = len(allocation.waits) * step
     least = _LEAST_WAIT if used + waited >= _BUSY * watched else _LEAST_WAIT_ASLEEP
     # Many threads each wait a little, even with a core to spare.
-    if waited < max(least, _STARVED * watched, _STARVED * used):
-        return None
-    return {index: waiting + allocation.cores.get(index, 0) for index, waiting in allocation.waits.items()}
+    return waited >= max(least, _STARVED * watched, _STARVED * used)
 
 
-def mean_wanted(allocation: Allocation, step: float) -> float | None:
+def _mean(curve: Curve) -> float:
+    return sum(curve.values()) / len(curve) if curve else 0.0
+
+
+def _mask(allocation: Allocation) -> int:
+    """How many cores it may run on, or 0 if that is not known."""
+    return max(process.cpu_affinity or process.cpu_count or 0 for process in allocation.processes)
+
+
+def _cores_of(allocation: Allocation, step: float) -> int:
+    """How many it has, or 0 if that is not known."""
+    # Ranks may each have a mask of their own, and then together they get more than any one mask.
+    got = max((mean for mean, _ in _windows(allocation.cores, step, _WAIT_WINDOW)), default=0)
+    mask = max(_mask(allocation), round(got))
+    return min(mask, math.ceil(allocation.cpu_quota or mask))
+
+
+def _total(curves: Curves, curve_of: Callable[[Allocation], Curve]) -> float:
+    """In seconds, over all hosts."""
+    return curves.step * sum(sum(curve_of(allocation).values()) for allocation in curves.allocations)
+
+
+def _native_wait(summary: Summary, curves: Curves) -> float:
+    """How long native threads waited for a CPU, or 0 if that is only a small part of how long all threads did."""
+    waited = sum(sample.native_wait for sample in functions.of(summary).samples)
+    return waited if waited >= _NATIVE_PART * _total(curves, lambda each: each.waits) else 0.0
+
+
+def demand(allocation: Allocation, summary: Summary, curves: Curves) -> Curve:
+    """The cores that it would keep busy if it had all that it could use. Empty where that was not recorded.
+
+    Each busy process can use a core. Whether its further threads can depends on what they are. Python's can, unless
+    they take turns at the GIL. A library's native threads spin while they wait for each other, so they count only up
+    to the cores that the job has.
+    """
+    samples = functions.of(summary).samples
+    of_python = sum(sample.wall for sample in samples if sample.state in _READY)
+    of_threads, of_processes = _total(curves, lambda it: it.thread_demand), _total(curves, lambda it: it.process_demand)
+    if of_python - of_processes >= _PYTHONS_PART * (of_threads - of_processes):
+        return allocation.thread_demand
+    if sum(sample.wall for sample in samples if sample.state is State.GIL) > _native_wait(summary, curves):
+        return allocation.process_demand
+    cores, least = _cores_of(allocation, curves.step), allocation.process_demand
+    return {at: max(least.get(at, 0), min(threads, cores)) for at, threads in allocation.thread_demand.items()}
+
+
+def mean_wanted(allocation: Allocation, summary: Summary, curves: Curves) -> float | None:
     """None unless it was starved."""
-    wanted = _wanted(allocation, step)
-    return sum(wanted.values()) / len(wanted) if wanted else None
+    if not _is_starved(allocation, curves.step):
+        return None
+    return _mean(demand(allocation, summary, curves)) or None
 
 
 def fewest_cores(cores: Curve, step: float, window: float = _CPU_WINDOW) -> int:
     """With which the job would be about as quick. A short, wide phase can hold most of the work."""
-    windows = _windows(cores, step, window)
+    return _fewest(_windows(cores, step, window))
+
+
+def _fewest(stretches: Sequence[tuple[float, float]]) -> int:
+    """Each stretch has the cores that it keeps busy, and its length."""
+    allowed = _SLOWER * sum(length for _, length in stretches)
 
     def enough(count: int) -> bool:
-        return sum(steps * max(1, mean / count) for mean, steps in windows) <= _SLOWER * len(cores)
+        return sum(length * max(1, busy / count) for busy, length in stretches) <= allowed
 
     return 1 + bisect.bisect_left(range(1, _MOST_CORES), True, key=enough)
 
 
-def cores_to_request(allocation: Allocation, step: float) -> int | None:
+def without_spinning(samples: Sequence[Weighted], cores: int, used: float) -> int | None:
+    """The cores that its lines need, if much of the `used` seconds of CPU went to native threads that had no work.
+
+    After a call, the threads of BLAS and OpenMP spin in case another comes. Their CPU is charged to the line that made
+    the call, which then has more of it than all the cores could have given it while it ran. The excess is spinning.
+    """
+    walls: dict[Frame, float] = defaultdict(float)
+    cpus: dict[Frame, float] = defaultdict(float)
+    working = [sample for sample in samples if sample.state in _READY or sample.state is State.NATIVE]
+    for sample in working:
+        walls[sample.place.frame] += sample.wall
+        cpus[sample.place.frame] += sample.cpu
+    spinning = sum(max(0.0, cpus[frame] - cores * walls[frame]) for frame in walls)
+    # The lines say nothing of CPU that is not charged to any, such as that of other programs.
+    if spinning <= _MUCH_SPINNING * used or sum(cpus.values()) < _CHARGED_TO_LINES * used:
+        return None
+    for_one_thread = _fewest([(min(cores, cpus[frame] / wall), wall) for frame, wall in walls.items() if wall])
+    clock = sum(sample.clock for sample in working)
+    threads_at_once = sum(walls.values()) / clock if clock else 1
+    return whole_cores(for_one_thread * threads_at_once)
+
+
+def cores_to_request(allocation: Allocation, summary: Summary, curves: Curves) -> int | None:
+    step = curves.step
     if len(allocation.cores) * step < SHORT / 2:
         return None
-    found = [fewest_cores(allocation.cores, step)]
-    # A job that was held back used less than it wanted.
-    if _is_throttled(allocation, step):
-        found.append(math.floor(allocation.cpu_quota or 0) + 1)
-    if wanted := _wanted(allocation, step):
-        found += fewest_cores(wanted, step, _WAIT_WINDOW), whole_cores(sum(wanted.values()) / len(wanted))
-    return max(found)
+    used = fewest_cores(allocation.cores, step)
+    # A job that was held back, by a quota or by other work, used less than it wanted.
+    wanted = max(used, fewest_cores(demand(allocation, summary, curves), step, _WAIT_WINDOW))
+    cores, cpu = _cores_of(allocation, step), _total(curves, lambda each: each.cores)
+    needed = without_spinning(functions.of(summary).samples, cores, cpu) if cores else None
+    return min(wanted, needed or wanted)
 
 
-def throttled(curves: Curves) -> Iterator[Advice]:
+def _throttled(curves: Curves) -> Iterator[Advice]:
     held = [allocation for allocation in curves.allocations if _is_throttled(allocation, curves.step)]
     if held:
         worst = max(held, key=lambda allocation: allocation.throttled)
@@ -99,28 +185,65 @@ def throttled(curves: Curves) -> Iterator[Advice]:
         )
 
 
-def starved(curves: Curves) -> Iterator[Advice]:
+def too_few(summary: Summary, curves: Curves) -> Iterator[Advice]:
+    """A job whose libraries start too many threads waits for a CPU too, but more cores are not its remedy."""
+    yield from _throttled(curves)
+    if not any(oversubscribed(summary, curves)):
+        yield from _starved(summary, curves)
+
+
+def oversubscribed(summary: Summary, curves: Curves) -> Iterator[Advice]:
     step = curves.step
-    # Time under a quota counts as waiting too, and `throttled` names that cause.
-    found = [
-        (wanted, allocation)
-        for allocation in curves.allocations
-        if not _is_throttled(allocation, step) and (wanted := mean_wanted(allocation, step))
-    ]
+    native_wait = _native_wait(summary, curves)
+    if not native_wait:
+        return
+    for allocation in curves.allocations:
+        cores = _cores_of(allocation, step)
+        too_many = max(_TIMES_THE_CORES * cores, cores + _THREADS_TOO_MANY)
+        crowded = {at: threads for at, threads in allocation.thread_demand.items() if threads >= too_many}
+        seconds = len(crowded) * step
+        if not cores or seconds < max(_LEAST_WAIT, _OVERSUBSCRIBED_SHARE * len(allocation.cores) * step):
+            continue
+        threads = round(statistics.median(crowded.values()))
+        processes = statistics.median(allocation.process_demand.get(at, 1) for at in crowded)
+        # One process that got two cores counts as two here, so the limit errs on the low side.
+        each = max(1, cores // max(1, round(processes)))
+        brief = f"{threads} busy threads share {units.plural(cores, 'core')}"
+        yield Advice(
+            "oversubscribed",
+            f"{brief}{on_host(allocation, curves)}. "
+            f"Limit the libraries' threads: OMP_NUM_THREADS={each}, or threadpoolctl.threadpool_limits({each}).",
+            f"For {units.duration(seconds)}, the native threads of libraries such as BLAS and OpenMP outnumbered the "
+            f"cores. They waited {units.duration(native_wait)} in all for a CPU. Such threads spin while they wait for "
+            "each other, so they are no reason to request more cores.",
+            figures={"threads": threads, "cores": cores, "threads_per_process": each, "wait_time": native_wait},
+            brief=brief,
+        )
+        return
+
+
+def _starved(summary: Summary, curves: Curves) -> Iterator[Advice]:
+    step = curves.step
+    # Time under a quota counts as waiting too, and `_throttled` names that cause.
+    found = [each for each in curves.allocations if _is_starved(each, step) and not _is_throttled(each, step)]
     if not found:
         return
-    wanted, worst = max(found, key=lambda one: sum(one[1].waits.values()))
+    worst = max(found, key=lambda allocation: sum(allocation.waits.values()))
     waited, watched = sum(worst.waits.values()) * step, len(worst.waits) * step
-    got = wanted - waited / watched
-    mask = max(process.cpu_affinity or process.cpu_count or 0 for process in worst.processes)
+    got = _mean({index: worst.cores.get(index, 0) for index in worst.waits})
+    wanted, mask = mean_wanted(worst, summary, curves), _mask(worst)
     if mask and got >= 0.85 * mask:
+        # Threads that take turns at the GIL queue for their one core too, and would gain nothing from another.
+        if wanted is not None and wanted <= _SLOWER * mask:
+            return
         cause = f"it has more busy threads than its {units.plural(mask, 'core')}. Give it more, or start fewer"
     else:
         cause = "other work had its cores. Its times are longer than they would be on cores of its own"
+    could_use = "" if wanted is None else f", and could have used {max(wanted, got):.1f}"
     yield Advice(
         "starved",
         f"The job waited for a CPU{on_host(worst, curves)}: {cause}.",
-        f"It wanted {wanted:.1f} cores on average and got {got:.1f}. Its threads were ready to run and waited for "
+        f"It got {got:.1f} cores on average{could_use}. Its threads were ready to run and waited for "
         f"{units.duration(waited)} in all, over {units.duration(watched)}.",
         figures={"wanted_cores": wanted, "wait_time": waited},
     )
@@ -138,13 +261,13 @@ def _allotted(allocation: Allocation) -> float:
     return most
 
 
-def idle_cores(curves: Curves, ending: Verdict) -> Iterator[Advice]:
+def idle_cores(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice]:
     # A job that has not got to its end may have its wide phase still before it.
     so_far = "" if ending.status == "finished" else " That is only as far as the job got."
     for allocation in sorted(curves.allocations, key=_allotted, reverse=True):
         watched, allotted = len(allocation.cores) * curves.step, _allotted(allocation)
-        needed = cores_to_request(allocation, curves.step)
-        if needed is None or watched < LONG_ENOUGH_TO_IDLE or _wanted(allocation, curves.step):
+        needed = cores_to_request(allocation, summary, curves)
+        if needed is None or watched < LONG_ENOUGH_TO_IDLE or _is_starved(allocation, curves.step):
             continue
         if needed <= allotted / 2:
             yield Advice(

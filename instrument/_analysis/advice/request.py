@@ -66,8 +66,8 @@ def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
         return Need(None, evidence="It has no spans.")
     if summary.tree.attached is not None:
         return Need(None, evidence="It covers only part of the job.")
-    busiest = max(curves.allocations, key=lambda allocation: cores_to_request(allocation, curves.step) or 0)
-    cores = cores_to_request(busiest, curves.step)
+    busiest = max(curves.allocations, key=lambda allocation: cores_to_request(allocation, summary, curves) or 0)
+    cores = cores_to_request(busiest, summary, curves)
     if dask.out_of_memory(ending):
         return Need(None, evidence="A Dask worker ran out of memory.")
     found = _after_running_out(curves, ending) or _withheld(summary, ending) or _measured(curves)
@@ -75,9 +75,9 @@ def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
         return found
     evidence = found.evidence
     if cores is not None and not found.guess:
-        wanted = mean_wanted(busiest, curves.step)
+        wanted = mean_wanted(busiest, summary, curves)
         evidence += f" They used {use_of_cores(busiest, curves.step)}"
-        evidence += f", but wanted {wanted:.1f}." if wanted else "."
+        evidence += f", and could have kept {wanted:.1f} busy." if wanted else "."
     duration = None if found.guess else _duration(summary, curves, ending)
     if duration is not None:
         evidence += f" The run took {units.duration(duration)}."
