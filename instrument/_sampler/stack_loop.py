@@ -137,7 +137,8 @@ class _Reader:
         excused, self._excused = self._excused, waits.search_time()
         self.pace.excuse(self._excused - excused)
         further = max(0, sum(sampled.remote.thread_count() for sampled in self._sampled.values()) - 1)
-        self.pace.settle(min(_FOR_SAMPLING_AT_MOST, _FOR_SAMPLING + _FOR_EACH_MORE * further))
+        for_tasks = max((sampled.share_for_tasks for sampled in self._sampled.values()), default=0.0)
+        self.pace.settle(min(_FOR_SAMPLING_AT_MOST - for_tasks, _FOR_SAMPLING + _FOR_EACH_MORE * further))
         now = time.monotonic_ns()
         with guarded("recording stacks"):
             for target, sampled in list(self._sampled.items()):

@@ -25,8 +25,11 @@ from instrument._stacks.pace import Allowance
 if TYPE_CHECKING:
     from instrument._remote import frames
 
-# The share of a core for reading tasks, in all processes together, and the CPU seconds that each can save up.
-_SHARE, _SAVINGS = 0.01, 0.03
+SHARE_FOR_TASKS = 0.008
+"""Of a core, for reading tasks in all processes together."""
+
+# The CPU seconds that each process can save up.
+_SAVINGS = 0.03
 # Turns grow with the wait, so that a loop that is idle for hours takes little room.
 _SHORTEST_TURN_NS, _LONGEST_TURN_NS, _TURNS_PER_WAIT = 15_000_000, 10_000_000_000, 50
 _MOST_OWED = 1024
@@ -94,7 +97,7 @@ class Awaits:
         return stack if self._tasks.is_compiled(self._tasks.running_loop(thread.address)) else None
 
     def _read_if_affordable(self, thread: frames.Thread, idle: Idle) -> None:
-        share = _SHARE / len(_with_a_loop)
+        share = SHARE_FOR_TASKS / len(_with_a_loop)
         if idle.is_read or time.monotonic() < self._rests_until or not self._allowance.is_open(share):
             return
         began = time.thread_time()

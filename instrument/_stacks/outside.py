@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from instrument._remote.process import RemoteProcess
 from instrument._remote.rows import Memory, Row
-from instrument._stacks.awaits import Awaits, Idle, Turns
+from instrument._stacks.awaits import SHARE_FOR_TASKS, Awaits, Idle, Turns
 from instrument._stacks.footprint import Footprint
 from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, Thread
@@ -29,6 +29,11 @@ class SampledProcess:
         """For the threads that have been seen in an idle event loop."""
         self._threads: dict[frames.Thread, Thread] = {}
         self._recorded_until = self._dropped = 0
+
+    @property
+    def share_for_tasks(self) -> float:
+        """Of a core, what reading asyncio's tasks may take beside sampling. All processes share it."""
+        return SHARE_FOR_TASKS if self._loops else 0.0
 
     def record(self, until: int) -> None:
         """Hand the log what was seen since the last call, in order of time."""
