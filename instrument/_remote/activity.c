@@ -167,6 +167,7 @@ Thread_dealloc(Thread *thread)
     close_file(&thread->schedstat_file);
     close_file(&thread->syscall_file);
     close_file(&thread->stat_file);
+    Py_XDECREF(thread->explained_stack);
     Py_XDECREF(thread->explanation);
     Py_XDECREF(thread->stack_at_place);
     Py_XDECREF(thread->look);

@@ -90,6 +90,9 @@ class Tracker:
     def visit(self) -> None:
         """Take one round now."""
 
+    def is_urgent(self) -> bool:
+        """Whether its readings should be written at once: it has ended, or its memory soars."""
+
     def look_again(self, thread: Thread, /) -> None:
         """Have the next round read this thread as if it had run."""
 
@@ -105,7 +108,7 @@ def take_rounds(
 ) -> bool:
     """Visit them all about every `interval`, and add each round's time to `rounds`. True if the signal came.
 
-    It returns from the round that is nearest to `until`. It does so sooner when a process has ended, when the folder
+    It returns from the round that is nearest to `until`. It does so sooner when a tracker is urgent, when the folder
     with that descriptor has changed (-1 for none), or when the system has handed out a pid after that one (0 for never
     mind). The caller blocks the signal.
     """

@@ -32,19 +32,19 @@ sleep_until(long long moment, const sigset_t *stop)
     return signal > 0;
 }
 
-/* Returns 1 if a process has ended, and -1 with a Python error. */
+/* Returns 1 if the readings of any are urgent, and -1 with a Python error. */
 static int
 visit_all(PyObject *trackers)
 {
-    int any_has_ended = 0;
+    int any_is_urgent = 0;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(trackers); i++) {
         Tracker *tracker = (Tracker *)PyTuple_GET_ITEM(trackers, i);
         if (visit(tracker, read_clock(CLOCK_MONOTONIC)) < 0) {
             return -1;
         }
-        any_has_ended |= has_ended(tracker);
+        any_is_urgent |= is_urgent(tracker);
     }
-    return any_has_ended;
+    return any_is_urgent;
 }
 
 /* Since the last call. */
@@ -112,14 +112,14 @@ take_rounds(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (next_round_at > last_round_by) {
         return PyBool_FromLong(sleep_until(until, &stop));
     }
-    int any_has_ended = 0;
-    while (next_round_at <= last_round_by && !any_has_ended) {
+    int any_is_urgent = 0;
+    while (next_round_at <= last_round_by && !any_is_urgent) {
         if (sleep_until(next_round_at, &stop)) {
             Py_RETURN_TRUE;
         }
         long long began = read_clock(CLOCK_MONOTONIC);
-        any_has_ended = visit_all(trackers);
-        if (any_has_ended < 0 || append_time(rounds, began) < 0) {
+        any_is_urgent = visit_all(trackers);
+        if (any_is_urgent < 0 || append_time(rounds, began) < 0) {
             return NULL;
         }
         /* A late round does not delay the next, unless the two would come too close to tell anything new. */

@@ -52,9 +52,9 @@ typedef struct {
     int wanted_gil;  /* The interpreter for whose GIL it was last seen waiting, or -1 if it has done without since. */
     int lacked_gil;  /* At the look before, it was ready and did not hold the GIL. */
 
-    /* The latest blocking call that Python explained, and its answer. */
+    /* The latest blocking call that Python explained, the stack that made it, and the answer. */
     char explained[LONGEST_CALL];
-    PyObject *explanation;
+    PyObject *explained_stack, *explanation;
     int is_native_wait;
 
     /* Where it was last seen blocked, in which call and with which stack, and how often it has come back to that call. */
@@ -106,8 +106,8 @@ int read_footprint(Footprint *footprint);
 /* Looks at the process once. Returns -1 with a Python error. */
 int visit(Tracker *tracker, long long now);
 
-/* It has ended, or has called `exec`. */
-int has_ended(Tracker *tracker);
+/* Whether its readings should be written at once: it has ended, or its memory soars. */
+int is_urgent(Tracker *tracker);
 
 /* rounds.c */
 

@@ -28,6 +28,9 @@
 #define COUNT_AFTER SECOND
 /* Of the times that a thread seems to be where it was, one in so many is checked by a walk. */
 #define WALK_EVERY 32
+/* Memory that soars to a new high may get the process killed together with us, so its stacks do not wait for the batch. */
+#define SOARING (16 << 20)
+#define URGENT_AFTER (40 * MILLISECOND)
 #define MOST_GILS 16
 
 typedef struct {
@@ -57,6 +60,7 @@ struct Tracker {
     long long other_cpu_before;
     int others_had_worked;
     long long memory_read_at_cpu;
+    long long taken_by, highest_taken; /* The first round since Python took the readings, and the most memory before it. */
     long long dropped;
 
     Gil gils[MOST_GILS];
@@ -70,9 +74,10 @@ thread_in(PyObject *list, Py_ssize_t index)
 }
 
 int
-has_ended(Tracker *tracker)
+is_urgent(Tracker *tracker)
 {
-    return tracker->has_ended;
+    int has_soared = tracker->footprint.anonymous > tracker->highest_taken + SOARING;
+    return tracker->has_ended || (has_soared && tracker->seen_at - tracker->taken_by >= URGENT_AFTER);
 }
 
 /* Which threads to look at. These return -1 with a Python error. */
@@ -129,7 +134,7 @@ look_at_watched_threads(Tracker *tracker, int clock_has_moved, long long now)
         }
         tracker->watched++;
         thread->effort = 0;
-        if (clock_has_moved || is_new) {
+        if (clock_has_moved || is_new || thread->call.is_ready) {
             count(tracker, thread, now);
         }
         if (look_at(tracker, thread, now) < 0) {
@@ -368,17 +373,18 @@ is_same_stack(PyObject *one, PyObject *other)
 
 /* Whether its call has been explained, in a way that holds whenever the call and the stack are the same. */
 static int
-has_lasting_cause(Thread *thread)
+has_lasting_cause(Thread *thread, PyObject *stack)
 {
     int is_lasting = thread->explanation && PyTuple_GET_ITEM(thread->explanation, 1) == Py_True;
-    return is_lasting && thread->call.text[0] && strcmp(thread->explained, thread->call.text) == 0;
+    return is_lasting && thread->call.text[0] && strcmp(thread->explained, thread->call.text) == 0
+           && is_same_stack(thread->explained_stack, stack);
 }
 
 /* A borrowed (cause, is_lasting, detail) for a blocked thread. */
 static PyObject *
 explain(Tracker *tracker, Thread *thread, PyObject *stack)
 {
-    if (has_lasting_cause(thread) && thread->look && is_same_stack(PyTuple_GET_ITEM(thread->look, 0), stack)) {
+    if (has_lasting_cause(thread, stack)) {
         return thread->explanation;
     }
     PyObject *explanation = PyObject_CallMethod((PyObject *)tracker, "explain", "OOL", thread, stack, tracker->seen_at);
@@ -387,6 +393,7 @@ explain(Tracker *tracker, Thread *thread, PyObject *stack)
         PyErr_SetString(PyExc_TypeError, "explain must return a tuple of three");
     }
     Py_XSETREF(thread->explanation, explanation);
+    Py_XSETREF(thread->explained_stack, Py_NewRef(stack));
     strcpy(thread->explained, thread->call.text);
     thread->is_native_wait = is_native_wait(tracker, &thread->call);
     return explanation;
@@ -435,6 +442,10 @@ set_state(Tracker *tracker, Thread *thread, PyObject *stack)
 static PyObject *
 read_stack(Tracker *tracker, Thread *thread)
 {
+    /* It is still in the queue for a CPU. Unless it is known to queue, its counters may only be lagging. */
+    if (thread->call.is_ready && thread->queues && !thread->has_run && thread->look) {
+        return Py_NewRef(PyTuple_GET_ITEM(thread->look, 0));
+    }
     if (thread->call.is_ready) {
         return stack_of(tracker->process, thread->address, !thread->is_waiting_for_gil);
     }
@@ -566,9 +577,11 @@ is_back_in_its_wait(Tracker *tracker, long long cpu_time, long long now)
     }
     Thread *thread = thread_in(tracker->threads, 0);
     int is_due = cpu_time - tracker->cpu_time > COUNT_AFTER_CPU || now - tracker->counted_at > COUNT_AFTER;
-    int is_in_lasting_wait = thread->look && !thread->has_run && !thread->call.is_ready && has_lasting_cause(thread);
-    if (is_due || !is_in_lasting_wait || !thread->stack_at_place
-        || !is_same_stack(PyTuple_GET_ITEM(thread->look, 0), thread->stack_at_place)) {
+    if (is_due || thread->has_run || thread->call.is_ready || !thread->look || !thread->stack_at_place) {
+        return 0;
+    }
+    PyObject *stack = PyTuple_GET_ITEM(thread->look, 0);
+    if (!has_lasting_cause(thread, stack) || !is_same_stack(stack, thread->stack_at_place)) {
         return 0;
     }
     thread->has_run = read_call(thread) || !is_at_place(tracker->process, &thread->place);
@@ -582,6 +595,10 @@ visit(Tracker *tracker, long long now)
     if (cpu_time < 0) {
         tracker->has_ended = 1;
         return 0;
+    }
+    if (!PyList_GET_SIZE(tracker->readings)) {
+        tracker->taken_by = now;
+        tracker->highest_taken = Py_MAX(tracker->highest_taken, tracker->footprint.anonymous);
     }
     int clock_has_moved = cpu_time != tracker->cpu_time;
     if (!clock_has_moved && !tracker->watched && !tracker->must_list) {
@@ -615,7 +632,7 @@ visit(Tracker *tracker, long long now)
         has_changed |= changed;
         any_is_ready |= thread->call.is_ready;
     }
-    int memory_may_differ = any_is_ready || has_changed || cpu_time - tracker->memory_read_at_cpu > READ_MEMORY_AFTER;
+    int memory_may_differ = (any_is_ready && clock_has_moved) || has_changed || cpu_time - tracker->memory_read_at_cpu > READ_MEMORY_AFTER;
     int memory_differs = 0;
     if (memory_may_differ) {
         tracker->memory_read_at_cpu = cpu_time;
@@ -692,6 +709,12 @@ Tracker_visit(Tracker *tracker, PyObject *Py_UNUSED(none))
 }
 
 static PyObject *
+Tracker_is_urgent(Tracker *tracker, PyObject *Py_UNUSED(none))
+{
+    return PyBool_FromLong(is_urgent(tracker));
+}
+
+static PyObject *
 Tracker_look_again(Tracker *tracker, PyObject *thread)
 {
     if (!Py_IS_TYPE(thread, &ThreadType)) {
@@ -711,6 +734,7 @@ PyTypeObject TrackerType = {
     .tp_dealloc = (destructor)Tracker_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"visit", (PyCFunction)Tracker_visit, METH_NOARGS},
+        {"is_urgent", (PyCFunction)Tracker_is_urgent, METH_NOARGS},
         {"look_again", (PyCFunction)Tracker_look_again, METH_O},
         {NULL},
     },

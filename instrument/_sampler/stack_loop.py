@@ -62,8 +62,7 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
         # Sampling ends with the round that is nearest to the time, which may be just before it.
         now = time.monotonic() + reader.pace.interval / 2
         reader.find_processes(now)
-        # A report may be waiting for the last stacks of a process that has ended.
-        if now >= flush_at or reader.has_lost_a_process():
+        if now >= flush_at or reader.has_urgent_stacks():
             if not wanted():
                 break
             flush_at = now + _FLUSH_EVERY
@@ -112,7 +111,7 @@ class _Reader:
         """The CPU seconds of searches for what threads wait on. They must not slow sampling down."""
 
     def sample_until(self, moment: float) -> bool:
-        """Returns sooner if a process has ended, or it is time to look for new ones. True if it was asked to stop."""
+        """Returns sooner if stacks are urgent, or it is time to look for new ones. True if it was asked to stop."""
         from instrument._remote import frames
 
         remotes = tuple(sampled.remote for sampled in self._sampled.values())
@@ -128,8 +127,9 @@ class _Reader:
         self.pace.samples += len(rounds) - before
         return is_stopped
 
-    def has_lost_a_process(self) -> bool:
-        return any(sampled.remote.has_ended for sampled in self._sampled.values())
+    def has_urgent_stacks(self) -> bool:
+        """A report may be waiting for those of a process that has ended, and one whose memory soars may be killed."""
+        return any(sampled.remote.is_urgent() for sampled in self._sampled.values())
 
     def flush(self) -> None:
         from instrument._remote import waits

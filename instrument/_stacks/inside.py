@@ -66,7 +66,8 @@ class SamplingThread:
                     flushed_at = now
                     self._pace.settle(_SHARE)
                     self._entry.learn(**self._facts)
-                    self._log.flush(now, anyway=True)  # Nobody will record that this process has ended.
+                    # Nobody will record that this process has ended. So even the latest sample is given some time.
+                    self._log.flush(time.monotonic_ns(), anyway=True)
             now = time.monotonic_ns()
             for each in self._threads.values():
                 each.lose(now)
