@@ -144,3 +144,25 @@ def test_a_call_that_blocks_the_loop_is_named_and_its_remedy_makes_the_job_faste
     assert not advice_of(report(job), "loop_blocked")
     # Five sleeps in a row, against five at once.
     assert float(cured.stdout) < float(blocked.stdout)
+
+
+@pytest.mark.slow
+def test_a_function_that_a_library_calls_in_a_loop_of_its_own_gets_no_advice(job):
+    need_reader()
+    (job.folder / "site-packages").mkdir()
+    library = "import asyncio\nasync def call(rule): rule()\ndef run(rule): asyncio.run(call(rule))"
+    job.script(library, "site-packages/workflow.py", prelude=False)
+    script = unedited(
+        job,
+        """
+        import workflow
+        def rule():
+            until_seen()
+            time.sleep(0.7)  # rule
+        workflow.run(rule)
+        """,
+    )
+    job.cli("run", "-q", script, env={"PYTHONPATH": job.folder / "site-packages"})
+    found = report(job)
+    assert seconds_in("sleep", found, script, "rule") > 0.5
+    assert not advice_of(found, "loop_blocked")

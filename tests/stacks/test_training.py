@@ -10,7 +10,7 @@ FINE_TUNE = """
     start = time.monotonic()
     import torch
     from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
-    # However slow this machine is, the transform takes longer than the imports did.
+    # However slow this machine is, the transform takes a good part of the run.
     each = 1.5 * (time.monotonic() - start) / 64
 
     def augment(tokens):
@@ -39,8 +39,9 @@ def test_the_slow_transforms_line_is_at_the_top_of_the_report_and_in_the_advice(
     script = job.script(FINE_TUNE, "train.py", prelude=False)
     variables = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "OMP_NUM_THREADS": 1}
     printed = job.cli("run", script, env=variables, timeout=500).stderr.splitlines()
-    heading = next(at for at, line in enumerate(printed) if line.split()[:3] == ["line", "time", "CPU"])
-    assert printed[heading + 1].startswith(f"augment (train.py:{line_of(script, '# slow')})")
+    heading = next(at for at, line in enumerate(printed) if line.split()[:2] == ["line", "share"])
+    first_after_start_up = next(line for line in printed[heading + 1 :] if not line.endswith("start-up"))
+    assert first_after_start_up.startswith(f"augment (train.py:{line_of(script, '# slow')})")
     found = report(job)
     assert found["functions"][0]["name"] == "augment"
     (advice,) = (each for each in found["advice"] if each["kind"] == "input_bound")

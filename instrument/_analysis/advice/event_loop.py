@@ -16,6 +16,7 @@ from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
 _LEAST_TIME, _LEAST_SHARE = 0.5, 0.2
+_LEAST_IDLE = 0.02
 # In these a thread of its own would let the loop go on. It would not in Python code that computes, which needs the GIL.
 _BLOCKED = {State.SLEEP, State.SOCKET, State.PIPE, State.CHILD, State.DISK, State.LOCK}
 # What starts a loop. A compiled one has no frames of its own, so its coroutines come straight after these.
@@ -35,8 +36,9 @@ def loop_blocked(summary: Summary) -> Iterator[Advice]:
     blocked = sum(map(_time, by_line.values()))
     # Other loops, such as one that idles on a thread of a library's, say nothing of this one.
     started_by = _started_by(worst[0].place)
-    total = max(blocked, _time([sample for sample in in_loops if _started_by(sample.place) == started_by]))
-    if blocked < _LEAST_TIME or blocked < _LEAST_SHARE * total:
+    same_loop = [sample for sample in in_loops if _started_by(sample.place) == started_by]
+    total = max(blocked, _time(same_loop))
+    if blocked < _LEAST_TIME or blocked < _LEAST_SHARE * total or not _is_asynchronous(worst[0].place, same_loop):
         return
     heaviest = max(worst, key=lambda sample: sample.wall)
     name, file, line, _ = heaviest.place.frame
@@ -82,6 +84,17 @@ def _blocks_its_loop(sample: Weighted) -> bool:
     runs_a_module = any(frame[0] == "<module>" or origin.library(frame[1]) == "importlib" for frame in inside)
     is_the_users = sample.place.own and sample.place.frame in inside
     return sample.state in _BLOCKED and is_the_users and not runs_a_module
+
+
+def _is_asynchronous(place: Place, same_loop: list[Weighted]) -> bool:
+    """The task is the user's, or its loop also waits for others, as a server's does.
+
+    Some libraries, such as Snakemake, make a loop only to call one synchronous function of the user's.
+    """
+    inside = place.frames[: _starter(place)]
+    task = next(frame for frame in reversed(inside) if origin.library(frame[1]) != "asyncio")
+    idle = _time([sample for sample in same_loop if sample.state is State.AWAIT])
+    return task == place.frame or origin.library(task[1]) is None or idle > _LEAST_IDLE * _time(same_loop)
 
 
 def _remedy(sample: Weighted) -> str:
