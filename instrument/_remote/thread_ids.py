@@ -58,7 +58,7 @@ class ThreadIds:
 
 
 def _id_at(copy: Copy, address: int) -> int:
-    return int.from_bytes(copy(address, _ID_SIZE) or b"", sys.byteorder)
+    return int.from_bytes(copy(address, _ID_SIZE) or b"", sys.byteorder, signed=True)
 
 
 def _innermost_id(status_file: str) -> int | None:

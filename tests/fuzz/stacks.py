@@ -26,6 +26,7 @@ import traceback
 from random import Random
 
 from instrument._remote import layout, layouts, runtime
+from instrument._remote.process import RemoteProcess
 from tests.components import pythons
 
 PARKED = """
@@ -157,6 +158,7 @@ def read_everything(target, reader, chance):
         reader.text(address)
         reader.linked(address, 100)
     reader.words(target.frames, chance.randrange(600))
+    RemoteProcess(reader).look()
     try:
         found = stacks(reader, running=chance.random() < 0.5)
     except OSError:
