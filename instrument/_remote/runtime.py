@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 
-from instrument._kernel.files import read
-from instrument._remote import access, elf, frames, layout, layouts
+from instrument._remote import access, frames, layout, layouts, symbols
 from instrument._remote.thread_ids import ThreadIds
 
-_PYTHON_FILE = re.compile(rb"/(lib)?(python|pypy)[^/]*$")
-_TYPES = "PyType_Type", "PyCode_Type", "PyUnicode_Type", "PyBytes_Type"
+_NEEDED = "_PyRuntime", "PyType_Type", "PyCode_Type", "PyUnicode_Type", "PyBytes_Type"
 _OLDEST, _NEWEST = layouts.BUILDS[0], layouts.BUILDS[-1].removesuffix("t")
 _RELEASE_CANDIDATE = 0xC
 # The lists and stacks of a running process may be changing at any one try.
 _TRIES = 8
+_NOT_RUNNING = "its interpreter has not started, or has finished"
 _FROM_INSIDE = "install instrument in it and set INSTRUMENT_STACKS=thread"
 
 
@@ -51,25 +49,24 @@ class Interpreter(frames.Process):
         super().__init__(pid)
         self.pid = pid
         self._thread_ids = ThreadIds(pid)
-        files = _candidate_files(pid)
-        is_named_python = any(map(_PYTHON_FILE.search, files))
+        self._symbols = symbols.Symbols(self.copy, _files_of(pid))
         try:
-            self._images = [elf.Image(self.copy, start) for start in files.values()]
             if self.symbol("Py_GetVersion") is None:
-                raise self._why_no_cpython(files, is_named_python)
+                raise self._why_no_cpython()
             self.version = 3, self._minor_version()
             self._take_layout()
         except PermissionError:
-            raise Forbidden(pid, is_python=is_named_python) from None
+            raise Forbidden(pid, is_python=self._symbols.is_named_python) from None
         except Unreadable:
             # A process that ends, calls `exec` or loads its interpreter while it is checked fails for no fault.
-            if _candidate_files(pid) != files:
+            if _files_of(pid) != self._symbols.files:
                 raise Starting("it is starting or ending") from None
             raise
+        self._symbols.remember()
 
     def symbol(self, name: str) -> int | None:
         """The address of something that the interpreter exports."""
-        return next((address for image in self._images if (address := image.symbol(name))), None)
+        return self._symbols.address_of(name)
 
     def native_id(self, ident: int) -> int:
         """The id under which `/proc/PID/task` lists a thread that `threads` gave, if it is still there."""
@@ -77,9 +74,12 @@ class Interpreter(frames.Process):
 
     def use(self, candidate: layout.Layout) -> None:
         """Read by this layout from now on. Raises ValueError if it does not fit the process."""
-        type_type, code_type, text_type, bytes_type = map(self._needed_symbol, _TYPES)
+        runtime, type_type, code_type, text_type, bytes_type = map(self._needed_symbol, _NEEDED)
         layout.check_alone(candidate, self.version[1])
-        self.set_layout(candidate, self._needed_symbol("_PyRuntime"), type_type, code_type, text_type, bytes_type)
+        self.set_layout(candidate, runtime, type_type, code_type, text_type, bytes_type)
+        # Until then the dynamic linker may not have filled in the types either.
+        if not self._word(runtime + candidate["runtime_interpreters"]):
+            raise Starting(_NOT_RUNNING)
         layout.check_types(self.copy, candidate, type_type, code_type, bytes_type)
         self.layout = candidate
         self._check_threads()
@@ -90,12 +90,12 @@ class Interpreter(frames.Process):
             raise ValueError(f"it exports no {name}")
         return address
 
-    def _why_no_cpython(self, files: dict[bytes, int], is_named_python: bool) -> NoInterpreter:
-        if not is_named_python:
+    def _why_no_cpython(self) -> NoInterpreter:
+        if not self._symbols.is_named_python:
             return NotPython("it does not run Python")
-        if any(b"pypy" in os.path.basename(path) for path in files):
+        if any(b"pypy" in os.path.basename(file.path) for file in self._symbols.files):
             return Unreadable(f"it runs PyPy, and only CPython can be read from outside; {_FROM_INSIDE}")
-        if any(image.needs_library("libpython") for image in self._images):
+        if self._symbols.needs_libpython():
             return Starting("its interpreter has not been loaded yet")
         return Unreadable(f"its Python is not a 64-bit CPython that exports its symbols; {_FROM_INSIDE}")
 
@@ -129,7 +129,7 @@ class Interpreter(frames.Process):
             try:
                 threads = self.threads()
             except OSError:
-                raise Starting("its interpreter has not started, or has finished") from None
+                raise Starting(_NOT_RUNNING) from None
             if threads is None:
                 continue
             # A child between `vfork` and `exec` lists only its parent's threads.
@@ -153,25 +153,10 @@ class Interpreter(frames.Process):
         return int.from_bytes(self.copy(address, 8) or b"", sys.byteorder)
 
 
-def _candidate_files(pid: int) -> dict[bytes, int]:
-    """Where each file that may hold the interpreter is loaded, by its path.
-
-    The executable comes first, as it does for the dynamic linker: it may have its own copy of a library's variable.
-    """
+def _files_of(pid: int) -> list[symbols.File]:
     try:
-        executable = os.readlink(b"/proc/%d/exe" % pid)
+        return symbols.candidate_files(pid)
     except PermissionError:
         raise Forbidden(pid, is_python=False) from None
     except OSError:
         raise NotPython("it has ended, or runs no program") from None
-    headers: dict[bytes, int] = {}
-    loaded: dict[bytes, int] = {}
-    for line in (read(f"/proc/{pid}/maps") or b"").splitlines():
-        if line.endswith(executable) or _PYTHON_FILE.match(line, line.rfind(b"/")):
-            addresses, rights, place_in_file, _, _, path = line.split(None, 5)
-            if not int(place_in_file, 16):
-                headers[path] = int(addresses.partition(b"-")[0], 16)
-            # A file may also be mapped as plain data, and so only a header that is followed by code counts.
-            if b"x" in rights and path in headers:
-                loaded.setdefault(path, headers[path])
-    return dict(sorted(loaded.items(), key=lambda file: file[0] != executable))

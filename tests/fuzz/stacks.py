@@ -7,7 +7,8 @@ three things, and fails if the reader crashes, takes 10 s of CPU, or raises anyt
 - It gives the reader a wrong layout without the checks, which is what a check that missed it would do.
 - It offers a wrong layout to the checks. Here a case also fails if they accept it and then give a wrong stack.
 
-`--seed N --cases 1` repeats one. docs/development.md says how to run it under AddressSanitizer.
+`--seed N --cases 1` repeats one. For AddressSanitizer, build with `CFLAGS=-fsanitize=address`, and run it with
+`LD_PRELOAD=$(cc -print-file-name=libasan.so) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import time
 import traceback
 from random import Random
 
-from instrument._remote import layout, layouts, runtime
+from instrument._remote import layout, layouts, runtime, symbols
 from instrument._remote.process import RemoteProcess
 from tests.components import pythons
 
@@ -172,11 +173,14 @@ def wrong_bytes(target, chance):
     reader = runtime.Interpreter(target.pid)
     with target.damaged(chance):
         outcome = read_everything(target, reader, chance)
+        symbols.forget_builds()
         try:
             read_everything(target, runtime.Interpreter(target.pid), chance)
         except runtime.NoInterpreter as refusal:
             assert str(refusal).isprintable(), refusal
             return "refused"
+        finally:
+            symbols.forget_builds()
     return outcome
 
 
