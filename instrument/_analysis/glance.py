@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from instrument._capture.session import ranks
@@ -13,17 +15,22 @@ from instrument._kernel.process import Stat
 from instrument._recording.stacks import places
 from instrument._recording.stacks.lookup import Standing
 from instrument._recording.stacks.reader import StackProcess, StackThread
-from instrument._remote import access, runtime
+from instrument._remote import runtime
+from instrument._remote.process import open_process
 from instrument._remote.states import Cause, State
 from instrument._stacks import origin
+from instrument._stacks.awaits import Awaits, Idle
+from instrument._stacks.origin import Stack
 
 if TYPE_CHECKING:
+    from instrument._remote import frames
     from instrument._remote.rows import Row
 
 # One reading gives the stacks. But only counters tell a wait for native threads, or for a CPU, from other states.
 _READINGS, _PAUSE = 5, 0.015
 # A thread that is ready, and has a CPU for less than this percentage of the time, is shown as waiting for one.
 _MOSTLY = 50
+_MOST_AWAITS = 10
 
 
 class Member(NamedTuple):
@@ -44,37 +51,45 @@ class _Python:
     """One process whose stacks can be read."""
 
     def __init__(self, state: Stat, known: StackProcess) -> None:
-        from instrument._remote.process import open_process
-
         self.remote = open_process(state.pid)
-        self.threads: dict[object, StackThread] = {}
+        self._awaits = Awaits(self.remote.interpreter, lambda seconds: None)
+        self.remote.on_block = self._awaits.on_block
         self._known = known
         self._directory = programs.directory(state.pid).rstrip("/") + "/"
+        self._rows: dict[frames.Thread, Row] = {}
+        """The latest of each thread."""
+        self._since: dict[object, int] = {}
+        """When each thread was first seen with its present stack and cause."""
 
-    def settle(self) -> None:
-        """Take in the readings since the last call."""
+    def threads(self) -> list[StackThread]:
+        """As of the readings so far. An idle event loop is listed once for each await that it is waiting for."""
+        self._awaits.catch_up()
         _, beginning = self.remote.take(time.monotonic_ns())
-        for row in {row.thread: row for rows in beginning for row in rows}.values():
-            if row.stack and row.cause is not None:
-                self._see(row, row.cause)
-            else:
-                self.threads.pop(row.thread, None)
-        for thread in self.threads.values():
-            thread.seen = time.time_ns()
+        self._rows |= {row.thread: row for rows in beginning for row in rows}
+        self._rows = {thread: row for thread, row in self._rows.items() if row.stack}
+        now, earlier, self._since, found = time.time_ns(), self._since, {}, []
+        for thread, row in self._rows.items():
+            for stack, cause in _stacks_and_causes(row):
+                key = thread, stack, cause
+                self._since[key] = earlier.get(key, now)
+                found.append(self._describe(thread, stack, cause, self._since[key], now))
+        return found
 
-    def _see(self, row: Row, cause: Cause) -> None:
-        is_main = row.thread.native == self._known.pid
-        if row.thread not in self.threads:
-            role = places.MAIN if is_main else places.OTHER, "", 0, 0
-            self.threads[row.thread] = StackThread(self._known, row.thread.ident, row.thread.native, is_main, role=role)
-        thread = self.threads[row.thread]
-        if cause.state is State.CPU and row.share < _MOSTLY:
-            cause = Cause(State.RUNNABLE)
-        frames = reversed(origin.without_ours(row.stack))
-        stack = tuple((name, self._shown(file), line, first) for name, file, line, first in frames)
-        if (stack, cause) != (thread.stack, thread.cause):
-            thread.stack, thread.cause, thread.since = stack, cause, time.time_ns()
-        thread.running = cause.state in (State.CPU, State.GC, State.NATIVE, State.RUNNABLE)
+    def _describe(self, thread: frames.Thread, stack: Stack, cause: Cause, since: int, now: int) -> StackThread:
+        is_main = thread.native == self._known.pid
+        innermost_first = reversed(origin.without_ours(stack))
+        return StackThread(
+            self._known,
+            thread.ident,
+            thread.native,
+            is_main,
+            stack=tuple((name, self._shown(file), line, first) for name, file, line, first in innermost_first),
+            running=cause.state in (State.CPU, State.GC, State.NATIVE, State.RUNNABLE),
+            cause=cause,
+            since=since,
+            seen=now,
+            role=(places.MAIN if is_main else places.OTHER, "", 0, 0),
+        )
 
     def _shown(self, file: str) -> str:
         return file if origin.library(file) or self._directory == "/" else file.removeprefix(self._directory)
@@ -101,17 +116,13 @@ class Glance:
             time.sleep(_PAUSE)
             if all(state.status != "running" and process.clock(state.pid) == before[state.pid][1] for state in alive):
                 break  # Nothing has run, so further readings would be the same.
-        for python in self._pythons.values():
-            python.settle()
         self._clocks = {state.pid: _clock(state.pid) for state in alive}
         members = [_member(state, _cores(before[state.pid], self._clocks[state.pid])) for state in alive]
-        threads = [thread for python in self._pythons.values() for thread in python.threads.values()]
+        threads = [thread for python in self._pythons.values() for thread in python.threads()]
         return Glimpse(members, Standing(listed, threads))
 
     def _meet(self, alive: tuple[Stat, ...]) -> list[StackProcess]:
         """Returns the Pythons that cannot be read, each with the reason."""
-        if reason := access.why_no_reader():
-            return [StackProcess(None, None, unread=reason)]
         known, self._pythons, unread = self._pythons, {}, []
         for state in alive:
             key = state.pid, state.start, state.image
@@ -127,6 +138,19 @@ class Glance:
             except runtime.NoInterpreter:
                 continue
         return unread
+
+
+def _stacks_and_causes(row: Row) -> Iterator[tuple[Stack, Cause]]:
+    if row.cause is None:
+        return
+    if isinstance(idle := row.detail, Idle):
+        for each in heapq.nlargest(_MOST_AWAITS, idle.shares, key=idle.shares.__getitem__):
+            waits_on = row.cause.waits_on if each.on_a_descriptor else None
+            yield idle.stack + each.stack, Cause(State.AWAIT, waits_on)
+    elif row.cause.state is State.CPU and row.share < _MOSTLY:
+        yield row.stack, Cause(State.RUNNABLE)
+    else:
+        yield row.stack, row.cause
 
 
 def _clock(pid: int) -> tuple[float, float | None]:

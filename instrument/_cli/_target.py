@@ -11,7 +11,7 @@ from instrument._errors import InstrumentError
 from instrument._kernel import process, tree
 from instrument._kernel.files import field, read
 from instrument._kernel.process import Stat
-from instrument._remote import access, runtime
+from instrument._remote import access
 
 _FIND_IT = "Find the job's with: pgrep -af python"
 
@@ -64,6 +64,8 @@ def refusal(pids: list[int]) -> str | None:
     """Why none of the Pythons among these processes can be read. None if one can, or there is none."""
     if reason := access.why_no_reader():
         return reason
+    from instrument._remote import runtime
+
     for pid in pids:
         try:
             runtime.Interpreter(pid)

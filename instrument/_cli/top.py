@@ -13,6 +13,7 @@ from instrument._cli import _arguments, _target
 from instrument._errors import InstrumentError
 from instrument._journal import layout
 from instrument._kernel import programs
+from instrument._remote import access
 from instrument._views.screen import Screen
 
 _REFRESH = 1.0
@@ -68,10 +69,13 @@ def _show_run(args: argparse.Namespace) -> None:
 
 
 def _show_process(args: argparse.Namespace) -> None:
+    target = _target.find(args.pid)
+    if reason := access.why_no_reader():
+        raise InstrumentError(f"cannot read process {target.pid}: {reason}")
+    # These need the compiled reader.
     from instrument._analysis.glance import Glance
     from instrument._views import glance
 
-    target = _target.find(args.pid)
     title = f"{programs.program_of(target.pid).name or 'A program'} (pid {target.pid})"
     looker = Glance(target)
     glimpse = looker.look()

@@ -67,7 +67,7 @@ def serve(control: Control, member: Member, wanted: Wanted) -> None:
                 break
             flush_at = now + _FLUSH_EVERY
             reader.flush()
-    reader.flush()
+    reader.flush(is_last=True)
 
 
 @dataclass
@@ -131,7 +131,8 @@ class _Reader:
         """A report may be waiting for those of a process that has ended, and one whose memory soars may be killed."""
         return any(sampled.remote.is_urgent() for sampled in self._sampled.values())
 
-    def flush(self) -> None:
+    def flush(self, *, is_last: bool = False) -> None:
+        """The last one also records that the threads which have not moved were still there."""
         from instrument._remote import waits
 
         excused, self._excused = self._excused, waits.search_time()
@@ -146,7 +147,7 @@ class _Reader:
                     self._sampled.pop(target).end()
                 else:
                     sampled.record(now)
-            self._log.flush(now)
+            self._log.flush(now, anyway=is_last)
         with guarded("noting where the source's lines are"):
             self._sources.note(self._log.take_files())
 
@@ -168,6 +169,7 @@ class _Reader:
             self._list_unread()
             self._searching.spend(time.thread_time() - began)
             self._meet()
+            self._targets.report_met()
             self._reads_a_non_member = not all(target.is_member for target in self._sampled)
         self.pace.excuse(time.thread_time() - began)
 

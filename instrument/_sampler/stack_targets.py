@@ -58,6 +58,7 @@ class Targets:
         """Of each member's file. A member that changes its settings replaces it."""
         self._listed_change: int | None = None
         self._wrappers_read = ptrace.is_restricted()
+        self._attach_is_waiting = False
         self._own_pid = os.getpid()
         self._is_in_a_wrapper = any(member.pid == self._own_pid for member in control.members())
 
@@ -71,6 +72,13 @@ class Targets:
             return target.wrapper is not None and target.wrapper.pid == self._own_pid
         # A member has named the sampler as its reader, which helps once it has outlived its wrapper.
         return target.wrapper is None or (target.is_member and target.wrapper.pid not in self.by_pid)
+
+    def report_met(self) -> None:
+        """The targets so far are being read, which `instrument attach` waits for before it starts its clock."""
+        if self._attach_is_waiting:
+            self._attach_is_waiting = False
+            with tolerated():
+                layout.write_file(self._control.found_path, b"")
 
     def may_have_new_members(self) -> bool:
         return os.fstat(self.folder).st_mtime_ns != self._listed_change
@@ -112,8 +120,7 @@ class Targets:
             target.has_command = True
             self._add(Target(self._lineage.follow(command), member, member, is_command=True))
             self.search()
-            with tolerated():
-                layout.write_file(self._control.found_path, b"")
+            self._attach_is_waiting = True
 
     def _add(self, target: Target) -> Target:
         self.by_pid[target.pid] = target

@@ -61,6 +61,6 @@ def _unread(glimpse: Glimpse, screen: Screen) -> None:
     for each in glimpse.stacks.processes:
         by_reason.setdefault(each.unread, []).append(each.pid)
     for reason, (first, *rest) in by_reason.items():
-        which = "" if first is None else f" from pid {first}" + (f" and {len(rest):,} more" if rest else "")
+        which = f" from pid {first}" + (f" and {len(rest):,} more" if rest else "")
         screen.line()
         screen.paragraph(printable(f"No stacks{which}: {reason}."), "yellow", indent="  ")

@@ -144,6 +144,13 @@ def test_a_job_may_attach_to_itself_by_a_threads_id_and_its_own_run_stays_whole(
     assert attached["spans"][0]["usage"]["max_children"] == 0
 
 
+def test_a_job_that_never_moves_has_its_line_for_the_whole_time(job):
+    target, _ = start(job, "    say(); step()")
+    job.cli("attach", target.pid, "--for", "0.9s", "-q")
+    line = report(job)["lines"][0]
+    assert (line["function"], list(line["states"])) == ("step", ["pipe"]) and line["share"] > 0.5
+
+
 def test_killing_attach_is_not_the_death_of_the_job(job):
     target, _ = start(job, "    say(); step()")
     attacher, _ = attach(job, target.pid)

@@ -49,6 +49,20 @@ def test_each_thread_is_shown_with_what_it_waits_on_and_nothing_is_recorded(job)
     assert not job.dir.exists()
 
 
+def test_an_idle_event_loop_is_shown_at_the_awaits_of_its_tasks(job):
+    need_reader()
+    code = """
+        import asyncio
+        async def first(): await asyncio.sleep(1000)
+        async def second(): print(flush=True); await asyncio.sleep(1000)
+        async def main(): await asyncio.gather(first(), second())
+        asyncio.run(main())
+    """
+    target = job.spawn([sys.executable, job.script(code, prelude=False)])
+    target.stdout.readline()
+    wait_until(lambda: job.cli("top", "--pid", target.pid).stdout.count("waiting (await)") == 2, "both awaits")
+
+
 def test_the_pid_of_instrument_run_stands_for_its_command_and_a_run_shows_states_too(job):
     need_reader()
     wrapper = job.spawn([sys.executable, "-m", "instrument", "run", "-q", job.script(STUCK, prelude=False)])
