@@ -58,6 +58,7 @@ FIELDS = [
     Field("interpreter_gil", at(INTERPRETER, "ceval.gil"), 12, published="interpreter_state.ceval_gil"),
     Field("gil_size", f"sizeof({GIL})"),
     Field("gil_locked", at(GIL, "locked")),
+    Field("gil_switches", at(GIL, "switch_number")),
     Field("gil_last_holder", at(GIL, "last_holder")),
     Field("thread_next", at(THREAD, "next"), published="thread_state.next"),
     Field("thread_interpreter", at(THREAD, "interp"), published="thread_state.interp"),

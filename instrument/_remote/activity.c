@@ -153,7 +153,6 @@ Thread_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords
     thread->address = address;
     thread->ident = ident;
     thread->has_run = 1;
-    thread->wanted_gil = -1;
     thread->stat_file = -1;
     thread->syscall_file = open_file(thread, "syscall");
     thread->schedstat_file = kernel_keeps_counters() ? open_file(thread, "schedstat") : -1;

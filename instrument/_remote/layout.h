@@ -26,6 +26,7 @@ typedef char Structure[NEAR + sizeof(void *)];
     FIELD(gc_collecting, FAR) \
     FIELD(gil_size, NEAR) \
     FIELD(gil_locked, NEAR) \
+    FIELD(gil_switches, NEAR) \
     FIELD(gil_last_holder, NEAR) \
     FIELD(thread_next, NEAR) \
     FIELD(thread_interpreter, NEAR) \

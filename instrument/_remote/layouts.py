@@ -17,6 +17,7 @@ VALUES: dict[str, tuple[int | None, ...]] = {
     "interpreter_gil":       (  None,  None,   384,    16,    16,    16,    16,    16,    16),
     "gil_size":              (   208,   208,   208,   208,   216,   208,   216,   208,   216),
     "gil_locked":            (    16,    16,    16,    16,    24,    16,    24,    16,    24),
+    "gil_switches":          (    24,    24,    24,    24,    32,    24,    32,    24,    32),
     "gil_last_holder":       (     8,     8,     8,     8,    16,     8,    16,     8,    16),
     "thread_next":           (     8,     8,     8,     8,     8,     8,     8,     8,     8),
     "thread_interpreter":    (    16,    16,    16,    16,    16,    16,    16,    16,    16),

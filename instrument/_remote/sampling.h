@@ -1,7 +1,7 @@
 /* The sampling loop. It comes back to Python for a batch, a new thread, or a wait that has to be explained.
  *
- * rounds.c keeps the time, tracker.c decides which threads of a process to look at and what state each is in, and
- * activity.c reads one thread's files in /proc. All times are nanoseconds.
+ * rounds.c keeps the time, tracker.c decides which threads of a process to look at and what state each is in,
+ * activity.c reads one thread's files in /proc, gil.c the GILs, and footprint.c the memory. All times are nanoseconds.
  */
 #ifndef INSTRUMENT_SAMPLING_H
 #define INSTRUMENT_SAMPLING_H
@@ -48,9 +48,12 @@ typedef struct {
     long long lately_ran, lately_waited;
 
     Call call;
-    int is_waiting_for_gil;
-    int wanted_gil;  /* The interpreter for whose GIL it was last seen waiting, or -1 if it has done without since. */
-    int lacked_gil;  /* At the look before, it was ready and did not hold the GIL. */
+
+    int gil;                /* The interpreter on whose GIL it was last seen waiting. At first, the main one. */
+    int wants_gil;          /* It cannot go on without that. */
+    int is_waiting_for_gil; /* And another thread has it, or is ahead. */
+    int held_gil;           /* At the look before. */
+    long long worked_without_gil_at;
 
     /* The latest blocking call that Python explained, the stack that made it, and the answer. */
     char explained[LONGEST_CALL];
@@ -65,6 +68,21 @@ typedef struct {
 
     PyObject *look; /* The latest (stack, cause, holds_gil, in_native_code, detail), or NULL. */
 } Thread;
+
+#define MOST_GILS 16
+
+/* One interpreter's GIL and collector. */
+typedef struct {
+    int is_locked, is_collecting;
+    Address holder;                    /* The thread that has it, by its outermost state, or 0. */
+    Address switches, switches_before; /* How often it has changed hands: by now, and by the round before. */
+    int waiters, had_waiters;
+} Gil;
+
+typedef struct {
+    Gil each[MOST_GILS];
+    int count; /* 0 in a round in which they were not read. */
+} Gils;
 
 /* A process's resident bytes, and its count of minor page faults. */
 typedef struct {
@@ -100,6 +118,19 @@ void close_footprint(Footprint *footprint);
 
 /* Brings it up to date. Returns 1 if it has changed. */
 int read_footprint(Footprint *footprint);
+
+/* gil.c */
+
+/* Returns 0 if a GIL is held by a thread that is not listed. */
+int read_gils(Gils *gils, Process *process);
+
+/* Sets `is_waiting_for_gil` in each thread of a round's list, and counts each GIL's `waiters`. */
+void find_gil_waiters(Gils *gils, Process *process, PyObject *threads, long long now);
+
+/* The first that the thread holds, or NULL. */
+const Gil *gil_held_by(const Gils *gils, const Thread *thread);
+
+int is_collecting(const Gils *gils, Process *process, const Thread *thread);
 
 /* tracker.c */
 

@@ -19,8 +19,6 @@
 #define NATIVE_WORK_LASTS (100 * MILLISECOND)
 /* A thread state can go while its thread lives on, which nothing else shows. */
 #define LIST_THREADS_EVERY (5 * SECOND)
-/* A thread that waits for the GIL wakes every 5 ms to ask for it. That takes less CPU than this between two rounds. */
-#define ASKING_FOR_THE_GIL (200 * MICROSECOND)
 /* Memory is read again after this much CPU, in which a thread can touch about 1 MiB. */
 #define READ_MEMORY_AFTER (500 * MICROSECOND)
 /* A lone thread that only blocks in the same call again is counted after this much CPU, or this much time. */
@@ -31,13 +29,6 @@
 /* Memory that soars to a new high may get the process killed together with us, so its stacks do not wait for the batch. */
 #define SOARING (16 << 20)
 #define URGENT_AFTER (40 * MILLISECOND)
-#define MOST_GILS 16
-
-typedef struct {
-    int is_locked, is_collecting;
-    Address holder; /* The thread that has it, by its outermost state, or 0. */
-    int waiters;
-} Gil;
 
 struct Tracker {
     PyObject_HEAD
@@ -63,8 +54,7 @@ struct Tracker {
     long long taken_by, highest_taken; /* The first round since Python took the readings, and the most memory before it. */
     long long dropped;
 
-    Gil gils[MOST_GILS];
-    int gil_count;
+    Gils gils;
 };
 
 static inline Thread *
@@ -211,138 +201,19 @@ list_threads_again(Tracker *tracker, long long now)
     return tracker->has_ended ? 0 : look_at_watched_threads(tracker, 1, now);
 }
 
-/* The GIL and the collector */
-
-/* Returns 0 if a GIL is held by a thread that is not listed. */
-static int
-read_gils(Tracker *tracker)
-{
-    Process *process = tracker->process;
-    struct iovec to[2 * MOST_GILS], from[2 * MOST_GILS];
-    /* The two fields lie side by side, and each piece that is copied has a price. */
-    size_t first = Py_MIN(process->layout.gil_locked, process->layout.gil_last_holder);
-    size_t last = Py_MAX(process->layout.gil_locked, process->layout.gil_last_holder);
-    char fields[MOST_GILS][4 * sizeof(Address)];
-    size_t size = last - first + sizeof(Address);
-    int count = size <= sizeof fields[0] ? Py_MIN(process->interpreter_count, MOST_GILS) : 0;
-    for (int i = 0; i < count; i++) {
-        tracker->gils[i] = (Gil){0};
-        to[2 * i] = (struct iovec){fields[i], size};
-        from[2 * i] = (struct iovec){(void *)(process->interpreters[i].gil + first), size};
-        to[2 * i + 1] = (struct iovec){&tracker->gils[i].is_collecting, sizeof(int)};
-        from[2 * i + 1] = (struct iovec){(void *)process->interpreters[i].collecting, sizeof(int)};
-    }
-    tracker->gil_count = copy_pieces(process, to, from, 2 * count) ? count : 0;
-
-    int holders_are_known = 1;
-    for (int i = 0; i < tracker->gil_count; i++) {
-        Gil *gil = &tracker->gils[i];
-        gil->is_locked = int_at(fields[i], process->layout.gil_locked - first) == 1;
-        const ThreadState *state = state_at(process, word_at(fields[i], process->layout.gil_last_holder - first));
-        gil->holder = gil->is_locked && state ? state->thread : 0;
-        holders_are_known &= !gil->is_locked || state;
-    }
-    return holders_are_known;
-}
-
 /* A thread that holds a GIL may have woken too lately for any counter to show it. */
 static int
 look_at_holders(Tracker *tracker, long long now)
 {
-    for (int i = 0; i < tracker->gil_count; i++) {
-        for (Py_ssize_t j = 0; tracker->gils[i].holder && j < PyList_GET_SIZE(tracker->threads); j++) {
+    for (int i = 0; i < tracker->gils.count; i++) {
+        for (Py_ssize_t j = 0; tracker->gils.each[i].holder && j < PyList_GET_SIZE(tracker->threads); j++) {
             Thread *thread = thread_in(tracker->threads, j);
-            if (thread->address == tracker->gils[i].holder && look_at_resting_thread(tracker, thread, now) < 0) {
+            if (thread->address == tracker->gils.each[i].holder && look_at_resting_thread(tracker, thread, now) < 0) {
                 return -1;
             }
         }
     }
     return 0;
-}
-
-/* The first GIL that the thread holds, or NULL. */
-static Gil *
-gil_held_by(Tracker *tracker, Thread *thread)
-{
-    for (int i = 0; i < tracker->gil_count; i++) {
-        if (tracker->gils[i].holder == thread->address) {
-            return &tracker->gils[i];
-        }
-    }
-    return NULL;
-}
-
-static int
-is_collecting(Tracker *tracker, Thread *thread)
-{
-    for (int i = 0; i < tracker->gil_count; i++) {
-        Gil *gil = &tracker->gils[i];
-        /* Without a GIL the collector stops every other thread that runs Python. */
-        int may_be_the_one = gil->holder == thread->address || (tracker->process->layout.free_threaded && !gil->is_locked);
-        if (gil->is_collecting && may_be_the_one) {
-            return 1;
-        }
-    }
-    return 0;
-}
-
-/* The interpreter on whose GIL a blocked thread waits, or -1. */
-static int
-gil_blocking(Tracker *tracker, Thread *thread)
-{
-    Process *process = tracker->process;
-    if (thread->call.is_futex && !thread->call.futex) {
-        /* The address is not known. But a thread that waits for the GIL keeps waking, and one in a lock does not. */
-        int keeps_waking = thread->has_run && thread->effort < ASKING_FOR_THE_GIL;
-        return keeps_waking && tracker->gil_count && tracker->gils[0].is_locked && !gil_held_by(tracker, thread) ? 0 : -1;
-    }
-    for (int i = 0; thread->call.is_futex && i < Py_MIN(process->interpreter_count, MOST_GILS); i++) {
-        if (thread->call.futex - process->interpreters[i].gil < (Address)process->layout.gil_size) {
-            return i;
-        }
-    }
-    return -1;
-}
-
-/* A thread that is ready and has no GIL is either computing without it, or was woken in its wait for it and now queues
- * for a CPU, only to find the GIL taken. The kernel shows both alike, so this goes by what the thread did before. */
-static int
-still_wants_gil(Tracker *tracker, Thread *thread)
-{
-    if (thread->wanted_gil < 0 || thread->wanted_gil >= tracker->gil_count) {
-        return 0;
-    }
-    Gil *gil = &tracker->gils[thread->wanted_gil];
-    int has_worked = thread->effort > ASKING_FOR_THE_GIL;
-    if (has_worked && (!thread->queues || (thread->lacked_gil && !gil->is_locked))) {
-        return 0;
-    }
-    if (!gil->is_locked) {
-        /* It lacks only a CPU. It will take the GIL, so any other that is ready waits for that. */
-        gil->is_locked = 1;
-        return 0;
-    }
-    return has_worked || thread->is_waiting_for_gil;
-}
-
-static void
-find_gil_waiters(Tracker *tracker)
-{
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
-        Thread *thread = thread_in(tracker->looked_at, i);
-        int lacks_gil = thread->call.is_ready && !gil_held_by(tracker, thread);
-        if (thread->call.is_ready) {
-            thread->is_waiting_for_gil = lacks_gil && still_wants_gil(tracker, thread);
-        }
-        else {
-            thread->wanted_gil = gil_blocking(tracker, thread);
-            thread->is_waiting_for_gil = thread->wanted_gil >= 0;
-        }
-        thread->lacked_gil = lacks_gil;
-        if (thread->is_waiting_for_gil) {
-            tracker->gils[thread->wanted_gil].waiters++;
-        }
-    }
 }
 
 /* One thread's look */
@@ -421,13 +292,13 @@ set_look(Thread *thread, PyObject *stack, PyObject *cause, int holds_gil, int in
 static int
 set_state(Tracker *tracker, Thread *thread, PyObject *stack)
 {
-    Gil *held = gil_held_by(tracker, thread);
+    const Gil *held = gil_held_by(&tracker->gils, thread);
     int keeps_others_waiting = held && held->waiters;
     if (thread->is_waiting_for_gil) {
         return set_look(thread, stack, tracker->gil, 0, 0, Py_None);
     }
     if (thread->call.is_ready) {
-        PyObject *cause = is_collecting(tracker, thread) ? tracker->gc : tracker->cpu;
+        PyObject *cause = is_collecting(&tracker->gils, tracker->process, thread) ? tracker->gc : tracker->cpu;
         return set_look(thread, stack, cause, keeps_others_waiting, !held, Py_None);
     }
     PyObject *explanation = explain(tracker, thread, stack);
@@ -550,8 +421,8 @@ find_active_threads(Tracker *tracker, int clock_has_moved, long long now)
         return -1;
     }
     int is_unexplained = unexplained_cpu(tracker) > 0;
-    tracker->gil_count = 0;
-    if ((is_unexplained || any_needs_gils(tracker)) && !read_gils(tracker)) {
+    tracker->gils.count = 0;
+    if ((is_unexplained || any_needs_gils(tracker)) && !read_gils(&tracker->gils, tracker->process)) {
         tracker->must_list = 1;
     }
     if (look_at_holders(tracker, now) < 0) {
@@ -562,7 +433,7 @@ find_active_threads(Tracker *tracker, int clock_has_moved, long long now)
         if (list_threads_again(tracker, now) < 0) {
             return -1;
         }
-        read_gils(tracker);
+        read_gils(&tracker->gils, tracker->process);
     }
     return unexplained_cpu(tracker) > 0 && !tracker->has_ended ? search_resting_threads(tracker, now) : 0;
 }
@@ -620,7 +491,7 @@ visit(Tracker *tracker, long long now)
         return 0;
     }
     tracker->seen_at = now;
-    find_gil_waiters(tracker);
+    find_gil_waiters(&tracker->gils, tracker->process, tracker->looked_at, now);
 
     int has_changed = 0, any_is_ready = 0;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
