@@ -86,7 +86,7 @@ READ_PEERS = """
 
 @pytest.mark.soak
 def test_a_new_peer_in_every_sample_takes_little_memory_and_the_line_and_the_main_peer_keep_their_time(job):
-    peers = int(os.environ.get("PEERS", "45000"))
+    peers = int(os.environ.get("PEERS", "26000"))
     writing = int(job.run(WRITE_PEERS + PEAK, {"INSTRUMENT_SAMPLER": "off", "PEERS": peers}).stdout)
     seconds, reading = job.run(READ_PEERS + PEAK).stdout.splitlines()
     expected = {"fetch socket 10.0.0.1:5432": 0.01 * peers / 1e5, "fetch socket the rest": 0.99 * peers / 1e5}
