@@ -10,8 +10,11 @@ from tests.stacks.programs import by_name, report, unedited
 WORKERS = """
     import multiprocessing
     def in_parent(): time.sleep(0.5)
-    def in_fork(): until_seen()
-    def in_spawn(): until_seen()
+    # A sample lasts until the next, so each worker stays for a second one.
+    def in_fork(): until_seen(); after_fork()
+    def after_fork(): until_seen()
+    def in_spawn(): until_seen(); after_spawn()
+    def after_spawn(): until_seen()
     def main():
         in_parent()
         for method, target in (("fork", in_fork), ("spawn", in_spawn)):
