@@ -38,8 +38,8 @@ class PathChange(NamedTuple):
     """The part of its time that was spent waiting for a CPU."""
     peaks_exact: tuple[bool, bool]
     """Otherwise that run's peak and growth are lower bounds."""
-    hidden_memory: float
-    """The bytes by which the true peak before may be higher than its figure. Infinite if that is not known."""
+    hidden_memory: tuple[float, float]
+    """The bytes by which each run's true peak may be higher than its figure. Infinite if that is not known."""
 
 
 def number_in(holder: Any, *keys: str) -> float | None:
@@ -101,7 +101,7 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
             {metric: _change(old.get(path), new.get(path), metric) for metric in METRICS},
             Change(number_in(old.get(path), "cpu_wait"), number_in(new.get(path), "cpu_wait")),
             (_is_exact(old.get(path)), _is_exact(new.get(path))),
-            hidden_memory(old.get(path)),
+            (hidden_memory(old.get(path)), hidden_memory(new.get(path))),
         )
         for path in paths
     ]

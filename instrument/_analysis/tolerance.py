@@ -77,7 +77,7 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     usual = _values(row.path, metric, earlier, without_waits=leaves_out_waits)
     if own_after <= _usual_ceiling(usual) and not is_strict:
         return Outcome.WITHIN_HISTORY
-    if metric in SIZES and not limit.matters(metric, before + row.hidden_memory, after):
+    if metric in SIZES and not limit.matters(metric, before + row.hidden_memory[0], after):
         return Outcome.NOT_KNOWN
     return Outcome.REGRESSION
 
@@ -105,9 +105,12 @@ def _usual_ceiling(values: list[float]) -> float:
     return max(second_highest, min(median + _USUAL_DISTANCES * distance, highest + distance))
 
 
-def unchecked_peaks(rows: list[PathChange], limit: Limit, judged: list[Judged]) -> int:
-    """How many paths passed on memory with only a lower bound."""
-    if not any(metric in SIZES for metric in limit.metrics):
-        return 0
-    failed = {each.row.path for each in judged if each.metric in SIZES and each.outcome is Outcome.REGRESSION}
-    return sum(row.status == "both" and not row.peaks_exact[1] and row.path not in failed for row in rows)
+def may_hide_a_spike(row: PathChange, limit: Limit) -> bool:
+    """Whether a path passed on a lower bound, above which there is room for a regression."""
+    for metric in set(limit.metrics).intersection(SIZES):
+        before, after, _ = row.changes[metric]
+        if before is None or after is None or limit.matters(metric, before, after):
+            continue
+        if limit.matters(metric, before, after + row.hidden_memory[1]):
+            return True
+    return False

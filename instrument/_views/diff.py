@@ -166,7 +166,7 @@ def _show_verdict(found: Comparison, limit: Limit, screen: Screen) -> None:
             _list(ignored, _MOST_IGNORED, "dim", screen)
     if alone := sum(row.status != "both" for row in found.rows):
         screen.line(f"Not checked: {plural(alone, 'path')} that only one of the runs has", "yellow")
-    if sampled := tolerance.unchecked_peaks(found.rows, limit, found.judged):
+    if sampled := sum(tolerance.may_hide_a_spike(row, limit) for row in found.rows):
         screen.paragraph(f"Not checked: brief spikes of memory in {plural(sampled, 'path')} marked ≥", "yellow")
 
 
