@@ -8,7 +8,6 @@ from instrument._analysis import context, diff, function_changes, line_changes, 
 from instrument._analysis.context import Difference
 from instrument._analysis.function_changes import FunctionChange
 from instrument._analysis.gate import Side
-from instrument._analysis.line_changes import LineChange
 from instrument._analysis.tolerance import Judged, Limit, Outcome
 
 
@@ -18,19 +17,12 @@ class Comparison:
         self.rows = diff.compare(before.spans, after.spans)
         self.judged = tolerance.judge(self.rows, limit, [run.spans for run in before.runs]) if limit else []
         """The figures that grew by more than the limit."""
-        self._earlier_lines = [run.lines for run in before.runs or [before] if run.lines is not None]
+        earlier = [run.lines for run in before.runs or [before] if run.lines is not None]
+        self.lines, self.states, self.doubt = line_changes.compare(earlier, after.lines)
 
     @cached_property
     def regressions(self) -> list[Judged]:
         return [each for each in self.judged if each.outcome is Outcome.REGRESSION]
-
-    @cached_property
-    def lines(self) -> list[LineChange]:
-        return line_changes.compare(self._earlier_lines, self.after.lines) if self.after.lines else []
-
-    @cached_property
-    def states(self) -> dict[str, tuple[float, float]]:
-        return line_changes.by_state(self._earlier_lines, self.after.lines) if self.after.lines else {}
 
     @cached_property
     def functions(self) -> list[FunctionChange]:

@@ -78,7 +78,7 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
         return side
     places = _listed(report, "lines", dict), _listed(report, "programs", dict)
     return side._replace(
-        lines=line_changes.lines_of(*places, run.get("duration"), kept.get("fingerprints")),
+        lines=line_changes.of_a_report(*places, run.get("duration"), kept),
         context=context.from_json(run, kept.get("installed")),
     )
 

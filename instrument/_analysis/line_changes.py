@@ -21,6 +21,8 @@ States = dict[str, float]
 """Seconds of the wall clock, by state."""
 
 _UNKNOWN_STATE = "unknown"
+# In place of the number of a line that is no longer there.
+_DELETED = -1
 
 
 class Line(NamedTuple):
@@ -29,11 +31,20 @@ class Line(NamedTuple):
     states: States
 
 
+class Opening(NamedTuple):
+    """One of the spans with which a run opened. See `opening.py`."""
+
+    unsampled: float
+    positions: list[Position]
+
+
 class Lines(NamedTuple):
     """Of one run."""
 
     by_position: dict[Position, Line]
     fingerprints: dict[str, str]
+    opening: dict[str, Opening]
+    """By the text of each path."""
 
 
 class LineChange(NamedTuple):
@@ -60,10 +71,10 @@ def _own_time(states: States) -> float:
     return sum(seconds for state, seconds in states.items() if state != State.RUNNABLE)
 
 
-def lines_of(
-    lines: Iterable[dict[str, Any]], programs: Iterable[dict[str, Any]], duration: object, fingerprints: object
+def of_a_report(
+    lines: Iterable[dict[str, Any]], programs: Iterable[dict[str, Any]], duration: object, kept: dict[str, Any]
 ) -> Lines:
-    """From the `lines` and `programs` of a report, which may have been edited."""
+    """From its `lines`, `programs` and `for_diff`, which may have been edited."""
     duration = number_in(duration) or 0.0
     found: dict[Position, Line] = {}
     for row in filter(_has_position, lines):
@@ -77,11 +88,11 @@ def lines_of(
     for row in filter(_has_position, programs):
         line = found.setdefault((row["file"], row["line"]), Line("", texts_in(row).get("name"), {}))
         line.states[State.CHILD.value] = line.states.get(State.CHILD, 0.0) + _share_of(row) * duration
-    return Lines(found, texts_in(fingerprints))
+    return Lines(found, texts_in(kept.get("fingerprints")), _opening(kept.get("opening")))
 
 
-def lines_in(found: Shares) -> Lines:
-    """The same from a run itself, without fingerprints."""
+def of_a_run(found: Shares) -> Lines:
+    """The same from a run itself, with only its lines."""
     programs = [
         {"file": origin.as_shown(place.frame[1]), "line": place.frame[2], "name": each.name, "share": each.share}
         for each in found.programs
@@ -90,7 +101,7 @@ def lines_in(found: Shares) -> Lines:
     lines = (
         vars(line) | {"states": {state.value: time for state, time in line.states.items()}} for line in found.lines
     )
-    return lines_of(lines, programs, found.duration, {})
+    return of_a_report(lines, programs, found.duration, {})
 
 
 def as_rows(lines: Lines, most: int) -> list[dict[str, Any]]:
@@ -99,9 +110,19 @@ def as_rows(lines: Lines, most: int) -> list[dict[str, Any]]:
     return [{"file": file, "line": number, **line._asdict()} for (file, number), line in slowest]
 
 
-def from_rows(rows: Iterable[dict[str, Any]], fingerprints: dict[str, str]) -> Lines:
+def from_rows(rows: Iterable[dict[str, Any]], fingerprints: dict[str, str], opening: object) -> Lines:
     found = {(row["file"], row["line"]): Line(row["function"], row.get("call"), row["states"]) for row in rows}
-    return Lines(found, fingerprints)
+    return Lines(found, fingerprints, _opening(opening))
+
+
+def _opening(rows: object) -> dict[str, Opening]:
+    found = {}
+    for row in rows if isinstance(rows, list) else ():
+        if isinstance(row, dict) and isinstance(row.get("lines"), list):
+            pairs = (each for each in row["lines"] if isinstance(each, list) and list(map(type, each)) == [str, int])
+            unsampled = max(0.0, number_in(row, "unsampled") or 0.0)
+            found[repr(row.get("path"))] = Opening(unsampled, [(file, number) for file, number in pairs])
+    return found
 
 
 def _has_position(row: dict[str, Any]) -> bool:
@@ -112,25 +133,68 @@ def _share_of(row: dict[str, Any]) -> float:
     return max(0.0, number_in(row, "share") or 0.0)
 
 
-def compare(earlier: Sequence[Lines], after: Lines) -> list[LineChange]:
-    """With the median of the earlier runs, the latest of which comes first. The largest increase comes first.
+class Changes(NamedTuple):
+    lines: list[LineChange]
+    """The largest increase first. A line that was deleted is not listed."""
+    states: dict[str, tuple[float, float]]
+    """The seconds before and after, in the same order."""
+    doubt: float
+    """By how many seconds a line can seem to have grown, because more of the start was missed before."""
 
-    Nothing unless both sides have stacks. A line that was deleted is not listed.
-    """
-    followed = [_follow(each, after) for each in earlier if each.by_position]
-    if not followed or not after.by_position:
-        return []
+
+def compare(earlier: Sequence[Lines], after: Lines | None) -> Changes:
+    """With the median of the earlier runs, the latest of which comes first. Nothing unless both sides have stacks."""
+    earlier = [each for each in earlier if each.by_position]
+    if not earlier or after is None or not after.by_position:
+        return Changes([], {}, 0.0)
+    moves = [_follow(each, after) for each in earlier]
+    moved = [_moved(each, move) for each, move in zip(earlier, moves, strict=True)]
+    after, *moved = _complete([after, *moved])
+    numbers_before = {new: old[1] for move in reversed(moves) for old, new in move.items()}
     found = []
-    for position in dict.fromkeys(itertools.chain(after.by_position, *followed)):
-        formerly = [each[position] for each in followed if position in each]
-        line = after.by_position.get(position) or formerly[0][1]._replace(states={})
+    for position in dict.fromkeys(itertools.chain(after.by_position, *(each.by_position for each in moved))):
+        formerly = [each.by_position[position] for each in moved if position in each.by_position]
+        line = after.by_position.get(position) or formerly[0]._replace(states={})
         # A line that a run lacks took next to no time in it.
-        runs = [old.states for _, old in formerly] + [{}] * (len(followed) - len(formerly))
-        number = formerly[0][0] if formerly else None
-        change = LineChange(*position, line.function, line.call, number, _median(runs), line.states)
-        if change.states_before or change.states_after:
-            found.append(change)
-    return sorted(found, key=lambda change: change.before - change.after)
+        before = _median([old.states for old in formerly] + [{}] * (len(moved) - len(formerly)))
+        if position[1] != _DELETED and (before or line.states):
+            number = numbers_before.get(position)
+            found.append(LineChange(*position, line.function, line.call, number, before, line.states))
+    doubt = statistics.median(map(_unsampled, moved)) - _unsampled(after)
+    return Changes(sorted(found, key=lambda each: each.before - each.after), _by_state(moved, after), max(0.0, doubt))
+
+
+def _moved(lines: Lines, move: dict[Position, Position]) -> Lines:
+    """An earlier run's lines at the positions that they have now."""
+
+    def now(position: Position) -> Position:
+        return move.get(position) or (repr(position), _DELETED)
+
+    opening = {path: Opening(each.unsampled, list(map(now, each.positions))) for path, each in lines.opening.items()}
+    return Lines({now(position): line for position, line in lines.by_position.items()}, {}, opening)
+
+
+def _complete(runs: list[Lines]) -> list[Lines]:
+    """Where every run that sampled a span found it at one line, that line gets what each missed of the span."""
+    completed = [Lines(dict(run.by_position), run.fingerprints, dict(run.opening)) for run in runs]
+    for path in {path for run in runs for path in run.opening}:
+        positions = {position for run in runs if path in run.opening for position in run.opening[path].positions}
+        seen = [run.by_position[position] for position in positions for run in runs if position in run.by_position]
+        if len(positions) != 1 or not any(_own_time(line.states) for line in seen):
+            continue
+        (position,) = positions
+        model = max(seen, key=lambda line: _own_time(line.states))
+        state = max(model.states.keys() - {State.RUNNABLE.value}, key=model.states.__getitem__)
+        for run in completed:
+            if path in run.opening:
+                line = run.by_position.get(position) or model._replace(states={})
+                seconds = line.states.get(state, 0.0) + run.opening.pop(path).unsampled
+                run.by_position[position] = line._replace(states=line.states | {state: seconds})
+    return completed
+
+
+def _unsampled(lines: Lines) -> float:
+    return sum(each.unsampled for each in lines.opening.values())
 
 
 def _median(runs: list[States]) -> States:
@@ -141,12 +205,8 @@ def _median(runs: list[States]) -> States:
     return {state: statistics.fmean(run.get(state, 0.0) for run in middle) for state in states}
 
 
-def by_state(earlier: Sequence[Lines], after: Lines) -> dict[str, tuple[float, float]]:
-    """The seconds before and after, the largest increase first."""
-    runs = [_totals(each) for each in earlier if each.by_position]
-    if not runs or not after.by_position:
-        return {}
-    old, new = _median(runs), _totals(after)
+def _by_state(earlier: Sequence[Lines], after: Lines) -> dict[str, tuple[float, float]]:
+    old, new = _median(list(map(_totals, earlier))), _totals(after)
     found = {state: (old.get(state, 0.0), new.get(state, 0.0)) for state in old | new}
     return dict(sorted(found.items(), key=lambda item: item[1][0] - item[1][1]))
 
@@ -159,16 +219,16 @@ def _totals(lines: Lines) -> States:
     return dict(totals)
 
 
-def _follow(before: Lines, after: Lines) -> dict[Position, tuple[int, Line]]:
-    """The lines before, each with its number then, by where they are now."""
+def _follow(before: Lines, after: Lines) -> dict[Position, Position]:
+    """Where each line that was sampled before is now."""
     old_files, new_files = _by_file(before), _by_file(after)
     candidates = [*new_files, *after.fingerprints]
-    found: dict[Position, tuple[int, Line]] = {}
+    found: dict[Position, Position] = {}
     for old_file, old in old_files.items():
         file = old_file if old_file in candidates else _same_file(old_file, set(candidates) - old_files.keys())
         fingerprints = before.fingerprints.get(old_file), after.fingerprints.get(file)
         for number, new_number in _moves(old, new_files.get(file, {}), *fingerprints).items():
-            found[file, new_number] = number, old[number]
+            found[old_file, number] = file, new_number
     return found
 
 

@@ -36,6 +36,12 @@ def show(found: Comparison, metrics: Iterable[Measure], screen: Screen) -> None:
     least = max(_LEAST_SECONDS, _LEAST_SHARE * sum(before for before, _ in found.states.values()))
     _show_lines(found.lines, least, screen)
     _show_states(found.states, least, screen)
+    if found.doubt >= least:
+        screen.paragraph(
+            f"Before, sampling began {units.duration(found.doubt)} later, so the lines that ran first can seem to have "
+            "grown by that much. `instrument run` samples from the start.",
+            "dim",
+        )
     _show_functions(found, screen)
     _show_differences(found.differences, screen)
     if found.limit is not None:

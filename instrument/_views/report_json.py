@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from instrument._analysis import context, cpu_wait, functions, gpu, peak_bound, shares
+from instrument._analysis import context, cpu_wait, functions, gpu, opening, peak_bound, shares
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
@@ -75,6 +75,7 @@ def measurements(report: Report) -> dict[str, Any]:
         "stack_notes": caveats(summary),
         "spans": [row | more for row, more in zip(rows(summary), added, strict=True)],
         "for_diff": {
+            "opening": opening.rows(summary, waits),
             "installed": context.installed_as_text(around),
             "fingerprints": notes.fingerprints(line.file for line in shares.of(summary).lines),
         },

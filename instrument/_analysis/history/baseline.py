@@ -59,7 +59,7 @@ def _side(stored: Stored) -> Side:
     around = None
     if run.context is not None:
         around = context.from_json(run.context)._replace(tags=run.tags, installed=context.installed_in(stored.folder))
-    lines = line_changes.from_rows(run.lines, run.fingerprints)
+    lines = line_changes.from_rows(run.lines, run.fingerprints, run.opening)
     return Side(run.id, run.spans, flaws, tuple(run.functions), lines, around)
 
 

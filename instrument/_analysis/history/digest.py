@@ -6,7 +6,18 @@ import heapq
 from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
-from instrument._analysis import catalog, context, cpu_wait, functions, gate, line_changes, peak_bound, shares, verdict
+from instrument._analysis import (
+    catalog,
+    context,
+    cpu_wait,
+    functions,
+    gate,
+    line_changes,
+    opening,
+    peak_bound,
+    shares,
+    verdict,
+)
 from instrument._analysis.advice.request import need
 from instrument._analysis.curves import Curves
 from instrument._analysis.history import job
@@ -50,6 +61,8 @@ class Digest(NamedTuple):
     """The slowest, as `line_changes.as_rows` gives them."""
     fingerprints: dict[str, str] = {}  # noqa: RUF012
     """Of their files."""
+    opening: list[dict[str, Any]] = []  # noqa: RUF012
+    """As `opening.rows` gives them."""
 
 
 _ADDED_SINCE_THE_FIRST_RELEASE = Digest._fields[Digest._fields.index("all_paths") + 1 :]
@@ -63,7 +76,7 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
     waits, bounds = cpu_wait.by_path(summary, curves), peak_bound.by_path(summary)
     rows = [_row(node, waits.get(node), bounds.get(node)) for node in nodes if node in longest]
     notes = context.Notes(summary)
-    lines = line_changes.as_rows(line_changes.lines_in(shares.of(summary)), _MOST_LINES)
+    lines = line_changes.as_rows(line_changes.of_a_run(shares.of(summary)), _MOST_LINES)
     lost_work = any(death.path for death in ending.deaths)
     hottest: Any = functions.of(summary).run.functions[:_MOST_FUNCTIONS]
     return Digest(
@@ -87,6 +100,7 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         job=job.keys_of(summary),
         context=context.as_json(notes.context()),
         lines=lines,
+        opening=opening.rows(summary, waits),
         fingerprints=notes.fingerprints((line["file"] for line in lines), _MOST_FINGERPRINT_BYTES),
     )
 
@@ -170,6 +184,11 @@ _is_line = _is_object_with(
     call=_or_none(_is_text),
     states=_is_object_of(_is_number),
 )
+_is_opening = _is_object_with(
+    path=_is_list_of(_is_text),
+    unsampled=_is_number,
+    lines=_is_list_of(lambda value: type(value) is list and list(map(type, value)) == [str, int]),
+)
 _is_context = _is_object_with(
     **dict.fromkeys(("git_commit", "python", "cpu_model"), _or_none(_is_text)),
     cores=_or_none(_is_number),
@@ -205,6 +224,7 @@ _CHECKS: dict[str, _Check] = {
     "job": _or_none(_is_list_of(_is_text)),
     "context": _or_none(_is_context),
     "lines": _is_list_of(_is_line),
+    "opening": _is_list_of(_is_opening),
     "fingerprints": _is_object_of(_is_text),
 }
 """For each field of `Digest`."""
