@@ -15,13 +15,14 @@ from instrument._analysis import functions
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import Process, facts_of
-from instrument._recording.stacks.places import MAIN
 from instrument._remote.states import State
 
 # In these states a thread may be waiting for another thread or process of the job to get a CPU.
 _WAITS_FOR_OTHERS = set(State) - {State.CPU, State.GC, State.RUNNABLE, State.SLEEP, State.DISK}
 # A path with this many sampled seconds for each of its own has threads that ran side by side.
 _SIDE_BY_SIDE = 1.25
+# By what share a wait may be off, where it was sampled and where it is estimated.
+_SAMPLING_ERROR, _ESTIMATE_ERROR = 0.01, 0.1
 
 
 @dataclass
@@ -72,8 +73,19 @@ class _Crowding(NamedTuple):
         return self.wait / self.cpu if self.cpu > 0 else 0.0
 
 
-def by_path(summary: Summary, curves: Curves) -> dict[Node, float]:
-    """In seconds. Empty where the kernel does not tell."""
+class Wait(NamedTuple):
+    seconds: float
+    error: float
+    """By how much that may be off."""
+
+
+def as_json(wait: Wait | None) -> dict[str, float | None]:
+    """The fields that a path has for it in `report --json`, and in a summary."""
+    return {"cpu_wait": wait and wait.seconds, "cpu_wait_error": wait and wait.error}
+
+
+def by_path(summary: Summary, curves: Curves) -> dict[Node, Wait]:
+    """Empty where the kernel does not tell."""
     return _Waits(summary, curves).by_path()
 
 
@@ -89,7 +101,7 @@ class _Waits:
             for allocation in curves.allocations
         )
 
-    def by_path(self) -> dict[Node, float]:
+    def by_path(self) -> dict[Node, Wait]:
         if not self._whole_run.cpu and not any(sample.state for sample in self._stacks.samples):
             return {}
         root = self._summary.root
@@ -102,7 +114,7 @@ class _Waits:
                 sampled[node].unsampled_cpu = max(0.0, used - sampled[node].cpu)
         # The most CPU that can have been used for each path beyond what its samples show. A task knows that. Any
         # other span may have had whatever no task beside it accounts for.
-        other_cpu = {root: self._cpu_outside_sampled_main_threads()}
+        other_cpu = {root: self._cpu_outside_sampled_spans()}
         for node in (root, *root.walk()):
             unclaimed = max(0.0, other_cpu[node] - sum(sampled[each].unsampled_cpu for each in node.children.values()))
             for child in node.children.values():
@@ -124,33 +136,38 @@ class _Waits:
         """Not of a whole command, whose samples include the workers that the spans inside it wait for."""
         return _cpu_of(node) if self._stacks.is_span(node) else None
 
-    def _cpu_outside_sampled_main_threads(self) -> float:
+    def _cpu_outside_sampled_spans(self) -> float:
         used = self._summary.tree.cpu_time(self._curves.cpu_times) or 0.0
         if len(self._own) == len(self._summary.processes):
             used -= sum(_schedstat(facts_of(process).schedstat_at_start).cpu for process in self._own)
-        main = (each for each in self._stacks.samples if each.place.role == MAIN)
-        return max(0.0, used - sum(each.cpu for each in main if each.state in (State.CPU, State.GC)))
+        in_spans = (each for each in self._stacks.samples if each.in_span)
+        return max(0.0, used - sum(each.cpu for each in in_spans if each.state in (State.CPU, State.GC)))
 
-    def _of_path(self, node: Node, sampled: _Sampled, other_cpu: float) -> float:
-        time, ratio = node.total_time, self._around(node).wait_per_second
+    def _of_path(self, node: Node, sampled: _Sampled, other_cpu: float) -> Wait:
+        time, around = node.total_time, self._around(node)
+        if around is not None and _cpu_of(node) is None:
+            other_cpu = min(other_cpu, max(0.0, around.cpu - sampled.cpu))
         seconds = sampled.of_threads
         if seconds.total > _SIDE_BY_SIDE * time:
             seconds = sampled.of_the_clock
             other_cpu += sampled.cpu
         in_doubt = seconds.for_others + max(0.0, time - seconds.total)
-        wait = seconds.runnable + _estimate(in_doubt, other_cpu, ratio)
+        estimated = _estimate(in_doubt, other_cpu, (around or self._whole_run).wait_per_second)
         # The job's threads also wait for each other. With the machine to itself it would still take this long.
         shortest = max(_cpu_of(node) or 0.0, sampled.cpu) / max(1, self._cores)
-        return max(0.0, min(wait, time - shortest))
+        wait = max(0.0, min(seconds.runnable + estimated, time - shortest))
+        return Wait(wait, _SAMPLING_ERROR * seconds.runnable + _ESTIMATE_ERROR * estimated)
 
-    def _around(self, node: Node) -> _Crowding:
-        """From its first call to its last, or in the whole run if the samples cover little of that."""
+    def _around(self, node: Node) -> _Crowding | None:
+        """From its first call to its last. None if the samples cover little of that."""
         zero, step = self._summary.start_time or 0, self._curves.step
         first, last = (int((moment - zero) / 1e9 / step) for moment in (node.first_start, node.last_end))
         start, end = bisect.bisect_left(self._bins, first), bisect.bisect_right(self._bins, last)
         before, after = self._running_totals[start], self._running_totals[max(start, end)]
-        is_covered = 2 * (end - start) > last - first and after.cpu > before.cpu
-        return _Crowding(after.cpu - before.cpu, after.wait - before.wait) if is_covered else self._whole_run
+        if 2 * (end - start) <= last - first or after.cpu <= before.cpu:
+            return None
+        scale = (last - first + 1) / (end - start)
+        return _Crowding((after.cpu - before.cpu) * scale, (after.wait - before.wait) * scale)
 
 
 def _cpu_of(node: Node) -> float | None:

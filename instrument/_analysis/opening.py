@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from instrument._analysis import functions
+from instrument._analysis.cpu_wait import Wait
 from instrument._analysis.summary import Node, Summary
 from instrument._remote.states import State
 from instrument._stacks import origin
@@ -19,7 +20,7 @@ _FIRST_SECONDS, _MOST_PATHS = 5.0, 20
 _NEARLY_ALL, _LEAST_SECONDS = 0.9, 0.02
 
 
-def rows(summary: Summary, cpu_waits: Mapping[Node, float]) -> list[dict[str, Any]]:
+def rows(summary: Summary, cpu_waits: Mapping[Node, Wait]) -> list[dict[str, Any]]:
     """Each has a `path`, its `unsampled` seconds without waits for a CPU, and its `lines` that were sampled.
 
     Those are one `[file, line]` if that had nearly all of its samples, and else the first two.
@@ -46,5 +47,5 @@ def rows(summary: Summary, cpu_waits: Mapping[Node, float]) -> list[dict[str, An
     return found[:_MOST_PATHS]
 
 
-def _without_waits(node: Node, cpu_waits: Mapping[Node, float]) -> float:
-    return node.total_time - cpu_waits.get(node, 0.0)
+def _without_waits(node: Node, cpu_waits: Mapping[Node, Wait]) -> float:
+    return node.total_time - (cpu_waits[node].seconds if node in cpu_waits else 0.0)

@@ -11,8 +11,6 @@ from instrument._analysis import diff
 from instrument._analysis.diff import SIZES, Measure, Path, PathChange
 
 USUAL_LEAST: dict[Measure, float] = {"time": 0.1, "cpu": 0.1, "memory": 10 << 20, "growth": 1 << 20}
-# The wait for a CPU is partly sampled and partly estimated, and may be off by this share of itself.
-_ERROR_OF_WAITS = 0.05
 # Three standard deviations of a normal distribution, in median distances from the median.
 _USUAL_DISTANCES = 4.5
 
@@ -67,8 +65,8 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     # A baseline from a crowded machine must not hide slower code either, so the waits come off both sides.
     leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
     if leaves_out_waits:
-        waits = row.cpu_wait.before or 0.0, row.cpu_wait.after or 0.0
-        own_before, own_after = before - waits[0], after - waits[1] - _ERROR_OF_WAITS * max(waits)
+        own_before -= row.cpu_wait.before or 0.0
+        own_after -= (row.cpu_wait.after or 0.0) + row.cpu_wait_error
 
     if not limit.matters(metric, own_before, own_after):
         if limit.matters(metric, before, after):

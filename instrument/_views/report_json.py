@@ -44,7 +44,7 @@ def measurements(report: Report) -> dict[str, Any]:
     notes = context.Notes(summary)
     around = notes.context()
     waits, bounds = cpu_wait.by_path(summary, report.curves), peak_bound.by_path(summary)
-    added = [{"cpu_wait": waits.get(node), "peak_at_most": bounds.get(node)} for node in summary.root.walk()]
+    added = [cpu_wait.as_json(waits.get(node)) | {"peak_at_most": bounds.get(node)} for node in summary.root.walk()]
     return {
         "version": VERSION,
         "run": {

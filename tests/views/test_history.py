@@ -1,4 +1,4 @@
-"""Runs have a name and tags, and those with one name are each other's history."""
+"""Runs have a name and tags, and those of one job are each other's history."""
 
 import json
 import shutil
@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 import instrument
+from instrument._analysis.history import store
 from instrument._analysis.history.compare import History
 from instrument._analysis.history.digest import Digest
 from instrument._cli import main
-from instrument._journal import summaries
+from instrument._journal import layout, summaries
 from instrument._settings import parse, parse_tags
-from tests.jobs import Job, MiB
+from tests.jobs import ROOT, Job, MiB
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +98,54 @@ def test_a_run_under_a_launcher_has_its_scripts_name(job):
         job.cli("run", "-q", "--", *command)
     job.cli("run", "-q", "--name", "mine", "--", "sh", shell)
     assert [run["name"] for run in runs(job)] == [name for name, _ in commands] + ["mine"]
+
+
+def histories(job):
+    """For each run, the numbers of those that `diff --last` would compare it with."""
+    job.wait_until_quiet()
+    folders = layout.runs(str(job.dir))
+    earlier = (store.before(folder, store.of_run(folder).digest) for folder in folders)
+    return [[folders.index(each.folder) for each in runs] for runs in earlier]
+
+
+def test_a_history_is_of_one_script_however_it_is_started(job, tmp_path_factory):
+    for project in ("vision", "text"):
+        (job.folder / project).mkdir()
+        job.script("with profile('fit'): pass", f"{project}/train.py")
+    job.cli("run", "-q", "vision/train.py")
+    job.command(["sh", "-c", f"cd text; {sys.executable} train.py"], {"INSTRUMENT_DIR": job.dir})
+    job.command(["sh", "-c", f"cd vision; {sys.executable} train.py"], {"INSTRUMENT_DIR": job.dir})
+    job.cli("run", "-q", "--", "env", sys.executable, "-u", "text/train.py")
+    assert histories(job) == [[], [], [0], [1]]
+    # As in CI, which restores the folder of runs into a checkout at another path.
+    moved = Job(shutil.copytree(job.folder, tmp_path_factory.mktemp("moved") / "checkout"))
+    moved.command([sys.executable, "vision/train.py"])
+    assert histories(moved)[-1] == [2, 0]
+
+
+def test_a_command_whose_arguments_are_the_job_has_a_history_only_by_name(job):
+    tool = job.script("#!" + sys.executable + "\nimport sys\nfrom tool import main\nsys.exit(main())\n", "tool", False)
+    tool.chmod(0o755)
+    job.script("import os\ndef main(): os.system('sleep 0.5')", "tool.py", prelude=False)
+    for command in (["--", "sleep", 0], ["--", tool, "big"], ["--name", "small", "--", "sleep", 0]):
+        for _ in range(2):
+            job.cli("run", "-q", *command)
+    assert histories(job) == [[], [], [], [], [], [4]]
+    assert "--name" in job.cli("diff", "--last", 1, job.runs()[1], status=2).stderr
+
+
+def test_a_new_run_has_the_history_that_the_first_release_stored(job):
+    shutil.copytree(ROOT / "tests/fixtures/format-1/stored/stacks", job.dir)
+    marker = json.loads((job.runs()[0] / "run.json").read_text())
+    own = Digest("new", "job.py", start_time=marker["started"] / 1e9 + 60, job=["script:/anywhere/job.py"])
+    assert [each.digest.id for each in store.before(str(job.dir / "new"), own)] == [marker["id"]]
+
+
+def test_diff_last_takes_only_predecessors_with_a_tag(nights):
+    found = json.loads(nights.cli("diff", "--last", 5, "--tag", "size=420", "--json").stdout)
+    assert found["before"] == runs(nights)[1]["id"]
+    assert {"kind": "tag", "name": "size", "before": "420", "after": None} in found["context"]
+    assert "with size=1 has finished" in nights.cli("diff", "--last", 5, "--tag", "size=1", status=2).stderr
 
 
 def test_runs_and_history_read_no_earlier_journal(nights, tmp_path):

@@ -105,10 +105,10 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
     )
 
 
-def _row(node: Node, cpu_wait: float | None, peak_at_most: int | None) -> dict[str, Any]:
+def _row(node: Node, wait: cpu_wait.Wait | None, peak_at_most: int | None) -> dict[str, Any]:
     row = {"path": list(node.path), "count": node.count, "total_time": node.total_time}
     usage = node.usage and {name: getattr(node.usage, name) for name in (*_USAGE, "peak_exact", "max_children")}
-    optional = {"usage": usage, "cpu_wait": cpu_wait, "peak_at_most": peak_at_most}
+    optional = {"usage": usage, **cpu_wait.as_json(wait), "peak_at_most": peak_at_most}
     return row | {name: value for name, value in optional.items() if value is not None}
 
 
@@ -175,6 +175,7 @@ _is_span = _is_object_with(
     total_time=_is_number,
     usage=_or_none(_is_usage),
     cpu_wait=_or_none(_is_number),
+    cpu_wait_error=_or_none(_is_number),
     peak_at_most=_or_none(_is_count),
 )
 _is_line = _is_object_with(
