@@ -15,14 +15,18 @@ from instrument._analysis import functions
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import Process, facts_of
+from instrument._recording.stacks.places import MAIN, WORKER
+from instrument._recording.stacks.profile import Weighted
 from instrument._remote.states import State
 
-# In these states a thread may be waiting for another thread or process of the job to get a CPU.
-_WAITS_FOR_OTHERS = set(State) - {State.CPU, State.GC, State.RUNNABLE, State.SLEEP, State.DISK}
+# In these states a thread waits for others of the job, which may be waiting for a CPU. In any other it does so only
+# for the time that was followed to them.
+_FOR_OTHERS = {State.NATIVE, State.GIL, State.CHILD, State.PIPE}
 # A path with this many sampled seconds for each of its own has threads that ran side by side.
 _SIDE_BY_SIDE = 1.25
-# By what share a wait may be off, where it was sampled and where it is estimated.
-_SAMPLING_ERROR, _ESTIMATE_ERROR = 0.01, 0.1
+# By what share a wait may be off: where it was sampled, where the kernel gave its total, and where it is another
+# thread's, of which the kernel tells only now and then.
+_SAMPLED_ERROR, _TOTAL_ERROR, _OTHERS_ERROR = 0.01, 0.1, 0.3
 
 
 @dataclass
@@ -31,12 +35,10 @@ class _Seconds:
     runnable: float = 0.0
     for_others: float = 0.0
 
-    def count(self, state: State, seconds: float) -> None:
+    def count(self, state: State, seconds: float, followed: float = 0.0) -> None:
         self.total += seconds
-        if state is State.RUNNABLE:
-            self.runnable += seconds
-        elif state in _WAITS_FOR_OTHERS:
-            self.for_others += seconds
+        self.runnable += seconds if state is State.RUNNABLE else 0.0
+        self.for_others += seconds if state in _FOR_OTHERS else followed
 
     def add(self, other: _Seconds) -> None:
         self.total += other.total
@@ -95,7 +97,11 @@ class _Waits:
         self._stacks = functions.of(summary)
         self._own = [process for process in summary.processes if summary.tree.is_the_jobs(process)]
         self._bins, self._running_totals = _running_totals(curves)
-        self._whole_run = max(self._running_totals[-1], _of_main_threads(self._own), key=lambda each: each.cpu)
+        self._is_wrapped = len(self._own) < len(summary.processes)
+        self._main_threads = _of_main_threads(self._own)
+        self._whole_run = max(self._running_totals[-1], self._main_threads, key=lambda each: each.cpu)
+        self._sampled = _of_samples(self._stacks.samples)
+        self._before_sampling = self._main_threads_before_sampling()
         self._cores = sum(
             max(process.cpu_affinity or process.cpu_count or 1 for process in allocation.processes)
             for allocation in curves.allocations
@@ -116,20 +122,20 @@ class _Waits:
         # other span may have had whatever no task beside it accounts for.
         other_cpu = {root: self._cpu_outside_sampled_spans()}
         for node in (root, *root.walk()):
-            unclaimed = max(0.0, other_cpu[node] - sum(sampled[each].unsampled_cpu for each in node.children.values()))
+            claimed = sum(sampled[child].unsampled_cpu for child in node.children.values())
             for child in node.children.values():
-                other_cpu[child] = sampled[child].unsampled_cpu + (
-                    unclaimed if self._cpu_of_task(child) is None else 0.0
-                )
+                other_cpu[child] = sampled[child].unsampled_cpu
+                if self._cpu_of_task(child) is None:
+                    other_cpu[child] += max(0.0, other_cpu[node] - claimed)
         return {node: self._of_path(node, sampled[node], other_cpu[node]) for node in root.walk()}
 
     def _sampled_in(self, node: Node) -> _Sampled:
         found = _Sampled()
         for sample in self._stacks.by_path.get(node, ()):
             if sample.state is not None:
-                found.of_threads.count(sample.state, sample.wall)
+                found.of_threads.count(sample.state, sample.wall, sample.followed)
                 found.of_the_clock.count(sample.state, sample.clock)
-                found.cpu += sample.cpu if sample.state in (State.CPU, State.GC) else 0.0
+                found.cpu += _own_cpu(sample)
         return found
 
     def _cpu_of_task(self, node: Node) -> float | None:
@@ -138,10 +144,19 @@ class _Waits:
 
     def _cpu_outside_sampled_spans(self) -> float:
         used = self._summary.tree.cpu_time(self._curves.cpu_times) or 0.0
-        if len(self._own) == len(self._summary.processes):
+        if not self._is_wrapped:
             used -= sum(_schedstat(facts_of(process).schedstat_at_start).cpu for process in self._own)
-        in_spans = (each for each in self._stacks.samples if each.in_span)
-        return max(0.0, used - sum(each.cpu for each in in_spans if each.state in (State.CPU, State.GC)))
+        return max(0.0, used - sum(_own_cpu(sample) for sample in self._stacks.samples if sample.in_span))
+
+    def _main_threads_before_sampling(self) -> _Crowding | None:
+        """The kernel's totals, less what the samples show. Under `instrument run` there is no such time."""
+        if self._is_wrapped or not self._main_threads.cpu:
+            return None
+        # Outside the spans, a main thread may be that of another Python process, whose totals are not known.
+        has_other_pythons = sum(node.is_python for node in self._summary.tree.nodes) > len(self._own)
+        main = (sample for sample in self._stacks.samples if sample.place.role in (MAIN, WORKER))
+        seen = _of_samples([sample for sample in main if sample.in_span or not has_other_pythons])
+        return _Crowding(max(0.0, self._main_threads.cpu - seen.cpu), max(0.0, self._main_threads.wait - seen.wait))
 
     def _of_path(self, node: Node, sampled: _Sampled, other_cpu: float) -> Wait:
         time, around = node.total_time, self._around(node)
@@ -151,12 +166,20 @@ class _Waits:
         if seconds.total > _SIDE_BY_SIDE * time:
             seconds = sampled.of_the_clock
             other_cpu += sampled.cpu
-        in_doubt = seconds.for_others + max(0.0, time - seconds.total)
-        estimated = _estimate(in_doubt, other_cpu, (around or self._whole_run).wait_per_second)
+        in_doubt, unsampled, own_unsampled = seconds.for_others, max(0.0, time - seconds.total), 0.0
+        if self._before_sampling is not None and not (node.usage and node.usage.max_children):
+            own_cpu = min(other_cpu, self._before_sampling.cpu)
+            own_unsampled = _estimate(unsampled, own_cpu, self._before_sampling.wait_per_second)
+        else:
+            in_doubt += unsampled
+        # The kernel's figure lacks the last waits of each process that ends, so the samples' may be the truer.
+        ratio = max((around or self._whole_run).wait_per_second, self._sampled.wait_per_second)
+        of_others = _estimate(in_doubt, other_cpu, ratio)
+
         # The job's threads also wait for each other. With the machine to itself it would still take this long.
-        shortest = max(_cpu_of(node) or 0.0, sampled.cpu) / max(1, self._cores)
-        wait = max(0.0, min(seconds.runnable + estimated, time - shortest))
-        return Wait(wait, _SAMPLING_ERROR * seconds.runnable + _ESTIMATE_ERROR * estimated)
+        longest_wait = max(0.0, time - max(_cpu_of(node) or 0.0, sampled.cpu) / max(1, self._cores))
+        error = _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + _OTHERS_ERROR * of_others
+        return Wait(min(longest_wait, seconds.runnable + own_unsampled + of_others), error)
 
     def _around(self, node: Node) -> _Crowding | None:
         """From its first call to its last. None if the samples cover little of that."""
@@ -168,6 +191,15 @@ class _Waits:
             return None
         scale = (last - first + 1) / (end - start)
         return _Crowding((after.cpu - before.cpu) * scale, (after.wait - before.wait) * scale)
+
+
+def _own_cpu(sample: Weighted) -> float:
+    return sample.cpu if sample.state in (State.CPU, State.GC) else 0.0
+
+
+def _of_samples(samples: list[Weighted]) -> _Crowding:
+    waited = sum(sample.wall for sample in samples if sample.state is State.RUNNABLE)
+    return _Crowding(sum(map(_own_cpu, samples)), waited)
 
 
 def _cpu_of(node: Node) -> float | None:

@@ -36,8 +36,7 @@ class PathChange(NamedTuple):
     changes: dict[Measure, Change]
     cpu_wait: Change
     """The part of its time that was spent waiting for a CPU."""
-    cpu_wait_error: float
-    """The larger of the two runs'."""
+    cpu_wait_error: Change
     peaks_exact: tuple[bool, bool]
     """Otherwise that run's peak and growth are lower bounds."""
     hidden_memory: tuple[float, float]
@@ -102,7 +101,7 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
             (int(number_in(old.get(path), "count") or 0), int(number_in(new.get(path), "count") or 0)),
             {metric: _change(old.get(path), new.get(path), metric) for metric in METRICS},
             Change(number_in(old.get(path), "cpu_wait"), number_in(new.get(path), "cpu_wait")),
-            max(number_in(rows.get(path), "cpu_wait_error") or 0.0 for rows in (old, new)),
+            Change(number_in(old.get(path), "cpu_wait_error"), number_in(new.get(path), "cpu_wait_error")),
             (_is_exact(old.get(path)), _is_exact(new.get(path))),
             (hidden_memory(old.get(path)), hidden_memory(new.get(path))),
         )

@@ -65,8 +65,7 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     # A baseline from a crowded machine must not hide slower code either, so the waits come off both sides.
     leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
     if leaves_out_waits:
-        own_before -= row.cpu_wait.before or 0.0
-        own_after -= (row.cpu_wait.after or 0.0) + row.cpu_wait_error
+        own_before, own_after = _without_waits(row, before, after)
 
     if not limit.matters(metric, own_before, own_after):
         if limit.matters(metric, before, after):
@@ -78,6 +77,17 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     if metric in SIZES and not limit.matters(metric, before + row.hidden_memory[0], after):
         return Outcome.NOT_KNOWN
     return Outcome.REGRESSION
+
+
+def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:
+    """The error of each wait is counted against finding a regression.
+
+    That of the first counts only as far as it was the longer wait, since only then can it make one up.
+    """
+    old_wait, new_wait = (seconds or 0.0 for seconds in row.cpu_wait[:2])
+    old_error, new_error = (seconds or 0.0 for seconds in row.cpu_wait_error[:2])
+    longer_by = 1 - new_wait / old_wait if old_wait > new_wait else 0.0
+    return before - old_wait + old_error * longer_by, after - new_wait - new_error
 
 
 def _values(path: Path, metric: Measure, earlier: list[dict[Path, Any]], *, without_waits: bool) -> list[float]:
