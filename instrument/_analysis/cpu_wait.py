@@ -99,8 +99,8 @@ class _Waits:
         self._bins, self._running_totals = _running_totals(curves)
         self._is_wrapped = len(self._own) < len(summary.processes)
         self._main_threads = _of_main_threads(self._own)
-        self._whole_run = max(self._running_totals[-1], self._main_threads, key=lambda each: each.cpu)
-        self._sampled = _of_samples(self._stacks.samples)
+        # Each misses something, so take the one that has seen the most CPU.
+        self._whole_run = max(self._running_totals[-1], self._main_threads, _of_samples(self._stacks.samples))
         self._before_sampling = self._main_threads_before_sampling()
         self._cores = sum(
             max(process.cpu_affinity or process.cpu_count or 1 for process in allocation.processes)
@@ -159,9 +159,7 @@ class _Waits:
         return _Crowding(max(0.0, self._main_threads.cpu - seen.cpu), max(0.0, self._main_threads.wait - seen.wait))
 
     def _of_path(self, node: Node, sampled: _Sampled, other_cpu: float) -> Wait:
-        time, around = node.total_time, self._around(node)
-        if around is not None and _cpu_of(node) is None:
-            other_cpu = min(other_cpu, max(0.0, around.cpu - sampled.cpu))
+        time, used = node.total_time, _cpu_of(node)
         seconds = sampled.of_threads
         if seconds.total > _SIDE_BY_SIDE * time:
             seconds = sampled.of_the_clock
@@ -172,25 +170,32 @@ class _Waits:
             own_unsampled = _estimate(unsampled, own_cpu, self._before_sampling.wait_per_second)
         else:
             in_doubt += unsampled
-        # The kernel's figure lacks the last waits of each process that ends, so the samples' may be the truer.
-        ratio = max((around or self._whole_run).wait_per_second, self._sampled.wait_per_second)
+        around = self._around(node)
+        ratio = (around or self._whole_run).wait_per_second
         of_others = _estimate(in_doubt, other_cpu, ratio)
 
-        # The job's threads also wait for each other. With the machine to itself it would still take this long.
-        longest_wait = max(0.0, time - max(_cpu_of(node) or 0.0, sampled.cpu) / max(1, self._cores))
-        error = _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + _OTHERS_ERROR * of_others
-        return Wait(min(longest_wait, seconds.runnable + own_unsampled + of_others), error)
+        # The job's threads also wait for each other, and would with the machine to themselves.
+        if around is not None:
+            of_others = min(of_others, in_doubt * max(0.0, 1 - around.cpu / max(1, self._cores)))
+        shortest = max(used or 0.0, sampled.cpu) / max(1, self._cores)
+        wait = max(0.0, min(seconds.runnable + own_unsampled + of_others, time - shortest))
+        error_of_others = _OTHERS_ERROR * of_others / (1 + ratio)
+        if used is not None and node.usage is not None:
+            # A task knows its CPU, which shows when it computes more. So doubt all of the time beyond that.
+            at_once = min(self._cores, node.usage.max_children or 1) or 1
+            error_of_others = max(error_of_others, min(_OTHERS_ERROR * of_others, time - wait - used / at_once))
+        return Wait(wait, _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + error_of_others)
 
     def _around(self, node: Node) -> _Crowding | None:
-        """From its first call to its last. None if the samples cover little of that."""
+        """In a mean second from its first call to its last. None if the samples cover little of that."""
         zero, step = self._summary.start_time or 0, self._curves.step
         first, last = (int((moment - zero) / 1e9 / step) for moment in (node.first_start, node.last_end))
         start, end = bisect.bisect_left(self._bins, first), bisect.bisect_right(self._bins, last)
         before, after = self._running_totals[start], self._running_totals[max(start, end)]
         if 2 * (end - start) <= last - first or after.cpu <= before.cpu:
             return None
-        scale = (last - first + 1) / (end - start)
-        return _Crowding((after.cpu - before.cpu) * scale, (after.wait - before.wait) * scale)
+        seconds = (end - start) * step
+        return _Crowding((after.cpu - before.cpu) / seconds, (after.wait - before.wait) / seconds)
 
 
 def _own_cpu(sample: Weighted) -> float:
@@ -213,12 +218,12 @@ def _estimate(seconds: float, cpu: float, wait_per_second: float) -> float:
 
 def _running_totals(curves: Curves) -> tuple[list[int], list[_Crowding]]:
     """The bins in which waits were measured, and the totals before each of them and after the last."""
-    bins = sorted({at for each in curves.allocations for at in each.waits if at in each.cores})
+    bins = sorted({at for each in curves.allocations for at in each.granted})
     totals = [_Crowding(0.0, 0.0)]
     for at in bins:
-        measured = [each for each in curves.allocations if at in each.waits and at in each.cores]
-        cpu, wait = sum(each.cores[at] for each in measured), sum(each.waits[at] for each in measured)
-        totals.append(_Crowding(totals[-1].cpu + cpu * curves.step, totals[-1].wait + wait * curves.step))
+        cpu = sum(each.granted.get(at, 0.0) for each in curves.allocations) * curves.step
+        wait = sum(each.waits.get(at, 0.0) for each in curves.allocations) * curves.step
+        totals.append(_Crowding(totals[-1].cpu + cpu, totals[-1].wait + wait))
     return bins, totals
 
 

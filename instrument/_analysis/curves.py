@@ -38,6 +38,8 @@ class Allocation:
     """Seconds for which a CPU quota held it back."""
     waits: Curve = field(default_factory=dict)
     """How many of its threads were waiting for a CPU."""
+    granted: Curve = field(default_factory=dict)
+    """How many of the same threads were running. Unlike `cores`, it misses all that `waits` misses."""
     thread_demand: Curve = field(default_factory=dict)
     """How many cores its threads would have kept busy, had each had one. Threads that only spin count too."""
     process_demand: Curve = field(default_factory=dict)
@@ -153,7 +155,7 @@ class _ProcessGauges:
         self.usage = _Gauge(bins)
         """Its levels are memory, and its rates cores."""
         self.reserved = _Gauge(bins)
-        self.waits, self.thread_demand, self.process_demand = (_RateOfTotal(bins) for _ in range(3))
+        self.waits, self.granted, self.thread_demand, self.process_demand = (_RateOfTotal(bins) for _ in range(4))
 
     def add(self, at: float, before: Sample | None, sample: Sample) -> None:
         # Only a process that has just died has no memory.
@@ -161,6 +163,7 @@ class _ProcessGauges:
         if sample.reserved_memory:
             self.reserved.add(at, sample.reserved_memory, None)
         self.waits.add_total(at, sample.time, sample.cpu_wait)
+        self.granted.add_total(at, sample.time, sample.cpu_granted)
         self.thread_demand.add_total(at, sample.time, sample.thread_demand)
         self.process_demand.add_total(at, sample.time, sample.process_demand)
 
@@ -275,6 +278,7 @@ def _fill_curves(
     allocation.cores = total(lambda each: each.usage.rates)
     allocation.reserved = total(lambda each: each.reserved.levels)
     allocation.waits = total(lambda each: each.waits.rates)
+    allocation.granted = total(lambda each: each.granted.rates)
     allocation.thread_demand = total(lambda each: each.thread_demand.rates)
     allocation.process_demand = total(lambda each: each.process_demand.rates)
 

@@ -82,12 +82,13 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
 def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:
     """The error of each wait is counted against finding a regression.
 
-    That of the first counts only as far as it was the longer wait, since only then can it make one up.
+    That of the first counts only as far as it was the longer wait, since only then can it make one up. Then it
+    counts twice: threads that take turns with the GIL all wait for a CPU, and their estimate is too high.
     """
     old_wait, new_wait = (seconds or 0.0 for seconds in row.cpu_wait[:2])
     old_error, new_error = (seconds or 0.0 for seconds in row.cpu_wait_error[:2])
     longer_by = 1 - new_wait / old_wait if old_wait > new_wait else 0.0
-    return before - old_wait + old_error * longer_by, after - new_wait - new_error
+    return before - old_wait + 2 * old_error * longer_by, after - new_wait - new_error
 
 
 def _values(path: Path, metric: Measure, earlier: list[dict[Path, Any]], *, without_waits: bool) -> list[float]:

@@ -221,13 +221,15 @@ class Sample(NamedTuple):
     process_demand: float | None = None
     reserved_memory: int | None = None
     """The virtual memory of the whole tree."""
+    cpu_granted: float | None = None
+    """The CPU that went with `cpu_wait`. Like that, it lacks what a thread did between its last reading and its end."""
 
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
 _STATUS_AT = SAMPLE_NUMBERS.index("status")
 _FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait", "memory_wait"}
-_FRACTIONAL |= {"thread_demand", "process_demand"}
+_FRACTIONAL |= {"thread_demand", "process_demand", "cpu_granted"}
 
 
 def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:

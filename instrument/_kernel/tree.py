@@ -10,8 +10,8 @@ from instrument._real import os, time
 
 SAMPLER_MODULE = "instrument._sampler"
 EXPORTER_MODULE = "instrument._export"
-STACK_READER = "instrument._stacks"
-"""What a fork of the sampler has in place of that argument."""
+STACK_READER, CONTEXT_READER = "instrument._stacks", "instrument._context"
+"""What forks of the sampler have in place of that argument."""
 SAMPLER_NAME = "instrument-smpl"
 """What the sampler and its forks call themselves. Unlike a command line, a zombie still has it."""
 WITNESS = "instrument-signal-witness"
@@ -93,7 +93,7 @@ def is_ours(pid: int) -> bool:
         from instrument._kernel import portable
 
         arguments = portable.arguments(pid)
-    modules = {SAMPLER_MODULE, EXPORTER_MODULE, STACK_READER}
+    modules = {SAMPLER_MODULE, EXPORTER_MODULE, STACK_READER, CONTEXT_READER}
     return WITNESS in arguments or ("-S" in arguments and not modules.isdisjoint(arguments))
 
 

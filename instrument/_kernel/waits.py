@@ -27,6 +27,7 @@ class Totals(NamedTuple):
     cpu_wait: float = 0.0
     thread_demand: float = 0.0
     process_demand: float = 0.0
+    cpu_granted: float = 0.0
 
 
 class _Thread(NamedTuple):
@@ -86,6 +87,7 @@ class CpuWaits:
             self._totals.cpu_wait + all_waited,
             self._totals.thread_demand + demand,
             self._totals.process_demand + min(demand, max(elapsed, all_ran)),
+            self._totals.cpu_granted + all_ran,
         )
         return threads
 

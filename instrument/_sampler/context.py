@@ -17,6 +17,7 @@ from instrument._context.python import Interpreter
 from instrument._control.rendezvous import Member
 from instrument._kernel import process, programs
 from instrument._kernel.refusals import tolerated
+from instrument._kernel.tree import CONTEXT_READER, SAMPLER_MODULE
 from instrument._sampler.child import Child, Fork, Wanted
 
 _MOST_INTERPRETERS = 8
@@ -80,7 +81,11 @@ class ContextChild:
             self._child.keep_running(functools.partial(self._start, self._first))
 
     def _start(self, first: Member) -> int:
-        pid = self._fork(functools.partial(_note, first, self._machine_is_due, self._due))
+        programs.retitle(SAMPLER_MODULE, CONTEXT_READER)
+        try:
+            pid = self._fork(functools.partial(_note, first, self._machine_is_due, self._due))
+        finally:
+            programs.retitle(CONTEXT_READER, SAMPLER_MODULE)
         self._machine_is_due, self._due = False, []
         return pid
 

@@ -13,6 +13,7 @@ from instrument._cli import main
 from instrument._context import sources
 from instrument._remote import access
 from tests.jobs import Job, MiB
+from tests.sampler.test_limits import cgroup, inside  # noqa: F401
 
 pytestmark = pytest.mark.slow
 needs_stacks = pytest.mark.skipif(bool(access.why_no_reader()), reason="stacks cannot be read from outside here")
@@ -153,19 +154,23 @@ CROWDED = """
 
 @needs_stacks
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel does not count waits")
-def test_each_paths_wait_for_a_cpu_is_the_kernels(job):
+@pytest.mark.parametrize("cause", ["neighbour", "quota"])
+def test_each_paths_wait_for_a_cpu_is_the_kernels(job, cgroup, cause):  # noqa: F811
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n"
-    neighbour = job.spawn([sys.executable, "-S", "-c", pin + "while True: pass"])
-    script = job.script(f"    {pin}{CROWDED}", "crowded.py")
-    printed = job.cli("run", "-q", script).stdout
-    neighbour.kill()
-    rows = job.report()
+    if cause == "quota":
+        _, inner = cgroup("cpu", {"cpu.cfs_period_us": 20_000, "cpu.cfs_quota_us": 10_000})
+        printed = job.cli("run", "-q", "--", *inside(inner), sys.executable, job.script(CROWDED)).stdout
+    else:
+        neighbour = job.spawn([sys.executable, "-S", "-c", pin + "while True: pass"])
+        printed = job.cli("run", "-q", job.script(f"    {pin}{CROWDED}")).stdout
+        neighbour.kill()
+    rows = {row["path"][-1]: row for row in job.report().values()}
     waited = dict(zip(("compute", "span", "sleep", "child"), map(float, printed.split()), strict=True))
     assert waited["compute"] > 0.1
     for name, seconds in waited.items():
         # A child's wait is estimated from those of the whole job.
         error = 0.5 if name == "child" else 0.25
-        assert rows[f"crowded.py/{name}"]["cpu_wait"] == pytest.approx(seconds, rel=error, abs=0.15), name
+        assert rows[name]["cpu_wait"] == pytest.approx(seconds, rel=error, abs=0.15), name
 
 
 @pytest.mark.parametrize(
