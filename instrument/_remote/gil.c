@@ -56,9 +56,10 @@ is_collecting(const Gils *gils, Process *process, const Thread *thread)
 {
     for (int i = 0; i < gils->count; i++) {
         const Gil *gil = &gils->each[i];
-        /* Without a GIL the collector stops every other thread that runs Python. */
-        int may_be_the_one = gil->holder == thread->address || (process->layout.free_threaded && !gil->is_locked);
-        if (gil->is_collecting && may_be_the_one) {
+        /* Without a GIL the collector stops the other threads. If one runs on in native code, either could be the one. */
+        int is_the_one = gil->is_locked ? gil->holder == thread->address
+                                        : process->layout.free_threaded && gils->ready_threads == 1;
+        if (gil->is_collecting && is_the_one) {
             return 1;
         }
     }
@@ -107,6 +108,7 @@ void
 find_gil_waiters(Gils *gils, Process *process, PyObject *threads, long long now)
 {
     int has_taker[MOST_GILS] = {0};
+    gils->ready_threads = 0;
     for (int i = 0; i < gils->count; i++) {
         gils->each[i].had_waiters = gils->each[i].waiters > 0;
         gils->each[i].waiters = 0;
@@ -124,6 +126,7 @@ find_gil_waiters(Gils *gils, Process *process, PyObject *threads, long long now)
             thread->is_waiting_for_gil = thread->wants_gil && has_taker[thread->gil];
             has_taker[thread->gil] |= thread->wants_gil;
         }
+        gils->ready_threads += thread->call.is_ready;
         thread->held_gil = holds_gil;
         gils->each[thread->gil].waiters += thread->is_waiting_for_gil;
     }

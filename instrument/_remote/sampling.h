@@ -82,6 +82,7 @@ typedef struct {
 typedef struct {
     Gil each[MOST_GILS];
     int count; /* 0 in a round in which they were not read. */
+    int ready_threads;
 } Gils;
 
 /* A process's resident bytes, and its count of minor page faults. */

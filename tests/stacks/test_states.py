@@ -5,12 +5,16 @@ Each phase of a program is a function, and prints what the kernel's counters say
 
 import collections
 import json
+import os
+import sys
+import sysconfig
 
 import pytest
 
 from instrument._journal import layout
 from instrument._recording.stacks import reader
-from tests.jobs import Job
+from tests.components import pythons
+from tests.components.deadline import wait_until
 from tests.stacks.programs import need_reader, unedited
 
 pytestmark = pytest.mark.slow
@@ -43,7 +47,7 @@ PURE_PYTHON = """
         spin(1)
 
     def collects():
-        index, spent, end = [[number] for number in range(300_000)], 0, time.monotonic() + 1.5
+        index, spent, end = [[number] for number in range(300_000)], 0, time.monotonic() + 1.2
         gc.disable()
         while time.monotonic() < end:
             began = time.thread_time()
@@ -53,7 +57,11 @@ PURE_PYTHON = """
         return {"gc": spent}
 
     def contends():
-        spin(1.5)
+        everyone.wait()
+        def holds_or_waits():
+            spin(1.2)
+        holds_or_waits()
+    everyone = threading.Barrier(4)
     def holds_no_gil(data=bytes(8 << 20)):
         end = time.monotonic() + 1
         while time.monotonic() < end:
@@ -64,7 +72,7 @@ PURE_PYTHON = """
     def is_short():
         sum(range(150_000))
     def start_short_threads():
-        end = time.monotonic() + 1.5
+        end = time.monotonic() + 1.2
         while time.monotonic() < end:
             in_threads(4, is_short)
 
@@ -72,9 +80,9 @@ PURE_PYTHON = """
         time.sleep(0.6)
         began = time.thread_time()
         spin(0.4)
-        woken["cpu"] = time.thread_time() - began
+        woken["woken_cpu"] = time.thread_time() - began
     def rest():
-        never, threads = threading.Event(), []
+        never = threading.Event()
         for _ in range(100):
             threading.Thread(target=never.wait, daemon=True).start()
         in_threads(1, wakes_among_many)
@@ -85,14 +93,14 @@ PURE_PYTHON = """
         timed(phase)
 """
 
-# The C library's own threads stand for a library's: `crc32` over a large buffer is a function that they can run.
+# The C library's threads stand for a library's, and `strlen` of a long text for their work.
 NATIVE = """
     import ctypes
     libc = ctypes.CDLL(None)
     text = ctypes.create_string_buffer(b"x" * (64 << 20))
 
-    def sets_them_to_work(seconds=1.5):
-        end = time.monotonic() + seconds
+    def sets_them_to_work():
+        end = time.monotonic() + 1
         while time.monotonic() < end:
             threads = [ctypes.c_ulong(), ctypes.c_ulong()]
             for thread in threads:
@@ -100,37 +108,54 @@ NATIVE = """
             for thread in threads:
                 libc.pthread_join(thread, None)
 
-    def delegates():
-        began = time.process_time()
-        def in_a_worker():
-            sets_them_to_work()
-        in_threads(1, in_a_worker)
-
     def alone(): sets_them_to_work()
+    def in_a_worker(): sets_them_to_work()
+    def delegates(): in_threads(1, in_a_worker)
 
-    for phase in alone, delegates:
+    def one_suspect(): sets_them_to_work()
+    def other_suspect(): sets_them_to_work()
+    def two_at_once():
+        other = threading.Thread(target=other_suspect)
+        other.start()
+        one_suspect()
+        other.join()
+
+    for phase in alone, delegates, two_at_once:
         timed(phase)
 """
+
+
+CROWD = """
+    import atexit, subprocess
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    spins = ["sh", "-c", f"while [ -e /proc/{os.getpid()} ]; do :; done"]
+    atexit.register(subprocess.Popen(spins).kill)
+"""
+# A phase has only a hundred samples, and on a loaded machine fewer. `benchmarks/states.py` measures the error.
+POINTS = 0.12
 
 
 class Timed:
     """What a program said of its phases, and what was recorded of them."""
 
-    def __init__(self, folder, code, cores=None):
+    def __init__(self, job, code, python=sys.executable):
         need_reader()
-        with Job(folder) as job:
-            pin = f"    os.sched_setaffinity(0, {cores})\n" if cores else ""
-            done = job.cli("run", "-q", unedited(job, pin + TIMED + code))
+        done = job.cli("run", "-q", python, unedited(job, TIMED + code))
         self.said = dict(map(json.loads, done.stdout.splitlines()))
         (run,) = layout.runs(str(job.dir))
         self.samples = [sample for journal in reader.stack_journals(run) for sample in reader.samples(journal)]
 
     def under(self, function):
-        return [sample for sample in self.samples if any(frame[0] == function for frame in sample.stack)]
+        return [
+            sample for sample in self.samples if sample.wall and any(frame[0] == function for frame in sample.stack)
+        ]
+
+    def wall(self, function, wanted=lambda sample: True):
+        return sum(sample.wall for sample in self.under(function) if wanted(sample))
 
     def shares(self, function):
         walls = collections.Counter()
-        for sample in filter(lambda sample: sample.wall, self.under(function)):
+        for sample in self.under(function):
             walls[sample.state.value] += sample.wall
         return collections.Counter({state: wall / walls.total() for state, wall in walls.items()})
 
@@ -138,11 +163,107 @@ class Timed:
         return sum(sample.cpu for function in functions for sample in self.under(function))
 
 
-@pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    return Timed(tmp_path_factory.mktemp("states"), PURE_PYTHON)
+def about(seconds):
+    return pytest.approx(seconds, rel=0.15, abs=0.06)
 
 
-@pytest.fixture(scope="module")
-def native(tmp_path_factory):
-    return Timed(tmp_path_factory.mktemp("native"), NATIVE)
+@pytest.mark.parametrize("crowd", ["", CROWD], ids=["alone", "crowded"])
+def test_states_and_cpu_are_what_the_program_measured_of_itself(job, crowd):
+    timed = Timed(job, crowd + PURE_PYTHON)
+
+    said, shares = timed.said["computes"], timed.shares("computes")
+    assert shares["runnable"] == pytest.approx(said["runnable"] / said["wall"], abs=POINTS)
+    assert shares["cpu"] + shares["runnable"] > 1 - POINTS
+    assert timed.cpu("computes") == about(said["cpu"])
+
+    said, shares = timed.said["collects"], timed.shares("collects")
+    assert shares["gc"] == pytest.approx(said["gc"] / said["wall"], abs=POINTS)
+
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert timed.shares("holds_or_waits")["gil"] == pytest.approx(3 / 4, abs=POINTS)
+        holding = timed.wall("holds_or_waits", lambda sample: sample.holds_gil)
+        assert holding / timed.wall("holds_or_waits") == pytest.approx(1 / 4, abs=POINTS)
+    assert timed.cpu("contends") == about(timed.said["contend"]["process"])
+
+    assert timed.shares("holds_no_gil")["gil"] < POINTS
+    assert timed.wall("holds_no_gil", lambda sample: sample.holds_gil) < 0.1
+
+    # Most of these threads are never seen, and none is seen twice.
+    in_short_threads = timed.cpu("Thread._bootstrap", "_bootstrap") - timed.cpu(
+        "contends", "holds_no_gil", "wakes_among_many"
+    )
+    used = timed.said["start_short_threads"]["process"]
+    assert used / 2 < in_short_threads + timed.cpu("start_short_threads") < used * 1.15 + 0.06
+
+    assert timed.cpu("wakes_among_many") == about(timed.said["rest"]["woken_cpu"])
+
+
+def test_native_threads_cpu_goes_to_the_line_that_alone_can_have_set_them_to_work(job):
+    timed = Timed(job, NATIVE)
+    for function, phase in ("alone", "alone"), ("in_a_worker", "delegates"):
+        assert timed.cpu(function) == about(timed.said[phase]["process"])
+        shares = timed.shares(function)
+        assert shares["native"] > 0.5
+        assert shares["lock"] < POINTS
+    assert timed.shares("delegates")["native"] == 0
+    assert timed.cpu("one_suspect", "other_suspect") < timed.said["two_at_once"]["process"] / 2
+
+
+ONE_OF_EACH = """
+    import gc, sys, threading, time
+    index = [[number] for number in range(100_000)]
+    def collects():
+        while True:
+            gc.collect()
+            time.sleep(0.01)
+    def spins():
+        while True:
+            pass
+    threading.Thread(target=spins, daemon=True).start()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    print(getattr(sys, "_is_gil_enabled", lambda: True)(), flush=True)
+    collects()
+"""
+LOOK = """
+    import subprocess, sys, time
+    from pathlib import Path
+    from instrument._remote.process import open_process
+
+    pid, wanted, seen = int(sys.argv[1]), set(sys.argv[2:]), set()
+    for file in Path(f"/proc/{pid}/task").glob("*/syscall"):
+        subprocess.run(["mount", "--bind", "/dev/null", file], check=True)
+    process = open_process(pid)
+    while not wanted <= seen:
+        time.sleep(0.01)
+        for thread, stack, cause in process.look():
+            assert not thread.call
+            seen.add(f"{stack[-1][0].rpartition('.')[2]}:{cause.state.value}")
+"""
+
+
+@pytest.mark.parametrize("python", pythons.NAMES)
+def test_the_gil_and_the_collector_are_found_in_every_python(job, python):
+    need_reader()
+    from instrument._remote.process import open_process
+
+    program = job.spawn([pythons.need(python), job.script(ONE_OF_EACH, prelude=False)])
+    has_gil = program.stdout.readline() == "True\n"
+    process, seen = open_process(program.pid), set()
+    wanted = {("collects", "gc"), ("wait", "lock"), ("spins", "gil" if has_gil else "cpu")}
+
+    def has_seen_all():
+        seen.update((stack[-1][0].rpartition(".")[2], cause.state.value) for _, stack, cause in process.look())
+        return wanted <= seen
+
+    wait_until(has_seen_all, f"the states {wanted}")
+
+
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it waits for a wait for the GIL")
+def test_states_are_told_where_the_kernel_hides_system_calls(job):
+    need_reader()
+    if os.geteuid() or job.command(["unshare", "-m", "true"], status=None).returncode:
+        pytest.skip("hiding a file of /proc needs the right to mount")
+    program = job.spawn([sys.executable, job.script(ONE_OF_EACH, prelude=False)])
+    program.stdout.readline()
+    look = job.script(LOOK, prelude=False)
+    job.command(["unshare", "-m", sys.executable, look, program.pid, "collects:gc", "spins:gil", "wait:lock"])
