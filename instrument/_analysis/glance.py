@@ -145,8 +145,7 @@ def _stacks_and_causes(row: Row) -> Iterator[tuple[Stack, Cause]]:
         return
     if isinstance(idle := row.detail, Idle):
         for each in heapq.nlargest(_MOST_AWAITS, idle.shares, key=idle.shares.__getitem__):
-            waits_on = row.cause.waits_on if each.on_a_descriptor else None
-            yield idle.stack + each.stack, Cause(State.AWAIT, waits_on)
+            yield idle.at(each, row.cause)
     elif row.cause.state is State.CPU and row.share < _MOSTLY:
         yield row.stack, Cause(State.RUNNABLE)
     else:

@@ -51,6 +51,10 @@ class Idle:
     turns: int = 0
     """Its thread's count of turns on a CPU, when it was last seen."""
 
+    def at(self, shown: Await, call: Cause) -> tuple[Stack, Cause]:
+        """The sample for one of its awaits. `call` is the cause of the loop's system call, which names its peers."""
+        return self.stack + shown.stack, call._replace(state=State.AWAIT) if shown.on_a_descriptor else _AWAIT
+
 
 class Awaits:
     """For the threads of one process."""
@@ -117,7 +121,7 @@ class Turns:
     def __init__(self, thread: Thread) -> None:
         self._thread = thread
         self._idle: Idle | None = None
-        self._on_a_descriptor = _AWAIT
+        self._call = _AWAIT
         self._owed: dict[Await, float] = defaultdict(float)
         """By how many nanoseconds each await is short of its share so far. This carries over from wait to wait."""
         self._began = self._turn_began = self._turn_ends = 0
@@ -125,10 +129,9 @@ class Turns:
         self._shares: dict[Await, float] = {}
         """Those that held when the turn began."""
 
-    def begin(self, now: int, idle: Idle, cause: Cause) -> None:
-        """Call `end` first. `cause` is that of the loop's system call, and names the peers that it listens to."""
-        self._idle, self._began = idle, now
-        self._on_a_descriptor = cause._replace(state=State.AWAIT)
+    def begin(self, now: int, idle: Idle, call: Cause) -> None:
+        """Call `end` first."""
+        self._idle, self._began, self._call = idle, now, call
         self._take_turn(now, idle)
 
     def advance(self, until: int) -> None:
@@ -146,8 +149,8 @@ class Turns:
         shares = self._shares = idle.shares
         shown = self._shown = max(shares, key=lambda each: self._owed[each] + shares[each] * length)
         self._turn_began, self._turn_ends = now, now + length
-        cause = self._on_a_descriptor if shown.on_a_descriptor else _AWAIT
-        self._thread.see(now, idle.stack + shown.stack, 0, cause)
+        stack, cause = idle.at(shown, self._call)
+        self._thread.see(now, stack, 0, cause)
 
     def _settle(self, now: int) -> None:
         if self._shown is not None and len(self._shares) > 1:

@@ -7,7 +7,7 @@ from tests.stacks.programs import line_of, need_reader, report, unedited
 MIB = 1 << 20
 
 FORKS = """
-    import array, gc, mmap, multiprocessing
+    import array, gc, multiprocessing
 
     def private():
         with open("/proc/self/smaps_rollup") as file:
@@ -20,7 +20,7 @@ FORKS = """
             {touch}  # touch
         for _ in range(10):
             bytearray(40 << 20)  # Each page of a buffer that comes and goes is a fault too, and no copy.
-        print(private() - before, flush=True)
+        os.write(1, b"%d " % (private() - before))
         time.sleep(0.3)
 
     def started_0(): until_seen()

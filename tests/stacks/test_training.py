@@ -18,9 +18,11 @@ FINE_TUNE = """
         return tokens.flip(0)
 
     class Texts(torch.utils.data.Dataset):
+        names = [str(each).zfill(100) for each in range(1_200_000)]
         def __len__(self):
             return 64
         def __getitem__(self, index):
+            self.names[index::64]  # So each worker copies the list.
             return {"input_ids": augment(torch.randint(0, 99, (8,))), "labels": index % 2}
 
     config = BertConfig(vocab_size=99, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
@@ -46,3 +48,5 @@ def test_the_slow_transforms_line_is_at_the_top_of_the_report_and_in_the_advice(
     assert found["functions"][0]["name"] == "augment"
     (advice,) = (each for each in found["advice"] if each["kind"] == "input_bound")
     assert advice["function"] == {"name": "augment", "file": "train.py", "line": line_of(script, "# slow")}
+    assert "copied_pages" in [each["kind"] for each in found["advice"]]
+    assert "another copy" in advice["text"] and "num_workers" not in advice["text"]
