@@ -47,11 +47,17 @@ TIMED = """
         except TimeoutError: pass
     def in_child(): os.system("exec sleep 2")
     def in_pipe(): writer.stdout.read()
+    # The first look at a socket has the kernel search for a module, which holds the reader up for seconds here.
+    def on_a_first_socket():
+        while not seen("on_a_first_socket"):
+            try: client.recv(1)
+            except TimeoutError: pass
     if __name__ == "__main__":
         main()
         server = socket.create_server(("127.0.0.1", 0))
         client = socket.create_connection(server.getsockname(), timeout=2)
         (held := threading.Lock()).acquire()
+        on_a_first_socket()
         took = {}
         for phase in (in_cpu, in_sleep, in_lock, in_socket, in_child, in_pipe):
             if phase is in_pipe:
