@@ -215,7 +215,8 @@ class _Reader:
         unread.tries += 1
         unread.tried_at, unread.clock_when_tried = time.monotonic(), unread.clock
         variables = programs.environment(target.pid)
-        if not (target.is_member or _settings.allow_stacks(variables)) or _is_resource_tracker(target.pid):
+        is_wanted = target.is_member or target.member.attached or _settings.allow_stacks(variables)
+        if not is_wanted or _is_resource_tracker(target.pid):
             return
         known = {"pid": target.pid, "parent": target.followed.state.parent, "rank": ranks.rank(variables)}
         reason = self._start_sampling(target, unread, known | _relations(target))

@@ -23,15 +23,15 @@ STEPS = """
 """
 
 
-def start(job, code, prefix=()):
+def start(job, code, prefix=(), env=None):
     need_reader()
-    target = job.spawn([*prefix, sys.executable, unedited(job, STEPS + code)])
+    target = job.spawn([*prefix, sys.executable, unedited(job, STEPS + code)], env)
     return target, target.stdout.readline().split()
 
 
-def attach(job, pid, *options, env=None):
+def attach(job, pid):
     """Returns once it is recording, with what it has said."""
-    attacher = job.spawn([sys.executable, "-m", "instrument", "attach", pid, *options], env)
+    attacher = job.spawn([sys.executable, "-m", "instrument", "attach", pid])
     said = attacher.stderr.readline()
     while "recording" not in said:
         said += attacher.stderr.readline() or pytest.fail(said)
@@ -145,7 +145,7 @@ def test_a_job_may_attach_to_itself_by_a_threads_id_and_its_own_run_stays_whole(
 
 
 def test_a_job_that_never_moves_has_its_line_for_the_whole_time(job):
-    target, _ = start(job, "    say(); step()")
+    target, _ = start(job, "    say(); step()", env={"INSTRUMENT_ENABLED": 0})  # That was for the job's own recording.
     job.cli("attach", target.pid, "--for", "0.9s", "-q")
     line = report(job)["lines"][0]
     assert (line["function"], list(line["states"])) == ("step", ["pipe"]) and line["share"] > 0.5

@@ -47,7 +47,7 @@ TIMED = """
         except TimeoutError: pass
     def in_child(): os.system("exec sleep 2")
     def in_pipe(): writer.stdout.read()
-    # The first look at a socket has the kernel search for a module, which holds the reader up for seconds here.
+    # The reader's first look at a socket can take seconds here, as the kernel may search for a module.
     def on_a_first_socket():
         while not seen("on_a_first_socket"):
             try: client.recv(1)

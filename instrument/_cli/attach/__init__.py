@@ -83,8 +83,8 @@ def main(args: argparse.Namespace) -> int:
 def _settle_settings(tags: list[tuple[str, str]]) -> None:
     settings = _settings.current()
     _arguments.apply_tags(tags)
-    if settings.stacks == "thread":  # That needs our code in the job.
-        _settings.update({"stacks": "on"})
+    # The other ways to sample need our code in the job.
+    _settings.update({"sampler": "shared", "stacks": "off" if settings.stacks == "off" else "on"})
     # Our variables may be those of the job, as under `srun --overlap`, and its own run must stay whole.
     if settings.run_id is None or os.path.exists(os.path.join(settings.root, settings.run_id)):
         _settings.update({"run_id": ranks.dated(root_process.find())})
