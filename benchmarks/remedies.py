@@ -43,15 +43,15 @@ def solve(threads):
 
     with threadpool_limits(threads):
         matrix = numpy.random.default_rng(0).random((300, 300))
-        for _ in range(200):
-            numpy.linalg.solve(matrix, matrix @ matrix)
+        for _ in range(500):
+            matrix @ matrix
 
 
 def oversubscribed(remedied):
-    """As a library does by default, each worker starts a thread for every core, here for twice as many."""
+    """As a library does by default, each worker starts a thread for every core."""
     cores = len(os.sched_getaffinity(0))
     with Pool(cores) as pool:
-        pool.map(solve, [1 if remedied else 2 * cores] * cores)
+        pool.map(solve, [1 if remedied else cores] * cores)
 
 
 JOBS = {job.__name__: job for job in (gil_bound, gc_heavy, oversubscribed)}

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +12,7 @@ from instrument._recording.stacks.places import place
 from instrument._recording.stacks.profile import Weighted
 from instrument._remote import access
 from instrument._remote.states import State
+from tests.jobs import Job
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(access.why_no_reader()), reason="states are read from outside")]
 has_gil = pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="free-threaded")
@@ -48,21 +50,19 @@ globals()[sys.argv[1]]()
 
 
 @has_gil
-def test_threads_that_fight_for_the_gil_are_told_who_holds_it_and_get_one_core(job):
-    found = advice_on(job, THREADS, *["python"] * 6)
-    assert found["gil_bound"]["function"]["line"] == line_of(THREADS, "sum(range")
-    assert "ProcessPoolExecutor" in found["gil_bound"]["text"]
-    assert found["request"]["cores"] == 1 and "oversubscribed" not in found
+def test_only_threads_that_fight_for_the_gil_are_bound_by_it_and_they_get_one_core(tmp_path):
+    def with_threads(names):
+        (folder := tmp_path / names.replace(" ", "-")).mkdir()
+        with Job(folder) as job:
+            return advice_on(job, THREADS, *names.split())
 
-
-def test_threads_that_let_go_of_the_gil_are_not_bound_by_it_and_get_a_core_each(job):
-    found = advice_on(job, THREADS, *["native"] * 4)
-    assert not {"gil_bound", "oversubscribed"} & set(found)
-    assert found["request"]["cores"] in (3, 4)
-
-
-def test_a_timer_that_waits_for_the_gil_does_not_hold_the_job_up(job):
-    assert "gil_bound" not in advice_on(job, THREADS, "python", "ticker")
+    with ThreadPoolExecutor() as pool:
+        fighting, released, timer = pool.map(with_threads, ["python " * 6, "native " * 4, "python ticker"])
+    assert fighting["gil_bound"]["function"]["line"] == line_of(THREADS, "sum(range")
+    assert "ProcessPoolExecutor" in fighting["gil_bound"]["text"]
+    assert fighting["request"]["cores"] == 1 and "oversubscribed" not in fighting
+    assert not {"gil_bound", "oversubscribed"} & set(released) and released["request"]["cores"] in (3, 4)
+    assert "gil_bound" not in timer
 
 
 COLLECTOR = """

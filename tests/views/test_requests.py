@@ -209,6 +209,14 @@ with monitored("job"):
 
 
 @pytest.mark.slow
+def test_importing_large_libraries_is_no_leak(job):
+    (job.folder / "site-packages").mkdir()
+    job.script("kept = [(hold(5), time.sleep(0.1)) for _ in range(25)]", "site-packages/large.py")
+    job.cli("run", "-q", job.script("sys.path.append(os.path.abspath('site-packages'))\nimport large"))
+    assert not {"memory_growth", "still_growing"} & set(advice_on(job))
+
+
+@pytest.mark.slow
 def test_a_job_that_stopped_itself_at_its_time_limit_gets_no_time(tmp_path):
     code = """
         os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + %s)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from instrument import _units as units
+from instrument._analysis import functions
 from instrument._analysis.advice.wording import MIB, SHORT, Advice, on_host, short
 from instrument._analysis.curves import Allocation, Curve, Curves
 from instrument._analysis.summary import Summary
@@ -29,7 +30,7 @@ def advise(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice
     if ending.status == "finished" and by_call:
         yield from by_call
     else:
-        yield from [*_still_growing(curves, ending), *by_call] or _grew_for_a_while(curves)
+        yield from [*_still_growing(summary, curves, ending), *by_call] or _grew_for_a_while(summary, curves)
 
 
 def _rises_in_every_part(levels: Sequence[float], parts: int = 4) -> bool:
@@ -39,7 +40,7 @@ def _rises_in_every_part(levels: Sequence[float], parts: int = 4) -> bool:
     return rise >= _LEAK and all(later - earlier >= 0.4 * rise / parts for earlier, later in pairwise(floors))
 
 
-def _is_filling(allocation: Allocation, curves: Curves, points: Points) -> bool:
+def _is_filling(allocation: Allocation, points: Points, curves: Curves) -> bool:
     """Whether the rise went into memory that was allocated before it, as when an array is made and then filled.
 
     A page becomes resident only as it is first written. So such a job takes memory without asking for any, and stops
@@ -101,8 +102,17 @@ def _without_flat_ends(points: Points) -> Points:
     return points[first : last + 1]
 
 
-def _largest(curves: Curves, rises: Sequence[tuple[Allocation, Points | None]]) -> tuple[Allocation, Points] | None:
-    leaks = [(each, points) for each, points in rises if points and not _is_filling(each, curves, points)]
+def _is_importing(summary: Summary, points: Points) -> bool:
+    """Whether the rise is that of importing large libraries, which takes seconds and is steady."""
+    samples = functions.of(summary).samples
+    at_start_up = sum(sample.memory for sample in samples if sample.place.is_start_up)
+    later = sum(sample.memory for sample in samples if not sample.place.is_start_up)
+    rise = points[-1][1] - points[0][1]
+    return at_start_up >= rise / 2 and later < 0.75 * rise
+
+
+def _largest(summary: Summary, rises: Sequence[tuple[Allocation, Points | None]]) -> tuple[Allocation, Points] | None:
+    leaks = [(each, points) for each, points in rises if points and not _is_importing(summary, points)]
     return max(leaks, key=lambda leak: leak[1][-1][1] - leak[1][0][1], default=None)
 
 
@@ -121,11 +131,12 @@ def _rose(allocation: Allocation, curves: Curves, points: Points) -> str:
     )
 
 
-def _still_growing(curves: Curves, ending: Verdict) -> Iterator[Advice]:
+def _still_growing(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice]:
     killed = ending.status == "killed"
     shortest = SHORT / 2 if killed else SHORT
-    found = _largest(curves, [(each, _final_rise(each.levels, shortest)) for each in curves.allocations])
-    if found is None:
+    found = _largest(summary, [(each, _final_rise(each.levels, shortest)) for each in curves.allocations])
+    # An allocator that reserves space ahead makes a leak look like filling. After a kill, that must not go unsaid.
+    if found is None or (not killed and _is_filling(*found, curves)):
         return
     allocation, points = found
     rate, level = _rate(points), points[-1][1]
@@ -146,10 +157,10 @@ def _still_growing(curves: Curves, ending: Verdict) -> Iterator[Advice]:
     )
 
 
-def _grew_for_a_while(curves: Curves) -> Iterator[Advice]:
+def _grew_for_a_while(summary: Summary, curves: Curves) -> Iterator[Advice]:
     """A loop that leaks is often followed by something that does not, such as saving its result."""
-    found = _largest(curves, [(each, _past_rise(each.levels)) for each in curves.allocations])
-    if found is None:
+    found = _largest(summary, [(each, _past_rise(each.levels)) for each in curves.allocations])
+    if found is None or _is_filling(*found, curves):
         return
     allocation, points = found
     seconds, whole = points[-1][0] - points[0][0], allocation.levels[-1][0] - allocation.levels[0][0]
@@ -177,7 +188,7 @@ def _from_call_to_call(summary: Summary, curves: Curves) -> Iterator[Advice]:
         levels, count = [level for _, level in points], counts[name, process]
         if count < _FEWEST_CALLS or len(levels) < 4 or not all(levels) or not _rises_in_every_part(levels):
             continue
-        if process not in allocations or not _is_filling(allocations[process], curves, points):
+        if process not in allocations or not _is_filling(allocations[process], points, curves):
             found.append((levels[-1] - levels[0], name, count, levels[0], levels[-1]))
     if found:
         rise, name, count, first, last = max(found)
