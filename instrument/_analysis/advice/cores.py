@@ -50,7 +50,7 @@ def _windows(cores: Curve, step: float, seconds: float = _CPU_WINDOW) -> list[tu
     return [(sum(values) / len(values), len(values)) for values in windows.values()]
 
 
-def use_of_cores(allocation: Allocation, step: float) -> str:
+def _use_of_cores(allocation: Allocation, step: float) -> str:
     most = max(mean for mean, _ in _windows(allocation.cores, step))
     return f"{allocation.mean_cores:.1f} cores on average and {most:.1f} at most"
 
@@ -116,7 +116,7 @@ def demand(allocation: Allocation, summary: Summary, curves: Curves) -> Curve:
     return {at: max(least.get(at, 0), min(threads, cores)) for at, threads in allocation.thread_demand.items()}
 
 
-def mean_wanted(allocation: Allocation, summary: Summary, curves: Curves) -> float | None:
+def _mean_wanted(allocation: Allocation, summary: Summary, curves: Curves) -> float | None:
     """None unless it was starved."""
     if not _is_starved(allocation, curves.step):
         return None
@@ -167,9 +167,20 @@ def cores_to_request(allocation: Allocation, summary: Summary, curves: Curves) -
     used = fewest_cores(allocation.cores, step)
     # A job that was held back, by a quota or by other work, used less than it wanted.
     wanted = max(used, fewest_cores(demand(allocation, summary, curves), step, _WAIT_WINDOW))
-    cores, cpu = _cores_of(allocation, step), _total(curves, lambda each: each.cores)
-    needed = without_spinning(functions.of(summary).samples, cores, cpu) if cores else None
-    return min(wanted, needed or wanted)
+    return min(wanted, _cores_without_spinning(allocation, summary, curves) or wanted)
+
+
+def _cores_without_spinning(allocation: Allocation, summary: Summary, curves: Curves) -> int | None:
+    cores, used = _cores_of(allocation, curves.step), _total(curves, lambda each: each.cores)
+    return without_spinning(functions.of(summary).samples, cores, used) if cores else None
+
+
+def explain_cores(allocation: Allocation, summary: Summary, curves: Curves) -> str:
+    used = f"They used {_use_of_cores(allocation, curves.step)}"
+    if _cores_without_spinning(allocation, summary, curves):
+        return f"{used}, but much of that was a library's native threads spinning between calls."
+    wanted = _mean_wanted(allocation, summary, curves)
+    return f"{used}, and could have kept {wanted:.1f} busy." if wanted else f"{used}."
 
 
 def _throttled(curves: Curves) -> Iterator[Advice]:
@@ -231,7 +242,7 @@ def _starved(summary: Summary, curves: Curves) -> Iterator[Advice]:
     worst = max(found, key=lambda allocation: sum(allocation.waits.values()))
     waited, watched = sum(worst.waits.values()) * step, len(worst.waits) * step
     got = _mean({index: worst.cores.get(index, 0) for index in worst.waits})
-    wanted, mask = mean_wanted(worst, summary, curves), _mask(worst)
+    wanted, mask = _mean_wanted(worst, summary, curves), _mask(worst)
     if mask and got >= 0.85 * mask:
         # Threads that take turns at the GIL queue for their one core too, and would gain nothing from another.
         if wanted is not None and wanted <= _SLOWER * mask:
@@ -269,11 +280,12 @@ def idle_cores(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Ad
         needed = cores_to_request(allocation, summary, curves)
         if needed is None or watched < LONG_ENOUGH_TO_IDLE or _is_starved(allocation, curves.step):
             continue
-        if needed <= allotted / 2:
+        # Cores on which threads only spin are not needed either, but they did not sit idle.
+        if needed <= allotted / 2 and not _cores_without_spinning(allocation, summary, curves):
             yield Advice(
                 "idle_cores",
                 f"Cores sat idle{on_host(allocation, curves)}: {needed} of the {allotted:g} would do. "
                 "Request fewer, or do more in parallel.",
-                f"Over {units.duration(watched)} it used {use_of_cores(allocation, curves.step)}.{so_far}",
+                f"Over {units.duration(watched)} it used {_use_of_cores(allocation, curves.step)}.{so_far}",
             )
             return

@@ -62,7 +62,7 @@ class _Series:
 
 def advise(needed: Need, past: Sequence[PastRun]) -> Iterator[Advice]:
     """Any trend, and then the request. `past` has the oldest run first."""
-    if needed.memory is None:
+    if not needed.memory:
         return
     if needed.guess:
         yield _request(needed, needed.memory, needed.cores, None, needed.evidence)

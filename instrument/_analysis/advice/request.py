@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from instrument import _units as units
 from instrument._analysis import catalog
 from instrument._analysis.advice import dask, wording
-from instrument._analysis.advice.cores import cores_to_request, mean_wanted, use_of_cores, whole_cores
+from instrument._analysis.advice.cores import cores_to_request, explain_cores, whole_cores
 from instrument._analysis.advice.wording import MIB, SHORT, Advice, amounts, on_host, round_up
 from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.summary import Node, Summary
@@ -75,9 +75,7 @@ def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
         return found
     evidence = found.evidence
     if cores is not None and not found.guess:
-        wanted = mean_wanted(busiest, summary, curves)
-        evidence += f" They used {use_of_cores(busiest, curves.step)}"
-        evidence += f", and could have kept {wanted:.1f} busy." if wanted else "."
+        evidence += f" {explain_cores(busiest, summary, curves)}"
     duration = None if found.guess else _duration(summary, curves, ending)
     if duration is not None:
         evidence += f" The run took {units.duration(duration)}."
