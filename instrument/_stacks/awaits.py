@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from instrument._kernel import system_calls
+from instrument._kernel.refusals import tolerated
 from instrument._real import time
 from instrument._remote.runtime import Interpreter
 from instrument._remote.states import Cause, State
@@ -98,16 +99,20 @@ class Awaits:
         call = system_calls.parse(thread.call)
         if call is None or not call.name.startswith("epoll_"):
             return None
-        return stack if self._tasks.is_compiled(self._tasks.running_loop(thread.address)) else None
+        with tolerated():
+            return stack if self._tasks.is_compiled(self._tasks.running_loop(thread.address)) else None
+        return None
 
     def _read_if_affordable(self, thread: frames.Thread, idle: Idle) -> None:
         share = SHARE_FOR_TASKS / len(_with_a_loop)
         if idle.is_read or time.monotonic() < self._rests_until or not self._allowance.is_open(share):
             return
         began = time.thread_time()
-        shares = awaited(self._tasks, thread.address)
-        if shares is not None:
-            idle.shares, idle.is_read = shares or _THE_LOOP_ITSELF, True
+        # The kernel refuses once a process has changed its user.
+        with tolerated():
+            shares = awaited(self._tasks, thread.address)
+            if shares is not None:
+                idle.shares, idle.is_read = shares or _THE_LOOP_ITSELF, True
         spent = time.thread_time() - began
         self._allowance.spend(spent)
         # An allowance forgives a large debt, as a search through thousands of tasks may run up.

@@ -98,6 +98,7 @@ def test_so_it_does_with_tasks_that_are_written_in_python():
 
 @pytest.mark.slow
 def test_memory_that_changes_while_it_is_read_raises_nothing(monkeypatch):
+    need_reader()
     from instrument._stacks.awaited import awaited
 
     chance = random.Random(0)
