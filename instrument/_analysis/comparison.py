@@ -6,6 +6,7 @@ from functools import cached_property
 
 from instrument._analysis import context, diff, function_changes, line_changes, tolerance
 from instrument._analysis.context import Difference
+from instrument._analysis.diff import Path
 from instrument._analysis.function_changes import FunctionChange
 from instrument._analysis.gate import Side
 from instrument._analysis.tolerance import Judged, Limit, Outcome
@@ -23,6 +24,13 @@ class Comparison:
     @cached_property
     def regressions(self) -> list[Judged]:
         return [each for each in self.judged if each.outcome is Outcome.REGRESSION]
+
+    @cached_property
+    def unsampled_regressions(self) -> list[Path]:
+        """The paths that regressed and were over before the sampler had started, in every run."""
+        runs = [run.lines for run in (self.after, *(self.before.runs or [self.before])) if run.lines is not None]
+        paths = dict.fromkeys(each.row.path for each in self.regressions if each.metric == "time")
+        return [path for path in paths if line_changes.was_never_sampled(path, runs)]
 
     @cached_property
     def functions(self) -> list[FunctionChange]:

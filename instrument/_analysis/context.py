@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
-from instrument._context import log, python, sources
+from instrument._context import git, log, python, sources
 from instrument._context.log import Note
 from instrument._journal.model import Process, facts_of
 from instrument._kernel import process as kernel
@@ -145,6 +146,15 @@ def _folders(notes: Iterable[Note]) -> list[_Folder]:
 def _installed(folders: list[_Folder]) -> dict[str, str]:
     """An earlier folder's package hides a later one's."""
     return {name: version for folder in reversed(folders) for name, version in folder.versions.items()}
+
+
+def commit_now(summary: Summary) -> str | None:
+    """The one that is checked out where the run's script is now, as seen from the folder of runs."""
+    script = labels.script_of(summary.processes)
+    if script is None or len(script.paths) < 2:
+        return None
+    path = os.path.normpath(os.path.join(os.path.realpath(os.path.dirname(summary.folder)), script.paths[1]))
+    return git.commit_of(path, time.time_ns()) if os.path.isdir(os.path.dirname(path)) else None
 
 
 def installed_in(folder: str) -> dict[str, str]:

@@ -32,6 +32,8 @@ class Side(NamedTuple):
     """The first release recorded neither."""
     identity: tuple[object, object] | None = None
     """Its run's id and start."""
+    commit_now: str | None = None
+    """The commit that its script's checkout has today."""
     runs: tuple[Side, ...] = ()
     """Of a median, the runs that it is made of, the latest first."""
 
@@ -98,6 +100,21 @@ def _status_of_a_bare_report(rows: list[dict[str, Any]]) -> str:
     if any(row.get("errors") for row in once):
         return "failed"
     return "running" if any(row.get("open") for row in once) else "finished"
+
+
+def why_not_the_latest(before: Side, latest: Side) -> str | None:
+    """Why the latest recording cannot be of the run that the gate was meant to check, which then recorded nothing."""
+    remedy = "Run the job first, with recording on and the same INSTRUMENT_DIR"
+    # A report of the first release, which has no context, is promised to pass against its own run.
+    if before.identity == latest.identity and before.context is not None:
+        return f"the latest run, {latest.name}, is the baseline's own, so --fail-over has nothing to check. {remedy}"
+    then, now = latest.context and latest.context.git_commit, latest.commit_now
+    if then and now and then != now:
+        return (
+            f"the latest run, {latest.name}, is of commit {then[:12]}, but {now[:12]} is checked out. "
+            f"{remedy}, or name the run to check"
+        )
+    return None
 
 
 def obstacle(

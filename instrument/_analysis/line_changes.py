@@ -193,6 +193,11 @@ def _complete(runs: list[Lines]) -> list[Lines]:
     return completed
 
 
+def was_never_sampled(path: Sequence[str], runs: Iterable[Lines]) -> bool:
+    found = [each for run in runs if (each := run.opening.get(repr(list(path)))) is not None]
+    return any(each.unsampled for each in found) and not any(each.positions for each in found)
+
+
 def _unsampled(lines: Lines) -> float:
     return sum(each.unsampled for each in lines.opening.values())
 

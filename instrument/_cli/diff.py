@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from instrument import _settings
-from instrument._analysis import gate, tolerance
+from instrument._analysis import context, gate, tolerance
 from instrument._analysis.comparison import Comparison
 from instrument._analysis.diff import FIELDS, METRICS, SIZES, USUAL_METRICS, Measure
 from instrument._analysis.gate import Side
@@ -117,7 +117,8 @@ def _read(source: str | None) -> Side:
     status.wait_for_heartbeats(folder := _arguments.run_folder(source))
     with progress_bar("Reading") as progress:
         summary = summarize(run := Run(folder), progress)
-    return gate.side_of(summary.id, report_json.measurements(Report(summary, run)))
+    side = gate.side_of(summary.id, report_json.measurements(Report(summary, run)))
+    return side._replace(commit_now=context.commit_now(summary))
 
 
 def _against_history(args: argparse.Namespace) -> tuple[Side, Side]:
@@ -139,13 +140,7 @@ def _sides(args: argparse.Namespace) -> tuple[Side, Side]:
     if args.before is None:
         raise InstrumentError("name a run or a saved report to compare with, or use: instrument diff --last 5")
     before, after = _read(args.before), _read(args.after)
-    if args.after is None and before.identity == after.identity:
-        # A report of the first release, which has no context, is promised to pass against its own run.
-        if args.fail_over is not None and before.context is not None:
-            raise InstrumentError(
-                f"the latest run, {after.name}, is the baseline's own, so --fail-over has nothing to check. "
-                "Run the job first, with recording on and the same INSTRUMENT_DIR"
-            )
+    if args.after is None and before.identity == after.identity and args.fail_over is None:
         print(f"instrument: {printable(after.name)} is the latest run, so it is compared with itself", file=sys.stderr)
     return before, after
 
@@ -163,7 +158,11 @@ def main(args: argparse.Namespace) -> int:
     before, after = _sides(args)
     found = Comparison(before, after, _limit(args))
     if found.limit is not None:
-        obstacle = gate.obstacle(before, after, found.rows, found.limit, found.judged, chosen=bool(args.metric))
+        is_the_latest = (args.before if args.last else args.after) is None
+        obstacle = gate.why_not_the_latest(before, after) if is_the_latest else None
+        obstacle = obstacle or gate.obstacle(
+            before, after, found.rows, found.limit, found.judged, chosen=bool(args.metric)
+        )
         if obstacle:
             raise InstrumentError(obstacle)
     for side in (before, after):

@@ -59,13 +59,19 @@ def of_this_process(directory: str) -> Script | None:
     # A joblib worker runs a module of joblib's, but is given its parent's `sys.argv`.
     is_joblib_worker = ".popen_loky_" in module
     file = None if is_joblib_worker else getattr(main, "__file__", None)
+    first_word = str(sys.argv[0]) if getattr(sys, "argv", None) else ""
     if not isinstance(file, str):
-        file = sys.argv[0] if getattr(sys, "argv", None) else ""
+        file = first_word
     if not file or file.startswith(("-", "<")):
         return None
     if module not in ("", "__main__") and not is_joblib_worker and origin.library(file):
-        return _installed(module.removesuffix(".__main__"), directory)
-    return _file(os.path.join(directory, file), directory)
+        found = _installed(module.removesuffix(".__main__"), directory)
+    else:
+        found = _file(os.path.join(directory, file), directory)
+    # A tool that runs the user's script in its own process, as cProfile and coverage do, puts that first in `argv`.
+    if found.installed and first_word.endswith(".py") and not origin.library(first_word):
+        return _file(os.path.join(directory, first_word), directory)
+    return found
 
 
 def of_command(command: Sequence[str], executable: str | None, directory: str) -> Script | None:

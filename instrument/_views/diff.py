@@ -160,6 +160,11 @@ def _show_verdict(found: Comparison, limit: Limit, screen: Screen) -> None:
         "bold red" if over else "green",
     )
     _list(over, _MOST_LISTED, "", screen)
+    for path in found.unsampled_regressions[:_MOST_IGNORED]:
+        screen.paragraph(
+            f"The line is not known: {units.path(path)} was over before sampling began. "
+            "`instrument run` samples from the start."
+        )
     reasons = {
         Outcome.TOO_SMALL: "Ignored as too small to matter (see --min-change):",
         Outcome.SLOWER_MACHINE: "Ignored, since the machine was slower and not the code:",

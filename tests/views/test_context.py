@@ -71,6 +71,9 @@ def test_diff_lists_what_differs_around_a_job_on_another_python(job):
     for said in (commits[1][:12], "Python: 3.9.1 →", "CPU model: Z80 →", "cores: 640 →", "fast-parser: 1.0 → 2.0"):
         assert said in printed
     assert "unused" not in printed
+    # As in CI, where the job has recorded nothing since the folder of runs was restored.
+    assert "is checked out" in job.cli("diff", "--last", 1, "--fail-over", "900%", status=2).stderr
+    job.cli("diff", "--last", 1, job.runs()[1], "--fail-over", "900%")
     assert not any(b"hunter" in path.read_bytes() for path in job.dir.rglob("*") if path.is_file())
 
 

@@ -229,6 +229,8 @@ def test_a_line_is_not_blamed_for_a_start_that_the_baseline_missed(diff):
 
     lines = json.loads(diff(report(0, 0.5), report(0.45, 0.75), "--json")[1])["lines"]
     assert [(each["line"], round(each["after"] - each["before"], 3)) for each in lines] == [(7, 0.25), (3, 0)]
+    before, after = (report(0, 0.5) | {"spans": [{"path": ["fetch"], "total_time": time}]} for time in (0.5, 0.75))
+    assert "The line is not known: fetch was over" in diff(before, after, "--fail-over", "20%")[1]
 
 
 def test_a_baseline_that_was_edited_anywhere_gives_no_traceback(nights, diff):

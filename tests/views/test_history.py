@@ -134,11 +134,14 @@ def test_a_command_whose_arguments_are_the_job_has_a_history_only_by_name(job):
     assert "--name" in job.cli("diff", "--last", 1, job.runs()[1], status=2).stderr
 
 
-def test_a_new_run_has_the_history_that_the_first_release_stored(job):
-    shutil.copytree(ROOT / "tests/fixtures/format-1/stored/stacks", job.dir)
-    marker = json.loads((job.runs()[0] / "run.json").read_text())
-    own = Digest("new", "job.py", start_time=marker["started"] / 1e9 + 60, job=["script:/anywhere/job.py"])
-    assert [each.digest.id for each in store.before(str(job.dir / "new"), own)] == [marker["id"]]
+def test_a_new_run_has_the_first_releases_runs_of_its_name_unless_they_show_another_script(tmp_path):
+    stored = (ROOT / "tests/fixtures/format-1/stored/removed-runs/.summaries.jsonl").read_text().splitlines()[0]
+    old = json.loads(stored) | {"name": "train.py"}
+    with open(tmp_path / ".summaries.jsonl", "w") as file:
+        for script in ("train.py", "text/train.py", "vision/train.py"):
+            print(json.dumps(old | {"id": script, "functions": [old["functions"][0] | {"file": script}]}), file=file)
+    own = Digest("new", "train.py", start_time=old["start_time"] + 60, job=["script:/project/vision/train.py"])
+    assert [each.digest.id for each in store.before(str(tmp_path / "new"), own)] == ["vision/train.py", "train.py"]
 
 
 def test_diff_last_takes_only_predecessors_with_a_tag(nights):

@@ -11,7 +11,7 @@ from typing import Any
 from instrument._analysis import context, diff, line_changes
 from instrument._analysis.curves import trace
 from instrument._analysis.gate import Side
-from instrument._analysis.history import digest, store
+from instrument._analysis.history import digest, job, store
 from instrument._analysis.history.digest import Digest
 from instrument._analysis.history.store import Stored
 from instrument._analysis.summary import summarize
@@ -44,7 +44,7 @@ def _why_none(own: Digest, tags: Mapping[str, str]) -> str:
             f"{own.id} has no history: it ran {own.name!r}, whose arguments decide what the job is, and those are not "
             "recorded. Give the job's runs a name, with --name or INSTRUMENT_NAME"
         )
-    which = " of the same script" if own.job and own.job[0].startswith("script:") else ""
+    which = " of the same script" if job.is_a_script(own.job) else ""
     if tags:
         which += " with " + " and ".join(f"{key}={value}" for key, value in tags.items())
     return (

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+
 from instrument._analysis.summary import Summary
 from instrument._journal.model import facts_of
 from instrument._recording import labels
 from instrument._recording.processes import ProcessTree, Role
+
+_SCRIPT = "script:"
 
 Keys = list[str] | None
 """Runs with a key in common are of one job. With no keys a run has no history. The first release recorded none."""
@@ -24,7 +29,7 @@ def keys_of(summary: Summary) -> Keys:
         return [f"name:{name}"]
     if script.installed and not is_named and _runs_other_programs(summary.tree):
         return []
-    return [f"script:{path}" for path in script.paths]
+    return [_SCRIPT + path for path in script.paths]
 
 
 def _runs_other_programs(tree: ProcessTree) -> bool:
@@ -39,3 +44,21 @@ def is_the_same(keys: Keys, earlier: Keys) -> bool:
     if [] in (keys, earlier):
         return False
     return keys is None or earlier is None or not set(keys).isdisjoint(earlier)
+
+
+def is_a_script(keys: Keys) -> bool:
+    return bool(keys and keys[0].startswith(_SCRIPT))
+
+
+def has_run_a_namesake(keys: Keys, files: Iterable[str]) -> bool:
+    """Whether the `files` in the stacks of a run of the first release show another script with this one's name.
+
+    They are relative to a working directory that its summary lacks, so only the end of the path can be compared.
+    """
+    if not keys or not is_a_script(keys):
+        return False
+    script = keys[0].removeprefix(_SCRIPT)
+    namesakes = [
+        file for file in files if os.path.basename(file) == os.path.basename(script) and not os.path.isabs(file)
+    ]
+    return bool(namesakes) and not any(script.endswith(os.sep + file) for file in namesakes)

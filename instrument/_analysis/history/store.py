@@ -102,7 +102,9 @@ def before(folder: str, own: Digest) -> Iterator[Stored]:
         return
     for each in newest_first(os.path.dirname(folder), own.name, older_than=folder):
         is_earlier = each.digest.start_time and each.digest.start_time < (own.start_time or 0)
-        if is_earlier and job.is_the_same(own.job, each.digest.job):
+        files = (function["file"] for function in each.digest.functions)
+        is_a_namesake = each.digest.job is None and job.has_run_a_namesake(own.job, files)
+        if is_earlier and job.is_the_same(own.job, each.digest.job) and not is_a_namesake:
             yield each
 
 
