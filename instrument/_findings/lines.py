@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import re
-
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Summary
 from instrument._analysis.threads import LastStacks
 from instrument._findings import causes
 from instrument._findings.cells import shorten
-from instrument._recording.stacks.places import Place
+from instrument._findings.labels import label, label_of
 from instrument._recording.stacks.profile import Line, Profile
 from instrument._stacks import origin
 from instrument._units import printable
@@ -23,32 +20,6 @@ _LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, LEAST_GROWTH = 0.02, 0.1, 16 << 20
 # Bytes a second. Slower growth comes in steps that mostly fall between two samples.
 _GRADUAL, _OR_NEAR = 300 << 20, " (slow growth may belong to another line of the loop)"
-
-
-def location(file: str, line: int) -> str:
-    """Short, but so that the file can still be found."""
-    if origin.library(file):
-        file = re.sub(r".*/(?:(?:site|dist)-packages|python3\.\d+t?)/", "", file)
-    elif os.path.isabs(file):
-        file = os.path.basename(file)
-    return printable(f"{file if len(file) <= 40 else '…' + file[-39:]}:{line}")
-
-
-def label(name: str, file: str, line: int, call: str | None = None) -> str:
-    return f"{shorten(printable(name), 40)} ({location(file, line)})" + _into(call)
-
-
-def label_at(name: str, file: str, line: int, call: str | None) -> str:
-    """As `label`, but a module's own code goes by its file alone."""
-    return location(file, line) + _into(call) if name == "<module>" else label(name, file, line, call)
-
-
-def label_of(where: Line | Place) -> str:
-    return label_at(*where.frame[:3], where.call)
-
-
-def _into(call: str | None) -> str:
-    return f" → {printable(call)}" if call else ""
 
 
 def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:

@@ -10,7 +10,8 @@ from instrument._analysis.shares import Line, Program, Shares
 from instrument._analysis.summary import Summary
 from instrument._findings import causes
 from instrument._findings.cells import shorten
-from instrument._findings.lines import MOST_FUNCTIONS, label_at, label_of
+from instrument._findings.labels import label_at, label_of
+from instrument._findings.lines import MOST_FUNCTIONS
 from instrument._units import percent, plural, printable
 
 _MOST_ROWS, _MOST_PHASES, _MOST_LARGE_PROGRAMS = 6, 4, 2

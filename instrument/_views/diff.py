@@ -14,7 +14,7 @@ from instrument._analysis.context import Difference
 from instrument._analysis.diff import SIZES, Change, Measure, PathChange
 from instrument._analysis.line_changes import LineChange
 from instrument._analysis.tolerance import Judged, Limit, Outcome
-from instrument._findings.lines import label_at, location
+from instrument._findings.labels import label_at, location
 from instrument._remote.states import State
 from instrument._units import plural, printable
 from instrument._views.screen import Cell, Screen

@@ -10,7 +10,7 @@ from instrument import _units as units
 from instrument._analysis import threads
 from instrument._analysis.threads import Position
 from instrument._findings.cells import shorten
-from instrument._findings.lines import label, label_of
+from instrument._findings.labels import label, label_of
 from instrument._remote.states import Cause
 from instrument._stacks import origin
 from instrument._units import plural, printable

@@ -10,7 +10,7 @@ from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.summary import Node, Summary
 from instrument._findings import shares
-from instrument._findings.lines import label, label_of
+from instrument._findings.labels import label, label_of
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.profile import Profile, Weighted
 from instrument._stacks import origin

@@ -16,7 +16,7 @@ from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
 from instrument._findings import shares
 from instrument._findings.finding import Finding, Kind
-from instrument._findings.lines import label
+from instrument._findings.labels import label
 from instrument._findings.report import Report
 from instrument._journal.model import facts_of
 from instrument._units import plural
