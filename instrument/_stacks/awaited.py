@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from instrument._remote.tasks import Suspended, Tasks, Wait
+from instrument._remote.tasks import MOST_TASKS, Suspended, Tasks, Wait
 from instrument._stacks import origin
 from instrument._stacks.origin import Stack
 
@@ -23,9 +23,10 @@ from instrument._stacks.origin import Stack
 _SAMPLED = 24
 # The tasks whose coroutines are walked in one search, and how many tasks may wait for each other in a row.
 _MOST_WALKED, _DEEPEST = 256, 32
+# If none of the chosen is at work, ever more are grouped by their outermost await, and a few of each are walked.
+_BREADTHS = (0, 2048, MOST_TASKS)
 _FROM_EACH_GROUP = 4
-# Only the sampler runs this, so the state of `random` is not a program's.
-_sample = random.Random(0).sample
+_random = random.Random(0)
 
 
 class Await(NamedTuple):
@@ -117,10 +118,11 @@ def _shares(ends: list[_End]) -> dict[Await, float]:
 
 def _search(tasks: Tasks, futures: Sequence[int], skipped: set[int]) -> list[_End]:
     """A random choice misses the few tasks at work among thousands that have finished, or queue for a semaphore."""
-    quick = _Search(tasks, skipped, is_thorough=False)
-    ends = quick.from_roots(futures)
-    if quick.left_some_out and not any(end.is_at_work for end in ends):
-        return _Search(tasks, skipped, is_thorough=True).from_roots(futures)
+    for breadth in _BREADTHS:
+        search = _Search(tasks, skipped, breadth)
+        ends = search.from_roots(futures)
+        if not search.left_some_out or any(end.is_at_work for end in ends):
+            break
     return ends
 
 
@@ -137,10 +139,11 @@ class _Trail(NamedTuple):
 
 
 class _Search:
-    def __init__(self, tasks: Tasks, skipped: set[int], *, is_thorough: bool) -> None:
+    def __init__(self, tasks: Tasks, skipped: set[int], breadth: int) -> None:
+        """`breadth` is how many tasks to group where there are many, or 0 for a random choice."""
         self.left_some_out = False
         self._tasks = tasks
-        self._is_thorough = is_thorough
+        self._breadth = breadth
         self._seen = set(skipped)
         self._ends: dict[int, _End] = {}
 
@@ -159,14 +162,17 @@ class _Search:
         """Futures, each with the number of them that it stands for."""
         if len(futures) <= room:
             return [(future, 1.0) for future in futures]
-        self.left_some_out = True
-        if not self._is_thorough:
-            return [(futures[at], len(futures) / room) for at in _sample(range(len(futures)), room)]
+        self.left_some_out |= len(futures) > self._breadth
+        if not self._breadth:
+            return [(futures[at], len(futures) / room) for at in _random.sample(range(len(futures)), room)]
+        step = math.ceil(len(futures) / self._breadth)
         chosen = []
-        for group in self._tasks.by_position(futures)[: _MOST_WALKED // _FROM_EACH_GROUP]:
+        for group in self._tasks.by_position(futures[_random.randrange(step) :: step])[
+            : _MOST_WALKED // _FROM_EACH_GROUP
+        ]:
             # These include the oldest, which is the one at work if they queue further down.
             spread = group[:: math.ceil(len(group) / _FROM_EACH_GROUP)]
-            chosen += [(future, len(group) / len(spread)) for future in spread]
+            chosen += [(future, step * len(group) / len(spread)) for future in spread]
         return chosen
 
     def _follow(self, future: int, trail: _Trail) -> None:

@@ -31,6 +31,8 @@ SHARE_FOR_TASKS = 0.008
 
 # The CPU seconds that each process can save up.
 _SAVINGS = 0.03
+# An allowance forgives a large debt. So a reading that takes more CPU seconds than this is paid for by a rest.
+_DEAR = 0.015
 # Turns grow with the wait, so that a loop that is idle for hours takes little room.
 _SHORTEST_TURN_NS, _LONGEST_TURN_NS, _TURNS_PER_WAIT = 15_000_000, 10_000_000_000, 50
 _MOST_OWED = 1024
@@ -115,8 +117,8 @@ class Awaits:
                 idle.shares, idle.is_read = shares or _THE_LOOP_ITSELF, True
         spent = time.thread_time() - began
         self._allowance.spend(spent)
-        # An allowance forgives a large debt, as a search through thousands of tasks may run up.
-        self._rests_until = time.monotonic() + (spent - _SAVINGS / 2) / share
+        if spent > _DEAR:
+            self._rests_until = time.monotonic() + spent / share
         self._excuse(spent)
 
 
