@@ -19,6 +19,7 @@ _OF_THE_LEVEL = 0.05
 # A rise that ended before the run did must have lasted this many twentieths of it, or it is taken for loading. And it
 # must show in each of more parts than one that goes on, so that a few large steps do not pass for it.
 _TWENTIETHS, _LEAST_TWENTIETHS, _PARTS_OF_A_PAST_RISE = 20, 5, 8
+_LEAST_PAST_RISE = 64 * MIB
 
 Points = Sequence[tuple[float, float]]
 """Seconds and bytes."""
@@ -88,7 +89,7 @@ def _past_rise(points: Points) -> Points | None:
             levels = [level for _, level in stretch]
             if len(levels) < _PARTS_OF_A_PAST_RISE or stretch[-1][0] - stretch[0][0] < SHORT:
                 continue
-            is_large = levels[-1] - levels[0] >= _OF_THE_LEVEL * levels[-1]
+            is_large = levels[-1] - levels[0] >= max(_LEAST_PAST_RISE, _OF_THE_LEVEL * levels[-1])
             if is_large and _rises_in_every_part(levels, _PARTS_OF_A_PAST_RISE):
                 return _without_flat_ends(stretch)
     return None
