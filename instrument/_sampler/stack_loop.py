@@ -246,7 +246,7 @@ class _Reader:
             return str(reason)
         if len(self._sampled) >= _MOST_PROCESSES:
             return _TOO_MANY
-        entry = unread.entry or Process(self._log, known, is_command=target.is_command)
+        entry = unread.entry or Process(self._log, known, is_command=self._targets.runs_the_users_script(target))
         entry.learn(**known, unread=None)
         self._sampled[target] = SampledProcess(remote, entry, self.pace)
         del self._unread[target]

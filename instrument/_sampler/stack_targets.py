@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from instrument._control import ptrace
+from instrument._capture.session import ranks
 from instrument._control.rendezvous import Control, Member
 from instrument._journal import layout
 from instrument._kernel import process, programs
@@ -132,6 +133,23 @@ class Targets:
     def quiet_pid(self) -> int | None:
         """While this is the system's newest pid, a search would find no new process."""
         return self._lineage.quiet_pid()
+
+    def runs_the_users_script(self, target: Target) -> bool:
+        """Whether the user named its script: to `instrument run`, in a shell script under that, or to a launcher.
+
+        A script that another Python process starts may be a library's helper, unless it is a rank of that process.
+        """
+        if target.is_command or target.wrapper is None:
+            return target.is_command
+        rank = ranks.rank(programs.environment(target.pid))
+        above = self.by_pid.get(target.followed.state.parent)
+        for _ in self.by_pid:  # Reused pids could make the parents a circle.
+            if above is None or above.is_wrapper:
+                break
+            if programs.program_of(above.pid).python and ranks.rank(programs.environment(above.pid)) == rank:
+                return False
+            above = self.by_pid.get(above.followed.state.parent)
+        return True
 
     def search(self) -> None:
         """Find the descendants that are new, and forget those that have ended."""

@@ -40,6 +40,17 @@ def test_the_script_that_the_user_named_is_theirs(job, path):
 
 
 @pytest.mark.slow
+def test_so_is_a_step_of_their_shell_script_but_not_a_helper_that_python_starts(job):
+    need_reader()
+    helper = write(job, "site-packages/tool/helper.py", UNEDITED + WORK.replace("parse", "assist") + "assist()")
+    starts_it = f"parse()\nimport subprocess\nsubprocess.run([sys.executable, {str(helper)!r}])"
+    step = write(job, "site-packages/examples/step.py", UNEDITED + WORK + starts_it)
+    job.cli("run", "-q", "--", "sh", "-c", f"{sys.executable} {step}; true")
+    files = {each["name"]: each["file"] for each in report(job)["functions"]}
+    assert "/./step.py" in files["parse"] and "/./" not in files.get("assist", "")
+
+
+@pytest.mark.slow
 def test_an_entry_point_is_not_charged_with_its_packages_work(job):
     need_reader()
     package = write(job, "site-packages/tool.py", UNEDITED + WORK)

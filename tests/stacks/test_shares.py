@@ -1,6 +1,7 @@
 """The shares of the wall clock, and the first line. Each program times itself, so the tests hold on a busy machine."""
 
 import json
+import socket
 import sys
 import textwrap
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from tests.jobs import Job, MiB
 from tests.missing import need_module
-from tests.stacks.programs import line_of, need_reader, report, unedited
+from tests.stacks.programs import UNEDITED, line_of, need_reader, report, unedited
 
 pytestmark = pytest.mark.slow
 
@@ -199,8 +200,6 @@ def test_the_terminal_and_the_page_give_the_same_shares(steps):
 
 
 def test_the_first_line_names_the_peer(job):
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         code = f"""
@@ -368,3 +367,31 @@ def test_hosts_share_each_moment(job):
     found = between(job, *times_of(job)["work"])
     assert total_share(found) == pytest.approx(1) and total_share(report(job)) == pytest.approx(1)
     assert line_at(found, script, "# works")["share"] > 0.7 and line_at(found, script, "# waits")["time"] > 0.7
+
+
+@pytest.mark.component
+def test_a_notebooks_line_is_named_by_its_cell(job):
+    for name in ("nbclient", "ipykernel"):
+        need_module(name)
+    sources = ["größe = 1", UNEDITED, "def wait():  # für\n    until_seen()\n    time.sleep(0.5)\nwait()"]
+    cells = [
+        {
+            "cell_type": "code",
+            "source": source.splitlines(keepends=True),
+            "metadata": {},
+            "outputs": [],
+            "execution_count": None,
+        }
+        for source in sources
+    ]
+    (job.folder / "study.ipynb").write_text(
+        json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})
+    )
+    script = job.script(
+        "import nbclient, nbformat\nnbclient.execute(nbformat.read('study.ipynb', 4), kernel_name='python3', startup_timeout=150)",
+        prelude=False,
+    )
+    job.cli("run", "-q", script, env={"IPYTHONDIR": job.folder / "ipython", "JUPYTER_DATA_DIR": job.folder / "jupyter"})
+    found = report(job)
+    (row,) = (line for line in found["lines"] if (line["file"], line["line"]) == ("study.ipynb[cell 3]", 3))
+    assert seconds_of(found, row) > 0.3

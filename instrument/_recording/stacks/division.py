@@ -27,6 +27,8 @@ _SHORTEST_STEP_NS = 1_000_000
 # whatever the number of threads. In a run that long, fewer moments still give the same shares.
 _FREE_STEPS, _REST_NS_PER_STEP = 300_000, 2_000_000
 _STEPS_OF_ANY_SEARCH = 30
+# On a crowded machine, a thread that wakes for a chore may take this long to get back to sleep.
+_CHORE_NS = 250_000_000
 _NO_THREAD = StackSample(0, "", 0, (), 0.0, 0.0, 0, "", 0, None, State.OTHER, None, (), False, 0.0)
 
 
@@ -88,6 +90,8 @@ class _Member:
     clock_while_starting: float | None = None
     """Of a Python process, until it is first seen in its script."""
     slept_at: Stack = ()
+    last_wait: StackSample | None = None
+    last_waited_as: Situation = IDLE
 
     def credit(self, now: int) -> None:
         length, self.credited_until = now - self.credited_until, now
@@ -156,7 +160,7 @@ class Division:
         member = stretch.member = self._member_of(stretch)
         member.latest = stretch
         heapq.heappush(self._ends, (stretch.end, next(self._order), stretch))
-        situation = self._situation_in(stretch) if stretch.samples else member.party.situation
+        situation = self._situation_in(stretch, member) if stretch.samples else member.party.situation
         if member.credited is None or member in self._changed or situation != member.party.situation:
             self._note_change(member, situation)
         else:
@@ -177,9 +181,17 @@ class Division:
             stretch.clock, itself.clock_while_starting = itself.clock_while_starting, None
             self._waiting.append(stretch)
 
-    def _situation_in(self, stretch: Stretch) -> Situation:
-        if stretch.samples[0].state in WORKING:
-            return wait_graph.AT_WORK
+    def _situation_in(self, stretch: Stretch, member: _Member) -> Situation:
+        first = stretch.samples[0]
+        if first.state not in WORKING:
+            member.last_wait, member.last_waited_as = first, self._situation_of_a_wait(stretch)
+            return member.last_waited_as
+        if member.last_wait is not None and _is_waking_up(first, member.last_wait):
+            return member.last_waited_as
+        has_just_woken = member.last_wait is not None and first.time < member.last_wait.end + _CHORE_NS
+        return wait_graph.perhaps_at_work(first) if has_just_woken or first.state is State.GIL else wait_graph.AT_WORK
+
+    def _situation_of_a_wait(self, stretch: Stretch) -> Situation:
         space, members = stretch.process[0], stretch.samples[0].waits_for
         if members:
             members = tuple(pid for pid in members if (space, pid) in self._processes or (space, pid) in self._listed)
@@ -326,10 +338,19 @@ def _is_in_use(stretch: Stretch) -> bool:
     return member is not None and (member.latest is stretch or member.credited is stretch)
 
 
+def _is_waking_up(sample: StackSample, last_wait: StackSample) -> bool:
+    """On a crowded machine a poll spends much of its time in the queue for a CPU. It is still a poll, and not work."""
+    has_yet_to_run = sample.state in (State.RUNNABLE, State.GIL)
+    is_back_from_a_sleep = sample.state is State.CPU and last_wait.state is State.SLEEP
+    return (has_yet_to_run or is_back_from_a_sleep) and sample.stack == last_wait.stack
+
+
 def _is_in_its_script(sample: StackSample) -> bool:
     """As opposed to the interpreter's own start, which imports `site`."""
-    frames = sample.stack[:-1]
-    return bool(frames) and origin.library(frames[-1][1]) not in ("importlib", "site")
+    if len(sample.stack) < 2:
+        return False
+    name, file, *_ = sample.stack[-2]
+    return origin.library(file) == "runpy" or (name == "<module>" and not file.startswith("<frozen"))
 
 
 def _cores(record: ProcessRecord) -> float:

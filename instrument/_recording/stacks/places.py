@@ -100,9 +100,9 @@ class Place(NamedTuple):
     @property
     def is_start_up(self) -> bool:
         """It is importing a library, or the interpreter is setting itself up."""
-        if self.own:
-            return self.call.startswith("import ") or self.call == "import"
-        return self.depth > 0 or origin.library(self.frames[-1][1]) in ("importlib", "site")
+        if any(frame[0] == "_find_and_load" for frame in self.frames[: self.depth]):
+            return True
+        return not self.own and origin.library(self.frames[-1][1]) in ("importlib", "zipimport", "site")
 
 
 def place(stack: Stack) -> Place | None:

@@ -36,7 +36,7 @@ class Claim(enum.IntEnum):
     ACTIVE = enum.auto()
     """It works, or the user's code waits on the outside."""
     LIKELY = enum.auto()
-    """An await or a library's poll in the user's code, or a library that waits for a peer."""
+    """An await or a library's poll in the user's code, or a library that waits for a peer or may be doing a chore."""
     POSSIBLE = enum.auto()
     """A wait in a background thread, or on a member that shows no sign of work."""
     OWN_MAIN = enum.auto()
@@ -114,6 +114,18 @@ def waiting(sample: StackSample, members: tuple[int, ...]) -> Situation:
     if state is State.AWAIT and code.is_own and not code.is_background:
         return Situation(Claim.LIKELY, Look.AROUND)
     return _waiting_for_the_unknown(code)
+
+
+def perhaps_at_work(sample: StackSample) -> Situation:
+    """Of a thread that has only just woken, or that waits for the GIL.
+
+    A library's own threads, such as a worker's event loop, wake all the time for chores. They queue for a CPU and the
+    GIL behind the real work, and hold nothing up.
+    """
+    code = _code_of(sample.stack)
+    if code.is_own and not code.is_background:
+        return AT_WORK
+    return Situation(Claim.LIKELY, Look.AROUND, is_working=True)
 
 
 def _last_resort(code: _Code) -> Claim:
