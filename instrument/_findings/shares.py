@@ -94,10 +94,9 @@ def _described(top: Line | Program, found: Shares) -> str:
 
 
 def _longest_waiter(found: Shares) -> Line | None:
-    """The line of the user's that waited longest for other threads."""
-    return max(
-        (line for line in found.lines if line.own and line.followed), key=lambda line: line.followed, default=None
-    )
+    """The line of the user's that waited longest for other threads, unless their work is on that line too."""
+    waiters = (line for line in found.lines if line.own and line.followed > line.share * found.duration * 2)
+    return max(waiters, key=lambda line: line.followed, default=None)
 
 
 def rows(summary: Summary, *, full: bool = False) -> list[Row]:

@@ -6,8 +6,8 @@ import os
 import time
 from dataclasses import dataclass
 
-from instrument._control import ptrace
 from instrument._capture.session import ranks
+from instrument._control import ptrace
 from instrument._control.rendezvous import Control, Member
 from instrument._journal import layout
 from instrument._kernel import process, programs

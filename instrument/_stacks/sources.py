@@ -70,6 +70,8 @@ def _latest_notebooks(folder: str) -> list[tuple[str, int]]:
 def _code_cells(path: str) -> dict[int, int]:
     numbers: dict[int, int] = {}
     for number, source in enumerate(_sources_in(path), 1):
+        if source.startswith("%%monitored"):  # Our magic compiles the body, with an empty line in place of its own.
+            source = "\n" + source.partition("\n")[2].removesuffix("\n") + "\n"
         if len(source) <= _LONGEST_CELL:
             numbers.setdefault(_murmur_hash_2(source.encode(errors="replace")), number)
     return numbers

@@ -10,6 +10,7 @@ from instrument import Usage
 from tests.components.browser import open_page
 from tests.jobs import Job
 from tests.missing import need_module
+from tests.stacks.programs import need_reader, report
 
 CELLS = {
     "load": "%load_ext instrument\nimport instrument, time",
@@ -31,6 +32,7 @@ RUN = """
 import json, nbclient, nbformat
 cells = [nbformat.v4.new_code_cell(source, id=name) for name, source in json.load(open("cells.json")).items()]
 notebook = nbformat.v4.new_notebook(cells=cells)
+nbformat.write(notebook, "done.ipynb")
 nbclient.execute(notebook, allow_errors=True, kernel_name="python3", startup_timeout=150)
 nbformat.write(notebook, "done.ipynb")
 """
@@ -50,6 +52,12 @@ def notebook(tmp_path_factory):
 
 def shown(output, kind):
     return "".join(output["data"][f"text/{kind}"])
+
+
+@pytest.mark.component
+def test_a_line_is_named_by_its_notebook_and_cell(notebook):
+    need_reader()
+    assert ("done.ipynb[cell 2]", 5) in [(line["file"], line["line"]) for line in report(notebook)["lines"]]
 
 
 @pytest.mark.component

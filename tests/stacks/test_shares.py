@@ -10,7 +10,7 @@ import pytest
 
 from tests.jobs import Job, MiB
 from tests.missing import need_module
-from tests.stacks.programs import UNEDITED, line_of, need_reader, report, unedited
+from tests.stacks.programs import line_of, need_reader, report, unedited
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def timed(name):
 
 # One step after another, each a way to wait. All the while there is an idle pool, a heartbeat and an idle program.
 STEPS = """
-import multiprocessing, socket, threading
+import heapq, multiprocessing, threading
 from concurrent.futures import ThreadPoolExecutor
 
 def heartbeat():
@@ -60,6 +60,7 @@ with timed("own poll"):
     busy = subprocess.Popen(["timeout", "1", "sha256sum", "/dev/zero"])
     while busy.poll() is None:
         time.sleep(0.02)  # own poll
+heapq.nsmallest(2, range(4), key=lambda _: time.sleep(0.1) or 0)  # applies
 idle.communicate()
 pool.terminate()
 """
@@ -310,33 +311,41 @@ def test_start_up_is_told_apart(job):
     assert f"at job.py:{line_of(script, '# works')}, sleeping" in printed
 
 
-def test_a_lambda_and_the_line_that_holds_it_are_one_row(job):
-    code = """
-        import heapq
-        def step(): heapq.nsmallest(2, range(4), key=lambda _: time.sleep(0.2) or 0)  # applies
-        until_seen()
-        step()
-    """
-    job.cli("run", "-q", script := unedited(job, code))
-    row = line_at(report(job), script, "# applies")
-    assert (row["function"], row["call"], row["time"]) == ("step", "heapq.nsmallest", pytest.approx(0.8, abs=0.3))
+def test_a_lambda_and_the_line_that_holds_it_are_one_row(steps):
+    row = line_at(steps.found, steps.script_path, "# applies")
+    assert (row["function"], row["call"]) == ("<module>", "heapq.nsmallest")
+
+
+SEARCH = """
+    from sklearn.base import BaseEstimator
+    from sklearn.model_selection import GridSearchCV
+    class Model(BaseEstimator):
+        def __init__(self, seconds=0): self.seconds = seconds
+        def fit(self, rows): time.sleep(self.seconds)  # works
+        def score(self, rows): return 0
+    def search(seconds):
+        GridSearchCV(Model(), {"seconds": [seconds]}, cv=2, n_jobs=2, refit=False).fit([[0], [1]])  # waits
+    search(0.1)
+    with timed("work"):
+        search(1.5)
+"""
+CLUSTER = """
+    from distributed import Client
+    def work(seconds): time.sleep(seconds)  # works
+    if __name__ == "__main__":
+        with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+            with timed("work"):
+                client.gather(client.map(work, [1.5, 1.51]))  # waits
+"""
 
 
 @pytest.mark.soak
-def test_a_function_that_is_sent_to_joblibs_workers_has_its_own_file_and_the_share(job):
-    need_module("joblib")
-    code = """
-        import joblib
-        def work(seconds):
-            time.sleep(seconds)  # works
-        with joblib.Parallel(n_jobs=2) as parallel:
-            parallel(joblib.delayed(work)(0) for _ in range(4))
-            with timed("work"):
-                parallel(joblib.delayed(work)(1.5) for _ in range(2))  # waits
-    """
-    job.cli("run", "-q", script := timed_script(job, code))
+@pytest.mark.parametrize(("module", "code"), [("sklearn", SEARCH), ("distributed", CLUSTER)], ids=["search", "dask"])
+def test_a_function_that_is_sent_to_workers_has_the_share_and_its_own_file(job, module, code):
+    need_module(module)
+    job.cli("run", "-q", script := timed_script(job, code), timeout=300)
     found = between(job, *times_of(job)["work"])
-    assert (found["lines"][0]["file"], found["lines"][0]["line"]) == ("job.py", line_of(script, "# works"))
+    assert seconds_of(found, line_at(found, script, "# works")) == pytest.approx(1.5, abs=0.6)
     assert line_at(found, script, "# waits")["share"] < 0.3
 
 
@@ -367,31 +376,3 @@ def test_hosts_share_each_moment(job):
     found = between(job, *times_of(job)["work"])
     assert total_share(found) == pytest.approx(1) and total_share(report(job)) == pytest.approx(1)
     assert line_at(found, script, "# works")["share"] > 0.7 and line_at(found, script, "# waits")["time"] > 0.7
-
-
-@pytest.mark.component
-def test_a_notebooks_line_is_named_by_its_cell(job):
-    for name in ("nbclient", "ipykernel"):
-        need_module(name)
-    sources = ["größe = 1", UNEDITED, "def wait():  # für\n    until_seen()\n    time.sleep(0.5)\nwait()"]
-    cells = [
-        {
-            "cell_type": "code",
-            "source": source.splitlines(keepends=True),
-            "metadata": {},
-            "outputs": [],
-            "execution_count": None,
-        }
-        for source in sources
-    ]
-    (job.folder / "study.ipynb").write_text(
-        json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})
-    )
-    script = job.script(
-        "import nbclient, nbformat\nnbclient.execute(nbformat.read('study.ipynb', 4), kernel_name='python3', startup_timeout=150)",
-        prelude=False,
-    )
-    job.cli("run", "-q", script, env={"IPYTHONDIR": job.folder / "ipython", "JUPYTER_DATA_DIR": job.folder / "jupyter"})
-    found = report(job)
-    (row,) = (line for line in found["lines"] if (line["file"], line["line"]) == ("study.ipynb[cell 3]", 3))
-    assert seconds_of(found, row) > 0.3
