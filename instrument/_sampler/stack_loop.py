@@ -38,7 +38,7 @@ _SAVED_FOR_MEETING = 0.1
 # A process that has just begun or called `exec` has yet to load its interpreter.
 # On a busy machine that can take any time, so it is also tried whenever it has run, within its first CPU seconds.
 _TRIES, _CPU_TO_START = 6, 0.25
-_QUICK_TRIES_UNDER_YAMA, _RETRY_UNDER_YAMA_EVERY = 100, 1.0
+_QUICK_TRIES_UNDER_YAMA, _RETRY_EVERY = 100, 1.0
 # Reading a process takes about 100 KiB here.
 _MOST_PROCESSES = 500
 _RESTATED_REFUSALS = 100
@@ -84,13 +84,16 @@ class _Unread:
     tried_at: float = 0.0
     is_hidden: bool = False
     """Yama is in the way. The process may yet let us in, when it imports instrument."""
+    has_idle_interpreter: bool = False
+    """It has loaded one that is not running. A program that embeds Python may start it at any time."""
     entry: Process | None = None
 
     def is_worth_a_try(self) -> bool:
-        if not self.is_hidden:
-            may_be_starting = self.clock_when_tried < min(self.clock, self.first_clock + _CPU_TO_START)
-            return self.tries < _TRIES or may_be_starting
-        return self.tries < _QUICK_TRIES_UNDER_YAMA or time.monotonic() > self.tried_at + _RETRY_UNDER_YAMA_EVERY
+        is_time_to_retry = time.monotonic() > self.tried_at + _RETRY_EVERY
+        if self.is_hidden:
+            return self.tries < _QUICK_TRIES_UNDER_YAMA or is_time_to_retry
+        may_be_starting = self.clock_when_tried < min(self.clock, self.first_clock + _CPU_TO_START)
+        return self.tries < _TRIES or may_be_starting or (self.has_idle_interpreter and is_time_to_retry)
 
 
 class _Reader:
@@ -232,10 +235,13 @@ class _Reader:
         from instrument._remote.process import open_process
         from instrument._stacks.outside import SampledProcess
 
-        unread.is_hidden = False
+        unread.is_hidden = unread.has_idle_interpreter = False
         try:
             remote = open_process(target.pid)
-        except (runtime.NotPython, runtime.Starting):
+        except runtime.NotPython:
+            return None
+        except runtime.Starting:
+            unread.has_idle_interpreter = True
             return None
         except runtime.Forbidden as refusal:
             if not (refusal.is_python or target.is_member):

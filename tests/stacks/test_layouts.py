@@ -8,7 +8,7 @@ import pytest
 from instrument._remote import layout, layouts
 from tests.components import location, pythons
 from tests.components.deadline import wait_until
-from tests.stacks.programs import UNEDITED, by_name, every_python, interpreter_of, need_reader, report, start
+from tests.stacks.programs import UNEDITED, by_name, every_python, interpreter_of, need_reader, report, start, unedited
 from tools import layouts as generator
 
 WAITING = "import sys; print(flush=True); sys.stdin.read()"
@@ -90,10 +90,22 @@ def test_a_python_that_has_become_another_program_is_read_no_further(job):
 
 
 def compiled(job, name, source, *flags):
-    """Starts a C program that prints a line when it is ready."""
     command = [location.need_program("cc"), "-x", "c", "-", "-o", job.folder / name, *flags]
     subprocess.run(command, input="#include <unistd.h>\n" + source, text=True, check=True)
-    child = job.spawn([job.folder / name])
+    return job.folder / name
+
+
+def embedding(job, source):
+    if not sysconfig.get_config_var("Py_ENABLE_SHARED"):
+        pytest.skip("this Python has no libpython")
+    folder, library = sysconfig.get_config_vars("LIBDIR", "LDLIBRARY")
+    declarations = "void Py_InitializeEx(int); int PyRun_SimpleStringFlags(const char *, void *);\n"
+    return compiled(job, "server", declarations + source, f"-L{folder}", f"-l:{library}", f"-Wl,-rpath,{folder}")
+
+
+def started(job, program):
+    """The program prints a line when it is ready."""
+    child = job.spawn([program])
     child.stdout.readline()
     return child
 
@@ -113,17 +125,13 @@ def compiled(job, name, source, *flags):
 def test_a_program_that_only_resembles_a_known_python_is_refused_with_the_reason(job, runtime, name, exports, reason):
     source = exports + 'int main(void) { write(1, "\\n", 1); pause(); }'
     # The real Pythons all have the other kind of hash table.
-    child = compiled(job, name, source, "-rdynamic", "-Wl,--hash-style=sysv")
+    child = started(job, compiled(job, name, source, "-rdynamic", "-Wl,--hash-style=sysv"))
     with pytest.raises(runtime.Unreadable, match=reason):
         runtime.Interpreter(child.pid)
 
 
 def test_a_program_that_embeds_python_is_read_once_it_has_started_it(job, runtime):
-    if not sysconfig.get_config_var("Py_ENABLE_SHARED"):
-        pytest.skip("this Python has no libpython")
     source = r"""
-        void Py_InitializeEx(int);
-        int PyRun_SimpleStringFlags(const char *, void *);
         void wait_for_a_line(void) { char line; write(1, "\n", 1); read(0, &line, 1); }
         int main(void) {
             wait_for_a_line();
@@ -132,8 +140,7 @@ def test_a_program_that_embeds_python_is_read_once_it_has_started_it(job, runtim
             PyRun_SimpleStringFlags("def embedded(): __import__('os').read(0, 1)\nembedded()", 0);
         }
     """
-    folder, library = sysconfig.get_config_vars("LIBDIR", "LDLIBRARY")
-    child = compiled(job, "server", source, f"-L{folder}", f"-l:{library}", f"-Wl,-rpath,{folder}")
+    child = started(job, embedding(job, source))
     with pytest.raises(runtime.Starting):
         runtime.Interpreter(child.pid)
     print(file=child.stdin, flush=True)
@@ -143,6 +150,22 @@ def test_a_program_that_embeds_python_is_read_once_it_has_started_it(job, runtim
     assert remote.stack(thread, False) == ()
     print(file=child.stdin, flush=True)
     wait_until(lambda: [frame[0] for frame in remote.stack(thread, False) or ()] == ["<module>", "embedded"], "a stack")
+
+
+@pytest.mark.slow
+def test_a_run_reads_a_program_that_starts_its_python_only_after_much_else(job, runtime):
+    source = r"""
+        #include <time.h>
+        int main(void) {
+            while (clock() < CLOCKS_PER_SEC / 2) {}
+            sleep(1);
+            Py_InitializeEx(0);
+            return PyRun_SimpleStringFlags("exec(open('job.py').read())", 0);
+        }
+    """
+    unedited(job, "def embedded():\n    until_seen()\nembedded()")
+    job.cli("run", "-q", "--", embedding(job, source))
+    assert any(function["name"] in ("embedded", "until_seen", "seen") for function in report(job)["functions"])
 
 
 OVERWRITE = """
