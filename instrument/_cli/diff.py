@@ -140,7 +140,8 @@ def _sides(args: argparse.Namespace) -> tuple[Side, Side]:
     if args.before is None:
         raise InstrumentError("name a run or a saved report to compare with, or use: instrument diff --last 5")
     before, after = _read(args.before), _read(args.after)
-    if args.after is None and before.identity == after.identity and args.fail_over is None:
+    is_refused_later = args.fail_over is not None and gate.why_not_the_latest(before, after)
+    if args.after is None and before.identity == after.identity and not is_refused_later:
         print(f"instrument: {printable(after.name)} is the latest run, so it is compared with itself", file=sys.stderr)
     return before, after
 
