@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from instrument._remote.native import NativeWork
+from instrument._remote.native import Batch, NativeWork
 from instrument._remote.rows import ENDED, READY, Look, Reading, Row
 from instrument._remote.states import State
 
@@ -43,7 +43,7 @@ class Ledger:
         self._accounts: dict[Thread, _Account] = {}
         self._continuing: list[_Account] = []
         """Those whose latest row may be charged with CPU, and so is continued by one in the next batch."""
-        self._native = NativeWork(pid, self._python_threads)
+        self._native = NativeWork(pid)
         self._unclaimed = 0.0
         """CPU of Python threads that have ended, which no row has been charged with."""
         self._settled_at = 0
@@ -53,6 +53,8 @@ class Ledger:
         start, self._settled_at = self._settled_at, end
         if not (readings or self._continuing):
             return [[]]
+        if not self._accounts:
+            start = readings[0][0]
         rows_of = {account: [self._continue(account, start, end)] for account in self._continuing}
         beginning = [[rows[0] for rows in rows_of.values()]]
         for time, _, _, seen in readings:
@@ -72,7 +74,10 @@ class Ledger:
 
         ended = [account.row.thread for account in rows_of if account.look is ENDED]
         self._charge_own_cpu(rows_of)
-        unseen = self._native.charge(readings, beginning, start, end, some_ended=bool(ended))
+        if ended:
+            self._native.note_ended_thread(end)
+        batch = Batch(start, end, readings, beginning)
+        unseen = self._native.charge(batch, self._python_threads()) if self._native.may_have_worked(batch) else 0.0
         if unseen or ended:
             self._unclaimed += unseen + sum(self._accounts.pop(thread).owed for thread in ended)
             self._charge_short_threads(rows_of)

@@ -7,8 +7,7 @@ native code meanwhile. If there were several, at different stacks, the CPU is ch
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from instrument._kernel.files import read
 from instrument._kernel.refusals import tolerated
@@ -16,12 +15,11 @@ from instrument._real import os
 from instrument._remote.rows import READY, Reading, Row, Stack
 from instrument._remote.states import Cause, State
 
-if TYPE_CHECKING:
-    from instrument._remote.frames import Thread
-
 _NATIVE = Cause(State.NATIVE)
 # Native threads are at work if together they are ready for this share of the time. A timer or an allocator's is not.
 _AT_WORK = 0.05
+# On a crowded machine they may be at work with as little CPU as this, which only their own counters can tell.
+_WORTH_COUNTING = 0.005
 # Idle threads of OpenMP and BLAS spin for a while after a call, which is still that call's doing.
 _SPINNING = 300_000_000
 # Work that begins after a pause of this length is new work.
@@ -33,54 +31,67 @@ _MOST_STACKS_OWED = 32
 _SHORTEST_ROW = 2_000_000
 
 
+@dataclass
+class Batch:
+    start: int
+    end: int
+    readings: list[Reading]
+    rows: list[list[Row]]
+    """Those that continue from the previous batch, and then those that begin at each reading."""
+
+
 class NativeWork:
-    def __init__(self, pid: int, python_threads: Callable[[], set[int]]) -> None:
-        """`python_threads` gives the kernel's ids of the threads that are not native."""
+    def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._python_threads = python_threads
-        self._counters: dict[str, tuple[int, int]] | None = None
+        self._counters: dict[str, tuple[int, int]] = {}
         """By native thread, its time on a CPU and in the queue for one."""
         self._other_cpu: int | None = None
-        self._worked_at = self._began_at = self._python_thread_ended_at = 0
-        self._ran_at: dict[Thread, int] = {}
+        """The process's, at the end of the previous batch."""
+        self._worked_at = self._python_thread_ended_at = 0
+        self._have_run: set[int] = set()
+        """The Python threads that have run since the native ones last paused."""
         self._caller: tuple[Stack, int] = (), 0
         """The latest stack that was seen inside native code, and when."""
         self._owed: dict[Stack, float] = {}
         self._wait_for_each_cpu = 0.0
 
-    def charge(
-        self, readings: list[Reading], rows: list[list[Row]], start: int, end: int, *, some_ended: bool
-    ) -> float:
-        """Adds to the rows of a batch. Returns the CPU that was not native threads', but short Python threads'."""
-        if some_ended:
-            self._python_thread_ended_at = end
-        if self._other_cpu is None:
-            if not readings:
-                return 0.0
-            start, self._other_cpu, _, _ = readings[0]
-        others_worked = bool(readings) and readings[-1][1] != self._other_cpu
-        if not others_worked and start - self._worked_at >= _PAUSE:
-            return 0.0
-        other_cpu_before = self._other_cpu
-        if readings:
-            self._other_cpu = readings[-1][1]
-        other_cpu = self._other_cpu - other_cpu_before
+    def note_ended_thread(self, time: int) -> None:
+        self._python_thread_ended_at = time
 
-        python_threads = self._python_threads()
-        is_much = other_cpu > _AT_WORK * (end - start) / 10
-        ran, waited = self._count(python_threads) if is_much or start - self._worked_at < _PAUSE else (0, 0)
+    def may_have_worked(self, batch: Batch) -> bool:
+        """Whether there is anything for `charge` to do. Call it for every batch that has readings."""
+        if self._other_cpu is None:
+            if not batch.readings:
+                return False
+            # What the process used before we met it belongs to no line.
+            _, self._other_cpu, _, _ = batch.readings[0]
+        return self._reached(batch) != self._other_cpu or batch.start - self._worked_at < _PAUSE
+
+    def _reached(self, batch: Batch) -> int:
+        return batch.readings[-1][1] if batch.readings else self._other_cpu or 0
+
+    def charge(self, batch: Batch, python_threads: set[int]) -> float:
+        """Adds to the rows of a batch. Returns the CPU that was not native threads', but short Python threads'."""
+        other_cpu_before, self._other_cpu = self._other_cpu or 0, self._reached(batch)
+        other_cpu, length = self._other_cpu - other_cpu_before, batch.end - batch.start
+        has_paused = batch.start - self._worked_at >= _PAUSE
+        if has_paused:
+            self._have_run.clear()
+        ran, waited = (0, 0) if has_paused and other_cpu < _WORTH_COUNTING * length else self._count(python_threads)
+
         # Native threads can be short too, and then only the process's clock has their time.
-        has_short_threads = end - self._python_thread_ended_at < _SHORT_THREADS
+        has_short_threads = batch.end - self._python_thread_ended_at < _SHORT_THREADS
         native_cpu = min(ran, other_cpu) if has_short_threads else other_cpu
-        is_at_work = native_cpu + waited > _AT_WORK * (end - start)
+        is_at_work = native_cpu + waited > _AT_WORK * length
         if is_at_work:
-            self._began_at = start if start - self._worked_at > _PAUSE else self._began_at
-            self._worked_at = end
-            self._wait_for_each_cpu = waited / ran if ran else self._wait_for_each_cpu
-        if is_at_work or start - self._worked_at < _SPINNING:
+            self._worked_at = batch.end
+        if is_at_work and ran:
+            self._wait_for_each_cpu = waited / ran
+        if batch.start - self._worked_at < _SPINNING:
             part = native_cpu / other_cpu if other_cpu else 0.0
-            callers = self._find_callers(readings, rows, other_cpu_before, part, is_alone=len(python_threads) == 1)
+            callers = self._find_callers(batch, other_cpu_before, part, is_alone=len(python_threads) == 1)
             self._pay(callers, is_at_work)
+            self._have_run &= python_threads
         return other_cpu - native_cpu
 
     def _count(self, python_threads: set[int]) -> tuple[int, int]:
@@ -96,33 +107,33 @@ class NativeWork:
             figures = (read(f"/proc/{self._pid}/task/{name}/schedstat") or b"").split()
             if figures:
                 self._counters[name] = now = int(figures[0]), int(figures[1])
-                earlier = (before or {}).get(name, (0, 0))
+                earlier = before.get(name, (0, 0))
                 ran += now[0] - earlier[0]
                 waited += now[1] - earlier[1]
         return ran, waited
 
-    def _find_callers(
-        self, readings: list[Reading], rows: list[list[Row]], other_cpu: int, part: float, *, is_alone: bool
-    ) -> set[Row]:
-        """Puts each round's native CPU down to a stack, and returns the rows that may have set the threads to work."""
-        current = {row.thread: row for row in rows[0]}
+    def _find_callers(self, batch: Batch, other_cpu: int, part: float, *, is_alone: bool) -> set[Row]:
+        """Puts each round's native CPU down to a stack, and returns the rows that may have set the threads to work.
+
+        `other_cpu` is the process's as the batch begins. Of what it gains, native threads used that `part`.
+        """
+        current = {row.thread: row for row in batch.rows[0]}
         earlier = self._likeliest(list(current.values()), is_alone)
         callers = set(earlier)
-        for (time, reached, _, seen), beginning in zip(readings, rows[1:], strict=True):
+        for (time, reached, _, seen), beginning in zip(batch.readings, batch.rows[1:], strict=True):
             current.update((row.thread, row) for row in beginning)
-            self._ran_at.update((thread, time) for thread, _, _ in seen)
+            self._have_run.update(thread.native for thread, _, _ in seen)
             later = self._likeliest(list(current.values()), is_alone)
             callers.update(later)
             self._owe((reached - other_cpu) * part, earlier, later, time)
             earlier, other_cpu = later, reached
-        self._ran_at = {thread: time for thread, time in self._ran_at.items() if time >= self._began_at}
         return callers
 
     def _likeliest(self, rows: list[Row], is_alone: bool) -> list[Row]:
         """Those for which there is the best evidence. A thread that has not run since the work began has the least."""
         rows = [row for row in rows if row.stack and row.cause is not None]
         inside = [row for row in rows if row.in_native_code]
-        recent = [row for row in inside if row.thread in self._ran_at]
+        recent = [row for row in inside if row.thread.native in self._have_run]
         return (
             [row for row in recent if not _is_in(row, READY)]
             or recent
