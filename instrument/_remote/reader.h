@@ -129,17 +129,18 @@ PyObject *stack_of(Process *process, Address thread, int running);
 
 /* Where a blocked thread's frames lay, and what they held. */
 typedef struct {
-    Address top_at, frames[DEEPEST_PLACE];
     int depth; /* 0 if the place is not known. */
     uint64_t hash;
+    Address top_at, top, frames[DEEPEST_PLACE];
 } Place;
 
 /* Remembers the stack that `stack_of` has just returned, if it is not too deep. */
 void mark_place(Process *process, Place *place);
 
 /* Whether the frames are as they were. This is one system call, where a walk takes three or more. It does not notice
- * other code at the same addresses, so a caller walks again now and then. */
-int is_at_place(Process *process, const Place *place);
+ * other code at the same addresses, so a caller walks again now and then. Without `checks_top` it touches one page fewer,
+ * and from 3.14 misses a further frame that the innermost has called from the same instruction. */
+int is_at_place(Process *process, const Place *place, int checks_top);
 
 /* The frame at that address, such as a suspended coroutine's, alone and as in a stack. None if it is no frame. */
 PyObject *lone_frame(Process *process, Address frame);

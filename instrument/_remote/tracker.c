@@ -40,6 +40,7 @@ struct Tracker {
     clockid_t clock;
     Footprint footprint;
     char has_ended, must_list;
+    char starts_threads; /* It has been seen with more than one. */
     unsigned round;
     int watched; /* How many threads were watched in the latest round. */
     Py_ssize_t next_resting;
@@ -188,6 +189,7 @@ list_threads_again(Tracker *tracker, long long now)
         is_valid = Py_IS_TYPE(PyList_GET_ITEM(threads, i), &ThreadType);
     }
     if (is_valid) {
+        tracker->starts_threads |= PyList_GET_SIZE(threads) > 1;
         Py_SETREF(tracker->threads, PyList_GetSlice(threads, 0, PY_SSIZE_T_MAX));
     }
     else {
@@ -321,7 +323,7 @@ read_stack(Tracker *tracker, Thread *thread)
         return stack_of(tracker->process, thread->address, !thread->is_waiting_for_gil);
     }
     int may_be_there = thread->stack_at_place && strcmp(thread->call_at_place, thread->call.text) == 0;
-    if (may_be_there && ++thread->returns % WALK_EVERY && is_at_place(tracker->process, &thread->place)) {
+    if (may_be_there && ++thread->returns % WALK_EVERY && is_at_place(tracker->process, &thread->place, 1)) {
         return Py_NewRef(thread->stack_at_place);
     }
     PyObject *stack = stack_of(tracker->process, thread->address, 0);
@@ -439,11 +441,11 @@ find_active_threads(Tracker *tracker, int clock_has_moved, long long now)
 }
 
 /* The common case in a pool of processes, in the fewest system calls: the only thread has done a little work, and is
- * back in the same wait. Its counters and the memory are left for a later round. */
+ * back in the same wait. Its counters, the memory and the list of threads are left for a later round. */
 static int
 is_back_in_its_wait(Tracker *tracker, long long cpu_time, long long now)
 {
-    if (PyList_GET_SIZE(tracker->threads) != 1 || tracker->must_list || !kernel_keeps_counters()) {
+    if (PyList_GET_SIZE(tracker->threads) != 1 || tracker->starts_threads || tracker->must_list || !kernel_keeps_counters()) {
         return 0;
     }
     Thread *thread = thread_in(tracker->threads, 0);
@@ -455,7 +457,7 @@ is_back_in_its_wait(Tracker *tracker, long long cpu_time, long long now)
     if (!has_lasting_cause(thread, stack) || !is_same_stack(stack, thread->stack_at_place)) {
         return 0;
     }
-    thread->has_run = read_call(thread) || !is_at_place(tracker->process, &thread->place);
+    thread->has_run = read_call(thread) || !is_at_place(tracker->process, &thread->place, 0);
     return !thread->has_run;
 }
 

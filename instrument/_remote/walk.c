@@ -437,7 +437,8 @@ mark_place(Process *process, Place *place)
         return;
     }
     place->top_at = first.top_at;
-    place->hash = mix(0, first.top);
+    place->top = first.top;
+    place->hash = 0;
     for (int i = 0; i < first.depth; i++) {
         place->frames[i] = first.frames[i].address;
         place->hash = mix_frame(place->hash, &first.frames[i]);
@@ -446,10 +447,12 @@ mark_place(Process *process, Place *place)
 }
 
 int
-is_at_place(Process *process, const Place *place)
+is_at_place(Process *process, const Place *place, int checks_top)
 {
-    Address top;
-    struct iovec to[DEEPEST_PLACE + 1] = {{&top, sizeof top}}, from[DEEPEST_PLACE + 1] = {{(void *)place->top_at, sizeof top}};
+    Address top = place->top;
+    struct iovec to[DEEPEST_PLACE + 1], from[DEEPEST_PLACE + 1];
+    to[0] = (struct iovec){&top, sizeof top};
+    from[0] = (struct iovec){(void *)place->top_at, sizeof top};
     const char *copies[DEEPEST_PLACE];
     size_t size = process->layout.frame_size, used = 0;
     int last = 0;
@@ -469,13 +472,14 @@ is_at_place(Process *process, const Place *place)
         used += gap + size;
         to[last].iov_len = from[last].iov_len += gap + size;
     }
-    if (!place->depth || process->interpreter_count > 1 || !copy_pieces(process, to, from, last + 1)) {
+    int skipped = !checks_top;
+    if (!place->depth || process->interpreter_count > 1 || !copy_pieces(process, to + skipped, from + skipped, last + 1 - skipped)) {
         return 0;
     }
-    uint64_t hash = mix(0, top);
+    uint64_t hash = 0;
     for (int i = 0; i < place->depth; i++) {
         Frame frame = parse_frame(&process->layout, copies[i]);
         hash = mix_frame(hash, &frame);
     }
-    return hash == place->hash;
+    return hash == place->hash && top == place->top;
 }
