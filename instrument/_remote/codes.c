@@ -7,6 +7,8 @@
 #define MOST_CODES 16384
 /* A code object's names are read again until they have stayed the same this often, and now and then after that. */
 #define TRUSTED_AFTER 8
+/* Code at an address that has held other code has to stay the same for longer. */
+#define TRUSTED_AFTER_REUSE 96
 #define RECHECK_EVERY 128
 /* A function that has lasted this many samples has even its header read only now and then. */
 #define SETTLED_AFTER 32
@@ -57,6 +59,9 @@ line_in_entries(const uint8_t *table, const uint8_t *end, unsigned line, int ins
 PyObject *
 frame_tuple(Process *process, Code *code, int instruction)
 {
+    if (code->last_frame && code->last_instruction == instruction) {
+        return code->last_frame;
+    }
     PyObject *key = PyLong_FromLong(instruction);
     PyObject *frame = key ? PyDict_GetItemWithError(code->frames, key) : NULL;
     if (key && !frame) {
@@ -68,6 +73,8 @@ frame_tuple(Process *process, Code *code, int instruction)
         Py_XDECREF(made);
     }
     Py_XDECREF(key);
+    code->last_frame = frame;
+    code->last_instruction = instruction;
     return frame;
 }
 
@@ -115,6 +122,7 @@ empty_code(Code *code)
     Py_CLEAR(code->file);
     Py_CLEAR(code->lines);
     Py_CLEAR(code->frames);
+    code->last_frame = NULL;
 }
 
 void
@@ -192,6 +200,7 @@ refresh_code(Process *process, Code *code, const char *object)
     }
     code->header = header;
     code->sightings++;
+    code->reused &= code->sightings < TRUSTED_AFTER_REUSE;
     code->is_function = int_at(object, layout->code_flags) & CO_OPTIMIZED;
     if (layout->minor == 10) {
         /* Its bytecode is another object, which is not worth a read. */

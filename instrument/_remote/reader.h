@@ -25,6 +25,7 @@ typedef uintptr_t Address;
 
 #define MOST_FRAMES 2048
 #define MOST_INTERPRETERS 256
+#define MOST_SHIMS 4
 #define CODE_SLOTS 8192
 
 typedef struct Code Code;
@@ -59,6 +60,10 @@ typedef struct {
     Code *codes[CODE_SLOTS];
     int code_count;
     unsigned walk;
+
+    /* The shims that the latest walk found outside its thread's chunk. They stay put, so the next copies them with it. */
+    Address shims_of, shims[MOST_SHIMS];
+    int shim_count;
 } Process;
 
 extern PyTypeObject ProcessType;

@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <sys/stat.h>
 
-#define CHECK_PIDS_EVERY (30 * MILLISECOND)
+#define CHECK_PIDS_EVERY (40 * MILLISECOND)
 
 /* One thread of a process samples, so it needs only one schedule. */
 static long long next_round_at;

@@ -384,7 +384,9 @@ add_reading(Tracker *tracker, long long now, int memory_differs)
     for (Py_ssize_t i = 0; looks && i < PyList_GET_SIZE(tracker->looked_at); i++) {
         Thread *thread = thread_in(tracker->looked_at, i);
         if (thread->look && !thread->is_gone) {
-            PyObject *entry = Py_BuildValue("OOL", thread, thread->look, thread->effort);
+            PyObject *effort = PyLong_FromLongLong(thread->effort);
+            PyObject *entry = effort ? PyTuple_Pack(3, thread, thread->look, effort) : NULL;
+            Py_XDECREF(effort);
             if (!entry || PyList_Append(looks, entry) < 0) {
                 Py_CLEAR(looks);
             }

@@ -41,6 +41,11 @@ typedef struct {
 
 /* The sampler has one thread, and no function here lets another run. */
 static Window chunk, page;
+static struct {
+    Address address;
+    Structure bytes;
+} shims[MOST_SHIMS];
+static int shim_count;
 static Walk first, again;
 static Code *codes[MOST_FRAMES];
 static int instructions[MOST_FRAMES];
@@ -121,6 +126,13 @@ frame_at(Process *process, Address address, Frame *frame)
     if (frame_in(process, &chunk, address, frame) || frame_in(process, &page, address, frame)) {
         return 1;
     }
+    for (int i = 0; i < shim_count; i++) {
+        if (shims[i].address == address) {
+            *frame = parse_frame(&process->layout, shims[i].bytes);
+            frame->address = address;
+            return 1;
+        }
+    }
     /* Callers tend to lie just below, in an earlier chunk. */
     page.start = frames_lie_together(process) ? address - address % PAGE : address;
     page.size = address - page.start + process->layout.frame_size;
@@ -168,6 +180,9 @@ copy_top(Process *process, Address thread, Walk *walk)
     const Layout *layout = &process->layout;
     Structure state;
     chunk.size = page.size = 0;
+    shim_count = process->shims_of == thread ? process->shim_count : 0;
+    process->shims_of = thread;
+    process->shim_count = 0;
     if (!copy(process, state, thread, layout->thread_size)
         || !has_interpreter(process, word_at(state, layout->thread_interpreter))) {
         return 0;
@@ -182,9 +197,14 @@ copy_top(Process *process, Address thread, Walk *walk)
     Address end = Py_MIN(word_at(state, layout->thread_chunk_top) + 1024, word_at(state, layout->thread_chunk_limit));
     chunk.size = Py_MIN(end - word_at(state, layout->thread_chunk), WINDOW);
     chunk.start = end - chunk.size;
-    struct iovec to[] = {{&walk->top, sizeof(Address)}, {chunk.bytes, chunk.size}};
-    struct iovec from[] = {{(void *)walk->top_at, sizeof(Address)}, {(void *)chunk.start, chunk.size}};
-    return copy_pieces(process, to, from, 2);
+    struct iovec to[2 + MOST_SHIMS] = {{&walk->top, sizeof(Address)}, {chunk.bytes, chunk.size}};
+    struct iovec from[2 + MOST_SHIMS] = {{(void *)walk->top_at, sizeof(Address)}, {(void *)chunk.start, chunk.size}};
+    for (int i = 0; i < shim_count; i++) {
+        shims[i].address = process->shims[i];
+        to[2 + i] = (struct iovec){shims[i].bytes, layout->frame_size};
+        from[2 + i] = (struct iovec){(void *)shims[i].address, layout->frame_size};
+    }
+    return copy_pieces(process, to, from, 2 + shim_count);
 }
 
 /* The innermost executing frame that was called since the address of `top` was read. Else short calls would be
@@ -234,6 +254,9 @@ walk_thread(Process *process, Address thread, int running, Walk *walk)
             }
             executing |= frame.executing;
             walk->frames[walk->depth++] = frame;
+        }
+        else if (process->shim_count < MOST_SHIMS) {
+            process->shims[process->shim_count++] = frame.address;
         }
         from_c = frame.called_from_c;
     }
