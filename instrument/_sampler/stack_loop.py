@@ -31,8 +31,9 @@ _FLUSH_EVERY = 0.25
 _SEARCH_EVERY = 0.05
 # Shares of one core. Each kind of work has its own, so that none can starve another: a busy machine makes searching
 # dear, and a process that is met late loses its samples. Sampling gets more for each further thread, up to a limit.
+# Its share includes that of searching, so that it has what a quiet machine leaves of that.
 _FOR_SEARCHING, _FOR_MEETING = 0.003, 0.005
-_FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.016, 0.002, 0.026
+_FOR_SAMPLING, _FOR_EACH_MORE, _FOR_SAMPLING_AT_MOST = 0.019, 0.002, 0.029
 # CPU seconds, with which a pool that starts all at once is met at once.
 _SAVED_FOR_MEETING = 0.1
 # A process that has just begun or called `exec` has yet to load its interpreter.
@@ -170,11 +171,12 @@ class _Reader:
             if may_search:
                 self._targets.search()
             self._list_unread()
-            self._searching.spend(time.thread_time() - began)
+            searched = time.thread_time()
+            self._searching.spend(searched - began)
             self._meet()
+            self.pace.excuse(time.thread_time() - searched)
             self._targets.report_met()
             self._reads_a_non_member = not all(target.is_member for target in self._sampled)
-        self.pace.excuse(time.thread_time() - began)
 
     def _follow_members(self) -> None:
         for target, sampled in list(self._sampled.items()):
