@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # A thread that works in short bursts is seldom seen at work. Beyond this, its CPU would go to much later lines.
 _MOST_OWED = 250e6
+# The CPU of threads that have ended would even go to other threads' lines.
+_MOST_UNCLAIMED = 40e6
 # A steady thread keeps its percentage while it is within this of its counter, so that it takes no room in a recording.
 _TOLERANCE = 6e6
 # A thread that lately had a CPU for under this percentage of the time that it was ready is short of one.
@@ -124,7 +126,7 @@ class Ledger:
             added = round((100 - row.share) * filled)
             row.cpu, row.share = row.cpu + added, row.share + added
             self._unclaimed -= (row.end - row.start) * added / 100
-        self._unclaimed = min(self._unclaimed, _MOST_OWED)
+        self._unclaimed = min(self._unclaimed, _MOST_UNCLAIMED)
 
 
 def _ready(rows: list[Row]) -> list[Row]:

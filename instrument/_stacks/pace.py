@@ -49,6 +49,7 @@ class Pace:
     def settle(self, share: float) -> None:
         """Set `interval`. `share` is for the default interval: whoever asks for a shorter one gets more."""
         if not self.samples:
+            self._cpu = time.thread_time()  # Starting up, or waiting for a process to read, is no cost of a sample.
             return
         wanted = max(self.wanted, _SHORTEST_INTERVAL)
         share = min(_MOST, share * max(1.0, _DEFAULT_INTERVAL / wanted))
