@@ -86,7 +86,7 @@ def _has_two(shares: Sequence[float], least: float) -> bool:
 
 def of_call(samples: Sequence[tuple[Place, float]]) -> list[Phase]:
     """The phases of the library call that one line made, from its places and their seconds. The longest first."""
-    paths = [_path(place, place.depth, seconds) for place, seconds in samples if place.depth and seconds]
+    paths = [_path(place, place.depth, seconds) for place, seconds in samples if place.depth and seconds > 0]
     if not paths:
         return []
     trunk = _Trunk(paths)

@@ -14,7 +14,7 @@ Frame = tuple[str, str, int, int]
 Stack = tuple[Frame, ...]
 """Outermost first."""
 
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
+_INSTALLED = re.compile(r".*(?:/(?:site|dist)-packages/(?:[^/]+\.egg/)?|\.whl/)([^/.]+)")
 _STANDARD = re.compile(r"(?:.*/lib(?:64)?/(?:python|pypy)3\.\d+t?/|.*/Lib/|<frozen )([^/.>]+)")
 _ENTRY_POINT = re.compile(r"<entry point (.+)>$")
 _MARKED_AS_THE_USERS = re.compile(r".*/\./[^/]+$")

@@ -179,6 +179,7 @@ def test_the_users_own_poll_goes_to_the_program_that_works(steps):
     row = program(steps.found, "sha256sum")
     assert row["cpu_time"] > 0 and row["peak_memory"] > 0
     assert seconds_of(steps.found, row) > 0.5 or row["cpu_time"] < 0.06 * row["time"]  # Starved, it looks idle.
+    assert row["line"] in (line_of(steps.script_path, "# own poll"), None)
 
 
 def test_a_window_has_its_own_shares(steps):

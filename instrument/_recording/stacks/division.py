@@ -248,8 +248,10 @@ class Division:
         member.credited, party.situation = member.latest, member.next_situation
         if member.thread is None:
             process.itself = party if is_there else None
-        elif member.is_main:
-            process.main = party if is_there else None
+        elif member.is_main and is_there:
+            process.main = party
+        elif process.main is party:  # After an `exec`, another thread may be the main one already.
+            process.main = None
         elif party.situation == IDLE:
             process.threads.pop(party, None)
         else:
@@ -279,8 +281,9 @@ class Division:
             self._apply_change(member)
         self._changed.clear()
         search = Search(self._processes)
-        self._give(search.from_the_top(self._roots))
-        self._note_starters(search.awaited)
+        found = search.from_the_top(self._roots)
+        self._give(found)
+        self._note_starters(search.awaited, found)
         steps = search.steps + _STEPS_OF_ANY_SEARCH
         self._steps += steps
         rest = steps * _REST_NS_PER_STEP if self._steps > _FREE_STEPS else 0
@@ -296,12 +299,32 @@ class Division:
             member.is_counted = member.party in found.weights or only_programs
             member.is_followed = not member.is_counted
 
-    def _note_starters(self, awaited: dict[Party, Party]) -> None:
+    def _note_starters(self, awaited: dict[Party, Party], found: wait_graph.Found) -> None:
         """Starting a program takes too little time to be sampled, so the first line to wait for it stands in."""
-        for party, waiter in awaited.items():
-            member, stretch = self._by_party[party], self._by_party[waiter].credited
-            if member.started_by is None and stretch is not None:
-                member.started_by = stretch.samples[0]
+        for party in dict.fromkeys([*awaited, *(party for party in found.weights if party.is_program)]):
+            member = self._by_party[party]
+            if member.started_by is not None and wait_graph.has_own_code(member.started_by.stack):
+                continue
+            waiter = self._sample_of(awaited.get(party))
+            if waiter is None or not wait_graph.has_own_code(waiter.stack):
+                waiter = self._own_line_above(member.process, found) or waiter
+            member.started_by = waiter or member.started_by
+
+    def _own_line_above(self, process: Process, found: wait_graph.Found) -> StackSample | None:
+        """The user's line that waits for a program by a poll, or through a library's thread."""
+        above = process.parent
+        while above is not None and above.main is None:
+            above = above.parent
+        sample = self._sample_of(above.main) if above is not None and above.main in found.followed else None
+        if sample is None or not wait_graph.has_own_code(sample.stack):
+            return None
+        # An event loop's tasks take turns as its stack, and most may have nothing to do with a program.
+        awaits_a_program = any(frame[1].endswith("asyncio/subprocess.py") for frame in sample.stack)
+        return sample if sample.state is not State.AWAIT or awaits_a_program else None
+
+    def _sample_of(self, thread: Party | None) -> StackSample | None:
+        stretch = None if thread is None else self._by_party[thread].credited
+        return None if stretch is None else stretch.samples[0]
 
     # What comes out
 

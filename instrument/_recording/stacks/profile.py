@@ -154,7 +154,7 @@ def causes(samples: Iterable[tuple[Weighted, float]]) -> list[Cause]:
     seconds: dict[State, float] = defaultdict(float)
     names: dict[State, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for sample, weight in samples:
-        if sample.state is not None and weight:
+        if sample.state is not None and weight > 0:
             seconds[sample.state] += weight
             if sample.waits_on is not None:
                 names[sample.state][sample.waits_on] += weight

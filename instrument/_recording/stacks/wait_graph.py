@@ -99,6 +99,10 @@ def _code_of(stack: Stack) -> _Code:
     return _Code(role == MAIN, own is not None, own == len(outermost_first) - 1, role == BACKGROUND and not has_task)
 
 
+def has_own_code(stack: Stack) -> bool:
+    return _code_of(stack).is_own
+
+
 def waiting(sample: StackSample, members: tuple[int, ...]) -> Situation:
     """Of a thread that is not working. `members` are the processes that it waits for that belong to the run."""
     state, code = sample.state, _code_of(sample.stack)
