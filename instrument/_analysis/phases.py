@@ -39,10 +39,15 @@ def _path(place: Place, below: int, seconds: float) -> _Path:
     """Of the frames inside the one at `below`. Python's own modules only carry an installed package's calls along."""
     depths = list(reversed(range(below)))
     installed = [depth for depth in depths if origin.is_installed(place.frames[depth][1])]
-    frames = (place.qualified[depth] for depth in installed or depths)
-    return _Path(
-        [(name, file, first_line) for name, file, _, first_line in frames], installed or depths, place, seconds
-    )
+    path = _Path([], [], place, seconds)
+    for depth in installed or depths:
+        name, file, _, first_line = place.qualified[depth]
+        if path.functions[-1:] == [(name, file, first_line)]:
+            path.depths[-1] = depth  # A function that calls itself is one step, at its innermost line.
+        else:
+            path.functions.append((name, file, first_line))
+            path.depths.append(depth)
+    return path
 
 
 class _Trunk:

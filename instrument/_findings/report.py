@@ -96,12 +96,16 @@ def _endings(report: Report) -> Iterator[Finding]:
 
 def _answer(report: Report) -> Iterator[Finding]:
     """What the tables come to, for a reader who stops at the second line. A death or a failure takes its place."""
-    if any(_endings(report)):
+    ended = report.verdict
+    # Linters and test runners exit with a status of their own when they have done all their work.
+    only_exited = not ended.deaths and all(failure.type == "SystemExit" for failure in ended.failures if failure.fatal)
+    has_ending = any(_endings(report))
+    if has_ending and not (ended.status == "failed" and only_exited):
         return
     parts = []
     if not report.summary.uncounted and (most_time := shares.most_time(report.summary)):
         parts.append(most_time)
-    parts += [printable(advice.brief) for advice in report.advice if advice.brief]
+    parts += [printable(advice.brief) for advice in report.advice if advice.brief and not has_ending]
     if parts:
         yield Finding(Kind.ANSWER, " · ".join(parts))
 

@@ -113,7 +113,11 @@ def rows(summary: Summary, *, full: bool = False) -> list[Row]:
     large.sort(key=lambda program: -(program.peak_memory or 0))
     listed += [row for row in map(_row_of, large[:_MOST_LARGE_PROGRAMS]) if row not in listed]
     if found.unexplained_share >= _LEAST_OF_A_LIBRARY or (full and listed):
-        listed.append(Row("not explained", found.unexplained_share, found.unexplained_share * found.duration, None))
+        reasons = _reasons(summary)
+        stacks = functions.of(summary)
+        was_read = stacks.samples and not summary.lost and not functions.caveats_of(stacks.processes)
+        detail = max(reasons, key=reasons.__getitem__) if was_read else ""
+        listed.append(Row("not explained", found.unexplained_share, sum(reasons.values()), None, detail=detail))
     return listed
 
 
@@ -161,6 +165,21 @@ def remarks(summary: Summary) -> list[str]:
     return sentences
 
 
+def _reasons(summary: Summary) -> dict[str, float]:
+    """The seconds that have no line or program, by what is known of them."""
+    found, stacks = shares.of(summary), functions.of(summary)
+    seconds = found.unexplained_share * found.duration
+    starting = found.starting_share * found.duration
+    before_sampler = min(seconds - starting, stacks.time_before_sampler)
+    no_frames = min(seconds - starting - before_sampler, found.no_frames_share * found.duration)
+    return {
+        "while Python was starting, or compiling its script": starting,
+        "before the sampler had started": before_sampler,
+        "while Python had no stack, as when it exits": no_frames,
+        "for a reason that is not known": seconds - starting - before_sampler - no_frames,
+    }
+
+
 def unexplained(summary: Summary) -> list[str]:
     """Why much of the run has no line or program, where no other note says so."""
     found, stacks = shares.of(summary), functions.of(summary)
@@ -168,15 +187,7 @@ def unexplained(summary: Summary) -> list[str]:
     is_notable = seconds >= _LEAST_UNEXPLAINED and found.unexplained_share >= _NOTABLE
     if not is_notable or not stacks.samples or summary.lost or functions.caveats_of(stacks.processes):
         return []
-    starting = found.starting_share * found.duration
-    before_sampler = min(seconds - starting, stacks.time_before_sampler)
-    no_frames = min(seconds - starting - before_sampler, found.no_frames_share * found.duration)
-    reasons = {
-        "while Python was starting, or compiling its script": starting,
-        "before the sampler had started": before_sampler,
-        "while Python had no stack, as when it exits": no_frames,
-        "for a reason that is not known": seconds - starting - before_sampler - no_frames,
-    }
+    reasons = _reasons(summary)
     notable = {reason: part for reason, part in reasons.items() if part >= _LEAST_OF_A_LIBRARY * seconds}
     lead = f"The lines leave out about {units.duration(seconds)} of the run"
     if len(notable) == 1:

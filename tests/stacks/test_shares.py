@@ -279,7 +279,9 @@ APP = """
     def leaf_4(): time.sleep(0.8)
     def read(): leaf_1(), leaf_2(), leaf_3()
     def write(): leaf_4()
-    def build():
+    def build(depth=3):
+        if depth:
+            return build(depth - 1)
         read()
         write()
     build()
@@ -302,10 +304,10 @@ def test_an_installed_program_under_a_launcher_is_told_by_its_phases(job):
     assert "→ app.read, sleeping" in first_line(printed)
 
 
-def test_start_up_is_told_apart(job):
+def test_start_up_is_told_apart_and_an_exit_status_keeps_the_first_line(job):
     environment = install(job, "heavy.py", "import time\ntime.sleep(2)")
-    script = unedited(job, "import heavy  # imports\ntime.sleep(0.7)  # works")
-    printed = first_line(job.cli("run", script, env=environment).stderr)
+    script = unedited(job, "import heavy  # imports\ntime.sleep(0.7)  # works\nsys.exit(3)")
+    printed = first_line(job.cli("run", script, env=environment, status=3).stderr)
     assert (
         f"(job.py:{line_of(script, '# imports')} → import heavy); after it, " in printed and "Start-up took" in printed
     )

@@ -307,17 +307,19 @@ class Division:
                 continue
             waiter = self._sample_of(awaited.get(party))
             if waiter is None or not wait_graph.has_own_code(waiter.stack):
-                waiter = self._own_line_above(member.process, found) or waiter
+                waiter = self._own_line_above(member, found) or waiter
             member.started_by = waiter or member.started_by
 
-    def _own_line_above(self, process: Process, found: wait_graph.Found) -> StackSample | None:
+    def _own_line_above(self, program: _Member, found: wait_graph.Found) -> StackSample | None:
         """The user's line that waits for a program by a poll, or through a library's thread."""
-        above = process.parent
+        above = program.process.parent
         while above is not None and above.main is None:
             above = above.parent
         sample = self._sample_of(above.main) if above is not None and above.main in found.followed else None
         if sample is None or not wait_graph.has_own_code(sample.stack):
             return None
+        if sample.time < program.party.since and sample.end < program.party.since + _CHORE_NS:
+            return None  # It is the line before, which had yet to be sampled again.
         # An event loop's tasks take turns as its stack, and most may have nothing to do with a program.
         awaits_a_program = any(frame[1].endswith("asyncio/subprocess.py") for frame in sample.stack)
         return sample if sample.state is not State.AWAIT or awaits_a_program else None
