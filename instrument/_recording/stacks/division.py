@@ -86,7 +86,8 @@ class _Member:
     is_counted: bool = False
     is_followed: bool = False
     started_by: StackSample | None = None
-    """Of another program."""
+    is_starter_settled: bool = False
+    """These two are of another program."""
     clock_while_starting: float | None = None
     """Of a Python process, until it is first seen in its script."""
     slept_at: Stack = ()
@@ -172,6 +173,8 @@ class Division:
     def _note_sample(self, member: _Member, sample: StackSample) -> None:
         if sample.state is State.SLEEP and sample.stack != member.slept_at:
             member.slept_at, member.party.since = sample.stack, self._now
+            if member.process.children and member not in self._changed:
+                self._note_change(member, member.party.situation)  # This poll may be for another child.
         itself = self._members[member.process].get(None) if member.is_main else None
         if itself is not None and itself.clock_while_starting is not None and _is_in_its_script(sample):
             # Only now is it known that the process was starting, and not just unreadable.
@@ -303,23 +306,26 @@ class Division:
         """Starting a program takes too little time to be sampled, so the first line to wait for it stands in."""
         for party in dict.fromkeys([*awaited, *(party for party in found.weights if party.is_program)]):
             member = self._by_party[party]
-            if member.started_by is not None and wait_graph.has_own_code(member.started_by.stack):
+            if member.is_starter_settled:
                 continue
             waiter = self._sample_of(awaited.get(party))
             if waiter is None or not wait_graph.has_own_code(waiter.stack):
-                waiter = self._own_line_above(member, found) or waiter
-            member.started_by = waiter or member.started_by
+                waiter = self._own_line_above(member.process, found) or waiter
+            if waiter is None:
+                continue
+            member.started_by = waiter
+            # At first a wait that names no child may be that of the line before, which has yet to be sampled again.
+            is_current = bool(waiter.waits_on) or self._due > party.since + _CHORE_NS
+            member.is_starter_settled = is_current and wait_graph.has_own_code(waiter.stack)
 
-    def _own_line_above(self, program: _Member, found: wait_graph.Found) -> StackSample | None:
+    def _own_line_above(self, process: Process, found: wait_graph.Found) -> StackSample | None:
         """The user's line that waits for a program by a poll, or through a library's thread."""
-        above = program.process.parent
+        above = process.parent
         while above is not None and above.main is None:
             above = above.parent
         sample = self._sample_of(above.main) if above is not None and above.main in found.followed else None
         if sample is None or not wait_graph.has_own_code(sample.stack):
             return None
-        if sample.time < program.party.since and sample.end < program.party.since + _CHORE_NS:
-            return None  # It is the line before, which had yet to be sampled again.
         # An event loop's tasks take turns as its stack, and most may have nothing to do with a program.
         awaits_a_program = any(frame[1].endswith("asyncio/subprocess.py") for frame in sample.stack)
         return sample if sample.state is not State.AWAIT or awaits_a_program else None
