@@ -304,7 +304,13 @@ class Division:
 
     def _note_starters(self, awaited: dict[Party, Party], found: wait_graph.Found) -> None:
         """Starting a program takes too little time to be sampled, so the first line to wait for it stands in."""
-        for party in dict.fromkeys([*awaited, *(party for party in found.weights if party.is_program)]):
+        programs = dict.fromkeys(awaited)
+        for party in found.weights:
+            process: Process | None = self._by_party[party].process
+            while process is not None and process.itself is not None and process.itself.is_program:
+                programs[process.itself] = None
+                process = process.parent
+        for party in programs:
             member = self._by_party[party]
             if member.is_starter_settled:
                 continue
