@@ -1,6 +1,7 @@
 """The shares of the wall clock, and the first line. Each program times itself, so the tests hold on a busy machine."""
 
 import json
+import shutil
 import socket
 import sys
 import textwrap
@@ -8,6 +9,8 @@ import time
 
 import pytest
 
+from instrument._journal.retention import Retention
+from instrument._recording.fold import fold
 from tests.jobs import Job, MiB
 from tests.missing import need_module
 from tests.stacks.programs import line_of, need_reader, report, unedited
@@ -190,6 +193,18 @@ def test_a_window_has_its_own_shares(steps):
     start, end = times_of(steps)["program"]
     found = between(steps, start, (start + end) / 2)
     assert program(found, "sleep")["share"] > 0.5 and program(found, "sleep")["time"] < 0.8 * (end - start)
+
+
+def test_folding_in_the_middle_of_waits_changes_no_share(steps, job):
+    shutil.copytree(steps.dir, job.dir)
+    for step in ("pool", "program"):
+        lag = time.time() - sum(times_of(steps)[step]) / 2
+        assert fold(str(job.runs()[0]), Retention(str(job.dir), 1 << 30), lag)
+    whole, folded = (
+        {(row.get("name"), row["file"], row["line"]): row["share"] for row in each["lines"] + each["programs"]}
+        for each in (steps.found, report(job))
+    )
+    assert folded == pytest.approx(whole, abs=0.02)
 
 
 def test_the_terminal_and_the_page_give_the_same_shares(steps):
