@@ -243,6 +243,17 @@ def _program(name: str, nodes: list[ProcessNode], window: Window, share: float, 
     )
 
 
+def unlisted_cpu_time(summary: Summary) -> float:
+    """The CPU that parents were charged for their children, beyond what the sampler saw those use."""
+    seconds = 0.0
+    for node in summary.tree.nodes:
+        reaped = (node.record.reaped_cpu or 0.0) if node.record and not node.is_wrapper else 0.0
+        listed = sum((each.cpu_time or 0.0) + (each.record.reaped_cpu or 0.0) for each in node.children if each.record)
+        seconds += max(0.0, reaped - listed)
+    in_totals = sum(node.cpu_time or 0.0 for node in summary.tree.nodes if node.pid is None)
+    return max(0.0, seconds - in_totals)
+
+
 def _life(node: ProcessNode) -> float:
     """In seconds. For a total, the sum of its processes' lives."""
     if node.record is not None and node.record.duration is not None:

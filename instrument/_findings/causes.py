@@ -12,6 +12,7 @@ from instrument._units import percent, printable
 # Of a line's time: a cause that has this much is named alone, and a lack of CPU is mentioned.
 _MAIN_CAUSE, _MUCH_WITHOUT_A_CPU = 0.65, 0.3
 _LONGEST_NAME = 50
+_COMPUTING = State.CPU, State.GC, State.NATIVE, State.GIL
 
 # For each state: the words without anything that it waits on, and those before its name.
 _WORDS = {
@@ -32,8 +33,9 @@ _WORDS = {
 
 
 def main(causes: Sequence[Cause]) -> Sequence[Cause]:
-    """Any work is slower without a CPU, so that says least about the line."""
-    return [cause for cause in causes if cause.state is not State.RUNNABLE] or causes
+    """Any work is slower without a CPU, so that says least about a line that computes."""
+    others = [cause for cause in causes if cause.state is not State.RUNNABLE]
+    return others if others and (others[0].state in _COMPUTING or others[0] is causes[0]) else causes
 
 
 def in_words(causes: Sequence[Cause]) -> str:
@@ -43,9 +45,11 @@ def in_words(causes: Sequence[Cause]) -> str:
     without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
     first, *others = main(causes)
     words = _one(first)
+    if first.state is State.RUNNABLE:
+        return f"{words} after {_one(others[0])}" if others else words
     if others and first.share < _MAIN_CAUSE * (1 - without_cpu):
         words += f" and {_one(others[0])}"
-    if without_cpu >= _MUCH_WITHOUT_A_CPU and first.state is not State.RUNNABLE:
+    if without_cpu >= _MUCH_WITHOUT_A_CPU:
         words += f" ({percent(without_cpu)} of it waiting for a CPU)"
     return words
 

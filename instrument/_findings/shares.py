@@ -12,6 +12,7 @@ from instrument._findings import causes
 from instrument._findings.cells import shorten
 from instrument._findings.labels import label_at, label_of
 from instrument._findings.lines import MOST_FUNCTIONS
+from instrument._recording.window import WHOLE_RUN
 from instrument._units import percent, plural, printable
 
 _MOST_ROWS, _MOST_PHASES, _MOST_LARGE_PROGRAMS = 6, 4, 2
@@ -21,6 +22,7 @@ _LEAST_TIME = 0.25
 _LEAST_SHARE, _LEAST_OF_A_LIBRARY, _NOTABLE = 0.02, 0.1, 0.25
 # Seconds. Every Python takes a little to start and to exit.
 _LEAST_START_UP, _LEAST_UNEXPLAINED = 0.5, 1.0
+_LEAST_UNLISTED_CPU = 0.5
 _LARGE_PROGRAM = 100 << 20
 _LONGEST_NAME = 50
 
@@ -195,6 +197,17 @@ def unexplained(summary: Summary) -> list[str]:
     return [f"{lead}: {'; '.join(f'{units.duration(part)} {reason}' for reason, part in notable.items())}."]
 
 
+def _brief_programs(summary: Summary) -> list[str]:
+    programs = shares.of(summary).programs
+    seconds = shares.unlisted_cpu_time(summary) if programs and summary.window == WHOLE_RUN else 0.0
+    if seconds < max(_LEAST_UNLISTED_CPU, _NOTABLE * sum(program.cpu_time or 0.0 for program in programs)):
+        return []
+    return [
+        f"Child processes that ended too soon to be listed used about {units.duration(seconds)} of CPU, so the "
+        "programs' counts, times and shares are lower bounds."
+    ]
+
+
 def caveats(summary: Summary) -> list[str]:
     """Everything that the stacks lack."""
-    return [*map(printable, functions.of(summary).caveats), *unexplained(summary)]
+    return [*map(printable, functions.of(summary).caveats), *unexplained(summary), *_brief_programs(summary)]

@@ -204,7 +204,8 @@ def test_folding_in_the_middle_of_waits_changes_no_share(steps, job):
         {(row.get("name"), row["file"], row["line"]): row["share"] for row in each["lines"] + each["programs"]}
         for each in (steps.found, report(job))
     )
-    assert folded == pytest.approx(whole, abs=0.02)
+    for row in whole.keys() | folded.keys():
+        assert folded.get(row, 0) == pytest.approx(whole.get(row, 0), abs=0.02), row
 
 
 def test_the_terminal_and_the_page_give_the_same_shares(steps):
