@@ -113,7 +113,7 @@ def waiting(sample: StackSample, members: tuple[int, ...]) -> Situation:
         return _sleeping(code, is_polling=bool(sample.waits_for))
     if members or state is State.CHILD:
         return _waiting_for_members(code, state, members)
-    if state is State.SOCKET or (state in (State.PIPE, State.LOCK) and sample.waits_on is not None):
+    if state is State.SOCKET or (state is not State.AWAIT and sample.waits_on is not None):
         return _waiting_on_the_outside(code, has_peer=state is State.SOCKET and sample.waits_on is not None)
     if state is State.AWAIT and code.is_own and not code.is_background:
         return Situation(Claim.LIKELY, Look.AROUND)
