@@ -134,6 +134,16 @@ read_call(Thread *thread)
     return 1;
 }
 
+int
+is_stopped(Thread *thread)
+{
+    char text[512];
+    int file = open_file(thread, "stat");
+    const char *name_end = read_file(file, text, sizeof text) > 0 ? strrchr(text, ')') : NULL;
+    close_file(&file);
+    return name_end && name_end[1] && (name_end[2] == 'T' || name_end[2] == 't');
+}
+
 /* What Python sees */
 
 static PyObject *

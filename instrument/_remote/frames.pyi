@@ -80,6 +80,8 @@ class Tracker:
     """Have the next round call `list_threads`."""
     counts_faults: bool
     """Have each reading of its memory count its page faults too."""
+    is_stopped: Final[bool]
+    """By a signal or a debugger. It is known 0.2 s after the process last ran."""
     seen_at: Final[int]
     other_cpu: Final[int]
     """The process's CPU time that no Python thread's counter has shown."""

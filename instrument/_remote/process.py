@@ -118,6 +118,8 @@ class RemoteProcess(frames.Tracker):
         return cause, cause in (_LOCK, self._poll) and detail is None, None if cause is _STOPPED else detail
 
     def _cause(self, thread: frames.Thread) -> Cause:
+        if self.is_stopped:
+            return _STOPPED
         call = thread.call
         status = b"S" if waits.futex_address(call) else self._status(thread)
         return _STOPPED if status in (b"T", b"t") else self._waits.cause(thread.native, call, status == b"D")

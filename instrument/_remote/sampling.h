@@ -120,6 +120,9 @@ void close_footprint(Footprint *footprint);
 /* Brings it up to date. Returns 1 if it has changed. */
 int read_footprint(Footprint *footprint);
 
+/* By a signal or a debugger. Such a thread still shows the call that it was in. */
+int is_stopped(Thread *thread);
+
 /* gil.c */
 
 /* Returns 0 if a GIL is held by a thread that is not listed. */

@@ -24,6 +24,8 @@
 /* A lone thread that only blocks in the same call again is counted after this much CPU, or this much time. */
 #define COUNT_AFTER_CPU (3 * MILLISECOND)
 #define COUNT_AFTER SECOND
+/* A process whose clock has stood still for this long may have been stopped. */
+#define CHECK_FOR_A_STOP_AFTER (200 * MILLISECOND)
 /* Of the times that a thread seems to be where it was, one in so many is checked by a walk. */
 #define WALK_EVERY 32
 /* Memory that soars to a new high may get the process killed together with us, so its stacks do not wait for the batch. */
@@ -40,6 +42,8 @@ struct Tracker {
     clockid_t clock;
     Footprint footprint;
     char has_ended, must_list;
+    char is_stopped;
+    long long check_for_a_stop_at; /* 0 once it has been checked, until it runs again. */
     char starts_threads; /* It has been seen with more than one. */
     unsigned round;
     int watched; /* How many threads were watched in the latest round. */
@@ -295,7 +299,7 @@ static int
 set_state(Tracker *tracker, Thread *thread, PyObject *stack)
 {
     const Gil *held = gil_held_by(&tracker->gils, thread);
-    int keeps_others_waiting = held && held->waiters;
+    int keeps_others_waiting = held && held->waiters && !tracker->is_stopped;
     if (thread->is_waiting_for_gil) {
         return set_look(thread, stack, tracker->gil, 0, 0, Py_None);
     }
@@ -463,6 +467,29 @@ is_back_in_its_wait(Tracker *tracker, long long cpu_time, long long now)
     return !thread->has_run;
 }
 
+/* A stop holds every thread of a process, and each of them runs when it ends. */
+static void
+check_for_a_stop(Tracker *tracker, int clock_has_moved, long long now)
+{
+    if (clock_has_moved) {
+        tracker->is_stopped = 0;
+        /* One that we have just met may have been stopped for long. */
+        tracker->check_for_a_stop_at = tracker->seen_at ? now + CHECK_FOR_A_STOP_AFTER : now;
+        return;
+    }
+    if (!tracker->check_for_a_stop_at || now < tracker->check_for_a_stop_at || !PyList_GET_SIZE(tracker->threads)) {
+        return;
+    }
+    tracker->check_for_a_stop_at = 0;
+    tracker->is_stopped = is_stopped(thread_in(tracker->threads, 0));
+    for (Py_ssize_t i = 0; tracker->is_stopped && i < PyList_GET_SIZE(tracker->threads); i++) {
+        Thread *thread = thread_in(tracker->threads, i);
+        Py_CLEAR(thread->explanation);
+        thread->has_run = 1;
+        tracker->watched++;
+    }
+}
+
 int
 visit(Tracker *tracker, long long now)
 {
@@ -476,6 +503,7 @@ visit(Tracker *tracker, long long now)
         tracker->highest_taken = Py_MAX(tracker->highest_taken, tracker->footprint.anonymous);
     }
     int clock_has_moved = cpu_time != tracker->cpu_time;
+    check_for_a_stop(tracker, clock_has_moved, now);
     if (!clock_has_moved && !tracker->watched && !tracker->must_list) {
         tracker->seen_at = now;
         return 0;
@@ -496,6 +524,9 @@ visit(Tracker *tracker, long long now)
     }
     tracker->seen_at = now;
     find_gil_waiters(&tracker->gils, tracker->process, tracker->looked_at, now);
+    for (Py_ssize_t i = 0; tracker->is_stopped && i < PyList_GET_SIZE(tracker->looked_at); i++) {
+        thread_in(tracker->looked_at, i)->is_waiting_for_gil = 0;
+    }
 
     int has_changed = 0, any_is_ready = 0;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tracker->looked_at); i++) {
@@ -618,6 +649,7 @@ PyTypeObject TrackerType = {
         {"has_ended", T_BOOL, offsetof(Tracker, has_ended), 0},
         {"must_list", T_BOOL, offsetof(Tracker, must_list), 0},
         {"counts_faults", T_BOOL, offsetof(Tracker, footprint.counts_faults), 0},
+        {"is_stopped", T_BOOL, offsetof(Tracker, is_stopped), READONLY},
         {"seen_at", T_LONGLONG, offsetof(Tracker, seen_at), READONLY},
         {"other_cpu", T_LONGLONG, offsetof(Tracker, other_cpu), READONLY},
         {"dropped", T_LONGLONG, offsetof(Tracker, dropped), READONLY},

@@ -6,6 +6,7 @@ Each phase of a program is a function, and prints what the kernel's counters say
 import collections
 import json
 import os
+import signal
 import sys
 import sysconfig
 
@@ -267,3 +268,21 @@ def test_states_are_told_where_the_kernel_hides_system_calls(job):
     program.stdout.readline()
     look = job.script(LOOK, prelude=False)
     job.command(["unshare", "-m", sys.executable, look, program.pid, "collects:gc", "spins:gil", "wait:lock"])
+
+
+def test_no_thread_of_a_stopped_process_waits_for_the_gil_or_a_lock(job):
+    need_reader()
+    from instrument._remote.process import open_process
+
+    program = job.spawn([sys.executable, job.script(ONE_OF_EACH, prelude=False)])
+    program.stdout.readline()
+    process = open_process(program.pid)
+
+    def stopped():
+        return [cause.waits_on == "being stopped" for _, _, cause in process.look()]
+
+    wait_until(lambda: stopped() == [False] * 3, "three threads")
+    program.send_signal(signal.SIGSTOP)
+    wait_until(lambda: stopped() == [True] * 3, "every thread to be stopped")
+    program.send_signal(signal.SIGCONT)
+    wait_until(lambda: stopped() == [False] * 3, "every thread to go on")
