@@ -16,7 +16,8 @@ from instrument._remote.states import Cause, State
 _ASK_AGAIN_AFTER_NS, _ASK_AGAIN_AT_LEAST_EVERY_NS = 50_000_000, 10_000_000_000
 _SLEEP, _LOCK = Cause(State.SLEEP), Cause(State.LOCK)
 _REUSE_FOR_A_LOOP_NS = 100_000_000
-_STOPPED = Cause(State.OTHER, "being stopped")
+# A stopped process waits for the signal that lets it go on.
+_STOPPED = Cause(State.OTHER, "SIGCONT")
 
 
 class _Blocked(NamedTuple):

@@ -279,7 +279,7 @@ def test_no_thread_of_a_stopped_process_waits_for_the_gil_or_a_lock(job):
     process = open_process(program.pid)
 
     def stopped():
-        return [cause.waits_on == "being stopped" for _, _, cause in process.look()]
+        return [cause.waits_on == "SIGCONT" for _, _, cause in process.look()]
 
     wait_until(lambda: stopped() == [False] * 3, "three threads")
     program.send_signal(signal.SIGSTOP)
