@@ -25,6 +25,8 @@ class Context(NamedTuple):
     """None stands for not known."""
 
     git_commit: str | None = None
+    script: str | None = None
+    """Its path from the working directory, if it is inside that."""
     python: str | None = None
     cpu_model: str | None = None
     cores: float | None = None
@@ -68,6 +70,7 @@ class Notes:
         limits = filter(None, (self._first.cpu_affinity or self._first.cpu_count, self._first.cpu_quota))
         return Context(
             git_commit=_first_text(notes, "git_commit"),
+            script=self._script_path(),
             python=self._python(notes),
             cpu_model=_first_text(notes, "cpu_model"),
             cores=min(limits, default=None),
@@ -99,6 +102,11 @@ class Notes:
         executable = facts.interpreter if facts.wrapper else self._first.executable
         if executable and not any("python" in note for note in self._notes):
             yield from log.of_an_interpreter(python.Interpreter(executable), None, self._since)
+
+    def _script_path(self) -> str | None:
+        directory = os.path.join(self._first.working_directory or "", "")
+        path = next(iter(self._script.paths), "") if self._script else ""
+        return path.removeprefix(directory) if directory and path.startswith(directory) else None
 
     def _python(self, notes: list[Note]) -> str | None:
         """A launcher may run on another Python than the script that it starts."""
@@ -182,6 +190,7 @@ def from_json(run: dict[str, Any], installed: object = None) -> Context:
     pairs = (word.partition("==") for word in (installed.split() if isinstance(installed, str) else ()))
     return Context(
         git_commit=texts.get("git_commit"),
+        script=texts.get("script"),
         python=texts.get("python"),
         cpu_model=texts.get("cpu_model"),
         cores=cores if type(cores) in (int, float) and 0 < run["cores"] < 1e9 else None,
@@ -202,6 +211,11 @@ def differences(before: Context, after: Context) -> list[Difference]:
         old, new = getattr(before, kind), getattr(after, kind)
         if None not in (old, new) and old != new:
             found.append(Difference(kind, None, old, new))
+    # One script that is started from two folders has a path that ends the same.
+    if before.script and after.script:
+        shorter, longer = sorted((os.sep + before.script, os.sep + after.script), key=len)
+        if not longer.endswith(shorter):
+            found.append(Difference("script", None, before.script, after.script))
     for name in sorted(before.packages | after.packages):
         old, new = ((side.installed | side.packages).get(name) for side in (before, after))
         is_known = (old or before.installed) and (new or after.installed)

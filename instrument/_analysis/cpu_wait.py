@@ -8,6 +8,7 @@ the kernel tells how long the job's threads waited for each second of CPU that t
 from __future__ import annotations
 
 import bisect
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from instrument._remote.states import State
 _FOR_OTHERS = {State.NATIVE, State.GIL, State.CHILD, State.PIPE}
 # A path with this many sampled seconds for each of its own has threads that ran side by side.
 _SIDE_BY_SIDE = 1.25
+# A span may have had this many times the CPU that the samples around it show.
+_BLUR = 1.25
 # By what share a wait may be off: where it was sampled, where the kernel gave its total, and where it is another
 # thread's, of which the kernel tells only now and then.
 _SAMPLED_ERROR, _TOTAL_ERROR, _OTHERS_ERROR = 0.01, 0.1, 0.3
@@ -97,6 +100,9 @@ class _Waits:
         self._stacks = functions.of(summary)
         self._own = [process for process in summary.processes if summary.tree.is_the_jobs(process)]
         self._bins, self._running_totals = _running_totals(curves)
+        self._cpu_bins = sorted({at for each in curves.allocations for at in each.cores})
+        in_bins = (sum(each.cores.get(at, 0.0) for each in curves.allocations) * curves.step for at in self._cpu_bins)
+        self._cpu_totals = [0.0, *itertools.accumulate(in_bins)]
         self._is_wrapped = len(self._own) < len(summary.processes)
         self._main_threads = _of_main_threads(self._own)
         # Each misses something, so take the one that has seen the most CPU.
@@ -160,6 +166,8 @@ class _Waits:
 
     def _of_path(self, node: Node, sampled: _Sampled, other_cpu: float) -> Wait:
         time, used = node.total_time, _cpu_of(node)
+        if used is None:
+            other_cpu = min(other_cpu, max(0.0, self._most_cpu_around(node) - sampled.cpu))
         seconds = sampled.of_threads
         if seconds.total > _SIDE_BY_SIDE * time:
             seconds = sampled.of_the_clock
@@ -186,15 +194,27 @@ class _Waits:
             error_of_others = max(error_of_others, min(_OTHERS_ERROR * of_others, time - wait - used / at_once))
         return Wait(wait, _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + error_of_others)
 
+    def _bins_of(self, node: Node) -> tuple[int, int]:
+        """Those of its first call's start and of its last call's end."""
+        zero, step = self._summary.start_time or 0, self._curves.step
+        return int((node.first_start - zero) / 1e9 / step), int((node.last_end - zero) / 1e9 / step)
+
+    def _most_cpu_around(self, node: Node) -> float:
+        """What the whole job can have used meanwhile, so that a child that only sleeps is given no wait."""
+        first, last = self._bins_of(node)
+        start, end = bisect.bisect_left(self._cpu_bins, first), bisect.bisect_right(self._cpu_bins, last)
+        unmeasured = max(0, last - first + 1 - (end - start)) * self._curves.step
+        # The samples do not fall on its edges, and so give some of its CPU to the time beside it.
+        return _BLUR * (self._cpu_totals[max(start, end)] - self._cpu_totals[start]) + unmeasured * self._cores
+
     def _around(self, node: Node) -> _Crowding | None:
         """In a mean second from its first call to its last. None if the samples cover little of that."""
-        zero, step = self._summary.start_time or 0, self._curves.step
-        first, last = (int((moment - zero) / 1e9 / step) for moment in (node.first_start, node.last_end))
+        first, last = self._bins_of(node)
         start, end = bisect.bisect_left(self._bins, first), bisect.bisect_right(self._bins, last)
         before, after = self._running_totals[start], self._running_totals[max(start, end)]
         if 2 * (end - start) <= last - first or after.cpu <= before.cpu:
             return None
-        seconds = (end - start) * step
+        seconds = (end - start) * self._curves.step
         return _Crowding((after.cpu - before.cpu) / seconds, (after.wait - before.wait) / seconds)
 
 

@@ -55,6 +55,7 @@ def moves(before: str, after: str) -> dict[int, int]:
     gaps = _match_in_order(old, new, range(len(old)), range(len(new)), matched)
     _match_moved(old, new, matched)
     old_shapes, new_shapes = [line[:2] for line in old], [line[:2] for line in new]
+    _match_moved(old_shapes, new_shapes, matched)
     taken = set(matched.values())
     for old_gap, new_gap in gaps:
         old_left, new_left = [at for at in old_gap if at not in matched], [at for at in new_gap if at not in taken]

@@ -137,7 +137,7 @@ def _show_differences(differences: list[Difference], screen: Screen) -> None:
     screen.line()
     screen.line("What else differs", "bold")
     for kind, name, *values in differences[:_MOST_DIFFERENCES]:
-        what = f"tag {name}" if kind == "tag" else name or _AROUND[kind]
+        what = f"tag {name}" if kind == "tag" else name or _AROUND.get(kind, kind)
         before, after = (_spelled(kind, value) for value in values)
         screen.paragraph(printable(f"  {what}: {before} → {after}"), indent="    ")
     if len(differences) > _MOST_DIFFERENCES:

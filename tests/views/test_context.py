@@ -65,12 +65,12 @@ def test_diff_lists_what_differs_around_a_job_on_another_python(job):
     differences = json.loads(job.cli("diff", "--last", 1, "--json").stdout)["context"]
     assert [tuple(each.values()) for each in differences] == expected
 
-    elsewhere = run | {"python": "3.9.1", "cpu_model": "Z80", "cores": 640, "packages": {}}
+    elsewhere = run | {"python": "3.9.1", "cpu_model": "Z80", "cores": 640, "packages": {}, "script": "b/night.py"}
     (job.folder / "baseline.json").write_text(json.dumps(json.loads(saved) | {"run": elsewhere}))
     printed = job.cli("diff", "baseline.json").stdout
     for said in (commits[1][:12], "Python: 3.9.1 →", "CPU model: Z80 →", "cores: 640 →", "fast-parser: 1.0 → 2.0"):
         assert said in printed
-    assert "unused" not in printed
+    assert "script: b/night.py → night.sh" in printed and "unused" not in printed
     # As in CI, where the job has recorded nothing since the folder of runs was restored.
     assert "is checked out" in job.cli("diff", "--last", 1, "--fail-over", "900%", status=2).stderr
     job.cli("diff", "--last", 1, job.runs()[1], "--fail-over", "900%")

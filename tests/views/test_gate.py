@@ -261,3 +261,11 @@ def test_a_line_is_followed_through_edits_around_it(tmp_path, seed):
         new.insert(chance.randrange(len(new)), f"added_{at}()")
     moves = sources.moves(fingerprint(old), fingerprint(new))
     assert [new[moves[number] - 1].strip() for number in range(1, len(old) + 1)] == list(map(str.strip, old))
+
+
+def test_a_line_that_is_both_moved_and_given_another_number_is_followed(tmp_path):
+    convert, load = "def convert():\n    run(['sleep', '{}'])\n", "def load():\n    a = read()\n    return check(a)\n"
+    (tmp_path / "old.py").write_text(convert.format(0.6) + load)
+    (tmp_path / "new.py").write_text(load + convert.format(1.0))
+    old, new = (sources.fingerprint(str(tmp_path / name), 1 << 62) for name in ("old.py", "new.py"))
+    assert sources.moves(old, new)[2] == 5

@@ -191,7 +191,7 @@ _is_opening = _is_object_with(
     lines=_is_list_of(lambda value: type(value) is list and list(map(type, value)) == [str, int]),
 )
 _is_context = _is_object_with(
-    **dict.fromkeys(("git_commit", "python", "cpu_model"), _or_none(_is_text)),
+    **dict.fromkeys(("git_commit", "script", "python", "cpu_model"), _or_none(_is_text)),
     cores=_or_none(_is_number),
     packages=_is_object_of(_is_text),
 )
