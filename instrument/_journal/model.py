@@ -220,7 +220,7 @@ class Sample(NamedTuple):
     thread_demand: float | None = None
     process_demand: float | None = None
     reserved_memory: int | None = None
-    """The virtual memory of the whole tree."""
+    """The virtual memory of the whole tree, less what is still untouched in its allocators' arenas."""
     cpu_granted: float | None = None
     """The CPU that went with `cpu_wait`. Like that, it lacks what a thread did between its last reading and its end."""
 

@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from instrument._kernel.files import HAS_PROC, field, kibibytes, raise_unless_the_kernels, read
@@ -210,3 +211,14 @@ def proc_is_ours() -> bool:
     except OSError as error:
         raise_unless_the_kernels(error)
         return False
+
+
+def untouched_in_arenas(pid: int) -> int:
+    """The bytes that are not resident in mappings made with `MAP_NORESERVE`, as allocators make their arenas."""
+    # Each mapping's entry ends with its flags, so they come at the start of the next piece.
+    pieces = (read(f"/proc/{pid}/smaps") or b"").split(b"\nVmFlags:")
+    untouched = 0
+    for entry, following in pairwise(pieces):
+        if b" nr " in following.partition(b"\n")[0]:
+            untouched += (kibibytes(entry, b"Size:") or 0) - (kibibytes(entry, b"Rss:") or 0)
+    return untouched

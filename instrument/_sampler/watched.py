@@ -17,6 +17,7 @@ from instrument._kernel.process import NO_IO, Io, ProcessStatus, Stat, plus
 from instrument._kernel.tree import Tree
 from instrument._kernel.waits import CpuWaits
 from instrument._sampler import charges
+from instrument._sampler.allocated import AllocatedMemory
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
 from instrument._sampler.spikes import SpikeWatch
@@ -63,6 +64,7 @@ class Watched:
         self._tree = Tree()
         self._attached = member.attached and AttachedTree(*member.attached, without=member.pid)
         self._waits = CpuWaits()
+        self._allocated = AllocatedMemory()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
         self._switches = _Switches()
@@ -150,7 +152,7 @@ class Watched:
             interval=interval,
             slowed=slowed,
             highest_memory=memory + above_resident,
-            reserved_memory=sum(member.virtual for member in members),
+            reserved_memory=self._allocated.read(members),
             **self._waits.read(members),
             **self.job.sample_fields,
         )

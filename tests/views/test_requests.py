@@ -185,10 +185,11 @@ def test_the_shapes_that_count_as_growth_before_the_end(level, expected):
 def test_a_leak_is_said_before_the_request_but_filling_an_array_is_no_leak(tmp_path):
     code = f"""{SAMPLED}
 import contextlib, mmap
-def allocated(mebibytes):
-    return mmap.mmap(-1, mebibytes * MiB, flags=mmap.MAP_PRIVATE)
+def allocated(mebibytes, flags=0):
+    return mmap.mmap(-1, mebibytes * MiB, flags=mmap.MAP_PRIVATE | flags)
+MAP_NORESERVE = 0x4000
 with monitored("job"):
-    kept, array, row = [], allocated(150), b"x" * 6 * MiB
+    kept, array, arena, row = [], allocated(150), allocated(1024, MAP_NORESERVE), b"x" * 6 * MiB
     for step in range(24):
         with %s:
             %s
@@ -200,10 +201,11 @@ with monitored("job"):
     found = side_by_side(
         tmp_path,
         leak=(code % (plain, leak, 12), {}),
+        leak_in_an_arena=(code % (plain, "arena.write(row)", 12), {}),
         filled=(code % (plain, fill, 1), {}),
         filled_by_tasks=(code % (task, fill, 12), {}),
     )
-    assert list(found["leak"])[:2] == ["memory_growth", "request"]
+    assert list(found["leak"])[:2] == list(found["leak_in_an_arena"])[:2] == ["memory_growth", "request"]
     assert re.search(r"Memory grew steadily · Request", " ".join(Job(tmp_path / "leak").cli("report").stdout.split()))
     assert set(found["filled"]) - {"starved"} == set(found["filled_by_tasks"]) - {"starved"} == {"request"}
 

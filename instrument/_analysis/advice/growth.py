@@ -136,7 +136,7 @@ def _still_growing(summary: Summary, curves: Curves, ending: Verdict) -> Iterato
     killed = ending.status == "killed"
     shortest = SHORT / 2 if killed else SHORT
     found = _largest(summary, [(each, _final_rise(each.levels, shortest)) for each in curves.allocations])
-    # An allocator that reserves space ahead makes a leak look like filling. After a kill, that must not go unsaid.
+    # A job that was killed as its memory rose needs more, whether it was filling or leaking.
     if found is None or (not killed and _is_filling(*found, curves)):
         return
     allocation, points = found
