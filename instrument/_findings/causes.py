@@ -28,7 +28,7 @@ _WORDS = {
     State.DISK: ("waiting for the disk", "waiting for the disk at"),
     State.SLEEP: ("sleeping", "waiting for"),
     State.AWAIT: ("awaiting", "awaiting"),
-    State.OTHER: ("waiting for something not known", "waiting for"),
+    State.OTHER: ("waiting for something not known", "blocked:"),
 }
 
 

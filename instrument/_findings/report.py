@@ -98,7 +98,8 @@ def _answer(report: Report) -> Iterator[Finding]:
     """What the tables come to, for a reader who stops at the second line. A death or a failure takes its place."""
     ended = report.verdict
     # Linters and test runners exit with a status of their own when they have done all their work.
-    only_exited = not ended.deaths and all(failure.type == "SystemExit" for failure in ended.failures if failure.fatal)
+    fatal = [failure for failure in ended.failures if failure.fatal]
+    only_exited = not ended.deaths and all(each.is_exit_status or each.type == "SystemExit" for each in fatal)
     has_ending = any(_endings(report))
     if has_ending and not (ended.status == "failed" and only_exited):
         return

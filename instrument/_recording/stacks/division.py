@@ -45,6 +45,8 @@ class Stretch:
     rounds: Sequence[int] = ()
     """The times at which its sampler read stacks."""
     record: ProcessRecord | None = None
+    started: int = 0
+    """When the process of `record` did, which may be before the part that is being read."""
     clock: float = 0.0
     counted: int = 0
     followed: int = 0
@@ -173,6 +175,10 @@ class Division:
     def _note_sample(self, member: _Member, sample: StackSample) -> None:
         if sample.state is State.SLEEP and sample.stack != member.slept_at:
             member.slept_at, member.party.since = sample.stack, self._now
+            if sample.time < self._now:
+                # It began before the part that is being read. If it is a poll, it is likeliest for the newest child.
+                children = (self._members[child].get(None) for child in member.process.children)
+                member.party.since = max((child.party.since for child in children if child), default=self._now)
             if member.process.children and member not in self._changed:
                 self._note_change(member, member.party.situation)  # This poll may be for another child.
         itself = self._members[member.process].get(None) if member.is_main else None
@@ -212,7 +218,7 @@ class Division:
         thread = stretch.samples[0].thread if stretch.samples else None
         members = self._members[process]
         if thread not in members:
-            party = Party() if stretch.record is None else self._party_of(stretch.record, stretch.start)
+            party = Party() if stretch.record is None else self._party_of(stretch.record, stretch.started)
             is_main = bool(stretch.samples) and stretch.samples[0].stack[-1][0] == places.MAIN
             members[thread] = self._by_party[party] = _Member(party, process, thread, is_main)
             # One that records has run its script, though perhaps before the sampler was there to see it.

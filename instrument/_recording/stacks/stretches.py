@@ -111,13 +111,15 @@ def lives(
         if not record.ended:
             stale_by = min(max(_REWRITTEN_SOONEST_NS, round((end - start) * _OLDER_BY)), _REWRITTEN_LATEST_NS)
             end = until if is_live else end + stale_by
-        of_each.append(_pieces(record, max(since, start), min(until, end, time.time_ns())))
+        of_each.append(_pieces(record, start, max(since, start), min(until, end, time.time_ns())))
     return heapq.merge(*of_each, key=attrgetter("start"))
 
 
-def _pieces(record: ProcessRecord, start: int, end: int) -> Iterator[Stretch]:
+def _pieces(record: ProcessRecord, started: int, start: int, end: int) -> Iterator[Stretch]:
     length = min(max(_SHORTEST_PIECE_NS, (end - start) // _PIECES), _LONGEST_PIECE_NS)
     # A damaged record may claim a life of centuries.
     length = max(length, (end - start) // (_PIECES * _PIECES))
     for at in range(start, end, length):
-        yield Stretch(at, min(end, at + length), (record.pid_space, record.pid), record.parent, record=record)
+        yield Stretch(
+            at, min(end, at + length), (record.pid_space, record.pid), record.parent, record=record, started=started
+        )
