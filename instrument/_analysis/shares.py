@@ -65,7 +65,8 @@ class Program(NamedTuple):
     cpu_time: float | None
     peak_memory: int | None
     """Of the largest."""
-    started_at: Place | None
+    awaited_at: Place | None
+    """Starting a program is too quick to be sampled. With `subprocess.run` this is the same line."""
 
 
 @dataclass
@@ -211,10 +212,10 @@ def _add_phases(shares: Shares, charges: Sequence[_Charge]) -> None:
 
 
 def _programs(summary: Summary, shares: Mapping[str, float]) -> list[Program]:
-    starters: dict[str, dict[Place, float]] = defaultdict(lambda: defaultdict(float))
+    waiters: dict[str, dict[Place, float]] = defaultdict(lambda: defaultdict(float))
     for activity, figures in functions.of(summary).of_processes:
         if places.is_program(activity.stack):
-            by_place = starters[activity.stack[0][0]]
+            by_place = waiters[activity.stack[0][0]]
             if (place := places.place(activity.stack[1:])) is not None:
                 by_place[place] += figures.wall
     nodes: dict[str, list[ProcessNode]] = defaultdict(list)
@@ -222,15 +223,15 @@ def _programs(summary: Summary, shares: Mapping[str, float]) -> list[Program]:
         if node.record is not None and not node.is_python and _part_in(summary.window, node):
             nodes[node.program or "?"].append(node)
     # A program that a fold has counted may since have been added to the total of the rarest ones.
-    names = starters.keys() if summary.window.under is not None else nodes.keys() | shares.keys()
+    names = waiters.keys() if summary.window.under is not None else nodes.keys() | shares.keys()
     programs = []
     for name in sorted(names):
-        started_at = _heaviest(starters[name]) if starters.get(name) else None
-        programs.append(_program(name, nodes[name], summary.window, shares.get(name, 0.0), started_at))
+        awaited_at = _heaviest(waiters[name]) if waiters.get(name) else None
+        programs.append(_program(name, nodes[name], summary.window, shares.get(name, 0.0), awaited_at))
     return sorted(programs, key=lambda program: (-program.share, -program.time))
 
 
-def _program(name: str, nodes: list[ProcessNode], window: Window, share: float, started_at: Place | None) -> Program:
+def _program(name: str, nodes: list[ProcessNode], window: Window, share: float, awaited_at: Place | None) -> Program:
     cpu_times = [node.cpu_time * _part_in(window, node) for node in nodes if node.cpu_time is not None]
     return Program(
         name=name,
@@ -239,7 +240,7 @@ def _program(name: str, nodes: list[ProcessNode], window: Window, share: float, 
         time=sum(_life(node) * _part_in(window, node) for node in nodes),
         cpu_time=sum(cpu_times) if cpu_times else None,
         peak_memory=max((node.peak_memory for node in nodes if node.peak_memory), default=None),
-        started_at=started_at,
+        awaited_at=awaited_at,
     )
 
 

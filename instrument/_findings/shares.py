@@ -86,8 +86,8 @@ def _start_up(found: Shares) -> str:
 
 def _described(top: Line | Program, found: Shares) -> str:
     if isinstance(top, Program):
-        started = f", started at {label_of(top.started_at)}" if top.started_at else ""
-        return f"{percent(top.share)} in the program {_name(top)}{started}"
+        awaited = f", waited for at {label_of(top.awaited_at)}" if top.awaited_at else ""
+        return f"{percent(top.share)} in the program {_name(top)}{awaited}"
     parts = [f"{percent(top.share)} at {_label(top)}", causes.in_words(top.causes)]
     waiter = _longest_waiter(found)
     if not top.own and waiter is not None and waiter.followed >= top.share * found.duration / 2:
@@ -147,8 +147,8 @@ def _row_of(program: Program) -> Row:
     details = [plural(program.count, "process")] if program.count > 1 else []
     if program.peak_memory:
         details.append(f"peak memory {units.size(program.peak_memory)}")
-    if program.started_at is not None:
-        details.append(f"started at {label_of(program.started_at)}")
+    if program.awaited_at is not None:
+        details.append(f"waited for at {label_of(program.awaited_at)}")
     return Row(_name(program), program.share, program.time, program.cpu_time, "program", ", ".join(details))
 
 

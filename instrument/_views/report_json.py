@@ -205,8 +205,8 @@ def _line(line: shares.Line) -> dict[str, Any]:
 
 def _program(program: shares.Program) -> dict[str, Any]:
     names = ("name", "count", "share", "time", "cpu_time", "peak_memory")
-    started = program.started_at
-    where = {"file": started and origin.as_shown(started.frame[1]), "line": started and started.frame[2]}
+    waiter = program.awaited_at
+    where = {"file": waiter and origin.as_shown(waiter.frame[1]), "line": waiter and waiter.frame[2]}
     return {name: getattr(program, name) for name in names} | where
 
 

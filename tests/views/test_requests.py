@@ -190,20 +190,21 @@ def allocated(mebibytes, flags=0):
 MAP_NORESERVE = 0x4000
 with monitored("job"):
     kept, array, arena, row = [], allocated(150), allocated(1024, MAP_NORESERVE), b"x" * 6 * MiB
+    began = time.monotonic()
     for step in range(24):
         with %s:
             %s
         sampled(1)
-    sampled(%s)
+    time.sleep(%s * (time.monotonic() - began)), sampled(1)
 """
     leak, fill = "kept.append(allocated(6)), kept[-1].write(row)", "array.write(row)"
     plain, task = "contextlib.nullcontext()", "monitored('step')"
     found = side_by_side(
         tmp_path,
-        leak=(code % (plain, leak, 12), {}),
-        leak_in_an_arena=(code % (plain, "arena.write(row)", 12), {}),
-        filled=(code % (plain, fill, 1), {}),
-        filled_by_tasks=(code % (task, fill, 12), {}),
+        leak=(code % (plain, leak, 0.5), {}),
+        leak_in_an_arena=(code % (plain, "arena.write(row)", 0.5), {}),
+        filled=(code % (plain, fill, 0), {}),
+        filled_by_tasks=(code % (task, fill, 0.5), {}),
     )
     assert list(found["leak"])[:2] == list(found["leak_in_an_arena"])[:2] == ["memory_growth", "request"]
     assert re.search(r"Memory grew steadily · Request", " ".join(Job(tmp_path / "leak").cli("report").stdout.split()))

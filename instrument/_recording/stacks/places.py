@@ -43,7 +43,7 @@ _LEVELS_OF_A_CALL, _LEVELS_OF_A_PROGRAM = 6, 16
 
 
 def program_frame(name: str) -> Frame:
-    """Stands for another program. The stack that started it follows, where that is known."""
+    """Stands for another program. The stack that waits for it follows, where that is known."""
     return name, _PROGRAM, 0, 0
 
 
