@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import context, line_changes
-from instrument._analysis.context import Context
+from instrument._analysis.context import Context, differences
 from instrument._analysis.diff import FIELDS, PathChange
 from instrument._analysis.line_changes import Lines
 from instrument._analysis.tolerance import Judged, Limit, Outcome
@@ -108,6 +108,12 @@ def why_not_the_latest(before: Side, latest: Side) -> str | None:
     # A report of the first release, which has no context, is promised to pass against its own run.
     if before.identity == latest.identity and before.context is not None:
         return f"the latest run, {latest.name}, is the baseline's own, so --fail-over has nothing to check. {remedy}"
+    for difference in differences(before.context or Context(), latest.context or Context()):
+        if difference.kind == "script":
+            return (
+                f"the latest run, {latest.name}, is of {difference.after}, but the baseline is of {difference.before}. "
+                f"{remedy}, or name the run to check"
+            )
     then, now = latest.context and latest.context.git_commit, latest.commit_now
     if then and now and then != now:
         return (

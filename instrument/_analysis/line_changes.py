@@ -96,7 +96,7 @@ def of_a_run(found: Shares) -> Lines:
     programs = [
         {"file": origin.as_shown(place.frame[1]), "line": place.frame[2], "name": each.name, "share": each.share}
         for each in found.programs
-        if (place := each.started_at) is not None
+        if (place := each.awaited_at) is not None
     ]
     lines = (
         vars(line) | {"states": {state.value: time for state, time in line.states.items()}} for line in found.lines

@@ -68,8 +68,12 @@ class Scripts:
         return self._senders.get(function, sources.SENT)
 
     def _meet_file(self, file: str, pid: int | None) -> None:
-        if sources.is_cell(file) and len(self._names) < _MOST_SCRIPTS:
-            self._names[file] = self._notebooks.name_of(file, f"/proc/{pid}/cwd")
+        folder, has_room = f"/proc/{pid}/cwd", len(self._names) < _MOST_SCRIPTS
+        if has_room and sources.is_cell(file):
+            self._names[file] = self._notebooks.name_of(file, folder)
+            self._renamed.add(file)
+        elif has_room and file not in self._names and sources.is_translated(file, folder):
+            self._names[file] = f"{file}[generated]"
             self._renamed.add(file)
         else:
             self._ordinary.add(file)

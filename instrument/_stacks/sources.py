@@ -6,6 +6,7 @@ that claims nothing.
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import struct
@@ -24,7 +25,7 @@ SENT = "<dynamic-code>"
 _CELL = re.compile(r".*/ipykernel_\d+/(\d{1,10})\.py")
 _CELL_SEED, _MURMUR = 0xC70F6907, 0x5BD1E995
 _MOST_NOTEBOOKS, _LARGEST_NOTEBOOK, _LONGEST_CELL = 8, 8 << 20, 20_000
-_LONGEST_SCRIPT = 1 << 20
+_LONGEST_SCRIPT, _LONGEST_PARSED = 1 << 20, 100_000
 # A function's first line is that of its first decorator.
 _MOST_LINES_OF_DECORATORS = 20
 
@@ -108,6 +109,18 @@ def lines_of(script: str) -> Sequence[str]:
     with tolerated():
         return layout.read_file(script, _LONGEST_SCRIPT).decode(errors="replace").split("\n")
     return ()
+
+
+def is_translated(file: str, folder: str) -> bool:
+    """True of a file that is not Python, such as a Snakefile. Its frames give the lines of the code made from it."""
+    if file.endswith(".py") or file.startswith("<"):
+        return False
+    text = "\n".join(lines_of(os.path.join(folder, file)))
+    try:
+        ast.parse(text if len(text) <= _LONGEST_PARSED else "")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return True
+    return False
 
 
 def defines(lines: Sequence[str], frame: Frame) -> bool:

@@ -39,6 +39,14 @@ def test_the_script_that_the_user_named_is_theirs(job, path):
     assert hottest["name"] == "parse" and (job.folder / hottest["file"]).samefile(job.folder / path)
 
 
+@pytest.mark.parametrize("text, shown", [("rule all:\n    shell: 'true'", "Rules[generated]"), ("x = 1", "Rules")])
+def test_lines_of_code_that_was_generated_are_not_given_as_those_of_its_source(job, text, shown):
+    need_reader()
+    write(job, "Rules", text)
+    job.cli("run", "-q", write(job, "job.py", f"{UNEDITED}\nexec(compile({WORK!r}, 'Rules', 'exec'))\nparse()"))
+    assert {each["name"]: each["file"] for each in report(job)["functions"]}["parse"] == shown
+
+
 @pytest.mark.slow
 def test_so_is_a_step_of_their_shell_script_but_not_a_helper_that_python_starts(job):
     need_reader()

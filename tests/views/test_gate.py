@@ -108,6 +108,13 @@ def test_the_baselines_own_run_cannot_pass(nights):
         assert "baseline's own" in nights.cli("diff", baseline, "--fail-over", "20%", status=2).stderr
 
 
+def test_a_latest_run_of_another_script_cannot_pass(nights):
+    before = nights.saved["before"]
+    (nights.folder / "other.json").write_text(json.dumps(before | {"run": before["run"] | {"script": "text/late.py"}}))
+    assert "text/late.py" in nights.cli("diff", "other.json", "--fail-over", "9000%", status=2).stderr
+    nights.cli("diff", "other.json", "after", "--fail-over", "9000%", status=0)
+
+
 def test_a_change_too_small_to_matter_is_ignored_and_named(diff):
     status, printed = diff(step(0.00002), step(0.00009), "--fail-over", "20%")
     assert status == 0 and "too small to matter (see --min-change): step: time 20.0 µs → 90.0 µs" in printed
