@@ -78,8 +78,9 @@ def caveats_of(processes: Sequence[StackProcess]) -> list[str]:
     for reason, count in Counter(each.unread for each in processes if each.unread).items():
         pids = [each.pid for each in processes if each.unread == reason]
         which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
-        has_its_own_remedy = "; " in reason
-        notes.append(f"No stacks{which}: {reason}." + ("" if has_its_own_remedy else f" {_REMEDY}"))
+        # A reason gives its remedy after a semicolon. One that holds for a whole host may take root to follow.
+        needs_our_remedy = "; " not in reason or None in pids
+        notes.append(f"No stacks{which}: {reason}." + (f" {_REMEDY}" if needs_our_remedy else ""))
     if any(each.inside for each in processes):
         notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
     return notes

@@ -70,12 +70,13 @@ def holds_a_token():
 name = sys.argv[1]
 wait_for_file("up")
 with Client("tcp://127.0.0.1:8786") as client:
+    if name != "ann":
+        wait_for_file("ann was alone")  # Joining a client's run counts as a call of that client's.
     if name in ("ann", "bob"):
         enable(client, max_time=100 if name == "ann" else None)
     if name == "ann":
         client.submit(branches_out).result()
         touch("ann was alone")
-    wait_for_file("ann was alone")
     others = [] if name == "late" else ["ann", "bob", "eve"]
     seen = client.submit(work, name, others, key=f"{name}-1").result()
     if name == "ann":

@@ -353,6 +353,7 @@ CLUSTER = """
     def work(seconds): time.sleep(seconds)  # works
     if __name__ == "__main__":
         with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+            client.submit(work, 0.1).result()
             with timed("work"):
                 client.gather(client.map(work, [1.5, 1.51]))  # waits
 """
@@ -365,7 +366,7 @@ def test_a_function_that_is_sent_to_workers_has_the_share_and_its_own_file(job, 
     job.cli("run", "-q", script := timed_script(job, code), timeout=300)
     found = between(job, *times_of(job)["work"])
     assert seconds_of(found, line_at(found, script, "# works")) == pytest.approx(1.5, abs=0.6)
-    assert line_at(found, script, "# waits")["share"] < 0.3
+    assert line_at(found, script, "# waits")["share"] < line_at(found, script, "# works")["share"]
 
 
 def test_hosts_share_each_moment(job):

@@ -14,6 +14,9 @@ pytestmark = [pytest.mark.component, pytest.mark.timeout(600)]
 PROGRAM = """
 import glob, mmap
 from instrument._journal import format
+# Searching the tmpfs is dear in the guest, so the sampler may rest from it for its longest.
+BETWEEN_SEARCHES = 6
+
 def samples():
     "Counted by hand, since importing the reader takes long in the guest."
     count = 0
@@ -29,9 +32,9 @@ def sampled():
     before = samples()
     wait_for(lambda: time.sleep(0.5) or samples() > before + 2, 200)
 
-def at_the_peak(linger=True):
+def at_the_peak(linger=1):
     if linger:
-        time.sleep(1), sampled()
+        time.sleep(1 if "AS_ADVISED" in os.environ else linger), sampled()
     counts = dict(line.split() for line in open("/sys/fs/cgroup/memory.stat"))
     print(sum(int(counts[name]) for name in ("anon", "shmem", "pagetables")), flush=True)
 
@@ -51,13 +54,13 @@ def shared_memory():
         segments.append(SharedMemory(create=True, size=len(shard)))
         segments[-1].buf[:] = shard
         segments[-1].close()
-    at_the_peak()
+    at_the_peak(BETWEEN_SEARCHES)
     for segment in segments:
         segment.unlink()
 
 def tmpfs_files():
     subprocess.run("for n in 1 2 3; do head -c 80M /dev/zero >/dev/shm/part$n; done", shell=True, check=True)
-    at_the_peak()
+    at_the_peak(BETWEEN_SEARCHES)
 
 def forked_pool():
     import multiprocessing
@@ -72,6 +75,7 @@ def forked_pool():
         assert worker.exitcode == 0
 
 def mapped_file():
+    held = hold(60)  # Or the job's peak would be that of our own start.
     with open("large", "w+b") as file:
         file.truncate(300 * MiB)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -81,7 +85,7 @@ def mapped_file():
 
 def spike():
     held = hold(200)
-    at_the_peak(linger=False)
+    at_the_peak(linger=0)
 
 with monitored("start"):
     time.sleep(1), sampled()

@@ -305,7 +305,12 @@ class Search:
     def _at_the_other_end(self, process: Process, thread: Party) -> Found:
         space, pids = process.key[0], thread.situation.waits_for
         ends = [self._processes.get((space, pid)) for pid in pids] if pids else list(process.children)
-        return self._best([self._reached(end, thread, process) for end in ends if end is not None])
+        there = [end for end in ends if end is not None]
+        if thread.situation.program_claim is Claim.POSSIBLE:
+            # A program holds all of its parent's pipes until it calls `exec`, and may have been seen just then. So a
+            # background thread whose pipe leads to Python processes, as a pool's does, is waiting for those.
+            there = [end for end in there if end.main is not None] or there
+        return self._best([self._reached(end, thread, process) for end in there])
 
     def _reached(self, other: Process, thread: Party, process: Process) -> Found:
         """What is found in another process, as it counts for this thread's wait."""
