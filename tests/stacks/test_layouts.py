@@ -2,6 +2,7 @@
 
 import subprocess
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -96,9 +97,9 @@ def compiled(job, name, source, *flags):
 
 
 def embedding(job, source):
-    if not sysconfig.get_config_var("Py_ENABLE_SHARED"):
-        pytest.skip("this Python has no libpython")
     folder, library = sysconfig.get_config_vars("LIBDIR", "LDLIBRARY")
+    if not sysconfig.get_config_var("Py_ENABLE_SHARED") or not Path(folder, library).exists():
+        pytest.skip("this Python has no libpython")
     declarations = "void Py_InitializeEx(int); int PyRun_SimpleStringFlags(const char *, void *);\n"
     return compiled(job, "server", declarations + source, f"-L{folder}", f"-l:{library}", f"-Wl,-rpath,{folder}")
 

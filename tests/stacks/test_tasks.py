@@ -19,6 +19,9 @@ IN_PYTHON = """
 import asyncio
 asyncio.Task = asyncio.tasks.Task = asyncio.tasks._PyTask
 asyncio.Future = asyncio.futures.Future = asyncio.futures._PyFuture
+import sys
+if sys.version_info >= (3, 14):
+    asyncio.current_task = asyncio.tasks.current_task = asyncio.tasks._py_current_task
 """
 UVLOOP = "import asyncio, uvloop; asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())"
 

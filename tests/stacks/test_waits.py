@@ -106,7 +106,9 @@ def test_without_the_call_the_kernels_function_gives_the_state(blocked):
     assert_causes(waits_of(pid), {"sleep": expected["sleep"]}, lambda thread: call_of(pid, thread))
     if Path(f"/proc/{pid}/task/{expected['sleep'][0]}/wchan").read_text() == "0":
         pytest.skip("the kernel has no symbols")
-    names = "sleep", "an event", "flock", "fcntl", "wait", "a full pipe", "a Unix socket", "accept", "a terminal"
+    names = ["an event", "flock", "fcntl", "wait", "a full pipe", "a Unix socket", "accept", "a terminal"]
+    if sys.version_info >= (3, 11):
+        names.append("sleep")  # Before, it is a `select`, which only its arguments tell from any other.
     waits = waits_of(pid)
     assert_comes_to({name: expected[name][1] for name in names}, lambda name: waits.cause(expected[name][0], b"").state)
 
