@@ -134,14 +134,13 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
     used, _ = measure(
         job,
         """
-        import contextlib, resource
-        from instrument._capture.session.current import current_recorder
+        import contextlib, logging, resource
         wait_for_sampler()
         child = subprocess.Popen(["sh", "-c", '"$@"; read line', "sh", *burner(0.2)], stdin=-1, stdout=-1)
         child.stdout.readline()
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         files = []
-        current_recorder().due = 1 << 62  # Its look at the sampler, once a second, would need a descriptor too.
+        logging.disable()  # Waking the sampler takes a descriptor too, so there may be a warning.
         with contextlib.suppress(OSError):
             while True:
                 files.append(open(os.devnull))
@@ -150,6 +149,6 @@ def test_with_no_descriptor_to_read_its_children_a_task_is_not_charged_their_pas
                 file.close()
         child.communicate()
         """,
-        EXACT_PEAK,  # Otherwise a task below an earlier peak wakes the sampler, which takes a descriptor.
+        EXACT_PEAK,
     )
     assert (used["idle"].cpu_time, used["idle"].read_bytes) == (None, None)

@@ -15,6 +15,7 @@ def writer(first=""):
     child.stdout.readline()
     if not first:
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    wait_for(lambda: open(f"/proc/{child.pid}/stat").read().split()[2] in "SZ")  # One that runs may be writing.
     return child
 """
 # As a setuid program is.
