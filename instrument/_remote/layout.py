@@ -35,6 +35,7 @@ _STRUCTURES = {
         "frame_instruction": 4,
         "frame_generator": 8,
         "frame_stack_top": 4,
+        "frame_values_end": 8,
         "frame_copy": 4,
         "frame_state": 1,
         "frame_is_entry": 1,

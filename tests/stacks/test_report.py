@@ -138,7 +138,8 @@ def test_a_killed_script_has_its_last_stack_and_the_line_that_held_its_memory(jo
     assert death["stack"][0] == {"name": "stuck", "file": "job.py", "line": line_of(script, "# here")}
     assert len(death["threads"]) == 1 and 0 <= death["stack_age"] < 2 and not death["stack_exact"]
     assert death["memory_held"][0]["line"] == line_of(script, "# large")
-    assert "it was waiting in stuck (job.py:" in " ".join(job.cli("report").stdout.split())
+    # It wakes now and then, and on a crowded machine may be caught queueing for a CPU.
+    assert re.search(r"it was (waiting|running) in stuck \(job.py:", " ".join(job.cli("report").stdout.split()))
     (sent,) = receiver.spans
     assert sent.attributes["code.stacktrace"].endswith(f"line {line_of(script, '# here')}, in stuck\n")
     assert any("(job.py:" in line for line in sent.attributes["instrument.functions"])

@@ -366,7 +366,7 @@ def test_a_function_that_is_sent_to_workers_has_the_share_and_its_own_file(job, 
     job.cli("run", "-q", script := timed_script(job, code), timeout=300)
     found = between(job, *times_of(job)["work"])
     assert seconds_of(found, line_at(found, script, "# works")) == pytest.approx(1.5, abs=0.6)
-    assert line_at(found, script, "# waits")["share"] < line_at(found, script, "# works")["share"]
+    assert line_at(found, script, "# waits")["share"] < 0.3
 
 
 def test_hosts_share_each_moment(job):

@@ -106,7 +106,9 @@ def test_a_job_finishes_under_the_limit_advised_which_is_not_wasteful(job, guest
     assert peak < advice["memory"] <= 1.6 * peak + 64 * MiB
     # A segment that is mapped and unmapped between two samples counts as a file, and as a spike too.
     twice = min(advice["parts"]["spike"], 40 * MiB) if kind == "shared_memory" else 0
-    assert advice["peak"] - twice == pytest.approx(peak, rel=0.1, abs=10 * MiB)
+    # Our fork that reads the run's context lives for seconds in the guest. It may be gone when the job counts.
+    our_fork = 20 * MiB
+    assert 0.9 * peak <= advice["peak"] - twice <= 1.1 * peak + our_fork
     assert (advice["mapped_files"] > 290 * MiB) == (kind == "mapped_file")
 
     shutil.rmtree(job.dir)

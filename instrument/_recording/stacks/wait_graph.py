@@ -287,7 +287,9 @@ class Search:
         if main.situation.look is Look.NOWHERE:
             return self._best([_alone(main), *working])
         if self._waits_for_its_waiter(process, main):
-            return self._best([Found(Claim.MAIN, {main: main.weight}), *working])
+            # A worker's main thread may only listen, while its pool's threads have the tasks and wait on the outside.
+            active = [_alone(thread) for thread in process.threads if thread.situation.claim is Claim.ACTIVE]
+            return self._best([Found(Claim.MAIN, {main: main.weight}), *working, *active])
         return self._passed_on(main, self._best([self._at_the_other_end(process, main), *working]))
 
     def _in_thread(self, process: Process, thread: Party) -> Found:
