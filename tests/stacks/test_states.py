@@ -111,7 +111,8 @@ NATIVE = """
 
     def alone(): sets_them_to_work()
     def in_a_worker(): sets_them_to_work()
-    def delegates(): in_threads(1, in_a_worker)
+    # The worker stays a while. Just as a Python thread ends, short native threads pass for short Python ones.
+    def delegates(): in_threads(1, lambda: (in_a_worker(), time.sleep(0.6)))
 
     def one_suspect(): sets_them_to_work()
     def other_suspect(): sets_them_to_work()
