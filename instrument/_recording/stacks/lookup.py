@@ -27,6 +27,8 @@ _LISTING = 1 / 10
 _STALE_NS = 60_000_000_000
 # A segment begins with samples from a little before it was made.
 _OVERLAP_NS = 1_500_000_000
+# While nothing changes, the journal is written only once a second, and a task may be sent before that.
+_UNWRITTEN_NS = 1_250_000_000
 
 
 class Standing(NamedTuple):
@@ -131,8 +133,11 @@ class StackLookup:
             # Of a very long span a few segments are enough.
             picked = numbers[:: max(1, math.ceil(len(numbers) / _MOST_READ))]
             for number in picked:
-                for part in self._parts(journal, number):
-                    yield from _samples_in(part, span, len(numbers) / len(picked))
+                parts = self._parts(journal, number)
+                for part in parts:
+                    is_the_latest = number == journal.segments[-1] and part is parts[-1]
+                    unwritten = _UNWRITTEN_NS if is_the_latest else 0
+                    yield from _samples_in(part, span, len(numbers) / len(picked), unwritten)
 
     def processes(self) -> list[StackProcess]:
         """Those that the first and the last segment of each journal tell of."""
@@ -162,7 +167,7 @@ def _threads_by_process(part: Part, process: Process) -> dict[object, list[Stack
     return found
 
 
-def _samples_in(part: Part, span: Span, scale: float) -> Iterator[Weighted]:
+def _samples_in(part: Part, span: Span, scale: float, unwritten: int) -> Iterator[Weighted]:
     process = span.process
     is_whole_job = bool(facts_of(process).wrapper)
     # Among coroutines that overlap, a sample may be any one's.
@@ -173,7 +178,7 @@ def _samples_in(part: Part, span: Span, scale: float) -> Iterator[Weighted]:
         if not (is_own or (is_whole_job and thread.process.wrapper == process.id)):
             continue
         for (stack, state, waits_on, holds_gil), wall, cpu, memory in part.between(
-            number, span.start_time, span.end_time
+            number, span.start_time, span.end_time, unwritten=unwritten
         ):
             place = None if overlaps and _in_event_loop(stack) else places.place(stack)
             if place is not None:

@@ -384,12 +384,18 @@ class Part:
             return [_Portion(State.RUNNABLE, None, (), 1.0, *charged)]
         return [_Portion(*cause, own, *charged), _Portion(State.RUNNABLE, None, (), 1 - own)]
 
-    def between(self, number: int, start: int, end: int) -> Iterator[tuple[Activity, float, float, int]]:
-        """What one thread did in that time, each with its wall time, CPU time and memory."""
+    def between(
+        self, number: int, start: int, end: int, *, unwritten: int = 0
+    ) -> Iterator[tuple[Activity, float, float, int]]:
+        """What one thread did in that time, each with its wall time, CPU time and memory.
+
+        A thread that is still there is taken to stay as it was for `unwritten` nanoseconds after the last record.
+        """
         rows, thread, role = self._rows, self.threads[number], self._role(number)
         totals: dict[tuple[int, State | None, str | None, bool], list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
         for row in thread.rows[max(0, rows.begun_by(thread.rows, start) - 1) : rows.begun_by(thread.rows, end)]:
-            seconds = (min(end, rows.ends[row]) - max(start, rows.starts[row])) / 1e9
+            row_end = rows.ends[row] + (unwritten if row == self._open_rows.get(number) else 0)
+            seconds = (min(end, row_end) - max(start, rows.starts[row])) / 1e9
             if seconds <= 0:
                 continue
             for portion in self._portions(row):
