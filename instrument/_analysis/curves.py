@@ -45,7 +45,7 @@ class Allocation:
     process_demand: Curve = field(default_factory=dict)
     """The same, but a process counts for no more than one core, or than it got."""
     reserved: Curve = field(default_factory=dict)
-    """Its virtual memory."""
+    """The memory that it has asked for: see `Sample.reserved_memory`."""
     charged: Charged = field(default_factory=Charged)
     parts: Parts | None = None
     """The peak of what a scheduler charges. `memory` and `peak` are resident memory."""

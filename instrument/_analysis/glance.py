@@ -17,7 +17,7 @@ from instrument._recording.stacks.lookup import Standing
 from instrument._recording.stacks.reader import StackProcess, StackThread
 from instrument._remote import runtime
 from instrument._remote.process import open_process
-from instrument._remote.states import Cause, State
+from instrument._remote.states import RUNNING, Cause, State
 from instrument._stacks import origin
 from instrument._stacks.awaits import Awaits, Idle
 from instrument._stacks.origin import Stack
@@ -84,7 +84,7 @@ class _Python:
             thread.native,
             is_main,
             stack=tuple((name, self._shown(file), line, first) for name, file, line, first in innermost_first),
-            running=cause.state in (State.CPU, State.GC, State.NATIVE, State.RUNNABLE),
+            running=cause.state in RUNNING,
             cause=cause,
             since=since,
             seen=now,

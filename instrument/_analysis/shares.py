@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from instrument._analysis import functions, phases
 from instrument._analysis.phases import Phase
@@ -26,7 +26,6 @@ from instrument._stacks import origin
 _NEARLY_ALL, _LEAST_WAIT = 0.75, 0.1
 # Of the run: a call that takes this much is broken down into its phases.
 _MUCH_OF_THE_RUN = 0.4
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -101,10 +100,6 @@ class _Charge(NamedTuple):
     is_start_up: bool
 
 
-def _heaviest(weights: Mapping[T, float]) -> T:
-    return max(weights, key=weights.__getitem__)
-
-
 def _compute(summary: Summary) -> Shares:
     found = functions.of(summary)
     is_divided = summary.window.under is None and not any(sample.is_stateless for sample in found.samples)
@@ -161,7 +156,7 @@ def _line(charges: Sequence[_Charge], whole: float) -> Line:
     calls: dict[str, float] = defaultdict(float)
     for charge in charges:
         calls[charge.place.call] += charge.time
-    call = _heaviest(calls)
+    call = profile.heaviest(calls)
     # Of the functions that share a line, such as a lambda and its caller, the outer one begins first.
     place = min((charge.place for charge in charges), key=lambda place: (place.frame[3], place.frame[0] == "<lambda>"))
     waits = profile.causes((charge.sample, charge.time) for charge in charges)
@@ -226,7 +221,7 @@ def _programs(summary: Summary, shares: Mapping[str, float]) -> list[Program]:
     names = waiters.keys() if summary.window.under is not None else nodes.keys() | shares.keys()
     programs = []
     for name in sorted(names):
-        awaited_at = _heaviest(waiters[name]) if waiters.get(name) else None
+        awaited_at = profile.heaviest(waiters[name]) if waiters.get(name) else None
         programs.append(_program(name, nodes[name], summary.window, shares.get(name, 0.0), awaited_at))
     return sorted(programs, key=lambda program: (-program.share, -program.time))
 

@@ -33,12 +33,15 @@ class State(str, Enum):
 
 WORKING = frozenset({State.CPU, State.GC, State.NATIVE, State.RUNNABLE, State.GIL, State.DISK})
 """A thread in one of these has something to do. In any other it may be idle."""
+RUNNING = frozenset({State.CPU, State.GC, State.NATIVE, State.RUNNABLE})
+"""A thread in one of these is shown as running, and in any other as waiting."""
 FOR_OTHERS = frozenset({State.LOCK, State.PIPE, State.CHILD})
 """How threads and processes mostly wait for each other, and so also how a pool waits when it has nothing to do."""
 
 
 LISTENING = "a connection to ", "a datagram to "
 """How `waits_on` begins for a server that waits for anyone to call, as opposed to a wait for a peer's answer."""
+_CAUSE_BYTES, _PID_BYTES = 300, 40
 
 
 class Cause(NamedTuple):
@@ -52,3 +55,8 @@ class Cause(NamedTuple):
 
     A sleep has its own process here if it is a poll: the thread woke, only to sleep again at the same place.
     """
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes in a table."""
+        return _CAUSE_BYTES + len(self.waits_on or "") + _PID_BYTES * len(self.waits_for)

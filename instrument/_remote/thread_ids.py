@@ -61,6 +61,12 @@ def _id_at(copy: Copy, address: int) -> int:
     return int.from_bytes(copy(address, _ID_SIZE) or b"", sys.byteorder, signed=True)
 
 
+def ids_by_namespace(status_file: str) -> list[int]:
+    """What a process or a thread is called in our pid namespace, and in each below that down to its own."""
+    status = read(status_file) or b""
+    return list(map(int, status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()))
+
+
 def _innermost_id(status_file: str) -> int | None:
-    ids = (read(status_file) or b"").partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
-    return int(ids[-1]) if ids else None
+    ids = ids_by_namespace(status_file)
+    return ids[-1] if ids else None

@@ -21,6 +21,7 @@ from instrument._remote.costs import Reused
 from instrument._remote.descriptors import MOST_PIDS, Descriptors, Relevance, Target, is_device, listed
 from instrument._remote.holders import link_of
 from instrument._remote.states import Cause, State
+from instrument._remote.thread_ids import ids_by_namespace
 
 ReadMemory = Callable[[int, int], "bytes | None"]
 """Takes an address and a size. It may give fewer bytes or None, or raise OSError."""
@@ -254,9 +255,7 @@ class Waits:
 
 
 def _pids_by_namespace(pid: int) -> list[int]:
-    """What a process is called in our pid namespace, and in each below that down to its own."""
-    status = read(f"/proc/{pid}/status") or b""
-    return list(map(int, status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()))
+    return ids_by_namespace(f"/proc/{pid}/status")
 
 
 def _set_bits(bits: int) -> Iterator[int]:

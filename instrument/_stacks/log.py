@@ -27,7 +27,6 @@ _HEARTBEAT_NS = 1_000_000_000
 # Past any of these the tables would take much memory, here or in a reader, so they start afresh within the segment.
 _MOST_NODES, _MOST_ENTRIES, _MOST_ENDED_THREADS = 50_000, 100_000, 5000
 _MOST_FRAMES_REMEMBERED, _MOST_CAUSE_BYTES = 100_000, 2 << 20
-_CAUSE_BYTES, _PID_BYTES = 300, 40
 # A stack may be 2,000 frames deep, and a record only so large.
 _MOST_NEW_NODES = 100_000
 # With no thread to write about, there is no record to carry the rounds.
@@ -208,7 +207,7 @@ class _Tables:
         if cause is not None and not number:
             number = self._causes[cause] = len(self._causes)
             self.new["causes"].append((cause.state.value, cause.waits_on, cause.waits_for))
-            self._cause_bytes += _CAUSE_BYTES + len(cause.waits_on or "") + _PID_BYTES * len(cause.waits_for)
+            self._cause_bytes += cause.size
         return number
 
 

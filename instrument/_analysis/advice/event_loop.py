@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from instrument import _units as units
 from instrument._analysis import functions
-from instrument._analysis.advice.wording import Advice, short
+from instrument._analysis.advice.wording import Advice, function_at
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Weighted
@@ -45,7 +45,7 @@ def loop_blocked(summary: Summary) -> Iterator[Advice]:
     call = f" in {heaviest.place.call}" if heaviest.place.call else ""
     yield Advice(
         "loop_blocked",
-        f"{short(name)} ({file.rpartition('/')[2]}:{line}) blocks its event loop{call}, "
+        f"{function_at(name, file, line)} blocks its event loop{call}, "
         f"{_time(worst) / total:.0%} of the time. {_remedy(heaviest)}",
         f"No other task can run during a synchronous call. The loop was blocked for {units.duration(blocked)} "
         f"of its {units.duration(total)}, on {units.plural(len(by_line), 'line')}.",
@@ -69,7 +69,7 @@ def _starter(place: Place) -> int | None:
 
 def _runs_a_loop(frame: Frame) -> bool:
     is_asyncios = frame[1].endswith(_STARTER_FILES) or (origin.library(frame[1]) or "").startswith("nest_asyncio")
-    return is_asyncios and frame[0].rpartition(".")[2] in _STARTER_NAMES
+    return is_asyncios and origin.plain_name(frame[0]) in _STARTER_NAMES
 
 
 def _started_by(place: Place) -> tuple[Frame, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from instrument import _units as units
 from instrument._analysis import functions
-from instrument._analysis.advice.wording import MIB, Advice, short
+from instrument._analysis.advice.wording import MIB, Advice, function_at
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks import places
 from instrument._recording.stacks.reader import StackProcess
@@ -41,20 +41,16 @@ def copied_pages(summary: Summary) -> Iterator[Advice]:
             name, file, line, _ = frame
             # A brief touch in a slow loop falls between samples, which then see the loop's other lines.
             at = "at or near" if any(each.looping for each in workers) else "at"
-            headline += f", {at} {_in_words(frame)}"
+            headline += f", {at} {function_at(*frame[:3])}"
             figures["function"] = {"name": name, "file": file, "line": line}
         headline += ". Keep that data in a NumPy or Arrow array that is only read, not in Python objects."
         evidence = "Even reading a Python object writes to its count of references."
         if source := _largest_in_the_parent(summary, total // len(workers)):
-            evidence = f"The parent grew most at {_in_words(source)}. {evidence}"
+            evidence = f"The parent grew most at {function_at(*source[:3])}. {evidence}"
     evidence += (
         " A fork shares each of its parent's pages only until it writes to it, so every worker adds its own copy."
     )
     yield Advice("copied_pages", headline, evidence, figures=figures, brief="Forks copied their parent's memory")
-
-
-def _in_words(frame: Frame) -> str:
-    return f"{short(frame[0])} ({frame[1].rpartition('/')[2]}:{frame[2]})"
 
 
 def _largest_in_the_parent(summary: Summary, copied: int) -> Frame | None:

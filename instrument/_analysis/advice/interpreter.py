@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from instrument import _units as units
 from instrument._analysis import functions, shares
-from instrument._analysis.advice.wording import Advice, short
+from instrument._analysis.advice.wording import Advice, function_at
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks.profile import Weighted
 from instrument._remote.states import State
@@ -32,7 +32,7 @@ def _line(samples: Iterable[Weighted]) -> tuple[dict[str, object], str, float] |
         return None
     file, line = max(times, key=times.__getitem__)
     name, shown = by_line[file, line][0].place.frame[0], origin.as_shown(file)
-    words = f"{short(name)} ({shown.rpartition('/')[2]}:{line})"
+    words = function_at(name, shown, line)
     return {"name": name, "file": shown, "line": line}, words, times[file, line] / sum(times.values())
 
 

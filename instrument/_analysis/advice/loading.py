@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.advice import forks
-from instrument._analysis.advice.wording import Advice, short
+from instrument._analysis.advice.wording import Advice, function_at, short
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks.places import MAIN, Place
 from instrument._recording.stacks.profile import Weighted
 from instrument._remote.states import State
 from instrument._stacks import origin
-from instrument._stacks.origin import Frame
 
 _LEAST_TIME, _LEAST_SHARE = 1.0, 0.5
 # Workers that spend this share of their loading in the queue for a CPU have all that they can get.
@@ -25,14 +24,10 @@ _ITERATORS = {"__next__", "__iter__", "_next_data", "<genexpr>"}
 Function = tuple[str, str, int]
 
 
-def _bare_name(frame: Frame) -> str:
-    return frame[0].rpartition(".")[2]
-
-
 def _in_loader(place: Place, *names: str) -> int | None:
     """The index of the outermost frame of PyTorch's data loading that has one of these names."""
     loaders = (at for at, frame in enumerate(place.frames) if "torch/utils/data/" in frame[1])
-    found = [at for at in loaders if _bare_name(place.frames[at]) in names]
+    found = [at for at in loaders if origin.plain_name(place.frames[at][0]) in names]
     return found[-1] if found else None
 
 
@@ -40,7 +35,7 @@ def _loop(place: Place) -> Function | None:
     """If it is getting a batch: the user's function that holds the loop, or else the library's."""
     if place.role != MAIN or (at := _in_loader(place, "__next__", "__iter__")) is None:
         return None
-    outer = [frame for frame in place.frames[at:] if _bare_name(frame) not in _ITERATORS]
+    outer = [frame for frame in place.frames[at:] if origin.plain_name(frame[0]) not in _ITERATORS]
     frame = next((frame for frame in outer if origin.library(frame[1]) is None), outer[-1] if outer else None)
     return frame and (frame[0], frame[1], frame[3])
 
@@ -75,7 +70,7 @@ def input_bound(summary: Summary) -> Iterator[Advice]:
     if _time(loading):
         hottest = _heaviest(loading, lambda sample: sample.place.frame)
         name, file, line, _ = hottest[0].place.frame
-        headline += f" Speed up {short(name)} ({file.rpartition('/')[2]}:{line})"
+        headline += f" Speed up {function_at(name, file, line)}"
         headline += f". {objection}" if objection else f", or {'set' if alone else 'raise'} num_workers."
         whose = "that, with no workers," if alone else "the workers' loading,"
         evidence += f" Of {whose} {_time(hottest) / _time(loading):.0%} was on that line{_waiting_for(hottest)}."

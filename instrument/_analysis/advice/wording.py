@@ -88,3 +88,8 @@ def for_time(seconds: int | None) -> str:
 def amounts(memory: int, cores: int | None, time: int | None = None) -> str:
     size = f"{memory / GIB:g} GiB" if memory >= GIB else f"{memory // MIB} MiB"
     return (size if cores is None else f"{size} and {units.plural(cores, 'core')}") + for_time(time)
+
+
+def function_at(name: str, file: str, line: int) -> str:
+    """Such as "load (etl.py:12)"."""
+    return f"{short(name)} ({file.rpartition('/')[2]}:{line})"

@@ -19,7 +19,7 @@ _FunctionKey = tuple[str, str, int]
 """Its name, file and first line."""
 
 
-def _heaviest(weights: Mapping[T, float]) -> T:
+def heaviest(weights: Mapping[T, float]) -> T:
     return max(weights, key=weights.__getitem__)
 
 
@@ -56,7 +56,7 @@ class Line:
     @property
     def call(self) -> str:
         """The library function that took nearly all its time, or "". A lesser one would get the blame for the rest."""
-        call = _heaviest(self.calls) if self.calls else ""
+        call = heaviest(self.calls) if self.calls else ""
         return call if self.calls.get(call, 0.0) >= _NEARLY_ALL * self.self_time else ""
 
 
@@ -165,7 +165,7 @@ def causes(samples: Iterable[tuple[Weighted, float]]) -> list[Cause]:
 
 def _usual_name(seconds: Mapping[str, float]) -> str | None:
     """One file must not stand for a thousand. Waits without a name do not count: only some are looked up."""
-    name = _heaviest(seconds) if seconds else MANY_OTHERS
+    name = heaviest(seconds) if seconds else MANY_OTHERS
     return name if name != MANY_OTHERS and seconds[name] > sum(seconds.values()) / 2 else None
 
 
@@ -238,7 +238,7 @@ def _function(key: _FunctionKey, lines: Sequence[Line], on_stack: Mapping[int, f
     return Function(
         name=key[0],
         file=key[1],
-        line=lines[0].line if lines else _heaviest(on_stack),
+        line=lines[0].line if lines else heaviest(on_stack),
         self_time=self_time,
         total_time=max(self_time, sum(on_stack.values())),  # Sums in another order round otherwise.
         cpu_time=sum(line.cpu_time for line in lines),

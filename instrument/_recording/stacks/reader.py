@@ -19,7 +19,7 @@ from instrument._recording import first_release
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Activity, Stack
-from instrument._remote.states import Cause, State
+from instrument._remote.states import RUNNING, Cause, State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
@@ -32,10 +32,8 @@ _HARDLY_RUNS = 0.02
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
-_CAUSE_BYTES, _PID_BYTES = 300, 40
 # A thread in one of these states wants a whole CPU. For the part of the time that it has none, it is `runnable`.
 _WANTS_A_CPU = State.CPU, State.GC
-_RUNNING = State.CPU, State.GC, State.NATIVE, State.RUNNABLE
 
 
 class StackSample(NamedTuple):
@@ -277,8 +275,9 @@ class Part:
     def _add_causes(self, causes: Sequence[Sequence[Any]]) -> None:
         for state, waits_on, waits_for in causes:
             name = None if waits_on is None else _text(waits_on)
-            self._causes.append(Cause(State(state), name, tuple(map(operator.index, waits_for))))
-            self._cause_bytes += _CAUSE_BYTES + len(name or "") + _PID_BYTES * len(waits_for)
+            cause = Cause(State(state), name, tuple(map(operator.index, waits_for)))
+            self._causes.append(cause)
+            self._cause_bytes += cause.size
 
     def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
         rows = self._rows
@@ -341,7 +340,7 @@ class Part:
     def _set_last_seen(self, thread: StackThread, row: int) -> None:
         rows = self._rows
         thread.stack, thread.cause = self._stack(rows.nodes[row]), self._causes[rows.causes[row]]
-        thread.running = rows.values[row] > 0 if thread.cause is None else thread.cause.state in _RUNNING
+        thread.running = rows.values[row] > 0 if thread.cause is None else thread.cause.state in RUNNING
         thread.since, thread.seen = rows.starts[row], rows.ends[row]
 
     def standing(self) -> list[StackThread]:
