@@ -36,7 +36,7 @@ def opening(verdict: Verdict) -> list[Finding]:
         question = "how this run ended" if verdict.has_ended else "whether this run has ended"
         notices.insert(0, _notice(f"It is not known {question}: {printable(verdict.doubt)}", fatal=False))
     if notices and verdict.vanished:
-        notices[0] = notices[0]._replace(details=[*notices[0].details, vanished(*verdict.vanished)])
+        notices[0] = notices[0]._replace(evidence=[*notices[0].evidence, vanished(*verdict.vanished)])
     if len(notices) > _MOST:
         notices[_MOST:] = [_notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
     return notices

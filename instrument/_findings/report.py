@@ -19,7 +19,7 @@ from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import coverage, endings, lines, shares
+from instrument._findings import coverage, endings, lines, ranking, shares
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
@@ -39,7 +39,17 @@ class Report:
     @cached_property
     def findings(self) -> list[Finding]:
         """The most important first."""
-        return [finding for rule in _RULES for finding in rule(self)]
+        return ranking.ranked(finding for rule in _RULES for finding in rule(self))
+
+    @cached_property
+    def opening(self) -> list[Finding]:
+        """The few findings that open the report, in their order."""
+        return ranking.opening(self.findings)
+
+    @property
+    def others(self) -> list[Finding]:
+        """The findings that do not open it."""
+        return [finding for finding in self.findings if finding not in self.opening]
 
     def of_kind(self, kind: Kind) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind is kind]
@@ -165,7 +175,7 @@ def _clocks(report: Report) -> Iterator[Finding]:
         )
 
 
-# The order of the rules is the rank of their findings.
+# `ranking.py` puts the findings in order. The order of the rules only decides between those that weigh the same.
 _RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
     _endings,
     _answer,

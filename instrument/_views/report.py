@@ -51,7 +51,7 @@ def _endings(report: Report, screen: Screen) -> None:
     findings = report.of_kind(Kind.ENDING)
     for finding in findings:
         screen.paragraph(finding.title, "bold red" if finding.fatal else "bold yellow", indent="  ")
-        for line in finding.details:
+        for line in finding.evidence:
             screen.paragraph(f"  {line}", indent="  ")
     if findings:
         screen.line()
@@ -69,7 +69,7 @@ def _list(report: Report, kind: Kind, heading: str, screen: Screen) -> None:
         screen.line(heading, "bold")
     for finding in findings:
         screen.paragraph(f"- {finding.title}", indent="  ")
-        for line in finding.details:
+        for line in finding.evidence:
             screen.paragraph(f"  {line}", "dim", indent="  ")
         for system, flags in finding.spellings:
             screen.line(f"    {system:<12}{flags}", "cyan")

@@ -109,7 +109,7 @@ def _heading(report: Report) -> str:
 
 
 def _ending(finding: Finding) -> str:
-    title, lines = escape(finding.title), "<br>".join(map(escape, finding.details))
+    title, lines = escape(finding.title), "<br>".join(map(escape, finding.evidence))
     return f'<div class="{"death" if finding.fatal else "caveat"}"><b>{title}</b><p>{lines}</p></div>'
 
 
@@ -187,7 +187,7 @@ def _advice(report: Report) -> str:
     for one in report.of_kind(Kind.ADVICE):
         spellings = "".join(f"<dt>{system}</dt><dd><code>{flags}</code></dd>" for system, flags in one.spellings)
         spelled = f"<dl>{spellings}</dl>" if spellings else ""
-        evidence = "".join(f'<p class="hint">{text(line, 600)}</p>' for line in one.details)
+        evidence = "".join(f'<p class="hint">{text(line, 600)}</p>' for line in one.evidence)
         items.append(f"<li><b>{text(one.title, 400)}</b>{spelled}{evidence}</li>")
     heading = "<header><h2>Advice</h2></header>"
     return f'<section>{heading}<ul class="advice">{"".join(items)}</ul></section>' if items else ""
