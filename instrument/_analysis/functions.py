@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 
+from instrument._analysis import threads
 from instrument._analysis.summary import Node, Summary
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.stacks.places import Activity, Figures, Place, Stack, place, stands_for_a_process
@@ -74,13 +74,7 @@ class Functions:
 
 
 def caveats_of(processes: Sequence[StackProcess]) -> list[str]:
-    notes = []
-    for reason, count in Counter(each.unread for each in processes if each.unread).items():
-        pids = [each.pid for each in processes if each.unread == reason]
-        which = "" if None in pids else f" from pid {pids[0]}" + f" and {count - 1:,} more" * (count > 1)
-        # A reason gives its remedy after a semicolon. One that holds for a whole host may take root to follow.
-        needs_our_remedy = "; " not in reason or None in pids
-        notes.append(f"No stacks{which}: {reason}." + (f" {_REMEDY}" if needs_our_remedy else ""))
+    notes = threads.why_unread(processes, _REMEDY)
     if any(each.inside for each in processes):
         notes.append("Stacks were sampled by a thread, which is blind while native code holds the GIL.")
     return notes

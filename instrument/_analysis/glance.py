@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from instrument import _secrets
 from instrument._capture.session import ranks
 from instrument._kernel import process, programs
 from instrument._kernel.attached import AttachedTree
@@ -18,6 +19,7 @@ from instrument._recording.stacks.reader import StackProcess, StackThread
 from instrument._remote import runtime
 from instrument._remote.process import open_process
 from instrument._remote.states import RUNNING, Cause, State
+from instrument._remote.thread_names import thread_names
 from instrument._stacks import origin
 from instrument._stacks.awaits import Awaits, Idle
 from instrument._stacks.origin import Stack
@@ -73,7 +75,15 @@ class _Python:
                 key = thread, stack, cause
                 self._since[key] = earlier.get(key, now)
                 found.append(self._describe(thread, stack, cause, self._since[key], now))
+        if len(self._rows) > 1:
+            self._name(found)
         return found
+
+    def _name(self, threads: list[StackThread]) -> None:
+        _secrets.remember(programs.environment(self.remote.pid))
+        names = thread_names(self.remote.interpreter)
+        for thread in threads:
+            thread.name = _secrets.mask(names.get(thread.ident, ""))
 
     def _describe(self, thread: frames.Thread, stack: Stack, cause: Cause, since: int, now: int) -> StackThread:
         is_main = thread.native == self._known.pid

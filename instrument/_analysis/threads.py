@@ -10,7 +10,7 @@ from instrument._journal.model import Process
 from instrument._recording.stacks import places
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.stacks.places import BACKGROUND, MAIN, Place
-from instrument._recording.stacks.reader import StackThread
+from instrument._recording.stacks.reader import StackProcess, StackThread
 from instrument._remote.states import FOR_OTHERS, WORKING, State
 from instrument._stacks import origin
 
@@ -76,6 +76,24 @@ def alike(listed: Iterable[Position]) -> list[list[Position]]:
     for position in listed:
         groups[position.place.frames].append(position)
     return sorted(groups.values(), key=lambda group: (all(each.idle for each in group), len(group)))
+
+
+def why_unread(processes: Iterable[StackProcess], remedy: str = "") -> list[str]:
+    """A sentence for each reason why stacks are missing. `remedy` follows those that have none of their own."""
+    by_reason: dict[str, list[int | None]] = defaultdict(list)
+    for each in processes:
+        if each.unread:
+            by_reason[each.unread].append(each.pid)
+    notes = []
+    for reason, pids in by_reason.items():
+        is_the_whole_host = None in pids
+        which = "" if is_the_whole_host else f" from pid {pids[0]}"
+        if which and len(pids) > 1:
+            which += f" and {len(pids) - 1:,} more"
+        # A reason gives its remedy after a semicolon. One that holds for a whole host may take root to follow.
+        needs_a_remedy = "; " not in reason or is_the_whole_host
+        notes.append(f"No stacks{which}: {reason}. {remedy if needs_a_remedy else ''}".rstrip())
+    return notes
 
 
 def vanished_worker(lookup: StackLookup, before: int) -> LastStacks | None:

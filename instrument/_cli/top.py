@@ -29,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="look at this process and its descendants, however they were started, and record nothing",
     )
     parser.add_argument("--once", action="store_true", help="print one frame and exit")
-    parser.add_argument("--stacks", action="store_true", help="print each thread's stack once, equal ones together")
+    parser.add_argument(
+        "--stacks",
+        action="store_true",
+        help="print each thread's stack once, equal ones together; of a run that has ended, its last",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -53,8 +57,11 @@ def _show_run(args: argparse.Namespace) -> None:
     running = () if args.run else filter(catalog.is_running, reversed(layout.runs(_settings.current().root)))
     live = Live(next(iter(running), None) or _arguments.run_folder(args.run))
     activities, stacks = live.look(), StackLookup(live.folder)
-    if args.stacks and activities:
-        top.show_stacks(live.folder, stacks.now(), Screen(sys.stdout))
+    if args.stacks:
+        if activities:
+            top.show_stacks(live.folder, stacks.now(), Screen(sys.stdout))
+        else:
+            top.show_last_stacks(live.folder, stacks.last(), Screen(sys.stdout))
         return
     if sys.stdout.isatty() and not args.once:
         with contextlib.suppress(KeyboardInterrupt), Screen(sys.stdout).whole() as clear:

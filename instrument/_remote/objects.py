@@ -1,7 +1,7 @@
-"""Follows references between the objects of another process, as far as is needed to find asyncio's tasks.
+"""Follows references between the objects of another process, to find asyncio's tasks and the names of threads.
 
 An object is its address, and 0 stands for none. The process runs on while it is read, so any address may hold anything.
-What does not look right reads as 0 or as empty, and every size is bounded. No value leaves this package.
+What does not look right reads as 0 or as empty, and every size is bounded. No other value leaves this package.
 """
 
 from __future__ import annotations

@@ -57,10 +57,6 @@ def _heading(title: str, glimpse: Glimpse, screen: Screen) -> None:
 
 
 def _unread(glimpse: Glimpse, screen: Screen) -> None:
-    by_reason: dict[str, list[int | None]] = {}
-    for each in glimpse.stacks.processes:
-        by_reason.setdefault(each.unread, []).append(each.pid)
-    for reason, (first, *rest) in by_reason.items():
-        which = f" from pid {first}" + (f" and {len(rest):,} more" if rest else "")
+    for note in threads.why_unread(glimpse.stacks.processes):
         screen.line()
-        screen.paragraph(printable(f"No stacks{which}: {reason}."), "yellow", indent="  ")
+        screen.paragraph(printable(note), "yellow", indent="  ")

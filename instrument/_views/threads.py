@@ -1,4 +1,4 @@
-"""Where the threads of a live run are, for `instrument top`."""
+"""Where the threads of a run are, for `instrument top`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from instrument._analysis import threads
 from instrument._analysis.threads import Position
 from instrument._findings.cells import shorten
 from instrument._findings.labels import label, label_of
-from instrument._remote.states import Cause
+from instrument._remote.states import Cause, State
 from instrument._stacks import origin
 from instrument._units import plural, printable
 from instrument._views.screen import Screen
 
-_MOST_PIDS, _MOST_CAUSES, _DEEPEST = 4, 2, 60
+_MOST_PIDS, _MOST_NAMES, _MOST_CAUSES, _DEEPEST = 4, 3, 2, 60
+# Seconds by which a stack is older than the others.
+_WORTH_SAYING = 2
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -51,7 +53,25 @@ def _state(group: Sequence[Position]) -> str:
 def _in_words(cause: Cause) -> str:
     if cause.waits_on is None:
         return cause.state.value
-    return f"{cause.state.value}: {shorten(printable(cause.waits_on), 48)}"
+    words = f"{cause.state.value}: {shorten(printable(cause.waits_on), 48)}"
+    if cause.state is State.LOCK and cause.waits_for:
+        words += f", held by pid {_first_few([str(pid) for pid in cause.waits_for], _MOST_PIDS)}"
+    return words
+
+
+def _first_few(names: Sequence[str], most: int) -> str:
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
+
+
+def _which_threads(group: Sequence[Position]) -> str:
+    """Such as "main thread", "thread loader" or "2 threads: fetch-1, fetch-2"."""
+    others = (each.thread for each in group if not each.thread.main)
+    names = list(dict.fromkeys(shorten(printable(thread.name), 40) for thread in others if thread.name))
+    if len(group) == 1:
+        return " ".join([group[0].place.role, *names])
+    count = plural(len(group), "thread")
+    return f"{count}: {_first_few(names, _MOST_NAMES)}" if names else count
 
 
 def show_lines(positions: Sequence[Position], screen: Screen, most: int | None = None) -> None:
@@ -73,15 +93,16 @@ def show_lines(positions: Sequence[Position], screen: Screen, most: int | None =
         screen.line(f"… {len(groups) - len(rows):,} more; --stacks shows them all", "dim")
 
 
-def show_alike(positions: Sequence[Position], screen: Screen) -> None:
+def show_alike(positions: Sequence[Position], screen: Screen, *, end: int = 0) -> None:
+    """Whole stacks, equal ones together. `end` is the last moment of a run that has ended."""
     several = len({each.thread.process.host for each in positions}) > 1
     for group in threads.alike(positions):
         pids, ranks, idle = _pids(group, several), _ranks(group), all(each.idle for each in group)
         parts = [f"rank {ranks}" if ranks.isdecimal() else f"ranks {ranks}"] * bool(ranks)
-        parts += [
-            f"pid {', '.join(pids[:_MOST_PIDS])}" + f" and {len(pids) - _MOST_PIDS} more" * (len(pids) > _MOST_PIDS)
-        ]
-        parts += [group[0].place.role if len(group) == 1 else plural(len(group), "thread"), _state(group)]
+        parts += [f"pid {_first_few(pids, _MOST_PIDS)}", _which_threads(group), _state(group)]
+        earlier = (end - max(each.thread.seen for each in group)) / 1e9
+        if earlier >= _WORTH_SAYING:
+            parts.append(f"last seen {units.duration(earlier)} before the end")
         screen.line()
         screen.paragraph(" · ".join(parts), "dim" if idle else "bold", indent="    ")
         frames = group[0].place.frames

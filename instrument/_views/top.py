@@ -63,10 +63,29 @@ def show(
 
 
 def show_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
-    count = len({thread.process for thread in stacks.threads})
-    parts = [f"Run {printable(os.path.basename(folder))}", *[plural(count, "process")] * bool(count)]
-    screen.line(" · ".join([*parts, time.strftime("%H:%M:%S")]), "bold")
+    _heading(folder, stacks, time.strftime("%H:%M:%S"), screen)
     show_alike(threads.positions(stacks.threads), screen)
+    _caveats(stacks, "no Python is running", screen)
+
+
+def show_last_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
+    """Of a run in which nothing is running."""
+    _heading(folder, stacks, f"{catalog.describe(folder).status} · last stacks", screen)
+    end = max((thread.seen for thread in stacks.threads), default=0)
+    show_alike(threads.positions(stacks.threads), screen, end=end)
+    _caveats(stacks, "no Python ran for long enough to be sampled", screen)
+
+
+def _heading(folder: str, stacks: Standing, when: str, screen: Screen) -> None:
+    parts = [f"Run {printable(os.path.basename(folder))}"]
+    if stacks.threads:
+        parts.append(plural(len({(each.process.space, each.process.pid) for each in stacks.threads}), "process"))
+    screen.line(" · ".join([*parts, when]), "bold")
+
+
+def _caveats(stacks: Standing, why_none: str, screen: Screen) -> None:
     notes = functions.caveats_of(stacks.processes)
-    for note in notes if notes or stacks.threads else ["No stacks: INSTRUMENT_STACKS is off, or no Python is running."]:
+    if not notes and not stacks.threads:
+        notes = [f"No stacks: INSTRUMENT_STACKS is off, or {why_none}."]
+    for note in notes:
         screen.paragraph(printable(note), "yellow", indent="  ")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ _STALE_NS = 60_000_000_000
 _OVERLAP_NS = 1_500_000_000
 # While nothing changes, the journal is written only once a second, and a task may be sent before that.
 _UNWRITTEN_NS = 1_250_000_000
+# Longer than the wait between SIGTERM and SIGKILL of `instrument run`.
+_NEAR_THE_END_NS = 6_000_000_000
 
 
 class Standing(NamedTuple):
@@ -103,6 +106,30 @@ class StackLookup:
                 found.processes.extend(latest[-1].processes.values())
                 lately = time.time_ns() - _STALE_NS if journal.liveness.state != "running" else 0
                 found.threads.extend(each for each in latest[-1].standing() if not each.gone and each.seen > lately)
+        return found
+
+    def last(self) -> Standing:
+        """Of a run that has ended: the processes that were there near its end, each with its threads at its own end.
+
+        Ranks and a process that crashed are given however early they went, since the rest may have waited for them.
+        """
+        processes: dict[object, StackProcess] = {}
+        threads: dict[object, dict[int, StackThread]] = defaultdict(dict)
+        for journal in self._found():
+            for part in (part for number in journal.segments[-2:] for part in self._parts(journal, number)):
+                processes |= {(each.space, each.pid): each for each in part.processes.values()}
+                for thread in part.last_seen():
+                    known = threads[thread.process.space, thread.process.pid]
+                    earlier = known.get(thread.ident)
+                    if earlier is None or not earlier.process.crashed:
+                        known[thread.ident] = thread
+        ends = {key: max(each.seen for each in own.values()) for key, own in threads.items()}
+        near_the_end = max(ends.values(), default=0) - _NEAR_THE_END_NS
+        found = Standing(list(processes.values()), [])
+        for key, own in threads.items():
+            always_counts = any(each.process.rank is not None or each.process.crashed for each in own.values())
+            if always_counts or ends[key] > near_the_end:
+                found.threads.extend(each for each in own.values() if each.seen > ends[key] - _OVERLAP_NS)
         return found
 
     def at_the_end(self, process: Process, moment: int) -> list[StackThread]:

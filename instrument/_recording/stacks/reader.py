@@ -112,6 +112,8 @@ class StackThread:
     """When its latest stack ended, if one has."""
     gone: bool = False
     """Its process ended with it here."""
+    name: str = ""
+    """Only `top --pid` reads it. A recording holds none."""
     wall: int = 0
     cpu: int = 0
     """Nanoseconds, of the rows that have ended."""
@@ -350,6 +352,14 @@ class Part:
         for number, thread in enumerate(self.threads):
             thread.role = self._role(number)
         return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open_rows]
+
+    def last_seen(self) -> list[StackThread]:
+        """Every thread that has had a stack, at its latest. Unlike `standing`, also those that ended by themselves."""
+        for number, thread in enumerate(self.threads):
+            if thread.rows:
+                self._set_last_seen(thread, thread.rows[-1])
+                thread.role = self._role(number)
+        return [thread for thread in self.threads if thread.rows]
 
     def _role(self, number: int) -> Frame:
         thread, row = self.threads[number], self._open_rows.get(number)
