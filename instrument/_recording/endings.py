@@ -50,6 +50,8 @@ class Ending(NamedTuple):
     """In words: what the cause rests on, what else is known of an exit status, or why the ending is unknown."""
     failure: Failure | None = None
     """For `failed`."""
+    stalled: bool = False
+    """For `limit_exceeded`: the limit was `--max-stall`."""
     # `judge` fills in the rest.
     exit_code: int | None = None
     signal: str | None = None
@@ -111,8 +113,14 @@ def _was_left_running(evidence: Evidence) -> Ending | None:
     return Ending("finished") if evidence.outlived_the_run else None
 
 
+def _stopped_for_a_stall(evidence: Evidence) -> Ending | None:
+    if not evidence.stalled_at or evidence.state == "running":
+        return None
+    return _killed("limit_exceeded", evidence.limit)._replace(stalled=True)
+
+
 def _stopped_at_a_limit(evidence: Evidence) -> Ending | None:
-    return _killed("limit_exceeded", evidence.limit) if evidence.limit else None
+    return _killed("limit_exceeded", evidence.limit) if evidence.limit and not evidence.stalled_at else None
 
 
 def _replaced_itself(evidence: Evidence) -> Ending | None:
@@ -329,6 +337,7 @@ def _with_where_to_ask(reason: str, evidence: Evidence) -> str:
 
 _TABLE: tuple[Callable[[Evidence], Ending | None], ...] = (
     _was_left_running,
+    _stopped_for_a_stall,
     _stopped_at_a_limit,
     _replaced_itself,
     _running,

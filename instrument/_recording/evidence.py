@@ -62,6 +62,8 @@ class Evidence:
     """It had risen some seconds before."""
     limit: str = ""
     """In words, the user's limit for which we stopped it."""
+    stalled_at: int | None = None
+    """When `instrument run --max-stall` began to stop it, by its host's clock."""
     stop_signal: str | None = None
     """The last that its parent, or `instrument run`, sent in order to stop it."""
     outlived_the_run: bool = False
@@ -194,6 +196,9 @@ def with_failure(known: Evidence, noted: Mapping[str, Any]) -> Evidence:
 
 def with_wrapper(known: Evidence, command: Mapping[str, Any]) -> Evidence:
     """`instrument run` is its command's parent, so it is told the exit status on any system."""
+    # It notes this before its first signal, so the cause is known even if it is then killed itself.
+    if stalled_at := _time(command.get("stalled_at")):
+        known = replace(known, stalled_at=stalled_at, limit=_text(command.get("limit")) or known.limit)
     exit_status = exit_status_in(command.get("status"))
     if exit_status is None:
         # `instrument attach` is not its parent, and may see no more than that it has gone.
