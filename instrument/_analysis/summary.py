@@ -10,6 +10,8 @@ from itertools import compress
 from instrument._journal.model import Process, Span, facts_of
 from instrument._recording import selection
 from instrument._recording.journal import Journal
+from instrument._recording.movement import timeline
+from instrument._recording.movement.pauses import Movement
 from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Progress, Run
 from instrument._recording.scan import loss, walk
@@ -74,6 +76,11 @@ class Summary:
     @functools.cached_property
     def tree(self) -> ProcessTree:
         return ProcessTree(self.folder, self.journals, self.all_unended, self.retired_processes)
+
+    @functools.cached_property
+    def movement(self) -> Movement:
+        """When the whole run moved and stalled, whatever the window."""
+        return timeline.look(self.folder)
 
     @functools.cached_property
     def table(self) -> Table:
