@@ -90,7 +90,7 @@ class Shares:
         return self.starting_share + sum(line.start_up_share for line in self.lines)
 
 
-class _Charge(NamedTuple):
+class Charge(NamedTuple):
     """A sample, and where it is charged."""
 
     place: Place
@@ -102,17 +102,16 @@ class _Charge(NamedTuple):
 
 def _compute(summary: Summary) -> Shares:
     found = functions.of(summary)
-    is_divided = summary.window.under is None and not any(sample.is_stateless for sample in found.samples)
-    charges = _in_phases(list(_charges(found.samples, is_divided=is_divided)))
+    charges = charges_of(summary, found.samples)
     clocks: dict[origin.Frame, float] = defaultdict(float)
-    for activity, figures in found.of_processes if is_divided else ():
+    for activity, figures in found.of_processes if has_division(summary) else ():
         clocks[activity.stack[0]] += figures.clock
     starting, no_frames = clocks.pop(places.STARTING, 0.0), clocks.pop(places.NO_FRAMES, 0.0)
     lumped = sum(charge.clock for charge in charges if charge.place.frame == places.OTHER_STACKS)
     explained = sum(charge.clock for charge in charges) + sum(clocks.values())
     duration = explained if summary.window.under is not None else max(summary.duration, explained)
     whole = duration or 1.0
-    by_line: dict[tuple[str, int], list[_Charge]] = defaultdict(list)
+    by_line: dict[tuple[str, int], list[Charge]] = defaultdict(list)
     for charge in charges:
         if charge.place.frame != places.OTHER_STACKS:
             by_line[charge.place.frame[1:3]].append(charge)
@@ -129,20 +128,30 @@ def _compute(summary: Summary) -> Shares:
 # Lines
 
 
-def _charges(samples: Sequence[Weighted], *, is_divided: bool) -> Iterator[_Charge]:
-    """Without a division, as under one path or in a recording without states, a line's share is of the self time."""
+def has_division(summary: Summary) -> bool:
+    """Whether shares are of the wall clock. They are not under one path, or in a recording without states."""
+    return summary.window.under is None and not any(sample.is_stateless for sample in functions.of(summary).samples)
+
+
+def charges_of(summary: Summary, samples: Sequence[Weighted]) -> list[Charge]:
+    """How the report counts these samples of its run. Those of idle threads are left out."""
+    return _in_phases(list(_charges(samples, is_divided=has_division(summary))))
+
+
+def _charges(samples: Sequence[Weighted], *, is_divided: bool) -> Iterator[Charge]:
+    """Without a division, a line's share is of the self time."""
     if not is_divided:
         for sample in profile.sort_samples(samples)[0]:
-            yield _Charge(sample.place, sample, sample.wall, sample.wall, sample.place.is_start_up)
+            yield Charge(sample.place, sample, sample.wall, sample.wall, sample.place.is_start_up)
         return
     for sample in samples:
         # A wait in the user's own code is worth seeing even where it held nothing up.
         time = sample.wall if sample.place.own and sample.place.role != BACKGROUND else sample.busy
         if time or sample.clock or sample.cpu or sample.memory:
-            yield _Charge(sample.place, sample, time, sample.clock, sample.place.is_start_up)
+            yield Charge(sample.place, sample, time, sample.clock, sample.place.is_start_up)
 
 
-def _in_phases(charges: list[_Charge]) -> list[_Charge]:
+def _in_phases(charges: list[Charge]) -> list[Charge]:
     seconds: dict[Place, float] = defaultdict(float)
     for charge in charges:
         if not (charge.place.own or charge.is_start_up):
@@ -151,7 +160,7 @@ def _in_phases(charges: list[_Charge]) -> list[_Charge]:
     return [each if each.place.own else each._replace(place=charged.get(each.place, each.place)) for each in charges]
 
 
-def _line(charges: Sequence[_Charge], whole: float) -> Line:
+def _line(charges: Sequence[Charge], whole: float) -> Line:
     time, clock = sum(charge.time for charge in charges), sum(charge.clock for charge in charges)
     calls: dict[str, float] = defaultdict(float)
     for charge in charges:
@@ -179,7 +188,7 @@ def _line(charges: Sequence[_Charge], whole: float) -> Line:
     )
 
 
-def _states(charges: Sequence[_Charge]) -> dict[State, float]:
+def _states(charges: Sequence[Charge]) -> dict[State, float]:
     seconds: dict[State, float] = defaultdict(float)
     for _, sample, time, *_ in charges:
         if sample.state is not None:
@@ -190,7 +199,7 @@ def _states(charges: Sequence[_Charge]) -> dict[State, float]:
     return {state: seconds[state] for state in sorted(seconds, key=seconds.__getitem__, reverse=True) if seconds[state]}
 
 
-def _add_phases(shares: Shares, charges: Sequence[_Charge]) -> None:
+def _add_phases(shares: Shares, charges: Sequence[Charge]) -> None:
     """The lines of a program without any of the user's code are its phases already."""
     steady = (line for line in shares.lines if line.start_up_share < line.share / 2)
     line = next(steady, None)

@@ -15,6 +15,7 @@ from instrument._recording.movement.pauses import Movement
 from instrument._recording.processes import ProcessTree
 from instrument._recording.run import Progress, Run
 from instrument._recording.scan import loss, walk
+from instrument._recording.scan.slices import Doing, Slicer, Slices
 from instrument._recording.scan.totals import OTHER, Node
 from instrument._recording.scan.walk import Lessons, Options, Walk
 from instrument._recording.table import RowOptions, Table
@@ -87,6 +88,23 @@ class Summary:
         """The single calls that are left. Unless `summarize` was asked for rows, the run is read again for them."""
         return self._read_table(RowOptions())
 
+    @functools.cached_property
+    def slices(self) -> Slices:
+        """When each of the stacks that are left was seen. Unless `summarize` was asked, the run is read again."""
+        return self._slices_of(self._run.walk(Options(self.window, RowOptions(slices=True), detail_only=True)))
+
+    def _slices_of(self, done: Walk) -> Slices:
+        """With this summary's nodes, and only under the window's path."""
+        inside = set(self.root.walk())
+
+        def moved(doing: Doing) -> Doing | None:
+            node = None if doing.node is None else self._walk.counterpart(doing.node)
+            if node in inside:
+                return doing._replace(node=node)
+            return doing._replace(node=self.root) if self.window.under is None else None
+
+        return (done.feed.slicer or Slicer()).slices.regrouped(doing=moved)
+
     @property
     def nodes(self) -> list[Node]:
         """The node of each row of `table`."""
@@ -107,6 +125,8 @@ class Summary:
             self.problems += [problem for problem in each.journal.problems if problem not in self.problems]
         self.processes = list(own.values())
         detail.table.move_to(self._walk.counterpart, lambda process: own.get(process.id, process))
+        if rows.slices:
+            self.slices = self._slices_of(detail)
         return self._under_the_path(detail.table)
 
     def batches(self, progress: Progress | None = None) -> Iterator[Table]:
@@ -172,6 +192,8 @@ def summarize(
     )
     if rows is not None and options.rows is not None and not done.resumed:
         summary.table = summary._under_the_path(done.table)
+        if rows.slices:
+            summary.slices = summary._slices_of(done)
     elif rows is not None:
         summary.table = summary._read_table(rows)
     return summary

@@ -30,6 +30,8 @@ class RowOptions(NamedTuple):
     most_marks: int = 0
     edges: bool = False
     """The counters that a task read as it began and ended. They are most of a task's bytes."""
+    slices: bool = False
+    """Beside the table, the stacks in slices of time: see `Summary.slices`."""
 
 
 class Detail(NamedTuple):

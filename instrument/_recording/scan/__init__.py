@@ -8,6 +8,7 @@
 | `open_spans` | what is held of a span until it ends |
 | `totals`, `kept` | what is held afterwards: a `Node` for each path of names, with a few single calls |
 | `stack_feed` | joins sampled stacks, with their shares of the wall clock, to the spans that were open |
+| `slices` | for the page, adds those stacks up by thread and by slice of time as well |
 | `bounds`, `retired` | keep the paths, stacks and processes to a stated number |
 | `checkpoint` | saves a walk and resumes it, which is how totals outlive the size cap |
 | `loss` | says what the walk could not see |

@@ -18,6 +18,7 @@ from instrument._recording.checkpoint import Checkpoint
 from instrument._recording.journal import Journal
 from instrument._recording.scan import bounds
 from instrument._recording.scan.scanner import DONE, NEVER, Scanner
+from instrument._recording.scan.slices import Slicer
 from instrument._recording.scan.totals import Node
 from instrument._recording.stacks import stretches
 from instrument._recording.stacks.division import Divided, Division
@@ -61,6 +62,8 @@ class StackFeed:
         `grew` is told the bytes of each stack that is new to its node.
         """
         self._scanner, self._stop, self._grew = scanner, stop, grew
+        self.slicer: Slicer | None = None
+        """Set it before the walk runs, to learn also when each stack was seen."""
         self._until = self._divided_until = min(stop, scanner.until)
         self._before = Sampling(*saved.sampling) if saved else Sampling()
         places = saved.stacks if saved else {}
@@ -154,6 +157,8 @@ class StackFeed:
         node.add_stack(activity, figures)
         if len(node.stacks) > known:
             self._grew(bounds.stack_size(activity))
+        if self.slicer is not None:
+            self.slicer.add(divided, node, start, end, figures)
 
     def _node(self, sample: StackSample, time: int) -> Node:
         """With no span open on its thread, a stack belongs to the task of `instrument run`, if there is one."""

@@ -18,6 +18,7 @@ from instrument._recording.scan import bounds, kept, restore, retired, source
 from instrument._recording.scan.bounds import FOR_READERS, Bounds, PathBound, Skeleton
 from instrument._recording.scan.open_spans import OpenSpan, Stage
 from instrument._recording.scan.scanner import DONE, NEVER, Hints, Rows, Scanner
+from instrument._recording.scan.slices import Slicer
 from instrument._recording.scan.source import Listener, Source
 from instrument._recording.scan.stack_feed import StackFeed
 from instrument._recording.scan.totals import OTHER, Node, usage_record
@@ -42,9 +43,13 @@ class Options(NamedTuple):
     rows: RowOptions | None = None
     """Also collect the single calls."""
     detail_only: bool = False
-    """Read every segment that is left, and no stacks. A checkpoint then only tells where folded parents were."""
+    """Read every segment that is left, and stacks only for slices. A checkpoint then only tells where parents were."""
     fold_until: int | None = None
     bounds: Bounds = FOR_READERS
+
+    @property
+    def has_slices(self) -> bool:
+        return self.rows is not None and self.rows.slices
 
     def resumes(self, saved: Checkpoint | None) -> bool:
         """Folded totals cannot be cut, so a window must hold all of their time."""
@@ -106,6 +111,8 @@ class Walk:
             self.paths.keep_only(lessons.paths)
         self._schedule_programs()
         self.feed = self._schedule_stacks()
+        if options.has_slices:
+            self.feed.slicer = Slicer(is_cut=self.lost_stacks)
 
     # Setting out
 
@@ -157,7 +164,8 @@ class Walk:
         self._schedule(self._add_source(name))
 
     def _schedule_stacks(self) -> StackFeed:
-        names = [] if self.options.detail_only else [name for name in self.segments if name.startswith(layout.SAMPLER)]
+        reads_stacks = self.options.has_slices or not self.options.detail_only
+        names = [name for name in self.segments if name.startswith(layout.SAMPLER)] if reads_stacks else []
         journals = list(map(self._journal, names))
         self.samplers = [journal for journal in journals if not stack_reader.is_stack_journal(journal)]
         saved = self.saved if self.resumed else None

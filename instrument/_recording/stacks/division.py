@@ -68,6 +68,7 @@ class Divided(NamedTuple):
     """The part of its own time in which it held the run up: by itself, or by waiting for another program."""
     followed: float
     """The part in which its wait led to other threads, which are counted in its place."""
+    process: ProcessKey
 
 
 @dataclass(eq=False, slots=True)
@@ -357,7 +358,8 @@ class Division:
             seconds_per_ns = sample.wall / length if length > 0 else 1e-9
             clock = stretch.clock * seconds_per_ns
             counted, followed = stretch.counted * seconds_per_ns, stretch.followed * seconds_per_ns
-            results.append(Divided(sample, stretch.start, stretch.end, stretch.rounds, clock, counted, followed))
+            times = stretch.start, stretch.end, stretch.rounds
+            results.append(Divided(sample, *times, clock, counted, followed, stretch.process))
         return results
 
     def _of_a_life(self, stretch: Stretch, record: ProcessRecord) -> list[Divided]:
@@ -373,7 +375,8 @@ class Division:
         if (by := member.started_by) is not None:
             stack = (*sample.stack, *by.stack)
             sample = sample._replace(stack=stack, process_id=by.process_id, thread=by.thread, wrapper_id=by.wrapper_id)
-        return [Divided(sample, stretch.start, stretch.end, (), stretch.clock / 1e9, stretch.counted / 1e9, 0.0)]
+        clock, counted = stretch.clock / 1e9, stretch.counted / 1e9
+        return [Divided(sample, stretch.start, stretch.end, (), clock, counted, 0.0, stretch.process)]
 
 
 def _is_in_use(stretch: Stretch) -> bool:
