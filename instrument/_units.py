@@ -57,6 +57,29 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
+def ranges(numbers: Iterable[int], most: int = 6) -> str:
+    """Such as "0 and 2 to 63". Past `most` parts, the rest are counted."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts: list[list[int]] = []
+    for run in runs:
+        parts += [run] if len(run) > 2 else [[number] for number in run]
+    words = [f"{part[0]} to {part[-1]}" if len(part) > 1 else str(part[0]) for part in parts[:most]]
+    if len(parts) > most:
+        words.append(f"{sum(map(len, parts[most:])):,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """Such as "rank 1" or "ranks 0 and 2 to 63"."""
+    distinct = set(numbers)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {ranges(distinct)}"
+
+
 def path(names: Iterable[str]) -> str:
     """A path of span names, as `--under` takes it."""
     return "/".join(map(printable, names))
