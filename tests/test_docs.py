@@ -1,11 +1,15 @@
-"""The manual's links lead somewhere, and its examples run."""
+"""The manual's links lead somewhere, it names what exists, and its examples run."""
 
+import argparse
+import importlib
 import os
 import re
 import sys
 
 import pytest
 
+import instrument
+from instrument import _cli, _settings
 from instrument._remote import access
 from tests.components.deadline import wait_until
 from tests.jobs import ROOT, MiB
@@ -13,8 +17,13 @@ from tests.jobs import ROOT, MiB
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+def prose(page):
+    """A page without its blocks of code, in which a comment would look like a heading."""
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -26,6 +35,20 @@ def transcript(name):
     """Each command of a page's console blocks, with the output shown for it."""
     blocks = re.findall(r"^```console\n(.*?)^```", (ROOT / name).read_text("utf-8"), re.MULTILINE | re.DOTALL)
     return re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks), re.MULTILINE)
+
+
+def flags_of(command):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"instrument._cli.{command}").add_arguments(parser)
+    return set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", parser.format_help()))
+
+
+def commands(page):
+    """The words after `instrument`, wherever the page gives a command: in a shell's block, or inline."""
+    blocks = re.findall(r"^```(?:sh|console)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    lines = "".join(blocks).splitlines() + re.findall(r"`([^`]+)`", prose(page))
+    found = [re.search(r"(?:^|^\$ |&& |=\S+ )instrument ([a-z][^#>|&]*)", line) for line in lines]
+    return [match[1].split() for match in found if match]
 
 
 def wording(line):
@@ -64,7 +87,7 @@ class Reader:
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {name}#{anchor}")
@@ -74,6 +97,34 @@ def test_every_link_leads_somewhere():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
+    known = {command: flags_of(command) for command in _cli.COMMANDS}
+    unknown = []
+    for page in PAGES:
+        for command, *words in commands(page):
+            for word in words:
+                if command == "run" and (word in ("-m", "--") or word.endswith(".py")):
+                    break  # The rest belongs to the job.
+                if re.match(r"--?[a-z]", word) and word not in known[command]:
+                    unknown.append(f"{page.name}: {command} {word}")
+    assert unknown == []
+
+
+def test_every_flag_setting_and_export_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
+    flags = {flag for command in _cli.COMMANDS for flag in flags_of(command) if flag.startswith("--")}
+    variables = {f"INSTRUMENT_{name.upper()}" for name in _settings.Settings._fields}
+    assert (flags | variables | set(instrument.__all__)) - set(re.findall(r"[\w-]+", manual)) == set()
+
+
+def test_the_files_that_the_page_for_developers_names_exist():
+    folders = ("instrument", "tests", "tools", "benchmarks")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*")] + list(ROOT.iterdir())
+    paths = "".join(f"{path.as_posix()}\n" for path in files)
+    named = re.findall(r"`([\w/]+\.(?:py|c|h|js|css))`", prose(ROOT / "docs/development.md"))
+    assert named and [name for name in named if f"/{name}\n" not in paths] == []
 
 
 @pytest.mark.slow
@@ -127,6 +178,6 @@ def test_the_guide_to_backends_delivers_both_runs_and_fails_the_slower(job, rece
     assert "transform: time" in reader.next(status=1)
 
 
-@pytest.mark.parametrize(("page", "span"), [("api", "wait for data"), ("sampler", "spike"), ("gpu", "train")])
+@pytest.mark.parametrize(("page", "span"), [("api", "step"), ("usage", "sort"), ("sampler", "spike"), ("gpu", "train")])
 def test_the_examples_run(job, page, span):
     assert span in {each.name for each in job.record(examples(f"docs/{page}.md")).spans}
