@@ -37,16 +37,21 @@ class _Seconds:
     total: float = 0.0
     runnable: float = 0.0
     for_others: float = 0.0
+    blocked: float = 0.0
+    """On something outside the job, so that a faster CPU would not have helped."""
 
     def count(self, state: State, seconds: float, followed: float = 0.0) -> None:
         self.total += seconds
         self.runnable += seconds if state is State.RUNNABLE else 0.0
         self.for_others += seconds if state in _FOR_OTHERS else followed
+        if state not in _FOR_OTHERS and state not in (State.CPU, State.GC, State.RUNNABLE):
+            self.blocked += seconds - followed
 
     def add(self, other: _Seconds) -> None:
         self.total += other.total
         self.runnable += other.runnable
         self.for_others += other.for_others
+        self.blocked += other.blocked
 
 
 @dataclass
@@ -82,11 +87,13 @@ class Wait(NamedTuple):
     seconds: float
     error: float
     """By how much that may be off."""
+    computing: float
+    """The seconds in which the path got a CPU, or waited for others of the job that had one."""
 
 
 def as_json(wait: Wait | None) -> dict[str, float | None]:
     """The fields that a path has for it in `report --json`, and in a summary."""
-    return {"cpu_wait": wait and wait.seconds, "cpu_wait_error": wait and wait.error}
+    return dict(zip(("cpu_wait", "cpu_wait_error", "computing_time"), wait or (None, None, None), strict=True))
 
 
 def by_path(summary: Summary, curves: Curves) -> dict[Node, Wait]:
@@ -192,7 +199,9 @@ class _Waits:
             # A task knows its CPU, which shows when it computes more. So doubt all of the time beyond that.
             at_once = min(self._cores, node.usage.max_children or 1) or 1
             error_of_others = max(error_of_others, min(_OTHERS_ERROR * of_others, time - wait - used / at_once))
-        return Wait(wait, _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + error_of_others)
+        error = _SAMPLED_ERROR * seconds.runnable + _TOTAL_ERROR * own_unsampled + error_of_others
+        computing = min(time - wait - seconds.blocked, max(used or 0.0, sampled.cpu + other_cpu))
+        return Wait(wait, error, max(0.0, computing))
 
     def _bins_of(self, node: Node) -> tuple[int, int]:
         """Those of its first call's start and of its last call's end."""

@@ -44,6 +44,10 @@ class Allocation:
     """How many cores its threads would have kept busy, had each had one. Threads that only spin count too."""
     process_demand: Curve = field(default_factory=dict)
     """The same, but a process counts for no more than one core, or than it got."""
+    speed_readings: Curve = field(default_factory=dict)
+    speed_sums: Curve = field(default_factory=dict)
+    """Divided by `speed_readings`, the speed of its cores."""
+    speed_unit: int | None = None
     reserved: Curve = field(default_factory=dict)
     """The memory that it has asked for: see `Sample.reserved_memory`."""
     charged: Charged = field(default_factory=Charged)
@@ -156,6 +160,8 @@ class _ProcessGauges:
         """Its levels are memory, and its rates cores."""
         self.reserved = _Gauge(bins)
         self.waits, self.granted, self.thread_demand, self.process_demand = (_RateOfTotal(bins) for _ in range(4))
+        self.speed_readings, self.speed_sums = _RateOfTotal(bins), _RateOfTotal(bins)
+        self.speed_unit: int | None = None
 
     def add(self, at: float, before: Sample | None, sample: Sample) -> None:
         # Only a process that has just died has no memory.
@@ -166,6 +172,9 @@ class _ProcessGauges:
         self.granted.add_total(at, sample.time, sample.cpu_granted)
         self.thread_demand.add_total(at, sample.time, sample.thread_demand)
         self.process_demand.add_total(at, sample.time, sample.process_demand)
+        self.speed_readings.add_total(at, sample.time, sample.speed_readings)
+        self.speed_sums.add_total(at, sample.time, sample.speed_sum)
+        self.speed_unit = sample.speed_unit or self.speed_unit
 
 
 def trace(summary: Summary, run: Run) -> Curves:
@@ -281,6 +290,9 @@ def _fill_curves(
     allocation.granted = total(lambda each: each.granted.rates)
     allocation.thread_demand = total(lambda each: each.thread_demand.rates)
     allocation.process_demand = total(lambda each: each.process_demand.rates)
+    allocation.speed_readings = total(lambda each: each.speed_readings.rates)
+    allocation.speed_sums = total(lambda each: each.speed_sums.rates)
+    allocation.speed_unit = next(filter(None, (gauges[name].speed_unit for name in alone_after)), None)
 
 
 def _fill_peak(allocation: Allocation, summary: Summary) -> None:

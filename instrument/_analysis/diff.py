@@ -37,6 +37,10 @@ class PathChange(NamedTuple):
     cpu_wait: Change
     """The part of its time that was spent waiting for a CPU."""
     cpu_wait_error: Change
+    cpu_speed: Change
+    """Of the cores that it ran on. Neither side has one unless they can be compared."""
+    computing_time: Change
+    """The part of its time that depends on that speed."""
     peaks_exact: tuple[bool, bool]
     """Otherwise that run's peak and growth are lower bounds."""
     hidden_memory: tuple[float, float]
@@ -64,6 +68,12 @@ def _change(before: Any, after: Any, metric: Measure) -> Change:
         return change
     each = abs(change.difference) / (1 if metric in SIZES else calls)
     return change._replace(within_spread=each <= max(deviation or 0 for deviation in deviations))
+
+
+def _speeds(before: Any, after: Any) -> Change:
+    if not before or not after or before.get("cpu_speed_unit") != after.get("cpu_speed_unit"):
+        return Change(None, None)
+    return Change(number_in(before, "cpu_speed"), number_in(after, "cpu_speed"))
 
 
 def _is_exact(row: Any) -> bool:
@@ -102,6 +112,8 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
             {metric: _change(old.get(path), new.get(path), metric) for metric in METRICS},
             Change(number_in(old.get(path), "cpu_wait"), number_in(new.get(path), "cpu_wait")),
             Change(number_in(old.get(path), "cpu_wait_error"), number_in(new.get(path), "cpu_wait_error")),
+            _speeds(old.get(path), new.get(path)),
+            Change(number_in(old.get(path), "computing_time"), number_in(new.get(path), "computing_time")),
             (_is_exact(old.get(path)), _is_exact(new.get(path))),
             (hidden_memory(old.get(path)), hidden_memory(new.get(path))),
         )

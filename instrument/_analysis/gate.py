@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import context, line_changes
-from instrument._analysis.context import Context, differences
-from instrument._analysis.diff import FIELDS, PathChange
+from instrument._analysis.context import Context, Difference, differences
+from instrument._analysis.diff import FIELDS, PathChange, by_path
 from instrument._analysis.line_changes import Lines
 from instrument._analysis.tolerance import Judged, Limit, Outcome
 
@@ -109,7 +110,7 @@ def why_not_the_latest(before: Side, latest: Side) -> str | None:
     if before.identity == latest.identity and before.context is not None:
         return f"the latest run, {latest.name}, is the baseline's own, so --fail-over has nothing to check. {remedy}"
     for difference in differences(before.context or Context(), latest.context or Context()):
-        if difference.kind == "script":
+        if difference.kind == "script" and not _is_a_renamed_copy(before, latest, difference):
             return (
                 f"the latest run, {latest.name}, is of {difference.after}, but the baseline is of {difference.before}. "
                 f"{remedy}, or name the run to check"
@@ -121,6 +122,12 @@ def why_not_the_latest(before: Side, latest: Side) -> str | None:
             f"{remedy}, or name the run to check"
         )
     return None
+
+
+def _is_a_renamed_copy(before: Side, latest: Side, scripts: Difference) -> bool:
+    """The same spans under a new name. Two scripts of one name prove nothing: `instrument run` gives both one span."""
+    has_a_new_name = os.path.basename(str(scripts.before)) != os.path.basename(str(scripts.after))
+    return has_a_new_name and by_path(before.spans).keys() == by_path(latest.spans).keys()
 
 
 def obstacle(

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from instrument._analysis import diff
+from instrument._analysis import cpu_speed, diff
 from instrument._analysis.diff import SIZES, Measure, Path, PathChange
 
 USUAL_LEAST: dict[Measure, float] = {"time": 0.1, "cpu": 0.1, "memory": 10 << 20, "growth": 1 << 20}
@@ -66,8 +66,9 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
     if leaves_out_waits:
         own_before, own_after = _without_waits(row, before, after)
+    for_a_slower_cpu = 0.0 if is_strict else _due_to_a_slower_cpu(row, metric)
 
-    if not limit.matters(metric, own_before, own_after):
+    if not limit.matters(metric, own_before, own_after - for_a_slower_cpu):
         if limit.matters(metric, before, after):
             return Outcome.SLOWER_MACHINE
         return Outcome.TOO_SMALL if limit.is_over(before, after) else None
@@ -77,6 +78,11 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     if metric in SIZES and not limit.matters(metric, before + row.hidden_memory[0], after):
         return Outcome.NOT_KNOWN
     return Outcome.REGRESSION
+
+
+def _due_to_a_slower_cpu(row: PathChange, metric: Measure) -> float:
+    computing = {"time": row.computing_time.after, "cpu": row.changes["cpu"].after}.get(metric)
+    return (computing or 0.0) * cpu_speed.share_due_to_the_cpu(*row.cpu_speed[:2])
 
 
 def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:

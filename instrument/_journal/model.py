@@ -223,13 +223,17 @@ class Sample(NamedTuple):
     """The virtual memory of the whole tree, less what is still untouched in its allocators' arenas."""
     cpu_granted: float | None = None
     """The CPU that went with `cpu_wait`. Like that, it lacks what a thread did between its last reading and its end."""
+    # Running totals of its sampler's readings of the cores' speed. Only speeds with the same unit can be compared.
+    speed_readings: int | None = None
+    speed_sum: float | None = None
+    speed_unit: int | None = None
 
 
 STATUSES = ("running", "sleeping", "disk-sleep", "stopped", "idle", "zombie")
 SAMPLE_NUMBERS = Sample._fields[2:]
 _STATUS_AT = SAMPLE_NUMBERS.index("status")
 _FRACTIONAL = {"cpu_user", "cpu_system", "memory_percent", "throttled_time", "interval", "cpu_wait", "memory_wait"}
-_FRACTIONAL |= {"thread_demand", "process_demand", "cpu_granted"}
+_FRACTIONAL |= {"thread_demand", "process_demand", "cpu_granted", "speed_sum"}
 
 
 def sample_from_numbers(process_id: str, time: int, values: Sequence[float | None]) -> Sample:

@@ -26,6 +26,7 @@ from instrument._sampler.limits import Enforcer
 from instrument._sampler.log import Log
 from instrument._sampler.processes import Census
 from instrument._sampler.single import Singles
+from instrument._sampler.speed import SpeedProbe
 from instrument._sampler.spikes import Waiter
 from instrument._sampler.stacks import StackChild
 from instrument._sampler.watched import Watched
@@ -92,6 +93,7 @@ class Sampler:
         self._spool: Spool | None = None
         self._exporters = Exporters(control)
         self._exit_timeout = 0.0
+        self._speed = SpeedProbe()
         self._budget = Budget()
         self._waiter = Waiter()
         self._heartbeat = Heartbeat()
@@ -115,7 +117,8 @@ class Sampler:
         for name in self._control.member_names():
             if name not in self._watched and (member := self._control.member(name)):
                 try:
-                    self._watched[name] = Watched(member, Board(self._control.board_path(member), create=False))
+                    shared = Board(self._control.board_path(member), create=False)
+                    self._watched[name] = Watched(member, shared, self._speed)
                 except (OSError, ValueError, LookupError, TypeError):
                     self._control.forget(member)
                     continue
@@ -213,9 +216,17 @@ class Sampler:
             self._keep_reading_gpus()
         # A task at its process's own interval does not wake us, so we must come by that often.
         idle = max(_SHORTEST_IDLE_NAP, min((watched.interval for watched in self._watched.values()), default=0))
+        next_reading = self._read_speed(series)
         now = time.monotonic()
-        waits = [pace.due(interval, self._budget) - now for pace, interval in series if interval]
+        waits = [next_reading, *(pace.due(interval, self._budget) - now for pace, interval in series if interval)]
         return max(0.0, min(_LONGEST_NAP, idle, self._heartbeat.nap, limits_due - now, next_look, *waits))
+
+    def _read_speed(self, series: list[_Series]) -> float:
+        """Returns the seconds until the next reading of the cores' speed."""
+        if intervals := [interval for _, interval in series if interval]:
+            with guarded("measuring the cores' speed"):
+                return self._speed.read_if_due(min(intervals))
+        return _LONGEST_NAP
 
     def _keep_reading_gpus(self) -> None:
         """In a fork, since NVML can take seconds to start, block while a device is in trouble, or crash."""
@@ -266,6 +277,7 @@ class Sampler:
     def _drop(self, name: str) -> None:
         """Record the end of a process, and stop watching it."""
         watched = self._watched.pop(name)
+        self._speed.forget(name)
         end = None
         with guarded("listing the run's processes"):
             end = self._census.take_end(watched.member) if self._census else None

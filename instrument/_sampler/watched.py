@@ -20,6 +20,7 @@ from instrument._sampler import charges
 from instrument._sampler.allocated import AllocatedMemory
 from instrument._sampler.budget import Pace
 from instrument._sampler.log import Log
+from instrument._sampler.speed import SpeedProbe
 from instrument._sampler.spikes import SpikeWatch
 
 
@@ -53,7 +54,7 @@ class _Switches:
 
 
 class Watched:
-    def __init__(self, member: Member, shared: Board) -> None:
+    def __init__(self, member: Member, shared: Board, speed: SpeedProbe) -> None:
         self.member = member
         self.board = shared
         self.interval = float(member.settings["interval"])
@@ -64,6 +65,7 @@ class Watched:
         self._tree = Tree()
         self._attached = member.attached and AttachedTree(*member.attached, without=member.pid)
         self._waits = CpuWaits()
+        self._speed = speed
         self._allocated = AllocatedMemory()
         self._cpu = 0.0, 0.0
         self._io = NO_IO
@@ -127,6 +129,7 @@ class Watched:
         user, system = self._steady(user + tree.user, system + tree.system)
         read, written, disk_read, disk_written = plus(io, tree.io) if io else [None] * 4
         above_resident = self.job.read(pid, self._tree, members, interval, watched_spike)
+        self._speed.note_tree(self.member.name, members)
         sample = Sample(
             "",
             now,
@@ -154,6 +157,7 @@ class Watched:
             highest_memory=memory + above_resident,
             reserved_memory=self._allocated.read(members),
             **self._waits.read(members),
+            **self._speed.sample_fields,
             **self.job.sample_fields,
         )
         number = layout.journal_number(self.member.journal)

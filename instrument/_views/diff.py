@@ -187,6 +187,8 @@ def _list(judged: list[Judged], most: int, style: str, screen: Screen) -> None:
         waits = row.cpu_wait[:2]
         if metric == "time" and max(wait or 0.0 for wait in waits) > _NOTABLE * (row.changes[metric].before or 0.0):
             text += f", of which waiting for a CPU {' → '.join(map(units.duration, waits))}"
+        if metric in ("time", "cpu") and (speed := row.cpu_speed.ratio) and abs(speed) > _NOTABLE:
+            text += f", on a CPU that was {abs(speed):.0%} {'faster' if speed > 0 else 'slower'}"
         screen.paragraph(text, style, indent="    ")
     if len(judged) > most:
         screen.line(f"  … and {len(judged) - most:,} more; --json lists them", "dim")
@@ -223,6 +225,7 @@ def _path_as_json(row: PathChange, outcomes: dict[Measure, Outcome]) -> dict[str
         "count": _pair(row.counts),
         **{metric: _change_as_json(change) for metric, change in row.changes.items()},
         "cpu_wait": _pair(row.cpu_wait[:2]),
+        "cpu_speed": _pair(row.cpu_speed[:2]),
         "peak_exact": _pair(row.peaks_exact) if row.changes["memory"][:2] != (None, None) else None,
         "regressed": [metric for metric, outcome in outcomes.items() if outcome is Outcome.REGRESSION],
         "ignored": {metric: outcome.value for metric, outcome in outcomes.items() if outcome is not Outcome.REGRESSION},

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from instrument._analysis import context, cpu_wait, functions, gpu, opening, peak_bound, shares
+from instrument._analysis import context, functions, gpu, opening, shares
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
+from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.groups import Balance
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.threads import LastStacks
@@ -43,8 +44,8 @@ def measurements(report: Report) -> dict[str, Any]:
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
     notes = context.Notes(summary)
     around = notes.context()
-    waits, bounds = cpu_wait.by_path(summary, report.curves), peak_bound.by_path(summary)
-    added = [cpu_wait.as_json(waits.get(node)) | {"peak_at_most": bounds.get(node)} for node in summary.root.walk()]
+    for_the_gate = GateFigures(summary, report.curves)
+    added = list(map(for_the_gate.of, summary.root.walk()))
     return {
         "version": VERSION,
         "run": {
@@ -75,7 +76,7 @@ def measurements(report: Report) -> dict[str, Any]:
         "stack_notes": caveats(summary),
         "spans": [row | more for row, more in zip(rows(summary), added, strict=True)],
         "for_diff": {
-            "opening": opening.rows(summary, waits),
+            "opening": opening.rows(summary, for_the_gate.waits),
             "installed": context.installed_as_text(around),
             "fingerprints": notes.fingerprints(line.file for line in shares.of(summary).lines),
         },

@@ -120,11 +120,17 @@ WAIT_FOR_THE_FOLD = """
     import contextlib, functools, glob, json
     own_folder = functools.cache(lambda: str(instrument.load().path))
     def unfolded():
+        return len(unfolded_segments())
+    def unfolded_bytes():
+        with contextlib.suppress(FileNotFoundError):
+            return sum(os.path.getsize(f"{own_folder()}/{name}") for name in unfolded_segments())
+        return 0
+    def unfolded_segments():
         folder, folded = own_folder(), {}
         with contextlib.suppress(FileNotFoundError), open(folder + "/folded.json") as file:
             folded = json.load(file)
         names = [name for name in os.listdir(folder) if name.startswith("p-") and name.endswith(".seg")]
-        return sum(int(name[19:25]) >= folded.get(name[:18], 0) for name in names)
+        return [name for name in names if int(name[19:25]) >= folded.get(name[:18], 0)]
 """
 
 
@@ -152,13 +158,15 @@ def test_folding_goes_on_through_any_number_of_workers(job):
 def test_slow_runs_that_share_one_cap_all_keep_whole_totals(job):
     code = """
     with profile("job"):
+        wait_for(lambda: glob.glob(own_folder() + "/s-*.seg"), timeout=300)
         open(f"ready-{os.getpid()}", "w").close()
         wait_for(lambda: len(glob.glob("ready-*")) == 12, timeout=300)
         for _ in range(40):
             for _ in range(20):
                 with profile("step", {"text": "x" * 1000}):
                     pass
-            wait_for(lambda: unfolded() < 6)  # A loaded machine must not decide the test.
+            # A loaded machine must not decide the test, so keep within this run's twelfth of the cap.
+            wait_for(lambda: unfolded_bytes() < 260_000, timeout=300)
         open(f"done-{os.getpid()}", "w").close()
         wait_for(lambda: len(glob.glob("done-*")) == 12, timeout=300)
     """

@@ -37,11 +37,12 @@ def test_per_task_gets_exactly_one_more_process_at_its_own_interval(job):
     code = """
         with monitored("first"):
             wait_for_samples(1)
-        (sampler,) = samplers()
+        (sampler,) = wait_for(samplers)
         with monitored("own", sampler="per-task", interval="2ms"):
-            (child,) = wait_for(sampler.children)
             wait_for_samples(30)
-            assert samplers() == [sampler, child]
+            # For a moment it has another child, which notes the run's context.
+            (child,) = wait_for(lambda: len(found := sampler.children()) == 1 and found)
+            wait_for(lambda: samplers() == [sampler, child])
             with monitored("inner", sampler="per-task"):
                 wait_for(lambda: len(samplers()) == 3)
             wait_for(lambda: sampler.children() == [child])

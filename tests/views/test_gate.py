@@ -110,7 +110,8 @@ def test_the_baselines_own_run_cannot_pass(nights):
 
 def test_a_latest_run_of_another_script_cannot_pass(nights):
     before = nights.saved["before"]
-    (nights.folder / "other.json").write_text(json.dumps(before | {"run": before["run"] | {"script": "text/late.py"}}))
+    other = before | {"run": before["run"] | {"script": "text/late.py"}, "spans": before["spans"][:-1]}
+    (nights.folder / "other.json").write_text(json.dumps(other))
     assert "text/late.py" in nights.cli("diff", "other.json", "--fail-over", "9000%", status=2).stderr
     nights.cli("diff", "other.json", "after", "--fail-over", "9000%", status=0)
 
@@ -130,6 +131,43 @@ def test_a_wait_for_a_cpu_neither_makes_a_regression_nor_hides_one(diff):
     assert diff(quiet, crowded, "--fail-over", "20%", "--min-change", "0s")[0] == 1
     assert diff(quiet, step(4.5, cpu_wait=3), "--fail-over", "20%")[0] == 1
     assert diff(crowded, step(1.5, cpu_wait=0), "--fail-over", "20%")[0] == 1
+
+
+def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
+    def on_a_cpu(speed, seconds, computing, unit="a"):
+        return step(seconds, cpu_wait=0, computing_time=computing, cpu_speed=speed, cpu_speed_unit=unit)
+
+    gate, usual = ("--fail-over", "20%"), on_a_cpu(16, 1, 1)
+    status, printed = diff(usual, on_a_cpu(10, 1.5, 1.5), *gate)
+    assert status == 0 and "machine was slower" in printed and "on a CPU that was 38% slower" in printed
+    assert diff(usual, on_a_cpu(10, 1.5, 1.5), *gate, "--min-change", "0")[0] == 1
+    assert diff(usual, on_a_cpu(10, 2.2, 2.2), *gate)[0] == 1
+    assert diff(usual, on_a_cpu(10, 1.5, 0.1), *gate)[0] == 1
+    assert diff(usual, on_a_cpu(10, 1.5, 1.5, unit="another Python's"), *gate)[0] == 1
+    assert diff(usual, on_a_cpu(32, 1, 1), *gate)[0] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which core a thread is on")
+def test_the_speed_of_the_cores_is_measured_while_any_thread_computes(job):
+    code = """
+        import threading
+
+        def compute():
+            def readings():
+                return max((sample.speed_readings or 0 for sample in instrument.load().samples()), default=0)
+
+            wait_for(lambda: burn(0.1) or readings() >= 10)
+
+        with profile("compute"):
+            (thread := threading.Thread(target=compute)).start()
+            thread.join()
+        with profile("sleep"):
+            time.sleep(0.5)
+    """
+    job.run(code)
+    rows = job.report()
+    assert 0.1 < rows["compute"]["cpu_speed"] < 1000
+    assert rows["compute"]["computing_time"] > 0.05 and rows["sleep"]["computing_time"] < 0.25
 
 
 CROWDED = """

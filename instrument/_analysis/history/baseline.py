@@ -84,6 +84,9 @@ def _median_of_a_path(rows: list[_Row]) -> _Row:
     if "cpu_wait" in found:
         own_time = statistics.median(row["total_time"] - (row.get("cpu_wait") or 0.0) for row in rows)
         found["cpu_wait"] = max(0.0, found["total_time"] - own_time)
+    if "cpu_speed" in found:
+        comparable = (row for row in rows if row.get("cpu_speed_unit") == found.get("cpu_speed_unit"))
+        found["cpu_speed"] = statistics.median(row.get("cpu_speed") or 0.0 for row in comparable)
     tasks = [row for row in rows if diff.value_of(row, "memory") is not None]
     if tasks:
         found["usage"]["peak_exact"] = all(row["usage"].get("peak_exact") is not False for row in tasks)

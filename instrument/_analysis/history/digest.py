@@ -9,17 +9,16 @@ from typing import Any, NamedTuple, get_args
 from instrument._analysis import (
     catalog,
     context,
-    cpu_wait,
     functions,
     gate,
     line_changes,
     opening,
-    peak_bound,
     shares,
     verdict,
 )
 from instrument._analysis.advice.request import need
 from instrument._analysis.curves import Curves
+from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.history import job
 from instrument._analysis.summary import Node, Summary
 from instrument._recording import labels
@@ -73,8 +72,8 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
     needed, nodes = need(summary, curves, ending), list(summary.root.walk())
     shallow = [node for node in nodes if node.depth <= _DEEPEST or most_paths is None]
     longest = set(heapq.nlargest(most_paths or len(nodes), shallow, key=lambda node: node.total_time))
-    waits, bounds = cpu_wait.by_path(summary, curves), peak_bound.by_path(summary)
-    rows = [_row(node, waits.get(node), bounds.get(node)) for node in nodes if node in longest]
+    for_the_gate = GateFigures(summary, curves)
+    rows = [_row(node, for_the_gate.of(node)) for node in nodes if node in longest]
     notes = context.Notes(summary)
     lines = line_changes.as_rows(line_changes.of_a_run(shares.of(summary)), _MOST_LINES)
     lost_work = any(death.path for death in ending.deaths)
@@ -100,15 +99,15 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         job=job.keys_of(summary),
         context=context.as_json(notes.context()),
         lines=lines,
-        opening=opening.rows(summary, waits),
+        opening=opening.rows(summary, for_the_gate.waits),
         fingerprints=notes.fingerprints((line["file"] for line in lines), _MOST_FINGERPRINT_BYTES),
     )
 
 
-def _row(node: Node, wait: cpu_wait.Wait | None, peak_at_most: int | None) -> dict[str, Any]:
+def _row(node: Node, for_the_gate: dict[str, Any]) -> dict[str, Any]:
     row = {"path": list(node.path), "count": node.count, "total_time": node.total_time}
     usage = node.usage and {name: getattr(node.usage, name) for name in (*_USAGE, "peak_exact", "max_children")}
-    optional = {"usage": usage, **cpu_wait.as_json(wait), "peak_at_most": peak_at_most}
+    optional = {"usage": usage, **for_the_gate}
     return row | {name: value for name, value in optional.items() if value is not None}
 
 
@@ -176,6 +175,9 @@ _is_span = _is_object_with(
     usage=_or_none(_is_usage),
     cpu_wait=_or_none(_is_number),
     cpu_wait_error=_or_none(_is_number),
+    computing_time=_or_none(_is_number),
+    cpu_speed=_or_none(_is_number),
+    cpu_speed_unit=_or_none(_is_text),
     peak_at_most=_or_none(_is_count),
 )
 _is_line = _is_object_with(

@@ -1,0 +1,55 @@
+"""How fast the job's cores were during each path, from the readings of `_sampler/speed.py`."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from typing import Any, NamedTuple
+
+from instrument._analysis.curves import Curves
+from instrument._analysis.summary import Node, Summary
+
+# Code slows down less than the sampler's own work does. Measured on a virtual machine, as an exponent: 0.85 for a loop
+# in Python, and 0.6 for zlib.
+_SENSITIVITY = 0.75
+
+
+class Speed(NamedTuple):
+    rounds: float
+    """Millions of rounds of the sampler's work in a second."""
+    unit: str
+    """Speeds can be compared only if this is the same."""
+
+
+def as_json(speed: Speed | None) -> dict[str, Any]:
+    """The fields that a path has for it in `report --json`, and in a summary."""
+    return {"cpu_speed": speed and speed.rounds, "cpu_speed_unit": speed and speed.unit}
+
+
+def by_path(summary: Summary, curves: Curves) -> dict[Node, Speed]:
+    """The mean from each path's first call to its last. A path during which nothing computed has none."""
+    measured = [each for each in curves.allocations if each.speed_unit is not None]
+    units = {f"{each.speed_unit:08x}" for each in measured}
+    if len(units) != 1:
+        return {}
+    (unit,) = units
+    bins = sorted({at for each in measured for at in each.speed_readings})
+    readings = [0.0, *itertools.accumulate(sum(each.speed_readings.get(at, 0.0) for each in measured) for at in bins)]
+    sums = [0.0, *itertools.accumulate(sum(each.speed_sums.get(at, 0.0) for each in measured) for at in bins)]
+    zero, found = summary.start_time or 0, {}
+    for node in summary.root.walk():
+        start = bisect.bisect_left(bins, int((node.first_start - zero) / 1e9 / curves.step))
+        end = max(start, bisect.bisect_right(bins, int((node.last_end - zero) / 1e9 / curves.step)))
+        if readings[end] > readings[start] and sums[end] > sums[start]:
+            found[node] = Speed((sums[end] - sums[start]) / (readings[end] - readings[start]), unit)
+    return found
+
+
+def share_due_to_the_cpu(before: float | None, after: float | None) -> float:
+    """The share of the later run's computing that it would have been spared at the earlier run's speed.
+
+    A CPU that has become faster is not held against the code, which may be bound by memory and have gained nothing.
+    """
+    if not before or not after or not 0 < after < before:
+        return 0.0
+    return 1 - float((after / before) ** _SENSITIVITY)
