@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from instrument._analysis import groups, spread, totals
 from instrument._analysis.groups import Balance
+from instrument._analysis.stragglers.straggler import noticeable
 from instrument._analysis.summary import Summary
 from instrument._journal.usage import Usage
 from instrument._recording.table import Table
@@ -86,7 +87,7 @@ def analyze(summary: Summary) -> Cluster | None:
 
 def _stragglers(table: Table, by_name: dict[str, list[int]], functions: list[Function]) -> list[tuple[int, float]]:
     starts, ends = (map(column.__getitem__, table.engine_tasks) for column in (table.starts, table.ends))
-    delay = groups.noticeable((max(ends) - min(starts)) / 1e9, _OF_THE_RUN)
+    delay = noticeable((max(ends) - min(starts)) / 1e9, _OF_THE_RUN)
     repeated = [function for function in functions if function.calls >= _ENOUGH_CALLS]
     # A quick function's slowest call holds nothing up while it is as short as the usual call of the main one.
     main = max(repeated, key=lambda function: function.median_time * function.calls, default=None)

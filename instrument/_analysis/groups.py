@@ -3,48 +3,44 @@
 from __future__ import annotations
 
 import re
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from instrument._analysis import totals
-from instrument._analysis.summary import Node, Summary
+from instrument._analysis.stragglers import spans, stacks, straggler, tracks
+from instrument._analysis.stragglers.straggler import By, Comparison, Straggler, Where
+from instrument._analysis.summary import Summary
 from instrument._journal.model import Process, facts_of
 from instrument._journal.usage import Usage
+from instrument._recording.processes import ProcessNode, Role
 from instrument._recording.table import Table
 
-By = Literal["rank", "host", "worker"]
-
-# Those who are on time spend longest in these: they are waiting for the straggler.
-_WAITING = re.compile(r"wait|barrier|sync|all.?reduce|all.?gather|broadcast|idle", re.IGNORECASE)
-_SLOWER, _MATTERS = 1.2, 0.05
-_ENOUGH_TASKS = 3
+MOST_SPANS_TO_COMPARE = 150_000
+"""Comparing spans takes a row for each, so in a larger run that waits to be asked for."""
 
 
 class Group(NamedTuple):
     name: str
     count: int  # type: ignore[assignment]
-    """Its engine tasks, or where the run has none its outermost spans."""
-    busy: float
-    """Seconds in which at least one of those ran."""
-    idle: float
+    """Its engine tasks, or where the run has none its outermost spans. 0 for one that is known by its stacks."""
+    busy: float | None
+    """Seconds in which at least one of those ran, or else in which it was not waiting for others."""
+    idle: float | None
     """The rest of the time from the first group's start to the last one's end."""
     usage: Usage | None
-
-
-class Straggler(NamedTuple):
-    group: str
-    path: tuple[str, ...]
-    seconds: float
-    typical: float
-    """The median of the other groups."""
+    line: Where | None = None
+    """Where one that is known by its stacks spent most time."""
 
 
 class Balance(NamedTuple):
     by: By
     groups: list[Group]
     straggler: Straggler | None
+    doubt: str = ""
+    """Why it is not known whether there is a straggler. With neither, none stands out."""
+    compared_for: float | None = None
+    """The seconds at the end of the run in which stacks were compared, if that is not all of it."""
 
 
 def host_names(processes: Iterable[Process]) -> dict[str, str]:
@@ -65,7 +61,7 @@ def _members(summary: Summary, by: By) -> dict[str, list[int]]:
     table, hosts = summary.table, host_names(summary.processes)
     members: dict[str, list[int]] = defaultdict(list)
     for process, rows in table.rows_by_process.items():
-        if not summary.tree.is_the_jobs(process) or (by == "rank" and process.rank is None):
+        if not summary.tree.is_the_jobs(process) or (by == "rank" and not _is_a_rank(summary, process)):
             continue
         name = {"rank": str(process.rank), "host": hosts[process.id]}.get(by)
         if name is not None or not table.engine_tasks:
@@ -75,6 +71,11 @@ def _members(summary: Summary, by: By) -> dict[str, list[int]]:
             if (task := table.engine_tasks.get(row)) is not None:
                 members[task.worker or process.worker or f"{hosts[process.id]} pid {process.pid}"].append(row)
     return dict(sorted(members.items(), key=lambda item: [*_natural(item[0])]))
+
+
+def _is_a_rank(summary: Summary, process: Process) -> bool:
+    node = summary.tree.node_of(process)
+    return process.rank is not None if node is None else node.is_rank
 
 
 def _natural(text: str) -> Iterator[tuple[int, str]]:
@@ -112,6 +113,37 @@ def covered(table: Table, rows: Iterable[int]) -> float:
 
 
 def balance(summary: Summary, by: By) -> Balance:
+    """Stacks say more than spans, so they are asked first. An engine's tasks are compared as spans alone."""
+    of_spans = _by_spans(summary, by)
+    if summary.engine_tasks:
+        return of_spans
+    of_stacks = _BY_STACKS[by](summary)
+    groups = max(of_spans.groups, of_stacks.groups, key=len)
+    found = of_stacks.straggler or of_spans.straggler
+    if found is not None or not of_stacks.doubt:
+        return of_stacks._replace(groups=groups, straggler=found, doubt="")
+    # Spans can clear the groups only where all have some, and stacks saw nothing of them.
+    has_no_stacks = all(group.busy is None for group in of_stacks.groups)
+    if has_no_stacks and len(of_spans.groups) == len(groups) > 1:
+        return of_spans
+    return of_stacks._replace(groups=groups)
+
+
+def stragglers(summary: Summary, *, every_span: bool) -> list[Straggler]:
+    """Those that a report names without being asked: among ranks, and among workers."""
+    by_stacks = stacks.of(summary)
+    may_read_spans = every_span or summary.count - summary.dropped <= MOST_SPANS_TO_COMPARE
+    if summary.engine_tasks:
+        found = [_by_spans(summary, "worker").straggler] if may_read_spans else []
+        return list(filter(None, found))
+    of_ranks = by_stacks.among_ranks.straggler
+    ranks_with_spans = {node.rank for node in summary.tree.nodes if node.is_rank and node.journals}
+    if of_ranks is None and may_read_spans and len(ranks_with_spans) > 1:
+        of_ranks = _by_spans(summary, "rank").straggler
+    return list(filter(None, [of_ranks or by_stacks.among_workers.straggler]))
+
+
+def _by_spans(summary: Summary, by: By) -> Balance:
     table, members = summary.table, _members(summary, by)
     outermost = {name: found for name, rows in members.items() if (found := _outermost(summary, rows))}
     first = min((table.starts[row] for rows in outermost.values() for row in rows), default=0)
@@ -124,58 +156,86 @@ def balance(summary: Summary, by: By) -> Balance:
     if by == "worker" and table.engine_tasks:
         unused = {process.worker for process in summary.processes if process.worker} - outermost.keys()
         groups += [Group(name, 0, 0.0, window, None) for name in sorted(unused)]
-    return Balance(by, groups, _straggler(summary, by, {name: members[name] for name in outermost}, window))
+    return Balance(by, groups, *spans.compare(summary, by, {name: members[name] for name in outermost}, window))
 
 
-def noticeable(window: float, share: float = _MATTERS) -> float:
-    """The least delay that matters to a run this long. Imports, collections and a busy host cause smaller ones."""
-    return max(0.1, min(1.0, window / 5), window * share)
+# Groups that need no span
 
 
-def _is_wait(table: Table, calls: Iterable[list[int]], window: float) -> bool:
-    """Groups that wait for each other in a span enter it at different times, and leave it together."""
-    entering = leaving = 0
-    for together in zip(*(sorted(rows, key=table.starts.__getitem__) for rows in calls), strict=False):
-        starts, ends = [table.starts[row] for row in together], [table.ends[row] for row in together]
-        entering += max(starts) - min(starts)
-        leaving += max(ends) - min(ends)
-    return entering > 2 * leaving and entering / 1e9 > window * _MATTERS
+def _ranks_by_stacks(summary: Summary) -> Balance:
+    by_stacks = stacks.of(summary)
+    found = by_stacks.among_ranks.straggler
+    window = tracks.length([track for rank in by_stacks.ranks for track in rank.mains])
+    groups = []
+    for rank in by_stacks.ranks:
+        busy = rank.busy_time(found and found.waiting_at) if rank.mains else None
+        idle = None if busy is None else max(0.0, window - busy)
+        groups.append(Group(str(rank.number), 0, busy, idle, _usage(rank.nodes), straggler.main_line(rank.totals)))
+    return _balance(summary, "rank", groups, by_stacks.among_ranks)
 
 
-def _straggler(summary: Summary, by: By, members: dict[str, list[int]], window: float) -> Straggler | None:
-    """Ranks that wait for each other all take equally long, so compare them path by path, by self time."""
-    table = summary.table
-    times: dict[Node, Counter[str]] = defaultdict(Counter)
-    calls: dict[Node, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for name, rows in members.items():
-        inside = set(rows)
-        for row in rows:
-            if table.engine_tasks and row not in table.engine_tasks:
-                continue
-            took = table.ends[row] - table.starts[row]
-            times[summary.nodes[row]][name] += took
-            calls[summary.nodes[row]][name].append(row)
-            if not table.engine_tasks and (above := summary.row_of.get(table.parents[row], -1)) in inside:
-                times[summary.nodes[above]][name] -= took
-    waits = {node for node, rows in calls.items() if by == "rank" and _is_wait(table, rows.values(), window)}
-    found = []
-    for node in summary.root.walk():
-        # Where ranks wait, a path that only one of them has, such as a checkpoint, may be what they wait for.
-        if len(times.get(node, ())) < (1 if waits else 2) or node in waits or _WAITING.search(node.name):
+def _hosts_by_stacks(summary: Summary) -> Balance:
+    """A host is as busy as its ranks are on average, and is the straggler if all the slow ranks are its own."""
+    names = host_names(summary.processes)
+    nodes: dict[str, list[ProcessNode]] = defaultdict(list)
+    for node in summary.tree.nodes:
+        if node.role is not Role.WRAPPER and (journal := node.nearest_journal()) is not None:
+            nodes[names[journal.process.id]].append(node)
+    of_ranks = _ranks_by_stacks(summary)
+    by_number = {group.name: group for group in of_ranks.groups}
+    ranks = {host: {node.rank for node in here if node.is_rank} for host, here in nodes.items()}
+    groups = []
+    for host in sorted(nodes, key=lambda name: [*_natural(name)]):
+        own = [by_number[str(rank)] for rank in ranks[host]]
+        busy, idle = _mean([group.busy for group in own]), _mean([group.idle for group in own])
+        groups.append(Group(host, 0, busy, idle, _usage(nodes[host], with_descendants=False)))
+    if sum(map(bool, ranks.values())) < 2:
+        doubt = "the run has only one host" if len(nodes) < 2 else "they run no ranks, and have no spans in common"
+        return Balance("host", groups, None, doubt)
+    found = of_ranks.straggler
+    slow = [host for host in nodes if found and ranks[host] & set(found.ranks)]
+    on_one_host = found._replace(by="host", names=(slow[0],)) if found and len(slow) == 1 else None
+    return _balance(summary, "host", groups, Comparison(on_one_host, of_ranks.doubt))
+
+
+def _workers_by_stacks(summary: Summary) -> Balance:
+    by_stacks = stacks.of(summary)
+    groups = []
+    for pool in by_stacks.pools:
+        busy = [stretch for worker in pool for stretch in worker.busy]
+        if not busy or not pool[0].track.is_main:
             continue
-        # An engine gives a slow worker fewer tasks, so compare what each would take for as many calls.
-        each = {name: max(0, time) / 1e9 / len(calls[node][name]) for name, time in times[node].items()}
-        if table.engine_tasks:
-            # One slow call says nothing of the worker that happened to get it.
-            enough = {name: rows for name, rows in calls[node].items() if len(rows) >= _ENOUGH_TASKS}
-            each = {name: statistics.median_low(map(table.duration, rows)) for name, rows in enough.items()}
-            if len(each) < 2:
-                continue
-        slowest = max(each, key=each.__getitem__)
-        count, others = len(calls[node][slowest]), [time for name, time in each.items() if name != slowest]
-        seconds, typical = each[slowest] * count, statistics.median(others or [0]) * count
-        if seconds > typical * _SLOWER and seconds - typical > noticeable(window):
-            found.append(Straggler(slowest, node.path, seconds, typical))
-    most = max((one.seconds - one.typical for one in found), default=0)
-    # Two ranks mirror each other: one works longer, and the other then waits as much longer. Work comes first.
-    return next((one for one in found if one.seconds - one.typical > most * 0.6), None)
+        window = (max(end for _, end, _ in busy) - min(start for start, _, _ in busy)) / 1e9
+        for worker in pool:
+            line = straggler.main_line(worker.busy_totals)
+            groups.append(
+                Group(worker.name, 0, worker.busy_time, window - worker.busy_time, _usage([worker.node]), line)
+            )
+    found = by_stacks.among_workers
+    if not (groups or found.straggler or found.doubt):
+        found = Comparison(doubt="no stacks were read of a pool with several workers")
+    return _balance(summary, "worker", sorted(groups, key=lambda group: [*_natural(group.name)]), found)
+
+
+_BY_STACKS: dict[By, Callable[[Summary], Balance]] = {
+    "rank": _ranks_by_stacks,
+    "host": _hosts_by_stacks,
+    "worker": _workers_by_stacks,
+}
+
+
+def _balance(summary: Summary, by: By, groups: list[Group], found: Comparison) -> Balance:
+    return Balance(by, groups, found.straggler, found.doubt, stacks.of(summary).partial_period)
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def _usage(nodes: Sequence[ProcessNode], *, with_descendants: bool = True) -> Usage:
+    """The CPU of these processes together, and the peak of the largest."""
+    every = [each for node in nodes for each in node.walk()] if with_descendants else nodes
+    times = [node.cpu_time for node in every if node.cpu_time is not None]
+    peak = max((node.peak_memory for node in every if node.peak_memory), default=None)
+    return Usage(cpu_time=sum(times) if times else None, peak_memory=peak)

@@ -9,6 +9,7 @@ from itertools import compress
 
 from instrument._journal.model import Process, Span, facts_of
 from instrument._recording import selection
+from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal
 from instrument._recording.movement import timeline
 from instrument._recording.movement.pauses import Movement
@@ -73,6 +74,11 @@ class Summary:
         """How many times a second stacks were really read."""
         sampling = self._walk.feed.sampling()
         return sampling.rounds / sampling.sampled_ns * 1e9 if sampling.sampled_ns else None
+
+    @property
+    def clock_shifts(self) -> Shifts:
+        """For reading any of the run's journals by the same clock."""
+        return self._walk.shifts
 
     @functools.cached_property
     def tree(self) -> ProcessTree:

@@ -67,8 +67,9 @@ def _rows_needed(args: argparse.Namespace) -> RowOptions | None:
 def main(args: argparse.Namespace) -> int:
     status.wait_for_heartbeats(folder := _arguments.run_folder(args.run))
     summary = _read(run := Run(folder), window_of(args, run), _rows_needed(args))
-    if args.by == "rank" and all(process.rank is None for process in summary.processes):
-        raise InstrumentError(f"run {summary.id} has no ranks: they come from Slurm or torchrun. Try --by worker")
+    if args.by == "rank" and not any(node.is_rank for node in summary.tree.nodes):
+        sources = "torchrun, srun, mpirun or the variable RANK"
+        raise InstrumentError(f"run {summary.id} has no ranks: they come from {sources}. Try --by worker")
     found = Report(summary, run, args.by, full=args.full)
     if args.html:
         from instrument._views import html

@@ -14,12 +14,14 @@ from instrument._analysis import cluster, groups, verdict
 from instrument._analysis.advice import Advice, advise
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.curves import Curves, trace
-from instrument._analysis.groups import Balance, By
+from instrument._analysis.groups import Balance
 from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
+from instrument._analysis.stragglers import stacks
+from instrument._analysis.stragglers.straggler import By, Straggler
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import coverage, endings, lines, ranking, shares
+from instrument._findings import coverage, endings, lines, ranking, shares, stragglers
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
@@ -85,6 +87,13 @@ class Report:
         return None if self.by is None else groups.balance(self.summary, self.by)
 
     @cached_property
+    def stragglers(self) -> list[Straggler]:
+        """None where the run ended in a stall, which names the same rank or worker and says more."""
+        if self.summary.movement.stall is not None:
+            return []
+        return groups.stragglers(self.summary, every_span=self.full or self.by is not None)
+
+    @cached_property
     def process_count(self) -> int:
         return self.summary.tree.count
 
@@ -119,6 +128,11 @@ def _answer(report: Report) -> Iterator[Finding]:
     parts += [printable(advice.brief) for advice in report.advice if advice.brief and not has_ending]
     if parts:
         yield Finding(Kind.ANSWER, " · ".join(parts))
+
+
+def _stragglers(report: Report) -> Iterator[Finding]:
+    for found in report.stragglers:
+        yield stragglers.finding(found, stacks.of(report.summary).partial_period if found.line else None)
 
 
 def _attached(report: Report) -> Iterator[Finding]:
@@ -178,6 +192,7 @@ def _clocks(report: Report) -> Iterator[Finding]:
 # `ranking.py` puts the findings in order. The order of the rules only decides between those that weigh the same.
 _RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
     _endings,
+    _stragglers,
     _answer,
     _attached,
     _unusual,

@@ -83,6 +83,17 @@ class ProcessNode:
         return any(journal.facts.attached for journal in self.journals)
 
     @property
+    def is_rank(self) -> bool:
+        """Not a launcher, nor a process that only inherited the variable from a rank, as a loader's worker does.
+
+        Unlike the role, this also holds for a rank that multiprocessing started.
+        """
+        working = Role.MAIN, Role.RANK, Role.WORKER
+        if self.rank is None or self.role not in working:
+            return False
+        return not any(above.rank == self.rank and above.role in working for above in self.ancestors())
+
+    @property
     def command(self) -> ProcessNode | None:
         """Of a wrapper."""
         return next((child for child in self.children if child.is_command), None)

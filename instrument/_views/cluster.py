@@ -7,55 +7,61 @@ from itertools import groupby
 
 from instrument import _units as units
 from instrument._analysis.cluster import Cluster
-from instrument._analysis.groups import Balance, covered
+from instrument._analysis.groups import Balance, Group, covered
 from instrument._analysis.summary import Summary
+from instrument._findings import stragglers
 from instrument._findings.cells import shorten
 from instrument._journal.usage import Usage
 from instrument._units import plural, printable
-from instrument._views.screen import Screen
+from instrument._views.screen import Cell, Screen
 
 _MOST_ROWS, _MOST_NAMED = 12, 3
 
 
 def show_balance(balance: Balance, screen: Screen, *, tasks: bool, full: bool) -> None:
-    groups = balance.groups
-    if not full and len(groups) > _MOST_ROWS:
-        ranked = sorted(groups, key=lambda group: group.busy)
-        kept = {group.name for group in ranked[: _MOST_ROWS // 2] + ranked[-_MOST_ROWS // 2 :]}
-        groups = [group for group in groups if group.name in kept]
+    groups = balance.groups if full else _worth_a_row(balance)
     screen.line()
-    if not groups:
-        screen.paragraph(
-            f"No {balance.by} recorded a span. To compare them, put @monitored on the function that they run."
-        )
+    if not groups and balance.straggler is None:
+        advice = "To compare them, put @monitored on the function that they run."
+        screen.paragraph(f"No {balance.by} recorded a span, and {balance.doubt or 'stacks show none'}. {advice}")
         return
-    screen.table(
-        [balance.by, "tasks" if tasks else "spans", "busy", "idle", "CPU", "peak memory"],
-        [
-            [
-                printable(group.name),
-                f"{group.count:,}",
-                units.duration(group.busy),
-                units.percent(group.idle / ((group.busy + group.idle) or 1)),
-                units.duration(usage.cpu_time),
-                units.peak(usage.peak_memory, usage.peak_exact),
-            ]
-            for group in groups
-            for usage in [group.usage or Usage()]
-        ],
-    )
+    if groups:
+        _groups(balance, groups, screen, tasks=tasks)
     if len(groups) < len(balance.groups):
         screen.line(f"… the most and least busy of {len(balance.groups):,}; --full shows them all", "dim")
-    if straggler := balance.straggler:
-        screen.paragraph(
-            f"Straggler: {balance.by} {printable(straggler.group)} spent {units.duration(straggler.seconds)} in "
-            f"{units.path(straggler.path[-2:])}, against a median of {units.duration(straggler.typical)} "
-            "for the others.",
-            "yellow",
-            indent="  ",
-        )
-    elif len(balance.groups) > 1 and not tasks:
-        screen.line(f"No {balance.by} stands out.", "dim")
+    if balance.straggler is not None:
+        screen.paragraph(stragglers.conclusion(balance), "yellow", indent="  ")
+    elif not tasks:
+        screen.paragraph(stragglers.conclusion(balance), "dim", indent="  ")
+
+
+def _worth_a_row(balance: Balance) -> list[Group]:
+    if len(balance.groups) <= _MOST_ROWS:
+        return balance.groups
+    ranked = sorted(balance.groups, key=lambda group: group.busy or 0.0)
+    kept = {group.name for group in ranked[: _MOST_ROWS // 2] + ranked[-_MOST_ROWS // 2 :]}
+    if balance.straggler is not None:
+        kept.add(balance.straggler.names[0])
+    return [group for group in balance.groups if group.name in kept]
+
+
+def _groups(balance: Balance, groups: Sequence[Group], screen: Screen, *, tasks: bool) -> None:
+    has_counts = tasks or any(group.count for group in groups)
+    headings: list[str] = [balance.by, "busy", "idle", "CPU", "peak memory"]
+    if has_counts:
+        headings.insert(1, "tasks" if tasks else "spans")
+    rows: list[list[Cell]] = []
+    for group in groups:
+        usage = group.usage or Usage()
+        idle = None if group.busy is None or group.idle is None else group.idle / ((group.busy + group.idle) or 1)
+        row: list[Cell] = [printable(group.name), units.duration(group.busy), units.percent(idle)]
+        row += [units.duration(usage.cpu_time), units.peak(usage.peak_memory, usage.peak_exact)]
+        if has_counts:
+            row.insert(1, f"{group.count:,}")
+        rows.append(row)
+    screen.table(headings, rows)
+    for line in stragglers.main_lines(balance)[:_MOST_NAMED]:
+        screen.paragraph(line, indent="  ")
 
 
 def show(cluster: Cluster, summary: Summary, screen: Screen, *, workers: bool, full: bool) -> None:

@@ -11,10 +11,11 @@ from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.gate_figures import GateFigures
-from instrument._analysis.groups import Balance
+from instrument._analysis.groups import Balance, Group
+from instrument._analysis.stragglers.straggler import Straggler, Where
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.threads import LastStacks
-from instrument._findings import lines
+from instrument._findings import causes, lines
 from instrument._findings.report import Report
 from instrument._findings.shares import caveats
 from instrument._recording import labels
@@ -32,6 +33,7 @@ def build(report: Report) -> dict[str, Any]:
     found["run"]["unlike"] = report.history and report.history.unlike()
     return found | {
         "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in report.advice],
+        "stragglers": list(map(_straggler, report.stragglers)),
         "by": report.balance and _balance(report.balance),
         "cluster": report.cluster and _cluster(report.cluster, report.summary.table),
     }
@@ -110,9 +112,28 @@ def _spread(node: Node) -> dict[str, Any]:
 def _balance(balance: Balance) -> dict[str, Any]:
     return {
         "key": balance.by,
-        "groups": [group._asdict() | {"usage": group.usage and vars(group.usage)} for group in balance.groups],
-        "straggler": balance.straggler and balance.straggler._asdict(),
+        "groups": list(map(_group, balance.groups)),
+        "straggler": balance.straggler and _straggler(balance.straggler),
+        "not_known": balance.doubt or None,
     }
+
+
+def _group(group: Group) -> dict[str, Any]:
+    return group._asdict() | {"usage": group.usage and vars(group.usage), "line": _where(group.line)}
+
+
+def _straggler(found: Straggler) -> dict[str, Any]:
+    names = ("path", "seconds", "typical", "share", "ranks", "pid", "certain")
+    places = {name: _where(getattr(found, name)) for name in ("line", "waiting_at", "helpers_at")}
+    return {"key": found.by, "group": found.names[0]} | {name: getattr(found, name) for name in names} | places
+
+
+def _where(where: Where | None) -> dict[str, Any] | None:
+    if where is None:
+        return None
+    (function, file, line, _), cause = where.place.frame, causes.main(where.causes)[0]
+    place = {"file": origin.as_shown(file), "line": line, "function": function, "call": where.place.call or None}
+    return place | {"state": cause.state.value, "waits_on": cause.waits_on}
 
 
 def _cluster(cluster: Cluster, table: Table) -> dict[str, Any]:

@@ -190,11 +190,11 @@ def sort_samples(samples: Sequence[Weighted], *, one_thread: bool = False) -> tu
 def profile(samples: Sequence[Weighted], *, one_thread: bool = False) -> Profile:
     """A wait for other threads is no function's self time, since their work is there to be seen instead."""
     work, waits = sort_samples(samples, one_thread=one_thread)
-    lines = _by_line(work)
+    lines = by_line(work)
     return Profile(lines, _by_function(lines, work, waits))
 
 
-def _by_line(samples: Sequence[Weighted]) -> list[Line]:
+def by_line(samples: Sequence[Weighted]) -> list[Line]:
     lines: dict[Frame, Line] = {}
     for sample in samples:
         where, wall, cpu, memory, *_ = sample
