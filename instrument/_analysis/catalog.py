@@ -24,6 +24,8 @@ class Entry(NamedTuple):
     start_time: float | None
     duration: float | None
     processes: int
+    script: labels.Script | None = None
+    attached: bool = False
 
 
 def describe(folder: str) -> Entry:
@@ -35,7 +37,8 @@ def describe(folder: str) -> Entry:
         return Entry(os.path.basename(folder), None, {}, "unreadable", None, None, 0)
     tree = ProcessTree(folder, programs)
     found, named = status.judge(tree).status, labels.of(journal.process for journal in programs)
-    return Entry(os.path.basename(folder), *named, found, *extent(programs, found), tree.count)
+    script, attached = labels.script_of(journal.process for journal in programs), tree.attached is not None
+    return Entry(os.path.basename(folder), *named, found, *extent(programs, found), tree.count, script, attached)
 
 
 def extent(programs: Sequence[Journal], found: RunStatus) -> tuple[float | None, float | None]:

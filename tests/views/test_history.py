@@ -117,6 +117,8 @@ def test_a_history_is_of_one_script_however_it_is_started(job, tmp_path_factory)
     job.command(["sh", "-c", f"cd vision; {sys.executable} train.py"], {"INSTRUMENT_DIR": job.dir})
     job.cli("run", "-q", "--", "env", sys.executable, "-u", "text/train.py")
     assert histories(job) == [[], [], [0], [1]]
+    listed = [line.split()[1] for line in job.cli("runs", env={"COLUMNS": "120"}).stdout.splitlines()[1:]]
+    assert listed == ["vision/train.py", "text/train.py"] * 2
     # As in CI, which restores the folder of runs into a checkout at another path.
     moved = Job(shutil.copytree(job.folder, tmp_path_factory.mktemp("moved") / "checkout"))
     moved.command([sys.executable, "vision/train.py"])

@@ -62,6 +62,11 @@ class Digest(NamedTuple):
     """Of their files."""
     opening: list[dict[str, Any]] = []  # noqa: RUF012
     """As `opening.rows` gives them."""
+    attached: bool = False
+    stopped_for: str | None = None
+    """In words, the user's limit at which its main process was stopped."""
+    stalled_for: float | None = None
+    """The seconds of the stall in which it ended."""
 
 
 _ADDED_SINCE_THE_FIRST_RELEASE = Digest._fields[Digest._fields.index("all_paths") + 1 :]
@@ -77,6 +82,7 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
     notes = context.Notes(summary)
     lines = line_changes.as_rows(line_changes.of_a_run(shares.of(summary)), _MOST_LINES)
     lost_work = any(death.path for death in ending.deaths)
+    limits_passed = (death.evidence for death in ending.deaths if death.main and death.cause == "limit_exceeded")
     hottest: Any = functions.of(summary).run.functions[:_MOST_FUNCTIONS]
     return Digest(
         summary.id,
@@ -101,6 +107,8 @@ def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -
         lines=lines,
         opening=opening.rows(summary, for_the_gate.waits),
         fingerprints=notes.fingerprints((line["file"] for line in lines), _MOST_FINGERPRINT_BYTES),
+        attached=summary.tree.attached is not None,
+        stopped_for=next(limits_passed, None),
     )
 
 
@@ -229,6 +237,9 @@ _CHECKS: dict[str, _Check] = {
     "lines": _is_list_of(_is_line),
     "opening": _is_list_of(_is_opening),
     "fingerprints": _is_object_of(_is_text),
+    "attached": _is_flag,
+    "stopped_for": _or_none(_is_text),
+    "stalled_for": _or_none(_is_time),
 }
 """For each field of `Digest`."""
 

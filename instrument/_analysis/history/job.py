@@ -29,7 +29,11 @@ def keys_of(summary: Summary) -> Keys:
         return [f"name:{name}"]
     if script.installed and not is_named and _runs_other_programs(summary.tree):
         return []
-    return [_SCRIPT + path for path in script.paths]
+    return keys_of_a_script(script)
+
+
+def keys_of_a_script(script: labels.Script | None) -> Keys:
+    return None if script is None else [_SCRIPT + path for path in script.paths]
 
 
 def _runs_other_programs(tree: ProcessTree) -> bool:
@@ -50,14 +54,18 @@ def is_a_script(keys: Keys) -> bool:
     return bool(keys and keys[0].startswith(_SCRIPT))
 
 
+def script_of(keys: Keys) -> str | None:
+    """Its whole path. None for a run that the user named, or that is of no script."""
+    return keys[0].removeprefix(_SCRIPT) if keys and is_a_script(keys) else None
+
+
 def has_run_a_namesake(keys: Keys, files: Iterable[str]) -> bool:
     """Whether the `files` in the stacks of a run of the first release show another script with this one's name.
 
     They are relative to a working directory that its summary lacks, so only the end of the path can be compared.
     """
-    if not keys or not is_a_script(keys):
+    if (script := script_of(keys)) is None:
         return False
-    script = keys[0].removeprefix(_SCRIPT)
     namesakes = [
         file for file in files if os.path.basename(file) == os.path.basename(script) and not os.path.isabs(file)
     ]

@@ -59,7 +59,7 @@ def _make(folder: str, changed: int) -> Digest:
     entry = catalog.describe(folder)
     brief = Digest(entry.id, entry.name, entry.tags, entry.status, entry.start_time, entry.duration, entry.processes)
     if entry.status not in _ENDED:
-        return brief._replace(partial=True)
+        return brief._replace(partial=True, job=job.keys_of_a_script(entry.script), attached=entry.attached)
     try:
         return _read_and_save(Run(folder), changed)
     except InstrumentError:
