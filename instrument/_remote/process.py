@@ -10,14 +10,13 @@ from instrument._remote import frames, waits
 from instrument._remote.ledger import Ledger
 from instrument._remote.rows import ENDED, Reading, Row, Stack
 from instrument._remote.runtime import Interpreter
-from instrument._remote.states import Cause, State
+from instrument._remote.states import STOPPED, Cause, State
 
 # What a thread waits on is asked again after this long, and then ever less often for as long as it stays blocked.
 _ASK_AGAIN_AFTER_NS, _ASK_AGAIN_AT_LEAST_EVERY_NS = 50_000_000, 10_000_000_000
-_SLEEP, _LOCK = Cause(State.SLEEP), Cause(State.LOCK)
+_SLEEP = Cause(State.SLEEP)
 _REUSE_FOR_A_LOOP_NS = 100_000_000
-# A stopped process waits for the signal that lets it go on.
-_STOPPED = Cause(State.OTHER, "SIGCONT")
+_STOPPED = Cause(State.OTHER, STOPPED)
 
 
 class _Blocked(NamedTuple):
@@ -116,7 +115,8 @@ class RemoteProcess(frames.Tracker):
             since = earlier.since if earlier and earlier.turns == thread.turns else now
             pause = min(max(now - since, _ASK_AGAIN_AFTER_NS), _ASK_AGAIN_AT_LEAST_EVERY_NS)
             self._to_ask_again[thread] = _Blocked(thread.turns, since, now + pause)
-        return cause, cause in (_LOCK, self._poll) and detail is None, None if cause is _STOPPED else detail
+        is_lasting = cause in (*waits.LOCKS, self._poll) and detail is None
+        return cause, is_lasting, None if cause is _STOPPED else detail
 
     def _cause(self, thread: frames.Thread) -> Cause:
         if self.is_stopped:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class State(str, Enum):
@@ -41,7 +43,20 @@ FOR_OTHERS = frozenset({State.LOCK, State.PIPE, State.CHILD})
 
 LISTENING = "a connection to ", "a datagram to "
 """How `waits_on` begins for a server that waits for anyone to call, as opposed to a wait for a peer's answer."""
+STOPPED = "SIGCONT"
+"""The `waits_on` of each thread of a stopped process: the signal that lets it go on."""
 _CAUSE_BYTES, _PID_BYTES = 300, 40
+
+
+class Action(str, Enum):
+    """What a blocked thread is trying to do. The values are stored in recordings."""
+
+    READ = "read"
+    WRITE = "write"
+    OPEN = "open"
+    CONNECT = "connect"
+    TIME_OUT = "time out"
+    """It waits for a lock, but only for so long."""
 
 
 class Cause(NamedTuple):
@@ -55,6 +70,20 @@ class Cause(NamedTuple):
 
     A sleep has its own process here if it is a poll: the thread woke, only to sleep again at the same place.
     """
+    action: Action | None = None
+
+    @classmethod
+    def from_stored(cls, stored: Sequence[Any]) -> Cause:
+        """Raises ValueError or TypeError if it is damaged."""
+        state, waits_on, waits_for, *rest = stored
+        action = Action(rest[0]) if rest else None
+        return cls(State(state), waits_on, tuple(map(operator.index, waits_for)), action)
+
+    @property
+    def stored(self) -> tuple[object, ...]:
+        """For JSON."""
+        always = self.state.value, self.waits_on, self.waits_for
+        return always if self.action is None else (*always, self.action.value)
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from instrument._real import open_file, os
 from instrument._remote.costs import Reused
 from instrument._remote.descriptors import MOST_PIDS, Descriptors, Relevance, Target, is_device, listed
 from instrument._remote.holders import link_of
-from instrument._remote.states import Cause, State
+from instrument._remote.states import Action, Cause, State
 from instrument._remote.thread_ids import ids_by_namespace
 
 ReadMemory = Callable[[int, int], "bytes | None"]
@@ -32,7 +32,7 @@ _ON_NAMES_OF_FILES = (
 )
 _BY_CALL_ALONE = {
     **dict.fromkeys(_ON_NAMES_OF_FILES, Cause(State.DISK)),
-    **dict.fromkeys(("futex", "futex_waitv", "semop", "semtimedop"), Cause(State.LOCK)),
+    **dict.fromkeys(("futex_waitv", "semop", "semtimedop"), Cause(State.LOCK)),
     **dict.fromkeys(("nanosleep", "clock_nanosleep"), Cause(State.SLEEP)),
     **dict.fromkeys(("pause", "rt_sigsuspend", "rt_sigtimedwait"), Cause(State.SLEEP, "a signal")),
     **dict.fromkeys(("sync", "syncfs", "msync", "io_getevents", "io_pgetevents"), Cause(State.DISK)),
@@ -41,11 +41,14 @@ _BY_CALL_ALONE = {
     # These wait uninterruptibly too, but for other threads that use the process's map of memory.
     **dict.fromkeys(("mmap", "munmap", "mremap", "mprotect", "madvise", "brk"), Cause(State.OTHER)),
 }
-_ON_A_DESCRIPTOR = {
-    *("read", "readv", "pread64", "preadv", "preadv2", "write", "writev", "pwrite64", "pwritev", "pwritev2"),
-    *("recvfrom", "recvmsg", "recvmmsg", "sendto", "sendmsg", "sendmmsg", "accept", "accept4", "connect"),
-    *("sendfile", "splice", "copy_file_range", "fsync", "fdatasync", "sync_file_range", "fallocate", "ftruncate"),
-    *("getdents64", "ioctl"),
+_READS = "read", "readv", "pread64", "preadv", "preadv2", "recvfrom", "recvmsg", "recvmmsg", "getdents64"
+_WRITES = "write", "writev", "pwrite64", "pwritev", "pwritev2", "sendto", "sendmsg", "sendmmsg", "sendfile"
+_FLUSHES = "fsync", "fdatasync", "sync_file_range", "fallocate", "ftruncate"
+_ON_A_DESCRIPTOR: dict[str, Action | None] = {
+    **dict.fromkeys(_READS, Action.READ),
+    **dict.fromkeys((*_WRITES, *_FLUSHES), Action.WRITE),
+    **dict.fromkeys(("accept", "accept4", "splice", "copy_file_range", "ioctl"), None),
+    "connect": Action.CONNECT,
 }
 """Each has the descriptor as its first argument."""
 
@@ -61,7 +64,11 @@ _BY_KERNEL_FUNCTION = (
 )
 
 _MOST_POLLED, _LONGEST_PATH, _PAGE = 128, 1024, 4096
-_POLLED = struct.Struct("i4x")
+_POLLED = struct.Struct("ih2x")
+_POLLIN, _POLLOUT = 1, 4
+_BY_EVENTS = {_POLLIN: Action.READ, _POLLOUT: Action.WRITE}
+LOCKS = Cause(State.LOCK), Cause(State.LOCK, action=Action.TIME_OUT)
+"""A wait on a futex, without and with a timeout."""
 _LOCKING_COMMANDS = 7, 38  # F_SETLKW and F_OFD_SETLKW
 _P_PID, _P_PIDFD = 1, 3
 
@@ -86,6 +93,19 @@ def can_change(cause: Cause) -> bool:
     """
     is_file_lock = cause.state is State.LOCK and cause.waits_on is not None
     return is_file_lock or cause.state in (State.CHILD, State.PIPE, State.SOCKET)
+
+
+def cause_of_program(pid: int) -> Cause | None:
+    """What the main thread of a program that is not Python is blocked on. None if it is running, or cannot be read."""
+    text = read(f"/proc/{pid}/task/{pid}/syscall")
+    if not text or text.startswith(b"running"):
+        return None
+
+    def read_memory(address: int, size: int) -> bytes:
+        with open_file(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, address)
+
+    return Waits(pid, read_memory).cause(pid, text)
 
 
 class Waits:
@@ -114,10 +134,13 @@ class Waits:
         if call.name in _BY_CALL_ALONE:
             return _BY_CALL_ALONE[call.name]
         if call.name in _ON_A_DESCRIPTOR:
-            return self._on_descriptor(thread, call, uninterruptible)
+            return self._on_descriptor(thread, call, uninterruptible)._replace(action=_ON_A_DESCRIPTOR[call.name])
         match call.name:
+            case "futex":
+                has_timeout = call.arguments[3] != 0
+                return LOCKS[has_timeout]
             case "poll" | "ppoll":
-                return self._on_any(self._polled(call))
+                return self._on_polled(call)
             case "select" | "pselect6":
                 return self._on_any(self._selected(call))
             case "epoll_wait" | "epoll_pwait" | "epoll_pwait2":
@@ -182,7 +205,7 @@ class Waits:
         is_still_opening = again is not None and again.name.startswith("open") and address in again.arguments[:2]
         if not (path and is_still_opening and path == self._string(address)):
             return Cause(state)
-        return Cause(state, self._descriptors.masked(self._pid, os.fsdecode(path)))
+        return Cause(state, self._descriptors.masked(self._pid, os.fsdecode(path)), action=Action.OPEN)
 
     def _string(self, address: int) -> bytes:
         """Empty if it is too long. It is read page by page, since it may end just before memory that is not mapped."""
@@ -194,16 +217,21 @@ class Waits:
 
     # Several descriptors
 
-    def _polled(self, call: Call) -> list[int] | None:
-        """None if they cannot be read."""
+    def _on_polled(self, call: Call) -> Cause:
         size = _POLLED.size * min(_MOST_POLLED, call.arguments[1] & 0xFFFFFFFF)
         entries = self._memory(call.arguments[0], size)
         if len(entries) != size:
-            return None
-        return [descriptor for (descriptor,) in _POLLED.iter_unpack(entries) if descriptor >= 0]
+            return Cause(State.OTHER)
+        polled = {descriptor: events for descriptor, events in _POLLED.iter_unpack(entries) if descriptor >= 0}
+        directions = {events & (_POLLIN | _POLLOUT) for events in polled.values()}
+        action = _BY_EVENTS.get(directions.pop()) if len(directions) == 1 else None
+        return self._on_any(list(polled))._replace(action=action)
 
     def _selected(self, call: Call) -> list[int] | None:
-        """From its three sets of bits. Up to Python 3.10, `time.sleep` is a `select` of nothing."""
+        """From its three sets of bits. None if they cannot be read.
+
+        Up to Python 3.10, `time.sleep` is a `select` of nothing.
+        """
         count, bits = max(0, min(call.integer(0), 8 * _PAGE)), 0
         size = (count + 7) // 8
         for address in filter(None, call.arguments[1:4]):

@@ -206,7 +206,7 @@ class _Tables:
         number = self._causes.get(cause, 0)
         if cause is not None and not number:
             number = self._causes[cause] = len(self._causes)
-            self.new["causes"].append((cause.state.value, cause.waits_on, cause.waits_for))
+            self.new["causes"].append(cause.stored)
             self._cause_bytes += cause.size
         return number
 

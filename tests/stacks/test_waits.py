@@ -60,7 +60,7 @@ def assert_comes_to(expected, find):
 def assert_causes(waits, expected, call):
     def find(name):
         thread = expected[name][0]
-        state, waits_on, waits_for = waits.cause(thread, call(thread))
+        state, waits_on, waits_for, _ = waits.cause(thread, call(thread))
         return [thread, state, waits_on, list(waits_for)]
 
     assert_comes_to(expected, find)
@@ -146,10 +146,10 @@ def test_a_wait_for_the_disk_names_the_file(tmp_path):
         pytest.skip("the temporary folder is in memory")
     with started(tmp_path, sys.executable, "-S", "-c", SYNCING) as (process, thread):
         waits = waits_of(process.pid)
-        expected = {"fsync": ("disk", str(tmp_path / "checkpoint.pt"), ())}
+        expected = {"fsync": ("disk", str(tmp_path / "checkpoint.pt"), (), "write")}
         assert_comes_to(expected, lambda _: waits.cause(thread, call_of(process.pid, thread)))
         page_fault = b"-1 0x7ffc00000000 0x7f0000000000\n"
-        assert waits.cause(thread, page_fault) == ("disk", None, ())
+        assert waits.cause(thread, page_fault) == ("disk", None, (), None)
 
 
 IN_NAMESPACES = f"""

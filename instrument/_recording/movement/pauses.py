@@ -32,6 +32,8 @@ class PausedProcess:
     """The CPU that it used in the pause, with its native threads."""
     stopped: bool = False
     """By a signal, a debugger or a cgroup's freezer."""
+    cause: Cause | None = None
+    """For one that has no stacks, what its main thread is blocked on."""
 
 
 @dataclass(frozen=True, eq=False)

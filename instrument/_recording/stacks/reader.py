@@ -275,9 +275,7 @@ class Part:
             self.threads.append(thread)
 
     def _add_causes(self, causes: Sequence[Sequence[Any]]) -> None:
-        for state, waits_on, waits_for in causes:
-            name = None if waits_on is None else _text(waits_on)
-            cause = Cause(State(state), name, tuple(map(operator.index, waits_for)))
+        for cause in map(_cause, causes):
             self._causes.append(cause)
             self._cause_bytes += cause.size
 
@@ -387,11 +385,12 @@ class Part:
             return [_Portion(None, None, (), 0.0)]
         if cause is None:
             return [_Portion(None, None, (), 1.0, *charged)]
+        why = cause.state, cause.waits_on, cause.waits_for
         if cause.state not in _WANTS_A_CPU or own == 1:
-            return [_Portion(*cause, 1.0, *charged)]
+            return [_Portion(*why, 1.0, *charged)]
         if own == 0:
             return [_Portion(State.RUNNABLE, None, (), 1.0, *charged)]
-        return [_Portion(*cause, own, *charged), _Portion(State.RUNNABLE, None, (), 1 - own)]
+        return [_Portion(*why, own, *charged), _Portion(State.RUNNABLE, None, (), 1 - own)]
 
     def between(
         self, number: int, start: int, end: int, *, unwritten: int = 0
@@ -447,6 +446,11 @@ class Part:
 
 def _text(value: object) -> str:
     return str(value)[: format.MAX_NAME].encode(errors="backslashreplace").decode()
+
+
+def _cause(stored: Sequence[Any]) -> Cause:
+    cause = Cause.from_stored(stored)
+    return cause if cause.waits_on is None else cause._replace(waits_on=_text(cause.waits_on))
 
 
 def _grouped(numbers: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:
