@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from html import escape
 from pathlib import Path
+from typing import Any
 
-from instrument._analysis import functions
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
 from instrument._findings.report import Report
 from instrument._recording.run import Run
-from instrument._views.html import calls, chart, flame, history, library, table, verdict
+from instrument._views.html import calls, chart, flame, history, library, lines, table, verdict
 from instrument._views.html.index import Index, encode
-from instrument._views.html.text import Colors, text
+from instrument._views.html.text import Colors, text, whole
 
 ROWS = chart.ROWS
 """What the page needs of the single calls. Pass it to `summarize`."""
@@ -30,17 +30,18 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
     colors, index = Colors(summary), Index()
     parts = [verdict.render(report, colors, index)]
     scripts, allowed = library.scripts(plotly, draws=summary.count > 0, in_notebook=in_notebook)
-    data = {}
+    data: dict[str, Any] = {}
     if summary.count:
         parts.append(calls.render(summary, report.verdict, index))
         paths, stacks = table.section(summary, colors, index), flame.render(summary)
         data["flame"] = flame.build(summary, index)
-        room = _MOST_BYTES - len("".join([*parts, paths, scripts, encode(data)]).encode())
+        data["lines"] = lines.build(summary, index)
+        data["whole"] = whole(summary)
+        room = _MOST_BYTES - lines.PLACES_BUDGET - len("".join([*parts, paths, scripts, encode(data)]).encode())
         drawn, timeline = chart.build(summary, report.curves, colors, index, room)
         data |= drawn
-        # In a script with no spans of its own, the functions are the answer.
-        has_spans = any(map(functions.of(summary).is_span, summary.root.walk()))
-        parts += [timeline, paths, stacks] if has_spans else [stacks, timeline, paths]
+        data["lines"]["places"] = lines.places(index)
+        parts += [timeline, lines.render(summary), stacks, paths]
     parts.append(history.render(report.history))
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from instrument._analysis.summary import Node
 from instrument._journal.model import Span
+from instrument._views.html.places import Places
 from instrument._views.html.text import clip
 
 _NAME_BUDGET, _MOST_PATHS, _LONGEST_NAME = 500_000, 20_000, 2000
@@ -42,6 +43,7 @@ class Pool:
 class Index:
     def __init__(self) -> None:
         self.names = Pool(_NAME_BUDGET, "…")
+        self.lines = Places()
         self.paths = [(0, 0)]
         """The numbers of each path's parent and name. Path 0 is above the outermost, and stands for those left out."""
         self.numbers: dict[Node, int] = {}

@@ -12,10 +12,26 @@ function make(tag, className, ...children) {
   return element;
 }
 
+// These write figures as _units.py does, so that one quantity reads the same everywhere.
+const threeDigits = (value) => value.toFixed(value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2);
+const percent = (fraction) => `${(100 * fraction).toFixed(0)}%`;
+
 function duration(seconds) {
-  if (seconds >= 3600) return `${Math.floor(seconds / 3600)}h ${Math.floor((seconds % 3600) / 60)}m`;
-  const [scale, unit] = [[1, "s"], [1e3, "ms"], [1e6, "µs"]].find(([s]) => seconds * s >= 1) ?? [1e9, "ns"];
-  return seconds ? `${+(seconds * scale).toPrecision(3)} ${unit}` : "0 s";
+  if (seconds < 0) return `−${duration(-seconds)}`;
+  const inSixties = (count, large, small) => `${Math.floor(count / 60)}${large} ${`${count % 60}`.padStart(2, "0")}${small}`;
+  if (seconds >= 3599.5) return inSixties(Math.round(seconds / 60), "h", "m");
+  if (seconds >= 99.95) return inSixties(Math.round(seconds), "m", "s");
+  const [scale, unit] = [[1, "s"], [1e3, "ms"], [1e6, "µs"]].find(([scale]) => seconds * scale >= 0.9995) ?? [];
+  if (unit) return `${threeDigits(seconds * scale)} ${unit}`;
+  return seconds >= 5e-10 ? `${(seconds * 1e9).toFixed(0)} ns` : "0 s";
+}
+
+function size(bytes) {
+  if (bytes < 0) return `-${size(-bytes)}`;
+  if (bytes < 1000) return `${bytes.toFixed(0)} B`;
+  const units = ["KiB", "MiB", "GiB", "TiB", "PiB"];
+  const unit = units.find((_, at) => bytes / 1024 ** (at + 1) < 999.5) ?? units.at(-1);
+  return `${threeDigits(bytes / 1024 ** (units.indexOf(unit) + 1))} ${unit}`;
 }
 
 // The middle goes, because names often differ only at their end.

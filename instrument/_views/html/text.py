@@ -6,6 +6,7 @@ from collections import defaultdict
 from html import escape
 
 from instrument._analysis.summary import Node, Summary
+from instrument._recording.window import WHOLE_RUN
 from instrument._units import printable
 
 _LONGEST = 120
@@ -35,6 +36,11 @@ def text(name: str, longest: int = _LONGEST) -> str:
 
 def path_of(names: tuple[str, ...]) -> str:
     return "…/" * (len(names) > 6) + "/".join(clip(name, 60) for name in names[-6:])
+
+
+def whole(summary: Summary) -> str:
+    """What to call all that the page covers."""
+    return "The whole run" if summary.window == WHOLE_RUN else "This part of the run"
 
 
 def section(name: str, title: str, hint: str, content: str, controls: str = "") -> str:

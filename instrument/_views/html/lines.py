@@ -1,0 +1,147 @@
+"""The table of lines and programs, and the data from which lines.js draws it for the run, a path or a range."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from instrument import _units as units
+from instrument._analysis import functions, shares
+from instrument._analysis.summary import Node, Summary
+from instrument._findings import causes
+from instrument._findings.labels import label_of
+from instrument._recording.stacks import profile
+from instrument._recording.stacks.profile import Profile
+from instrument._stacks import origin
+from instrument._views.html.index import Index, encode
+from instrument._views.html.text import clip, section
+
+# The rows that are kept for each of the three orders: of the run, and of one path or call.
+_MOST_OF_THE_RUN, _MOST_OF_A_PART = 100, 8
+_PATHS_BUDGET, _MOST_STACKS = 400_000, 200_000
+PLACES_BUDGET = 400_000
+"""The bytes of all labels and source texts."""
+_LEAST_UNEXPLAINED = 0.005
+_Line = TypeVar("_Line", shares.Line, profile.Line)
+
+
+class Row(NamedTuple):
+    """As lines.js reads it."""
+
+    place: int
+    share: float
+    time: float
+    cpu_time: float | None
+    memory_growth: int
+    states: Mapping[str, float]
+    """Seconds. The state of another program is "program"."""
+    words: str
+    """What its time went on."""
+
+
+def render(summary: Summary) -> str:
+    found = shares.of(summary)
+    if not (found.lines or found.programs):
+        return ""
+    headings = (
+        '<th>line or program</th><th data-order="time" aria-sort="descending"><button>share</button></th>'
+        '<th>time</th><th data-order="cpu"><button>CPU</button></th>'
+        '<th data-order="memory"><button>memory growth</button></th><th>states</th>'
+    )
+    return section(
+        "lines",
+        "Lines",
+        "Shares are of the wall clock. Time and CPU are summed over threads and processes.",
+        '<p id="lines-scope" class="scope" aria-live="polite"></p>'
+        f'<table id="line-table"><thead><tr>{headings}</tr></thead><tbody></tbody></table>'
+        '<p id="no-lines" class="hint" hidden></p><noscript>This table needs JavaScript.</noscript>'
+        '<div class="controls"><button id="more-lines" hidden></button></div>',
+    )
+
+
+def build(summary: Summary, index: Index) -> dict[str, Any]:
+    """The rows of the run, and of the paths that `index` has by now."""
+    return {"run": _of_the_run(summary, index), "ofPath": _of_paths(summary, index)}
+
+
+def places(index: Index) -> list[tuple[str, str]]:
+    """The label and the source text of each line that has a number by now."""
+    found, bytes_left = [], PLACES_BUDGET
+    for place in index.lines.values:
+        entry = place.label, ""
+        bytes_left -= len(encode(entry))
+        found.append(entry if bytes_left > 0 else ("…", ""))
+    return found
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def _row(place: int, share: float, line: shares.Line | profile.Line, time: float, states: Mapping[str, float]) -> Row:
+    seconds = {state: float(f"{seconds:.3g}") for state, seconds in states.items()}
+    words = causes.in_words(line.causes)
+    return Row(place, _rounded(share), _rounded(time), _rounded(line.cpu_time), line.memory_growth, seconds, words)
+
+
+def _foremost(lines: Sequence[_Line], most: int) -> list[_Line]:
+    """Those that would be among the first by time, by CPU or by memory growth. `lines` are in the order of time."""
+    by_cpu = heapq.nlargest(most, lines, key=lambda line: line.cpu_time)
+    by_growth = heapq.nlargest(most, lines, key=lambda line: line.memory_growth)
+    kept = set(map(id, [*lines[:most], *by_cpu, *by_growth]))
+    return [line for line in lines if id(line) in kept]
+
+
+def _of_the_run(summary: Summary, index: Index) -> list[Row]:
+    """With the report's shares."""
+    found, rows = shares.of(summary), []
+    for line in _foremost(found.lines, _MOST_OF_THE_RUN):
+        place = index.lines.number(line.file, line.line, line.function, line.call)
+        states = {state.value: seconds for state, seconds in line.states.items()}
+        rows.append(_row(place, line.share, line, line.time, states))
+    rows += [_of_a_program(program, index) for program in found.programs[:_MOST_OF_THE_RUN]]
+    rows.sort(key=lambda row: -row.share)
+    if found.unexplained_share >= _LEAST_UNEXPLAINED:
+        seconds = found.unexplained_share * found.duration
+        rows.append(Row(index.lines.program("not explained"), found.unexplained_share, seconds, None, 0, {}, ""))
+    return rows
+
+
+def _of_a_program(program: shares.Program, index: Index) -> Row:
+    facts = ["another program"]
+    if program.count > 1:
+        facts.append(units.plural(program.count, "process"))
+    if program.peak_memory:
+        facts.append(f"peak memory {units.size(program.peak_memory)}")
+    if program.awaited_at is not None:
+        facts.append(f"waited for at {clip(label_of(program.awaited_at))}")
+    place, states = index.lines.program(program.name), {"program": program.time}
+    return Row(place, program.share, program.time, program.cpu_time, 0, states, ", ".join(facts))
+
+
+def rows_of(found: Profile, index: Index, most: int = _MOST_OF_A_PART) -> list[Row]:
+    """For a part of the run, such as a path or one call. Shares are of the time that was sampled in it."""
+    whole, rows = found.time or 1.0, []
+    for line in _foremost(found.lines, most):
+        place = index.lines.number(origin.as_shown(line.file), line.line, line.name, line.call or None)
+        states = {cause.state.value: cause.share * line.self_time for cause in line.causes}
+        rows.append(_row(place, line.self_time / whole, line, line.self_time, states))
+    return rows
+
+
+def _of_paths(summary: Summary, index: Index) -> dict[int, list[Row]]:
+    """The longest first, as far as the budgets go."""
+    found = functions.of(summary)
+    rows: dict[int, list[Row]] = {}
+    stacks_left, bytes_left = _MOST_STACKS, _PATHS_BUDGET
+    nodes: list[Node] = sorted(index.numbers, key=lambda node: -node.total_time) if found.samples else []
+    for node in nodes:
+        below = [sample for each in node.walk() for sample in found.by_path.get(each, ())]
+        stacks_left -= len(below)
+        if stacks_left < 0 or bytes_left < 0:
+            break
+        inside = profile.profile([*found.by_path.get(node, ()), *below]) if below else found.in_path(node)
+        rows[index.numbers[node]] = rows_of(inside, index)
+        bytes_left -= len(encode(rows[index.numbers[node]])) + 10
+    return rows
