@@ -87,8 +87,8 @@ def _row(place: int, share: float, line: shares.Line | profile.Line, time: float
 
 def _foremost(lines: Sequence[_Line], most: int) -> list[_Line]:
     """Those that would be among the first by time, by CPU or by memory growth. `lines` are in the order of time."""
-    by_cpu = heapq.nlargest(most, lines, key=lambda line: line.cpu_time)
-    by_growth = heapq.nlargest(most, lines, key=lambda line: line.memory_growth)
+    by_cpu: list[_Line] = heapq.nlargest(most, lines, key=lambda line: line.cpu_time)
+    by_growth: list[_Line] = heapq.nlargest(most, lines, key=lambda line: line.memory_growth)
     kept = set(map(id, [*lines[:most], *by_cpu, *by_growth]))
     return [line for line in lines if id(line) in kept]
 
