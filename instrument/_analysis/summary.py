@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 
+from instrument._journal import layout
 from instrument._journal.model import Process, Span, facts_of
 from instrument._recording import selection
 from instrument._recording.clocks import Shifts
@@ -68,6 +70,15 @@ class Summary:
         self.start_time = min((node.first_start for node in nodes), default=None)
         self.end_time = max((node.last_end for node in nodes), default=None)
         self.duration = ((self.end_time or 0) - (self.start_time or 0)) / 1e9
+
+    @functools.cached_property
+    def run_start(self) -> int:
+        """The moment from which times are counted, in nanoseconds since the epoch. A window does not move it."""
+        if self.window == WHOLE_RUN:
+            return self.start_time or 0
+        # The window may have left the first span out, and the recording was made as that began.
+        began = layout.read_count(os.path.join(self.folder, layout.MARKER), "started")
+        return min(filter(None, (began, self.start_time)), default=0)
 
     @property
     def stack_rate(self) -> float | None:
