@@ -67,6 +67,9 @@ def side_of(name: str, report: dict[str, Any]) -> Side:
     """From `report --json`. Its status says how the run ended, and is not judged again here."""
     run, rows = report.get("run", {}), report["spans"]
     ending = _UNFINISHED.get(run.get("status") or _status_of_a_bare_report(rows))
+    stopped = [death for death in _listed(report, "deaths", dict) if death.get("cause") == "limit_exceeded"]
+    if stopped and run.get("status") == "killed":
+        ending = f"was stopped at a limit ({stopped[0].get('evidence')!s:.200})"
     flaws = [ending] if ending else []
     if not ending and any(death.get("path") for death in _listed(report, "deaths", dict)):
         flaws.append("lost a process in the middle of its work")

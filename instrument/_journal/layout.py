@@ -19,6 +19,7 @@ MARKER = "run.json"
 DROPPED = "dropped.json"
 FOLD, FOLDED, FOLD_LOCK = "totals.fold", "folded.json", "fold.lock"
 SUMMARY = "summary.json"
+STALLED = "stalled.json"
 IGNORE = ".gitignore"
 SPOOLS = "spool"
 SEGMENT = re.compile(r"([ps]-[0-9a-f]{16})\.([0-9]{6}|[1-9][0-9]{6,11})\.seg")
@@ -34,11 +35,11 @@ FILE_OF_A_JOURNAL = re.compile(
 FILE_OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|gather\.[0-9a-f]+\.tmp"
     r"|exit\.\w+\.json(\.status)?|clock\.\w+\.json|metrics-[0-9a-f]+\.lock|fold\.lock"
-    r"|(run\.json|totals\.fold|folded\.json|summary\.json|(processes|context)\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
+    r"|(run\.json|totals\.fold|folded\.json|(summary|stalled)\.json|(processes|context)\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
 )
 _IGNORED_IN_A_RUN = (
     f"[ps]-{'?' * 16}.*",
-    *(MARKER, SUMMARY, FOLD, FOLDED, FOLD_LOCK, f"{DROPPED}*"),
+    *(MARKER, SUMMARY, STALLED, FOLD, FOLDED, FOLD_LOCK, f"{DROPPED}*"),
     *("exit.????????.json*", "clock.*.json", "processes.*.jsonl", "context.*.jsonl"),
     *("console-*_*.txt*", "metrics-*.lock"),
     f"*.{'[0-9a-f]' * 8}.tmp",

@@ -14,6 +14,7 @@ from instrument._capture.session import flush
 from instrument._capture.session.state import session
 from instrument._cli import _arguments
 from instrument._cli.run import caller, limits, python, supervisor
+from instrument._cli.run.stalls import StallWatch
 from instrument._cli.run.task import Exit, Job
 from instrument._control.limits import Limits, parse_max_memory
 from instrument._errors import InstrumentError
@@ -23,6 +24,7 @@ from instrument._journal.layout import read_file
 _TAKES_A_VALUE = (
     "--interval",
     "--max-memory",
+    "--max-stall",
     "--max-time",
     "--name",
     "--tag",
@@ -55,7 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_arguments.checked(_settings.parse_interval),
         help="stop the command after this long, such as 2h",
     )
-    parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report")
+    parser.add_argument(
+        "--max-stall",
+        metavar="DURATION",
+        type=_arguments.checked(_settings.parse_interval),
+        help="stop the command when nothing in the run has moved for this long, such as 10min",
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="record, but print no report or notice of a stall")
 
 
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
@@ -102,8 +110,10 @@ def main(args: argparse.Namespace) -> int:
     if args.run_name is not None:
         _settings.update({"name": args.run_name})
     _arguments.apply_tags(args.tag)
+    held_to = limits.enforceable(args.max_memory, args.max_time, args.max_stall)
+    stalls = StallWatch(None if held_to is None else args.max_stall, quiet=args.quiet)
     try:
-        exit = _run(args.name, args.command, limits.enforceable(args.max_memory, args.max_time))
+        exit = _run(args.name, args.command, held_to, stalls)
     except OSError as error:
         raise InstrumentError(f"cannot run {args.command[0]!r}: {error.strerror}. Check its name and path") from None
     if session.recorders and not args.quiet:
@@ -118,7 +128,7 @@ def main(args: argparse.Namespace) -> int:
     return supervisor.exit_like(exit.status)
 
 
-def _run(name: str, command: list[str], held_to: Limits | None) -> Exit:
+def _run(name: str, command: list[str], held_to: Limits | None, stalls: StallWatch) -> Exit:
     # Before anything is recorded: a slip of the keyboard should not become the latest run.
     if not shutil.which(command[0]):
         number = errno.EACCES if os.sep in command[0] and os.path.exists(command[0]) else errno.ENOENT
@@ -129,7 +139,7 @@ def _run(name: str, command: list[str], held_to: Limits | None) -> Exit:
     session.is_wrapper, session.command = True, command
     with supervisor.Supervisor() as init:
         with Job(name) as task:
-            exit = init.run(command, task.environ(command, caller.environment()), held_to, task.started)
+            exit = init.run(command, task.environ(command, caller.environment()), held_to, task, stalls)
             task.ended(exit)
         flush.finish()
     return exit

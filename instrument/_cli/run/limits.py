@@ -1,4 +1,7 @@
-"""`--max-memory` and `--max-time`. The wrapper enforces them itself, so they hold with no sampler and no recording."""
+"""`--max-memory`, `--max-time` and `--max-stall`.
+
+The wrapper enforces them itself, so the first two hold with no sampler and no recording.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,9 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 
+from instrument._cli.run.stalls import StallWatch
 from instrument._control.limits import GRACE, Breach, Limits
 from instrument._guard import warn_once
 from instrument._kernel import process, runaway
@@ -19,13 +24,14 @@ STATUS = 124
 _WHILE_STOPPING = 0.02
 
 
-def enforceable(max_memory: int | None, max_time: float | None) -> Limits | None:
-    if max_memory is None and max_time is None:
+def enforceable(max_memory: int | None, max_time: float | None, max_stall: float | None) -> Limits | None:
+    """None unless there is a limit to enforce. `StallWatch` keeps `max_stall` itself."""
+    given = {"--max-memory": max_memory, "--max-time": max_time, "--max-stall": max_stall}
+    flags = " and ".join(flag for flag, limit in given.items() if limit is not None)
+    if not flags:
         return None
-    limits = Limits(max_memory or math.inf, max_time or math.inf)
     if sys.platform == "linux" and process.stat(os.getpid()) and process.proc_is_ours():
-        return limits
-    flags = " and ".join("--" + name.replace("_", "-") for name in limits.names().split(" and "))
+        return Limits(max_memory or math.inf, max_time or math.inf)
     warn_once("limits", f"{flags} cannot be enforced: that needs Linux, with the /proc of this pid namespace.")
     return None
 
@@ -33,10 +39,11 @@ def enforceable(max_memory: int | None, max_time: float | None) -> Limits | None
 class CommandLimits:
     """Make it just before the command starts."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, stalls: StallWatch, stopping: Callable[[Breach], None]) -> None:
+        """`stopping` is called before the first signal."""
         self.breach: Breach | None = None
         self.last_signal = ""
-        self._limits = limits
+        self._limits, self._stalls, self._stopping = limits, stalls, stopping
         self._began, self._kill_at = time.monotonic(), math.inf
         self._gauge = runaway.Gauge(time.time(), None)
 
@@ -50,10 +57,11 @@ class CommandLimits:
             memory = 0
             if limits.max_memory < math.inf and now >= self._gauge.due and (root := process.stat(os.getpid())):
                 memory = self._gauge.read(root, limits.max_memory, descendants_only=True)
-            self.breach = limits.breach(memory, now - self._began)
+            self.breach = limits.breach(memory, now - self._began) or self._stalls.breach
             if self.breach is None:
                 due = min(self._began + limits.max_time, self._gauge.due or math.inf, now + 3600)
                 return max(0.0, due - time.monotonic())
+            self._stopping(self.breach)
             self._kill_at = now + GRACE
             self._send(signal.SIGTERM)
         return _WHILE_STOPPING

@@ -10,16 +10,18 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from instrument._cli.run import caller
 from instrument._cli.run.limits import CommandLimits
-from instrument._cli.run.task import Exit
+from instrument._cli.run.stalls import StallWatch
+from instrument._cli.run.task import Exit, Job
 from instrument._control.limits import Limits
 from instrument._kernel import process, runaway
 from instrument._kernel.tree import WITNESS
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
+_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # Slurm and systemd signal a job's processes one by one.
 _STAGGER = 0.05
 
@@ -95,25 +97,30 @@ class Supervisor:
         command: Sequence[str],
         variables: Mapping[str, str],
         limits: Limits | None,
-        started: Callable[[int], None],
+        job: Job,
+        stalls: StallWatch,
     ) -> Exit:
-        """`started` is given the command's pid."""
         if sys.platform == "win32":
             # Windows itself would find only an .exe. Descriptors that we inherited are the command's too.
             found = [shutil.which(command[0]) or command[0], *command[1:]]
             with subprocess.Popen(found, env=variables, close_fds=False) as child:
-                started(child.pid)
+                job.started(child.pid)
                 return Exit(child.wait())
         self._witness.ask()  # What it has had so far, the command has not.
         # Or a process that outlives its parent would leave the tree, and take its usage along.
         if sys.platform == "linux":
             runaway.adopt_orphans()
-        held = limits and CommandLimits(limits)
+        held = limits and CommandLimits(limits, stalls, job.stopping)
         pid = caller.start(command, variables, self._ignored, self._mask)
-        started(pid)
+        job.started(pid)
+        stalls.start(job.recorder)
         while (exit := _reap(pid)) is None:
-            if (number := self._wait(held)) != signal.SIGCHLD:
+            number = self._wait(held)
+            if signal.Signals(number).name in _STOPPING:
+                job.stopping()
+            if number != signal.SIGCHLD:
                 self._forward({number}, pid)
+        stalls.stop()
         if held is None or held.breach is None:
             return exit
         held.finish()

@@ -37,6 +37,8 @@ from instrument._recording.processes import ProcessNode, ProcessTree
 _CLEARLY = 1 << 20
 # A process frees its memory before its parent sees it end, at about 1 GB/s.
 _FREEING_NS_PER_BYTE = 1
+# A command that outlives a signal by more than this has carried on, and the next signal is a new request to stop.
+_LONGEST_WINDING_UP_NS = 90_000_000_000
 
 
 class Exit(NamedTuple):
@@ -59,6 +61,12 @@ class Job(Task):
     _command: Mapping[str, object] = {}
     """The fact `command`, so far."""
     _cpu_time = 0.0
+    _asked_to_stop_at = 0
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """None while nothing is recorded."""
+        return None if self._span is None else self._span.recorder
 
     def __enter__(self) -> Job:
         self._stacks = StackThread()
@@ -106,6 +114,22 @@ class Job(Task):
                 self._span.recorder.learn(command=self._command)
             with guarded("starting to read stacks"):
                 self._stacks.start(self._span.recorder)
+
+    def stopping(self, breach: Breach | None = None) -> None:
+        """The command is being told to stop, by a signal that we have had or for a limit that it has passed.
+
+        What it does from here on is its way of dying, and must not hide that it had stalled.
+        """
+        now = time.time_ns()
+        noted: dict[str, object] = {}
+        if now > self._asked_to_stop_at + _LONGEST_WINDING_UP_NS:
+            self._asked_to_stop_at = noted["stopped_at"] = now
+        if breach is not None and breach.name == "max_stall":
+            noted |= {"stopped_at": now, "stalled_at": now, "limit": str(breach)}
+        if noted and self._span is not None:
+            with guarded("recording that the command is being stopped"):
+                self._command = {**self._command, **noted}
+                self._span.recorder.learn(command=self._command)
 
     def ended(self, exit: Exit) -> None:
         self._exit, span = exit, self._span

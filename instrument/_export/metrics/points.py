@@ -50,6 +50,7 @@ TASKS_KILLED = Metric("instrument.task.killed", "counter", "{task}", "Tasks that
 TASK_DURATION = Metric("instrument.task.duration", "histogram", "s", "Wall time of a task", _SECONDS)
 TASK_CPU_TIME = Metric("instrument.task.cpu_time", "histogram", "s", "CPU time of a task", _SECONDS)
 TASK_PEAK_MEMORY = Metric("instrument.task.peak_memory", "histogram", "By", "Peak memory of a task", _BYTES)
+TIME_SINCE_MOVED = Metric("instrument.run.time_since_moved", "gauge", "s", "Time since anything in the run last moved")
 
 PROCESS_CPU_TIME = Metric("process.cpu.time", "counter", "s", "CPU time of the process and its descendants")
 PROCESS_CPU_UTILIZATION = Metric("process.cpu.utilization", "gauge", "1", "Share of the available CPUs' time")

@@ -10,13 +10,14 @@ import contextlib
 import heapq
 import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from instrument._control.rendezvous import digest
 from instrument._export import sources
-from instrument._export.metrics import samples
+from instrument._export.metrics import points, samples
 from instrument._export.metrics.data import Datum, MetricDestination, ResourceData, interval
 from instrument._export.metrics.points import Metric
 from instrument._export.metrics.samples import SampleQueue
@@ -29,6 +30,7 @@ from instrument._journal.delivery import Scope
 from instrument._journal.model import Process, Reading, Sample
 from instrument._kernel.locks import locked
 from instrument._recording.journal import Journal
+from instrument._recording.movement import timeline
 
 _BATCH_SAMPLES, _BATCH_POINTS = 200, 2000
 # These two bound the memory. After an outage, the processes that came and went are dealt with so many at a time.
@@ -154,6 +156,7 @@ class Meter:
         self._samplers |= self._open(each for each in arrived if each[0].startswith(layout.SAMPLER))
         new_programs = (each for each in arrived if each[0].startswith(layout.PROGRAM))
         self._programs |= self._open(itertools.islice(new_programs, _PROGRAMS_AT_ONCE))
+        self._meter_movement()
         yield from self._meter_all(watched)
         while more := list(itertools.islice(new_programs, _PROGRAMS_AT_ONCE)):
             if opened := self._open(more):
@@ -190,6 +193,17 @@ class Meter:
         first = self._first_program
         if first is None or (process.start_time or 0) < (first.start_time or 0):
             self._first_program = process
+
+    def _meter_movement(self) -> None:
+        """It is for alerts, so only a live exporter sends it. Where it is not known there is no point, and not a 0."""
+        if self._share is None or self._first_program is None or not self._programs:
+            return
+        pause = timeline.look(self._folder).last_pause
+        if pause is not None:
+            program, now = self._first_program, time.time_ns()
+            datum = Datum({}, program.start_time or now, now, float(pause.duration))
+            sender = resource.attributes(program, os.path.basename(self._folder))
+            self._groups.append(ResourceData(sender, {points.TIME_SINCE_MOVED: [datum]}))
 
     def _meter_all(self, watched: Container[str]) -> Iterator[None]:
         programs = deque(self._programs.values())
