@@ -44,6 +44,7 @@ _SHORTEST_VALUE, _LONG_VALUE = 4, 8
 _SHORTEST_PIECE = 6
 _CUTS = ("...", "…", "\n")
 _MOST_OF_OTHERS = 2000
+_SHORTEST_MEAN_WORD = 4
 
 
 class _Patterns:
@@ -82,6 +83,15 @@ class _Patterns:
         self.private_key = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))*)")
         self.frame = re.compile(r'^[ |]{0,80}File "[^"\n]*", line \d+.*(?:\n[ |]{0,80}    (?!File ")(.*))?', re.M)
         self.literal = re.compile(r"""(?:"((?:[^\\"]|\\.)*)"?|'((?:[^\\']|\\.)*)'?|#(.*))""")
+        self.long_word = re.compile(r"[A-Za-z0-9_+/=.-]{16,}")
+        # How the tokens of some much-used services begin.
+        self.token_prefix = re.compile(
+            r"[sr]k[-_]|gh[oprsu]_|github_pat_|glpat-|xox[a-z]-|hf_[^\W_]{16}|A[KS]IA|AIza|eyJ"
+        )
+        self.run = re.compile(r"[A-Za-z0-9]{16,}")
+        # A path has slashes too, but is seldom so long without a dot, a dash or an underscore.
+        self.base64 = re.compile(r"^(?=.*[a-z][A-Z])[A-Za-z0-9+/=]{32,}$")
+        self.piece = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 
 
 _patterns = functools.cache(_Patterns)
@@ -94,8 +104,22 @@ def mask(text: str) -> str:
     has_a_piece = any(secret[:_SHORTEST_PIECE] in text or secret[-_SHORTEST_PIECE:] in text for secret in secrets)
     if not has_a_piece and not _patterns().sign.search(text.lower()):
         return text
+    return _replace(text, _find(text, secrets))
+
+
+def mask_source(line: str) -> str:
+    """As `mask`, for a line of Python. Here a literal that looks random is taken for a token, under any name."""
+    return _replace(line, [*_in_source(line, _environment.secrets()), *_tokens_in_source(line)])
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a variable, a parameter or a flag of this name holds a secret."""
+    return bool(_patterns().sign.search(name.lower())) and _is_secret(name, _words(name))
+
+
+def _replace(text: str, ranges: Iterable[Range]) -> str:
     pieces, done = [], 0
-    for start, end in sorted(_find(text, secrets)):
+    for start, end in sorted(ranges):
         if start >= done:
             pieces += [text[done:start], MASK]
         done = max(done, end)
@@ -161,6 +185,22 @@ def _in_source(line: str, secrets: frozenset[str]) -> Iterator[Range]:
         literal_starts.add(literal.start(contents))
         yield from _shifted(_in_prose(literal[contents], secrets), literal.start(contents))
     yield from (found for found in _named_values(line) if found[0] in literal_starts)
+
+
+def _tokens_in_source(line: str) -> Iterator[Range]:
+    patterns = _patterns()
+    for literal in patterns.literal.finditer(line):
+        for word in patterns.long_word.finditer(line, *literal.span(literal.lastindex or 0)):
+            runs = patterns.run.findall(word[0]) + patterns.base64.findall(word[0])
+            if patterns.token_prefix.match(word[0]) or any(map(_looks_random, runs)):
+                yield word.span()
+
+
+def _looks_random(run: str) -> bool:
+    """A name such as `DataFrameGroupBy` is made of words, and a random text falls into short pieces."""
+    pieces = _patterns().piece.findall(run)
+    is_mixed = sum(map(str.isdecimal, pieces)) > 1
+    return is_mixed or len(run) < _SHORTEST_MEAN_WORD * len(pieces)
 
 
 def _by_form(text: str) -> Iterator[Range]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import time
@@ -12,8 +13,10 @@ from instrument._analysis import functions
 from instrument._analysis.summary import Summary
 from instrument._context import git, log, python, sources
 from instrument._context.log import Note
+from instrument._guard import suppress
 from instrument._journal.model import Process, facts_of
 from instrument._kernel import process as kernel
+from instrument._kernel.refusals import tolerated
 from instrument._recording import labels
 from instrument._stacks import origin
 
@@ -81,17 +84,54 @@ class Notes:
 
     def fingerprints(self, files: Iterable[str], room: int = 1 << 17) -> dict[str, str]:
         """Of those of these files that are the user's, the first ones first, in at most `room` characters."""
-        of_files = (note for note in self._notes if isinstance(note.get("file"), str))
-        noted = {origin.as_shown(note["file"]): note.get("fingerprint") for note in of_files}
         found = {}
         for file in dict.fromkeys(files):
-            fingerprint = noted.get(file)
+            fingerprint = self._fingerprints.get(file)
             if fingerprint is None and self._is_here and origin.library(file) is None:
                 fingerprint = sources.fingerprint(self._whole_path(file), self._since)
             if isinstance(fingerprint, str) and len(fingerprint) <= room:
                 found[file] = fingerprint
                 room -= len(fingerprint)
         return found
+
+    def unchanged_text(self, file: str) -> str:
+        """The text of a file in the run's stacks. Empty unless there is evidence that it is the one that ran.
+
+        The evidence is its fingerprint, which nobody can make without the file. Libraries have none, and neither has
+        a run without a sampler. Then the run must be this user's, on this machine, and the file untouched since.
+        """
+        noted = self._fingerprints.get(file)
+        if noted is None:
+            path = self._whole_path(file)
+            may_have_none = origin.library(file) is not None or not self._fingerprints
+            is_vouched_for = may_have_none and self._is_here and self._is_ours_and_newer_than(path)
+            return sources.unedited_text(path, self._since) if is_vouched_for else ""
+        texts = (sources.unedited_text(path, self._since) for path in self._places_of(file))
+        return next((text for text in texts if text and sources.fingerprint_of(text) == noted), "")
+
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str, object]:
+        of_files = (note for note in self._notes if isinstance(note.get("file"), str))
+        return {origin.as_shown(note["file"]): note.get("fingerprint") for note in of_files}
+
+    def _is_ours_and_newer_than(self, path: str) -> bool:
+        """A copy can keep a file's time of modification, but not the time of its change."""
+        with tolerated(), suppress(ValueError):
+            is_ours = not hasattr(os, "getuid") or os.stat(self._summary.folder).st_uid == os.getuid()
+            return is_ours and os.stat(path).st_ctime_ns <= self._since
+        return False
+
+    def _places_of(self, file: str) -> list[str]:
+        """Where it was, and where it is if the project has been moved together with its recordings."""
+        path = self._whole_path(file)
+        if self._script is None or len(self._script.paths) < 2:
+            return [path]
+        script_then, from_the_runs = self._script.paths[:2]
+        script_now = os.path.join(os.path.realpath(os.path.dirname(self._summary.folder)), from_the_runs)
+        with suppress(ValueError):
+            from_the_script = os.path.relpath(path, os.path.dirname(script_then))
+            return [path, os.path.normpath(os.path.join(os.path.dirname(script_now), from_the_script))]
+        return [path]
 
     def _look_up(self) -> Iterator[Note]:
         if not self._is_here or self._script is None or self._summary.tree.attached:

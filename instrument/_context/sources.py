@@ -32,9 +32,17 @@ _LITERAL = re.compile(
 
 def fingerprint(path: str, since: int) -> str | None:
     """None if the file cannot be read, or has been edited since that moment."""
+    text = unedited_text(path, since)
+    return fingerprint_of(text) if text else None
+
+
+def unedited_text(path: str, since: int) -> str:
+    """Empty if the file cannot be read, or has been edited since that moment."""
     text = text_of(path, _LARGEST_FILE).replace("\r\n", "\n")
-    if not text or has_changed(path, since):
-        return None
+    return "" if has_changed(path, since) else text
+
+
+def fingerprint_of(text: str) -> str:
     shapes = _LITERAL.sub(lambda literal: "\n" * literal[0].count("\n"), text)
     pairs = zip(shapes.split("\n"), text.split("\n"), strict=True)
     return "".join([_hash(shape, 2) + _hash(line, 1) for shape, line in pairs])

@@ -21,7 +21,7 @@ from instrument._analysis.stragglers import stacks
 from instrument._analysis.stragglers.straggler import By, Straggler
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import coverage, endings, lines, ranking, shares, stragglers
+from instrument._findings import coverage, endings, lines, ranking, shares, stragglers, unusual
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
@@ -141,8 +141,8 @@ def _attached(report: Report) -> Iterator[Finding]:
 
 
 def _unusual(report: Report) -> Iterator[Finding]:
-    if report.history is not None and (unlike := report.history.unlike()):
-        yield Finding(Kind.UNUSUAL, unlike)
+    if report.history is not None and (found := unusual.finding(report.history, report.summary)):
+        yield found
 
 
 def _lines(report: Report) -> Iterator[Finding]:
