@@ -27,6 +27,7 @@ git clone --quiet "$checkout" source
 source/.ci/dist.sh "$tools" dist "$python"
 try_install wheel "$(echo dist/*.whl)[html]"
 wheel/bin/instrument run "$checkout/examples/index_stdlib.py" --files 20 2>report
+wheel/bin/instrument report --full >>report
 grep --quiet "ast.parse  *20 " report || { cat report; exit 1; }
 wheel/bin/instrument report --html report.html
 

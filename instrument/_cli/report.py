@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="write a report with a timeline, as one offline file")
     parser.add_argument("--graph", metavar="FILE", help="write the graph of an engine's tasks for Graphviz")
     parser.add_argument("--by", choices=("rank", "host", "worker"), help="compare these, and name the straggler")
-    parser.add_argument("--full", action="store_true", help="show every row, however many")
+    parser.add_argument("--full", action="store_true", help="show all findings, rows and figures")
 
 
 def _read(run: Run, window: Window = WHOLE_RUN, rows: RowOptions | None = None) -> Summary:

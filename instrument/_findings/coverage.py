@@ -15,7 +15,17 @@ def _clock(moment: int) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
-    return [note for note in (_window(summary), _totals(summary), _added_up(summary)) if note]
+    return [*caveats(summary), *of_single_calls(summary)]
+
+
+def caveats(summary: Summary) -> list[str]:
+    """What the totals leave out, or do not tell apart."""
+    return [note for note in (_window(summary), _partial(summary), _rare_names(summary)) if note]
+
+
+def of_single_calls(summary: Summary) -> list[str]:
+    """What only a view of single calls lacks."""
+    return [note for note in (_removed(summary), _retired(summary)) if note]
 
 
 def attached(summary: Summary) -> str:
@@ -40,36 +50,43 @@ def _window(summary: Summary) -> str:
     return f"Only the spans {' '.join(parts)}.{edges}"
 
 
-def _added_up(summary: Summary) -> str:
-    parts = []
-    if summary.rare_calls:
-        parts.append(
-            f"The run has too many different names to keep apart, so {plural(summary.rare_calls, 'call')} of the "
-            f"rarest are added up as {OTHER}. Put what varies in attributes."
-        )
-    if summary.retired_processes:
-        workers = plural(summary.retired_processes, "process")
-        parts.append(f"Of {workers} that ended, only the totals of their spans are kept.")
-    return " ".join(parts)
+def _rare_names(summary: Summary) -> str:
+    if not summary.rare_calls:
+        return ""
+    return (
+        f"The run has too many different names to keep apart, so {plural(summary.rare_calls, 'call')} of the "
+        f"rarest are added up as {OTHER}. Put what varies in attributes."
+    )
 
 
-def _totals(summary: Summary) -> str:
-    detail = f" Single calls are kept from {_clock(summary.detail_since)}." if summary.detail_since else ""
+def _retired(summary: Summary) -> str:
+    if not summary.retired_processes:
+        return ""
+    return f"Of {plural(summary.retired_processes, 'process')} that ended, only the totals of their spans are kept."
+
+
+def _kept_since(summary: Summary) -> str:
+    return f" Single calls are kept from {_clock(summary.detail_since)}." if summary.detail_since else ""
+
+
+def _partial(summary: Summary) -> str:
     if summary.uncounted:
         folded = summary.dropped - summary.uncounted
         which = f", {summary.uncounted:,} of them uncounted" if folded and not summary.window.is_timed else ""
         return (
             f"These totals are partial: {plural(summary.dropped, 'span')} dropped{which}: {'; '.join(summary.lost)}. "
-            f"Counts, totals and peaks are lower bounds, and whole paths may be missing.{detail}"
+            f"Counts, totals and peaks are lower bounds, and whole paths may be missing.{_kept_since(summary)}"
         )
     if summary.lost:
-        return f"The samples are partial: {'; '.join(summary.lost)}. Peaks are lower bounds.{detail}"
-    if summary.dropped and not summary.window.is_timed:
-        views = (
-            "timelines, --by and the figures by function and worker" if summary.engine_tasks else "timelines and --by"
-        )
-        return (
-            f"The totals cover the whole run.{detail} "
-            f"INSTRUMENT_MAX_SIZE removed {plural(summary.dropped, 'earlier one')}, which {views} leave out."
-        )
+        return f"The samples are partial: {'; '.join(summary.lost)}. Peaks are lower bounds.{_kept_since(summary)}"
     return ""
+
+
+def _removed(summary: Summary) -> str:
+    if not summary.dropped or summary.window.is_timed or _partial(summary):
+        return ""
+    views = "timelines, --by and the figures by function and worker" if summary.engine_tasks else "timelines and --by"
+    return (
+        f"The totals cover the whole run.{_kept_since(summary)} "
+        f"INSTRUMENT_MAX_SIZE removed {plural(summary.dropped, 'earlier one')}, which {views} leave out."
+    )

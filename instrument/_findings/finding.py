@@ -26,6 +26,12 @@ class Kind(enum.Enum):
     NOTE = "something about the recording that does not change the answer"
 
 
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
 class Finding(NamedTuple):
     """All of its text is plain, and safe to print."""
 
@@ -46,6 +52,10 @@ class Finding(NamedTuple):
     """For a request, each scheduler's name and how it is written there."""
     scheduler: str = ""
     """Which of those the job ran under, if that is known."""
+    lines: Sequence[SourceLine] = ()
+    """The lines of code that it names."""
+    is_in_a_library: bool = False
+    """It names a line that is not the user's."""
 
     @property
     def spelling(self) -> str:

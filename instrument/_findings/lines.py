@@ -38,10 +38,23 @@ def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
     grown = f"about {'; '.join(parts)}"
     if not parts or grown == _held(already_said):
         return ""
-    gradual = lines[0].memory_growth < _GRADUAL * lines[0].self_time and not lines[0].call.startswith("import")
-    if gradual and any(each.looping for each in found.processes):
+    if _may_be_another_line(lines[0], summary):
         return f"Memory grew by {grown}{_OR_NEAR}"
     return f"Memory grew by {grown}"
+
+
+def most_growth(summary: Summary) -> str:
+    """The one line at which memory grew most, in a sentence, or ""."""
+    line = max(functions.of(summary).run.lines, key=lambda line: line.memory_growth, default=None)
+    if line is None or line.memory_growth < LEAST_GROWTH:
+        return ""
+    where = "at or near" if _may_be_another_line(line, summary) else "at"
+    return f"It grew most {where} {label_of(line)}, by about {units.size(line.memory_growth)}."
+
+
+def _may_be_another_line(line: Line, summary: Summary) -> bool:
+    is_gradual = line.memory_growth < _GRADUAL * line.self_time and not line.call.startswith("import")
+    return is_gradual and any(each.looping for each in functions.of(summary).processes)
 
 
 def _with_cause(line: Line) -> str:

@@ -30,7 +30,7 @@ _TIERS = (
     _Tier((Kind.CAVEAT,), 0, 0),
     _Tier((Kind.NOTE,), 0, 0),
 )
-_MOST_OF_THE_RUN = 0.5
+_SLIGHT, _MOST_OF_THE_RUN = 0.1, 0.5
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
@@ -43,6 +43,9 @@ def _weight(finding: Finding) -> float:
     if finding.kind in (Kind.ENDING, Kind.STALL):
         # Whatever the run did not survive explains all of it.
         return 1.0 if finding.fatal or finding.kind is Kind.ENDING else finding.share
+    if finding.kind is Kind.ANSWER and finding.is_in_a_library:
+        # Nobody will edit that line, so a cause that has a remedy goes first, unless it is slight.
+        return min(finding.share, _SLIGHT)
     if finding.kind is Kind.ANSWER:
         # A line and a cause that each have over half of the run are about the same time, and the cause says why.
         return min(finding.share, _MOST_OF_THE_RUN)

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from instrument import _units as units
-from instrument._analysis import cluster, groups, verdict
+from instrument._analysis import cluster, context, figures, functions, groups, verdict
 from instrument._analysis.advice import Advice, advise
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.curves import Curves, trace
+from instrument._analysis.figures import Figures
+from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.groups import Balance
 from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
@@ -21,13 +23,14 @@ from instrument._analysis.stragglers import stacks
 from instrument._analysis.stragglers.straggler import By, Straggler
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import coverage, endings, lines, ranking, shares, stragglers, unusual
+from instrument._findings import advice, coverage, endings, lines, ranking, shares, slow_tasks, stragglers, unusual
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
 from instrument._units import plural, printable
 
 _MOST_PROBLEMS, _MOST_CLOCKS = 5, 5
+_MOST_SPANS_TO_COMPARE = 150_000
 
 
 class Report:
@@ -65,11 +68,25 @@ class Report:
         return trace(self.summary, self.run)
 
     @cached_property
+    def figures(self) -> Figures:
+        return figures.of(self.summary, self.curves, self.verdict.status)
+
+    @cached_property
+    def for_the_gate(self) -> GateFigures:
+        return GateFigures(self.summary, self.curves)
+
+    @cached_property
+    def notes(self) -> context.Notes:
+        return context.Notes(self.summary)
+
+    @cached_property
     def history(self) -> History | None:
         """None for part of a run, which cannot be compared with whole ones."""
         if self.summary.window != WHOLE_RUN:
             return None
-        return history_of(self.summary.folder, digest.of(self.summary, self.curves))
+        return history_of(
+            self.summary.folder, digest.of(self.summary, self.curves, for_the_gate=self.for_the_gate, notes=self.notes)
+        )
 
     @cached_property
     def advice(self) -> list[Advice]:
@@ -77,6 +94,12 @@ class Report:
         if self.history is None:
             return []
         return advise(self.summary, self.curves, self.verdict, self.history.past)
+
+    @property
+    def compares_tasks(self) -> bool:
+        """Comparing an engine's tasks takes a row for each span, so a large run waits to be asked."""
+        is_small = self.summary.count - self.summary.dropped <= _MOST_SPANS_TO_COMPARE
+        return is_small or self.full or self.by is not None
 
     @cached_property
     def cluster(self) -> Cluster | None:
@@ -100,7 +123,9 @@ class Report:
     @cached_property
     def extent(self) -> list[str]:
         """For a heading: the run's spans, and its processes and hosts where it has several."""
-        parts = [plural(self.summary.count, "span")]
+        has_own_spans = any(map(functions.of(self.summary).is_span, self.summary.root.walk()))
+        # The one span of an unedited script is ours.
+        parts = [plural(self.summary.count, "span")] if has_own_spans or self.summary.count != 1 else []
         if self.process_count > 1:
             parts.append(plural(self.process_count, "process"))
         hosts = set(groups.host_names(self.summary.processes).values())
@@ -114,20 +139,21 @@ def _endings(report: Report) -> Iterator[Finding]:
 
 
 def _answer(report: Report) -> Iterator[Finding]:
-    """What the tables come to, for a reader who stops at the second line. A death or a failure takes its place."""
+    """Where most of the time went. A death or a failure takes its place."""
     ended = report.verdict
     # Linters and test runners exit with a status of their own when they have done all their work.
     fatal = [failure for failure in ended.failures if failure.fatal]
     only_exited = not ended.deaths and all(each.is_exit_status or each.type == "SystemExit" for each in fatal)
-    has_ending = any(_endings(report))
-    if has_ending and not (ended.status == "failed" and only_exited):
+    if any(_endings(report)) and not (ended.status == "failed" and only_exited):
         return
-    parts = []
     if not report.summary.uncounted and (most_time := shares.most_time(report.summary)):
-        parts.append(most_time)
-    parts += [printable(advice.brief) for advice in report.advice if advice.brief and not has_ending]
-    if parts:
-        yield Finding(Kind.ANSWER, " · ".join(parts))
+        phases = shares.phases(report.summary)
+        yield most_time._replace(evidence=[phases]) if phases else most_time
+
+
+def _slow_tasks(report: Report) -> Iterator[Finding]:
+    if report.compares_tasks and report.cluster is not None:
+        yield from slow_tasks.findings(report.cluster, report.summary)
 
 
 def _stragglers(report: Report) -> Iterator[Finding]:
@@ -146,11 +172,16 @@ def _unusual(report: Report) -> Iterator[Finding]:
 
 
 def _lines(report: Report) -> Iterator[Finding]:
-    for sentence in [*shares.remarks(report.summary), *lines.inside_spans(report.summary, full=report.full)]:
-        yield Finding(Kind.LINES, sentence)
+    """The most useful first, since a short report has room for only some."""
     deaths = report.verdict.deaths
-    if growth := lines.growth(report.summary, already_said=deaths[0].stacks if deaths else None):
-        yield Finding(Kind.LINES, growth)
+    growth = lines.growth(report.summary, already_said=deaths[0].stacks if deaths else None)
+    if advice.tells_of_growth(report.advice) and not report.full:
+        growth = ""
+    phases = "" if any(_answer(report)) else shares.phases(report.summary)
+    inside_spans = lines.inside_spans(report.summary, full=report.full)
+    for sentence in [phases, shares.long_wait(report.summary), growth, *inside_spans]:
+        if sentence:
+            yield Finding(Kind.LINES, sentence)
 
 
 def _handled(report: Report) -> Iterator[Finding]:
@@ -159,13 +190,16 @@ def _handled(report: Report) -> Iterator[Finding]:
 
 
 def _advice(report: Report) -> Iterator[Finding]:
-    for advice in report.advice:
-        yield Finding(Kind.ADVICE, printable(advice.headline), [printable(advice.evidence)], spellings=advice.spellings)
+    # The account of a death names the lines that held its memory.
+    is_told = any(death.stacks and death.stacks.held for death in report.verdict.deaths)
+    yield from advice.findings(report.advice, "" if is_told else lines.most_growth(report.summary))
 
 
 def _left_out(report: Report) -> Iterator[Finding]:
-    for note in [*coverage.notes(report.summary), *shares.caveats(report.summary)]:
+    for note in [*coverage.caveats(report.summary), *shares.caveats(report.summary)]:
         yield Finding(Kind.CAVEAT, note)
+    for note in coverage.of_single_calls(report.summary):
+        yield Finding(Kind.NOTE if report.by is None else Kind.CAVEAT, note)
 
 
 def _unread(report: Report) -> Iterator[Finding]:
@@ -185,7 +219,7 @@ def _clocks(report: Report) -> Iterator[Finding]:
     for host, shift in list(shifts.items())[:_MOST_CLOCKS]:
         off = f"{units.duration(abs(shift) / 1e9)} {'behind' if shift > 0 else 'ahead'}"
         yield Finding(
-            Kind.CAVEAT, f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents."
+            Kind.NOTE, f"The clock of {printable(host)} is about {off}. Its spans were moved to follow their parents."
         )
 
 
@@ -194,6 +228,7 @@ _RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
     _endings,
     _stragglers,
     _answer,
+    _slow_tasks,
     _attached,
     _unusual,
     _lines,

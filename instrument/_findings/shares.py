@@ -10,6 +10,7 @@ from instrument._analysis.shares import Line, Program, Shares
 from instrument._analysis.summary import Summary
 from instrument._findings import causes
 from instrument._findings.cells import shorten
+from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_at, label_of
 from instrument._findings.lines import MOST_FUNCTIONS
 from instrument._recording.window import WHOLE_RUN
@@ -23,7 +24,7 @@ _LEAST_SHARE, _LEAST_OF_A_LIBRARY, _NOTABLE = 0.02, 0.1, 0.25
 # Seconds. Every Python takes a little to start and to exit.
 _LEAST_START_UP, _LEAST_UNEXPLAINED = 0.5, 1.0
 _LEAST_UNLISTED_CPU = 0.5
-_LARGE_PROGRAM = 100 << 20
+_NOTABLE_MEMORY, _LARGE_PROGRAM = 10 << 20, 100 << 20
 _LONGEST_NAME = 50
 
 
@@ -37,6 +38,8 @@ class Row(NamedTuple):
     why: str = ""
     """One word."""
     detail: str = ""
+    of: Line | Program | None = None
+    """None for the row of what is not explained."""
 
 
 def _label(line: Line) -> str:
@@ -55,10 +58,10 @@ def _has_enough_samples(found: Shares) -> bool:
     return (1 - found.unexplained_share) * found.duration >= _LEAST_TIME
 
 
-def most_time(summary: Summary) -> str:
-    """The largest share after start-up, with its line and cause. "" where the samples cannot tell."""
+def most_time(summary: Summary) -> Finding | None:
+    """The largest share after start-up, with its line and cause. None where the samples cannot tell."""
     if functions.caveats_of(functions.of(summary).processes):
-        return ""
+        return None
     found = shares.of(summary)
     unknown = found.unexplained_share - found.starting_share
     steady: list[Line | Program] = [*(line for line in found.lines if not _is_start_up(line)), *found.programs]
@@ -67,11 +70,17 @@ def most_time(summary: Summary) -> str:
     start_up = _start_up(found)
     if start_up and found.start_up_share > max(largest, unknown):
         after = f"; after it, {_described(top, found)}" if top and largest >= _LEAST_SHARE else ""
-        return f"Start-up took {start_up}{after}"
+        return Finding(
+            Kind.ANSWER, f"Start-up took {start_up}{after}", share=found.start_up_share, is_in_a_library=True
+        )
     # What is not explained might be all one line.
     if top is None or largest < max(unknown, _LEAST_SHARE) or not _has_enough_samples(found):
-        return ""
-    return f"Most time: {_described(top, found)}" + (f"; start-up took {start_up}" if start_up else "")
+        return None
+    title = f"Most time: {_described(top, found)}" + (f"; start-up took {start_up}" if start_up else "")
+    if isinstance(top, Program):
+        return Finding(Kind.ANSWER, title, share=top.share)
+    line = SourceLine(top.file, top.line, top.function)
+    return Finding(Kind.ANSWER, title, share=top.share, lines=[line], is_in_a_library=not top.own)
 
 
 def _start_up(found: Shares) -> str:
@@ -101,7 +110,7 @@ def _longest_waiter(found: Shares) -> Line | None:
     return max(waiters, key=lambda line: line.followed, default=None)
 
 
-def rows(summary: Summary, *, full: bool = False) -> list[Row]:
+def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS) -> list[Row]:
     """The lines and programs that a report lists, the largest share first."""
     found = shares.of(summary)
     if not (full or _has_enough_samples(found)):
@@ -109,7 +118,7 @@ def rows(summary: Summary, *, full: bool = False) -> list[Row]:
     lines = [line for line in found.lines if line.time] if full else _worth_a_row(found.lines)
     listed = list(map(_row_of_line, lines))
     listed += [_row_of(program) for program in found.programs if full or program.share >= _LEAST_SHARE]
-    listed = sorted(listed, key=lambda row: -row.share)[: MOST_FUNCTIONS if full else _MOST_ROWS]
+    listed = sorted(listed, key=lambda row: -row.share)[: MOST_FUNCTIONS if full else most]
     # A program that takes little time may still be what takes the memory.
     large = [program for program in found.programs if (program.peak_memory or 0) >= _LARGE_PROGRAM]
     large.sort(key=lambda program: -(program.peak_memory or 0))
@@ -134,7 +143,7 @@ def _worth_a_row(lines: list[Line]) -> list[Line]:
 
 
 def _row_of_line(line: Line) -> Row:
-    row = Row(_label(line), line.share, line.time, line.cpu_time)
+    row = Row(_label(line), line.share, line.time, line.cpu_time, of=line)
     if _is_start_up(line):
         return row._replace(why="start-up")
     if not line.causes:
@@ -145,26 +154,32 @@ def _row_of_line(line: Line) -> Row:
 
 def _row_of(program: Program) -> Row:
     details = [plural(program.count, "process")] if program.count > 1 else []
-    if program.peak_memory:
+    if (program.peak_memory or 0) >= _NOTABLE_MEMORY:
         details.append(f"peak memory {units.size(program.peak_memory)}")
     if program.awaited_at is not None:
         details.append(f"waited for at {label_of(program.awaited_at)}")
-    return Row(_name(program), program.share, program.time, program.cpu_time, "program", ", ".join(details))
+    return Row(_name(program), program.share, program.time, program.cpu_time, "program", ", ".join(details), program)
 
 
-def remarks(summary: Summary) -> list[str]:
-    """What goes under the rows: the phases of a long call, and the line that set other threads to work."""
+def phases(summary: Summary) -> str:
+    """How the time of a long library call divides, in a sentence, or ""."""
     found = shares.of(summary)
-    sentences = []
-    if found.phases_of is not None and _has_enough_samples(found):
-        notable = [phase for phase in found.phases if phase.seconds >= _LEAST_SHARE * found.duration]
-        parts = [f"{percent(each.seconds / found.duration)} {printable(each.call)}" for each in notable[:_MOST_PHASES]]
-        if parts and [phase.call for phase in notable] != [found.phases_of.call]:
-            sentences.append(f"The run's time in {printable(found.phases_of.call or '')}: {'; '.join(parts)}")
+    if found.phases_of is None or not _has_enough_samples(found):
+        return ""
+    notable = [phase for phase in found.phases if phase.seconds >= _LEAST_SHARE * found.duration]
+    if not notable or [phase.call for phase in notable] == [found.phases_of.call]:
+        return ""
+    parts = [f"{percent(each.seconds / found.duration)} {printable(each.call)}" for each in notable[:_MOST_PHASES]]
+    return f"The run's time in {printable(found.phases_of.call or '')}: {'; '.join(parts)}"
+
+
+def long_wait(summary: Summary) -> str:
+    """The line that set other threads to work and waited for them, in a sentence, or ""."""
+    found = shares.of(summary)
     waiter = _longest_waiter(found)
-    if waiter is not None and waiter.followed >= max(_LEAST_TIME, _NOTABLE * found.duration):
-        sentences.append(f"{_label(waiter)} waited {units.duration(waiter.followed)} for other threads or processes")
-    return sentences
+    if waiter is None or waiter.followed < max(_LEAST_TIME, _NOTABLE * found.duration):
+        return ""
+    return f"{_label(waiter)} waited {units.duration(waiter.followed)} for other threads or processes"
 
 
 def _reasons(summary: Summary) -> dict[str, float]:

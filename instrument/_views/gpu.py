@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import heapq
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from instrument import _units as units
@@ -35,12 +36,19 @@ def footnotes(labels: Mapping[Node, str]) -> list[str]:
     return [gpu.ROUGH] * any(map(gpu.rough, labels)) + lines
 
 
+def _used_a_gpu(node: Node) -> bool:
+    if node.usage is None:
+        return False
+    return bool(node.gpu_caveats) or any(getattr(node.usage, field) is not None for field, _ in COLUMNS.values())
+
+
+def longest(nodes: Iterable[Node], most: int) -> list[Node]:
+    """Of the tasks that used a GPU."""
+    return heapq.nlargest(most, filter(_used_a_gpu, nodes), key=lambda node: node.total_time)
+
+
 def render(labels: Mapping[Node, str], screen: Screen) -> None:
-    rows = [
-        [label, *(cell(node, column) for column in COLUMNS)]
-        for node, label in labels.items()
-        if node.gpu_caveats or any(getattr(node.usage, field) is not None for field, _ in COLUMNS.values())
-    ]
+    rows = [[label, *(cell(node, column) for column in COLUMNS)] for node, label in labels.items() if _used_a_gpu(node)]
     if rows:
         screen.line()
         screen.table(["task", *COLUMNS], rows)

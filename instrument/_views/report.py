@@ -1,240 +1,247 @@
-"""The report in a terminal: what died, where the time went, and what the tasks used."""
+"""The report in a terminal: the few findings that matter, and then where the time went.
+
+By default it fits one screen. The findings and caveats come first, and the tables get the lines that are left.
+`--full` has everything.
+"""
 
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
 from rich.text import Text
 
 from instrument import _units as units
-from instrument._analysis.summary import Node, Summary
 from instrument._findings import shares
-from instrument._findings.cells import shorten
-from instrument._findings.finding import Kind
+from instrument._findings.finding import Finding, Kind
 from instrument._findings.report import Report
-from instrument._journal.usage import Usage
-from instrument._units import printable
-from instrument._views import cluster, gpu
+from instrument._units import plural, printable
+from instrument._views import cluster, gpu, span_tables
 from instrument._views.screen import Cell, Screen
 
-_MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
-_DEEPEST_INDENT, _MOST_LEVELS = 8, 40
-_BAR = 10
-_MANY_CALLS = 20
-_MOST_SPANS_TO_COMPARE = 150_000
+# `instrument run` prints an empty line first, which makes 25.
+_HEIGHT = 24
+_MOST_GPU_TASKS = 3
+_ENDINGS = (Kind.ENDING, Kind.STALL)
+_DRAWN_APART = (Kind.LINES, Kind.HANDLED, Kind.CAVEAT)
+_TITLE_STYLES = {Kind.UNUSUAL: "yellow", Kind.CAVEAT: "yellow", Kind.NOTE: ""}
+
+
+class _Room(NamedTuple):
+    """How many of each a short report shows."""
+
+    lines: int
+    spans: int
+    remarks: int
+    only_titles: tuple[Kind, ...] = ()
+    """The kinds of findings that get no more than their title."""
+
+
+# The first that fits is used, or else the last.
+_ROOMS = (
+    _Room(6, 12, 4),
+    _Room(5, 10, 3),
+    _Room(5, 8, 2),
+    _Room(4, 7, 2),
+    _Room(4, 6, 1),
+    _Room(4, 5, 1),
+    _Room(3, 5, 1),
+    _Room(3, 4, 1),
+    _Room(3, 4, 1, only_titles=(Kind.ADVICE,)),
+    _Room(3, 4, 0, only_titles=(Kind.ADVICE,)),
+    _Room(3, 3, 0, only_titles=(Kind.ADVICE,)),
+    _Room(2, 2, 0, only_titles=(Kind.ADVICE,)),
+)
 
 
 def show(report: Report, screen: Screen) -> None:
-    summary = report.summary
-    _endings(report, screen)
-    _heading(report, screen)
-    _paragraphs(report, Kind.ANSWER, screen)
-    _paragraphs(report, Kind.UNUSUAL, screen, "yellow")
-    if summary.root.children:
-        # The tree of an unedited script would only repeat the heading.
-        if report.full or not _is_one_task(report):
+    if report.full or report.summary.window.under is not None:
+        _show_in_detail(report, screen)
+        return
+    short = _ShortReport(report)
+    room = next((room for room in _ROOMS if screen.height_of(partial(short.show, room)) <= _HEIGHT), _ROOMS[-1])
+    short.show(room, screen, with_balance=True)
+
+
+class _ShortReport:
+    """It is drawn several times to find what fits, so all that takes a pass over the run's paths is done here, once."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        spans = span_tables.own_spans(report.summary)
+        self._path_count = len(spans)
+        self._outermost_depth = spans[0].depth if spans else 0
+        self._notable = span_tables.most_notable(spans, _ROOMS[0].spans)
+        notable = set(self._notable)
+        self._in_order = [node for node in spans if node in notable]
+        self._on_gpus = gpu.longest(report.summary.root.walk(), _MOST_GPU_TASKS)
+
+    def show(self, room: _Room, screen: Screen, *, with_balance: bool = False) -> None:
+        """What `--by` asked for does not count towards the height."""
+        report = self._report
+        _opening(report, screen, room.only_titles)
+        _totals(report, screen)
+        _lines(shares.rows(report.summary, most=room.lines), report.of_kind(Kind.LINES)[: room.remarks], screen)
+        chosen = [node for node in self._in_order if node in self._notable[: room.spans]]
+        if chosen:
             screen.line()
-            _tree(summary, screen, report.full, died=bool(report.verdict.deaths))
-        _lines(report, screen)
-        _tasks(summary, screen, report.full)
-    _list(report, Kind.HANDLED, "Failures", screen)
-    _workers(report, screen)
-    _list(report, Kind.ADVICE, "Advice", screen)
-    if report.of_kind(Kind.CAVEAT):
+            died, is_partial = bool(report.verdict.deaths), bool(report.summary.uncounted)
+            span_tables.top(chosen, self._outermost_depth, screen, died=died, partial=is_partial)
+        gpu.render({node: printable(node.name) for node in self._on_gpus}, screen)
+        _handled(report, screen)
+        if with_balance:
+            _balance(report, screen)
+        _caveats(report, screen)
+        screen.line(self._what_full_adds(self._path_count - len(chosen), screen.width), "dim")
+
+    def _what_full_adds(self, other_paths: int, width: int) -> str:
+        """As much of the list as fits on one line."""
+        report = self._report
+        findings = [finding for finding in report.others if finding.kind not in _DRAWN_APART]
+        parts = [plural(len(findings), "more finding")] if findings else []
+        if report.summary.engine_tasks:
+            parts.append("tasks by worker")
+        if other_paths:
+            parts.append(plural(other_paths, "more span"))
+        parts.append("every line")
+        if any(finding.spellings for finding in report.opening):
+            parts.append("each scheduler's flags")
+        parts.append("the tasks' I/O")
+        texts = (f"instrument report --full adds {', '.join(parts[:count])}" for count in range(len(parts), 0, -1))
+        return next((text for text in texts if len(text) <= width), "See also: instrument report --full")
+
+
+def _show_in_detail(report: Report, screen: Screen) -> None:
+    """For `--full`, and for the one branch that `--under` asks for."""
+    summary = report.summary
+    _opening(report, screen)
+    for finding in report.others:
+        if finding.kind not in (*_DRAWN_APART, Kind.NOTE):
+            _finding(finding, screen, full=report.full)
+    _totals(report, screen)
+    if summary.root.children:
+        span_tables.tree(summary, screen, full=report.full, died=bool(report.verdict.deaths))
+        span_tables.tasks(summary, screen, full=report.full)
+    rows, remarks = shares.rows(summary, full=report.full), report.of_kind(Kind.LINES)
+    if rows or remarks:
         screen.line()
-        _paragraphs(report, Kind.CAVEAT, screen, "yellow")
-
-
-def _endings(report: Report, screen: Screen) -> None:
-    findings = report.of_kind(Kind.ENDING)
-    for finding in findings:
-        screen.paragraph(finding.title, "bold red" if finding.fatal else "bold yellow", indent="  ")
-        for line in finding.evidence:
-            screen.paragraph(f"  {line}", indent="  ")
-    if findings:
+        _lines(rows, remarks, screen)
+    _handled(report, screen)
+    if report.compares_tasks and report.cluster is not None:
+        cluster.show(report.cluster, summary, screen, workers=report.balance is None, full=report.full)
+    _balance(report, screen)
+    _caveats(report, screen)
+    if not report.full:
+        screen.line("--full shows every row", "dim")
+    elif report.of_kind(Kind.NOTE):
         screen.line()
+        for note in report.of_kind(Kind.NOTE):
+            _finding(note, screen, full=True)
 
 
-def _paragraphs(report: Report, kind: Kind, screen: Screen, style: str = "") -> None:
-    for finding in report.of_kind(kind):
-        screen.paragraph(finding.title, style, indent="  ")
-
-
-def _list(report: Report, kind: Kind, heading: str, screen: Screen) -> None:
-    findings = report.of_kind(kind)
-    if findings:
+def _opening(report: Report, screen: Screen, only_titles: tuple[Kind, ...] = ()) -> None:
+    """What ended or stalled the run stands alone above the heading."""
+    endings = [finding for finding in report.opening if finding.kind in _ENDINGS]
+    for finding in endings:
+        _finding(finding, screen, full=report.full)
+    if endings:
         screen.line()
-        screen.line(heading, "bold")
-    for finding in findings:
-        screen.paragraph(f"- {finding.title}", indent="  ")
-        for line in finding.evidence:
-            screen.paragraph(f"  {line}", "dim", indent="  ")
+    _in_a_row(_heading(report), screen, "bold")
+    for finding in report.opening:
+        if finding.kind in only_titles:
+            _finding(Finding(finding.kind, finding.title), screen, full=False)
+        elif finding.kind not in _ENDINGS:
+            _finding(finding, screen, full=report.full)
+
+
+def _finding(finding: Finding, screen: Screen, *, full: bool) -> None:
+    style = _TITLE_STYLES.get(finding.kind, "bold")
+    if finding.kind in _ENDINGS:
+        style = "bold red" if finding.fatal else "bold yellow"
+    screen.paragraph(finding.title, style, indent="  ")
+    for line in finding.evidence:
+        screen.indented(line)
+    if full:
+        for line in finding.background:
+            screen.indented(line, "dim")
+    if finding.remedy:
+        screen.indented(finding.remedy, "green", bullet="→ ")
+    if full:
         for system, flags in finding.spellings:
             screen.line(f"    {system:<12}{flags}", "cyan")
+    elif finding.spelling:
+        screen.line(f"  {finding.scheduler}: {finding.spelling}", "cyan")
 
 
-def _lines(report: Report, screen: Screen) -> None:
-    listed = shares.rows(report.summary, full=report.full)
+def _heading(report: Report) -> list[str]:
+    summary, figures = report.summary, report.figures
+    parts = [f"Run {printable(summary.id)}"]
+    # An id that we made holds the time already.
+    if summary.start_time is not None and (report.full or not summary.id[:8].isdecimal()):
+        parts.append(time.strftime("%Y-%m-%d %H:%M", time.localtime(summary.start_time / 1e9)))
+    if figures.elapsed is not None:
+        parts.append(f"took {units.duration(figures.elapsed)}")
+    parts += report.extent
+    if report.verdict.status == "running":
+        parts.append("still running")
+    return parts
+
+
+def _totals(report: Report, screen: Screen) -> None:
+    """The run's own figures, above the tables that break them down."""
+    figures, parts = report.figures, []
+    if figures.cpu_time is not None:
+        parts.append(f"CPU {units.duration(figures.cpu_time)}")
+    if figures.peak_memory is not None:
+        parts.append(f"peak memory {units.peak(figures.peak_memory, figures.peak_exact)}")
+    if figures.charged_memory is not None and (report.full or report.of_kind(Kind.REQUEST)):
+        parts.append(f"charged memory {units.size(figures.charged_memory)}")
+    if figures.spans_cover_less and report.summary.count:
+        parts.append(f"spans cover {units.duration(figures.span_time)}")
+    if any(finding.kind not in _ENDINGS for finding in report.opening):
+        screen.line()
+    _in_a_row(parts, screen)
+
+
+def _in_a_row(parts: Iterable[str], screen: Screen, style: str = "") -> None:
+    """A row that is too long is broken between its parts."""
+    rows: list[str] = []
+    for part in parts:
+        if rows and len(rows[-1]) + len(part) + 3 <= screen.width:
+            rows[-1] += f" · {part}"
+        else:
+            rows.append(part)
+    for row in rows:
+        screen.paragraph(row, style)
+
+
+def _lines(listed: list[shares.Row], remarks: list[Finding], screen: Screen) -> None:
     rows: list[list[Cell]] = [
         [row.label, units.percent(row.share), units.duration(row.time), units.duration(row.cpu_time), row.why]
         for row in listed
     ]
-    if rows or report.of_kind(Kind.LINES):
-        screen.line()
     if rows:
         details = [Text(f"  {row.detail}", "dim") if row.detail else None for row in listed]
         screen.table(["line", "share", "time", "CPU", "why"], rows, below=details)
-    _paragraphs(report, Kind.LINES, screen)
+    for finding in remarks:
+        screen.paragraph(finding.title, indent="  ")
 
 
-def _bar(share: float, longest: int) -> Text:
-    halves = round(2 * longest * share)
-    return Text("█" * (halves // 2) + "▌" * (halves % 2), "cyan")
+def _handled(report: Report, screen: Screen) -> None:
+    findings = report.of_kind(Kind.HANDLED)
+    if findings:
+        screen.line("Failures that it survived", "bold")
+    for finding in findings:
+        screen.paragraph(f"- {finding.title}", indent="  ")
 
 
-def _workers(report: Report, screen: Screen) -> None:
-    """Comparing an engine's tasks takes a row for each span, so a large run waits to be asked."""
-    summary = report.summary
-    asked = report.full or report.by is not None
-    if summary.engine_tasks and summary.count - summary.dropped > _MOST_SPANS_TO_COMPARE and not asked:
-        screen.line(
-            f"--full compares the {summary.engine_tasks:,} tasks by function and worker; that takes a while.", "dim"
-        )
-        return
-    if report.cluster is not None:
-        cluster.show(report.cluster, summary, screen, workers=report.balance is None, full=report.full)
+def _balance(report: Report, screen: Screen) -> None:
     if report.balance is not None:
         cluster.show_balance(report.balance, screen, tasks=report.cluster is not None, full=report.full)
 
 
-def _is_one_task(report: Report) -> bool:
-    """Whether the run holds nothing but the task that `instrument run` made of it."""
-    summary = report.summary
-    return summary.count == 1 and not report.process_count and any(node.usage for node in summary.root.walk())
-
-
-def _heading(report: Report, screen: Screen) -> None:
-    summary = report.summary
-    parts = [f"Run {printable(summary.id)}"]
-    if (start := summary.start_time) is not None:
-        parts += [time.strftime("%Y-%m-%d %H:%M", time.localtime(start / 1e9)), units.duration(summary.duration)]
-    parts += report.extent
-    if report.verdict.status == "running":
-        parts.append("still running")
-    rows = [parts[0]]
-    for part in parts[1:]:
-        if len(rows[-1]) + len(part) + 3 <= screen.width:
-            rows[-1] += f" · {part}"
-        else:
-            rows.append(part)
-    for line in rows:
-        screen.paragraph(line, "bold")
-
-
-def _visible(root: Node, full: bool) -> Iterator[tuple[str, Node | list[Node]]]:
-    """Each row's branches and its node, or the siblings that one row stands for."""
-    ranked = sorted(root.walk(), key=lambda node: (not (node.errors or node.open), -node.total_time, node.depth))
-    shown = set(ranked) if full else set()
-    counts: Counter[Node | None] = Counter()
-    for node in ranked if not full else ():
-        if len(shown) < _MOST_ROWS and counts[node.parent] < _MOST_CHILDREN and node.depth <= _MOST_LEVELS:
-            link: Node | None = node
-            while link is not None and link not in shown:
-                shown.add(link)
-                counts[link.parent] += 1
-                link = link.parent
-    stack: list[tuple[str, str, Node | list[Node]]] = [("", "", root)]
-    while stack:
-        own, below, entry = stack.pop()
-        if entry is not root:
-            yield own, entry
-        if isinstance(entry, Node):
-            rest = [child for child in entry.children.values() if child not in shown]
-            entries: list[Node | list[Node]] = [child for child in entry.children.values() if child in shown]
-            entries += [rest] if rest else []
-            for index, child in reversed(list(enumerate(entries))):
-                last = index == len(entries) - 1
-                if entry is root:
-                    stack.append(("", "", child))
-                elif entry.depth > _DEEPEST_INDENT:
-                    stack.append((f"{below}+{entry.depth - _DEEPEST_INDENT} ", below, child))
-                else:
-                    stack.append((below + ("└ " if last else "├ "), below + ("  " if last else "│ "), child))
-
-
-def _tree(summary: Summary, screen: Screen, full: bool, *, died: bool) -> None:
-    most = max((node.self_time for node in summary.root.walk() if node.self_whole), default=0) or 1.0
-    visible = list(_visible(summary.root, full))
-    many = any(isinstance(entry, Node) and entry.count >= _MANY_CALLS for _, entry in visible)
-    spreads = ["median", "p99"] * many
-    longest_bar, figures = (_BAR // 2, 54) if many else (_BAR, 42)
-    at_least = "≥ " * bool(summary.uncounted)
-    rows: list[list[Cell]] = []
-    for branches, entry in visible:
-        if isinstance(entry, list):
-            count, total = sum(node.count for node in entry), sum(node.total_time for node in entry)
-            label = Text(f"{branches}… {len(entry):,} more", "dim")
-            rows.append([label, f"{at_least}{count:,}", units.duration(total), "", *[""] * len(spreads), ""])
-            continue
-        note = _note(entry, died)
-        name = shorten(printable(entry.name) or '""', max(8, screen.width - figures - len(branches) - len(note)))
-        label = Text.assemble((branches, "dim"), (name, "bold" if entry.usage else ""), (note, "red"))
-        usual = entry.spread() if entry.count >= _MANY_CALLS else None
-        rows.append(
-            [
-                label,
-                f"{at_least}{entry.count:,}",
-                units.duration(entry.total_time),
-                "≤ " * (not entry.self_whole) + units.duration(entry.self_time),
-                *(map(units.duration, (usual.median, usual.p99)) if usual else [""] * len(spreads)),
-                _bar(entry.self_time / most, longest_bar) if entry.self_whole else "",
-            ]
-        )
-    screen.table(["span", "count", "total", "self", *spreads, ""], rows)
-    if any(isinstance(entry, list) for _, entry in visible):
-        screen.line("--full shows every row, and --under PATH one branch", "dim")
-
-
-def _note(node: Node, died: bool) -> str:
-    """Where nothing died, the spans that were cut off are those of workers that their parent shut down."""
-    counts = {"killed" if died else "stopped": node.killed, "failed": node.errors - node.killed, "open": node.open}
-    words = [word if count == node.count else f"{count:,} {word}" for word, count in counts.items() if count]
-    return f" ({', '.join(words)})" if words else ""
-
-
-def _tasks(summary: Summary, screen: Screen, full: bool) -> None:
-    everything = [(node, node.usage) for node in summary.root.walk() if node.usage is not None]
-    longest = {node for node, _ in sorted(everything, key=lambda item: -item[0].total_time)[:_MOST_TASKS]}
-    tasks = [(node, usage) for node, usage in everything if full or node in longest or node.killed]
-    if not tasks:
-        return
-    repeated = Counter(node.name for node, _ in tasks)
-
-    def label(node: Node, usage: Usage) -> str:
-        names = node.path[-2:] if repeated[node.name] > 1 else [node.name]
-        return shorten(units.path(names), screen.width - 52) + " *" * usage.overlapped
-
-    screen.line()
-    screen.table(
-        ["task", "CPU", "cores", "peak memory", "read", "written"],
-        [
-            [
-                label(node, usage),
-                units.duration(usage.cpu_time),
-                f"{usage.cpu_time / usage.wall_time:.1f}" if usage.cpu_time is not None and usage.wall_time else "-",
-                units.peak(usage.peak_memory, usage.peak_exact),
-                units.size(usage.read_bytes),
-                units.size(usage.write_bytes),
-            ]
-            for node, usage in tasks
-        ],
-    )
-    if len(tasks) < len(everything):
-        screen.line(f"… {len(everything) - len(tasks):,} more; --full shows them", "dim")
-    if any(usage.peak_memory is not None and not usage.peak_exact for _, usage in tasks):
-        screen.line("≥ sampled: the true peak may be higher", "dim")
-    if any(usage.overlapped for _, usage in tasks):
-        screen.line("* ran beside other tasks: the peak is the whole process's", "dim")
-    gpu.render({node: label(node, usage) for node, usage in tasks}, screen)
+def _caveats(report: Report, screen: Screen) -> None:
+    for finding in report.of_kind(Kind.CAVEAT):
+        _finding(finding, screen, full=report.full)

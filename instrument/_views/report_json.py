@@ -10,7 +10,6 @@ from instrument._analysis import context, functions, gpu, opening, shares
 from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
-from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.groups import Balance, Group
 from instrument._analysis.stragglers.straggler import Straggler, Where
 from instrument._analysis.summary import Node, Summary
@@ -32,7 +31,7 @@ def build(report: Report) -> dict[str, Any]:
     found = measurements(report)
     found["run"]["unlike"] = report.history and report.history.unlike()
     return found | {
-        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.evidence, **a.figures} for a in report.advice],
+        "advice": [{"kind": a.kind, "text": a.text, "evidence": a.all_evidence, **a.figures} for a in report.advice],
         "stragglers": list(map(_straggler, report.stragglers)),
         "by": report.balance and _balance(report.balance),
         "cluster": report.cluster and _cluster(report.cluster, report.summary.table),
@@ -44,9 +43,8 @@ def measurements(report: Report) -> dict[str, Any]:
     summary, ended = report.summary, report.verdict
     start = summary.start_time
     limits = [process.memory_limit for process in summary.processes if process.memory_limit]
-    notes = context.Notes(summary)
+    notes, for_the_gate, figures = report.notes, report.for_the_gate, report.figures
     around = notes.context()
-    for_the_gate = GateFigures(summary, report.curves)
     added = list(map(for_the_gate.of, summary.root.walk()))
     return {
         "version": VERSION,
@@ -62,7 +60,11 @@ def measurements(report: Report) -> dict[str, Any]:
             "detail_since": summary.detail_since and summary.detail_since / 1e9,
             "window": _window(summary.window),
             "start_time": None if start is None else start / 1e9,
-            "duration": summary.duration,
+            "duration": figures.span_time,
+            "elapsed": figures.elapsed,
+            "cpu_time": figures.cpu_time,
+            "peak_memory": figures.peak_memory,
+            "charged_memory": figures.charged_memory,
             "processes": report.process_count,
             "memory_limit": min(limits, default=None),
             "problems": summary.problems,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -58,10 +60,25 @@ class Screen:
 
     def paragraph(self, text: str, style: str = "", indent: str = "") -> None:
         """Wrapped to the screen. `indent` goes before every line but the first."""
+        if cell_len(text) <= self.width and text.isprintable():
+            self.line(text, style)
+            return
+        for at, line in enumerate(self._wrapped(text, self.width - len(indent))):
+            self.line(indent + line if at else line, style)
+
+    def indented(self, text: str, style: str = "", bullet: str = "") -> None:
+        """A paragraph that belongs to the line above it."""
+        first = f"  {bullet}{text}"
+        if cell_len(first) <= self.width:
+            self.line(first, style)
+            return
+        for at, line in enumerate(self._wrapped(text, self.width - 4)):
+            self.line(f"    {line}" if at else f"  {bullet}{line}", style)
+
+    def _wrapped(self, text: str, width: int) -> list[str]:
         # A number stays with its unit.
         joined = re.sub(r"(?<=\d) (?=(?:[KMGTP]iB|[mµn]?s|B)\b)", _GLUE, text)
-        for at, line in enumerate(Text(joined).wrap(self._console, max(20, self.width - len(indent)))):
-            self.line(indent * bool(at) + line.plain.replace(_GLUE, " "), style)
+        return [line.plain.replace(_GLUE, " ") for line in Text(joined).wrap(self._console, max(20, width))]
 
     def table(
         self,
@@ -87,6 +104,14 @@ class Screen:
             self.line(Text("  ").join(row))
             if note:
                 self.line(note)
+
+    def height_of(self, draw: Callable[[Screen], None]) -> int:
+        """How many lines `draw` would take here. Nothing is printed."""
+        text = io.StringIO()
+        trial = Screen(text)
+        trial.width = self.width
+        draw(trial)
+        return text.getvalue().count("\n")
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[Callable[[], object]]:

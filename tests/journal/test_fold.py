@@ -135,7 +135,7 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
             assert shares[line] == pytest.approx(true_shares[line], abs=0.05), line
         assert found["run"]["stack_rate"] == pytest.approx(truth["run"]["stack_rate"], rel=0.05)
         assert any(frame[0] == "burn" for stack, *_ in summary.root.children["prepare"].stacks for frame in stack)
-    text = " ".join(job.cli("report").stdout.split())
+    text = " ".join(job.cli("report", "--full").stdout.split())
     assert "The totals cover the whole run. Single calls are kept from" in text and "totals are partial" not in text
 
 

@@ -70,7 +70,7 @@ def test_leaving_is_no_death_and_only_what_was_used_meanwhile_counts(job):
     used = float(target.stdout.readline())
     attacher.send_signal(signal.SIGINT)
     printed = ending(attacher)
-    assert "covers only part of the job" in printed and "left it running" in printed and "Request" not in printed
+    assert "covers only part of the job" in printed and "left it running" in printed and "Next time" not in printed
     step(target)
     assert target.stdout.readline() == "0\n"
     target.kill()

@@ -103,7 +103,7 @@ def test_samples_go_to_the_span_of_their_thread_and_never_show_our_frames(job):
     assert spans["both"]["blocks"]["self_time"] > 0.25
     assert "many" in by_name(found["functions"])
     assert {each["name"] for each in report(job, "--under", "b")["functions"] if each["self_time"] > 0.2} == {"right"}
-    assert "In a: " in job.cli("report").stdout
+    assert "In a: " in job.cli("report", "--full").stdout
     files = {frame.get("file", "") for frame in json.loads(job.cli("stacks", "-o", "-").stdout)["shared"]["frames"]}
     assert not [file for file in files if "/instrument/_" in file]
 
@@ -311,5 +311,6 @@ def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):
             done = pool.submit(hashlib.pbkdf2_hmac, "sha512", b"a", b"b", 3_000_000).result()  # waits
         """,
     )
-    printed = " ".join(job.cli("run", script).stderr.split())
+    job.cli("run", "-q", script)
+    printed = " ".join(job.cli("report", "--full").stdout.split())
     assert re.search(rf"job.py:{line_of(script, '# waits')} → (Future|concurrent).result waited", printed)

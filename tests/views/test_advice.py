@@ -66,10 +66,10 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
         "Ray": f"memory={memory}, num_cpus=1",
     }
     (told,) = json.loads(job.cli("report", "--json").stdout)["advice"]
-    assert told.items() >= {"kind": "request", "text": advice.text, "evidence": advice.evidence}.items()
+    assert told.items() >= {"kind": "request", "text": advice.text, "evidence": advice.all_evidence}.items()
     assert (told["memory"], told["cores"], told["peak"]) == (memory, 1, sum(told["parts"].values()))
     assert told["time"] == 60
-    assert f"--mem={memory // MiB}M" in job.cli("report").stdout
+    assert f"--mem={memory // MiB}M" in job.cli("report", "--full").stdout
 
 
 @pytest.mark.slow

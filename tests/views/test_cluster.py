@@ -56,7 +56,8 @@ def test_functions_workers_outliers_and_the_critical_path(job):
     assert found["largest"][0]["task_id"] == "fit"
     assert "plot" not in [task["name"] for task in found["largest"]]
     assert [(t["task_id"], t["try"]) for t in found["critical_path"]] == [('read "5"', 0), ("fit", 0), ("fit", 1)]
-    text = job.cli("report").stdout
+    assert "One call of read took 1.00 s, where most take 100 ms." in job.cli("report").stdout
+    text = job.cli("report", "--full").stdout
     assert "Critical path: 1.50 s of 2.00 s, through 3 tasks" in text
     assert all(len(line) <= 80 for line in text.splitlines())
 
@@ -113,7 +114,7 @@ def test_a_host_whose_clock_is_off_is_put_in_order(job, skew):
     assert report["run"]["duration"] == whole["total_time"]
     assert whole["self_time"] == pytest.approx(whole["total_time"] - task["total_time"])
     assert [group["name"][-2:] for group in report["by"]["groups"]] == ["#2"]
-    assert ("clock" in job.cli("report").stdout) == bool(skew)
+    assert ("clock" in job.cli("report", "--full").stdout) == bool(skew)
     recording = job.load()
     outer, inner = recording.spans
     assert outer.start_time <= inner.start_time < inner.end_time <= outer.end_time and inner.name == "task"
@@ -148,7 +149,7 @@ task("stream", "stream", 300, 800, "w", ["load"])
     assert [step["name"] for step in found["critical_path"]] == ["load", "stream"]
     assert [function["retries"] for function in found["functions"]] == [0, 0]
     assert [worker["name"] for worker in found["workers"]["groups"]] == ["w", "unused"]
-    assert "Critical path: 600 ms of 800 ms" in job.cli("report").stdout
+    assert "Critical path: 600 ms of 800 ms" in job.cli("report", "--full").stdout
 
 
 ORDINARY = 'for n in range(8): task("load", f"load {n}", 600 * n, 600 * n + 500, "w")\n'

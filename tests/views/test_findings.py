@@ -22,12 +22,10 @@ from tests.missing import need_module
 def test_each_finding_on_the_page_is_in_the_terminal_in_the_same_words(job, name, expected):
     need_module("plotly")
     restore(job, name)
-    terminal = " ".join(job.cli("report").stdout.split())
+    terminal = " ".join(job.cli("report", "--full").stdout.split())
     job.cli("report", "--html", "report.html")
     page = (job.folder / "report.html").read_text("utf-8").partition("<script")[0]
     drawn = re.findall(r'(?:class="(?:answer|remark|caveat)">|class="(?:death|caveat)"><b>|<li><b>)([^<]+)', page)
     findings = list(map(html.unescape, drawn))
     assert [start for start in expected if not any(each.startswith(start) for each in findings)] == []
     assert [each for each in findings if each not in terminal] == []
-    (heading,) = re.findall(r'</h1>.*?<p class="hint">Run [^·]+·[^·]+· ([^<]+)</p>', page)
-    assert heading.replace(" ·", "") in terminal.replace(" ·", "")

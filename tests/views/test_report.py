@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -76,12 +77,12 @@ def test_json_sums_times_and_bytes_and_takes_the_largest_peak(varied):
 def test_piped_it_is_plain_and_fits_80_columns(varied):
     from rich.cells import cell_len
 
-    text = varied.cli("report").stdout
-    assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
+    short, text = varied.cli("report").stdout, varied.cli("report", "--under", "job").stdout
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in (short + text).splitlines())
     assert "\\x1b[2Jred\\n[bold]" in text
     assert "fails (failed)" in text
-    assert units.size(varied.report()["job/fit"]["usage"]["peak_memory"]) in text
-    assert "GPU" not in text
+    assert units.size(varied.report()["job/fit"]["usage"]["peak_memory"]) in short
+    assert "GPU" not in short + text
     assert text.count("item ") == 20
     assert "… 30 more" in text
     assert varied.cli("report", "--full").stdout.count("item ") == 50
@@ -133,7 +134,7 @@ def test_nesting_past_the_limit_is_folded_and_still_counted(job):
     rows = json.loads(job.cli("report", "--json").stdout)["spans"]
     assert (len(rows), sum(row["count"] for row in rows)) == (1000, 3000)
     assert all(len(line) <= 80 for line in job.cli("report").stdout.splitlines())
-    assert len(job.cli("report").stdout.splitlines()) < 200
+    assert len(job.cli("report").stdout.splitlines()) < 25
 
 
 @pytest.mark.parametrize(
@@ -209,7 +210,7 @@ def test_the_paths_that_it_shows_can_be_typed(job):
         """,
         status=1,
     )
-    text = job.cli("report").stdout
+    text = job.cli("report", "--full").stdout
     assert text.startswith("Failed in b/fit\n")
     assert "\na/fit " in text
     assert "1 span\n" in job.cli("report", "--under", "a/fit").stdout
@@ -223,8 +224,8 @@ def test_a_run_with_many_paths_keeps_its_longest_and_says_how_to_see_the_rest(jo
                     with profile(f"step {inner}"): time.sleep(0.1 * (outer == inner == 9))
     """)
     text = job.cli("report").stdout
-    assert len(text.splitlines()) < 65
-    assert "step 9" in text and "--full shows every row" in text
+    assert len(text.splitlines()) < 25
+    assert "step 9" in text and re.search(r"--full adds .*\d+ more spans", text.splitlines()[-1])
 
 
 def test_one_of_a_kind_is_singular(job):

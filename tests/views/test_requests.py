@@ -43,7 +43,7 @@ with monitored("stage"):
     job.run(code, prefix=masking("mount -t tmpfs shm /dev/shm"))
     advice = advice_on(job)["request"]
     assert advice.figures["parts"]["shared"] == pytest.approx(160 * MiB, abs=4 * MiB)
-    assert 200 * MiB < requested(advice) <= 384 * MiB and "shared memory and tmpfs files" in advice.evidence
+    assert 200 * MiB < requested(advice) <= 384 * MiB and "shared memory and tmpfs files" in advice.background
 
 
 @pytest.mark.slow
@@ -84,9 +84,9 @@ def test_a_mapped_file_is_left_out_but_not_a_private_copy_of_it_or_a_brief_spike
         unsampled=(SPIKE.replace("sampled(1), ", "") % (1, ""), {"INSTRUMENT_SAMPLER": "off"}),
     )
     read, copied, *spikes = (advice["request"] for advice in found.values())
-    assert requested(read) <= 128 * MiB and "of mapped files are left out" in read.evidence
+    assert requested(read) <= 128 * MiB and "of mapped files are left out" in read.background
     assert read.figures["mapped_files"] >= 300 * MiB
-    assert 500 * MiB < requested(copied) <= 704 * MiB and "mapped files" not in copied.evidence
+    assert 500 * MiB < requested(copied) <= 704 * MiB and "mapped files" not in copied.all_evidence
     assert all(380 * MiB < requested(spike) <= 512 * MiB for spike in spikes)
     assert [spike.figures["rough"] for spike in spikes] == [False, False, True]
     assert "only resident memory" in spikes[-1].evidence
@@ -141,7 +141,7 @@ with monitored("train"):
     )
     assert next(iter(found["leak"])) == "still_growing" and "still_growing" not in found["level"]
     assert 2 * MiB < found["leak"]["still_growing"].figures["rate"] < 70 * MiB
-    assert "MiB/s when the job was killed" in found["leak"]["still_growing"].text
+    assert "still growing when the job was killed" in found["leak"]["still_growing"].text
     assert not any("request" in advice for advice in found.values())
 
 
@@ -207,7 +207,8 @@ with monitored("job"):
         filled_by_tasks=(code % (task, fill, 0.5), {}),
     )
     assert list(found["leak"])[:2] == list(found["leak_in_an_arena"])[:2] == ["memory_growth", "request"]
-    assert re.search(r"Memory grew steadily · Request", " ".join(Job(tmp_path / "leak").cli("report").stdout.split()))
+    printed = Job(tmp_path / "leak").cli("report").stdout
+    assert re.search(r"^Memory grew by .*^  → More steps .*^Next time, request", printed, re.DOTALL | re.MULTILINE)
     assert set(found["filled"]) - {"starved"} == set(found["filled_by_tasks"]) - {"starved"} == {"request"}
 
 

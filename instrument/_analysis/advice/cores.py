@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from instrument import _units as units
 from instrument._analysis import functions
-from instrument._analysis.advice.wording import LONG_ENOUGH_TO_IDLE, SHORT, Advice, on_host
+from instrument._analysis.advice.wording import LONG_ENOUGH_TO_IDLE, SHORT, Advice, on_host, share_of_the_run
 from instrument._analysis.curves import Allocation, Curve, Curves
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
@@ -176,11 +176,20 @@ def _cores_without_spinning(allocation: Allocation, summary: Summary, curves: Cu
 
 
 def explain_cores(allocation: Allocation, summary: Summary, curves: Curves) -> str:
-    used = f"They used {_use_of_cores(allocation, curves.step)}"
+    """The end of a sentence that begins with the peak of the job's memory."""
+    most = max(mean for mean, _ in _windows(allocation.cores, curves.step))
     if _cores_without_spinning(allocation, summary, curves):
-        return f"{used}, but much of that was a library's native threads spinning between calls."
-    wanted = _mean_wanted(allocation, summary, curves)
-    return f"{used}, and could have kept {wanted:.1f} busy." if wanted else f"{used}."
+        return f", and CPU at {most:.1f} cores, but much of that was a library's native threads spinning between calls"
+    if _mean_wanted(allocation, summary, curves):
+        wanted = max(mean for mean, _ in _windows(demand(allocation, summary, curves), curves.step, _WAIT_WINDOW))
+        return f", and it could have used up to {max(wanted, most):.1f} cores"
+    return f", and CPU at {most:.1f} cores"
+
+
+def _share_without_a_cpu(allocation: Allocation, waited: float, step: float) -> float:
+    """`waited` is summed over threads, and so is compared with the time for which they ran."""
+    used, watched = sum(allocation.cores.values()) * step, len(allocation.cores) * step
+    return waited / max(waited + used, watched)
 
 
 def _throttled(curves: Curves) -> Iterator[Advice]:
@@ -189,10 +198,12 @@ def _throttled(curves: Curves) -> Iterator[Advice]:
         worst = max(held, key=lambda allocation: allocation.throttled)
         yield Advice(
             "throttled",
-            "The CPU quota slowed the job: raise it, or use fewer threads and processes.",
+            "The CPU quota slowed the job.",
             f"A quota of {worst.cpu_quota:g} CPU{on_host(worst, curves)} throttled its control group for "
             f"{units.duration(worst.throttled)}, summed over CPUs, "
             f"in {units.duration(len(worst.cores) * curves.step)}.",
+            remedy="Raise the quota, or use fewer threads and processes.",
+            share=_share_without_a_cpu(worst, worst.throttled, curves.step),
         )
 
 
@@ -219,16 +230,15 @@ def oversubscribed(summary: Summary, curves: Curves) -> Iterator[Advice]:
         processes = statistics.median(allocation.process_demand.get(at, 1) for at in crowded)
         # One process that got two cores counts as two here, so the limit errs on the low side.
         each = max(1, cores // max(1, round(processes)))
-        brief = f"{threads} busy threads share {units.plural(cores, 'core')}"
         yield Advice(
             "oversubscribed",
-            f"{brief}{on_host(allocation, curves)}. "
-            f"Limit the libraries' threads: OMP_NUM_THREADS={each}, or threadpoolctl.threadpool_limits({each}).",
-            f"For {units.duration(seconds)}, the native threads of libraries such as BLAS and OpenMP outnumbered the "
-            f"cores. They waited {units.duration(native_wait)} in all for a CPU. Such threads spin while they wait for "
-            "each other, so they are no reason to request more cores.",
+            f"{threads} busy threads share {units.plural(cores, 'core')}{on_host(allocation, curves)}.",
+            f"For {units.duration(seconds)}, libraries such as BLAS and OpenMP had more threads than cores.",
+            remedy=f"Limit them: OMP_NUM_THREADS={each}, or threadpoolctl.threadpool_limits({each}).",
+            background=f"They waited {units.duration(native_wait)} in all for a CPU. Such threads spin while they wait "
+            "for each other, so they are no reason to request more cores.",
+            share=share_of_the_run(seconds, summary),
             figures={"threads": threads, "cores": cores, "threads_per_process": each, "wait_time": native_wait},
-            brief=brief,
         )
         return
 
@@ -240,22 +250,29 @@ def _starved(summary: Summary, curves: Curves) -> Iterator[Advice]:
     if not found:
         return
     worst = max(found, key=lambda allocation: sum(allocation.waits.values()))
-    waited, watched = sum(worst.waits.values()) * step, len(worst.waits) * step
+    waited = sum(worst.waits.values()) * step
     got = _mean({index: worst.cores.get(index, 0) for index in worst.waits})
     wanted, mask = _mean_wanted(worst, summary, curves), _mask(worst)
     if mask and got >= 0.85 * mask:
         # Threads that take turns at the GIL queue for their one core too, and would gain nothing from another.
         if wanted is not None and wanted <= _SLOWER * mask:
             return
-        cause = f"it has more busy threads than its {units.plural(mask, 'core')}. Give it more, or start fewer"
+        cause = f"it has more busy threads than its {units.plural(mask, 'core')}"
+        remedy = "Give it more cores, or start fewer threads and processes."
+        share: float | None = _share_without_a_cpu(worst, waited, step)
     else:
-        cause = "other work had its cores. Its times are longer than they would be on cores of its own"
+        cause = "other work had its cores"
+        remedy = "Give it cores of its own before you trust these times."
+        # This slows every line alike and says nothing of the job, so it does not compete with the job's own causes.
+        share = None
     could_use = "" if wanted is None else f", and could have used {max(wanted, got):.1f}"
     yield Advice(
         "starved",
         f"The job waited for a CPU{on_host(worst, curves)}: {cause}.",
-        f"It got {got:.1f} cores on average{could_use}. Its threads were ready to run and waited for "
-        f"{units.duration(waited)} in all, over {units.duration(watched)}.",
+        f"It got {got:.1f} cores on average{could_use}.",
+        remedy=remedy,
+        background=f"Its threads were ready to run and waited for {units.duration(waited)} in all.",
+        share=share,
         figures={"wanted_cores": wanted, "wait_time": waited},
     )
 
@@ -284,8 +301,8 @@ def idle_cores(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Ad
         if needed <= allotted / 2 and not _cores_without_spinning(allocation, summary, curves):
             yield Advice(
                 "idle_cores",
-                f"Cores sat idle{on_host(allocation, curves)}: {needed} of the {allotted:g} would do. "
-                "Request fewer, or do more in parallel.",
-                f"Over {units.duration(watched)} it used {_use_of_cores(allocation, curves.step)}.{so_far}",
+                f"Cores sat idle{on_host(allocation, curves)}: {needed} of the {allotted:g} would do.",
+                f"It used {_use_of_cores(allocation, curves.step)}.{so_far}",
+                remedy="Request fewer, or do more in parallel.",
             )
             return

@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from instrument import _units as units
-from instrument._analysis.advice.wording import MIB, Advice, amounts, round_up, short, spell_for_dask
+from instrument._analysis.advice.wording import (
+    MIB,
+    Advice,
+    amounts,
+    round_up,
+    sentences,
+    share_of_the_run,
+    short,
+    spell_for_dask,
+)
 from instrument._analysis.deaths import Death
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
@@ -75,13 +84,14 @@ def worker_ran_out(summary: Summary, ending: Verdict) -> Iterator[Advice]:
     probably = "" if all(death.certain for death in deaths) else "probably "
     yield Advice(
         "task_request",
-        f"Give Dask's workers more memory for {which}: try {amounts(memory, None)} each. "
-        "Or use smaller chunks, or fewer threads_per_worker.",
+        f"Give Dask's workers more memory for {which}: try {amounts(memory, None)} each.",
         f"{units.plural(len(deaths), 'worker')} {probably}died at the memory_limit of "
-        f"{units.size(limit)}. Dask cannot spill what a running task holds. "
-        "The limit is only a lower bound of what it needs, and twice as much is a guess.",
+        f"{units.size(limit)}. That is only a lower bound of what it needs, and twice as much is a guess.",
         spell_for_dask(memory),
         {"memory": memory, "cores": None, "guess": True},
+        remedy="Or use smaller chunks, or fewer threads_per_worker.",
+        background="Dask cannot spill what a running task holds.",
+        scheduler="Dask",
     )
 
 
@@ -96,18 +106,25 @@ def spilling(summary: Summary, ending: Verdict) -> Iterator[Advice]:
     limit = min(filter(None, (each.worker_memory_limit for each in facts)), default=None)
     did = [f"spilled {units.size(spilled) if spilled else 'results'} to disk"] if moves or spilled else []
     did += [f"paused {units.plural(pauses, 'time')}"] if pauses else []
-    evidence = [f"Each worker has a memory_limit of {units.size(limit)}."] if limit else []
-    evidence += [f"Writing results out and reading them back took {units.duration(seconds)}."] if moves else []
-    evidence += ["A paused worker starts no task until its memory falls."] if pauses else []
+    workers = max(1, sum(bool(each.worker_memory_limit) for each in facts))
+    share = share_of_the_run(seconds / workers, summary)
+    at_the_limit = f" at their memory_limit of {units.size(limit)}" if limit else ""
+    evidence = sentences(
+        f"Writing results out and reading them back took {units.duration(seconds)} in all." if moves else "",
+        "A paused worker starts no task until its memory falls." if pauses else "",
+    )
     figures = {"spilled_bytes": spilled if spilled or not moves else None, "pauses": pauses, "memory_limit": limit}
     # How much was spilled must be known. After a worker's death, `worker_ran_out` gives the limit.
     enough = None if figures["spilled_bytes"] is None or out_of_memory(ending) else limit_without_spilling(summary)
     how_far = f" to {amounts(enough.memory, None)}" if enough else ""
-    evidence += [enough.evidence] if enough else []
     yield Advice(
         "spilling",
-        f"Dask's workers {' and '.join(did)}: raise memory_limit{how_far}, add workers, or keep fewer results.",
-        " ".join(evidence),
+        f"Dask's workers {' and '.join(did)}{at_the_limit}.",
+        evidence,
         spell_for_dask(enough.memory) if enough else (),
         figures | {"memory": enough and enough.memory},
+        remedy=f"Raise memory_limit{how_far}, add workers, or keep fewer results.",
+        background=enough.evidence if enough else "",
+        share=share,
+        scheduler="Dask",
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from instrument import _units as units
 from instrument._analysis import functions
-from instrument._analysis.advice.wording import Advice, function_at
+from instrument._analysis.advice.wording import Advice, function_at, share_of_the_run
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Weighted
@@ -45,16 +45,17 @@ def loop_blocked(summary: Summary) -> Iterator[Advice]:
     call = f" in {heaviest.place.call}" if heaviest.place.call else ""
     yield Advice(
         "loop_blocked",
-        f"{function_at(name, file, line)} blocks its event loop{call}, "
-        f"{_time(worst) / total:.0%} of the time. {_remedy(heaviest)}",
-        f"No other task can run during a synchronous call. The loop was blocked for {units.duration(blocked)} "
-        f"of its {units.duration(total)}, on {units.plural(len(by_line), 'line')}.",
+        f"{function_at(name, file, line)} blocks its event loop{call}.",
+        f"The loop was blocked for {units.duration(blocked)} of its {units.duration(total)}, "
+        f"on {units.plural(len(by_line), 'line')}.",
+        remedy=_remedy(heaviest),
+        background="No other task can run during a synchronous call.",
+        share=share_of_the_run(sum(sample.clock for samples in by_line.values() for sample in samples), summary),
         figures={
             "blocked_time": blocked,
             "share": blocked / total,
             "function": {"name": name, "file": file, "line": line},
         },
-        brief="A call blocks the event loop",
     )
 
 

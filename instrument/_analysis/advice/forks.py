@@ -34,7 +34,8 @@ def copied_pages(summary: Summary) -> Iterator[Advice]:
     headline = f"{who} about {units.size(total // len(workers))} of {whose} parent's memory"
     figures: dict[str, object] = {"copied_bytes": total, "workers": len(workers), "function": None}
     if sum(each.copied_by_gc for each in workers) > total / 2:
-        headline += ", in the garbage collector. Call gc.freeze() before forking."
+        headline += ", in the garbage collector"
+        remedy = "Call gc.freeze() before forking."
         evidence = "A collection writes to every object that it examines."
     else:
         if frame := _line(workers, total):
@@ -43,14 +44,19 @@ def copied_pages(summary: Summary) -> Iterator[Advice]:
             at = "at or near" if any(each.looping for each in workers) else "at"
             headline += f", {at} {function_at(*frame[:3])}"
             figures["function"] = {"name": name, "file": file, "line": line}
-        headline += ". Keep that data in a NumPy or Arrow array that is only read, not in Python objects."
+        remedy = "Keep that data in a NumPy or Arrow array that is only read, not in Python objects."
         evidence = "Even reading a Python object writes to its count of references."
         if source := _largest_in_the_parent(summary, total // len(workers)):
             evidence = f"The parent grew most at {function_at(*source[:3])}. {evidence}"
-    evidence += (
-        " A fork shares each of its parent's pages only until it writes to it, so every worker adds its own copy."
+    yield Advice(
+        "copied_pages",
+        f"{headline}.",
+        evidence,
+        remedy=remedy,
+        background="A fork shares each of its parent's pages only until it writes to it, "
+        "so every worker adds its own copy.",
+        figures=figures,
     )
-    yield Advice("copied_pages", headline, evidence, figures=figures, brief="Forks copied their parent's memory")
 
 
 def _largest_in_the_parent(summary: Summary, copied: int) -> Frame | None:

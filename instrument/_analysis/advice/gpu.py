@@ -18,8 +18,8 @@ def idle_gpu(curves: Curves) -> Iterator[Advice]:
         worst = min(idle, key=lambda device: device.mean_utilization or 0)
         yield Advice(
             "idle_gpu",
-            f"{worst.name if len(idle) == 1 else f'{len(idle)} of {len(watched)} GPUs'} sat mostly idle: "
-            "look for waits on data, small batches or work left on the CPU.",
+            f"{worst.name if len(idle) == 1 else f'{len(idle)} of {len(watched)} GPUs'} sat mostly idle.",
             f"{worst.name} was busy for {worst.mean_utilization:.0%} of "
             f"{units.duration(len(worst.utilization) * curves.step)}.",
+            remedy="Look for waits on data, small batches or work left on the CPU.",
         )

@@ -20,6 +20,8 @@ _OF_THE_LEVEL = 0.05
 # must show in each of more parts than one that goes on, so that a few large steps do not pass for it.
 _TWENTIETHS, _LEAST_TWENTIETHS, _PARTS_OF_A_PAST_RISE = 20, 5, 8
 _LEAST_PAST_RISE = 64 * MIB
+# As a job starts, its interpreters and our own processes take memory too, which is charged to no import.
+_IMPORTS_AND_MORE = 1.25
 
 Points = Sequence[tuple[float, float]]
 """Seconds and bytes."""
@@ -103,17 +105,19 @@ def _without_flat_ends(points: Points) -> Points:
     return points[first : last + 1]
 
 
-def _is_importing(summary: Summary, points: Points) -> bool:
+def _is_importing(summary: Summary, allocation: Allocation, points: Points) -> bool:
     """Whether the rise is that of importing large libraries, which takes seconds and is steady."""
     samples = functions.of(summary).samples
     at_start_up = sum(sample.memory for sample in samples if sample.place.is_start_up)
     later = sum(sample.memory for sample in samples if not sample.place.is_start_up)
     rise = points[-1][1] - points[0][1]
-    return at_start_up >= rise / 2 and later < 0.75 * rise
+    # Whatever grew later, this rise got no further than the imports alone take a job.
+    ends_with_the_imports = points[-1][1] - allocation.levels[0][1] <= _IMPORTS_AND_MORE * at_start_up
+    return at_start_up >= rise / 2 and (later < 0.75 * rise or ends_with_the_imports)
 
 
 def _largest(summary: Summary, rises: Sequence[tuple[Allocation, Points | None]]) -> tuple[Allocation, Points] | None:
-    leaks = [(each, points) for each, points in rises if points and not _is_importing(summary, points)]
+    leaks = [(each, points) for each, points in rises if points and not _is_importing(summary, each, points)]
     return max(leaks, key=lambda leak: leak[1][-1][1] - leak[1][0][1], default=None)
 
 
@@ -127,9 +131,9 @@ def _rate_in_words(rate: float) -> str:
 
 
 def _rose(allocation: Allocation, curves: Curves, points: Points) -> str:
-    return (
-        f"It rose steadily{on_host(allocation, curves)} from {units.size(points[0][1])} to {units.size(points[-1][1])}"
-    )
+    memory = "Charged memory" if allocation.charged.levels else "Resident memory"
+    first, last = units.size(points[0][1]), units.size(points[-1][1])
+    return f"{memory} rose steadily{on_host(allocation, curves)} from {first} to {last}"
 
 
 def _still_growing(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[Advice]:
@@ -148,13 +152,16 @@ def _still_growing(summary: Summary, curves: Curves, ending: Verdict) -> Iterato
             f" At that rate the limit of {units.size(allocation.memory_limit)} is {units.duration(room / rate)} away."
         )
     growing = f"Memory {'is' if ending.status == 'running' else 'was'} still growing"
+    # The account of a death has the rate of its last moments, and a report gives one rate.
+    if not any(death.growth for death in ending.deaths):
+        growing += f" by {_rate_in_words(rate)}"
+    outlook = "A longer run needs more" if ending.status == "finished" else "If that is a leak, no request is enough"
     yield Advice(
         "still_growing",
-        f"{growing} by {_rate_in_words(rate)}{when.get(ending.status, ' at the end')}: "
-        + ("a longer run needs more." if ending.status == "finished" else "if that is a leak, no request is enough."),
+        f"{growing}{when.get(ending.status, ' at the end')}.",
         evidence,
+        remedy=f"{outlook}: look for something that is kept.",
         figures={"rate": rate},
-        brief=growing,
     )
 
 
@@ -167,11 +174,10 @@ def _grew_for_a_while(summary: Summary, curves: Curves) -> Iterator[Advice]:
     seconds, whole = points[-1][0] - points[0][0], allocation.levels[-1][0] - allocation.levels[0][0]
     yield Advice(
         "memory_growth",
-        f"Memory grew by {_rate_in_words(_rate(points))} for {units.duration(seconds)}: more steps would need more. "
-        "Look for something that is kept.",
+        f"Memory grew by {_rate_in_words(_rate(points))} for {units.duration(seconds)}.",
         f"{_rose(allocation, curves, points)} over {seconds / whole:.0%} of the run.",
         figures={"rate": _rate(points)},
-        brief="Memory grew steadily",
+        remedy="More steps would need more: look for something that is kept.",
     )
 
 
@@ -193,11 +199,10 @@ def _from_call_to_call(summary: Summary, curves: Curves) -> Iterator[Advice]:
             found.append((levels[-1] - levels[0], name, count, levels[0], levels[-1]))
     if found:
         rise, name, count, first, last = max(found)
-        grows = f"Memory grows from call to call of {short(name)}"
         yield Advice(
             "memory_growth",
-            f"{grows}: look for something that is kept.",
+            f"Memory grows from call to call of {short(name)}.",
             f"Call 2 began at {units.size(first)} and call {count:,} at {units.size(last)}, "
             f"about {units.size(rise / (count - 2))} more each time.",
-            brief=grows,
+            remedy="More calls would need more: look for something that is kept.",
         )

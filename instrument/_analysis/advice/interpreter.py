@@ -42,17 +42,18 @@ def gil_bound(summary: Summary) -> Iterator[Advice]:
     if lost < max(_LEAST_TIME, _LEAST_GIL_SHARE * duration):
         return
     waited = sum(sample.wall for sample in samples if sample.state is State.GIL)
-    headline = "Threads wait for the GIL, so more cores do not help."
-    evidence = f"Only one thread of a process runs Python at a time. The others waited {units.duration(waited)} in all."
+    evidence = f"They waited {units.duration(waited)} in all."
     function = None
     if holder := _line(sample for sample in samples if sample.holds_gil):
         function, where, part = holder
-        headline = f"Threads wait for the GIL, which {where} holds, so more cores do not help."
-        evidence += f" That line held it for {part:.0%} of the time that any was waiting."
+        evidence += f" For {part:.0%} of that, {where} held it."
     yield Advice(
         "gil_bound",
-        f"{headline} Run that work in processes, as with ProcessPoolExecutor.",
+        f"Threads wait for the GIL for {lost / duration:.0%} of the run, so more cores do not help.",
         evidence,
+        remedy="Run that work in processes, as with ProcessPoolExecutor.",
+        background="Only one thread of a process runs Python at a time.",
+        share=lost / duration,
         figures={"wait_time": waited, "share": lost / duration, "function": function},
     )
 
@@ -68,15 +69,18 @@ def gc_heavy(summary: Summary) -> Iterator[Advice]:
         return
     in_collector = [sample for sample in samples if sample.state is State.GC]
     seconds = sum(sample.wall for sample in in_collector)
-    evidence = f"It ran for {units.duration(seconds)}. It starts as objects are made, and goes through those that live."
+    evidence = "It starts as objects are made, and goes through all those that live."
     function = None
     if maker := _line(in_collector):
         function, where, part = maker
-        evidence += f" {part:.0%} of that was set off by {where}."
+        evidence = f"{part:.0%} of that was set off by the objects made at {where}."
     yield Advice(
         "gc_heavy",
-        f"The garbage collector takes {lost / duration:.0%} of the time. "
-        "Run it less often: call gc.set_threshold(1_000_000) at the start.",
-        f"{evidence} Objects that are in cycles will then be freed later.",
+        f"The garbage collector takes {lost / duration:.0%} of the run.",
+        evidence,
+        remedy="Run it less often: call gc.set_threshold(1_000_000) at the start.",
+        background=f"It had a CPU for {units.duration(seconds)}. "
+        "With a higher threshold, objects that are in cycles are freed later.",
+        share=lost / duration,
         figures={"gc_time": seconds, "share": lost / duration, "function": function},
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.advice import forks
-from instrument._analysis.advice.wording import Advice, function_at, short
+from instrument._analysis.advice.wording import Advice, function_at, share_of_the_run, short
 from instrument._analysis.summary import Summary
 from instrument._recording.stacks.places import MAIN, Place
 from instrument._recording.stacks.profile import Weighted
@@ -63,21 +63,24 @@ def input_bound(summary: Summary) -> Iterator[Advice]:
     alone = _time(inline) > waited / 2
     in_workers = (sample for sample in samples if sample.place.role != MAIN)
     loading = inline if alone else [sample for sample in in_workers if _in_loader(sample.place, "fetch") is not None]
-    headline = f"The loop in {short(loop[0])} waits for its DataLoader {waited / total:.0%} of the time."
+    headline = f"The loop in {short(loop[0])} waits for its DataLoader {waited / total:.0%} of its time."
     evidence = f"Getting batches took {units.duration(waited)} of {units.duration(total)}."
     figures: dict[str, object] = {"wait_time": waited, "share": waited / total, "function": None}
     objection = None if alone else _against_more_workers(summary, loading)
     if _time(loading):
         hottest = _heaviest(loading, lambda sample: sample.place.frame)
         name, file, line, _ = hottest[0].place.frame
-        headline += f" Speed up {function_at(name, file, line)}"
-        headline += f". {objection}" if objection else f", or {'set' if alone else 'raise'} num_workers."
+        remedy = f"Speed up {function_at(name, file, line)}"
+        remedy += f". {objection}" if objection else f", or {'set' if alone else 'raise'} num_workers."
         whose = "that, with no workers," if alone else "the workers' loading,"
         evidence += f" Of {whose} {_time(hottest) / _time(loading):.0%} was on that line{_waiting_for(hottest)}."
         figures["function"] = {"name": name, "file": file, "line": line}
     else:
-        headline += f" {objection or 'Raise num_workers, or keep the workers with persistent_workers=True.'}"
-    yield Advice("input_bound", headline, evidence, figures=figures)
+        remedy = objection or "Raise num_workers, or keep the workers with persistent_workers=True."
+    # Ranks each have such a loop, and wait side by side.
+    loops = max(1, len({process.rank for process in summary.processes} - {None}))
+    share = min(waited / total, share_of_the_run(waited / loops, summary))
+    yield Advice("input_bound", headline, evidence, remedy=remedy, share=share, figures=figures)
 
 
 def _against_more_workers(summary: Summary, loading: list[Weighted]) -> str | None:

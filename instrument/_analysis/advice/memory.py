@@ -29,19 +29,21 @@ def throttled(curves: Curves) -> Iterator[Advice]:
     if allocation is None or (throttling := allocation.charged.throttling) is None:
         return
     evidence = (
-        f"It peaked at {units.size(allocation.charge)}{on_host(allocation, curves)}, and its control group has a "
-        f"memory.high of {units.size(allocation.memory_limit)}. Past that, page cache included, the kernel makes it "
-        "wait instead of killing it."
+        f"Charged memory peaked at {units.size(allocation.charge)}{on_host(allocation, curves)}, and its control "
+        f"group has a memory.high of {units.size(allocation.memory_limit)}."
     )
     if throttling.times:
-        evidence += f" That happened {units.plural(throttling.times, 'time')}."
+        evidence += f" It was throttled {units.plural(throttling.times, 'time')}."
     if throttling.wait_time:
         waited, watched = units.duration(throttling.wait_time), units.duration(throttling.watched_time)
         evidence += f" It waited for memory for {waited} of {watched}."
     yield Advice(
         "memory_throttled",
-        "The job was throttled at its memory limit (memory.high): raise it, or use less memory.",
+        "The job was throttled at its memory limit (memory.high).",
         evidence,
+        remedy="Raise the limit, or use less memory.",
+        background="Past memory.high, page cache included, the kernel makes a job wait instead of killing it.",
+        share=min(1.0, (throttling.wait_time or 0.0) / (throttling.watched_time or 1.0)),
         figures={"memory_limit": allocation.memory_limit, "times": throttling.times, "wait_time": throttling.wait_time},
     )
 
@@ -62,5 +64,7 @@ def near_limit(curves: Curves, ending: Verdict) -> Iterator[Advice]:
         yield Advice(
             "near_limit",
             f"Memory came close to the limit: a slightly larger input may get the job {fate}.",
-            f"The peak{on_host(allocation, curves)} was {peak}, {share:.0%} of {whose} {units.size(limit)}.",
+            f"Charged memory peaked at {peak}{on_host(allocation, curves)}, "
+            f"{share:.0%} of {whose} {units.size(limit)}.",
+            remedy="Give it more memory, or have it hold less at once.",
         )

@@ -110,21 +110,23 @@ def _trend(measure: str, trend: Trend | None, noun: str, show: Callable[[float],
     if trend is not None:
         yield Advice(
             "trend",
-            f"The job's {noun} grows by about {show(trend.per_run)} a run: renew its request before each run.",
+            f"The job's {noun} grows by about {show(trend.per_run)} a run.",
             f"It rose from {show(trend.first)} to {show(trend.latest)} over the last {trend.runs} runs. "
             f"Expect {show(trend.next)} in the next.",
+            remedy="Renew its request before each run.",
             figures={"measure": measure, "per_run": trend.per_run, "expected": trend.next, "runs": trend.runs},
         )
 
 
 def _request(needed: Need, memory: int, cores: int | None, time: int | None, evidence: str) -> Advice:
     what = amounts(memory, cores) + " on each host" * needed.each_host + wording.for_time(time)
-    verb = "Request about" if needed.figures.get("rough") else "Request"
+    about = "about " if needed.figures.get("rough") else ""
     return Advice(
         "request",
-        f"Request more memory: try {what}." if needed.guess else f"Next time, request {what}.",
+        f"Request more memory: try {what}." if needed.guess else f"Next time, request {about}{what}.",
         evidence,
         wording.spell(memory, cores, time, needed.slurm_tasks),
         {"memory": memory, "cores": cores, "time": time, "guess": needed.guess, **needed.figures},
-        brief=f"{verb} {amounts(memory, cores, time)}",
+        background=needed.background,
+        scheduler=needed.scheduler,
     )

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from instrument import _units as units
-from instrument._analysis import catalog
+from instrument._analysis import figures
 from instrument._analysis.advice import dask, wording
 from instrument._analysis.advice.cores import cores_to_request, explain_cores, whole_cores
 from instrument._analysis.advice.wording import MIB, SHORT, Advice, amounts, on_host, round_up
 from instrument._analysis.curves import Allocation, Curves
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.verdict import Verdict
+from instrument._journal import engine
 from instrument._journal.model import facts_of
 from instrument._recording.window import WHOLE_RUN
 
@@ -54,6 +55,9 @@ class Need(NamedTuple):
     """The bytes that it needed, with no headroom."""
     duration: float | None = None
     """The seconds that it took. None unless that is how long the whole job takes."""
+    background: str = ""
+    """The part of the evidence that would not change what anyone requests."""
+    scheduler: str = ""
 
     @property
     def time(self) -> int | None:
@@ -70,23 +74,26 @@ def need(summary: Summary, curves: Curves, ending: Verdict) -> Need:
     cores = cores_to_request(busiest, summary, curves)
     if dask.out_of_memory(ending):
         return Need(None, evidence="A Dask worker ran out of memory.")
-    found = _after_running_out(curves, ending) or _withheld(summary, ending) or _measured(curves)
+    of_cores = "" if cores is None else explain_cores(busiest, summary, curves)
+    found = _after_running_out(curves, ending) or _withheld(summary, ending) or _measured(curves, of_cores)
     if found.memory is None:
         return found
     evidence = found.evidence
-    if cores is not None and not found.guess:
-        evidence += f" {explain_cores(busiest, summary, curves)}"
     duration = None if found.guess else _duration(summary, curves, ending)
+    background = found.background
     if duration is not None:
-        evidence += f" The run took {units.duration(duration)}."
+        background += f" The run took {units.duration(duration)}."
     elif not found.guess:
-        evidence += " How long the whole job takes is not known."
+        stalled = ", since this run ended in a stall" if summary.movement.stall else ""
+        evidence += f" How long the whole job takes is not known{stalled}."
     if ending.deaths and not found.guess:
         evidence += " A process was killed, so the whole job may need more."
     return found._replace(
         cores=cores,
         duration=duration,
         evidence=evidence,
+        background=background,
+        scheduler=wording.scheduler_of(curves.allocations[0]),
         trivial=not found.guess and (summary.duration < SHORT or (found.trivial and (cores or 1) == 1)),
         slurm_tasks=_slurm_tasks(busiest, summary),
         each_host=wording.several_hosts(curves),
@@ -131,8 +138,11 @@ def time_with_headroom(seconds: float, headroom: float = FIRST_TIME_HEADROOM) ->
 
 def _duration(summary: Summary, curves: Curves, ending: Verdict) -> float | None:
     """From the start of the first process to the end of the last, if that is how long the whole job takes."""
-    start, duration = catalog.extent(summary.journals, ending.status)
+    start, duration = figures.extent(summary, ending.status)
     if not start or not duration or any(death.path for death in ending.deaths):
+        return None
+    # A job that is stopped in a stall may still exit with 0. Its time says only how long it was left to stand.
+    if summary.movement.stall is not None:
         return None
     # Only its workers recorded, so the program may have run for long before them and after.
     if any(allocation.lacks_a_parent for allocation in curves.allocations):
@@ -144,11 +154,11 @@ def _duration(summary: Summary, curves: Curves, ending: Verdict) -> float | None
     return duration
 
 
-def _measured(curves: Curves) -> Need:
+def _measured(curves: Curves, of_cores: str) -> Need:
     largest = max(curves.allocations, key=lambda allocation: allocation.charge or 0)
     parts, charged = largest.parts, largest.charged
     if parts is None:
-        return _from_resident_memory(largest, curves)
+        return _from_resident_memory(largest, curves, of_cores)
     named = {
         "anonymous": parts.anonymous,
         "shared memory and tmpfs files": parts.shared,
@@ -157,12 +167,13 @@ def _measured(curves: Curves) -> Need:
         "instrument's own": parts.own,
     }
     listed = ", ".join(f"{units.size(size)} {name}" for name, size in named.items() if size >= 2 * MIB)
-    evidence = (
-        f"All processes{on_host(largest, curves)} together peaked at {units.size(parts.total)} ({listed}), "
-        f"and this adds at least {HEADROOM - 1:.0%}."
+    evidence = f"Charged memory peaked at {units.size(parts.total)}{on_host(largest, curves)}{of_cores}."
+    background = (
+        f"Charged memory is what a limit counts, for all processes together: {listed}. "
+        f"The request adds at least {HEADROOM - 1:.0%}."
     )
     if charged.mapped_files >= _MANY_MAPPED:
-        evidence += f" {units.size(charged.mapped_files)} of mapped files are left out: the kernel can drop those."
+        background += f" {units.size(charged.mapped_files)} of mapped files are left out: the kernel can drop those."
     if parts.spike >= max(_MANY_MAPPED, parts.total / 4):
         evidence += " If the spike was a mapped file, less will do."
     if charged.unattributed >= _WORTH_A_WORD:
@@ -173,18 +184,19 @@ def _measured(curves: Curves) -> Need:
     if charged.rough:
         evidence += " This system does not tell which pages are shared, so they count in every process: less may do."
     if spilled := dask.spilled_at_once(largest.processes):
-        evidence += f" It also has room for the {units.size(spilled)} that Dask's workers spilled."
+        background += f" It also has room for the {units.size(spilled)} that Dask's workers spilled."
     apart = {"mapped_files": charged.mapped_files, "unattributed": charged.unattributed}
     return Need(
         memory_with_headroom(parts.total + spilled),
         peak=parts.total + spilled,
         evidence=evidence,
+        background=background,
         trivial=max(largest.peak or 0, parts.total - parts.own, charged.mapped_files) < _TINY,
         figures={"peak": parts.total, "parts": parts._asdict(), **apart, "rough": charged.rough},
     )
 
 
-def _from_resident_memory(allocation: Allocation, curves: Curves) -> Need:
+def _from_resident_memory(allocation: Allocation, curves: Curves, of_cores: str) -> Need:
     """For a run with no sampler, or from a release that did not record the charge."""
     if not allocation.peak:
         return Need(None, evidence="Its memory was not measured.")
@@ -197,9 +209,9 @@ def _from_resident_memory(allocation: Allocation, curves: Curves) -> Need:
     return Need(
         memory_with_headroom(allocation.peak + own),
         peak=allocation.peak + own,
-        evidence=f"All processes{on_host(allocation, curves)} together peaked at "
-        f"{units.peak(allocation.peak, allocation.peak_exact)}, and this adds {ours}at least {HEADROOM - 1:.0%}. "
-        "This recording has only resident memory, which counts mapped files and lacks tmpfs files.",
+        evidence=f"Memory peaked at {units.peak(allocation.peak, allocation.peak_exact)}{on_host(allocation, curves)}"
+        f"{of_cores}. This recording has only resident memory, which counts mapped files and lacks tmpfs files.",
+        background=f"The request adds {ours}at least {HEADROOM - 1:.0%}.",
         trivial=allocation.peak < _TINY,
         figures={"peak": allocation.peak + own, "parts": None, "rough": True},
     )
@@ -238,18 +250,26 @@ def task_request(summary: Summary, curves: Curves, ending: Verdict) -> Iterator[
     if ending.status != "finished" or ending.partial:
         evidence += " The run is not whole, so other calls may need more."
     headline = f"Give each call of {wording.short(name)} {amounts(memory, cores)}."
-    spellings = wording.spell(memory, cores)
+    spellings, background = wording.spell(memory, cores), ""
     if limit := dask.limit_without_spilling(summary):
         memory, spellings = limit.memory, wording.spell_for_dask(limit.memory)
         headline = f"Give each of Dask's workers {amounts(memory, cores)} for {wording.short(name)}."
-        evidence += f" {limit.evidence}"
+        background = limit.evidence
     yield Advice(
         "task_request",
         headline,
         evidence,
         spellings,
         {"memory": memory, "cores": cores},
+        background=background,
+        scheduler=_engine_of(nodes),
     )
+
+
+def _engine_of(nodes: list[Node]) -> str:
+    """Such as "Ray"."""
+    names = (call.attributes.get(engine.NAME) for node in nodes for call in node.slowest)
+    return str(next(filter(None, names), "")).capitalize()
 
 
 def _peak_of_a_call(nodes: list[Node]) -> int | None:

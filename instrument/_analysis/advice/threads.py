@@ -27,11 +27,13 @@ def unbound(summary: Summary) -> Iterator[Advice]:
             name, above = short(stray.name), short(parent.name)
             yield Advice(
                 "unbound",
-                f"{above} lacks the CPU of {name}, which ran on other threads. If it started that work, pass "
-                f"instrument.bind({name if name.isidentifier() else 'function'}) to the pool or thread.",
-                f"A thread does not inherit the current span. So {above} shows only its own "
+                f"{above} lacks the CPU of {name}, which ran on other threads.",
+                f"{above} shows only its own "
                 f"{units.duration(parent.usage.cpu_time if parent.usage else None)} of CPU, and the "
                 f"{units.duration(cpu[stray])} of {name} stand beside it.",
+                remedy=f"If it started that work, pass instrument.bind({name if name.isidentifier() else 'function'}) "
+                "to the pool or thread.",
+                background="A thread does not inherit the current span.",
             )
             return
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from instrument import _units as units
+from instrument._analysis import shares
 from instrument._analysis.curves import Allocation, Curves
+from instrument._analysis.summary import Summary
 
 MIB, GIB = 1 << 20, 1 << 30
 SHORT, LONG_ENOUGH_TO_IDLE = 2.0, 5.0
@@ -19,18 +21,38 @@ Spellings = tuple[tuple[str, str], ...]
 class Advice(NamedTuple):
     kind: str
     headline: str
+    """What was found. This, the evidence and the remedy should each fit a line of 80 columns."""
     evidence: str
     spellings: Spellings = ()
     """For a request, each scheduler's name and how it is written there."""
     figures: Mapping[str, Any] = {}
     """What JSON has beside the words."""
-    brief: str = ""
-    """A few words for the report's first line, if it belongs there."""
+    remedy: str = ""
+    background: str = ""
+    """The rest of the evidence, which a short report leaves out."""
+    share: float | None = None
+    """How much of the run's wall clock it explains, if it is about where the job's time goes."""
+    scheduler: str = ""
+    """Which of `spellings` the job ran under, if that is known."""
 
     @property
     def text(self) -> str:
         spelled = " · ".join(f"{system}: {flags}" for system, flags in self.spellings)
-        return f"{self.headline} {spelled}".rstrip()
+        return sentences(self.headline, self.remedy, spelled)
+
+    @property
+    def all_evidence(self) -> str:
+        return sentences(self.evidence, self.background)
+
+
+def sentences(*parts: str) -> str:
+    """Those that are not empty, one after another."""
+    return " ".join(filter(None, parts))
+
+
+def share_of_the_run(seconds: float, summary: Summary) -> float:
+    duration = shares.of(summary).duration
+    return min(1.0, seconds / duration) if duration else 0.0
 
 
 def short(name: str) -> str:
@@ -58,6 +80,12 @@ def _slurm_time(seconds: int) -> str:
     days, seconds = divmod(seconds, 86400)
     clock = f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
     return f"{days}-{clock}" if days else clock
+
+
+def scheduler_of(allocation: Allocation) -> str:
+    """Its name in `spell`, or "" if its processes ran under none that we know."""
+    names = {"slurm": "Slurm", "kubernetes": "Kubernetes"}
+    return next((names[each.scheduler] for each in allocation.processes if each.scheduler in names), "")
 
 
 def spell(memory: int, cores: int | None, time: int | None = None, slurm_tasks: int = 1) -> Spellings:

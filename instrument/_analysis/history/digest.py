@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 from instrument._analysis import (
     catalog,
     context,
+    figures,
     functions,
     gate,
     line_changes,
@@ -72,26 +73,37 @@ class Digest(NamedTuple):
 _ADDED_SINCE_THE_FIRST_RELEASE = Digest._fields[Digest._fields.index("all_paths") + 1 :]
 
 
-def of(summary: Summary, curves: Curves, most_paths: int | None = _MOST_PATHS) -> Digest:
+def of(
+    summary: Summary,
+    curves: Curves,
+    most_paths: int | None = _MOST_PATHS,
+    *,
+    for_the_gate: GateFigures | None = None,
+    notes: context.Notes | None = None,
+) -> Digest:
+    """A caller that has `for_the_gate` and `notes` already passes them, to save working them out again."""
     ending = verdict.of(summary)
     needed, nodes = need(summary, curves, ending), list(summary.root.walk())
     shallow = [node for node in nodes if node.depth <= _DEEPEST or most_paths is None]
     longest = set(heapq.nlargest(most_paths or len(nodes), shallow, key=lambda node: node.total_time))
-    for_the_gate = GateFigures(summary, curves)
+    for_the_gate = for_the_gate or GateFigures(summary, curves)
     rows = [_row(node, for_the_gate.of(node)) for node in nodes if node in longest]
-    notes = context.Notes(summary)
+    notes = notes or context.Notes(summary)
     lines = line_changes.as_rows(line_changes.of_a_run(shares.of(summary)), _MOST_LINES)
     lost_work = any(death.path for death in ending.deaths)
     limits_passed = (death.evidence for death in ending.deaths if death.main and death.cause == "limit_exceeded")
     hottest: Any = functions.of(summary).run.functions[:_MOST_FUNCTIONS]
+    totals, named = figures.of(summary, curves, ending.status), labels.of(summary.processes)
     return Digest(
-        summary.id,
-        *labels.of(summary.processes),
-        ending.status,
-        *catalog.extent(summary.journals, ending.status),
-        summary.tree.count,
-        max((max(allocation.peak or 0, allocation.held) for allocation in curves.allocations), default=0) or None,
-        None if any(each.lacks_a_parent for each in curves.allocations) else summary.tree.cpu_time(curves.cpu_times),
+        id=summary.id,
+        name=named.name,
+        tags=named.tags,
+        status=ending.status,
+        start_time=totals.start_time,
+        duration=totals.elapsed,
+        processes=summary.tree.count,
+        peak_memory=totals.peak_memory,
+        cpu_time=totals.cpu_time,
         partial=bool(ending.partial),
         whole=ending.status == "finished" and not (ending.partial or lost_work),
         needed_memory=needed.memory,

@@ -35,6 +35,7 @@ def render(report: Report, colors: Colors, index: Index) -> str:
         _paragraphs(report, Kind.ANSWER, "answer"),
         _paragraphs(report, Kind.UNUSUAL, "caveat"),
         _paragraphs(report, Kind.CAVEAT, "caveat"),
+        _paragraphs(report, Kind.NOTE, "caveat"),
     ]
     if not summary.count:
         return "".join(parts) + "<section><p>This run has no spans.</p></section>"
@@ -184,10 +185,10 @@ def _time(report: Report, colors: Colors, index: Index) -> str:
 
 def _advice(report: Report) -> str:
     items = []
-    for one in report.of_kind(Kind.ADVICE):
+    for one in (each for each in report.findings if each.kind in (Kind.CAUSE, Kind.RISK, Kind.REQUEST, Kind.ADVICE)):
         spellings = "".join(f"<dt>{system}</dt><dd><code>{flags}</code></dd>" for system, flags in one.spellings)
         spelled = f"<dl>{spellings}</dl>" if spellings else ""
-        evidence = "".join(f'<p class="hint">{text(line, 600)}</p>' for line in one.evidence)
+        evidence = "".join(f'<p class="hint">{text(line, 600)}</p>' for line in [*one.evidence, one.remedy] if line)
         items.append(f"<li><b>{text(one.title, 400)}</b>{spelled}{evidence}</li>")
     heading = "<header><h2>Advice</h2></header>"
     return f'<section>{heading}<ul class="advice">{"".join(items)}</ul></section>' if items else ""
