@@ -55,7 +55,11 @@ def in_words(causes: Sequence[Cause]) -> str:
 
 
 def _one(cause: Cause) -> str:
-    alone, before_a_name = _WORDS[cause.state]
-    if cause.waits_on and before_a_name:
-        return f"{before_a_name} {shorten(printable(cause.waits_on), _LONGEST_NAME)}"
+    return of_state(cause.state, cause.waits_on)
+
+
+def of_state(state: State, waits_on: str | None) -> str:
+    alone, before_a_name = _WORDS[state]
+    if waits_on and before_a_name:
+        return f"{before_a_name} {shorten(printable(waits_on), _LONGEST_NAME)}"
     return alone

@@ -19,11 +19,23 @@ from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.groups import Balance
 from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
+from instrument._analysis.stalls import Stall, explain
 from instrument._analysis.stragglers import stacks
 from instrument._analysis.stragglers.straggler import By, Straggler
 from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import advice, coverage, endings, lines, ranking, shares, slow_tasks, stragglers, unusual
+from instrument._findings import (
+    advice,
+    coverage,
+    endings,
+    lines,
+    ranking,
+    shares,
+    slow_tasks,
+    stalls,
+    stragglers,
+    unusual,
+)
 from instrument._findings.finding import Finding, Kind
 from instrument._recording.run import Run
 from instrument._recording.window import WHOLE_RUN
@@ -62,6 +74,13 @@ class Report:
     @cached_property
     def verdict(self) -> Verdict:
         return verdict.of(self.summary)
+
+    @cached_property
+    def stalls(self) -> list[Stall]:
+        """In order of time. For part of a run, those that reach into it."""
+        summary, window = self.summary, self.summary.window
+        pauses = (each for each in summary.movement.stalls if each.end_time > window.since)
+        return [explain(pause, summary.folder, summary.tree) for pause in pauses if pause.start_time < window.until]
 
     @cached_property
     def curves(self) -> Curves:
@@ -132,6 +151,14 @@ class Report:
         if len(hosts) > 1:
             parts.append(plural(len(hosts), "host"))
         return parts
+
+
+def _stalls(report: Report) -> Iterator[Finding]:
+    yield from stalls.of_a_run(report.stalls, report.summary, report.verdict)
+
+
+def _still_moving(report: Report) -> Iterator[Finding]:
+    yield from stalls.without_a_stall(report.summary.movement, report.verdict)
 
 
 def _endings(report: Report) -> Iterator[Finding]:
@@ -225,7 +252,9 @@ def _clocks(report: Report) -> Iterator[Finding]:
 
 # `ranking.py` puts the findings in order. The order of the rules only decides between those that weigh the same.
 _RULES: Sequence[Callable[[Report], Iterator[Finding]]] = (
+    _stalls,
     _endings,
+    _still_moving,
     _stragglers,
     _answer,
     _slow_tasks,

@@ -11,10 +11,11 @@ from instrument._analysis.cluster import Cluster
 from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.groups import Balance, Group
+from instrument._analysis.stalls import Alike, Stall
 from instrument._analysis.stragglers.straggler import Straggler, Where
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.threads import LastStacks
-from instrument._findings import causes, lines
+from instrument._findings import causes, lines, stalls
 from instrument._findings.report import Report
 from instrument._findings.shares import caveats
 from instrument._recording import labels
@@ -33,6 +34,7 @@ def build(report: Report) -> dict[str, Any]:
     return found | {
         "advice": [{"kind": a.kind, "text": a.text, "evidence": a.all_evidence, **a.figures} for a in report.advice],
         "stragglers": list(map(_straggler, report.stragglers)),
+        "stalls": list(map(_stall, report.stalls)),
         "by": report.balance and _balance(report.balance),
         "cluster": report.cluster and _cluster(report.cluster, report.summary.table),
     }
@@ -218,6 +220,34 @@ def _last_stacks(last: LastStacks | None) -> dict[str, Any]:
         "stack_exact": bool(last and last.exact),
         "threads": [{"running": each.thread.running, "stack": _frames(each.place.frames)} for each in threads],
         "memory_held": [_frames((where.frame,))[0] | {"bytes": size} for where, size in (last.held if last else ())],
+    }
+
+
+def _stall(stall: Stall) -> dict[str, Any]:
+    return {
+        "start_time": stall.pause.start_time / 1e9,
+        "duration": stall.pause.duration,
+        "ended": stall.pause.ended,
+        "kind": stall.nature.value,
+        "text": " ".join(stalls.sentences(stall)),
+        "threads": list(map(_stalled_threads, stall.groups)),
+    }
+
+
+def _stalled_threads(group: Alike) -> dict[str, Any]:
+    """All but `count` and `ranks` are of the first of them."""
+    first = group.parties[0]
+    return {
+        "pid": first.process.facts.pid,
+        "rank": first.process.rank,
+        "count": len(group.parties),
+        "state": first.cause.state.value,
+        "waits_on": first.cause.waits_on,
+        "stack": _frames(first.place.frames) if first.place else [],
+        "part": group.part.value,
+        "host": first.process.facts.host,
+        "program": first.process.facts.program,
+        "ranks": sorted({rank for each in group.parties if (rank := each.process.rank) is not None}),
     }
 
 
