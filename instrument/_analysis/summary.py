@@ -98,7 +98,7 @@ class Summary:
     @functools.cached_property
     def movement(self) -> Movement:
         """When the whole run moved and stalled, whatever the window."""
-        return timeline.look(self.folder)
+        return timeline.of_run(self.folder, self.tree, self.shifts)
 
     @functools.cached_property
     def table(self) -> Table:

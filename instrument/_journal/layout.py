@@ -35,12 +35,14 @@ FILE_OF_A_JOURNAL = re.compile(
 FILE_OF_A_RUN = re.compile(
     r"(console-\w+\.txt|dropped\.json)(\.\w+)*|gather\.[0-9a-f]+\.tmp"
     r"|exit\.\w+\.json(\.status)?|clock\.\w+\.json|metrics-[0-9a-f]+\.lock|fold\.lock"
+    r"|(movement\.\w+\.[0-9a-f]{8}\.jsonl|snapshot\.[0-9a-f]{8}\.[0-9]+\.json)(\.[0-9a-f]+\.tmp)?"
     r"|(run\.json|totals\.fold|folded\.json|(summary|stalled)\.json|(processes|context)\.\w+\.jsonl)(\.[0-9a-f]+\.tmp)?"
 )
 _IGNORED_IN_A_RUN = (
     f"[ps]-{'?' * 16}.*",
     *(MARKER, SUMMARY, STALLED, FOLD, FOLDED, FOLD_LOCK, f"{DROPPED}*"),
     *("exit.????????.json*", "clock.*.json", "processes.*.jsonl", "context.*.jsonl"),
+    *("movement.*.????????.jsonl", "snapshot.????????.*.json"),
     *("console-*_*.txt*", "metrics-*.lock"),
     f"*.{'[0-9a-f]' * 8}.tmp",
 )

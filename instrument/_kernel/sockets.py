@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from instrument._kernel.refusals import tolerated
-from instrument._real import open_file, os
+from instrument._real import open_file, os, time
 
 # A host can have a million sockets. Those beyond this much of a table stay unknown.
 _MOST_BYTES = 1 << 20
@@ -27,11 +27,17 @@ _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _INET_REQUEST = struct.Struct("=BB2xI48x")
 _INET_REPLY = struct.Struct("=BB2x2s2s16s16s28xI")
+_INFO_REQUEST, _WITH_INFO, _INFO = struct.Struct("=BBBxI48x"), 0x2, 2
+# Of `tcp_info`: the retransmissions under way, and the milliseconds since data was last sent and last received.
+_TCP_INFO = struct.Struct("=2xB41xI4xI")
 _UNIX_REQUEST = struct.Struct("=B3xIIIq")
 _UNIX_REPLY = struct.Struct("=2xBx12x")
 _SHOW_NAME_AND_PEER, _NAME, _PEER, _NO_COOKIE = 0x5, 0, 2, -1
 _TIME_WAIT, _LISTEN = 6, 10
 _EVERY_STATE = 0xFFF
+# Established, or closed in one direction only.
+_CONNECTED = 1 << 1 | 1 << 5 | 1 << 8
+_MOST_DESCRIPTORS = 2048
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"
 
 
@@ -106,6 +112,52 @@ def internet_sockets(pid: int, protocol: Protocol) -> list[InternetSocket]:
     with tolerated(), open_file(f"/proc/{pid}/net/{protocol.table}", "rb") as table:
         return parse_table(table.readlines(_MOST_BYTES))
     return []
+
+
+class LastData(NamedTuple):
+    peer: str
+    time: int
+    """Nanoseconds on the monotonic clock."""
+
+
+class Traffic:
+    """When each TCP connection of our network namespace last carried data. The kernel is asked once, on first use."""
+
+    def __init__(self) -> None:
+        self._by_link: dict[str, LastData] | None = None
+
+    def of(self, pid: int) -> list[LastData]:
+        """Of the connections that a process has open."""
+        links = _socket_links(pid)
+        if links and self._by_link is None:
+            self._by_link = {**_last_data(PROTOCOLS["TCP"]), **_last_data(PROTOCOLS["TCPv6"])}
+        known = self._by_link or {}
+        return [known[link] for link in links if link in known]
+
+
+def _socket_links(pid: int) -> list[str]:
+    links = []
+    with tolerated():
+        for descriptor in os.listdir(f"/proc/{pid}/fd")[:_MOST_DESCRIPTORS]:
+            with tolerated():
+                links.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    return [link for link in links if link.startswith("socket:")]
+
+
+def _last_data(protocol: Protocol) -> dict[str, LastData]:
+    found, now = {}, time.monotonic_ns()
+    with tolerated():
+        request = _INFO_REQUEST.pack(protocol.family, protocol.number, _WITH_INFO, _CONNECTED)
+        for reply in _ask(request, _ALL):
+            info = dict(_attributes(reply[_INET_REPLY.size :])).get(_INFO, b"")
+            if len(info) < _TCP_INFO.size:
+                continue
+            retransmissions, since_sent, since_received = _TCP_INFO.unpack_from(info)
+            # Sending the same bytes again to a peer that has gone is no progress.
+            milliseconds = since_received if retransmissions else min(since_sent, since_received)
+            connection = _from_netlink(reply)
+            found[f"socket:[{connection.inode}]"] = LastData(str(connection.remote), now - milliseconds * 1_000_000)
+    return found
 
 
 def _address(host: bytes, port: int) -> Address:

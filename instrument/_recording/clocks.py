@@ -34,9 +34,13 @@ def clock_of(process: Process) -> Clock:
 
 def ahead(folder: str, process: Process) -> int:
     """The nanoseconds to subtract from a process's times."""
-    space = facts_of(process).pid_space or ""
-    noted = layout.read_json(layout.clock_path(folder, space)).get("ahead") if space.isalnum() else 0
-    return (noted if type(noted) is int and abs(noted) < 1 << 62 else 0) - facts_of(process).shift
+    return noted_ahead(folder, facts_of(process).pid_space or "") - facts_of(process).shift
+
+
+def noted_ahead(folder: str, pid_space: str) -> int:
+    """The nanoseconds by which an engine found a host's clock to be ahead, or 0."""
+    noted = layout.read_json(layout.clock_path(folder, pid_space)).get("ahead") if pid_space.isalnum() else 0
+    return noted if type(noted) is int and abs(noted) < 1 << 62 else 0
 
 
 @dataclass

@@ -62,6 +62,8 @@ class Evidence:
     """It had risen some seconds before."""
     limit: str = ""
     """In words, the user's limit for which we stopped it."""
+    stopped_at: int | None = None
+    """When `instrument run` was told to stop it or began to at a limit, by its host's clock."""
     stalled_at: int | None = None
     """When `instrument run --max-stall` began to stop it, by its host's clock."""
     stop_signal: str | None = None
@@ -196,7 +198,8 @@ def with_failure(known: Evidence, noted: Mapping[str, Any]) -> Evidence:
 
 def with_wrapper(known: Evidence, command: Mapping[str, Any]) -> Evidence:
     """`instrument run` is its command's parent, so it is told the exit status on any system."""
-    # It notes this before its first signal, so the cause is known even if it is then killed itself.
+    # It notes these before its first signal, so the cause is known even if it is then killed itself.
+    known = replace(known, stopped_at=_time(command.get("stopped_at")))
     if stalled_at := _time(command.get("stalled_at")):
         known = replace(known, stalled_at=stalled_at, limit=_text(command.get("limit")) or known.limit)
     exit_status = exit_status_in(command.get("status"))

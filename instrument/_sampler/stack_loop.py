@@ -99,11 +99,15 @@ class _Unread:
 
 class _Reader:
     def __init__(self, control: Control, member: Member) -> None:
+        # Here, since the sampler itself imports this module, and has no use for the code that reads processes.
+        from instrument._sampler.movement.watch import MovementWatch
+
         self.pace = Pace(member.settings["stack_interval"])
         self._control = control
         self._log = new_log(member)
         self._sources = SourceNotes(member.folder, member.facts.get("working_directory"), member.settings["max_size"])
         self._targets = Targets(control)
+        self._movement = MovementWatch(member, self._log)
         self._sampled: dict[Target, SampledProcess] = {}
         self._unread: dict[Target, _Unread] = {}
         self._searching, self._meeting = Allowance(), Allowance(_SAVED_FOR_MEETING)
@@ -151,6 +155,12 @@ class _Reader:
                     self._sampled.pop(target).end()
                 else:
                     sampled.record(now)
+        with guarded("noting whether the run moves"):
+            targets = list(filter(self._targets.is_to_be_read, self._targets.by_pid.values()))
+            self.pace.excuse(self._movement.step(targets, self._sampled, now))
+            if is_last:
+                self._movement.finish()
+        with guarded("recording stacks"):
             self._log.flush(now, anyway=is_last)
         with guarded("noting where the source's lines are"):
             self._sources.note(self._log.take_files())

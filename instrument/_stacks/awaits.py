@@ -141,6 +141,13 @@ class Turns:
         self._idle, self._began, self._call = idle, now, call
         self._take_turn(now, idle)
 
+    def awaits(self) -> list[tuple[Stack, Cause]]:
+        """The samples that are taking turns, the largest share first. Nothing unless the loop is idle."""
+        if self._idle is None:
+            return []
+        shares = self._idle.shares
+        return [self._idle.at(each, self._call) for each in sorted(shares, key=lambda each: -shares[each])]
+
     def advance(self, until: int) -> None:
         while self._idle is not None and self._turn_ends < until:
             self._settle(self._turn_ends)

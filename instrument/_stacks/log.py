@@ -62,7 +62,7 @@ class Thread:
     def __init__(self, process: Process, ident: int, native: int, *, main: bool) -> None:
         self.process = process
         self.ids = ident, native, int(main)
-        self._is_main = main
+        self.is_main = main
         self._stack_as_read: Stack = ()
         self.stack: Stack = ()
         self.share = 0
@@ -93,12 +93,16 @@ class Thread:
         figures = share, share if cpu is None else cpu, native_wait, int(holds_gil)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
-            pid, is_command = self.process.facts.get("pid"), self.process.is_command
-            self.stack = log.scripts.named(stack, pid, is_main=self._is_main, is_command=is_command)
+            self.stack = self.named(stack)
         elif figures == self._figures and cause == self.cause:
             return
         self.share, self.cause, self._figures = share, cause, figures
         log.samples.append((self, now, self.stack, cause, figures))
+
+    def named(self, stack: Stack) -> Stack:
+        """As it is to be recorded."""
+        pid, is_command = self.process.facts.get("pid"), self.process.is_command
+        return self.process.log.scripts.named(stack, pid, is_main=self.is_main, is_command=is_command)
 
     def grew(self, now: int, stack: Stack, size: int) -> None:
         self.process.log.growth.append((self, now, stack, size >> 10))
@@ -115,6 +119,10 @@ _Sample = tuple[Thread, int, Stack, Cause | None, _Figures]
 """The thread, the time, and then its stack, cause and figures from that time on."""
 _Growth = tuple[Thread, int, Stack, int]
 """The thread, the time, the stack and the KiB."""
+
+
+def _shown(file: str, directory: str) -> str:
+    return file if origin.library(file) else file.removeprefix(directory)
 
 
 class _Tables:
@@ -161,7 +169,7 @@ class _Tables:
         name, file, _, first_line = frame
         if (number := self._functions.get(key := (name, file, first_line))) is None:
             number = self._functions[key] = len(self._functions)
-            shown = file if origin.library(file) else file.removeprefix(self._directory)
+            shown = _shown(file, self._directory)
             self.new["functions"].append((name, shown, first_line))
             self._new_files.add(shown)
         return number
@@ -232,6 +240,10 @@ class StackLog:
         self._written: dict[Thread, _Sample] = {}
         """The latest sample of each live thread."""
         self._written_at = self._checked_at = 0
+
+    def shown(self, file: str) -> str:
+        """The name under which a file is recorded."""
+        return _shown(file, self._directory)
 
     def take_files(self) -> list[str]:
         """Those of the functions that were recorded since the last call."""

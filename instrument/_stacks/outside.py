@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 from instrument._remote.process import RemoteProcess
 from instrument._remote.rows import Memory, Row
+from instrument._remote.states import Cause
 from instrument._stacks.awaits import SHARE_FOR_TASKS, Awaits, Idle, Turns
 from instrument._stacks.footprint import Footprint
 from instrument._stacks.growth import Growth
 from instrument._stacks.log import Process, Thread
+from instrument._stacks.origin import Stack
 from instrument._stacks.pace import Pace
 
 if TYPE_CHECKING:
@@ -27,13 +29,19 @@ class SampledProcess:
         remote.on_block = self._awaits.on_block
         self._loops: dict[frames.Thread, Turns] = {}
         """For the threads that have been seen in an idle event loop."""
-        self._threads: dict[frames.Thread, Thread] = {}
+        self.threads: dict[frames.Thread, Thread] = {}
         self._recorded_until = self._dropped = 0
 
     @property
     def share_for_tasks(self) -> float:
         """Of a core, what reading asyncio's tasks may take beside sampling. All processes share it."""
         return SHARE_FOR_TASKS if self._loops else 0.0
+
+    def awaits_of(self, remote: frames.Thread) -> list[tuple[Stack, Cause]]:
+        """All that a thread's event loop is waiting for, the largest share first. Nothing unless it is idle."""
+        if remote not in self._loops:
+            return []
+        return [(self.threads[remote].named(stack), cause) for stack, cause in self._loops[remote].awaits()]
 
     def record(self, until: int) -> None:
         """Hand the log what was seen since the last call, in order of time."""
@@ -48,8 +56,8 @@ class SampledProcess:
                 self._see(row)
             ran = []
             for remote, _, effort in seen:
-                if remote in self._threads:
-                    ran.append(self._threads[remote])
+                if remote in self.threads:
+                    ran.append(self.threads[remote])
                     ran[-1].effort = effort
             if ran or memory:
                 self._growth.note(time, self._level(memory, ran) if memory else None, ran)
@@ -74,13 +82,13 @@ class SampledProcess:
             self._loops[remote].end(row.start)
         if row.cause is None:
             self._loops.pop(remote, None)
-            if remote in self._threads:
-                self._threads.pop(remote).see(row.start, (), 0)
+            if remote in self.threads:
+                self.threads.pop(remote).see(row.start, (), 0)
             return
-        thread = self._threads.get(remote)
+        thread = self.threads.get(remote)
         if thread is None:
             is_main = remote.native == self.remote.pid
-            thread = self._threads[remote] = Thread(self.entry, remote.ident, remote.native, main=is_main)
+            thread = self.threads[remote] = Thread(self.entry, remote.ident, remote.native, main=is_main)
         if isinstance(row.detail, Idle):
             if remote not in self._loops:
                 self._loops[remote] = Turns(thread)
@@ -103,7 +111,7 @@ class SampledProcess:
     def end(self) -> None:
         last_seen = max(self.remote.seen_at, self._recorded_until)
         self.record(last_seen)
-        for thread in self._threads.values():
+        for thread in self.threads.values():
             thread.lose(last_seen)
         self._tell_dropped()
         self.entry.end()

@@ -28,7 +28,7 @@ _DEEPEST = 2100
 _LARGEST = 1 << 62
 _MOST_FRAMES_REMEMBERED, _FRAMES_FOR_A_KEY = 200_000, 20
 # The share of a CPU under which a thread that never ends is in the background.
-_HARDLY_RUNS = 0.02
+HARDLY_RUNS = 0.02
 _EXIT_NS = 1_000_000
 # A long wait is given in pieces, so that a window of time gets its part.
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
@@ -240,8 +240,8 @@ class Part:
 
     def _add_functions(self, functions: Sequence[Sequence[Any]]) -> None:
         for name, file, first_line in functions:
-            recorded = _text(file) if self._revision > 1 else first_release.stack_file(_text(file))
-            self._functions.append((_text(name), recorded, int(first_line)))
+            recorded = parse_text(file) if self._revision > 1 else first_release.stack_file(parse_text(file))
+            self._functions.append((parse_text(name), recorded, int(first_line)))
 
     def _add_nodes(self, numbers: Sequence[int]) -> None:
         for back, function, line in _grouped(numbers, 3):
@@ -257,7 +257,7 @@ class Part:
             if type(facts.get(name)) is int:
                 setattr(process, name, facts[name])
         for name in ("journal", "under", "wrapper", "unread"):
-            setattr(process, name, _text(facts.get(name) or ""))
+            setattr(process, name, parse_text(facts.get(name) or ""))
         for name in ("inside", "crashed", "looping"):
             setattr(process, name, bool(facts.get(name)))
         process.held = self._sized_stacks(facts.get("held", ()))
@@ -275,7 +275,7 @@ class Part:
             self.threads.append(thread)
 
     def _add_causes(self, causes: Sequence[Sequence[Any]]) -> None:
-        for cause in map(_cause, causes):
+        for cause in map(parse_cause, causes):
             self._causes.append(cause)
             self._cause_bytes += cause.size
 
@@ -370,7 +370,7 @@ class Part:
         main = self._main_threads.get(thread.process, number)
         outlived_main = main not in self._open_rows and thread.until > self.threads[main].until - _EXIT_NS
         never_ends = row is not None or outlived_main
-        return BACKGROUND if never_ends and cpu < _HARDLY_RUNS * wall else OTHER, "", 0, 0
+        return BACKGROUND if never_ends and cpu < HARDLY_RUNS * wall else OTHER, "", 0, 0
 
     def numbers_of(self, ident: int) -> Sequence[int]:
         """Of the threads with this id, in any process."""
@@ -444,13 +444,13 @@ class Part:
                 )
 
 
-def _text(value: object) -> str:
+def parse_text(value: object) -> str:
     return str(value)[: format.MAX_NAME].encode(errors="backslashreplace").decode()
 
 
-def _cause(stored: Sequence[Any]) -> Cause:
+def parse_cause(stored: Sequence[Any]) -> Cause:
     cause = Cause.from_stored(stored)
-    return cause if cause.waits_on is None else cause._replace(waits_on=_text(cause.waits_on))
+    return cause if cause.waits_on is None else cause._replace(waits_on=parse_text(cause.waits_on))
 
 
 def _grouped(numbers: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:

@@ -1,0 +1,93 @@
+"""Where a host's processes and threads stand in a pause, in the form that docs/format.md describes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+from instrument._capture.session import ranks
+from instrument._kernel import process, programs
+from instrument._remote import waits
+from instrument._remote.states import STOPPED, Cause, State
+from instrument._sampler.movement.processes import ProcessWatch
+from instrument._sampler.movement.threads import ThreadWatch
+from instrument._stacks import origin
+from instrument._stacks.log import StackLog
+from instrument._stacks.origin import Stack
+
+# Past this many different frames in stacks, further stacks keep only their ends.
+_MOST_FRAMES, _FRAMES_AT_EACH_END = 200_000, 10
+
+
+class Snapshots:
+    """Of one pause. Make it as the pause begins: CPU is counted from then."""
+
+    def __init__(self, log: StackLog, processes: Collection[ProcessWatch], now: int) -> None:
+        self._log, self._began = log, now
+        self._of_processes = {each: process.clock(each.target.pid) for each in processes}
+        self._of_threads = {watch: watch.remote.cpu_time for each in processes for watch in each.threads.values()}
+        self._frames: dict[origin.Frame, int] = {}
+        self._stacks: dict[tuple[int, ...], int] = {}
+        self._frames_in_stacks = 0
+
+    def take(self, processes: Collection[ProcessWatch], now: int) -> dict[str, Any]:
+        self._frames, self._stacks, self._frames_in_stacks = {}, {}, 0
+        described = [self._process(each, now) for each in processes]
+        frames = [(name, self._log.shown(file), line, first) for name, file, line, first in self._frames]
+        return {"host": process.host_name(), "frames": frames, "stacks": list(self._stacks), "processes": described}
+
+    def _process(self, watch: ProcessWatch, now: int) -> dict[str, Any]:
+        pid, is_stopped = watch.target.pid, watch.is_stopped()
+        clock = process.clock(pid) or 0.0
+        cpu = clock - (self._of_processes.get(watch) or clock)
+        rank = watch.sampled.entry.facts.get("rank") if watch.sampled else ranks.rank(programs.environment(pid))
+        threads = (self._thread(each, now, is_stopped=is_stopped) for each in watch.threads.values())
+        return {
+            "pid": pid,
+            "parent": watch.target.followed.state.parent,
+            "rank": rank,
+            "program": watch.program().name,
+            "python": watch.sampled is not None or watch.program().python,
+            "cores": _cores(cpu * 1e9, now - self._began),
+            "stopped": is_stopped,
+            "cause": None if watch.sampled else _stored(waits.cause_of_program(pid)),
+            "threads": list(filter(None, threads)),
+        }
+
+    def _thread(self, watch: ThreadWatch, now: int, *, is_stopped: bool) -> dict[str, Any] | None:
+        """None for a thread of ours."""
+        remote = watch.remote
+        # One that was already stopped when we met it has only its latest sample.
+        stack = watch.place.stack or watch.thread.stack
+        if not origin.without_ours(stack):
+            return None
+        return {
+            "ident": remote.ident,
+            "native": remote.native,
+            "main": watch.thread.is_main,
+            "since": watch.place.time + time.time_ns() - time.monotonic_ns(),
+            "cores": _cores(remote.cpu_time - self._of_threads.get(watch, 0), now - self._began),
+            "cores_in_life": _cores(remote.cpu_time, now - watch.met_at),
+            "woke": watch.ran_at > self._began,
+            "place": self._place(stack, Cause(State.OTHER, STOPPED) if is_stopped else watch.place.cause),
+            "awaits": [self._place(*each) for each in watch.awaits],
+        }
+
+    def _place(self, stack: Stack, cause: Cause | None) -> tuple[int, object]:
+        frames = origin.without_ours(stack)
+        if self._frames_in_stacks > _MOST_FRAMES and len(frames) > 2 * _FRAMES_AT_EACH_END:
+            frames = frames[:_FRAMES_AT_EACH_END] + frames[-_FRAMES_AT_EACH_END:]
+        numbers = tuple(self._frames.setdefault(frame, len(self._frames)) for frame in reversed(frames))
+        if numbers not in self._stacks:
+            self._stacks[numbers] = len(self._stacks)
+            self._frames_in_stacks += len(numbers)
+        return self._stacks[numbers], _stored(cause)
+
+
+def _stored(cause: Cause | None) -> object:
+    return None if cause is None else cause.stored
+
+
+def _cores(cpu: float, length: int) -> float:
+    return round(max(0.0, cpu) / max(1, length), 3)
