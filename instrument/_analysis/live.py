@@ -7,9 +7,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from instrument._analysis import stalls
+from instrument._analysis.stalls import Part, Stall
+from instrument._analysis.stalls.parties import Party, Wait
+from instrument._analysis.threads import Position
 from instrument._journal.model import Process, Reading, Sample, Span, notes_of
 from instrument._journal.reader import Item
 from instrument._recording.journal import Journal, journals
+from instrument._recording.movement import timeline
+from instrument._recording.stacks.reader import StackProcess, StackThread
+from instrument._remote.states import RUNNING
 
 _RATE_OVER_NS = 1_000_000_000
 _FRESH_NS = 10_000_000_000
@@ -38,6 +45,18 @@ class Live:
         self._seen: set[str] = set()
         self._samples: dict[str, deque[Sample]] = defaultdict(deque)
         self._gpus: dict[object, Reading] = {}
+        self._stall: Stall | None = None
+
+    def stall(self) -> Stall | None:
+        """The one that the run is in. Its cause is looked for once, since that reads every process's journal."""
+        pause, known = timeline.look(self.folder).stall, self._stall
+        if pause is None:
+            self._stall = None
+        elif known is not None and known.pause.start_time == pause.start_time:
+            self._stall = known._replace(pause=pause)
+        else:
+            self._stall = stalls.explain(pause, self.folder)
+        return self._stall
 
     def look(self) -> list[Activity]:
         found = []
@@ -104,3 +123,26 @@ def _task_above(span: Span, journal: Journal) -> Span | None:
             return link
         link = journal.open.get(link.parent_id or 0)
     return None
+
+
+def positions_in(stall: Stall) -> list[list[Position]]:
+    """Its groups of equal stacks, the likeliest cause first. Other programs and processes that had ended have none."""
+    parties = [party for group in stall.groups for party in group.parties]
+    processes = {party.process: _as_sampled(party) for party in parties}
+    groups = []
+    for part, alike in stall.groups:
+        group = []
+        for party in alike:
+            if party.place is not None and party.wait is not Wait.GONE:
+                thread = StackThread(processes[party.process], 0, 0, party.is_main, cause=party.cause)
+                thread.running = party.cause.state in RUNNING
+                thread.since, thread.seen = party.since, stall.pause.end_time
+                group.append(Position(thread, party.place, idle=part is Part.IDLE))
+        if group:
+            groups.append(group)
+    return groups
+
+
+def _as_sampled(party: Party) -> StackProcess:
+    facts = party.process.facts
+    return StackProcess(facts.host, facts.space, facts.pid, facts.parent, party.process.rank)

@@ -7,6 +7,7 @@ import contextlib
 import shutil
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from instrument import _settings
 from instrument._cli import _arguments, _target
@@ -15,6 +16,9 @@ from instrument._journal import layout
 from instrument._kernel import programs
 from instrument._remote import access
 from instrument._views.screen import Screen
+
+if TYPE_CHECKING:
+    from instrument._analysis.stalls import Stall
 
 _REFRESH = 1.0
 _OTHER_LINES = 6
@@ -58,21 +62,40 @@ def _show_run(args: argparse.Namespace) -> None:
     live = Live(next(iter(running), None) or _arguments.run_folder(args.run))
     activities, stacks = live.look(), StackLookup(live.folder)
     if args.stacks:
-        if activities:
+        stall = live.stall() if activities else _final_stall(live.folder)
+        if stall is not None and stall.groups:
+            top.show_stacks_of_a_stall(live.folder, stall, Screen(sys.stdout), is_live=bool(activities))
+        elif activities:
             top.show_stacks(live.folder, stacks.now(), Screen(sys.stdout))
         else:
             top.show_last_stacks(live.folder, stacks.last(), Screen(sys.stdout))
         return
+
+    def draw(room: int | None) -> None:
+        screen, stall = Screen(sys.stdout), live.stall() if activities else None
+        used = 0 if stall is None else top.show_stall(stall, screen)
+        top.show(live.folder, activities, screen, room and max(1, room - used), stacks.now())
+
     if sys.stdout.isatty() and not args.once:
         with contextlib.suppress(KeyboardInterrupt), Screen(sys.stdout).whole() as clear:
             while activities:
                 clear()
-                top.show(live.folder, activities, Screen(sys.stdout), _room(), stacks.now())
+                draw(_room())
                 sys.stdout.flush()
                 time.sleep(_REFRESH)
                 activities = live.look()
     # The last frame stays on the screen.
-    top.show(live.folder, activities, Screen(sys.stdout), stacks=stacks.now())
+    draw(None)
+
+
+def _final_stall(folder: str) -> Stall | None:
+    from instrument._analysis import stalls
+    from instrument._analysis.summary import summarize
+    from instrument._recording.run import Run
+
+    summary = summarize(Run(folder))
+    pause = summary.movement.stall
+    return None if pause is None else stalls.explain(pause, folder, summary.tree)
 
 
 def _show_process(args: argparse.Namespace) -> None:

@@ -38,7 +38,7 @@ def show(title: str, glimpse: Glimpse, screen: Screen, most: int | None = None) 
 
 def show_stacks(title: str, glimpse: Glimpse, screen: Screen) -> None:
     _heading(title, glimpse, screen)
-    show_alike(threads.positions(glimpse.stacks.threads), screen)
+    show_alike(threads.alike(threads.positions(glimpse.stacks.threads)), screen)
     python = {each.pid for each in glimpse.stacks.processes} | {each.process.pid for each in glimpse.stacks.threads}
     others = [f"{_name(each.program)} (pid {each.pid})" for each in glimpse.members if each.pid not in python]
     if others:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from instrument import _units as units
-from instrument._analysis import threads
 from instrument._analysis.threads import Position
 from instrument._findings.cells import shorten
 from instrument._findings.labels import label, label_of
@@ -93,10 +92,10 @@ def show_lines(positions: Sequence[Position], screen: Screen, most: int | None =
         screen.line(f"… {len(groups) - len(rows):,} more; --stacks shows them all", "dim")
 
 
-def show_alike(positions: Sequence[Position], screen: Screen, *, end: int = 0) -> None:
-    """Whole stacks, equal ones together. `end` is the last moment of a run that has ended."""
-    several = len({each.thread.process.host for each in positions}) > 1
-    for group in threads.alike(positions):
+def show_alike(groups: Sequence[Sequence[Position]], screen: Screen, *, end: int = 0) -> None:
+    """A whole stack for each group. `end` is the last moment of a run that has ended."""
+    several = len({each.thread.process.host for group in groups for each in group}) > 1
+    for group in groups:
         pids, ranks, idle = _pids(group, several), _ranks(group), all(each.idle for each in group)
         parts = [f"rank {ranks}" if ranks.isdecimal() else f"ranks {ranks}"] * bool(ranks)
         parts += [f"pid {_first_few(pids, _MOST_PIDS)}", _which_threads(group), _state(group)]

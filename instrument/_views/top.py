@@ -8,13 +8,25 @@ import time
 from instrument import _units as units
 from instrument._analysis import catalog, functions, threads
 from instrument._analysis.groups import host_names
-from instrument._analysis.live import Activity
+from instrument._analysis.live import Activity, positions_in
+from instrument._analysis.stalls import Stall
 from instrument._findings.cells import shorten
+from instrument._findings.stalls import finding
 from instrument._journal.model import Span
 from instrument._recording.stacks.lookup import Standing
 from instrument._units import plural, printable
 from instrument._views.screen import Screen
 from instrument._views.threads import show_alike, show_lines
+
+
+def show_stall(stall: Stall, screen: Screen, *, is_live: bool = True) -> int:
+    """Returns about how many lines that took."""
+    found = finding(stall, is_live=is_live)
+    screen.paragraph(found.title, "bold red" if found.fatal else "bold yellow", indent="  ")
+    for sentence in found.evidence:
+        screen.paragraph(f"  {sentence}", indent="    ")
+    screen.line()
+    return 1 + sum(1 + len(text) // (screen.width - 8) for text in (found.title, *found.evidence))
 
 
 def show(
@@ -64,7 +76,7 @@ def show(
 
 def show_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
     _heading(folder, stacks, time.strftime("%H:%M:%S"), screen)
-    show_alike(threads.positions(stacks.threads), screen)
+    show_alike(threads.alike(threads.positions(stacks.threads)), screen)
     _caveats(stacks, "no Python is running", screen)
 
 
@@ -72,8 +84,17 @@ def show_last_stacks(folder: str, stacks: Standing, screen: Screen) -> None:
     """Of a run in which nothing is running."""
     _heading(folder, stacks, f"{catalog.describe(folder).status} · last stacks", screen)
     end = max((thread.seen for thread in stacks.threads), default=0)
-    show_alike(threads.positions(stacks.threads), screen, end=end)
+    show_alike(threads.alike(threads.positions(stacks.threads)), screen, end=end)
     _caveats(stacks, "no Python ran for long enough to be sampled", screen)
+
+
+def show_stacks_of_a_stall(folder: str, stall: Stall, screen: Screen, *, is_live: bool) -> None:
+    """They are from within the stall, so whatever then stopped the run has not disturbed them."""
+    show_stall(stall, screen, is_live=is_live)
+    groups = positions_in(stall)
+    when = time.strftime("%H:%M:%S") if is_live else f"{catalog.describe(folder).status} · stacks of the stall"
+    _heading(folder, Standing([], [each.thread for group in groups for each in group]), when, screen)
+    show_alike(groups, screen)
 
 
 def _heading(folder: str, stacks: Standing, when: str, screen: Screen) -> None:

@@ -84,7 +84,7 @@ def test_leaving_is_no_death_and_only_what_was_used_meanwhile_counts(job):
     assert span["path"] == ["job.py"] and span["usage"]["cpu_time"] == pytest.approx(used, abs=0.06)
     assert span["usage"]["write_bytes"] == pytest.approx(2 * MiB, rel=0.01)
     (listed,) = json.loads(job.cli("runs", "--json").stdout)["runs"]
-    assert listed["cpu_time"] == pytest.approx(used, abs=0.06)
+    assert listed["attached"] and listed["cpu_time"] == pytest.approx(used, abs=0.06)
     assert max(span["usage"]["peak_memory"], listed["peak_memory"]) < 100 * MiB
     (run,) = job.runs()
     assert "only part" in job.cli("diff", run, run, "--fail-over", "10%", status=2).stderr

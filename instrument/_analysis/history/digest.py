@@ -121,6 +121,7 @@ def of(
         fingerprints=notes.fingerprints((line["file"] for line in lines), _MOST_FINGERPRINT_BYTES),
         attached=summary.tree.attached is not None,
         stopped_for=next(limits_passed, None),
+        stalled_for=summary.movement.stall.duration if summary.movement.stall else None,
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -19,7 +20,7 @@ from instrument._capture.session.recorder import Recorder
 from instrument._control.limits import Breach
 from instrument._guard import guarded, warn_once
 from instrument._journal import layout
-from instrument._recording.movement.pauses import SHORTEST_STALL, Movement, Pause
+from instrument._recording.movement.pauses import SHORTEST_RECOVERED_STALL, SHORTEST_STALL, Movement, Pause
 
 _SHORTEST_NAP, _NAP_WITHOUT_EVIDENCE, _LONGEST_NAP = 0.25, 1.0, 30.0
 # A look reads a file for each host of the run. Looking takes at most this share of a core.
@@ -41,6 +42,8 @@ class StallWatch:
         self._folder = ""
         self._announced: int | None = None
         """The start of the last stall that the user was told of."""
+        self._calm: int | None = None
+        """The start of the last stall that looked like ordinary work."""
         self._blind_looks = 0
         self._earlier_stop: object = None
 
@@ -134,13 +137,35 @@ class StallWatch:
             return SHORTEST_STALL
         if not pause.is_stall:
             return max(SHORTEST_STALL - pause.duration, _NAP_WITHOUT_EVIDENCE)
+        is_young = pause.duration < SHORTEST_RECOVERED_STALL
+        if pause.start_time == self._calm and is_young:
+            return SHORTEST_STALL
+
+        from instrument._analysis import stalls
+        from instrument._findings.stalls import finding
+
+        stall = stalls.explain(pause, self._folder)
+        # Healthy jobs make long calls and wait for clients. Those are told of once the report would list them anyway.
+        if stall.nature in (stalls.Nature.COMPUTING, stalls.Nature.WAITING) and is_young:
+            self._calm = pause.start_time
+            return SHORTEST_STALL
         self._announced = pause.start_time
-        _say(f"nothing has moved for {units.duration(pause.duration)}.")
+        found = finding(stall, is_live=True)
+        _say(found.title, *found.evidence, self._what_next())
         return SHORTEST_STALL
 
+    def _what_next(self) -> str:
+        fate = "It is left running."
+        if self._max_stall < math.inf:
+            fate = f"It will be stopped at {units.duration(self._max_stall)}."
+        run = shlex.quote(units.printable(os.path.basename(self._folder)))
+        return f"{fate} See every stack with: instrument top --stacks {run}"
 
-def _say(text: str) -> None:
+
+def _say(*lines: str) -> None:
     """In one write, so that the job's own output does not cut into it. The job may be stalled on this very pipe."""
+
+    text = "\n  ".join(lines)
 
     def write() -> None:
         with contextlib.suppress(OSError):
