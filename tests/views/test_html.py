@@ -165,6 +165,7 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
         page.click("#spans th:has-text('span')")
         assert names.all_inner_texts() == [row["path"][-1] for row in report]
 
+        page.locator("#plot").scroll_into_view_if_needed()
         box = page.locator("#plot").bounding_box()
         middle, top = box["x"] + box["width"] / 2, box["y"] + 20
         page.mouse.move(middle, top)

@@ -158,19 +158,19 @@ def test_a_mouse_goes_from_a_count_or_a_list_to_the_call_and_from_a_path_to_its_
         page.click("#reset")
         page.click(slowest)
         assert shown(page) == pytest.approx(1.1 * calls[4].duration) and terms(page)["n"] == "4"
-    assert "during this call" in page.inner_text("#panel") and "job2.py" in page.inner_text("#panel .shares")
+    assert "during this call" in page.inner_text("#panel") and "job2.py" in page.inner_text("#panel .compact")
     page.click("#slowest button:has-text('load')")
     assert {"CPU", "peak memory", "read", "written"} <= terms(page).keys()
     page.click("#slowest button:has-text('fetch')")
     assert "downloader" in page.inner_text("#panel")
 
-    assert page.inner_text("#growth li >> nth=0").startswith("hold (job2.py:")
     page.locator("#spans .name").get_by_text(NAMES[3]).click()
-    assert boxes(page)[0] == NAMES[3] and "burn" in page.inner_text("#hottest li >> nth=0")
+    assert boxes(page)[0] == NAMES[3] and "burn" in page.inner_text("#line-table tbody tr >> nth=0")
     page.mouse.click(*box(page, "tokenize"))
     assert boxes(page)[0].startswith("tokenize (job2.py:")
     page.click("#all-paths")
     page.click("#functions button:text-is('Memory growth')")
+    assert page.inner_text("#line-table tbody tr >> nth=0").startswith("hold (job2.py:")
     page.mouse.move(*box(page, "cache"))
     assert "MiB" in page.inner_text("#box") and page.inner_text("#box").startswith("cache")
 
@@ -301,8 +301,9 @@ def test_an_unedited_script_that_is_killed_gets_its_stack_its_lines_and_a_curve_
     data = data_of(write_report(job))
     page = visit(job)
     assert "grow (plain.py:" in page.inner_text("#traces pre") and "grow (plain.py:" in page.inner_text("#time ol")
-    assert page.inner_text("#growth li >> nth=0").startswith("grow (plain.py:")
     assert any(label.startswith("grow") for label in boxes(page))
+    page.click("#functions button:text-is('Memory growth')")
+    assert page.inner_text("#line-table tbody tr >> nth=0").startswith("grow (plain.py:")
     memory = data["panels"][0]["curves"][0]["values"]
     assert memory[-1] > 120 and len(memory) * data["step"] > 0.999 * data["duration"]
 

@@ -32,6 +32,7 @@ class Lane(NamedTuple):
     pid_space: str | None = None
     pid: int | None = None
     thread: int | None = None
+    native: int | None = None
     program: str | None = None
 
 
@@ -147,7 +148,7 @@ class Slicer:
         elif places.stands_for_a_process(sample.stack):
             return  # Nothing is known of a Python process while it has no stack.
         else:
-            lane = Lane(*divided.process, sample.thread)
+            lane = Lane(*divided.process, sample.thread, sample.native)
         self._cover(start, end)
         slices, step = self.slices, self.slices.step
         known = len(slices.doings.values)

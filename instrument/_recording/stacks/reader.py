@@ -62,6 +62,8 @@ class StackSample(NamedTuple):
     """It had the GIL while another thread waited for it."""
     native_wait: float
     """The seconds that its native threads waited for a CPU."""
+    native: int = 0
+    """The kernel's id of its thread. A new thread often gets the `thread` of one that has ended, but not this."""
 
 
 @dataclass(eq=False)
@@ -441,6 +443,7 @@ class Part:
                     waits_for=portion.waits_for,
                     holds_gil=bool(rows.holds_gil[row]),
                     native_wait=length / 1e9 * portion.native_wait,
+                    native=thread.native,
                 )
 
 

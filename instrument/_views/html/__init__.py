@@ -33,17 +33,16 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
     data: dict[str, Any] = {}
     if summary.count:
         parts.append(calls.render(summary, report.verdict, index))
-        paths, stacks = table.section(summary, colors, index), flame.render(summary)
-        data["flame"] = flame.build(summary, index)
+        paths = table.section(summary, colors, index)
         data["lines"] = lines.build(summary, index)
         data["whole"] = whole(summary)
         room = _MOST_BYTES - lines.PLACES_BUDGET - len("".join([*parts, paths, scripts, encode(data)]).encode())
-        drawn, timeline = chart.build(summary, report.curves, colors, index, room)
+        drawn, timeline = chart.build(report, colors, index, room)
         data |= drawn
         data["lines"]["places"] = lines.places(index)
-        parts += [timeline, lines.render(summary), stacks, paths]
+        parts += [timeline, lines.render(summary), flame.render(summary) if data["stacks"] else "", paths]
     parts.append(history.render(report.history))
-    style = Path(__file__).with_name("page.css").read_text("utf-8")
+    style = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "timeline.css"))
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY.format(allowed)}">'

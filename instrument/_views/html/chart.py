@@ -8,12 +8,16 @@ from itertools import compress
 from typing import Any
 
 from instrument import _units as units
+from instrument._analysis import functions
 from instrument._analysis.curves import Allocation, Curve, Curves
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
+from instrument._findings import stalls
+from instrument._findings.report import Report
 from instrument._journal.model import Mark, Span
 from instrument._recording.processes import ProcessTree
 from instrument._recording.table import RowOptions
+from instrument._views.html import flame, states
 from instrument._views.html.details import Details
 from instrument._views.html.index import Index, Pool, encode
 from instrument._views.html.text import Colors, clip, section
@@ -21,16 +25,17 @@ from instrument._views.layout import bars
 
 _MOST_CURVES, _MOST_MARKS, _MOST_ATTRIBUTES = 8, 1000, 12
 _MARK_BUDGET, _MOST_DIGITS = 200_000, 7  # bytes
-ROWS = RowOptions(most_marks=_MOST_MARKS + 1)
+ROWS = RowOptions(most_marks=_MOST_MARKS + 1, slices=True)
 """One mark more than is drawn, to tell whether some are left out."""
 _HELD = 2.0  # seconds
 _DETAIL = 3
 """Where a bar's or a call's numbers have that of its details."""
 
 
-def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: int) -> tuple[dict[str, Any], str]:
-    """The data, in at most `room` bytes, and the markup."""
-    table, zero, nodes = summary.table, summary.start_time or 0, summary.nodes
+def build(report: Report, colors: Colors, index: Index, room: int) -> tuple[dict[str, Any], str]:
+    """The data of the timeline and the flame graph, in at most `room` bytes, and the timeline's markup."""
+    summary, curves = report.summary, report.curves
+    table, zero, nodes = summary.table, summary.run_start, summary.nodes
     listed = {span.span_id for span, _ in index.calls}
     tracks = bars.lay_out(summary, compress(range(len(table)), map(listed.__contains__, table.ids)))
     drawn = [bar for track in tracks for line in track.lines for bar in line]
@@ -46,6 +51,8 @@ def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: 
     of_row = {bar.row: numbers(bar) for bar in drawn}
     hosts = host_names(summary.processes)
     track_of = {process.id: at for at, track in enumerate(tracks) for process in track.processes}
+    # The task of `instrument run` is the whole run, and must not have other shares than that.
+    is_span, tops = functions.of(summary).is_span, list(summary.root.children.values())
     marked = Pool(_MARK_BUDGET, "…")
     calls = [
         [
@@ -56,6 +63,9 @@ def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: 
     ]
     data: dict[str, Any] = {
         "duration": summary.duration,
+        "hasSpans": any(map(is_span, summary.root.walk())),
+        "jobPath": index.path(tops[0]) if len(tops) == 1 and not is_span(tops[0]) else None,
+        "stalls": _stalls(report, zero),
         "tracks": [
             {
                 "label": _label(track, summary.tree, hosts),
@@ -75,7 +85,10 @@ def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: 
         "panels": [panel for panel in _panels(summary, curves) if panel["curves"]],
     }
     room -= len(encode([data, list(of_row.values())])) + _MOST_DIGITS * (len(single) + len(calls))
-    details, known = Details(summary, room), {}
+    data["stacks"] = states.build(summary, index, zero, room // 4)
+    data["extent"] = _extent(summary, data["stalls"], zero)
+    room -= len(encode(data["stacks"]))
+    details, known = Details(summary, index, room), {}
     for call, (span, node) in zip(calls, index.calls, strict=True):
         known[span.span_id] = call[_DETAIL] = details.number(node, span)
     for row in single:
@@ -97,27 +110,58 @@ def build(summary: Summary, curves: Curves, colors: Colors, index: Index, room: 
         notes.append("Some names, attributes or marks are left out.")
     if notes:
         notes.append("The command instrument timeline writes them all.")
+    notes += states.notes(summary, data["stacks"], zero)
     if max(len(curves.allocations), len(curves.devices)) > _MOST_CURVES:
         notes.append(f"Each plot shows at most {_MOST_CURVES} hosts or GPUs.")
     if not data["panels"]:
         notes.append("There are no curves: the run was too short to be sampled, or sampling was off.")
-    return data, _section(" ".join(notes))
+    return data, _section(summary, data["stalls"], " ".join(notes))
 
 
-def _section(notes: str) -> str:
+def _extent(summary: Summary, marked: list[dict[str, Any]], zero: int) -> tuple[float, float]:
+    """In seconds after `zero`. A program may go on, or hang, long after its last span."""
+    end = (max(summary.end_time or 0, summary.slices.end) - zero) / 1e9
+    return ((summary.start_time or 0) - zero) / 1e9, max([end, *(stall["to"] for stall in marked)])
+
+
+def _stalls(report: Report, zero: int) -> list[dict[str, Any]]:
+    """In the order of `Report.stalls`, with the report's sentences."""
+    window, marked = report.summary.window, []
+    for stall in report.stalls:
+        pause = stall.pause
+        finding = stalls.finding(stall, is_live=not report.verdict.has_ended, run_start=zero)
+        marked.append(
+            {
+                "from": max(0, max(pause.start_time, window.since) - zero) / 1e9,
+                "to": (min(pause.end_time, window.until) - zero) / 1e9,
+                "label": f"Stall of {units.duration(pause.duration)}",
+                "words": [clip(sentence, 600) for sentence in (finding.title, *finding.evidence)],
+            }
+        )
+    return marked
+
+
+def _section(summary: Summary, marked: list[dict[str, Any]], notes: str) -> str:
+    buttons = "".join(
+        f'<button data-stall="{at}">{escape(stall["label"])}, from {units.duration(stall["from"])}</button>'
+        for at, stall in enumerate(marked)
+    )
     return section(
         "timeline",
         "Timeline",
-        '<span class="mouse">Drag to zoom, Shift-drag to move, click a span to select it.</span>'
-        '<span class="touch">Tap a span to select it. Pinch to zoom, swipe sideways to move.</span>'
-        '<span class="keys">Arrows select, Enter fits it, + and − zoom, Shift-arrows move, Escape resets.</span>',
-        '<div class="beside"><div><p id="selected" aria-live="polite"></p>'
-        '<div id="chart" tabindex="0" role="application" aria-label="Timeline. The arrow keys select a span.">'
+        '<span class="mouse">Click a span or a moment. Drag to choose a range, and Shift-drag to move it.</span>'
+        '<span class="touch">Tap a span or a moment. Pinch to choose a range, and swipe sideways to move it.</span>'
+        '<span class="keys">Arrows choose, Enter fits a span, + and − zoom, [ and ] crop, Escape resets.</span>',
+        (f'<div id="stalls" class="controls">{buttons}</div>' if buttons else "")
+        + '<div class="beside"><div><p id="selected" aria-live="polite"></p><ul id="legend" class="legend"></ul>'
+        '<div id="chart" tabindex="0" role="application" '
+        'aria-label="Timeline. The arrow keys choose a span, and below the spans a thread and a moment.">'
         '<canvas id="bars"></canvas><div id="plot"></div><noscript>The timeline needs JavaScript.</noscript></div>'
         f'<p class="hint">{escape(notes)}</p></div>'
-        '<aside id="panel" tabindex="0" aria-label="The selected span"></aside></div><div id="tip" hidden></div>',
+        '<aside id="panel" tabindex="0" aria-label="What is chosen in the timeline"></aside></div>'
+        '<div id="tip" hidden></div>',
         '<div class="controls"><button id="zoom-in" aria-label="Zoom in">+</button>'
-        '<button id="zoom-out" aria-label="Zoom out">−</button><button id="reset" disabled>Whole run</button></div>',
+        f'<button id="zoom-out" aria-label="Zoom out">−</button>{flame.way_back(summary, "reset")}</div>',
     )
 
 
@@ -144,7 +188,7 @@ def _label(track: bars.Track, tree: ProcessTree, hosts: dict[str, str]) -> str:
 def _curve(name: str, curve: Curve, scale: float = 1) -> list[dict[str, Any]]:
     if not curve:
         return []
-    values = [float(f"{curve[at] * scale:.4g}") if at in curve else None for at in range(max(curve) + 1)]
+    values = [round(float(f"{curve[at] * scale:.4g}"), 4) if at in curve else None for at in range(max(curve) + 1)]
     return [{"name": clip(name, 60), "values": values}]
 
 

@@ -11,11 +11,11 @@ from instrument._journal.format import USAGE_PREFIX
 from instrument._journal.model import Process, Span, notes_of
 from instrument._journal.usage import GPU_NOTE, GPU_ROUGH, Usage
 from instrument._recording.stacks.lookup import StackLookup
-from instrument._views.html import flame
-from instrument._views.html.index import Pool
+from instrument._views.html import lines
+from instrument._views.html.index import Index, Pool
 from instrument._views.html.text import block, clip
 
-_MOST_EVENTS = 10
+_MOST_EVENTS, _MOST_LINES = 10, 5
 # Seconds. A shorter call has too few samples, and on a long run each look-up may read several segments.
 _LONG_ENOUGH, _LOOK_UP_FOR = 0.05, 2.0
 
@@ -58,7 +58,8 @@ def _usage(used: Usage, span: Span) -> Iterator[tuple[str, str]]:
 class Details:
     """Number 0 is for a call whose details did not fit. Ask for the most wanted first."""
 
-    def __init__(self, summary: Summary, budget: int) -> None:
+    def __init__(self, summary: Summary, index: Index, budget: int) -> None:
+        self._index = index
         self.texts, self.records = Pool(budget // 2, "(not in this page)"), Pool(budget // 2, None)
         self._lookup, self._shifts = StackLookup(summary.folder), summary.shifts
         self._looked_up_for = 0.0
@@ -81,7 +82,7 @@ class Details:
         attributes = tuple(self.texts.number(block(word)) for pair in pairs for word in pair)
         return self.records.number((*head, attributes, error_number, self._lines(span, node)))
 
-    def _lines(self, span: Span, node: Node) -> tuple[flame.Row, ...]:
+    def _lines(self, span: Span, node: Node) -> tuple[object, ...]:
         """Without these the panel shows those of the whole path."""
         if node.count == 1 or span.duration < _LONG_ENOUGH:
             return ()
@@ -90,4 +91,5 @@ class Details:
         began = time.process_time()
         found = self._lookup.profile_of(span)
         self._looked_up_for += time.process_time() - began
-        return flame.hottest(found, 5)
+        # The panel's short list shows no states, and a record must be hashable.
+        return tuple((*row[:5], (), row.words) for row in lines.rows_of(found, self._index)[:_MOST_LINES])

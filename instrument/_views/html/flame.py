@@ -1,162 +1,162 @@
-"""The functions' section, and the data that flame.js draws: one tree of paths and frames, and each path's lines."""
+"""The flame graph's section, and its tree of span paths and frames, which also holds the timeline's stacks."""
 
 from __future__ import annotations
 
 import functools
 import heapq
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from instrument import _units as units
-from instrument._analysis import functions
+from instrument._analysis import shares
 from instrument._analysis.summary import Node, Summary
-from instrument._findings import shares
-from instrument._findings.labels import label, label_of
-from instrument._recording.stacks import profile
-from instrument._recording.stacks.profile import Profile, Weighted
+from instrument._findings.labels import label, label_at
+from instrument._recording.scan.slices import Doing
+from instrument._recording.stacks.places import OTHER_STACKS, Figures
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
+from instrument._views.html import counted
+from instrument._views.html.counted import Counted
 from instrument._views.html.index import Index, Pool
-from instrument._views.html.text import clip, section
+from instrument._views.html.text import clip, section, whole
 
-Row = tuple[str, str, str, float]
-"""A line's label, its figure, a remark, and its share of the whole."""
-
-_MOST_BOXES, _MOST_LINES, _MOST_GROWTH, _MOST_STACKS = 8000, 8, 5, 200_000
-_LABEL_BUDGET, _LINES_BUDGET, _LEAST_GROWTH = 300_000, 300_000, 1 << 20
-_SPAN, _OWN, _LIBRARY = range(3)
+_MOST_BOXES, _LABEL_BUDGET, _WORDS_BUDGET = 10_000, 350_000, 100_000
+# The kinds of box, as in stacks.js.
+_SPAN, _OWN, _LIBRARY, _PROGRAM = range(4)
+_MEASURES = {"time": "Time", "cpu": "CPU", "memory": "Memory growth"}
 
 
-class _Box:
-    def __init__(self, parent: _Box | None, name: str, kind: int) -> None:
-        self.parent, self.name, self.kind = parent, name, kind
-        self.children: dict[object, _Box] = {}
-        self.weights = [0.0, 0.0, 0.0]
-        """Time, CPU time and memory growth, its children's included."""
+def way_back(summary: Summary, name: str) -> str:
+    """A button that ends every choice of a time or a path."""
+    return f'<button id="{name}" data-whole disabled>{whole(summary).removeprefix("The ").capitalize()}</button>'
 
 
 def render(summary: Summary) -> str:
-    if not functions.of(summary).samples:
-        return ""
     measures = "".join(
-        f'<button data-measure="{at}" aria-pressed="{str(not at).lower()}">{name}</button>'
-        for at, name in enumerate(("Time", "CPU", "Memory growth"))
+        f'<button data-measure="{name}" aria-pressed="{str(name == "time").lower()}">{title}</button>'
+        for name, title in _MEASURES.items()
     )
     return section(
         "functions",
-        "Functions",
-        'Sampled. <i class="swatch c0"></i>span <i class="swatch c1"></i>your code <i class="swatch c8"></i>library',
-        '<p id="scope"></p><div id="flame" tabindex="0" role="application" aria-label="Flame graph. '
-        'The arrow keys move, Enter zooms in, and Escape zooms out."></div>'
-        '<p id="box" class="hint" aria-live="polite"></p>'
-        '<div class="columns"><div><h3>Hottest lines</h3><div id="hottest"></div></div>'
-        '<div><h3>Where memory grew</h3><div id="growth"></div></div></div>',
-        f'<div class="controls">{measures}<button id="all-paths" disabled>Whole run</button></div>',
+        "Flame graph",
+        "Callers are above what they call, and your own code is bold. A box has the colour of its main state.",
+        '<p id="scope" class="scope"></p><ul id="flame-legend" class="legend"></ul>'
+        '<div><div id="flame" tabindex="0" role="application" aria-label="Flame graph. '
+        'The arrow keys move, Enter zooms in, and Escape zooms out."></div><p id="box" aria-live="polite"></p></div>',
+        f'<div class="controls">{measures}{way_back(summary, "all-paths")}</div>',
     )
 
 
-def hottest(found: Profile, most: int = _MOST_LINES) -> tuple[Row, ...]:
-    whole = found.time or 1.0
-    return tuple(
-        (
-            clip(label_of(line), 200),
-            units.duration(line.self_time),
-            f"CPU {units.duration(line.cpu_time)}",
-            round(line.self_time / whole, 3),
-        )
-        for line in found.lines[:most]
-        if line.self_time >= 0.01 * whole
-    )
+class Box:
+    def __init__(self, parent: Box | None, name: str, kind: int) -> None:
+        self.parent, self.name, self.kind = parent, name, kind
+        self.children: dict[object, Box] = {}
+        self.importance = 0.0
+        """Of the stacks that pass through it. Where there are too many boxes, the least important go."""
+        self.number: int | None = None
 
 
-def _of_the_run(summary: Summary) -> tuple[Row, ...]:
-    """The terminal's rows, with the same shares."""
-    return tuple(
-        (clip(row.label, 200), units.duration(row.time), f"CPU {units.duration(row.cpu_time)}", round(row.share, 3))
-        for row in shares.rows(summary)
-    )
+class Tree:
+    """Add every stack, then `prune`, and only then ask for numbers."""
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._boxes = [Box(None, whole(summary).removeprefix("The ").lower(), _SPAN)]
+        """Each comes after its parent."""
+        self._of_path = {summary.root: self._boxes[0]}
+        for node in summary.root.walk():
+            above = self._of_path.get(node.parent or node, self._boxes[0])
+            self._of_path[node] = self._child(above, node, clip(node.name), _SPAN)
+        self.words = Pool(_WORDS_BUDGET, "")
+        nodes = summary.root, *summary.root.walk()
+        totals = [(Doing(node, each), Figures(*numbers)) for node in nodes for each, numbers in node.stacks.items()]
+        self._of_the_run = [
+            (*added, figures) for added, (_, figures) in zip(self.add(totals), totals, strict=True) if added
+        ]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._of_the_run
+
+    def _child(self, box: Box, key: object, name: str, kind: int) -> Box:
+        if key not in box.children:
+            box.children[key] = Box(box, name, kind)
+            self._boxes.append(box.children[key])
+        return box.children[key]
+
+    def add(self, totals: Sequence[tuple[Doing, Figures]]) -> list[tuple[Counted, Box] | None]:
+        """For each of the totals, how it is counted and the box at the end of its stack."""
+        sums = [sum(column) or 1.0 for column in zip(*(figures for _, figures in totals), strict=True)]
+        added: list[tuple[Counted, Box] | None] = []
+        for stack, (_, figures) in zip(counted.count(self._summary, totals), totals, strict=True):
+            if stack is None:
+                added.append(None)
+                continue
+            box = self._box_of(stack)
+            box.importance += max(figure / total for figure, total in zip(figures, sums, strict=True))
+            added.append((stack, box))
+        return added
+
+    def _box_of(self, stack: Counted) -> Box:
+        box = self._of_path[stack.node]
+        for described in filter(None, map(_describe, reversed(stack.place.qualified if stack.place else ()))):
+            if described != (box.name, box.kind):  # Recursion is one box.
+                box = self._child(box, described, *described)
+        if stack.program is not None:
+            box = self._child(box, stack.program, clip(stack.program), _PROGRAM)
+        return box
+
+    def prune(self, index: Index) -> dict[str, Any]:
+        """The data for stacks.js, with a box for each path that `index` has by now. Path 0 is the whole run."""
+        for box in reversed(self._boxes):
+            if box.parent is not None:
+                box.parent.importance += box.importance
+        used = [box for box in self._boxes if box.importance or box.parent is None]
+        # A parent is at least as important as its child and comes earlier, so no box loses its parent.
+        kept = set(heapq.nlargest(_MOST_BOXES, used, key=lambda box: box.importance))
+        paths: dict[Node, int] = {node: path for node, path in index.numbers.items() if node in self._of_path}
+        kept.update(self._of_path[node] for node in paths)
+        labels = Pool(_LABEL_BUDGET, "…")
+        for box in sorted(filter(kept.__contains__, used), key=lambda box: -box.importance):
+            labels.number(box.name)  # The most important have the first claim on the budget.
+        rows: list[tuple[int, int, int]] = []
+        for box in filter(kept.__contains__, used):
+            box.number = len(rows)
+            rows.append((-1 if box.parent is None else number_of(box.parent), labels.number(box.name), box.kind))
+        tops = {path: self._of_path[node].number for node, path in paths.items() if self._of_path[node].importance}
+        return {
+            "boxes": rows,
+            "labels": labels.values,
+            "tops": {0: 0} | tops,
+            "duration": shares.of(self._summary).duration,
+            "isOfOnePath": self._summary.window.under is not None,
+            "run": self._weights(),
+        }
+
+    def _weights(self) -> list[list[object]]:
+        """Of the whole run, folded totals included: for each box and state, its clock, time, CPU and memory growth."""
+        totals: dict[tuple[int, str, int], list[float]] = defaultdict(lambda: [0.0] * 4)
+        for stack, box, figures in sorted(self._of_the_run, key=lambda each: -each[2].wall):
+            weights = stack.clock(figures), figures.wall * stack.time_part, figures.cpu, max(0, figures.memory)
+            if any(weights):
+                key = number_of(box), stack.state, self.words.number(stack.words)
+                totals[key] = [total + weight for total, weight in zip(totals[key], weights, strict=True)]
+        return [[*key, *(float(f"{weight:.5g}") or 0 for weight in weights)] for key, weights in totals.items()]
 
 
-def _growth(found: Profile) -> tuple[Row, ...]:
-    whole = sum(line.memory_growth for line in found.lines)
-    return tuple(
-        (clip(label_of(line), 200), units.size(line.memory_growth), "", round(line.memory_growth / whole, 3))
-        for line in heapq.nlargest(_MOST_GROWTH, found.lines, key=lambda line: line.memory_growth)
-        if line.memory_growth >= _LEAST_GROWTH
-    )
-
-
-def build(summary: Summary, index: Index) -> dict[str, Any] | None:
-    """For the paths that `index` has by now. Path 0 is the whole run."""
-    found = functions.of(summary)
-    if not found.samples:
-        return None
-    boxes, tops = _tree(summary)
-    wholes = [weight or 1.0 for weight in boxes[0].weights]
-    selectable = {tops[node]: number for node, number in index.numbers.items() if node in tops}
-    # A parent weighs at least as much as its child and comes earlier, so no box loses its parent.
-    kept = set(heapq.nlargest(_MOST_BOXES, boxes, key=lambda box: max(map(float.__truediv__, box.weights, wholes))))
-    numbers: dict[_Box | None, int] = {None: -1}
-    labels = Pool(_LABEL_BUDGET, "…")
-    rows: list[list[float]] = []
-    for box in boxes:
-        if box in kept or box in selectable:
-            numbers[box] = len(rows)
-            weights = (float(f"{weight:.5g}") for weight in box.weights)
-            rows.append([numbers.get(box.parent, 0), labels.number(box.name), box.kind, *weights])
-    lines = Pool(_LINES_BUDGET, None)
-    lines_of = {0: lines.number((_of_the_run(summary), _growth(found.run)))}
-    left = _MOST_STACKS
-    for node in sorted(filter(tops.__contains__, index.numbers), key=lambda node: -tops[node].weights[0]):
-        below = [sample for each in node.walk() for sample in found.by_path.get(each, ())]
-        if (left := left - len(below)) < 0:
-            break
-        inside = profile.profile([*found.by_path.get(node, ()), *below]) if below else found.in_path(node)
-        lines_of[index.numbers[node]] = lines.number((hottest(inside), _growth(inside)))
-    return {
-        "boxes": rows,
-        "labels": labels.values,
-        "tops": {0: 0} | {number: numbers[box] for box, number in selectable.items()},
-        "lines": lines.values,
-        "linesOf": lines_of,
-    }
+def number_of(box: Box) -> int:
+    """A box that was pruned counts as its nearest caller that was not."""
+    while box.number is None and box.parent is not None:
+        box = box.parent
+    return box.number or 0
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _describe(frame: Frame) -> tuple[str, int] | None:
     """The user's code has a box for each line, and a library one for each function. Python's importer has none."""
     name, file, line, first_line = frame
+    if frame == OTHER_STACKS:
+        return name, _LIBRARY
     if (library := origin.library(file)) is None:
-        return label(name, file, line), _OWN
+        return label_at(origin.plain_name(name), file, line, None), _OWN
     return None if library in ("importlib", "runpy") else (label(name, file, first_line), _LIBRARY)
-
-
-def _tree(summary: Summary) -> tuple[list[_Box], dict[Node, _Box]]:
-    """All boxes, each after its parent, and the box of each path that has samples in or below it."""
-    found = functions.of(summary)
-    boxes = [_Box(None, "whole run", _SPAN)]
-    tops = {summary.root: boxes[0]}
-
-    def child(box: _Box, key: object, name: str, kind: int) -> _Box:
-        if key not in box.children:
-            box.children[key] = _Box(box, name, kind)
-            boxes.append(box.children[key])
-        return box.children[key]
-
-    def add(box: _Box, sample: Weighted) -> None:
-        for described in filter(None, map(_describe, reversed(sample.place.frames))):
-            if described != (box.name, box.kind):  # Recursion is one box.
-                box = child(box, described, *described)
-        box.weights[0] += sample.busy
-        box.weights[1] += sample.cpu
-        box.weights[2] += max(0, sample.memory)
-
-    for node in summary.root.walk():
-        tops[node] = child(tops.get(node.parent or node, boxes[0]), node, clip(node.name), _SPAN)
-    for node, samples in found.by_path.items():
-        for sample in samples:
-            add(tops[node], sample)
-    for box in reversed(boxes):
-        if box.parent is not None:
-            box.parent.weights = list(map(float.__add__, box.parent.weights, box.weights))
-    used = [boxes[0], *(box for box in boxes[1:] if any(box.weights))]
-    return used, {node: box for node, box in tops.items() if any(box.weights)}

@@ -29,8 +29,8 @@ def scripts(plotly: Path, *, draws: bool, in_notebook: bool) -> tuple[str, str]:
     """The elements, and for the page's policy the only scripts that may run: another frame could send anything."""
     if not draws:
         return f"<script>{_read('page')}</script>", f"'sha256-{_digest(_read('page'))}'"
-    code, graphs = plotly.read_text("utf-8"), _read("chart", "flame")
-    first = _read("page", "table", "lines", "panel", "library")
+    code, graphs = plotly.read_text("utf-8"), _read("bands", "chart", "flame")
+    first = _read("page", "table", "lines", "stacks", "moment", "panel", "library")
     packed = _pack(code) if not in_notebook or _holds_plotly() else ""
     elements = (
         f'<p id="waiting" class="hint" hidden>{_NOT_LENT}</p>'

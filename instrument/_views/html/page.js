@@ -53,17 +53,6 @@ function spanOf([start, length, path, detail, color, spans, errors, fate], track
   return { start: start / 1e9, end: (start + length) / 1e9, path, name, detail, color, spans, errors, fate, track };
 }
 
-// Rows of flame.py as a list with meters.
-function linesList(rows) {
-  const items = rows.map(([label, figure, remark, share]) => {
-    const fill = make("i", "c1");
-    fill.style.width = `${100 * share}%`;
-    const name = make("span", "", label, remark && make("small", "", remark));
-    return make("li", "", name, make("div", "meter", fill), make("span", "", figure), make("span", "", `${Math.round(100 * share)}%`));
-  });
-  return make("ol", "shares", ...items);
-}
-
 function goTo(section, focused = section) {
   section.scrollIntoView({ block: "start" });
   focused.focus({ preventScroll: true });
