@@ -53,8 +53,12 @@ def test_called_by_its_path_or_as_a_module_it_uses_its_own(job, active, command)
 @pytest.mark.slow
 def test_the_folder_that_pyenvs_shim_adds_does_not_hide_the_active_environment(job, active):
     path = [OURS, active / "bin"]
-    assert prefix(job, "instrument run -q where.py", path, {"PYENV_DIR": job.folder}) == active
-    assert prefix(job, "instrument run -q where.py", path, {"PYENV_DIR": None}) == Path(sys.prefix)
+    shim = {"PYENV_DIR": job.folder, "PYENV_ROOT": OURS.parent}
+    assert prefix(job, "instrument run -q where.py", path, shim) == active
+    assert prefix(job, "instrument run -q where.py", path, shim | {"PYENV_DIR": None}) == Path(sys.prefix)
+    # A program that a shim started has put an environment of its own first.
+    inherited = shim | {"PYENV_ROOT": job.folder / "pyenv"}
+    assert prefix(job, "instrument run -q where.py", path, inherited) == Path(sys.prefix)
 
 
 @pytest.mark.component

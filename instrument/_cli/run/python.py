@@ -30,7 +30,13 @@ def _found_on_path() -> bool:
 
 
 def _callers_path() -> list[str]:
-    """pyenv's shim, which sets `PYENV_DIR`, puts the folder of the command that it starts ahead of the caller's own."""
+    """pyenv's shim, which sets `PYENV_DIR`, puts the folder of the command that it starts ahead of the caller's own.
+
+    It does so only for a folder under `PYENV_ROOT`. The variables alone prove nothing, since every descendant of a
+    shim inherits them: a tool such as tox may have put its own environment first on purpose.
+    """
     folders = os.get_exec_path()
-    started_by_shim = "PYENV_DIR" in os.environ and folders[0] == os.path.dirname(sys.argv[0])
+    root = os.environ.get("PYENV_ROOT")
+    is_pyenvs = "PYENV_DIR" in os.environ and root is not None and folders[0].startswith(os.path.join(root, ""))
+    started_by_shim = is_pyenvs and folders[0] == os.path.dirname(sys.argv[0])
     return folders[1:] if started_by_shim else folders
