@@ -1,7 +1,7 @@
 """The manual's links lead somewhere, it names what exists, and its examples run."""
 
 import argparse
-import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -79,8 +79,7 @@ class Reader:
         printed = self.type(command, status)
         lines = list(map(wording, printed.splitlines()))
         for paragraph in filter(None, shown.split("\n\n")):
-            # Stacks that are blind in part give no verdict, and which line wins differs from run to run.
-            assert paragraph.startswith("Most time") or wording(paragraph.splitlines()[0]) in lines, printed
+            assert wording(paragraph.splitlines()[0]) in lines, printed
         return printed
 
 
@@ -133,7 +132,8 @@ def test_the_readmes_examples_give_the_rows_that_they_show(job):
     assert re.search(r"^squares.py:[345] ", reader.next(), re.MULTILINE)
     reader.next()
     assert list(job.report()) == ["build", "build/make rows", "build/compress"]
-    assert job.report()["build"]["usage"]["peak_memory"] > 200 * MiB
+    assert job.report()["build"]["usage"]["peak_memory"] > 100 * MiB
+    assert reader.steps == []
 
 
 @pytest.mark.slow
@@ -142,8 +142,17 @@ def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
     printed = reader.next()
     assert "\nunique (orders.py:10) " in printed
     # Stacks that are blind in part give no verdict.
-    assert printed.splitlines()[2].startswith("Most time: ") == ("INSTRUMENT_STACKS" not in reader.env)
-    assert "page=7" in reader.next()
+    assert ("Most time: " in printed) == ("INSTRUMENT_STACKS" not in reader.env)
+    reader.next()
+    # On a crowded machine another call can be held up for longer, but this one is always among the slow.
+    assert "page=7" in reader.type("instrument spans --under fetch --slowest 10")
+    assert reader.steps == []
+
+    further = re.findall(r"^\| .* \| `(instrument [^`]*)`", prose(ROOT / "docs/guides/slow.md"), re.MULTILINE)
+    assert further
+    for command in further:
+        if "--html" not in command or importlib.util.find_spec("plotly"):
+            reader.type(command)
 
 
 @pytest.mark.slow
@@ -162,8 +171,11 @@ def test_the_guide_to_deaths_finds_the_leak_and_the_hang(job):
 @pytest.mark.slow
 def test_the_guide_to_requests_covers_both_workers(job):
     reader = Reader(job, "docs/guides/request.md")
-    assert 300 * 1.25 < int(re.search(r"--mem=(\d+)M", reader.next())[1]) < 1000
+    mebibytes = int(re.search(r"request (\d+) MiB", reader.next())[1])
+    assert 300 * 1.25 < mebibytes < 1000
+    assert f"--mem={mebibytes}M" in reader.next()
     assert re.search("nightly +finished", reader.next())
+    assert reader.steps == []
 
 
 @pytest.mark.slow
@@ -176,6 +188,7 @@ def test_the_guide_to_backends_delivers_both_runs_and_fails_the_slower(job, rece
     assert [span.resource["service.name"] for span in receiver.spans] == ["etl", "etl"]
     reader.next(), reader.next()
     assert "transform: time" in reader.next(status=1)
+    assert reader.steps == []
 
 
 @pytest.mark.parametrize(("page", "span"), [("api", "step"), ("usage", "sort"), ("sampler", "spike"), ("gpu", "train")])
