@@ -100,10 +100,10 @@ def _note(run: Digest) -> str:
     parts = []
     if run.attached:
         parts.append("attached to a running job")
-    if run.stopped_for:
-        parts.append(f"stopped: {run.stopped_for}")
-    if run.stalled_for is not None and "max_stall" not in (run.stopped_for or ""):
+    if run.stalled_for is not None:
         parts.append(f"nothing moved for its last {units.duration(run.stalled_for)}")
+    if run.stopped_for:
+        parts.append(run.stopped_for)
     if run.tags:
         parts.append(", ".join(f"{key}={value}" for key, value in run.tags.items()))
     return " · ".join(parts)

@@ -33,7 +33,7 @@ class Breach(NamedTuple):
 
     def __str__(self) -> str:
         if self.name == "max_stall":
-            return f"nothing moved for {_units.duration(self.value)}, past max_stall of {_units.duration(self.limit)}"
+            return f"stalled past max_stall of {_units.duration(self.limit)}"
         if self.name == "max_time":
             return f"ran for {_units.duration(self.value)}, past max_time of {_units.duration(self.limit)}"
         return f"memory reached {_units.size(self.value)}, past max_memory of {_units.size(self.limit)}"

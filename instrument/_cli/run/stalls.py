@@ -20,7 +20,8 @@ from instrument._capture.session.recorder import Recorder
 from instrument._control.limits import Breach
 from instrument._guard import guarded, warn_once
 from instrument._journal import layout
-from instrument._recording.movement.pauses import SHORTEST_RECOVERED_STALL, SHORTEST_STALL, Movement, Pause
+from instrument._kernel import process as kernel
+from instrument._recording.movement.pauses import SHORTEST_RECOVERED_STALL, SHORTEST_STALL, Pause, Snapshot
 
 _SHORTEST_NAP, _NAP_WITHOUT_EVIDENCE, _LONGEST_NAP = 0.25, 1.0, 30.0
 # A look reads a file for each host of the run. Looking takes at most this share of a core.
@@ -29,6 +30,8 @@ _SHARE_OF_A_CORE = 1 / 200
 _LOOKS_BEFORE_A_WARNING = 15
 # Seconds to wait for the thread once the command has ended.
 _PATIENCE = 1.0
+# These have a daemon start their command, so it is no descendant of ours. They sit still however hard it works.
+_RUN_WORK_ELSEWHERE = ("srun", "ssh", "docker", "podman", "kubectl")
 
 
 class StallWatch:
@@ -50,10 +53,11 @@ class StallWatch:
     def start(self, recorder: Recorder | None) -> None:
         """Call it after the command was forked, and with the signals blocked that the main thread waits for."""
         is_limited = self._max_stall < math.inf
-        if recorder is None or recorder.settings.stacks == "off":
+        if recorder is None or recorder.settings.stacks != "on" or recorder.settings.sampler == "off":
             if is_limited:
-                off = "recording" if recorder is None else "INSTRUMENT_STACKS"
-                warn_once("max_stall", f"--max-stall cannot be enforced, because {off} is off.")
+                warn_once(
+                    "max_stall", "--max-stall cannot be enforced: that needs recording, a sampler and its stacks."
+                )
         elif sys.platform == "linux" and (is_limited or not self._quiet):
             self._folder = recorder.folder
             self._thread = threading.Thread(target=self._watch, args=(recorder,), name="stalls", daemon=True)
@@ -82,24 +86,30 @@ class StallWatch:
 
         began = time.thread_time()
         movement = timeline.look(self._folder)
+        pause, doubt = movement.last_pause, movement.not_known
+        if pause is not None and self._may_act_on(pause):
+            doubt = _doubt_about(pause.snapshot)
         rest = (time.thread_time() - began) / _SHARE_OF_A_CORE
-        pause = movement.last_pause
         if self._max_stall < math.inf:
-            self.breach = self._breach_elsewhere() or self._breach_in(pause)
-            self._warn_if_blind(movement)
-        if pause is None or self.breach is not None:
+            self._warn_if_blind(doubt)
+            self.breach = self._breach_elsewhere()
+        if self.breach is not None or pause is None or doubt is not None:
             return max(rest, _NAP_WITHOUT_EVIDENCE)
+        if pause.duration >= self._max_stall:
+            self.breach = self._breach_in(pause)
+            return 0.0
         # A pause grows by at most a second each second, so nothing can be due sooner than this.
         due = min(self._max_stall - pause.duration, self._announce(pause))
         return max(rest, _SHORTEST_NAP, min(due, _LONGEST_NAP))
 
+    def _may_act_on(self, pause: Pause) -> bool:
+        """A snapshot of many ranks is slow to read, so it is read only for the limit or for a notice."""
+        is_news = pause.is_stall and not self._quiet and pause.start_time not in (self._announced, self._calm)
+        return is_news or pause.duration >= self._max_stall
+
     # The limit
 
-    def _breach_in(self, pause: Pause | None) -> Breach | None:
-        if pause is None or pause.duration < self._max_stall:
-            return None
-        if not pause.snapshot.processes:
-            return None  # Its stacks are yet to be recorded, and the report would have nothing to show.
+    def _breach_in(self, pause: Pause) -> Breach:
         with contextlib.suppress(OSError):
             layout.write_json(self._stop_path(), {"start_time": pause.start_time, "duration": pause.duration})
         return Breach("max_stall", self._max_stall, pause.duration)
@@ -121,11 +131,10 @@ class StallWatch:
     def _stop_path(self) -> str:
         return os.path.join(self._folder, layout.STALLED)
 
-    def _warn_if_blind(self, movement: Movement) -> None:
-        self._blind_looks = self._blind_looks + 1 if movement.not_known else 0
-        if self._blind_looks == _LOOKS_BEFORE_A_WARNING:
-            reason = units.printable(movement.not_known or "")
-            _say(f"--max-stall is not being enforced. It is not known whether the run is moving, because {reason}.")
+    def _warn_if_blind(self, doubt: str | None) -> None:
+        self._blind_looks = 0 if doubt is None else self._blind_looks + 1
+        if doubt is not None and self._blind_looks == _LOOKS_BEFORE_A_WARNING:
+            _say(f"--max-stall is not being enforced. It is not known whether the run moves: {units.printable(doubt)}.")
 
     # The notice
 
@@ -160,6 +169,19 @@ class StallWatch:
             fate = f"It will be stopped at {units.duration(self._max_stall)}."
         run = shlex.quote(units.printable(os.path.basename(self._folder)))
         return f"{fate} See every stack with: instrument top --stacks {run}"
+
+
+def _doubt_about(snapshot: Snapshot) -> str | None:
+    """Why a pause with this snapshot does not show that our command stands still."""
+    here, processes = kernel.pid_space(), snapshot.processes
+    # The first snapshot comes a second into a pause. And a run whose id is used again may still show an old pause.
+    if not any((each.space, each.parent) == (here, os.getpid()) for each in processes):
+        return "the command has not been seen in its pause"
+    client = next((each.program for each in processes if each.program in _RUN_WORK_ELSEWHERE), None)
+    sees_that_work = any(each.space != here or (each.python and each.rank is not None) for each in processes)
+    if client is not None and not sees_that_work:
+        return f"what {client} has started is not being recorded. Put instrument run after {client}, not before it"
+    return None
 
 
 def _say(*lines: str) -> None:
