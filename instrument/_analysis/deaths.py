@@ -12,6 +12,7 @@ from instrument._analysis.summary import Summary
 from instrument._journal import format
 from instrument._journal.attributes import Value
 from instrument._journal.model import Process, Span
+from instrument._recording import blame
 from instrument._recording.processes import ProcessNode
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.status import Outcome
@@ -24,6 +25,7 @@ EXITED = "exited"
 
 
 class Death(NamedTuple):
+    node: ProcessNode
     process: Process
     """The one that died or, if that recorded nothing, the nearest above it that did."""
     pid: int | None
@@ -74,14 +76,14 @@ def own_attributes(span: Span) -> dict[str, Value]:
 
 
 def find(summary: Summary, outcome: Outcome) -> list[Death]:
-    """One for each process. Those with a known cause come first, then the earliest: the others often follow from it."""
+    """One for each process. Those with a known cause come first, and then the first to go wrong."""
     cut_short: dict[Process, list[Span]] = defaultdict(list)
     for span in summary.all_unended:
         if span.status == "error":
             cut_short[span.process].append(span)
     by_id = {span.span_id: span for span in summary.all_unended}
     mains, lookup, found = {*outcome.mains, *outcome.steps}, StackLookup(summary.folder), []
-    for node in outcome.lost:
+    for node in blame.in_order(outcome.lost):
         if (journal := node.nearest_journal()) is None:
             continue
         spans = cut_short[journal.process] if node.journals or node.is_command else []
@@ -91,7 +93,7 @@ def find(summary: Summary, outcome: Outcome) -> list[Death]:
         death = _death(summary, node, journal.process, spans, by_id)
         stacks = threads.at_the_end(lookup, _as_stacks_know_it(node, journal.process), death.time)
         found.append(death._replace(main=node in mains, stacks=stacks))
-    return sorted(found, key=lambda death: (death.cause in ("killed", EXITED), death.time))
+    return sorted(found, key=lambda death: death.cause in ("killed", EXITED))
 
 
 def _as_stacks_know_it(node: ProcessNode, nearest: Process) -> Process:
@@ -120,6 +122,7 @@ def _death(summary: Summary, node: ProcessNode, process: Process, spans: list[Sp
     # The first release did not record which process the command was.
     is_identified = bool(node.journals) or node.start is not None
     return Death(
+        node=node,
         process=process,
         pid=node.pid if is_identified else process.pid,
         rank=process.rank if node.is_command and node.rank is None else node.rank,

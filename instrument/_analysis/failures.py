@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.causes import CAUSES
 from instrument._journal.model import Process, Span
+from instrument._recording import blame
 from instrument._recording.processes import ProcessNode, Role
 from instrument._recording.status import Outcome
 
@@ -41,7 +42,7 @@ class Failure(NamedTuple):
     spans: tuple[Span, ...]
     """The latest span that it was raised in, after those that it went on to leave."""
     fatal: bool = False
-    """It ended a main process."""
+    """It ended a main process or a rank."""
     member: str = ""
     """For an exception group, the type and message of the member that was raised at that place."""
     cause: str = ""
@@ -54,10 +55,12 @@ class Failure(NamedTuple):
     """Nothing but that is known, and `message` has it."""
     without_span: bool = False
     """It is known from the end of its process alone."""
+    ended: tuple[ProcessNode, ...] = ()
+    """The processes that it ended, the first to go wrong first."""
 
 
 def find(summary: Summary, outcome: Outcome) -> list[Failure]:
-    """The fatal ones first, earliest first, then the most frequent."""
+    """The fatal ones first, a cause before its victims, then the most frequent."""
     found: list[Failure] = []
     of_wrappers: dict[ProcessNode, Failure] = {}
     for failure in _of_spans(summary):
@@ -66,8 +69,9 @@ def find(summary: Summary, outcome: Outcome) -> list[Failure]:
             of_wrappers[node] = _of_the_command(failure)
         else:
             found.append(failure)
-    culprits = set(outcome.culprits)
-    for node in sorted({*outcome.mains, *outcome.steps}, key=lambda node: node.ending.time):
+    culprits, failed_ranks = set(outcome.culprits), set(outcome.failed_ranks)
+    in_order = {node: at for at, node in enumerate(blame.in_order(dict.fromkeys([*outcome.mains, *outcome.steps])))}
+    for node in in_order:
         if node.ending.status != "failed":
             continue
         told = next((of_wrappers[above] for above in node.ancestors() if above in of_wrappers), None)
@@ -75,8 +79,10 @@ def find(summary: Summary, outcome: Outcome) -> list[Failure]:
             _add_fatal(found, node, told)
         # A script went on without it. Of a mere exit status there is nothing to say, since scripts test those.
         elif node.role is not Role.LAUNCHER and not _is_only_a_status(node.ending.failure or {}):
-            _add(found, node, fatal=node in outcome.mains)
-    return sorted(found, key=lambda each: (not each.fatal, each.time if each.fatal else -each.count))
+            _add(found, node, fatal=node in outcome.mains or node in failed_ranks)
+    fatal = [each for each in found if each.fatal]
+    fatal.sort(key=lambda each: in_order[each.ended[0]] if each.ended else len(in_order))
+    return fatal + sorted((each for each in found if not each.fatal), key=lambda each: -each.count)
 
 
 def _of_spans(summary: Summary) -> Iterator[Failure]:
@@ -164,12 +170,13 @@ def _add(found: list[Failure], node: ProcessNode, *, fatal: bool, unless_counted
     """Add what ended a process, or mark it where spans or other processes have it already."""
     equal = _equal_to(node, found)
     if not equal:
-        found.append((unless_counted or _of_process(node))._replace(fatal=fatal, without_span=True))
+        found.append((unless_counted or _of_process(node))._replace(fatal=fatal, without_span=True, ended=(node,)))
         return
     at = max(equal, key=lambda at: found[at].time)
     same = found[at]
     # A span has counted this very exception. Another process's is one more.
-    found[at] = same._replace(fatal=fatal or same.fatal, count=same.count + same.without_span)
+    count = same.count + same.without_span
+    found[at] = same._replace(fatal=fatal or same.fatal, count=count, ended=(*same.ended, node))
 
 
 def _equal_to(node: ProcessNode, found: list[Failure]) -> list[int]:

@@ -10,12 +10,14 @@ from instrument._analysis.deaths import Death
 from instrument._analysis.failures import Failure
 from instrument._analysis.summary import Summary
 from instrument._kernel import process
-from instrument._recording import status
+from instrument._recording import blame, status
 from instrument._recording.processes import ProcessNode
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.status import Status
 
 _BROKEN_POOL = ("BrokenProcessPool", "TerminatedWorkerError")
+# Whoever waits for a dead worker may take a timeout or two to fail.
+_LONGEST_AFTERMATH_NS = 120_000_000_000
 _WITH_ITS_PARENT_NS = 500_000_000
 
 
@@ -38,6 +40,22 @@ class Verdict(NamedTuple):
     vanished: Vanished | None = None
     has_ended: bool = True
     """Also where it is not known how."""
+    failed_ranks: Sequence[ProcessNode] = ()
+    """The first to go wrong first. Victims that have nothing to tell are in neither `deaths` nor `failures`."""
+
+    @property
+    def death_came_first(self) -> bool:
+        """Whether the first death, and not the first fatal failure, is what ended the run."""
+        failure = next((each for each in self.failures if each.fatal), None)
+        if not self.deaths or failure is None:
+            return bool(self.deaths)
+        death = self.deaths[0]
+        if self.status == "killed" and death.cause not in ("killed", deaths.EXITED):
+            return True
+        # A worker that its parent stopped, or that the run had long done without, is not why the run failed.
+        if not death.main and (death.node.evidence.stop_signal or failure.time - death.time > _LONGEST_AFTERMATH_NS):
+            return False
+        return not failure.ended or blame.in_order([failure.ended[0], death.node])[0] is death.node
 
 
 def of(summary: Summary) -> Verdict:
@@ -59,7 +77,8 @@ def of(summary: Summary) -> Verdict:
     if outcome.status == "unknown":
         doubt = undecided[0].reason if undecided else "the end of its recording is missing"
     died, failed = deaths.find(summary, outcome), failures.find(summary, outcome)
-    return Verdict(outcome.status, tuple(partial), died, failed, doubt, _vanished(summary, died, failed), has_ended)
+    vanished = _vanished(summary, died, failed)
+    return Verdict(outcome.status, tuple(partial), died, failed, doubt, vanished, has_ended, outcome.failed_ranks)
 
 
 def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
@@ -71,6 +90,8 @@ def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
 
 
 def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> Vanished | None:
+    if any(not death.main and death.stacks for death in died):
+        return None  # It is known which worker was lost.
     ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
     for death in died:
         if death.main and death.stacks and _may_wait_for_a_pool(death.stacks):

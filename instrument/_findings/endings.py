@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from instrument import _units as units
-from instrument._analysis.deaths import Death, own_attributes
+from instrument._analysis.deaths import EXITED, Death, own_attributes
 from instrument._analysis.failures import Failure
 from instrument._analysis.verdict import Verdict
 from instrument._findings.cells import shorten
@@ -13,9 +15,14 @@ from instrument._findings.finding import Finding, Kind
 from instrument._findings.lines import last_stacks, vanished
 from instrument._journal.causes import CAUSES
 from instrument._journal.model import Span, facts_of
+from instrument._recording.blame import CRASHES
+from instrument._recording.processes import ProcessNode, Role
 from instrument._units import plural, printable
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
+_MOST_VICTIMS, _LONGEST_OF_A_VICTIM = 3, 90
+# Gloo begins each message with the path of its own source file.
+_NATIVE_SOURCE = re.compile(r"\[/\S+:\d+\] ")
 
 
 def _notice(title: str, details: Sequence[str] = (), fatal: bool = True) -> Finding:
@@ -23,13 +30,19 @@ def _notice(title: str, details: Sequence[str] = (), fatal: bool = True) -> Find
 
 
 def opening(verdict: Verdict) -> list[Finding]:
-    """What ended the run comes first."""
+    """What ended the run comes first, with a line for each kind of its victims."""
     equal: dict[object, list[Death]] = {}
     for death in verdict.deaths:
         equal.setdefault((_cause(death), death.main, _where(death)), []).append(death)
-    died = [_deaths(each, verdict) for each in equal.values()]
-    failed = [_failure(failure, verdict) for failure in verdict.failures if failure.fatal]
-    notices = failed + died if verdict.status == "failed" else died + failed
+    died = list(equal.values())
+    failed = [failure for failure in verdict.failures if failure.fatal]
+    if failed and not verdict.death_came_first:
+        first = _failure(failed[0], verdict)
+        notices = [_with_victims(first, died, failed[1:], verdict)]
+    elif died and not _was_survived(died[0][0], verdict):
+        notices = [_with_victims(_deaths(died[0], verdict), died[1:], failed, verdict)]
+    else:
+        notices = [*(_deaths(each, verdict) for each in died), *(_failure(each, verdict) for each in failed)]
     if verdict.status == "killed" and not died:
         notices.insert(0, _notice("Killed", ["the main process, which recorded nothing itself, did not exit"]))
     if verdict.status == "unknown":
@@ -40,6 +53,67 @@ def opening(verdict: Verdict) -> list[Finding]:
     if len(notices) > _MOST:
         notices[_MOST:] = [_notice(f"… and {len(notices) - _MOST:,} more; report --json lists them")]
     return notices
+
+
+def _was_survived(death: Death, verdict: Verdict) -> bool:
+    return verdict.status == "running" or (verdict.status == "finished" and not verdict.failed_ranks)
+
+
+def _with_victims(first: Finding, died: list[list[Death]], failed: list[Failure], verdict: Verdict) -> Finding:
+    """`died` and `failed` are the other endings. Each kind gets a line, and its whole notice under `--full`."""
+    # A launcher's exit status only passes on what its ranks did.
+    failed = [failure for failure in failed if not (failure.is_exit_status and verdict.failed_ranks)]
+    told = {death.node for death in verdict.deaths} | {node for each in verdict.failures for node in each.ended}
+    untold: dict[str, list[ProcessNode]] = defaultdict(list)
+    for node in verdict.failed_ranks:
+        if node not in told:
+            untold[_fate(node)].append(node)
+    alike: dict[object, list[Failure]] = defaultdict(list)
+    for failure in failed:
+        alike[failure.type, failure.file, failure.line].append(failure)
+    # Only a few of many ranks' exceptions are kept. Python exits with this status after one.
+    without_exception = untold.pop("exited with status 1", []) if alike else []
+    commonest = max(alike.values(), key=lambda equal: sum(each.count for each in equal), default=None)
+    lines = [_also_failed(equal, without_exception if equal is commonest else []) for equal in alike.values()]
+    lines += map(_also_died, died)
+    lines += [f"{_subject(nodes)}: {fate}" for fate, nodes in untold.items()]
+    lines = [f"also {line}" for line in lines]
+    if len(lines) > _MOST_VICTIMS:
+        lines[_MOST_VICTIMS - 1 :] = [f"… and {len(lines) - _MOST_VICTIMS + 1:,} more; --full lists them"]
+    if verdict.status == "finished":
+        lines.append("the command still exited with status 0")
+    whole = [*(_failure(each, verdict) for each in failed[:_MOST]), *(_deaths(each, verdict) for each in died[:_MOST])]
+    background = [line for notice in whole for line in (notice.title, *(f"  {each}" for each in notice.evidence))]
+    return first._replace(evidence=[*first.evidence, *lines], background=background)
+
+
+def _fate(node: ProcessNode) -> str:
+    if node.ending.status == "failed":
+        return f"exited with status {node.ending.exit_code}" if node.ending.exit_code else "failed"
+    return f"killed by {shorten(printable(node.ending.signal), 20)}" if node.ending.signal else "killed"
+
+
+def _subject(nodes: Sequence[ProcessNode]) -> str:
+    if nodes and all(node.is_rank for node in nodes):
+        return units.ranks(node.rank for node in nodes if node.rank is not None)
+    if len(nodes) > 1:
+        return plural(len(nodes), "process")
+    if nodes and nodes[0].role is Role.WORKER:
+        return "a worker"
+    return shorten(printable(nodes[0].program or "the program"), 30) if nodes else "the command"
+
+
+def _also_failed(equal: Sequence[Failure], without_exception: Sequence[ProcessNode]) -> str:
+    """Their messages differ in such things as an address, so the first stands for all."""
+    first, nodes = equal[0], [*(node for each in equal for node in each.ended), *without_exception]
+    where = f" at {_place(first)}" if first.file else ""
+    which = f", such as {_subject(first.ended[:1])}" if len(nodes) > len(first.ended) and first.ended else ""
+    exception = _exception(first._replace(type=first.type.rpartition(".")[2]))[0]
+    return f"{_subject(nodes)} failed{which}{where}: {shorten(_NATIVE_SOURCE.sub('', exception), _LONGEST_OF_A_VICTIM)}"
+
+
+def _also_died(equal: Sequence[Death]) -> str:
+    return f"{_subject([death.node for death in equal])}: {_cause(equal[0])} {_where(equal[0])}"
 
 
 def handled(verdict: Verdict) -> list[str]:
@@ -60,12 +134,12 @@ def _path(path: Sequence[str]) -> str:
 
 
 def _who(workers: Sequence[str | None], ranks: Sequence[int | None]) -> str:
-    for noun, known in (("worker", workers), ("rank", ranks)):
-        names = sorted({name for name in known if name is not None})
-        if names:
-            listed = ", ".join(shorten(printable(str(name)), 30) for name in names[:_MOST_NAMED])
-            return f", on {noun}{'s' * (len(names) > 1)} {listed}{', …' * (len(names) > _MOST_NAMED)}"
-    return ""
+    names = sorted({name for name in workers if name is not None})
+    if names:
+        listed = ", ".join(shorten(printable(name), 30) for name in names[:_MOST_NAMED])
+        return f", on worker{'s' * (len(names) > 1)} {listed}{', …' * (len(names) > _MOST_NAMED)}"
+    numbers = [rank for rank in ranks if rank is not None]
+    return f", on {units.ranks(numbers)}" if numbers else ""
 
 
 def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
@@ -78,7 +152,7 @@ def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
 
 
 def _deaths(equal: list[Death], verdict: Verdict) -> Finding:
-    death, survived = equal[0], verdict.status in ("finished", "running")
+    death, survived = equal[0], _was_survived(equal[0], verdict)
     title = f"{_cause(death)} {_where(death)}"
     title += _who([each.process.worker for each in equal], [each.rank for each in equal])
     if survived:
@@ -86,12 +160,18 @@ def _deaths(equal: list[Death], verdict: Verdict) -> Finding:
         title = f"{lost} lost, and the run went on: {title}"
     else:
         title = title[0].upper() + title[1:] + f" ({len(equal):,} processes)" * (len(equal) > 1)
-    lines = [*_attribute_lines(death.spans), _memory(death), _last_seen(death, len(equal) > 1)]
-    lines += last_stacks(death.stacks, death.growth)
+    usage, stacks = [_memory(death), _last_seen(death, len(equal) > 1)], last_stacks(death.stacks, death.growth)
+    has_crashed = death.signal in CRASHES
+    lines = [*_attribute_lines(death.spans), *([*stacks, *usage] if has_crashed else [*usage, *stacks])]
+    if death.cause == EXITED and death.node in verdict.failed_ranks and len(verdict.failed_ranks) > 1:
+        lines.append("no exception was seen, so it is not known whether this rank was the cause or a victim")
     if death.other_paths:
         more = ", …" * (len(death.other_paths) > 3)
         lines.append(f"also open: {'; '.join(_path(path[-2:]) for path in death.other_paths[:3])}{more}")
-    return _notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
+    notice = _notice(title, lines + [printable(death.evidence)] * bool(death.evidence), not survived)
+    if has_crashed and death.node.is_python and not (death.stacks and death.stacks.exact):
+        return notice._replace(remedy="For the exact line, run it again with INSTRUMENT_FAULTHANDLER=1.")
+    return notice
 
 
 def _cause(death: Death) -> str:
@@ -107,7 +187,10 @@ def _cause(death: Death) -> str:
 def _where(death: Death) -> str:
     if death.path:
         return f"in {_path(death.path)}"
-    return "outside any span" if death.recorded or not death.program else f"in {_path([death.program])}"
+    if death.recorded or not death.program:
+        return "outside any span"
+    is_a_worker = death.node.role is Role.WORKER
+    return f"in a worker of {_path([death.program])}" if is_a_worker else f"in {_path([death.program])}"
 
 
 def _memory(death: Death) -> str:
@@ -154,8 +237,9 @@ def _place(failure: Failure) -> str:
 
 def _failure(failure: Failure, verdict: Verdict) -> Finding:
     title = f"Failed in {_path(failure.path)}" if failure.path else "Failed"
+    ranks = [node.rank for node in failure.ended if node.is_rank]
     if failure.count > 1:
-        title += f" ({failure.count:,} times)"
+        title += f" ({failure.count:,} times)" + _who([], ranks if len(ranks) == failure.count else [])
     elif failure.process is not None:
         title += _who([failure.process.worker], [failure.process.rank if failure.rank is None else failure.rank])
     lines = _exception(failure)

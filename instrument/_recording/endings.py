@@ -149,6 +149,14 @@ def _shell_relayed_an_oom_kill(evidence: Evidence) -> Ending | None:
     return None
 
 
+def _raised_before_a_signal(evidence: Evidence) -> Ending | None:
+    """A rank that has raised may still be shutting down when its launcher terminates it, or may abort as it does."""
+    failure = evidence.failure
+    if not (failure and evidence.exit_record and _had_signal(evidence)) or "status" in failure:
+        return None
+    return Ending("failed", failure=failure)
+
+
 def _exited(evidence: Evidence) -> Ending | None:
     code = evidence.exit_status
     # A signal counts even after an exit record: native code can crash as the interpreter shuts down.
@@ -343,6 +351,7 @@ _TABLE: tuple[Callable[[Evidence], Ending | None], ...] = (
     _running,
     _interrupted,
     _shell_relayed_an_oom_kill,
+    _raised_before_a_signal,
     _exited,
     _may_be_alive,
     _end_of_journal_is_lost,

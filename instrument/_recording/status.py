@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from instrument._journal import layout
 from instrument._real import time
+from instrument._recording import blame
 from instrument._recording.endings import Ending, Status
 from instrument._recording.evidence import last_seen
 from instrument._recording.inference import PATIENCE
@@ -23,11 +23,6 @@ _SHUTDOWN = 3 * _SECOND // 2
 _LONGEST_WINDING_UP = 40 * _SECOND
 # Where the kernel did not give the sampler the moment of each death, those this close cannot be put in order.
 _UNORDERED = 3 * _SECOND // 10
-# How concurrent.futures, joblib, Celery, PyTorch and `subprocess` say that a process of theirs was killed.
-_REPORTS_A_KILL = re.compile(
-    r"BrokenProcessPool|TerminatedWorkerError|WorkerLostError|exited unexpectedly|killed by signal|\bSIGKILL\b"
-)
-_CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGXCPU", "SIGXFSZ")
 
 
 class Outcome(NamedTuple):
@@ -40,6 +35,8 @@ class Outcome(NamedTuple):
     """Those of both that made the run fail, the first to go wrong first."""
     lost: list[ProcessNode]
     """The processes that died, other than those that were shut down."""
+    failed_ranks: list[ProcessNode]
+    """The ranks that went wrong and were not started again, the first first. Their launcher may not have told."""
 
 
 def judge(tree: ProcessTree) -> Outcome:
@@ -47,11 +44,12 @@ def judge(tree: ProcessTree) -> Outcome:
     if not mains:  # Only an engine's workers recorded.
         mains = [node for node in tree.nodes if node.journals]
     steps = {main: _steps_of(main) for main in mains}
-    culprits = [each for main in mains if _went_wrong(main) for each in _culprits_under(main, steps[main])]
-    culprits.sort(key=lambda node: node.ending.time)
+    went_wrong = filter(_went_wrong, mains)
+    culprits = blame.in_order(each for main in went_wrong for each in _culprits_under(main, steps[main]))
+    failed_ranks = blame.in_order(each for main in mains for each in _failed_ranks_under(main, steps[main]))
     all_steps = [step for found in steps.values() for step in found]
-    lost = _Losses(mains, all_steps, culprits).among(tree.nodes)
-    return Outcome(_status(tree, mains, culprits), mains, all_steps, culprits, lost)
+    lost = _Losses(mains, all_steps, culprits, failed_ranks).among(tree.nodes)
+    return Outcome(_status(tree, mains, culprits), mains, all_steps, culprits, lost, failed_ranks)
 
 
 def _mains_from(root: ProcessNode) -> Iterator[ProcessNode]:
@@ -95,6 +93,18 @@ def _culprits_under(main: ProcessNode, steps: list[ProcessNode]) -> list[Process
         return [main]
     # Ranks run together. Of a script's steps, those that had ended before this one began were tolerated.
     return [step for step in went_wrong if step is last or step.end_time >= (last.start_time or last.end_time)]
+
+
+def _failed_ranks_under(main: ProcessNode, steps: list[ProcessNode]) -> list[ProcessNode]:
+    """A shell's `wait` exits with 0 whatever they did, and mpirun with the first one's code."""
+    latest = {step.rank: step for step in sorted(steps, key=lambda step: step.start_time or 0) if step.is_rank}
+    failed = [rank for rank in latest.values() if rank.ending.status in ("failed", "killed")]
+    if main.ending.status == "killed" or main.evidence.stop_signal:
+        # Ranks that went with the whole job have nothing to add.
+        is_news = any(blame.has_a_cause_of_its_own(rank) and rank.ending.cause != main.ending.cause for rank in failed)
+    else:
+        is_news = any(rank.ending.signal != "SIGTERM" for rank in failed)
+    return failed if is_news else []
 
 
 def _shared_an_interrupt(step: ProcessNode, command: ProcessNode) -> bool:
@@ -156,7 +166,10 @@ def _works_on(node: ProcessNode, mains_ended_at: int, *, after_failure: bool) ->
 class _Losses:
     """Which deaths are news. Pools and launchers kill their processes as a matter of course."""
 
-    def __init__(self, mains: list[ProcessNode], steps: list[ProcessNode], culprits: list[ProcessNode]) -> None:
+    def __init__(
+        self, mains: list[ProcessNode], steps: list[ProcessNode], culprits: list[ProcessNode], ranks: list[ProcessNode]
+    ) -> None:
+        self._first_rank = ranks[0] if ranks else None
         self._mains = dict.fromkeys(mains)
         self._programs = dict.fromkeys([*mains, *steps])
         self._culprits = dict.fromkeys(culprits)
@@ -176,12 +189,13 @@ class _Losses:
         # Programs are killed for many good reasons, and with no spans to go by only the clearest evidence counts.
         if node.ending.cause == "oom_killed" and node.ending.certain:
             return True
-        return node.role is Role.WORKER and (node in self._victims or node.ending.signal in _CRASHES)
+        return node.role is Role.WORKER and (node in self._victims or node.ending.signal in blame.CRASHES)
 
     def _is_lost_program(self, node: ProcessNode) -> bool:
         if node.ending.status != "killed":
-            return False
-        if node in self._mains or node.journal is not None:
+            # Where its launcher kept us from seeing the exception, its last stack is all that there is to show.
+            return node is self._first_rank and not node.journals and not node.evidence.failure
+        if node in self._mains or node.journal is not None or node is self._first_rank:
             return True
         # A launcher terminates the other ranks once one has gone wrong. With no spans, they have nothing to add.
         is_first = node is next(iter(self._culprits), None)
@@ -194,7 +208,7 @@ class _Losses:
         if known.exit_record:
             return False  # Its work was done.
         has_cause_of_its_own = ending.cause != "killed" and ending.certain
-        if has_cause_of_its_own or ending.signal in _CRASHES or worker in self._victims:
+        if has_cause_of_its_own or ending.signal in blame.CRASHES or worker in self._victims:
             return True
 
         owner = next((above for above in worker.ancestors() if above in self._programs), None)
@@ -214,8 +228,7 @@ class _Losses:
 
 def _victims_reported_by(program: ProcessNode) -> list[ProcessNode]:
     """A pool that loses a worker kills the others and raises at once. The worker that died first is the lost one."""
-    failure = program.ending.failure or {}
-    if not _REPORTS_A_KILL.search(f"{failure.get('type')} {failure.get('message')}"):
+    if not blame.reports_a_kill(program):
         return []
     lately = [node for node in program.walk()[1:] if node.end_time > program.ending.time - 2 * _SHUTDOWN]
     killed = [node for node in lately if node.ending.status == "killed" and not node.evidence.stop_signal]

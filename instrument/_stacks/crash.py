@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from typing import Any
 
 from instrument._journal import layout
@@ -15,6 +16,7 @@ from instrument._stacks.log import Process, StackLog, Thread
 
 SUFFIX = ".crash"
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_LOADERS_SIGNALS = "torch.utils.data._utils.signal_handling"
 _descriptor: int | None = None
 
 
@@ -32,6 +34,28 @@ def enable(folder: str, facts: dict[str, Any]) -> None:
     faulthandler.enable(_descriptor, all_threads=False)
     if earlier is not None:
         os.close(earlier)
+        _outlast_the_handlers_of_a_loader()
+
+
+def _outlast_the_handlers_of_a_loader() -> None:
+    """A worker of PyTorch's `DataLoader` begins by installing handlers of its own, which replace ours.
+
+    So in a fork we install ours again after that. `faulthandler` passes the signal on, and theirs still run.
+    """
+    import faulthandler
+
+    module: Any = sys.modules.get(_LOADERS_SIGNALS)
+    install_theirs = getattr(module, "_set_worker_signal_handlers", None)
+    if install_theirs is None:
+        return
+
+    def install_both() -> None:
+        faulthandler.disable()
+        install_theirs()
+        if _descriptor is not None:
+            faulthandler.enable(_descriptor, all_threads=False)
+
+    module._set_worker_signal_handlers = install_both
 
 
 def record(path: str, log: StackLog) -> None:
