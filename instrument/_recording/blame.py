@@ -35,6 +35,10 @@ def reports_a_kill(node: ProcessNode) -> bool:
     return bool(_REPORTS_A_KILL.search(_exception(node)))
 
 
+def lost_its_peer(node: ProcessNode) -> bool:
+    return bool(_LOST_ITS_PEER.search(_exception(node)))
+
+
 def has_a_cause_of_its_own(node: ProcessNode) -> bool:
     """Whether it ended in a way that the death of another process does not bring about."""
     ending = node.ending
@@ -44,7 +48,14 @@ def has_a_cause_of_its_own(node: ProcessNode) -> bool:
     failure = ending.failure or {}
     if not failure.get("stacktrace") or failure.get("type") == "KeyboardInterrupt":
         return False
-    return not (reports_a_kill(node) or _LOST_ITS_PEER.search(_exception(node)))
+    return not (reports_a_kill(node) or lost_its_peer(node))
+
+
+def suspect(ranks: Iterable[ProcessNode], first_victim: ProcessNode) -> ProcessNode | None:
+    """The rank that went without a word as another lost its peer. Before Linux 6.15 a crash may leave no more."""
+    silent = [rank for rank in ranks if rank.ending.status == "unknown" and rank.ending.is_over]
+    in_time = [rank for rank in silent if abs(rank.ending.time - first_victim.ending.time) < _NOTED_LATE_NS]
+    return min(in_time, key=lambda rank: rank.ending.time, default=None) if lost_its_peer(first_victim) else None
 
 
 def in_order(nodes: Iterable[ProcessNode]) -> list[ProcessNode]:
@@ -54,7 +65,7 @@ def in_order(nodes: Iterable[ProcessNode]) -> list[ProcessNode]:
 
     def moment(node: ProcessNode) -> int:
         # A launcher kills all the ranks that are left, and the OOM killer only one.
-        is_no_victim = has_a_cause_of_its_own(node) or sigkilled == [node]
+        is_no_victim = has_a_cause_of_its_own(node) or sigkilled == [node] or node.ending.status == "unknown"
         return node.ending.time + (0 if is_no_victim else _NOTED_LATE_NS)
 
     return sorted(listed, key=moment)

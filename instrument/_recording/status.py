@@ -104,7 +104,11 @@ def _failed_ranks_under(main: ProcessNode, steps: list[ProcessNode]) -> list[Pro
         is_news = any(blame.has_a_cause_of_its_own(rank) and rank.ending.cause != main.ending.cause for rank in failed)
     else:
         is_news = any(rank.ending.signal != "SIGTERM" for rank in failed)
-    return failed if is_news else []
+    if not is_news:
+        return []
+    first = blame.in_order(failed)[0]
+    suspect = None if blame.has_a_cause_of_its_own(first) else blame.suspect(latest.values(), first)
+    return failed if suspect is None else [suspect, *failed]
 
 
 def _shared_an_interrupt(step: ProcessNode, command: ProcessNode) -> bool:
@@ -180,6 +184,8 @@ class _Losses:
         return [node for node in lost if not _is_told_by_another(node, lost)]
 
     def _is_lost(self, node: ProcessNode) -> bool:
+        if node is self._first_rank and node.ending.status == "unknown":
+            return True
         if node.ending.was_shut_down or node.ending.status not in ("killed", "failed"):
             return False
         if node in self._programs:

@@ -106,7 +106,11 @@ def test_a_workers_exception_is_at_the_workers_line(job, pool):
 def test_an_unedited_pool_that_lost_a_worker_says_so(job, pool, work, lost):
     need_reader()
     job.command([*RUN, unedited(job, POOL.format(work=work, pool=pool))], status=1 if pool == EXECUTOR else -9)
-    assert ("a worker of its pool was probably killed" in opening(job)) == lost
+    text = opening(job)
+    # Where the kernel tells the worker's exit status, its death opens the report.
+    assert (
+        text.startswith("Killed in a worker of job.py") or "a worker of its pool was probably killed" in text
+    ) == lost
 
 
 @pytest.mark.component

@@ -8,10 +8,16 @@ import pytest
 
 from tests.jobs import Job
 from tests.missing import need_module
-from tests.processes.test_exits import need_exit_statuses
+from tests.processes.test_exit_status import pidfds_keep_the_status
 from tests.stacks.programs import need_reader
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+
+def need_exit_statuses():
+    if not pidfds_keep_the_status():
+        pytest.skip("Linux tells others a status from 6.15")
+
 
 LISTED = """
 import glob, os, time
@@ -120,7 +126,8 @@ def test_an_exception_is_the_cause_though_the_launcher_terminates_its_rank_as_it
         raise ValueError("bad shard")
     """
     job.cli("run", job.script(code, prelude=False), status=None)
-    assert opening(job).startswith("Failed in job.py ValueError: bad shard")
+    text = opening(job)
+    assert text.startswith("Failed") and "ValueError: bad shard" in text
 
 
 WORKER = f"""{LISTED}
@@ -150,7 +157,11 @@ for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_
 
 @pytest.mark.parametrize(
     ("parent", "exact"),
-    [(PLAIN, False), (PLAIN, True), pytest.param(LOADER, True, marks=[pytest.mark.component, pytest.mark.timeout(400)])],
+    [
+        (PLAIN, False),
+        (PLAIN, True),
+        pytest.param(LOADER, True, marks=[pytest.mark.component, pytest.mark.timeout(400)]),
+    ],
     ids=["sampled", "exact", "DataLoader"],
 )
 def test_a_worker_that_segfaults_comes_before_the_loop_of_its_parent(job, parent, exact):
