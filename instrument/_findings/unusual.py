@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ from instrument._analysis.history.compare import History
 from instrument._analysis.history.digest import Digest
 from instrument._analysis.line_changes import LineChange
 from instrument._analysis.summary import Summary
-from instrument._findings.finding import Finding, Kind
+from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_at
 from instrument._stacks import origin
 from instrument._units import printable
@@ -26,21 +27,29 @@ def finding(history: History, summary: Summary) -> Finding | None:
     if title is None:
         return None
     departures = history.departures()
-    evidence: list[str] = []
+    named: list[tuple[SourceLine, str]] = []
     if times := departures.get("duration") or departures.get("cpu_time"):
-        evidence += _lines_behind_time(history, *times)[:_MOST_LINES]
+        named += itertools.islice(_lines_behind_time(history, *times), _MOST_LINES)
     if peaks := departures.get("peak_memory"):
-        evidence += list(_lines_behind_memory(history, summary, *peaks))[:1]
-    return Finding(Kind.UNUSUAL, title, evidence, remedy=f"See: {printable(history.diff_command)}")
+        named += itertools.islice(_lines_behind_memory(history, summary, *peaks), 1)
+    return Finding(
+        Kind.UNUSUAL,
+        title,
+        evidence=[words for _, words in named],
+        remedy=f"See: {printable(history.diff_command)}",
+        lines=list(dict.fromkeys(line for line, _ in named)),
+    )
 
 
 def label_of_change(line: LineChange) -> str:
     return label_at(line.function or "<module>", line.file, line.line, line.call)
 
 
-def _lines_behind_time(history: History, usual: float, own: float) -> list[str]:
-    lines = (line for line in history.changed_lines() if (line.after - line.before) / (own - usual) >= _NOTABLE)
-    return [f"{label_of_change(line)} took {_change(line)}" for line in lines]
+def _lines_behind_time(history: History, usual: float, own: float) -> Iterator[tuple[SourceLine, str]]:
+    for line in history.changed_lines():
+        if (line.after - line.before) / (own - usual) >= _NOTABLE:
+            place = SourceLine(line.file, line.line, line.function or "<module>")
+            yield place, f"{label_of_change(line)} took {_change(line)}"
 
 
 def _change(line: LineChange) -> str:
@@ -49,7 +58,9 @@ def _change(line: LineChange) -> str:
     return f"{units.duration(abs(difference))} {'more' if difference > 0 else 'less'} than usual"
 
 
-def _lines_behind_memory(history: History, summary: Summary, usual: float, own: float) -> Iterator[str]:
+def _lines_behind_memory(
+    history: History, summary: Summary, usual: float, own: float
+) -> Iterator[tuple[SourceLine, str]]:
     """Of earlier runs only each function's growth is kept, so that is compared, and its largest line is named."""
     if own < usual or not all(run.functions for run in history.usual):
         return
@@ -59,7 +70,8 @@ def _lines_behind_memory(history: History, summary: Summary, usual: float, own: 
         before = statistics.median(_growth_in(run, line) for run in history.usual)
         if line.memory_growth - before >= least:
             where = label_at(line.function, line.file, line.line, line.call)
-            yield f"memory grew by {units.size(line.memory_growth)} at {where}"
+            place = SourceLine(line.file, line.line, line.function)
+            yield place, f"memory grew by {units.size(line.memory_growth)} at {where}"
 
 
 def _growth_in(run: Digest, line: shares.Line) -> float:

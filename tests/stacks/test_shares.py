@@ -14,6 +14,7 @@ from instrument._recording.fold import fold
 from tests.jobs import Job, MiB
 from tests.missing import need_module
 from tests.stacks.programs import line_of, need_reader, report, unedited
+from tests.views.test_html import data_of
 
 pytestmark = pytest.mark.slow
 
@@ -210,11 +211,12 @@ def test_folding_in_the_middle_of_waits_changes_no_share(steps, job):
 
 def test_the_terminal_and_the_page_give_the_same_shares(steps):
     steps.cli("report", "--html", "page.html")
-    page, top = (steps.folder / "page.html").read_text(), max(steps.found["lines"], key=lambda line: line["share"])
+    page, top = data_of(steps.folder / "page.html")["lines"], max(steps.found["lines"], key=lambda line: line["share"])
     place, share = f"job.py:{top['line']}", f"{top['share']:.0%}"
     printed = steps.cli("report").stdout
     assert any(place in row and f" {share} " in row for row in printed.splitlines())
-    assert any(place in row and f"<span>{share}</span>" in row for row in page.split("<li>"))
+    drawn = {page["places"][number][0]: drawn_share for number, drawn_share, *_ in page["run"]}
+    assert any(place in label and drawn[label] == pytest.approx(top["share"], rel=1e-4) for label in drawn)
 
 
 def test_the_first_line_names_the_peer(job):

@@ -9,6 +9,12 @@ from tests.journal.test_format_1_stored import restore
 from tests.missing import need_module
 
 
+def drawn(page, style):
+    """The text of the paragraphs of that class."""
+    found = re.findall(f'<p class="{style}">(.*?)</p>', page)
+    return [" ".join(html.unescape(re.sub("</?code>", "", each)).split()) for each in found]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
@@ -19,13 +25,18 @@ from tests.missing import need_module
         ("folded", ["Most time: 97% at steps", "In log: 100% steps", "The totals cover the whole run."]),
     ],
 )
-def test_each_finding_on_the_page_is_in_the_terminal_in_the_same_words(job, name, expected):
+def test_the_page_has_the_terminals_findings_and_figures_in_the_same_words_and_order(job, name, expected):
     need_module("plotly")
     restore(job, name)
     terminal = " ".join(job.cli("report", "--full").stdout.split())
     job.cli("report", "--html", "report.html")
     page = (job.folder / "report.html").read_text("utf-8").partition("<script")[0]
-    drawn = re.findall(r'(?:class="(?:answer|remark|caveat)">|class="(?:death|caveat)"><b>|<li><b>)([^<]+)', page)
-    findings = list(map(html.unescape, drawn))
-    assert [start for start in expected if not any(each.startswith(start) for each in findings)] == []
-    assert [each for each in findings if each not in terminal] == []
+    titles, lines = (drawn(page, style) for style in ("title", "(?:title|evidence|remedy|background)"))
+    assert [start for start in expected if not any(each.startswith(start) for each in titles)] == []
+    assert [each for each in lines if each not in terminal] == []
+    opening = drawn(page.partition('class="tiles"')[0], "title")
+    short = " ".join(job.cli("report").stdout.split())
+    assert opening and sorted(opening, key=short.index) == opening
+    tiles = dict(re.findall(r'class="tile"><span>([^<]+)</span><b>([^<]+)</b>', page))
+    assert "Took" in tiles
+    assert [name for name, value in tiles.items() if f"{name} {value}".lower() not in terminal.lower()] == []

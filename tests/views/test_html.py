@@ -150,8 +150,8 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
     with open_page(path, viewport={"width": 1280, "height": 1600}) as visit:
         page = visit.page
         page.wait_for_selector("#plot .scatterlayer path", state="attached")
-        assert page.inner_text(".death b") == mixed.cli("report", env={"COLUMNS": 200}).stdout.splitlines()[0]
-        assert page.inner_text(".death b").startswith(f"Killed in {NAMES[0]}")
+        assert page.inner_text(".fatal .title") == mixed.cli("report", env={"COLUMNS": 200}).stdout.splitlines()[0]
+        assert page.inner_text(".fatal .title").startswith(f"Killed in {NAMES[0]}")
 
         names = page.locator("#spans .name")
         assert names.all_inner_texts() == [row["path"][-1] for row in report]
@@ -162,7 +162,7 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
         for expected in (by_self[::-1], by_self):
             page.click("#spans th:has-text('self')")
             assert column(page, "self") == expected
-        page.click("#spans th:has-text('span')")
+        page.click("#paths button:text-is('As a tree')")
         assert names.all_inner_texts() == [row["path"][-1] for row in report]
 
         page.locator("#plot").scroll_into_view_if_needed()

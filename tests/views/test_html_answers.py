@@ -138,7 +138,7 @@ def steps(job):
 def test_the_page_opens_with_the_terminals_verdict_and_a_traceback_to_copy(crash, visit):
     page = visit(crash)
     verdict = crash.cli("report", env={"COLUMNS": 200}).stdout.split("\n\n")[0]
-    assert page.inner_text(".death").split() == verdict.split()
+    assert page.inner_text(".fatal").split() == verdict.split()
     page.click("#traces .copy")
     copied = page.evaluate("navigator.clipboard.readText()")
     assert copied.startswith("Traceback") and 'File "job2.py"' in copied
@@ -188,7 +188,7 @@ def test_names_that_differ_at_their_end_can_be_told_apart_and_read_whole(crash, 
     before = page.locator("#spans th:has-text('self')").bounding_box()["x"]
     page.click("#spans th:has-text('self')")
     assert page.locator("#spans th:has-text('self')").bounding_box()["x"] == pytest.approx(before, abs=30)
-    page.click("#spans th:has-text('span')")
+    page.click("#paths button:text-is('As a tree')")
     page.locator("#spans tr:has-text('shard') td[data-v] button").last.click()
     assert page.inner_text("#panel .title") == LONG[1]
     data = data_of(crash.folder / "report.html")
@@ -280,7 +280,7 @@ def test_a_few_failures_in_a_crowd_keep_their_text_and_can_be_pointed_at(job, vi
     job.run(CROWD, UNSAMPLED)
     write_report(job)
     page = visit(job)
-    page.click("header button:text-is('20 spans failed')")
+    page.click("header button:text-is('20 failures')")
     assert page.locator("#failures:focus").count()
     entries = page.locator("#failures .calls button")
     assert [text.split("n=")[1] for text in entries.all_inner_texts()] == [str(n) for n in range(7, 100_000, 5000)]
@@ -300,7 +300,7 @@ def test_an_unedited_script_that_is_killed_gets_its_stack_its_lines_and_a_curve_
     job.wait_until_quiet()
     data = data_of(write_report(job))
     page = visit(job)
-    assert "grow (plain.py:" in page.inner_text("#traces pre") and "grow (plain.py:" in page.inner_text("#time ol")
+    assert "grow (plain.py:" in page.inner_text("#traces pre") and "grow (plain.py:" in page.inner_text("#line-table")
     assert any(label.startswith("grow") for label in boxes(page))
     page.click("#functions button:text-is('Memory growth')")
     assert page.inner_text("#line-table tbody tr >> nth=0").startswith("grow (plain.py:")

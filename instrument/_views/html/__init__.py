@@ -6,11 +6,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from instrument._analysis.source_text import SourceText
 from instrument._analysis.summary import Summary
 from instrument._errors import InstrumentError
 from instrument._findings.report import Report
 from instrument._recording.run import Run
-from instrument._views.html import calls, chart, flame, history, library, lines, table, verdict
+from instrument._recording.window import WHOLE_RUN
+from instrument._views.html import calls, chart, findings, flame, heading, history, library, lines, table, traces
 from instrument._views.html.index import Index, encode
 from instrument._views.html.text import Colors, text, whole
 
@@ -27,20 +29,26 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
     if (plotly := library.find()) is None:
         raise InstrumentError(f"the HTML report needs Plotly. {_REMEDY}")
     summary = report.summary
-    colors, index = Colors(summary), Index()
-    parts = [verdict.render(report, colors, index)]
+    colors, index, sources = Colors(summary), Index(), SourceText(summary)
+    parts = [
+        heading.render(report),
+        findings.opening(report, sources),
+        heading.tiles(report) if summary.count else _no_spans(summary),
+        traces.render(report, sources, index),
+        history.changes(report.history, sources),
+        findings.others(report, sources),
+    ]
     scripts, allowed = library.scripts(plotly, draws=summary.count > 0, in_notebook=in_notebook)
     data: dict[str, Any] = {}
     if summary.count:
-        parts.append(calls.render(summary, report.verdict, index))
-        paths = table.section(summary, colors, index)
+        tables = calls.render(summary, report.verdict, index) + table.section(summary, colors, index)
         data["lines"] = lines.build(summary, index)
         data["whole"] = whole(summary)
-        room = _MOST_BYTES - lines.PLACES_BUDGET - len("".join([*parts, paths, scripts, encode(data)]).encode())
+        room = _MOST_BYTES - lines.PLACES_BUDGET - len("".join([*parts, tables, scripts, encode(data)]).encode())
         drawn, timeline = chart.build(report, colors, index, room)
         data |= drawn
-        data["lines"]["places"] = lines.places(index)
-        parts += [timeline, lines.render(summary), flame.render(summary) if data["stacks"] else "", paths]
+        data["lines"]["places"] = lines.places(index, sources)
+        parts += [timeline, lines.render(summary), flame.render(summary) if data["stacks"] else "", tables]
     parts.append(history.render(report.history))
     style = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "timeline.css"))
     return (
@@ -50,6 +58,11 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
         f"<title>Run {text(summary.id)}</title><style>{style}</style></head><body><main>{''.join(parts)}</main>"
         f'<script id="data" type="application/json">{encode(data)}</script>{scripts}</body></html>\n'
     )
+
+
+def _no_spans(summary: Summary) -> str:
+    subject = "This run" if summary.window == WHOLE_RUN else "This part of the run"
+    return f"<section><p>{subject} has no spans.</p></section>"
 
 
 def for_notebook(summary: Summary, run: Run) -> str:

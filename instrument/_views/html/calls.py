@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from html import escape
+from typing import NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.deaths import own_attributes
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.verdict import Verdict
-from instrument._findings import endings
 from instrument._journal.model import Span
-from instrument._views.html import details
+from instrument._views.html import details, distinct
 from instrument._views.html.index import Index
-from instrument._views.html.text import clip, path_of, section, text
+from instrument._views.html.text import section
 
-_MOST_FAILURES, _MOST_SLOWEST, _MOST_ATTRIBUTES = 200, 20, 4
+_MOST_FAILURES, _MOST_SLOWEST, _MOST_ATTRIBUTES, _MOST_LEVELS = 200, 20, 4, 8
+_LONGEST_TITLE, _LONGEST_FACT = 160, 60
+
+
+class _Entry(NamedTuple):
+    span: Span
+    node: Node
+    title: str
+    figure: str
+    facts: list[str]
 
 
 def render(summary: Summary, ended: Verdict, index: Index) -> str:
@@ -24,18 +35,49 @@ def render(summary: Summary, ended: Verdict, index: Index) -> str:
     return f'<div class="columns">{parts}</div>' if parts else ""
 
 
-def _entry(span: Span, node: Node, index: Index, title: str, figure: str, facts: list[str]) -> str:
-    items = [item for item in own_attributes(span).items() if not item[0].startswith(("instrument.", "process."))]
-    facts = facts + [f"rank {span.process.rank}"] * (span.process.rank is not None)
-    facts += [clip(f"{key}={value!s}", 50) for key, value in items[:_MOST_ATTRIBUTES]]
-    return (
-        f"<li><button {index.leads_to(span, node)}><b>{text(title, 200)}</b><span>{figure}</span>"
-        f"<small>{text(' · '.join(facts), 240)}</small></button></li>"
+def failure_count(summary: Summary, ended: Verdict) -> int:
+    """An exception counts once, however many nested spans it leaves. The task of `instrument run` is no call."""
+    is_span = functions.of(summary).is_span
+    paths = {node.path for node in summary.root.walk() if node.errors and is_span(node)}
+    deaths = sum(death.path in paths for death in ended.deaths if death.spans)
+    return deaths + sum(failure.count for failure in ended.failures if failure.spans and failure.path in paths)
+
+
+def _list(summary: Summary, entries: Sequence[_Entry], index: Index) -> str:
+    """What tells one call from the others is often an attribute of a span around it, such as the name of a file."""
+    attributes = [list(_attributes(summary, entry.span)) for entry in entries]
+    counts = Counter(attribute for own in attributes for attribute in own)
+    facts = []
+    for entry, own in zip(entries, attributes, strict=True):
+        rank = entry.span.process.rank
+        rarest = sorted(own, key=counts.__getitem__)[:_MOST_ATTRIBUTES]
+        facts.append([*entry.facts, *([] if rank is None else [f"rank {rank}"]), *sorted(rarest, key=own.index)])
+    titles = distinct.shorten((entry.title for entry in entries), _LONGEST_TITLE)
+    short = distinct.shorten((fact for own in facts for fact in own), _LONGEST_FACT)
+    items = (
+        f"<li><button {index.leads_to(entry.span, entry.node)}><b>{escape(titles[entry.title])}</b>"
+        f"<span>{entry.figure}</span><small>{escape(' · '.join(short[fact] for fact in own))}</small></button></li>"
+        for entry, own in zip(entries, facts, strict=True)
     )
+    return f'<ol class="calls">{"".join(items)}</ol>'
+
+
+def _attributes(summary: Summary, span: Span) -> Iterator[str]:
+    """Its own, and then those of the spans around it."""
+    seen = set()
+    for _ in range(_MOST_LEVELS):
+        for key, value in own_attributes(span).items():
+            if key not in seen and not key.startswith(("instrument.", "process.")):
+                seen.add(key)
+                yield f"{key}={value!s}"
+        row = summary.row_of.get(span.parent_id or 0)
+        if row is None:
+            return
+        span = summary.table.span(row)
 
 
 def _at(summary: Summary, moment: int) -> str:
-    return f"at {units.duration(max(0, moment - (summary.start_time or 0)) / 1e9)}"
+    return f"at {units.duration(max(0, moment - summary.run_start) / 1e9)}"
 
 
 def _failures(summary: Summary, ended: Verdict, index: Index) -> str:
@@ -54,20 +96,13 @@ def _failures(summary: Summary, ended: Verdict, index: Index) -> str:
     listed = sorted(own[:_MOST_FAILURES], key=lambda each: (not each[2], each[0].end_time))
     if not listed:
         return ""
-    entries = "".join(
-        _entry(span, node, index, details.exception(span), _at(summary, span.end_time), [path_of(node.path[-3:])])
+    entries = [
+        _Entry(span, node, details.exception(span), _at(summary, span.end_time), ["/".join(node.path[-3:])])
         for span, node, _ in listed
-    )
-    total = sum(bool(death.spans) for death in ended.deaths) + sum(
-        failure.count for failure in ended.failures if failure.spans
-    )
-    cut = len(own) > len(listed) or len(failed) < len(summary.table.errors) or summary.dropped
-    hint = (
-        f"{len(listed):,} of {total:,}. To see more: instrument spans --failed" if total > len(listed) and cut else ""
-    )
-    counted = "".join(f"<li>{escape(line)}</li>" for line in endings.handled(ended))
-    counts = f'<ul class="kinds">{counted}</ul>' * any(failure.count > 1 for failure in ended.failures)
-    return section("failures", "Failures", hint, f'{counts}<ol class="calls">{entries}</ol>')
+    ]
+    total = failure_count(summary, ended)
+    hint = f"{len(listed):,} of {total:,}. To see more: instrument spans --failed" if total > len(listed) else ""
+    return section("failures", "Failures", hint, _list(summary, entries, index))
 
 
 def _slowest(summary: Summary, index: Index) -> str:
@@ -82,6 +117,7 @@ def _slowest(summary: Summary, index: Index) -> str:
         if node.count > 2 and (usual := node.spread()) and usual.median:
             times = span.duration / usual.median
             facts.append(f"{times:,.{int(times < 10)}f}× the median of {node.count:,} calls")
-        entries.append(_entry(span, node, index, path_of(node.path[-2:]), units.duration(span.duration), facts))
-    content = f'<ol class="calls">{"".join(entries)}</ol>'
-    return section("slowest", "Slowest calls", "At most five of each path", content) if entries else ""
+        entries.append(_Entry(span, node, "/".join(node.path[-2:]), units.duration(span.duration), facts))
+    if not entries:
+        return ""
+    return section("slowest", "Slowest calls", "At most five of each path", _list(summary, entries, index))

@@ -6,16 +6,16 @@ import heapq
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from instrument import _units as units
 from instrument._analysis import functions, shares
+from instrument._analysis.source_text import SourceText
 from instrument._analysis.summary import Node, Summary
 from instrument._findings import causes
-from instrument._findings.labels import label_of
+from instrument._findings import shares as wording
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.profile import Profile
 from instrument._stacks import origin
 from instrument._views.html.index import Index, encode
-from instrument._views.html.text import clip, section
+from instrument._views.html.text import LONGEST_SOURCE, clip, section
 
 # The rows that are kept for each of the three orders: of the run, and of one path or call.
 _MOST_OF_THE_RUN, _MOST_OF_A_PART = 100, 8
@@ -52,9 +52,9 @@ def render(summary: Summary) -> str:
     return section(
         "lines",
         "Lines",
-        "Shares are of the wall clock. Time and CPU are summed over threads and processes.",
+        "Shares are of the wall clock, or of a chosen path's time. Time and CPU are summed over all threads.",
         '<p id="lines-scope" class="scope" aria-live="polite"></p>'
-        f'<table id="line-table"><thead><tr>{headings}</tr></thead><tbody></tbody></table>'
+        f'<table id="line-table" class="lines"><thead><tr>{headings}</tr></thead><tbody></tbody></table>'
         '<p id="no-lines" class="hint" hidden></p><noscript>This table needs JavaScript.</noscript>'
         '<div class="controls"><button id="more-lines" hidden></button></div>',
     )
@@ -62,14 +62,17 @@ def render(summary: Summary) -> str:
 
 def build(summary: Summary, index: Index) -> dict[str, Any]:
     """The rows of the run, and of the paths that `index` has by now."""
-    return {"run": _of_the_run(summary, index), "ofPath": _of_paths(summary, index)}
+    of_the_run = _of_the_run(summary, index)
+    return {"run": of_the_run, "ofPath": _of_paths(summary, index, of_the_run)}
 
 
-def places(index: Index) -> list[tuple[str, str]]:
-    """The label and the source text of each line that has a number by now."""
+def places(index: Index, sources: SourceText) -> list[tuple[str, str]]:
+    """The label and the source text of each line that has a number by now. Text gets half of the budget at most."""
     found, bytes_left = [], PLACES_BUDGET
     for place in index.lines.values:
-        entry = place.label, ""
+        is_wanted = place.file is not None and bytes_left > PLACES_BUDGET // 2
+        code = sources.line(place.file or "", place.line, place.function) if is_wanted else ""
+        entry = place.label, clip(code, LONGEST_SOURCE)
         bytes_left -= len(encode(entry))
         found.append(entry if bytes_left > 0 else ("…", ""))
     return found
@@ -82,6 +85,8 @@ def _rounded(value: float) -> float:
 def _row(place: int, share: float, line: shares.Line | profile.Line, time: float, states: Mapping[str, float]) -> Row:
     seconds = {state: float(f"{seconds:.3g}") for state, seconds in states.items()}
     words = causes.in_words(line.causes)
+    if isinstance(line, shares.Line) and line.start_up_share > line.share / 2:
+        words = ", ".join(filter(None, ("start-up", words)))
     return Row(place, _rounded(share), _rounded(time), _rounded(line.cpu_time), line.memory_growth, seconds, words)
 
 
@@ -100,24 +105,19 @@ def _of_the_run(summary: Summary, index: Index) -> list[Row]:
         place = index.lines.number(line.file, line.line, line.function, line.call)
         states = {state.value: seconds for state, seconds in line.states.items()}
         rows.append(_row(place, line.share, line, line.time, states))
-    rows += [_of_a_program(program, index) for program in found.programs[:_MOST_OF_THE_RUN]]
-    rows.sort(key=lambda row: -row.share)
-    if found.unexplained_share >= _LEAST_UNEXPLAINED:
-        seconds = found.unexplained_share * found.duration
-        rows.append(Row(index.lines.program("not explained"), found.unexplained_share, seconds, None, 0, {}, ""))
-    return rows
+    for row in wording.rows(summary, full=True):
+        if isinstance(row.of, shares.Program) or (row.of is None and row.share >= _LEAST_UNEXPLAINED):
+            rows.append(_of_another(row, index))
+    return sorted(rows, key=lambda row: -row.share)
 
 
-def _of_a_program(program: shares.Program, index: Index) -> Row:
-    facts = ["another program"]
-    if program.count > 1:
-        facts.append(units.plural(program.count, "process"))
-    if program.peak_memory:
-        facts.append(f"peak memory {units.size(program.peak_memory)}")
-    if program.awaited_at is not None:
-        facts.append(f"waited for at {clip(label_of(program.awaited_at))}")
-    place, states = index.lines.program(program.name), {"program": program.time}
-    return Row(place, program.share, program.time, program.cpu_time, 0, states, ", ".join(facts))
+def _of_another(row: wording.Row, index: Index) -> Row:
+    """Of a program, or of what is not explained."""
+    if row.of is None:
+        state, words = "unknown", row.detail
+    else:
+        state, words = "program", ", ".join(filter(None, ("another program", row.detail)))
+    return Row(index.lines.program(row.label), row.share, row.time, row.cpu_time, 0, {state: row.time}, words)
 
 
 def rows_of(found: Profile, index: Index, most: int = _MOST_OF_A_PART) -> list[Row]:
@@ -130,13 +130,17 @@ def rows_of(found: Profile, index: Index, most: int = _MOST_OF_A_PART) -> list[R
     return rows
 
 
-def _of_paths(summary: Summary, index: Index) -> dict[int, list[Row]]:
+def _of_paths(summary: Summary, index: Index, of_the_run: list[Row]) -> dict[int, list[Row]]:
     """The longest first, as far as the budgets go."""
     found = functions.of(summary)
     rows: dict[int, list[Row]] = {}
     stacks_left, bytes_left = _MOST_STACKS, _PATHS_BUDGET
     nodes: list[Node] = sorted(index.numbers, key=lambda node: -node.total_time) if found.samples else []
     for node in nodes:
+        # The task of `instrument run` is the run, whose lines must not get a second set of shares.
+        if list(summary.root.children.values()) == [node] and not found.is_span(node):
+            rows[index.numbers[node]] = of_the_run
+            continue
         below = [sample for each in node.walk() for sample in found.by_path.get(each, ())]
         stacks_left -= len(below)
         if stacks_left < 0 or bytes_left < 0:

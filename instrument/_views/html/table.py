@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any, NamedTuple
 
 from instrument import _units as units
 from instrument._analysis import functions, spread
 from instrument._analysis.summary import Node, Summary
+from instrument._findings import causes
 from instrument._journal.model import Span
 from instrument._journal.usage import Usage
 from instrument._views import gpu
+from instrument._views.html import distinct, sortable
 from instrument._views.html import text as markup
 from instrument._views.html.index import Index
 from instrument._views.html.text import Colors, text
 
 _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT, _LONGEST_NAME = 1000, 60, 12, 80
 _NAME_BUDGET = 200_000  # characters of markup
-
+# With fewer samples than in this many seconds, a cause is noise.
+_LEAST_TIME = 0.05
 
 _NO_CALLS = spread.Spread(0, 0, 0, 0, 0, None)
 
@@ -61,7 +64,7 @@ def _chosen(nodes: list[Node], most: int) -> list[Node]:
             break
         while node.parent is not None and node not in shown:
             shown.add(node)
-            budget -= len(text(node.name).encode())
+            budget -= len(text(node.name).encode()) + len(text(node.parent.name).encode())
             node = node.parent
     return [node for node in nodes if node in shown]
 
@@ -77,7 +80,8 @@ def section(summary: Summary, colors: Colors, index: Index) -> str:
     links = _Links(colors, index, {(node, span.killed): span for span, node in summary.unended.items()})
     named = ", a name shows its functions," if functions.of(summary).samples else ","
     hint = f"A heading sorts{named} and max leads to the longest call."
-    return markup.section("paths", "Spans", hint, render(summary, links))
+    controls = '<div class="controls"><button data-unsort="spans">As a tree</button></div>'
+    return markup.section("paths", "Spans", hint, render(summary, links), controls)
 
 
 def render(summary: Summary, links: _Links | None) -> str:
@@ -86,8 +90,18 @@ def render(summary: Summary, links: _Links | None) -> str:
     shown = _chosen(nodes, _MOST_ROWS if links else _MOST_PLAIN_ROWS)
     rows = [_Row(node, node.spread() or _NO_CALLS, node.usage or Usage()) for node in shown]
     columns = [name for name, (value, _) in _COLUMNS.items() if any(value(row) is not None for row in rows)]
-    headings = (f"<th><button>{name}</button></th>" if links else f"<th>{name}</th>" for name in ("span", *columns))
-    body = (f"<tr>{_name(row.node, links)}{''.join(_cell(row, c, links) for c in columns)}</tr>" for row in rows)
+    whys = {node: _why(summary, node) for node in shown}
+    if any(whys.values()):
+        columns.insert(columns.index("self") + 1, "why")
+    headings = [
+        sortable.heading(name, of_text=name in ("span", "why")) if links else f"<th>{name}</th>"
+        for name in ("span", *columns)
+    ]
+    names = distinct.shorten((node.name for node in shown), _LONGEST_NAME)
+    body = []
+    for row in rows:
+        cells = (f'<td class="why">{whys[row.node]}</td>' if c == "why" else _cell(row, c, links) for c in columns)
+        body.append(f"<tr>{_name(row.node, names, links)}{''.join(cells)}</tr>")
     notes = []
     if len(shown) < len(nodes):
         notes.append(f"These are {len(shown):,} of {len(nodes):,} paths; report --csv has them all.")
@@ -98,19 +112,28 @@ def render(summary: Summary, links: _Links | None) -> str:
     notes += [
         f"{escape(line)}." for line in gpu.footnotes({node: units.printable(node.name[:60]) for node in shown})[:6]
     ]
-    return (
-        f'<div class="scroll"><table id="spans"><thead><tr>{"".join(headings)}</tr></thead>'
-        f'<tbody>{"".join(body)}</tbody></table></div><p class="hint">{" ".join(notes)}</p>'
-    )
+    return f'{sortable.table("spans", headings, body)}<p class="hint">{" ".join(notes)}</p>'
 
 
-def _name(node: Node, links: _Links | None) -> str:
+def _why(summary: Summary, node: Node) -> str:
+    """What its self time went on."""
+    inside = functions.of(summary).in_path(node)
+    found = inside.causes if inside.time >= _LEAST_TIME and functions.of(summary).is_span(node) else []
+    if not found:
+        return ""
+    return f'<i class="swatch state-{causes.main(found)[0].state.value}"></i>{text(causes.in_words(found))}'
+
+
+def _name(node: Node, names: Mapping[str, str], links: _Links | None) -> str:
     tag = "b" if node.usage else "span"
-    name = f'<{tag} class="name">{text(node.name, _LONGEST_NAME) or "&quot;&quot;"}</{tag}>'
+    name = f'<{tag} class="name">{escape(names[node.name]) or "&quot;&quot;"}</{tag}>'
     if links:
         name = f'<button data-path="{links.numbers.path(node)}">{links.colors.swatch(node)}{name}</button>'
     counts = {"killed": node.killed, "failed": node.errors - node.killed, "open": node.open}
     badges = "".join(_badge(node, word, count, links) for word, count in counts.items() if count)
+    # A sorted table has no indentation, so there each row names its parent.
+    if links and node.parent is not None and node.parent.name in names and node.depth > 1:
+        badges += f"<small>in {escape(names[node.parent.name])}</small>"
     indent = min(node.depth - 1, _DEEPEST_INDENT)
     return f'<td style="text-align:left;padding-left:calc({indent} * var(--indent, 1em) + 0.5em)">{name}{badges}</td>'
 
@@ -138,5 +161,5 @@ def _cell(row: _Row, column: str, links: _Links | None) -> str:
     if column == "max" and links and row.node.longest:
         shown = f"<button {links.numbers.leads_to(row.node.longest[0][1].span(), row.node)}>{shown}</button>"
     # With one call these only repeat the total.
-    faint = ' class="faint"' * (row.node.count == 1 and column in ("median", "p95", "p99", "max"))
-    return f'<td data-v="{value:.9g}"{faint}>{shown}</td>'
+    is_faint = row.node.count == 1 and column in ("median", "p95", "p99", "max")
+    return sortable.cell(shown, value, "faint" if is_faint else "")

@@ -7,10 +7,10 @@ from html import escape
 
 from instrument._analysis.summary import Node, Summary
 from instrument._recording.window import WHOLE_RUN
-from instrument._units import printable
+from instrument._units import duration, printable
 
 _LONGEST = 120
-LONGEST_BLOCK = 20_000
+LONGEST_BLOCK, LONGEST_SOURCE = 20_000, 200
 _HUES = 10  # --c0 to --c9 in page.css
 
 
@@ -34,13 +34,22 @@ def text(name: str, longest: int = _LONGEST) -> str:
     return escape(clip(name, longest))
 
 
-def path_of(names: tuple[str, ...]) -> str:
-    return "…/" * (len(names) > 6) + "/".join(clip(name, 60) for name in names[-6:])
-
-
 def whole(summary: Summary) -> str:
     """What to call all that the page covers."""
-    return "The whole run" if summary.window == WHOLE_RUN else "This part of the run"
+    window = summary.window
+    if window == WHOLE_RUN:
+        return "The whole run"
+    parts = [] if window.under is None else [f"under {clip(window.under)}"]
+    if window.is_timed and summary.start_time is not None and summary.end_time is not None:
+        moments = (summary.start_time, summary.end_time)
+        since, until = (duration((moment - summary.run_start) / 1e9) for moment in moments)
+        parts.append(f"from {since} to {until}")
+    return f"The part of the run {', '.join(parts)}" if parts else "Part of the run"
+
+
+def source(line: str) -> str:
+    """The text of a line of code, or nothing if there is none."""
+    return f'<code class="source">{text(line, LONGEST_SOURCE)}</code>' if line else ""
 
 
 def section(name: str, title: str, hint: str, content: str, controls: str = "") -> str:
