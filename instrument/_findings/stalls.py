@@ -64,8 +64,9 @@ def without_a_stall(movement: Movement, verdict: Verdict) -> Iterator[Finding]:
         title = f"It is not known whether it had stalled: it last moved {duration} before the end, but {reason}"
         yield Finding(Kind.STALL, title)
         return
-    title = f"It was still moving when it was stopped, last {duration} before the end"
-    yield Finding(Kind.STALL, title, remedy="If that was at its time limit, ask for more time.")
+    evidence = [f"it last moved {duration} before the end"] if pause.duration >= 1 else []
+    remedy = "If that was at its time limit, ask for more time."
+    yield Finding(Kind.STALL, "It was still moving when it was stopped", evidence, remedy=remedy)
 
 
 def _may_have_run_out_of_time(verdict: Verdict) -> bool:
@@ -86,7 +87,7 @@ def _may_be_for_time(death: Death) -> bool:
 def sentences(stall: Stall) -> list[str]:
     """The likeliest cause, those that wait for it, and what that comes to. They fit one screen."""
     alike = _at_the_same_line(stall.groups)
-    bystanders = [group for group in alike if group.part is Part.BYSTANDER]
+    bystanders = [group for group in alike if group.part is Part.BYSTANDER and not _is_a_chore(group.parties[0])]
     involved = [group for group in alike if group.part in (Part.CAUSE, Part.WAITER)]
     if not involved:
         return []
@@ -218,6 +219,11 @@ def _shares_its_program(party: Party) -> bool:
     return any(above.facts.program == party.process.facts.program for above in party.process.ancestors())
 
 
+def _is_a_chore(party: Party) -> bool:
+    """Such as a heartbeat, or a server of metrics."""
+    return party.wait in (Wait.POLL, Wait.LISTENING)
+
+
 def _is_a_plain_wait(party: Party) -> bool:
     """Its line says all that is known of it."""
     return party.wait in (Wait.HAND_OVER, Wait.IN_LIBRARY, Wait.JOIN)
@@ -243,7 +249,7 @@ def _doing(parties: Sequence[Party]) -> str:
     party = parties[0]
     cause = party.cause
     names = Counter(each.cause.waits_on for each in parties)
-    name = shorten(printable(cause.waits_on or ""), _LONGEST_NAME)
+    name = _other_end(party)
     if name and len(names) > 1:
         name += f" and {len(names) - 1:,} more"
     if party.wait is Wait.STOPPED:
@@ -252,7 +258,7 @@ def _doing(parties: Sequence[Party]) -> str:
         cores = party.process.facts.cores
         return f"using {cores:.1f} cores" if cores >= 1.5 else f"using {units.percent(min(cores, 1))} of a core"
     if party.wait is Wait.LISTENING:
-        return f"waiting for {name or 'a connection'}"
+        return f"waiting for {name or printable(party.loop_listens_to or 'a connection')}"
     if party.wait is Wait.JOIN:
         return "waiting for a pool's results" if party.waits_for_a_pool else "waiting for others to finish"
     if party.wait is Wait.POLL and not name:
@@ -271,18 +277,31 @@ def _doing(parties: Sequence[Party]) -> str:
     return causes.of_state(cause.state, name)
 
 
+def _other_end(party: Party) -> str:
+    """What it waits on. Parents and workers have one name, so that would not tell them apart."""
+    name, others = printable(party.cause.waits_on or ""), party.others
+    if others and party.cause.waits_on == party.process.facts.program:
+        if party.process.parent in others:
+            return "its parent"
+        return f"pid {others[0].facts.pid}" if len(others) == 1 else f"{len(others):,} workers"
+    # The end of a path tells most.
+    return name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
+
+
 def _on_a_pipe(party: Party, name: str) -> str:
     action = party.cause.action
     verb = "waiting on" if action is None else _VERBS.get(action, "waiting on")
     if action is Action.OPEN:
         return f"opening the named pipe {name}, whose other end nobody has opened"
-    if "/" in name:
+    if name.startswith(("/", "…")):
         return f"{verb} the named pipe {name}"
     if not name:
         return f"{verb} a pipe"
     if action is Action.WRITE:
         return f"writing to a full pipe that only {name} can read"
-    return f"{verb} a pipe that only {name} can write to" if action is Action.READ else f"{verb} a pipe with {name}"
+    if action is Action.READ and party.waits_for_its_own_process:
+        return "reading from a pipe that only its own process can write to"
+    return f"waiting on a pipe for {name}"
 
 
 def _holder(party: Party) -> str:

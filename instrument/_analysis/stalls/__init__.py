@@ -78,9 +78,11 @@ def explain(pause: Pause, folder: str, tree: ProcessTree | None = None) -> Stall
     departure = departures.find(pause, found.causes[0], everyone, tree or ProcessTree.read(folder), folder)
     if departure is not None:
         groups = _groups([departure.party], [*found.causes, *found.waiters], everyone)
-        lost_a_task = found.causes[0].waits_for_a_pool
+        lost_a_task = found.causes[0].waits_for_a_pool and not pause.ended
         return Stall(pause, groups, Nature.HUNG if lost_a_task else Nature.BLOCKED, departure=departure)
     nature, is_certain = _nature(found, everyone)
+    if pause.ended and nature in (Nature.DEADLOCK, Nature.HUNG):
+        nature, is_certain = Nature.BLOCKED, False  # Something did end the wait.
     return Stall(pause, _groups(found.causes, found.waiters, everyone), nature, is_certain, found.circle)
 
 
@@ -132,5 +134,7 @@ def _can_only_be_woken(party: Party) -> bool:
     """It waits without a timeout, for another thread or task of Python's."""
     if party.waits_for_its_own_process:
         return party.cause.state is not State.SOCKET and party.has_own_code
+    if party.loop_listens_to:
+        return False
     has_timeout = party.cause.action is Action.TIME_OUT
     return party.wait in (Wait.HAND_OVER, Wait.JOIN) and party.cause.state is not State.GIL and not has_timeout

@@ -88,7 +88,7 @@ def _starts(parties: Sequence[Party]) -> list[Party]:
         if process.is_rank:
             starts += [party for party in process.parties if party.is_main]
         elif process.is_topmost_python:
-            starts += _front(process) or process.parties[:1]
+            starts += _front(process) or _listeners(process) or process.parties[:1]
     return starts or [party for party in parties if party.process.parent is None]
 
 
@@ -99,6 +99,12 @@ def _front(process: Process) -> list[Party]:
         return mains
     below = [party for child in process.children for party in _front(child)]
     return [party for party in busy if party.wait in _HELD_UP] + [party for party in below if party.place]
+
+
+def _listeners(process: Process) -> list[Party]:
+    """Those of an installed server, which may leave the listening to its children."""
+    everyone = (party for each in (process, *process.children) for party in each.parties)
+    return [party for party in everyone if party.is_main and party.wait is Wait.LISTENING]
 
 
 def _circle_behind(party: Party) -> list[Party]:
@@ -123,10 +129,14 @@ class _Links:
                 self._threads[party.process, party.wait].append(party)
 
     def of(self, party: Party) -> list[Party]:
-        if party.wait in (Wait.STOPPED, Wait.LISTENING, Wait.COMPUTING, Wait.LONG_CALL):
+        if party.wait in (Wait.STOPPED, Wait.COMPUTING, Wait.LONG_CALL):
             return []
+        if party.wait is Wait.LISTENING:
+            return self._handlers_of(party)
         if reader := self._queued_behind(party):
             return [reader]
+        if party.others and party.waits_on_an_address:
+            return _servers_of(party)
         if party.others:
             found = [other for process in party.others for other in self._at_the_other_end(party, process)]
             return list(dict.fromkeys(found))
@@ -142,6 +152,11 @@ class _Links:
         if children:
             threads = [thread for thread in threads if thread.wait in _HELD_UP]
         return [*threads, *children] or self._served_by(party)
+
+    def _handlers_of(self, server: Party) -> list[Party]:
+        """A server is idle only if none of the user's threads is held up in the midst of a request."""
+        threads = self._first_among_its_threads(server, (_HELD_UP,)) if server.is_main else []
+        return [thread for thread in threads if thread.has_own_code]
 
     def _queued_behind(self, party: Party) -> Party | None:
         """Of the workers that share a queue, one waits on its pipe, and the others for the lock that this one holds."""
@@ -194,6 +209,18 @@ class _Links:
         if party.process.is_rank or not (only_stays or waits_for_an_event):
             return []
         return self._threads[party.process, Wait.LISTENING]
+
+
+def _servers_of(client: Party) -> list[Party]:
+    """The threads that should answer it. One that only listens, or waits for its children, has not taken the call."""
+    found = []
+    for thread in (party for process in client.others for party in process.parties if not party.is_idle):
+        is_at_work = thread.wait in (*_HELD_UP, Wait.SLEEP) and thread.cause.state is not State.CHILD
+        is_a_ranks_main = thread.is_main and thread.process.is_rank and client.process.parent is not thread.process
+        is_its_launcher = thread.is_main and thread.process in client.process.ancestors()
+        if thread.place is not None and (is_a_ranks_main or (is_at_work and not is_its_launcher)):
+            found.append(thread)
+    return found
 
 
 def _line_in_its_family(party: Party) -> object:

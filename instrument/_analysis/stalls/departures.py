@@ -30,7 +30,7 @@ class Departure(NamedTuple):
 
 def find(pause: Pause, suspect: Party, parties: Sequence[Party], tree: ProcessTree, folder: str) -> Departure | None:
     """`suspect` is the likeliest cause among those that are still there."""
-    if suspect.wait not in _MAY_BE_FOR_ANYONE and not _spins_with_the_other_ranks(suspect, parties):
+    if not _may_wait_for_anyone(suspect, parties):
         return None
     alive = {(party.process.facts.space, party.process.facts.pid) for party in parties}
     gone = [node for node in tree.nodes if node.pid and (node.pid_space, node.pid) not in alive]
@@ -40,26 +40,33 @@ def find(pause: Pause, suspect: Party, parties: Sequence[Party], tree: ProcessTr
     if not workers and not ranks:
         return None
     last_places = _last_places(folder)
-    for node in sorted(workers, key=lambda node: -node.end_time):
-        place = last_places.get((node.pid_space, node.pid))
-        # Of a worker that recorded nothing, only the stack may tell that it did not leave in good order.
-        if node.ending.status != "unknown" or (place is not None and place.own and suspect.waits_for_a_pool):
-            return _departure(node, place, suspect.process)
-    if not ranks:
-        return None
-    first = min(ranks, key=lambda node: (node.ending.status == "finished", node.end_time))
+    if workers:
+        lost = max(workers, key=lambda node: (_went_wrong(node), node.end_time))
+        return _departure(lost, last_places.get((lost.pid_space, lost.pid)), suspect.process)
+    first = min(ranks, key=lambda node: (not _went_wrong(node), node.end_time))
     return _departure(first, last_places.get((first.pid_space, first.pid)), None)
 
 
-def _spins_with_the_other_ranks(suspect: Party, parties: Sequence[Party]) -> bool:
+def _may_wait_for_anyone(suspect: Party, parties: Sequence[Party]) -> bool:
+    if suspect.cause.state is State.CHILD or (suspect.waits_on_an_address and not suspect.is_in_native_library):
+        return False
+    if suspect.wait in _MAY_BE_FOR_ANYONE or (suspect.waits_for_its_own_process and suspect.is_in("multiprocessing")):
+        return True
     spinning = [party for party in parties if party.is_main and party.process.is_rank and party.wait is Wait.COMPUTING]
     return suspect in spinning and len(spinning) > 1
 
 
+def _went_wrong(node: ProcessNode) -> bool:
+    return node.ending.status in ("killed", "failed") and not node.ending.was_shut_down
+
+
 def _was_lost_by(waiter: Party, node: ProcessNode) -> bool:
-    if node.role is not Role.WORKER or node.ending.status == "finished":
+    if node.role is not Role.WORKER:
         return False
-    if not waiter.waits_for_a_pool and node.end_time < waiter.since - _LONG_BEFORE_NS:
+    is_recent = node.end_time > waiter.since - _LONG_BEFORE_NS
+    # A pool that waits while none of its workers has a task has lost one, even if that worker exited with 0.
+    may_be_missed = (is_recent or _went_wrong(node)) if waiter.waits_for_a_pool else (is_recent and _went_wrong(node))
+    if not may_be_missed:
         return False
     owner = next((above for above in node.ancestors() if above.role is not Role.HELPER), None)
     facts = waiter.process.facts

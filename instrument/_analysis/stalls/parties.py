@@ -15,6 +15,8 @@ from instrument._stacks.origin import Frame
 
 BUSY = 0.05
 """In cores. A poll or a timer uses less."""
+# A thread that has this much of a core computes, whatever state it was caught in.
+_MOSTLY_RUNS = 0.5
 _UNKNOWN = Cause(State.OTHER)
 _ON_A_DESCRIPTOR = State.PIPE, State.SOCKET, State.DISK
 # The standard library's functions that wait until a thread has ended, or a pool or a queue has done its work.
@@ -113,11 +115,30 @@ class Party:
         return self.cause.waits_for == (self.process.facts.pid,) and not is_a_poll
 
     @property
+    def waits_on_an_address(self) -> bool:
+        """As a client does. The ends of a pair of sockets have none, and go by the names of their programs."""
+        name = self.cause.waits_on or ""
+        return self.cause.state in (State.SOCKET, State.AWAIT) and (":" in name or "/" in name)
+
+    @property
+    def is_in_native_library(self) -> bool:
+        """Its innermost frame is that of an installed package, whose native code is what waits or computes."""
+        return bool(self.calls) and origin.is_installed(self.calls[0][1])
+
+    @property
     def waits_for_work(self) -> bool:
         """It listens to a process above it."""
         is_listening = self.cause.state in (State.PIPE, State.SOCKET, State.AWAIT)
         is_listening = is_listening and self.cause.action is not Action.WRITE
         return is_listening and any(above in self.others for above in self.process.ancestors())
+
+    @property
+    def loop_listens_to(self) -> str | None:
+        """For an await of the main thread, the peer or the address from which its event loop may hear."""
+        loop = self.process.facts.cause
+        if loop is None or self.cause.state is not State.AWAIT or not self.is_main:
+            return None
+        return None if loop.waits_for == (self.process.facts.pid,) else loop.waits_on
 
     @property
     def waits_for_a_pool(self) -> bool:
@@ -150,6 +171,9 @@ def of(snapshot: Snapshot) -> list[Party]:
     for party in found:
         ends = (processes.get((party.process.facts.space, pid)) for pid in party.cause.waits_for)
         party.others = [end for end in ends if end is not None and end is not party.process]
+        if party.waits_on_an_address:
+            # The children of the process that serves have only inherited its socket.
+            party.others = [end for end in party.others if end.parent not in party.others]
         party.wait = _wait_of(party)
         party.is_idle = _is_idle(party)
     return found
@@ -162,7 +186,7 @@ def _of_thread(thread: PausedThread, process: Process) -> Iterator[Party]:
 
 
 def _find_ranks(processes: list[Process]) -> None:
-    """Under `srun` a launcher has a rank's variables too. It is known by starting other ranks, in none of our code."""
+    """Under `srun` a launcher has a rank's variables too. But it starts other ranks, and runs no code of the user's."""
     above_other_ranks = {
         above for each in processes for above in each.ancestors() if each.facts.rank not in (None, above.facts.rank)
     }
@@ -175,18 +199,17 @@ def _find_ranks(processes: list[Process]) -> None:
 
 def _wait_of(party: Party) -> Wait:
     cause = party.cause
-    is_in_native_library = bool(party.calls) and origin.is_installed(party.calls[0][1])
     if party.process.facts.stopped or cause.waits_on == STOPPED:
         return Wait.STOPPED
-    if cause.state in RUNNING or party.cores >= BUSY * 10 or (party.place is None and party.cores >= BUSY):
-        return Wait.LONG_CALL if is_in_native_library else Wait.COMPUTING
+    if cause.state in RUNNING or party.cores >= (BUSY if party.place is None else _MOSTLY_RUNS):
+        return Wait.LONG_CALL if party.is_in_native_library else Wait.COMPUTING
     if (cause.waits_on or "").startswith(LISTENING):
         return Wait.LISTENING
     if cause.state is State.SLEEP:
         return Wait.POLL if cause.waits_for or cause.waits_on else Wait.SLEEP
     if party.others or cause.state is State.CHILD:
         return Wait.PEER
-    if cause.state is State.SOCKET and is_in_native_library:
+    if cause.state is State.SOCKET and party.is_in_native_library:
         return Wait.PEER
     if cause.state in _ON_A_DESCRIPTOR or cause.waits_on is not None or party.place is None:
         return Wait.OUTSIDE
@@ -199,15 +222,24 @@ def _unnamed_wait(party: Party) -> Wait:
     standard = [frame for frame in calls if not origin.is_installed(frame[1])]
     if party.waits_for_a_pool or any(frame[0] in _JOINS for frame in standard):
         return Wait.JOIN
-    if party.cause.state is State.AWAIT and calls and calls[0][0] in ("sleep", "serve_forever"):
-        return Wait.SLEEP if calls[0][0] == "sleep" else Wait.LISTENING
-    if party.cause.state is State.AWAIT and (not calls or calls[0][1].endswith(_BETWEEN_TASKS)):
-        return Wait.HAND_OVER
+    if party.cause.state is State.AWAIT:
+        return _await(party)
     if len(standard) < len(calls) or party.cause.state not in (State.LOCK, State.GIL):
         return Wait.IN_LIBRARY
     if party.cause.action is Action.TIME_OUT and not party.is_main:
         return Wait.POLL
     return Wait.HAND_OVER if calls else Wait.LOCK
+
+
+def _await(party: Party) -> Wait:
+    """A server's main task only stays alive: it sleeps, or awaits an event or a bare future."""
+    name, file = party.calls[0][:2] if party.calls else ("", "")
+    only_stays = name in ("", "sleep", "wait")
+    if name == "serve_forever" or (only_stays and (party.loop_listens_to or "").startswith(LISTENING)):
+        return Wait.LISTENING
+    if name == "sleep":
+        return Wait.SLEEP
+    return Wait.HAND_OVER if not name or file.endswith(_BETWEEN_TASKS) else Wait.IN_LIBRARY
 
 
 def _is_idle(party: Party) -> bool:
@@ -218,7 +250,10 @@ def _is_idle(party: Party) -> bool:
     if party.wait in (Wait.COMPUTING, Wait.LONG_CALL) or party.cause.action is Action.WRITE:
         return False
     if party.wait is Wait.OUTSIDE:
-        return party.waits_for_its_own_process or party.cause.state is State.OTHER
+        is_unnamed_pipe = party.cause.state is State.PIPE and party.cause.waits_on is None
+        return is_unnamed_pipe or party.waits_for_its_own_process or party.cause.state is State.OTHER
     if party.is_main and party.wait is Wait.PEER:
-        return party.waits_for_work
+        # One that has started another program has a task. One that listens to other Pythons is their servant.
+        waits_for_a_program = party.cause.state is not State.SOCKET and party.others
+        return not waits_for_a_program or any(other.facts.python for other in party.others)
     return not (party.is_main and party.wait is Wait.SLEEP)

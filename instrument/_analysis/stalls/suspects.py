@@ -2,6 +2,7 @@
 
 Ranks wait for each other inside native code, where no chain can be followed. So there the suspect is the one that
 stands apart from the crowd, then the one whose wait cannot be a collective, and last the one that stopped first.
+Where no process is known to be a rank, as under `torch.multiprocessing.spawn`, the processes are compared alike.
 """
 
 from __future__ import annotations
@@ -31,21 +32,21 @@ def among(chains: Chains) -> Suspects:
     candidates = [*(party for circle in chains.circles for party in circle), *chains.ends]
     involved = [*candidates, *chains.waiters]
     of_ranks = set(reach(party for party in involved if party.process.is_rank))
-    sizes = _sizes(candidates, of_ranks)
+    sizes = _sizes([party for party in candidates if party in of_ranks or not of_ranks])
     crowd = _crowd(sizes)
     in_circle = {party: circle for circle in chains.circles for party in circle}
 
     def doubt(party: Party) -> tuple[int, ...]:
-        position = _position(party)
+        position, wait = _position(party), _wait_at_the_end(party)
         return (
             party.wait is not Wait.STOPPED,
             party not in of_ranks,
             party.wait is Wait.LISTENING,
             party not in in_circle,
-            position == crowd and party.wait not in _UNLIKE_A_COLLECTIVE,
-            party in of_ranks and party.wait in _LIKE_A_COLLECTIVE,
+            position == crowd and wait not in _UNLIKE_A_COLLECTIVE,
+            position in sizes and wait in _LIKE_A_COLLECTIVE,
             sizes.get(position, 0),
-            party.wait,
+            wait,
             not party.has_own_code,
             party.since,
         )
@@ -60,14 +61,36 @@ def among(chains: Chains) -> Suspects:
         if in_circle.get(party) is circle:
             continue
         is_elsewhere = party.process.rank != first.process.rank and _position(party) != _position(first)
-        may_wait_for_it = party.wait not in _UNLIKE_A_COLLECTIVE or _position(party) == crowd
+        may_wait_for_it = _wait_at_the_end(party) not in _UNLIKE_A_COLLECTIVE or _position(party) == crowd
         if party in of_ranks and is_elsewhere and may_wait_for_it and party.wait is not Wait.STOPPED:
             other_ranks.append(party)
         else:
             causes.append(party)
     inner = [party for party in chains.waiters if party in of_ranks]
     outer = [party for party in chains.waiters if party not in of_ranks]
-    return Suspects(causes, circle, [*inner, *other_ranks, *outer])
+    waiters = [*inner, *other_ranks, *outer]
+    if not first.process.facts.python and (caller := _caller_of(first, chains.waiters)):
+        # Another program has no line to give, so the one that waits for it is named first.
+        waiters.remove(caller)
+        causes.insert(0, caller)
+    return Suspects(causes, circle, waiters)
+
+
+def _wait_at_the_end(party: Party) -> Wait:
+    """A peer that is no rank, and at which the chain does not go on, is as good as outside the run."""
+    is_for_a_rank = party.is_in_native_library or any(process.is_rank for process in party.others)
+    return Wait.OUTSIDE if party.wait is Wait.PEER and not is_for_a_rank else party.wait
+
+
+def _caller_of(program: Party, waiters: Sequence[Party]) -> Party | None:
+    """The nearest thread that waits for it, perhaps through a shell."""
+    behind = {program}
+    for party in waiters:
+        if not behind.isdisjoint(party.waits_for):
+            if party.place is not None:
+                return party
+            behind.add(party)
+    return None
 
 
 def _position(party: Party) -> object:
@@ -79,13 +102,13 @@ def _position(party: Party) -> object:
     return party.place.frame, party.place.call, party.wait
 
 
-def _sizes(candidates: Sequence[Party], of_ranks: set[Party]) -> dict[object, int]:
-    """How many ranks are at each position."""
-    ranks: dict[object, set[int | None]] = defaultdict(set)
-    for party in candidates:
-        if party in of_ranks:
-            ranks[_position(party)].add(party.process.rank)
-    return {position: len(found) for position, found in ranks.items()}
+def _sizes(compared: Sequence[Party]) -> dict[object, int]:
+    """How many ranks, or else processes, are at each position."""
+    members: dict[object, set[object]] = defaultdict(set)
+    for party in compared:
+        rank = party.process.rank
+        members[_position(party)].add(party.process if rank is None else rank)
+    return {position: len(found) for position, found in members.items()}
 
 
 def _crowd(sizes: dict[object, int]) -> object:

@@ -33,7 +33,7 @@ class PausedProcess:
     stopped: bool = False
     """By a signal, a debugger or a cgroup's freezer."""
     cause: Cause | None = None
-    """For one that has no stacks, what its main thread is blocked on."""
+    """For one that has no stacks or has an idle event loop, what its main thread is blocked on."""
 
 
 @dataclass(frozen=True, eq=False)

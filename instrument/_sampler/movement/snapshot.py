@@ -43,6 +43,8 @@ class Snapshots:
         cpu = clock - (self._of_processes.get(watch) or clock)
         rank = watch.sampled.entry.facts.get("rank") if watch.sampled else ranks.rank(programs.environment(pid))
         threads = (self._thread(each, now, is_stopped=is_stopped) for each in watch.threads.values())
+        # An await does not say what else its loop is listening to.
+        has_a_loop = any(each.awaits for each in watch.threads.values())
         return {
             "pid": pid,
             "parent": watch.target.followed.state.parent,
@@ -51,7 +53,7 @@ class Snapshots:
             "python": watch.sampled is not None or watch.program().python,
             "cores": _cores(cpu * 1e9, now - self._began),
             "stopped": is_stopped,
-            "cause": None if watch.sampled else _stored(waits.cause_of_program(pid)),
+            "cause": _stored(waits.cause_of_program(pid)) if has_a_loop or not watch.sampled else None,
             "threads": list(filter(None, threads)),
         }
 
