@@ -42,7 +42,6 @@ from instrument._recording.window import WHOLE_RUN
 from instrument._units import plural, printable
 
 _MOST_PROBLEMS, _MOST_CLOCKS = 5, 5
-_MOST_SPANS_TO_COMPARE = 150_000
 
 
 class Report:
@@ -117,7 +116,7 @@ class Report:
     @property
     def compares_tasks(self) -> bool:
         """Comparing an engine's tasks takes a row for each span, so a large run waits to be asked."""
-        is_small = self.summary.count - self.summary.dropped <= _MOST_SPANS_TO_COMPARE
+        is_small = self.summary.count - self.summary.dropped <= groups.MOST_SPANS_TO_COMPARE
         return is_small or self.full or self.by is not None
 
     @cached_property

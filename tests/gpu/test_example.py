@@ -15,7 +15,7 @@ def test_the_report_tells_waiting_for_data_from_computing(job):
     need_module("sklearn")
     done = job.cli("run", ROOT / "examples/train_torch.py", "--steps", 100, "--workers", 1)
     assert float(re.fullmatch(r"100 steps on \w+: ([\d.]+)% .*\n", done.stdout)[1]) > 85
-    assert "wait for data" in done.stderr and "instrument:" not in done.stderr
+    assert "wait for data" in job.cli("report", "--full").stdout and "instrument:" not in done.stderr
     rows = {path.partition("/")[2]: row for path, row in job.report().items()}
     train, wait, step = rows["train"], rows["train/wait for data"], rows["train/step"]
     # The last wait is the one that finds the end.

@@ -47,8 +47,8 @@ def test_an_unedited_scripts_report_has_its_slow_line_its_library_call_and_its_m
         time.sleep(0.2)
         """,
     )
-    printed = job.cli("run", script).stderr
-    found = report(job)
+    job.cli("run", "-q", script)
+    found, printed = report(job), job.cli("report", "--full").stdout
     functions = by_name(found["functions"])
     assert (functions["encode"]["file"], functions["encode"]["line"]) == ("job.py", line_of(script, "# slow"))
     assert functions["encode"]["call"] == "json.dumps"

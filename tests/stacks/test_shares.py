@@ -84,8 +84,9 @@ def times_of(job):
 
 
 def first_line(printed):
-    """It follows the heading, and may be wrapped."""
-    return " ".join(printed[printed.index("Run 2") :].split("\n\n")[0].split()).split(" span", 1)[1]
+    """The findings that follow the heading, unwrapped."""
+    _, findings = printed[printed.index("Run 2") :].split("\n\n")[0].split("\n", 1)
+    return " ".join(findings.split())
 
 
 def total_share(found):

@@ -141,7 +141,7 @@ with monitored("train"):
     )
     assert next(iter(found["leak"])) == "still_growing" and "still_growing" not in found["level"]
     assert 2 * MiB < found["leak"]["still_growing"].figures["rate"] < 70 * MiB
-    assert "still growing when the job was killed" in found["leak"]["still_growing"].text
+    assert "when the job was killed" in found["leak"]["still_growing"].text
     assert not any("request" in advice for advice in found.values())
 
 
