@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from instrument._journal.causes import CAUSES
 from instrument._journal.model import Process, Span
 from instrument._recording import blame
 from instrument._recording.processes import ProcessNode, Role
+from instrument._recording.scan.kept import error_of
 from instrument._recording.status import Outcome
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in ([^\n]*)')
@@ -82,7 +84,44 @@ def find(summary: Summary, outcome: Outcome) -> list[Failure]:
             _add(found, node, fatal=node in outcome.mains or node in failed_ranks)
     fatal = [each for each in found if each.fatal]
     fatal.sort(key=lambda each: in_order[each.ended[0]] if each.ended else len(in_order))
-    return fatal + sorted((each for each in found if not each.fatal), key=lambda each: -each.count)
+    handled = _without_wrappings([each for each in found if not each.fatal])
+    return fatal + sorted(handled, key=lambda each: -each.count)
+
+
+def wraps(outer: Span, inner: Span) -> bool:
+    """Whether the exception that left one span was raised from, or in handling, the one that left the other."""
+    earlier, chained, _ = _stacktrace(outer).rpartition("above exception")
+    kind, message = error_of(inner)
+    last_line = ": ".join(filter(None, (kind, message.partition("\n")[0])))
+    return bool(chained and last_line) and f"{last_line}\n" in earlier
+
+
+def _without_wrappings(failures: list[Failure]) -> list[Failure]:
+    """An exception that an outer span turns into another is still one failure, which counts where it began."""
+    # By the path of a span around them, the failures of each path and type.
+    inside: dict[tuple[str, ...], dict[object, list[Failure]]] = defaultdict(lambda: defaultdict(list))
+    for failure in (each for each in failures if each.spans):
+        for depth in range(1, len(failure.path)):
+            inside[failure.path[:depth]][failure.path, failure.type].append(failure)
+    explained: Counter[object] = Counter()
+    kept = []
+    for outer in failures:
+        count = outer.count
+        is_chained = outer.spans and "above exception" in _stacktrace(outer.spans[-1])
+        for kind, inner in inside[outer.path].items() if is_chained else ():
+            if count and any(wraps(outer.spans[-1], each.spans[-1]) for each in inner):
+                wrapped = min(count, sum(each.count for each in inner) - explained[outer.path, kind])
+                explained[outer.path, kind] += wrapped
+                count -= wrapped
+        if count:
+            kept.append(outer._replace(count=count))
+    return kept
+
+
+def _stacktrace(span: Span) -> str:
+    traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
+    trace = next(filter(None, traces), "")
+    return trace if isinstance(trace, str) else ""
 
 
 def _of_spans(summary: Summary) -> Iterator[Failure]:
@@ -94,8 +133,7 @@ def _of_spans(summary: Summary) -> Iterator[Failure]:
             if calls.own and is_innermost and kind not in CAUSES:
                 spans = _around(calls.span, node, (kind, message))
                 span = spans[-1]
-                traces = (event.attributes.get("exception.stacktrace") for event in reversed(span.events))
-                trace = next(filter(None, traces), "")
+                trace = _stacktrace(span)
                 found = Failure(node.path, kind, message, calls.own, *_place(trace), span.end_time, span.process, spans)
                 yield _with_details(found, trace)
 

@@ -1,7 +1,11 @@
 """The HTML report leads to the answer by mouse, keyboard and touch. The tests share one Chromium."""
 
+import json
+import re
+import shlex
 import signal
 import textwrap
+from datetime import datetime, timezone
 
 import pytest
 
@@ -316,3 +320,148 @@ def test_calls_that_the_size_cap_removed_are_still_listed_with_their_text(job, v
     page.click("#slowest button:has-text('n=7 ')")
     assert terms(page)["text"] == "x" * 250 and "It has no bar" in page.inner_text("#panel")
     assert "ValueError: bad batch" in page.inner_text("#failures .calls")
+
+
+MIDDLES = [f"{'warehouse/' * 7}shard={number}{'/part' * 14}" for number in (10, 2, 1)]
+NIGHTLY = f"""
+    import contextlib, subprocess
+    from instrument import profile
+
+    def connect(url, password, seconds):
+        time.sleep(seconds)
+
+    def download(seconds):
+        time.sleep(seconds); connect("postgresql://app:opensesame@db/orders", "hunter2", 0)  # <b>slow</b>
+
+    until_seen("<module>")
+    kept = b"x" * (200 << 20)
+    program = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    with profile("download"):
+        download(float(sys.argv[1]))
+    program.communicate()
+    if float(sys.argv[1]):
+        for name in {MIDDLES!r}:
+            with profile(name):
+                pass
+        for n in range(20):
+            with contextlib.suppress(ValueError), profile("file", {{"file": f"part-{{n}}.csv"}}), profile("parse"):
+                raise ValueError("bad row")
+"""
+
+
+@pytest.fixture(scope="module")
+def nightly(tmp_path_factory):
+    """Three nights under Slurm, and a fourth that is slower by more than any of them took."""
+    need_reader()
+    with Job(tmp_path_factory.mktemp("nightly")) as job:
+        script = job.script(UNEDITED + textwrap.dedent(NIGHTLY), "nightly.py", prelude=False)
+
+        def night(seconds):
+            job.cli("run", script, str(seconds), env={"SLURM_JOB_ID": str(len(job.runs()) + 1)})
+            job.wait_until_quiet()
+
+        for _ in range(3):
+            night(0)
+        longest = max(run["duration"] for run in json.loads(job.cli("runs", "--json").stdout)["runs"])
+        night(max(3, 1.6 * longest))
+        write_report(job)
+        yield job
+
+
+def rows(page, table):
+    return page.locator(f"{table} tbody tr").all_inner_texts()
+
+
+def test_a_line_shows_its_text_without_secrets_and_its_state_and_a_program_has_a_row(nightly, visit):
+    page = visit(nightly)
+    if page.locator("#more-lines").is_visible():
+        page.click("#more-lines")
+    slow = page.locator("#line-table tbody tr", has_text="download (nightly.py").first
+    assert slow.locator(".source").inner_text() == (
+        'time.sleep(seconds); connect("postgresql://app:***@db/orders", "***", 0)  # <b>slow</b>'
+    )
+    assert "sleeping" in slow.inner_text() and slow.locator(".state-sleep").count() == 1
+    assert any(row.startswith("cat") and "another program" in row for row in rows(page, "#line-table"))
+    assert "sleeping" in page.inner_text("#spans tr:has(.name:text-is('download')) .why")
+    whole = (nightly.folder / "report.html").read_text("utf-8")
+    assert "opensesame" not in whole and "hunter2" not in whole
+
+    page.focus("#line-table th button:text-is('memory growth')")
+    page.keyboard.press("Enter")
+    assert "MiB" in page.inner_text("#line-table tbody td:nth-child(5) >> nth=0")
+    assert page.inner_text("#line-table th[aria-sort]") == "memory growth"
+    page.tap("#line-table th button:text-is('CPU')")
+    assert page.inner_text("#line-table th[aria-sort]") == "CPU"
+    page.click("#spans .name:text-is('download')")
+    assert page.inner_text("#lines-scope") == "nightly.py/download"
+    page.click("#all-lines")
+    assert page.inner_text("#lines-scope") == "The whole run"
+
+
+def test_an_unusual_run_names_the_line_that_changed_and_a_command_that_compares_that_run(nightly, visit, tmp_path):
+    page, run = visit(nightly), nightly.runs()[-1]
+    assert "download (nightly.py:" in page.inner_text("[data-kind=unusual]")
+    assert any(row.startswith("download") and "time.sleep(seconds)" in row for row in rows(page, "#changes"))
+    command = page.inner_text("[data-kind=unusual] .remedy code")
+    assert command == page.inner_text("#history code") == f"instrument diff --last 3 {run.name}"
+    assert json.loads(nightly.cli(*shlex.split(command)[1:], "--json").stdout)["after"] == run.name
+    # From a folder with other runs, the id alone would find nothing.
+    elsewhere = {"INSTRUMENT_DIR": str(tmp_path), "COLUMNS": 300}
+    command = nightly.cli("report", str(run), env=elsewhere).stdout.partition("See: ")[2].splitlines()[0]
+    assert json.loads(nightly.cli(*shlex.split(command)[1:], "--json", env=elsewhere).stdout)["after"] == run.name
+
+
+def test_on_a_phone_the_request_is_on_the_first_screen_and_other_schedulers_are_a_tap_away(nightly, visit):
+    page = visit(nightly, {"width": 360, "height": 480})
+    request = page.locator("[data-kind=request]")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    place = request.bounding_box()
+    assert place["y"] >= 0 and place["y"] + place["height"] <= 480
+    assert "--mem=" in request.inner_text() and "num_cpus" not in request.inner_text()
+    request.locator("summary").tap()
+    assert "num_cpus" in request.inner_text()
+
+
+def test_names_and_earlier_runs_sort_and_names_that_differ_in_the_middle_look_different(nightly, visit):
+    page = visit(nightly)
+
+    def shards():
+        names = page.locator("#spans .name:has-text('warehouse')").all_inner_texts()
+        return [int(name.split("shard=")[1].split("/")[0]) for name in names]
+
+    assert shards() == [10, 2, 1]
+    page.focus("#spans th button:text-is('span')")
+    for expected in ([1, 2, 10], [10, 2, 1]):
+        page.keyboard.press("Enter")
+        assert shards() == expected
+    page.keyboard.press("Space")
+    assert page.inner_text("#spans .name >> nth=0") == "nightly.py"
+
+    page.tap("#runs th button:text-is('run')")
+    assert [row.split()[-1] for row in rows(page, "#runs")] == sorted(run.name for run in nightly.runs())
+    for place in (0, -1):
+        page.click("#runs th button:text-is('took')")
+        assert rows(page, "#runs")[place].startswith("This run")
+
+
+def test_nested_failures_count_once_and_are_told_apart_by_the_span_around_them(nightly, visit):
+    page = visit(nightly)
+    page.click("header button:text-is('20 failures')")
+    entries = page.locator("#failures .calls small").all_inner_texts()
+    assert [entry.split("file=")[1] for entry in entries] == [f"part-{n}.csv" for n in range(20)]
+
+
+def test_a_page_of_part_of_a_run_says_which_part(nightly, browser):
+    download = next(span for span in nightly.load().spans if span.name == "download")
+    since, until = (
+        datetime.fromtimestamp(download.start_time / 1e9 + seconds, timezone.utc).isoformat() for seconds in (1, 2)
+    )
+    nightly.cli("report", "--since", since, "--until", until, "--html", "part.html")
+    page = browser.page
+    page.goto((nightly.folder / "part.html").as_uri())
+    page.wait_for_selector("#plot .main-svg", state="attached")
+    del browser.requests[:]
+    assert page.inner_text(".part") == page.inner_text("#lines-scope")
+    assert re.fullmatch(r"The part of the run from \d.* to \d.*", page.inner_text(".part"))
+    assert not re.search(r"whole run|(from|at) [-−]\d", page.inner_text("main"), re.IGNORECASE)
+    assert browser.errors == []

@@ -48,7 +48,8 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
         drawn, timeline = chart.build(report, colors, index, room)
         data |= drawn
         data["lines"]["places"] = lines.places(index, sources)
-        parts += [timeline, lines.render(summary), flame.render(summary) if data["stacks"] else "", tables]
+        of_lines = lines.render(summary, flame.way_back(summary, "all-lines") if data["stacks"] else "")
+        parts += [timeline, of_lines, flame.render(summary) if data["stacks"] else "", tables]
     parts.append(history.render(report.history))
     style = "".join(Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "timeline.css"))
     return (

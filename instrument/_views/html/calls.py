@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from instrument import _units as units
 from instrument._analysis import functions
 from instrument._analysis.deaths import own_attributes
+from instrument._analysis.failures import wraps
 from instrument._analysis.summary import Node, Summary
 from instrument._analysis.verdict import Verdict
 from instrument._journal.model import Span
@@ -87,9 +88,12 @@ def _failures(summary: Summary, ended: Verdict, index: Index) -> str:
     kinds += [(failure.spans[-1], failure.path, failure.fatal) for failure in ended.failures if failure.spans]
     found = {span.span_id: (span, nodes[path], fatal) for span, path, fatal in kinds if path in nodes}
     failed = summary.table.failed
-    passed_on = {(span.parent_id, span.error_type) for span in failed.values()}
+    children: dict[int | None, list[Span]] = defaultdict(list)
+    for span in failed.values():
+        children[span.parent_id].append(span)
     for row, span in failed.items():
-        if (span.span_id, span.error_type) not in passed_on and not span.killed:
+        began_inside = any(each.error_type == span.error_type or wraps(span, each) for each in children[span.span_id])
+        if not began_inside and not span.killed:
             found.setdefault(span.span_id, (span, summary.nodes[row], False))
     # The task of `instrument run` only repeats the verdict.
     own = [each for each in found.values() if functions.of(summary).is_span(each[1])]

@@ -40,7 +40,8 @@ class Row(NamedTuple):
     """What its time went on."""
 
 
-def render(summary: Summary) -> str:
+def render(summary: Summary, way_back: str) -> str:
+    """`way_back` is the button that brings the whole run's rows back."""
     found = shares.of(summary)
     if not (found.lines or found.programs):
         return ""
@@ -57,6 +58,7 @@ def render(summary: Summary) -> str:
         f'<table id="line-table" class="lines"><thead><tr>{headings}</tr></thead><tbody></tbody></table>'
         '<p id="no-lines" class="hint" hidden></p><noscript>This table needs JavaScript.</noscript>'
         '<div class="controls"><button id="more-lines" hidden></button></div>',
+        f'<div class="controls">{way_back}</div>',
     )
 
 
