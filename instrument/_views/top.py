@@ -61,7 +61,9 @@ def show(
         row = [task, span, f"{host}{activity.process.pid}", task_age, span_age]
         row += [units.UNKNOWN if activity.cores is None else f"{activity.cores:.1f}", units.size(activity.memory)]
         rows.append(row + [units.size(activity.gpu_memory), units.percent(activity.gpu_utilization)] * gpu)
-    screen.line(f"Run {run} · {plural(len(processes), 'process')} · {time.strftime('%H:%M:%S')}", "bold")
+    # Processes that record no spans are known only by their stacks.
+    count = max(len(processes), len({each.thread.process for each in positions}))
+    screen.line(f"Run {run} · {plural(count, 'process')} · {time.strftime('%H:%M:%S')}", "bold")
     screen.line()
     screen.table(
         ["task", "in span", "pid", "task age", "span age", "cores", "memory", *["GPU", "busy"] * gpu], rows, left=2

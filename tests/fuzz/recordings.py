@@ -84,6 +84,7 @@ def timeline(folder):
 
 def top(folder):
     command("top", folder, "--once")
+    command("top", folder, "--stacks")
 
 
 def diff(folder):

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
 
 from tests.components.deadline import wait_until
+from tests.jobs import ROOT
 from tests.views.terminal import terminal
 
 STUCK = """
@@ -50,6 +52,12 @@ def test_top_says_what_a_job_is_stuck_in(job):
     listing = job.cli("runs").stdout.splitlines()
     assert [line.split()[1:3] for line in listing[1:]] == [["job.py", "killed"], ["job2.py", "finished"]]
     assert {line.split()[0] for line in listing[1:]} == {run.name for run in job.runs()}
+
+
+def test_a_run_that_has_ended_shows_its_last_stacks(job):
+    shutil.copytree(ROOT / "tests/fixtures/format-1/stored/stacks", job.dir)
+    heading, *groups = job.cli("top", "--stacks").stdout.split("\n\n")
+    assert heading.endswith("last stacks") and "main thread" in groups[0] and "<module> (" in groups[0]
 
 
 def test_no_runs_is_no_error(job):

@@ -196,11 +196,12 @@ class Meter:
 
     def _meter_movement(self) -> None:
         """It is for alerts, so only a live exporter sends it. Where it is not known there is no point, and not a 0."""
-        if self._share is None or self._first_program is None or not self._programs:
+        if self._share is None or not self._programs:
             return
         pause = timeline.look(self._folder).last_pause
         if pause is not None:
-            program, now = self._first_program, time.time_ns()
+            live = (each.journal.process for each in self._programs.values())
+            program, now = min(live, key=lambda process: process.start_time or 0), time.time_ns()
             datum = Datum({}, program.start_time or now, now, float(pause.duration))
             sender = resource.attributes(program, os.path.basename(self._folder))
             self._groups.append(ResourceData(sender, {points.TIME_SINCE_MOVED: [datum]}))
