@@ -168,7 +168,7 @@ def _add_fatal(found: list[Failure], node: ProcessNode, told: Failure | None) ->
         if _equal_to(node, found):
             _add(found, node, fatal=True)
         elif not any(each.spans == told.spans for each in found):
-            found.append(told._replace(fatal=True))
+            found.append(told._replace(fatal=True, ended=(node,)))
     elif node.journals:
         _add(found, node, fatal=True)
     else:

@@ -55,6 +55,16 @@ def opening(verdict: Verdict) -> list[Finding]:
     return notices
 
 
+def after_a_stall_of_ranks(verdict: Verdict) -> Verdict:
+    """Without the last stacks of a job that was stopped. They are any one rank's, and the stall has named the cause."""
+    stopped = "killed", "limit_exceeded"
+    deaths = [
+        death._replace(stacks=None) if death.main and death.cause in stopped and death.signal not in CRASHES else death
+        for death in verdict.deaths
+    ]
+    return verdict._replace(deaths=deaths)
+
+
 def _was_survived(death: Death, verdict: Verdict) -> bool:
     return verdict.status == "running" or (verdict.status == "finished" and not verdict.failed_ranks)
 
@@ -63,7 +73,8 @@ def _with_victims(first: Finding, died: list[list[Death]], failed: list[Failure]
     """`died` and `failed` are the other endings. Each kind gets a line, and its whole notice under `--full`."""
     # A launcher's exit status only passes on what its ranks did.
     failed = [failure for failure in failed if not (failure.is_exit_status and verdict.failed_ranks)]
-    told = {death.node for death in verdict.deaths} | {node for each in verdict.failures for node in each.ended}
+    told = {death.node for death in verdict.deaths}
+    told |= {node for each in verdict.failures if not each.is_exit_status for node in each.ended}
     untold: dict[str, list[ProcessNode]] = defaultdict(list)
     for node in verdict.failed_ranks:
         if node not in told:

@@ -161,7 +161,10 @@ def _still_moving(report: Report) -> Iterator[Finding]:
 
 
 def _endings(report: Report) -> Iterator[Finding]:
-    yield from endings.opening(report.verdict)
+    summary, ended = report.summary, report.verdict
+    if summary.movement.stall is not None and sum(node.is_rank for node in summary.tree.nodes) > 1:
+        ended = endings.after_a_stall_of_ranks(ended)
+    yield from endings.opening(ended)
 
 
 def _answer(report: Report) -> Iterator[Finding]:

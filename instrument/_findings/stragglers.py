@@ -20,17 +20,19 @@ def finding(found: Straggler, compared_for: float | None) -> Finding:
     """`compared_for` is the seconds at the end of the run in which stacks were compared, if not in all of it."""
     of_the_run = "the run" if compared_for is None else f"the last {units.duration(compared_for)}"
     if found.line is None:
-        return Finding(Kind.CAUSE, f"{_holds_up(found)}: {_against_the_others(found)}", share=found.share)
+        return Finding(Kind.CAUSE, f"{_holds_up(found)}: it {_spent(found)}", remedy=_remedy(found), share=found.share)
     if found.pid is not None:
         title = f"{_capital(_who(found))} ran alone for {percent(found.share)} of {of_the_run}, in {_where(found.line)}"
         idle = "the other one" if found.others == 1 else f"the other {found.others:,}"
         remedy = "Split its task into smaller ones, or start the longest task first."
         return Finding(Kind.CAUSE, f"{title}, while {idle} had nothing to do", remedy=remedy, share=found.share)
     title = f"{_holds_up(found)}: {percent(found.share)} of {of_the_run} in {_where(found.line)}, {_meanwhile(found)}"
-    evidence = [_capital(_against_the_others(found)) + "."]
+    in_a_span = f" (in the span {_place(found)})" if found.path else ""
+    seconds, typical = units.duration(found.seconds), units.duration(found.typical)
+    evidence = [f"That is {seconds}{in_a_span}, against a median of {typical} for the others."]
     if found.helpers_at is not None:
         evidence.append(f"It waits for its own workers or threads, which are in {_where(found.helpers_at)}.")
-    return Finding(Kind.CAUSE, title, evidence, share=found.share)
+    return Finding(Kind.CAUSE, title, evidence, remedy=_remedy(found), share=found.share)
 
 
 def conclusion(balance: Balance) -> str:
@@ -88,6 +90,10 @@ def _holds_up(found: Straggler) -> str:
     return f"{_capital(_who(found))} {verb} the others up"
 
 
+def _remedy(found: Straggler) -> str:
+    return f"Speed that up, or even out the work. To compare them: report --by {found.by}"
+
+
 def _meanwhile(found: Straggler) -> str:
     subject = "the other one" if found.others == 1 else f"the other {found.others:,}"
     if found.waiting_at is None:
@@ -104,8 +110,3 @@ def _place(found: Straggler) -> str:
 def _spent(found: Straggler) -> str:
     against = f"against a median of {units.duration(found.typical)} for the others"
     return f"spent {units.duration(found.seconds)} in {_place(found)}, {against}"
-
-
-def _against_the_others(found: Straggler) -> str:
-    subject = "each" if len(found.names) > 1 else "it"
-    return f"{subject} {_spent(found)}"
