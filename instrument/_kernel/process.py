@@ -169,6 +169,12 @@ def _is_in_wait(thread_folder: str) -> bool:
     return call is not None and call.name in ("wait4", "waitid")
 
 
+def schedstat(folder: str) -> tuple[int, int] | None:
+    """The nanoseconds for which a thread has run, and has waited for a CPU. `folder` is the thread's in /proc."""
+    words = (read(f"{folder}/schedstat") or b"").split()
+    return (int(words[0]), int(words[1])) if len(words) > 1 else None
+
+
 def is_alive(pid: int, start: int) -> bool:
     state = stat(pid)
     return state is not None and state.start == start and state.status != "zombie"

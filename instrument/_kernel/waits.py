@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from instrument._kernel.files import HAS_PROC, read
-from instrument._kernel.process import Stat
+from instrument._kernel.files import HAS_PROC
+from instrument._kernel.process import Stat, schedstat
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 
@@ -107,5 +107,5 @@ def _threads(state: Stat, now: float) -> dict[str, _Thread]:
     if state.threads > 1:
         with tolerated():
             names = os.listdir(tasks)
-    figures = {name: (read(f"{tasks}/{name}/schedstat") or b"").split() for name in names}
-    return {name: _Thread(int(each[0]) / 1e9, int(each[1]) / 1e9, now) for name, each in figures.items() if each[1:]}
+    figures = {name: schedstat(f"{tasks}/{name}") for name in names}
+    return {name: _Thread(each[0] / 1e9, each[1] / 1e9, now) for name, each in figures.items() if each}

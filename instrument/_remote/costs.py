@@ -10,31 +10,6 @@ from instrument._real import time
 T = TypeVar("T")
 
 
-class Budget:
-    """A share of a CPU for one kind of search. What is not used is saved up, to at most `burst` seconds."""
-
-    def __init__(self, share: float, burst: float) -> None:
-        self._share, self._burst = share, burst
-        self.spent = 0.0
-        """CPU seconds, in all."""
-        self._left = burst
-        self._counted_at = time.monotonic()
-
-    def run(self, search: Callable[[], T]) -> T | None:
-        """None if the budget is used up."""
-        now = time.monotonic()
-        self._left = min(self._burst, self._left + self._share * (now - self._counted_at))
-        self._counted_at = now
-        if self._left <= 0:
-            return None
-        began = time.thread_time()
-        found = search()
-        cost = time.thread_time() - began
-        self._left -= cost
-        self.spent += cost
-        return found
-
-
 class Answers(Generic[T]):
     """Remembers answers that may change. Each is kept for as long as it has been asked for, within bounds.
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from instrument import _secrets
 from instrument._kernel import programs, sockets, tree
+from instrument._kernel.allowance import SearchAllowance
 from instrument._kernel.files import field, read
 from instrument._kernel.refusals import tolerated
 from instrument._kernel.sockets import InternetSocket
 from instrument._real import os, time
-from instrument._remote.costs import Answers, Budget
+from instrument._remote.costs import Answers
 from instrument._remote.holders import Holders, link_of
 from instrument._remote.states import LISTENING, Cause, State
 
@@ -78,9 +79,9 @@ class Descriptors:
         self._secrets_known: Answers[bool] = Answers(shortest=5.0, longest=60.0, most=4096)
         self._masked_texts: Answers[str] = Answers(shortest=5.0, longest=5.0, most=256)
         self._tables: dict[tuple[str, str], _Table] = {}
-        self._for_tables = Budget(share=0.005, burst=0.06)
+        self._for_tables = SearchAllowance(share=0.005, savings=0.06)
         # Checking on many idle workers must leave most of the other budgets to new waits.
-        self._for_checks = Budget(share=0.002, burst=0.02)
+        self._for_checks = SearchAllowance(share=0.002, savings=0.02)
         self._our_variables = programs.environment(os.getpid()).items()
 
     @property

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from instrument._kernel import process, tree
+from instrument._kernel.allowance import SearchAllowance
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
-from instrument._remote.costs import Budget, Reused
+from instrument._remote.costs import Reused
 
 _MOST_RELATIVES, _MOST_STRANGERS = 256, 2048
 _MOST_DESCRIPTORS, _MOST_DESCRIPTORS_KEPT = 2048, 50_000
@@ -47,8 +48,8 @@ class Holders:
         self._descriptors_kept = 0
         self._children: Reused[list[int]] = Reused(most=4096)
         # They are apart so that a vain search of the whole host does not starve the searches that succeed.
-        self._for_relatives = Budget(share=0.004, burst=0.06)
-        self._for_strangers = Budget(share=0.001, burst=0.03)
+        self._for_relatives = SearchAllowance(share=0.004, savings=0.06)
+        self._for_strangers = SearchAllowance(share=0.001, savings=0.03)
 
     @property
     def search_time(self) -> float:

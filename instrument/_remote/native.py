@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from instrument._kernel.files import read
+from instrument._kernel.process import schedstat
 from instrument._kernel.refusals import tolerated
 from instrument._real import os
 from instrument._remote.rows import READY, Reading, Row, Stack
@@ -104,9 +104,9 @@ class NativeWork:
         for name in names:
             if int(name) in python_threads:
                 continue
-            figures = (read(f"/proc/{self._pid}/task/{name}/schedstat") or b"").split()
-            if figures:
-                self._counters[name] = now = int(figures[0]), int(figures[1])
+            now = schedstat(f"/proc/{self._pid}/task/{name}")
+            if now is not None:
+                self._counters[name] = now
                 earlier = before.get(name, (0, 0))
                 ran += now[0] - earlier[0]
                 waited += now[1] - earlier[1]

@@ -57,15 +57,6 @@ class RemoteProcess(frames.Tracker):
     def thread_count(self) -> int:
         return len(self._threads)
 
-    def look(self) -> list[tuple[frames.Thread, Stack, Cause]]:
-        """Each thread as it is now, for a caller that records nothing. One that is ready counts as on a CPU."""
-        for thread in self._to_ask_again:
-            self.look_again(thread)
-        self.visit()
-        self.readings.clear()
-        looks = ((thread, thread.look) for thread in self._threads.values())
-        return [(thread, look[0], look[1]) for thread, look in looks if look and look[0] and look[1]]
-
     # What tracker.c calls
 
     def list_threads(self, now: int) -> list[frames.Thread]:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from instrument._kernel import process
+from instrument._kernel.allowance import Allowance
 from instrument._kernel.process import Stat
-from instrument._stacks.pace import Allowance
 
 # Measuring takes some 10 ms a gigabyte, so it is repeated only when a process has grown by both of these.
 _LEAST_GROWTH, _LEAST_FACTOR = 16 << 20, 1.04

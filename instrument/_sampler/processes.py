@@ -20,11 +20,11 @@ from instrument._capture.session import ranks
 from instrument._control.rendezvous import Member
 from instrument._journal.processes import ProcessList, ProcessRecord
 from instrument._kernel import cgroup, process, programs, tree
+from instrument._kernel.allowance import Allowance
 from instrument._kernel.exit_status import ExitWatch
 from instrument._kernel.files import HAS_PROC
 from instrument._kernel.lineage import Followed, Lineage
 from instrument._kernel.process import Stat
-from instrument._stacks.pace import Allowance
 
 # Seconds between looks. The gap starts short after a change, and doubles.
 _SHORTEST_GAP, _USUAL_GAP = 0.01, 0.1

@@ -14,11 +14,12 @@ from instrument._context.log import SourceNotes
 from instrument._control.rendezvous import Control, Member
 from instrument._guard import guarded
 from instrument._kernel import process, programs
+from instrument._kernel.allowance import Allowance
 from instrument._remote import access
 from instrument._sampler.child import Wanted
 from instrument._sampler.stack_targets import Target, Targets
 from instrument._stacks.log import Process, StackLog
-from instrument._stacks.pace import Allowance, Pace
+from instrument._stacks.pace import Pace
 
 if TYPE_CHECKING:
     from instrument._stacks.outside import SampledProcess

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from instrument._kernel import system_calls
+from instrument._kernel.allowance import Allowance
 from instrument._kernel.refusals import tolerated
 from instrument._real import time
 from instrument._remote.runtime import Interpreter
@@ -21,7 +22,6 @@ from instrument._remote.tasks import Tasks
 from instrument._stacks.awaited import Await, awaited
 from instrument._stacks.log import Thread
 from instrument._stacks.origin import Stack
-from instrument._stacks.pace import Allowance
 
 if TYPE_CHECKING:
     from instrument._remote import frames

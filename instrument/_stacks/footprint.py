@@ -15,10 +15,10 @@ from __future__ import annotations
 import functools
 
 from instrument._kernel import process
+from instrument._kernel.allowance import Allowance
 from instrument._kernel.files import kibibytes, read
 from instrument._kernel.process import PAGE
 from instrument._real import time
-from instrument._stacks.pace import Allowance
 
 _SHARE, _SAVINGS = 0.003, 0.2
 _NOTABLE = 2 << 20

@@ -2,30 +2,11 @@
 
 from __future__ import annotations
 
+from instrument._kernel.allowance import Allowance
 from instrument._real import time
 
 _DEFAULT_INTERVAL, _SHORTEST_INTERVAL, _LONGEST_SLOWED = 0.01, 0.0005, 1.0
 _MOST = 0.5
-# CPU seconds that can be saved up, so that a short job or a burst is sampled at the full rate.
-_SAVINGS = 0.02
-# One dear moment, such as meeting many processes at once, holds the next back for no more than these seconds.
-_LONGEST_DEBT = 2.0
-
-
-class Allowance:
-    """CPU time that is earned as a share of the time that passes."""
-
-    def __init__(self, savings: float = _SAVINGS) -> None:
-        self._savings = self._credit = savings
-        self._at = time.monotonic()
-
-    def spend(self, seconds: float) -> None:
-        self._credit -= seconds
-
-    def is_open(self, share: float) -> bool:
-        earlier, self._at = self._at, time.monotonic()
-        self._credit = min(self._savings, max(self._credit, -_LONGEST_DEBT * share) + (self._at - earlier) * share)
-        return self._credit > 0
 
 
 class Pace:

@@ -29,6 +29,7 @@ from random import Random
 from instrument._remote import layout, layouts, runtime, symbols
 from instrument._remote.process import RemoteProcess
 from tests.components import pythons
+from tests.stacks.looking import look
 
 PARKED = """
     import _thread, sys
@@ -159,7 +160,7 @@ def read_everything(target, reader, chance):
         reader.text(address)
         reader.linked(address, 100)
     reader.words(target.frames, chance.randrange(600))
-    RemoteProcess(reader).look()
+    look(RemoteProcess(reader))
     try:
         found = stacks(reader, running=chance.random() < 0.5)
     except OSError:

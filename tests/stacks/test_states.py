@@ -4,11 +4,13 @@ Each phase of a program is a function, and prints what the kernel's counters say
 """
 
 import collections
+import inspect
 import json
 import os
 import signal
 import sys
 import sysconfig
+import textwrap
 
 import pytest
 
@@ -16,6 +18,7 @@ from instrument._journal import layout
 from instrument._recording.stacks import reader
 from tests.components import pythons
 from tests.components.deadline import wait_until
+from tests.stacks.looking import look
 from tests.stacks.programs import need_reader, unedited
 
 pytestmark = pytest.mark.slow
@@ -237,7 +240,7 @@ LOOK = """
     process = open_process(pid)
     while not wanted <= seen:
         time.sleep(0.01)
-        for thread, stack, cause in process.look():
+        for thread, stack, cause in look(process):
             assert not thread.call
             seen.add(f"{stack[-1][0].rpartition('.')[2]}:{cause.state.value}")
 """
@@ -254,7 +257,7 @@ def test_the_gil_and_the_collector_are_found_in_every_python(job, python):
     wanted = {("collects", "gc"), ("wait", "lock"), ("spins", "gil" if has_gil else "cpu")}
 
     def has_seen_all():
-        seen.update((stack[-1][0].rpartition(".")[2], cause.state.value) for _, stack, cause in process.look())
+        seen.update((stack[-1][0].rpartition(".")[2], cause.state.value) for _, stack, cause in look(process))
         return wanted <= seen
 
     wait_until(has_seen_all, f"the states {wanted}")
@@ -267,8 +270,8 @@ def test_states_are_told_where_the_kernel_hides_system_calls(job):
         pytest.skip("hiding a file of /proc needs the right to mount")
     program = job.spawn([sys.executable, job.script(ONE_OF_EACH, prelude=False)])
     program.stdout.readline()
-    look = job.script(LOOK, prelude=False)
-    job.command(["unshare", "-m", sys.executable, look, program.pid, "collects:gc", "spins:gil", "wait:lock"])
+    script = job.script(inspect.getsource(look) + textwrap.dedent(LOOK), prelude=False)
+    job.command(["unshare", "-m", sys.executable, script, program.pid, "collects:gc", "spins:gil", "wait:lock"])
 
 
 def test_no_thread_of_a_stopped_process_waits_for_the_gil_or_a_lock(job):
@@ -280,7 +283,7 @@ def test_no_thread_of_a_stopped_process_waits_for_the_gil_or_a_lock(job):
     process = open_process(program.pid)
 
     def stopped():
-        return [cause.waits_on == "SIGCONT" for _, _, cause in process.look()]
+        return [cause.waits_on == "SIGCONT" for _, _, cause in look(process)]
 
     wait_until(lambda: stopped() == [False] * 3, "three threads")
     program.send_signal(signal.SIGSTOP)

@@ -83,8 +83,8 @@ def _script(directory: str) -> dict[str, Any]:
 
 def schedstat() -> list[int] | None:
     """The nanoseconds for which the main thread has run, and those for which it has waited for a CPU."""
-    words = (read("/proc/self/schedstat") or b"").split()
-    return [int(words[0]), int(words[1])] if len(words) > 1 else None
+    figures = process.schedstat("/proc/self")
+    return None if figures is None else list(figures)
 
 
 def _program_name() -> str:

@@ -13,13 +13,13 @@ from collections.abc import Collection, Mapping
 from instrument._control.rendezvous import Member
 from instrument._journal.movement import SHORTEST_PAUSE_NS, HostPause, MovementLog
 from instrument._kernel import process, sockets
+from instrument._kernel.allowance import Allowance
 from instrument._sampler.movement.processes import ProcessWatch
 from instrument._sampler.movement.snapshot import Snapshots
 from instrument._sampler.movement.threads import Sample
 from instrument._sampler.stack_targets import Target
 from instrument._stacks.log import StackLog, Thread
 from instrument._stacks.outside import SampledProcess
-from instrument._stacks.pace import Allowance
 
 _SECOND = 1_000_000_000
 # Of a core, for what has to be asked of the kernel or read from journals, and for snapshots.
