@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from instrument import _units as units
 from instrument._analysis.deaths import Death
+from instrument._analysis.failures import Failure
 from instrument._analysis.stalls import Alike, Nature, Part, Stall
 from instrument._analysis.stalls.departures import Departure
 from instrument._analysis.stalls.parties import Party, Wait
@@ -24,6 +25,8 @@ _MOST_SENTENCES, _MOST_BYSTANDERS, _MOST_PIDS, _LONGEST_NAME = 6, 2, 3, 60
 # A last pause that is longer than both of these, and yet no stall, may have been the start of one.
 _USUAL_PAUSE_SECONDS, _TIMES_AN_EARLIER_PAUSE = 3.0, 2
 _SCHEDULERS_SIGNALS = None, "SIGTERM", "SIGKILL", "SIGXCPU", "SIGUSR1", "SIGUSR2", "SIGALRM"
+# How a shell exits when its command gets SIGHUP or SIGINT.
+_INTERRUPTED_SHELL = 129, 130
 _VERBS = {
     Action.READ: "reading from",
     Action.WRITE: "writing to",
@@ -73,9 +76,14 @@ def _may_have_run_out_of_time(verdict: Verdict) -> bool:
     """Not if its memory, a crash or Ctrl-C is known to have ended it."""
     if not verdict.has_ended or verdict.status == "finished":
         return False
-    if any(failure.fatal and failure.type == "KeyboardInterrupt" for failure in verdict.failures):
+    if any(failure.fatal and _is_an_interrupt(failure) for failure in verdict.failures):
         return False
     return all(_may_be_for_time(death) for death in verdict.deaths if death.main)
+
+
+def _is_an_interrupt(failure: Failure) -> bool:
+    is_relayed = any(node.ending.exit_code in _INTERRUPTED_SHELL for node in failure.ended)
+    return is_relayed or failure.type == "KeyboardInterrupt"
 
 
 def _may_be_for_time(death: Death) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from instrument._journal.movement import LONGEST_DYING_NS
 from instrument._recording import status
+from instrument._recording.movement.pauses import SHORTEST_STALL
 from instrument._recording.processes import ProcessNode, ProcessTree
 
 _SENT_FROM_OUTSIDE = None, "SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM"
@@ -37,9 +38,20 @@ def find(tree: ProcessTree, outcome: status.Outcome) -> Stopping | None:
     # A sampler outlives the job for a moment, and a scheduler may then clear it away with a signal.
     if signals and min(signals) <= end:
         return Stopping(min(signals), is_exact=True)
-    suspects = outcome.culprits[:1] or outcome.mains
+    suspects = _left_waiting(outcome, end) or outcome.culprits[:1] or outcome.mains
     ends = [node.end_time for node in suspects if _was_cut_short(node)]
     return Stopping(min(ends), is_exact=False) if ends else None
+
+
+def _left_waiting(outcome: status.Outcome, end: int) -> list[ProcessNode]:
+    """Where one rank died and the run went on without it, the main processes that were stopped at its `end`."""
+    if not outcome.culprits:
+        return []
+    first, lately = outcome.culprits[0].ending, end - int(SHORTEST_STALL * 1e9)
+    # SIGTERM comes to all at once, and then the rest may only be slow to leave.
+    if first.time > lately or (first.signal == "SIGTERM" and first.time > end - LONGEST_DYING_NS):
+        return []
+    return [node for node in outcome.mains if node.end_time > lately and _was_cut_short(node)]
 
 
 def _signals_seen(node: ProcessNode) -> list[int]:
