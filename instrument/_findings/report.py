@@ -225,8 +225,10 @@ def _advice(report: Report) -> Iterator[Finding]:
 
 
 def _left_out(report: Report) -> Iterator[Finding]:
+    # The table of lines has a row for what is not explained, with its main reason.
+    in_the_table = shares.unexplained(report.summary) if shares.rows(report.summary) else []
     for note in [*coverage.caveats(report.summary), *shares.caveats(report.summary)]:
-        yield Finding(Kind.CAVEAT, note)
+        yield Finding(Kind.NOTE if note in in_the_table else Kind.CAVEAT, note)
     for note in coverage.of_single_calls(report.summary):
         yield Finding(Kind.NOTE if report.by is None else Kind.CAVEAT, note)
 

@@ -346,6 +346,9 @@ def test_dask_does_not_spill_under_the_advised_memory_limit(job):
     run_dask(job, DASK, {"PARTS": 20, "LIMIT": "500MiB", "INSTRUMENT_RUN_ID": "a"})
     found = advice_on(job)
     memory, limit = found["spilling"].figures["memory"], re.search(r"memory_limit='(\w+)'", found["spilling"].text)[1]
+    printed = job.cli("report").stdout
+    assert f"\n  Dask: memory_limit='{limit}'\n" in printed and "Give each" not in printed
+    assert printed.index("Dask's workers spilled") < printed.index("Next time")
     assert found["task_request"].figures["memory"] == memory < 3 * 600 * MiB
     assert found["request"].figures["memory"] > 1.25 * 600 * MiB
     run_dask(job, DASK, {"PARTS": 20, "LIMIT": limit, "INSTRUMENT_RUN_ID": "b"})
