@@ -118,7 +118,7 @@ def balance(summary: Summary, by: By) -> Balance:
     if summary.engine_tasks:
         return of_spans
     of_stacks = _BY_STACKS[by](summary)
-    groups = max(of_spans.groups, of_stacks.groups, key=len)
+    groups = _joined(of_spans.groups, of_stacks.groups)
     found = of_stacks.straggler or of_spans.straggler
     if found is not None or not of_stacks.doubt:
         return of_stacks._replace(groups=groups, straggler=found, doubt="")
@@ -127,6 +127,18 @@ def balance(summary: Summary, by: By) -> Balance:
     if has_no_stacks and len(of_spans.groups) == len(groups) > 1:
         return of_spans
     return of_stacks._replace(groups=groups)
+
+
+def _joined(of_spans: list[Group], of_stacks: list[Group]) -> list[Group]:
+    """Those of the spans if all have some, with what only the stacks and the list of processes know."""
+    if len(of_spans) < len(of_stacks):
+        return of_stacks
+    known = {group.name: group for group in of_stacks}
+    joined = []
+    for group in of_spans:
+        other = known.get(group.name, group)
+        joined.append(group._replace(usage=group.usage or other.usage, line=other.line))
+    return joined
 
 
 def stragglers(summary: Summary, *, every_span: bool) -> list[Straggler]:

@@ -14,7 +14,7 @@ from instrument._recording.processes import ProcessNode
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS", "SIGXCPU", "SIGXFSZ")
 
 # On a crowded machine the sampler may learn of a death this much later than its victims do.
-_NOTED_LATE_NS = 2_000_000_000
+_NOTED_LATE_NS = 5_000_000_000
 # How concurrent.futures, joblib, Celery, PyTorch and `subprocess` say that a process of theirs was killed.
 _REPORTS_A_KILL = re.compile(
     r"BrokenProcessPool|TerminatedWorkerError|WorkerLostError|exited unexpectedly|killed by signal|\bSIGKILL\b"

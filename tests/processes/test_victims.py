@@ -64,6 +64,7 @@ def opening(job):
 
 @pytest.mark.timeout(400)
 def test_a_rank_that_raises_comes_before_its_many_victims_which_take_one_line(job):
+    need_exit_statuses()
     run_ranks(job, 20, "raises")
     text = opening(job)
     assert text.startswith("Failed, on rank 1 ValueError: bad shard")
