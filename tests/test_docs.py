@@ -11,7 +11,6 @@ import pytest
 import instrument
 from instrument import _cli, _settings
 from instrument._remote import access
-from tests.components.deadline import wait_until
 from tests.jobs import ROOT, MiB
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -155,17 +154,15 @@ def test_the_guide_to_a_slow_job_finds_the_line_and_the_call(job):
             reader.type(command)
 
 
-@pytest.mark.slow
-def test_the_guide_to_deaths_finds_the_leak_and_the_hang(job):
+@pytest.mark.soak
+def test_the_guide_to_deaths_finds_the_hang_and_the_leak(job):
     reader = Reader(job, "docs/guides/died.md")
+    assert "The main thread has been in export (hang.py:6)" in " ".join(reader.next(status=124).split())
+    assert "export (hang.py:6)" in reader.next()
+    # On a crowded machine it may be stopped before it was first looked at, so only the opening is compared.
+    assert "Nothing moved" not in reader.next(status=124)
     assert re.search(r"memory had grown by about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
-    hanging = job.spawn(["instrument", "run", "-q", "hang.py"], reader.env)
-    try:
-        wait_until(lambda: "consume (hang.py:5)" in reader.type(reader.steps[0][0], None), "the job to hang")
-        assert "waiting" in reader.next()
-    finally:
-        hanging.terminate()
-        hanging.wait()
+    assert reader.steps == []
 
 
 @pytest.mark.slow

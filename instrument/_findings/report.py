@@ -157,7 +157,7 @@ def _stalls(report: Report) -> Iterator[Finding]:
 
 
 def _still_moving(report: Report) -> Iterator[Finding]:
-    yield from stalls.without_a_stall(report.summary.movement, report.verdict)
+    yield from stalls.without_a_stall(report.summary, report.verdict)
 
 
 def _endings(report: Report) -> Iterator[Finding]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from instrument import _units as units
 from instrument._analysis.deaths import Death
-from instrument._analysis.failures import Failure
 from instrument._analysis.stalls import Alike, Nature, Part, Stall
 from instrument._analysis.stalls.departures import Departure
 from instrument._analysis.stalls.parties import Party, Wait
@@ -15,10 +14,11 @@ from instrument._analysis.summary import Summary
 from instrument._analysis.verdict import Verdict
 from instrument._findings import causes
 from instrument._findings.cells import shorten
-from instrument._findings.finding import Finding, Kind
+from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_of
-from instrument._recording.movement.pauses import SHORTEST_STALL, Movement, Pause
+from instrument._recording.movement.pauses import SHORTEST_STALL, Pause
 from instrument._remote.states import Action, State
+from instrument._stacks import origin
 from instrument._units import printable
 
 _MOST_SENTENCES, _MOST_BYSTANDERS, _MOST_PIDS, _LONGEST_NAME = 6, 2, 3, 60
@@ -40,7 +40,13 @@ def finding(stall: Stall, *, is_live: bool = False, run_start: int | None = None
     first, *others = sentences(stall) or ["No stacks were recorded of it."]
     title = f"{_for_how_long(stall.pause, is_live, run_start)} {first}"
     is_fatal = not stall.pause.ended and (stall.is_hang or not is_live)
-    return Finding(Kind.STALL, title, others, fatal=is_fatal, share=share)
+    return Finding(Kind.STALL, title, others, fatal=is_fatal, share=share, lines=_lines_of_the_cause(stall))
+
+
+def _lines_of_the_cause(stall: Stall) -> list[SourceLine]:
+    places = (party.place for party in stall.circle or [group.parties[0] for group in stall.groups[:1]])
+    frames = dict.fromkeys(place.frame for place in places if place is not None and place.own)
+    return [SourceLine(origin.as_shown(file), line, name) for name, file, line, _ in frames][:_MOST_SENTENCES]
 
 
 def of_a_run(stalls: Sequence[Stall], summary: Summary, verdict: Verdict) -> Iterator[Finding]:
@@ -56,10 +62,14 @@ def of_a_run(stalls: Sequence[Stall], summary: Summary, verdict: Verdict) -> Ite
         yield found
 
 
-def without_a_stall(movement: Movement, verdict: Verdict) -> Iterator[Finding]:
+def without_a_stall(summary: Summary, verdict: Verdict) -> Iterator[Finding]:
     """Whether a run that was stopped from outside needs more time."""
-    pause = movement.last_pause
-    if pause is None or movement.stall is not None or not _may_have_run_out_of_time(verdict):
+    movement, pause = summary.movement, summary.movement.last_pause
+    if movement.stall is not None or not _may_have_run_out_of_time(summary, verdict):
+        return
+    if pause is None:
+        if movement.not_known and verdict.status == "killed":
+            yield Finding(Kind.NOTE, f"It is not known whether it had stalled, because {movement.not_known}.")
         return
     duration, earlier = units.duration(pause.duration), units.duration(pause.longest_earlier)
     if pause.duration > max(_USUAL_PAUSE_SECONDS, _TIMES_AN_EARLIER_PAUSE * pause.longest_earlier):
@@ -72,18 +82,15 @@ def without_a_stall(movement: Movement, verdict: Verdict) -> Iterator[Finding]:
     yield Finding(Kind.STALL, "It was still moving when it was stopped", evidence, remedy=remedy)
 
 
-def _may_have_run_out_of_time(verdict: Verdict) -> bool:
+def _may_have_run_out_of_time(summary: Summary, verdict: Verdict) -> bool:
     """Not if its memory, a crash or Ctrl-C is known to have ended it."""
     if not verdict.has_ended or verdict.status == "finished":
         return False
-    if any(failure.fatal and _is_an_interrupt(failure) for failure in verdict.failures):
+    if any(node.is_command and node.ending.exit_code in _INTERRUPTED_SHELL for node in summary.tree.nodes):
+        return False
+    if any(failure.fatal and failure.type == "KeyboardInterrupt" for failure in verdict.failures):
         return False
     return all(_may_be_for_time(death) for death in verdict.deaths if death.main)
-
-
-def _is_an_interrupt(failure: Failure) -> bool:
-    is_relayed = any(node.ending.exit_code in _INTERRUPTED_SHELL for node in failure.ended)
-    return is_relayed or failure.type == "KeyboardInterrupt"
 
 
 def _may_be_for_time(death: Death) -> bool:
