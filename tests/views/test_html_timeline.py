@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import sys
 import textwrap
@@ -10,7 +11,12 @@ from datetime import datetime
 
 import pytest
 
+from instrument._analysis.summary import summarize
+from instrument._recording.run import Run
+from instrument._recording.scan import slices
+from instrument._recording.stacks import places
 from instrument._recording.stacks.lookup import StackLookup
+from instrument._views import html
 from tests.components.browser import open_page
 from tests.components.deadline import wait_until
 from tests.gpu import nvml_standin
@@ -19,7 +25,7 @@ from tests.jobs import Job
 from tests.journal.test_format_1_stored import restore
 from tests.sampler.programs import program
 from tests.stacks.programs import UNEDITED, line_of, need_reader, report
-from tests.views.test_html import data_of, write_report, x_range
+from tests.views.test_html import UNSAMPLED, data_of, write_report, x_range
 
 __all__ = ["containers", "nvml_libraries"]
 pytestmark = pytest.mark.component
@@ -65,6 +71,34 @@ RANK = """
         began = time.time_ns()
         train()
 """
+STUCK = """
+    import threading
+    def wedged(lock):
+        with lock, lock: pass
+    wedged(threading.Lock())
+"""
+# Writes 40 s of stacks itself: a new one in nearly every sample of the main thread, beside 80 threads that only wait.
+CROWD = """
+    import random
+    from instrument._capture.session import facts
+    from instrument._remote.states import Cause, State
+    from instrument._stacks.log import Process, StackLog, Thread
+
+    chance, frames = random.Random(29), [(f"f{n}", "/lib/site-packages/big/model.py", n, n) for n in range(300)]
+    with profile("job"):
+        (run,) = (entry.path for entry in os.scandir(".instrument") if entry.is_dir())
+        log, now = StackLog(run, 1 << 22, facts.identity(), "/work"), time.monotonic_ns()
+        process = Process(log, {"pid": os.getpid()})
+        main, *others = (Thread(process, number, number, main=number == 1) for number in range(1, 82))
+        for step in range(1000):
+            line = ("first_half", "/work/job.py", 2, 1) if step < 500 else ("second_half", "/work/job.py", 5, 4)
+            main.see(now, (line, *chance.choices(frames, k=12)), 100, Cause(State.CPU))
+            for thread in others if step == 0 else ():
+                thread.see(now, (("idle", "/work/job.py", 8, 7),), 0, Cause(State.LOCK))
+            now += 40_000_000
+            if step % 10 == 9:
+                log.flush(now)
+"""
 
 
 class Phases:
@@ -109,6 +143,13 @@ def etl(tmp_path_factory):
         assert process.wait(120) == 0
         job.wait_until_quiet()
         write_report(job)
+        yield job
+
+
+@pytest.fixture(scope="module")
+def crowd(tmp_path_factory):
+    with Job(tmp_path_factory.mktemp("crowd")) as job:
+        job.run(CROWD, UNSAMPLED)
         yield job
 
 
@@ -386,3 +427,77 @@ def test_a_page_of_a_part_of_the_run_keeps_the_runs_clock_and_has_only_that_part
         r"[-−]\d+ n?s|hole run", page.inner_text("#timeline")
     )
     assert float(page.inner_text("#scope").split()[1]) == pytest.approx((start + end) / 2, abs=0.05)
+
+
+def test_a_stall_is_marked_and_leads_to_its_stacks_by_mouse_keyboard_and_touch(job, visit):
+    need_reader()
+    script = job.script(STUCK, "stuck.py", prelude=False)
+    job.cli("run", "-q", "--max-stall", "5s", script, status=None)
+    job.wait_until_quiet()
+    (stall,) = data_of(write_report(job))["stalls"]
+    page, expected = visit(job), report(job)["stalls"][-1]
+    assert stall["to"] - stall["from"] == pytest.approx(expected["duration"], rel=0.25)
+
+    opening = job.cli("report").stdout.split()[:4]
+
+    def shows_the_stall():
+        assert page.inner_text("#panel .stall").split()[:4] == opening
+        assert first_stack(page).startswith("wedged (stuck.py:") and "lock waiting for a lock" in first_stack(page)
+        assert lines(page)[0][0].startswith("wedged") and is_on_screen(page, "#panel .stall")
+        page.click("#reset")
+        return is_the_whole_run(page)
+
+    x, _ = spot(page, (stall["from"] + stall["to"]) / 2)
+    page.mouse.click(x, page.locator("#plot").bounding_box()["y"] + 15)
+    assert shows_the_stall()
+    page.press("#stalls button", "Enter")
+    assert shows_the_stall()
+    visit(job, PHONE).tap("#stalls button")
+    assert shows_the_stall()
+
+
+def column_sums(rows):
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
+def test_a_crowded_run_stays_bounded_and_every_range_keeps_its_line(crowd, monkeypatch):
+    """The bounds are lowered, so that a small recording passes all of them."""
+    bounds = {
+        "_MOST_CELLS": 3000,
+        "_MOST_DOINGS": 200,
+        "_MOST_LANES": 60,
+        "_MOST_SLICES": 100,
+        "_FEW_SLICES": 40,
+        "_FEW_DOINGS": 50,
+    }
+    for name, bound in bounds.items():
+        monkeypatch.setattr(slices, name, bound)
+    summary = summarize(Run(str(crowd.runs()[0])), rows=html.ROWS)
+    found = summary.slices
+    assert len(found.cells) <= 3000 and len(found.doings.values) <= 200 and len(found.lanes.values) <= 60
+    totals = [figures for node in (summary.root, *summary.root.walk()) for figures in node.stacks.values()]
+    assert column_sums(found.cells.values()) == pytest.approx(column_sums(totals))
+    for cell in found.cells:
+        where = places.place(found.doings.values[cell.doing].activity.stack)
+        start = (cell.slice * found.step - found.start) / 1e9
+        if where.frame[0] == "first_half":
+            assert start < 20
+        elif where.frame[0] == "second_half":
+            assert start + found.step / 1e9 > 20
+        else:
+            assert where.frame[0] == "idle"
+
+
+def test_a_run_that_lost_its_first_stacks_says_so_and_shows_the_rest(crowd, job, visit):
+    shutil.copytree(crowd.dir, job.dir)
+    first, *_ = sorted(job.dir.glob("*/s-*.seg"))
+    first.unlink()
+    assert write_report(job).stat().st_size < 10_000_000
+    page = visit(job)
+    since, until = page.evaluate("data.stacks.sampled")
+    assert 0 < since < until and "removed the states and stacks from before" in page.inner_text("#timeline")
+    assert band_labels(page)[1:] == [f"{band_labels(page)[0]} · 80 more"]
+    page.mouse.click(*spot(page, since / 2))
+    assert "The size cap has removed the stacks of this time" in page.inner_text("#panel") and lines(page) == []
+    page.mouse.click(*spot(page, until - 2))
+    assert lines(page)[0][0].startswith("second_half") and lines(page)[0][1] == "100%"

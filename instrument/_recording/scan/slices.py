@@ -10,6 +10,7 @@ import heapq
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import add
 from typing import Generic, NamedTuple, TypeVar
 
 from instrument._recording.scan.totals import Node
@@ -17,11 +18,13 @@ from instrument._recording.stacks import places
 from instrument._recording.stacks.division import Divided
 from instrument._recording.stacks.places import MANY_OTHERS, OTHER_STACKS, Activity, Figures, Stack
 from instrument._recording.stacks.reader import essence
+from instrument._stacks import origin
 
 T = TypeVar("T")
 
 _SHORTEST_SLICE_NS = 10_000_000
 _MOST_SLICES, _MOST_CELLS, _MOST_LANES, _MOST_DOINGS, _MOST_FRAMES = 1200, 120_000, 2000, 8000, 600_000
+_MOST_MERGED = 20_000
 # With no more slices than this, it is better to lose the callers of rare stacks than to tell moments apart less well.
 _FEW_SLICES, _FEW_DOINGS, _FEW_LANES = 200, 400, 400
 
@@ -130,6 +133,15 @@ class Slices:
         return slices
 
 
+class _Latest(NamedTuple):
+    """The cell that a thread last added to."""
+
+    doing: tuple[object, ...]
+    start: int
+    end: int
+    totals: array[float]
+
+
 class Slicer:
     """Fills `slices` during a walk, and keeps them within their bounds."""
 
@@ -137,39 +149,67 @@ class Slicer:
         self.slices = Slices()
         self.slices.is_cut = is_cut
         self._frames = 0
+        self._latest: dict[object, _Latest] = {}
+        self._merged: set[Lane] = set()
+        """Lanes that were given up stay so. Or thousands of idle threads would each come back, and go again."""
 
     def add(self, divided: Divided, node: Node, start: int, end: int, figures: Figures) -> None:
         """`figures` are those of the part of `divided` between `start` and `end`."""
         sample = divided.sample
-        if places.is_program(sample.stack):
-            if self.slices.is_cut and not self.slices.cells:
-                return  # Its life is still listed, but without the threads beside it, its share cannot be told.
-            lane = Lane(divided.process[0], program=sample.stack[0][0])
-        elif places.stands_for_a_process(sample.stack):
-            return  # Nothing is known of a Python process while it has no stack.
-        else:
-            lane = Lane(*divided.process, sample.thread, sample.native)
+        thread = divided.process, sample.native, sample.thread
+        doing = node, sample.stack, sample.state, sample.waits_on
+        latest = self._latest.get(thread)
+        if latest is not None and latest.start <= start < end <= latest.end and latest.doing == doing:
+            # A long wait comes in many pieces, and in a long run most of them fall in the slice of the one before.
+            latest.totals[:] = array("d", map(add, latest.totals, figures))
+            self.slices.end = max(self.slices.end, end)
+            return
+        lane = self._lane_of(divided)
+        if lane is None:
+            return
+        if lane in self._merged:
+            lane = _shared(lane)
         self._cover(start, end)
+        cell = self._spread(
+            lane, Doing(node, Activity(sample.stack, sample.state, sample.waits_on)), start, end, figures
+        )
+        if lane.program is None:
+            step = self.slices.step
+            self._latest[thread] = _Latest(doing, cell.slice * step, (cell.slice + 1) * step, self.slices.cells[cell])
+        self._enforce_bounds()
+
+    def _lane_of(self, divided: Divided) -> Lane | None:
+        sample = divided.sample
+        if not places.stands_for_a_process(sample.stack):
+            return Lane(*divided.process, sample.thread, sample.native)
+        if not places.is_program(sample.stack):
+            return None  # Nothing is known of a Python process while it has no stack.
+        if self.slices.is_cut and not self.slices.cells:
+            return None  # Its life is still listed, but without the threads beside it, its share cannot be told.
+        return Lane(divided.process[0], program=sample.stack[0][0])
+
+    def _spread(self, lane: Lane, doing: Doing, start: int, end: int, figures: Figures) -> Cell:
+        """Divide the figures among the slices that they overlap. Returns the cell in the last of those."""
         slices, step = self.slices, self.slices.step
         known = len(slices.doings.values)
-        doing = slices.doings.number(Doing(node, Activity(sample.stack, sample.state, sample.waits_on)))
-        if doing == known:
-            self._frames += len(sample.stack)
-        lane_number = slices.lanes.number(lane)
-        if end <= start:
-            slices.add(Cell(start // step, lane_number, doing), figures)
-        else:
-            for at in range(start // step, (end - 1) // step + 1):
-                overlap = min(end, (at + 1) * step) - max(start, at * step)
-                slices.add(Cell(at, lane_number, doing), figures, overlap / (end - start))
-        self._enforce_bounds()
+        cell = Cell(start // step, slices.lanes.number(lane), slices.doings.number(doing))
+        if cell.doing == known:
+            self._frames += len(doing.activity.stack)
+        if end <= (cell.slice + 1) * step:
+            slices.add(cell, figures)
+            return cell
+        for at in range(cell.slice, (end - 1) // step + 1):
+            overlap = min(end, (at + 1) * step) - max(start, at * step)
+            cell = Cell(at, cell.lane, cell.doing)
+            slices.add(cell, figures, overlap / (end - start))
+        return cell
 
     def _cover(self, start: int, end: int) -> None:
         slices = self.slices
         slices.start = min(slices.start, start) if slices.cells else start
         slices.end = max(slices.end, end)
         if slices.count > _MOST_SLICES:
-            self.slices = slices.regrouped(longer_by=1 << (slices.count // _MOST_SLICES).bit_length())
+            self._replace(slices.regrouped(longer_by=1 << (slices.count // _MOST_SLICES).bit_length()))
 
     def _enforce_bounds(self) -> None:
         before = slices = self.slices
@@ -180,40 +220,43 @@ class Slicer:
         if len(slices.cells) > _MOST_CELLS:
             slices = slices.within(_MOST_CELLS * 2 // 3)
         if slices is not before:
-            self.slices = slices
-            self._frames = sum(len(doing.activity.stack) for doing in slices.doings.values)
+            self._replace(slices)
+
+    def _replace(self, slices: Slices) -> None:
+        if len(self._merged) > _MOST_MERGED:
+            self._merged.clear()
+        self._merged |= set(self.slices.lanes.values) - set(slices.lanes.values)
+        self.slices = slices
+        self._frames = sum(len(doing.activity.stack) for doing in slices.doings.values)
+        self._latest.clear()
 
 
-def _heaviest(values: Sequence[T], totals: dict[int, Figures], count: int, weigh: Callable[[Figures], float]) -> set[T]:
-    return {values[number] for number in heapq.nlargest(count, totals, key=lambda number: weigh(totals[number]))}
+def _shared(lane: Lane) -> Lane:
+    return OTHER_THREADS if lane.program is None else OTHER_PROGRAMS
 
 
 def _with_fewer_lanes(slices: Slices, keep: int) -> Slices:
     totals = slices.totals(lambda cell: cell.lane)
-    kept = _heaviest(slices.lanes.values, totals, keep, lambda figures: figures.clock + figures.cpu)
-
-    def merged(lane: Lane) -> Lane:
-        if lane in kept:
-            return lane
-        return OTHER_THREADS if lane.program is None else OTHER_PROGRAMS
-
-    return slices.regrouped(lane=merged)
+    busiest = heapq.nlargest(keep, totals, key=lambda number: totals[number].clock + totals[number].cpu)
+    kept = {slices.lanes.values[number] for number in busiest}
+    return slices.regrouped(lane=lambda lane: lane if lane in kept else _shared(lane))
 
 
 def _with_fewer_doings(slices: Slices, most: int) -> Slices:
-    """The lightest lose first their outer frames, then all but the line that they are charged to, and then that too."""
-    for shorten in (_outlined, _essential, _lumped):
-        slices = _shortened(slices, shorten, keep=most // 2)
-        if len(slices.doings.values) <= most:
-            break
-    return slices
-
-
-def _shortened(slices: Slices, shorten: Callable[[Doing], Doing], keep: int) -> Slices:
+    """The lightest lose one detail after another, until there are few enough. Their line is the last to go."""
     totals = slices.totals(lambda cell: cell.doing)
     # As in the totals of a walk, a MiB of growth counts as a second.
-    kept = _heaviest(slices.doings.values, totals, keep, lambda figures: figures.wall + figures.memory / (1 << 20))
-    return slices.regrouped(doing=lambda doing: doing if doing in kept else shorten(doing))
+    weights = {number: figures.wall + figures.memory / (1 << 20) for number, figures in totals.items()}
+    shorter = {number: slices.doings.values[number] for number in weights}
+    for shorten in _outlined, _only_its_line, _without_its_call, _without_its_peer, _without_its_path, _lumped:
+        merged: dict[Doing, float] = defaultdict(float)
+        for number, doing in shorter.items():
+            merged[doing] += weights[number]
+        if len(merged) <= most:
+            break
+        kept = set(heapq.nlargest(most // 2, merged, key=merged.__getitem__))
+        shorter = {number: doing if doing in kept else shorten(doing) for number, doing in shorter.items()}
+    return slices.regrouped(doing={slices.doings.values[number]: doing for number, doing in shorter.items()}.get)
 
 
 def _outlined(doing: Doing) -> Doing:
@@ -221,10 +264,28 @@ def _outlined(doing: Doing) -> Doing:
     return doing if places.is_program(stack) else _with_stack(doing, places.outline(stack))
 
 
-def _essential(doing: Doing) -> Doing:
-    stack, state, waits_on, _ = doing.activity
-    shorter = stack[:1] if places.is_program(stack) else essence(stack)
-    return Doing(doing.node, Activity(shorter, state, waits_on and MANY_OTHERS))
+def _only_its_line(doing: Doing) -> Doing:
+    """With the call that the line made, and the frames that tell what kind of thread it is."""
+    stack = doing.activity.stack
+    if places.is_program(stack):
+        return _with_stack(doing, stack[:1])
+    shorter = essence(stack)
+    own = origin.own_frame(shorter[::-1])
+    return _with_stack(doing, shorter if own is None else shorter[max(0, len(shorter) - own - 2) :])
+
+
+def _without_its_call(doing: Doing) -> Doing:
+    stack = doing.activity.stack
+    own = origin.own_frame(stack[::-1])
+    return doing if own is None else _with_stack(doing, stack[len(stack) - own - 1 :])
+
+
+def _without_its_peer(doing: Doing) -> Doing:
+    return Doing(doing.node, doing.activity._replace(waits_on=None))
+
+
+def _without_its_path(doing: Doing) -> Doing:
+    return Doing(None, doing.activity)
 
 
 def _lumped(doing: Doing) -> Doing:

@@ -221,7 +221,7 @@
     for (const stall of data.stalls) {
       const [left, right] = [Math.max(LEFT, x(stall.from)), Math.min(LEFT + width, x(stall.to))];
       if (right < left) continue;
-      pen.fillStyle = pen.strokeStyle = css("bad");
+      pen.fillStyle = pen.strokeStyle = css("warn");
       pen.fillRect(left, TOP - STALL_STRIP, Math.max(right - left, 2), STALL_STRIP - 4);
       pen.lineWidth = 1;
       pen.setLineDash([4, 3]);

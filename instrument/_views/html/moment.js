@@ -43,8 +43,10 @@ const describeTime = (() => {
       return [stacks.sum(pointedAt, "wall"), ...["clock", "time", "wall"].map((figure) => stacks.sum(found, figure))];
     };
     const weighed = stacks.groups(cells, (cell) => cell.line).map((found) => ({ found, figures: figures(found) }));
+    // Stacks that were added up to keep the page small have no line, and say least.
+    const hasNoLine = ({ found }) => Number(found[0].line === stacks.NO_LINE);
     weighed.sort((a, b) => b.figures.map((figure, at) => figure - a.figures[at]).find(Boolean) ?? 0);
-    return weighed.map(({ found }) => found);
+    return weighed.sort((a, b) => hasNoLine(a) - hasNoLine(b)).map(({ found }) => found);
   }
 
   function whyNone({ to }) {

@@ -128,7 +128,7 @@ const choice = (() => {
   function title(from, to, { start, end }) {
     const precision = stacks?.step ?? Math.max((to - from) / 100, 1e-3);
     if (from < to) return `From ${clockTime(start, precision)} to ${clockTime(end, precision)}`;
-    const around = end - start > 0.05 ? `, within ${duration(end - start)}` : "";
+    const around = end - start > 0.05 ? `, in a slice of ${duration(end - start)}` : "";
     return `At ${clockTime(from, Math.min(precision, 1))}${around}`;
   }
 
