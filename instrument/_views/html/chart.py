@@ -85,7 +85,7 @@ def build(report: Report, colors: Colors, index: Index, room: int) -> tuple[dict
         "panels": [panel for panel in _panels(summary, curves) if panel["curves"]],
     }
     room -= len(encode([data, list(of_row.values())])) + _MOST_DIGITS * (len(single) + len(calls))
-    data["stacks"] = states.build(summary, index, zero, room // 4)
+    data["stacks"] = states.build(summary, index, zero, room // 2)
     data["extent"] = _extent(summary, data["stalls"], zero)
     room -= len(encode(data["stacks"]))
     details, known = Details(summary, index, room), {}

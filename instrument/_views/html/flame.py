@@ -59,15 +59,16 @@ class Box:
 class Tree:
     """Add every stack, then `prune`, and only then ask for numbers."""
 
-    def __init__(self, summary: Summary) -> None:
-        self._summary = summary
+    def __init__(self, summary: Summary, scale: float) -> None:
+        """`scale` is the part of its budgets that the page has room for."""
+        self._summary, self._scale = summary, scale
         self._boxes = [Box(None, whole(summary).removeprefix("The ").lower(), _SPAN)]
         """Each comes after its parent."""
         self._of_path = {summary.root: self._boxes[0]}
         for node in summary.root.walk():
             above = self._of_path.get(node.parent or node, self._boxes[0])
             self._of_path[node] = self._child(above, node, clip(node.name), _SPAN)
-        self.words = Pool(_WORDS_BUDGET, "")
+        self.words = Pool(round(scale * _WORDS_BUDGET), "")
         nodes = summary.root, *summary.root.walk()
         totals = [(Doing(node, each), Figures(*numbers)) for node in nodes for each, numbers in node.stacks.items()]
         self._of_the_run = [
@@ -113,10 +114,10 @@ class Tree:
                 box.parent.importance += box.importance
         used = [box for box in self._boxes if box.importance or box.parent is None]
         # A parent is at least as important as its child and comes earlier, so no box loses its parent.
-        kept = set(heapq.nlargest(_MOST_BOXES, used, key=lambda box: box.importance))
+        kept = set(heapq.nlargest(round(self._scale * _MOST_BOXES), used, key=lambda box: box.importance))
         paths: dict[Node, int] = {node: path for node, path in index.numbers.items() if node in self._of_path}
         kept.update(self._of_path[node] for node in paths)
-        labels = Pool(_LABEL_BUDGET, "…")
+        labels = Pool(round(self._scale * _LABEL_BUDGET), "…")
         for box in sorted(filter(kept.__contains__, used), key=lambda box: -box.importance):
             labels.number(box.name)  # The most important have the first claim on the budget.
         rows: list[tuple[int, int, int]] = []

@@ -18,7 +18,9 @@ from instrument._views.html import counted, flame, threads
 from instrument._views.html.counted import Counted
 from instrument._views.html.index import Index
 
-_MOST_CELLS, _FEWEST_CELLS, _CELL_BYTES = 60_000, 5000, 30
+_MOST_CELLS = 60_000
+# With every budget used up, the data takes about this many bytes. With less room, all the budgets shrink.
+_MOST_BYTES, _LEAST_SCALE = 3_500_000, 0.05
 # The table of lines numbers only so many places, and single calls need some too.
 _MOST_LINES = 1000
 _PARTS_OF_A_SLICE = 10_000
@@ -27,13 +29,14 @@ _NO_LINE = -1
 
 
 def build(summary: Summary, index: Index, zero: int, room: int) -> dict[str, Any] | None:
-    """What stacks.js reads, with times in seconds after `zero`. The cells take no more than about `room` bytes."""
-    tree = flame.Tree(summary)
+    """What stacks.js reads, with times in seconds after `zero`. It takes no more than about `room` bytes."""
+    scale = max(_LEAST_SCALE, min(1.0, room / _MOST_BYTES))
+    tree = flame.Tree(summary, scale)
     if tree.is_empty:
         return None
     slices, bands = threads.bands(summary)
     band_of = {slices.lanes.values[lane]: at for at, lane in enumerate(bands)}
-    slices = slices.within(max(_FEWEST_CELLS, min(_MOST_CELLS, room // _CELL_BYTES)))
+    slices = slices.within(round(scale * _MOST_CELLS))
     totals = slices.totals(lambda cell: cell.doing)
     longest_first = sorted(totals, key=lambda doing: (-totals[doing].clock, -totals[doing].wall))
     added = tree.add([(slices.doings.values[doing], totals[doing]) for doing in longest_first])
