@@ -105,10 +105,11 @@ def test_a_silent_socket_that_the_ranks_inherited_from_their_driver_does_not_mak
 
 
 def test_the_odd_one_among_workers_that_have_no_rank_is_named(scene):
-    scene.process(1, own("main"), child("train.py", 2, 3, 4))
+    scene.process(1, own("main"), child("train.py", 2))
     for pid in (2, 3):
-        scene.process(pid, own("barrier") + WORKER, CPU, parent=1)
-    scene.process(4, QUEUE_GET + own("odd") + WORKER, LOCK, parent=1)
+        scene.process(pid, own("barrier") + own("work") + WORKER, CPU, parent=1)
+    scene.process(4, QUEUE_GET + own("odd") + own("work") + WORKER, LOCK, parent=1)
+    scene.process(5, own("monitor") + WORKER, SLEEP, parent=1)
     assert scene.first() == (4, "odd")
 
 
@@ -169,6 +170,13 @@ def test_workers_that_share_an_empty_queue_wait_for_the_parent_that_joins_them(s
     assert scene.first() == (1, "main") and "deadlock" in scene.text()
 
 
+def test_a_task_that_waits_for_its_own_pool_comes_before_the_thread_that_waits_for_it(scene):
+    result = standard("threading.py", "Condition.wait") + standard("concurrent/futures/_base.py", "Future.result")
+    scene.process(1, result + own("main"), LOCK)
+    scene.thread(1, result + own("outer"), LOCK)
+    assert scene.first() == (1, "outer") and scene.explain().is_hang
+
+
 def test_an_idle_pool_and_a_heartbeat_are_not_blamed_for_the_main_threads_wait(scene):
     scene.process(1, QUEUE_GET + own("collect"), LOCK)
     scene.thread(1, own("heartbeat"), poll(1))
@@ -191,6 +199,7 @@ def test_an_idle_pool_and_a_heartbeat_are_not_blamed_for_the_main_threads_wait(s
         (own("save"), Cause(State.DISK, "/nfs/model.pt", (), Action.WRITE)),
         (EVENT_WAIT + own("rest"), TIMED_LOCK),
         (BACKWARD, LOCK),
+        (standard("asyncio/streams.py", "read") + own("fetch"), Cause(State.AWAIT, "127.0.0.1:9000", (1,))),
     ],
 )
 def test_a_wait_that_may_yet_end_gets_the_facts_and_is_not_called_hung(scene, stack, cause):

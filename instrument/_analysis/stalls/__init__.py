@@ -133,7 +133,7 @@ def _nature_of_a_circle(circle: Sequence[Party]) -> tuple[Nature, bool]:
 def _can_only_be_woken(party: Party) -> bool:
     """It waits without a timeout, for another thread or task of Python's."""
     if party.waits_for_its_own_process:
-        return party.cause.state is not State.SOCKET and party.has_own_code
+        return party.cause.state in (State.PIPE, State.LOCK) and party.has_own_code
     if party.loop_listens_to:
         return False
     has_timeout = party.cause.action is Action.TIME_OUT

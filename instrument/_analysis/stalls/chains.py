@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from instrument._analysis.stalls.parties import Party, Process, Wait
 from instrument._remote.states import Action, State
+from instrument._stacks import origin
 
 # A library's thread that has been waiting since this long before the main thread is not what that one waits for.
 _JUST_BEFORE_NS = 1_000_000_000
@@ -166,7 +167,8 @@ class _Links:
 
     def _at_the_other_end(self, party: Party, process: Process) -> list[Party]:
         if party.cause.state is State.CHILD:
-            return _front(process) or process.parties[:1]
+            awaited = _front(process) or process.parties[:1]
+            return [*awaited, *_siblings_behind(awaited[0])]
         # Any of its threads may be the one that should read, write or let go.
         own = [each for each in process.parties if not each.is_idle and (each.is_main or each.wait in _HELD_UP)]
         if any(each.is_main for each in own) or process in party.process.ancestors():
@@ -223,6 +225,21 @@ def _servers_of(client: Party) -> list[Party]:
     return found
 
 
+def _siblings_behind(worker: Party) -> list[Party]:
+    """A parent joins its workers one by one, and the first may be waiting for another of the same function."""
+    parent = worker.process.parent
+    if parent is None or not worker.has_own_code or worker.others or worker.wait in (Wait.OUTSIDE, Wait.SLEEP):
+        return []
+    fronts = (party for child in parent.children for party in _front(child))
+    return [party for party in fronts if party.has_own_code and _began_in(party) == _began_in(worker)]
+
+
+def _began_in(party: Party) -> tuple[str, str] | None:
+    """The outermost function of the user's."""
+    frames = reversed(party.place.frames if party.place else ())
+    return next((frame[:2] for frame in frames if origin.library(frame[1]) is None), None)
+
+
 def _line_in_its_family(party: Party) -> object:
     return party.process.parent, party.place and party.place.frame
 
@@ -230,6 +247,8 @@ def _line_in_its_family(party: Party) -> object:
 def _may_hold_up(thread: Party, waiter: Party) -> bool:
     if thread.cause.state is State.AWAIT and thread.is_main and waiter.is_main:
         return False  # Both are awaits of one loop, and were chosen as the ends of its chains.
+    if thread.is_main and thread.wait is Wait.JOIN and waiter.waits_for_a_pool:
+        return False  # A main thread does none of a pool's tasks.
     if thread.has_own_code or thread.wait in (Wait.COMPUTING, Wait.LONG_CALL) or waiter.wait is Wait.JOIN:
         return True
     return waiter.wait is not Wait.IN_LIBRARY and thread.since > waiter.since - _JUST_BEFORE_NS
