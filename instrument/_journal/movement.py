@@ -16,6 +16,7 @@ from instrument._kernel.refusals import tolerated
 from instrument._real import open_file, os
 
 FILE = re.compile(r"movement\.(\w+)\.([0-9a-f]{8})\.jsonl")
+SNAPSHOT = re.compile(r"snapshot\.[0-9a-f]{8}\.[0-9]+\.json")
 SHORTEST_PAUSE_NS = 1_000_000_000
 """A shorter one is not recorded. Five of those make the shortest stall, so it could change no verdict."""
 LONGEST_DYING_NS = 600_000_000_000

@@ -77,6 +77,13 @@ def awaited(tasks: Tasks, thread: int) -> dict[Await, float] | None:
     return _shares(at_work or _wakers(tasks, ends, others) or ends)
 
 
+def handed_over(tasks: Tasks, thread: int) -> list[Await]:
+    """The user's awaits that the main task waits for, and that only another task or a thread can end."""
+    main = tasks.main_future(thread)
+    ends = _search(tasks, [main], set()) if main else []
+    return list(_shares([end for end in ends if end.wait is Wait.HAND_OVER and end.is_the_users]))
+
+
 def _wakers(tasks: Tasks, waiting: list[_End], others: list[_End]) -> list[_End]:
     """Of the `others`, those that are likeliest to wake the tasks that are `waiting`."""
     primitives = list({end.task.through for end in waiting if end.task.through})[:_FROM_EACH_GROUP]

@@ -19,7 +19,7 @@ from instrument._real import time
 from instrument._remote.runtime import Interpreter
 from instrument._remote.states import Cause, State
 from instrument._remote.tasks import Tasks
-from instrument._stacks.awaited import Await, awaited
+from instrument._stacks.awaited import Await, awaited, handed_over
 from instrument._stacks.log import Thread
 from instrument._stacks.origin import Stack
 
@@ -93,6 +93,14 @@ class Awaits:
                 del self._latest[thread]
             elif thread.look and thread.look[-1] is idle:
                 self._read_if_affordable(thread, idle)
+
+    def handed_over(self, thread: frames.Thread) -> list[tuple[Stack, Cause]]:
+        """See `awaited.handed_over`. Nothing if the thread has no idle loop."""
+        idle = self._latest.get(thread)
+        if idle is not None:
+            with tolerated():
+                return [idle.at(each, _AWAIT) for each in handed_over(self._tasks, thread.address)]
+        return []
 
     def _down_to_the_loop(self, thread: frames.Thread, stack: Stack) -> Stack | None:
         if len(stack) > 1 and stack[-1][1].endswith("selectors.py"):

@@ -18,7 +18,7 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._control import rendezvous
 from instrument._guard import warn_once
-from instrument._journal import delivery, format, layout, processes
+from instrument._journal import delivery, format, layout, movement, processes
 from instrument._journal.model import Process
 from instrument._journal.retention import Retention
 from instrument._kernel import process
@@ -33,7 +33,9 @@ _LARGEST_SMALL_FILE = 4 << 20
 _AT_ONCE = 8
 _MOST_NAMED = 5
 _JOURNAL = re.compile(r"[ps]-[0-9a-f]{16}")
-_SMALL_FILE = re.compile(rf"{_JOURNAL.pattern}\.(status|stop)|{processes.FILE.pattern}")
+_SMALL_FILE = re.compile(
+    rf"{_JOURNAL.pattern}\.(status|stop)|{processes.FILE.pattern}|{movement.FILE.pattern}|{movement.SNAPSHOT.pattern}"
+)
 
 
 class Segment(NamedTuple):
@@ -51,7 +53,7 @@ class Listing(NamedTuple):
     clocks: dict[str, dict[str, Any]]
     pid_space: str
     small_files: dict[str, bytes]
-    """The host's list of processes, and how its processes exited or were stopped."""
+    """The host's list of processes, how they exited or were stopped, and when they moved."""
 
 
 class GatherRequest(NamedTuple):

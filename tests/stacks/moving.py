@@ -1,8 +1,6 @@
 """python moving.py NAME: jobs that keep moving in one way each, and jobs that only seem to."""
 
 import asyncio
-import concurrent.futures
-import hashlib
 import os
 import queue
 import signal
@@ -95,11 +93,12 @@ def awaits_a_socket():
     asyncio.run(main())
 
 
-def takes_results():
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        ready()
-        while True:
-            pool.submit(time.sleep, GAP).result()
+def takes_from_a_queue():
+    items = queue.Queue()
+    in_the_background(every_so_often, lambda: items.put(1))
+    ready()
+    while True:
+        items.get(timeout=600)
 
 
 def waits_for_a_program_that_copies():
@@ -200,12 +199,7 @@ def awaits_for_ever():
     asyncio.run(main())
 
 
-def calls_native_code():
-    ready()
-    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
-
-
-def sleeps_and_exits():
+def waits_and_exits():
     ready()
     sys.stdin.read(1)
 

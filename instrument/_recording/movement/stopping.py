@@ -39,7 +39,7 @@ def find(tree: ProcessTree, outcome: status.Outcome) -> Stopping | None:
     if signals and min(signals) <= end:
         return Stopping(min(signals), is_exact=True)
     suspects = _left_waiting(outcome, end) or outcome.culprits[:1] or outcome.mains
-    ends = [node.end_time for node in suspects if _was_cut_short(node)]
+    ends = [node.ending.time or node.end_time for node in suspects if _was_cut_short(node)]
     return Stopping(min(ends), is_exact=False) if ends else None
 
 
@@ -65,8 +65,10 @@ def _signals_seen(node: ProcessNode) -> list[int]:
 def _was_cut_short(node: ProcessNode) -> bool:
     """A crash, or a lack of memory, is a process's own doing: it was getting somewhere."""
     ending = node.ending
-    if ending.status == "unknown" or node.evidence.outlived_the_run:
-        return True
+    if node.evidence.outlived_the_run:
+        return True  # `instrument attach` left.
+    if ending.status == "unknown":
+        return not node.evidence.replaced
     if ending.status == "killed":
         return ending.cause != "oom_killed" and ending.signal in _SENT_FROM_OUTSIDE
     return (ending.failure or {}).get("type") == "KeyboardInterrupt" or ending.exit_code in _RELAYED_STOPS

@@ -25,8 +25,14 @@ _SECOND = 1_000_000_000
 _SILENT_AFTER_NS = 90 * _SECOND
 # A log is written every 2 s at least, and a large process takes a while to die.
 _UNWATCHED_END_NS = 15 * _SECOND
-# How long before the moment of a stop the job's dying may show: where someone saw the signal, and where nobody did.
-_DYING_BEFORE_A_SIGNAL_NS, _DYING_UNANNOUNCED_NS = _SECOND, 3 * _SECOND
+# A job's processes are signalled one by one, so its dying may show this long before the moment of its stop.
+_SIGNALLING_NS = _SECOND
+# If nobody saw a signal, one may still have come a scheduler's grace before the end. A stall survives such a burst of
+# movement if the burst is short, both by the clock and beside the stall.
+_LONGEST_GRACE_NS, _SHARE_OF_A_STALL = 120 * _SECOND, 0.25
+
+RUN_WORK_ELSEWHERE = "srun", "ssh", "docker", "podman", "kubectl"
+"""These have a daemon start their command, so it is no descendant of ours. They sit still however hard it works."""
 
 _NOT_RECORDED = "its stacks were not being read"
 _NO_LONGER = "its stacks are no longer being read"
@@ -128,7 +134,16 @@ def _with_last_pause(
     if unread is not None and not is_forced:
         return Movement(stalls, None, watched_until, f"the stacks of {unread} could not be read")
     last = dataclasses.replace(last, ended=False)
+    if last.is_stall and not is_forced and (client := _client_of_unseen_work(last.snapshot)):
+        return Movement(stalls, None, watched_until, f"what {client} had started was not recorded")
     return Movement((*stalls, last) if last.is_stall or is_forced else stalls, last, watched_until)
+
+
+def _client_of_unseen_work(snapshot: Snapshot) -> str | None:
+    """As in `instrument run -- srun python train.py`, where all that we can see of the job is a client that waits."""
+    if snapshot.threads:
+        return None
+    return next((each.program for each in snapshot.processes if each.program in RUN_WORK_ELSEWHERE), None)
 
 
 def _stalls(pauses: Iterable[Pause]) -> tuple[Pause, ...]:
@@ -137,14 +152,21 @@ def _stalls(pauses: Iterable[Pause]) -> tuple[Pause, ...]:
 
 def _interrupted(pauses: Sequence[Pause], stop: Stopping) -> Pause:
     """The pause in which the run was stopped. If it was moving then, one of no length."""
-    dying_from = stop.time - (_DYING_BEFORE_A_SIGNAL_NS if stop.is_exact else _DYING_UNANNOUNCED_NS)
     earlier = [pause for pause in pauses if pause.start_time <= stop.time]
     # A log that ends without any sign of dying was cut off with the job, and has its last pause as it was.
-    candidates = [pause for pause in earlier if pause.end_time >= dying_from or pause is pauses[-1]]
+    candidates = [pause for pause in earlier if _lasted_until(pause, stop) or pause is pauses[-1]]
     longest = max(candidates, key=lambda pause: pause.duration, default=None)
     if longest is not None:
         return longest
     return Pause(stop.time, stop.time, 0.0, False, max((pause.duration for pause in earlier), default=0.0))
+
+
+def _lasted_until(pause: Pause, stop: Stopping) -> bool:
+    moved_for = stop.time - pause.end_time
+    if moved_for <= _SIGNALLING_NS:
+        return True
+    is_brief = moved_for <= min(_LONGEST_GRACE_NS, _SHARE_OF_A_STALL * pause.duration * _SECOND)
+    return is_brief and not stop.is_exact
 
 
 def _pauses(folder: str, hosts: Sequence[_Host], until: int) -> list[Pause]:

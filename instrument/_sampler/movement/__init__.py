@@ -7,6 +7,7 @@ stored is when there was none, and a snapshot of that time. Whether such a pause
 | --- | --- |
 | `watch` | asks the others at each step, and keeps the log |
 | `threads` | whether a thread has reached other code, and whether it only does chores |
+| `wakes` | whether a thread was given what it waited for |
 | `processes` | whether a process has moved: by its threads, its bytes or its children |
 | `spans` | when a process last began or ended a span |
 | `snapshot` | where everything stands in a pause |

@@ -9,6 +9,7 @@ from instrument._kernel.files import read
 from instrument._remote.states import FOR_OTHERS, STOPPED, State
 from instrument._sampler.movement.spans import SpanWatch
 from instrument._sampler.movement.threads import Sample, ThreadWatch
+from instrument._sampler.movement.wakes import WakeWatch
 from instrument._sampler.stack_targets import Target
 from instrument._stacks.log import Thread
 from instrument._stacks.outside import SampledProcess
@@ -38,6 +39,8 @@ class ProcessWatch:
         self._bytes: dict[int | None, int] = {}
         """By thread, and under None those of the rest of the process."""
         self._reaped_faults = target.followed.state.reaped_faults
+        self._has_had_an_end = False
+        self._mapped: int | None = None
         self._native_cpu = 0
         self._program: tuple[int, programs.Program] | None = None
         self._spans: SpanWatch | None = None
@@ -53,9 +56,12 @@ class ProcessWatch:
         known, self.threads = self.threads, {}
         if self.sampled is not None:
             for remote, thread in self.sampled.threads.items():
-                watch = self.threads[thread] = known.get(thread) or ThreadWatch(remote, thread, now)
+                watch = known.get(thread)
+                if watch is None:
+                    watch = ThreadWatch(remote, thread, WakeWatch(self.sampled.remote.interpreter, remote), now)
+                self.threads[thread] = watch
                 if self.sampled.remote.is_stopped:
-                    watch.forget_wait()
+                    watch.wakes.forget()
                     continue
                 own = [sample for sample in samples.get(thread, ()) if not _is_stopped(sample)]
                 watch.step(now, own, self.sampled.awaits_of(remote), self.sampled.remote.seen_at)
@@ -80,9 +86,17 @@ class ProcessWatch:
     def started_as_a_chore(self, child: int, now: int) -> bool:
         if not self.is_at_work(now):
             return True
-        timers = {watch.remote.native for watch in self._at_chores if not watch.thread.is_main}
-        state = process.stat(self.target.pid) if timers else None
-        return state is not None and any(pid == child and by in timers for pid, by in tree.children_by_thread(state))
+        if not self._has_run_a_timer(now):
+            return False
+        # A child that has gone already can no longer be traced to its thread.
+        working = {watch.remote.native for watch in self._at_work}
+        state = process.stat(self.target.pid)
+        children = tree.children_by_thread(state) if state else []
+        return not any(pid == child and thread in working for pid, thread in children)
+
+    def _has_run_a_timer(self, since: int) -> bool:
+        """Or may have, just before. What cannot be traced to a thread is then put down to that one."""
+        return any(watch.ran_at > since - _LONGEST_CHORE_NS for watch in self._at_chores)
 
     # What takes a look at the kernel. A process that has not run is spared each of these.
 
@@ -107,16 +121,18 @@ class ProcessWatch:
         self._bytes = {None: rest}
         self._bytes.update(of_threads.items())
         grown = {key: count - earlier.get(key, count) for key, count in self._bytes.items()}
-        has_reaped = self._has_reaped()
+        has_reaped, has_mapped_more = self._has_reaped(), self._has_mapped_more()
         if self.sampled is None:
-            return has_reaped or grown[None] > 0
+            return has_reaped or has_mapped_more or grown[None] > 0
         if any(grown[watch.remote.native] > 0 for watch in self._at_work):
             return True
-        if has_reaped:
-            # A child's bytes have been added to the process's, so they say nothing of its native threads.
-            return not any(watch.ran_at > since and not watch.thread.is_main for watch in self._at_chores)
-        has_lost_a_thread = not earlier.keys() <= self._bytes.keys()
-        return grown[None] > _NATIVE_CHATTER and not has_lost_a_thread
+        if has_mapped_more and any(watch.is_running for watch in self._at_work):
+            return True
+        if has_reaped and not self._has_run_a_timer(since):
+            return True
+        # What a child or a thread has read and written passes to the rest as it ends, which may show only next time.
+        had_an_end, self._has_had_an_end = self._has_had_an_end, has_reaped or not earlier.keys() <= self._bytes.keys()
+        return grown[None] > _NATIVE_CHATTER and not (had_an_end or self._has_had_an_end)
 
     def _has_reaped(self) -> bool:
         state = process.stat(self.target.pid)
@@ -124,6 +140,12 @@ class ProcessWatch:
             return False
         earlier, self._reaped_faults = self._reaped_faults, state.reaped_faults
         return state.reaped_faults != earlier
+
+    def _has_mapped_more(self) -> bool:
+        """Reading a mapped file that is in the cache, as loading a large library does, shows in no count of bytes."""
+        pages = (read(f"/proc/{self.target.pid}/statm") or b"").split()
+        earlier, self._mapped = self._mapped, int(pages[2]) if len(pages) > 2 else None
+        return earlier is not None and self._mapped is not None and self._mapped > earlier
 
     def last_traffic(self, now: int, traffic: sockets.Traffic) -> int:
         """When the job's work last sent or got data over TCP, or 0. The kernel does not say which thread that was."""
@@ -138,7 +160,7 @@ class ProcessWatch:
         woken = [watch for watch in self._at_work if watch.ran_at > since or len(self.threads) == 1]
         if not woken:
             return 0
-        ran_alone = native_cpu == self._native_cpu and not any(watch.ran_at > since for watch in self._at_chores)
+        ran_alone = native_cpu == self._native_cpu and not self._has_run_a_timer(since)
         peers = [name for watch in woken for name in _awaited_peers(watch)]
         if not (ran_alone or peers):
             return 0

@@ -42,7 +42,8 @@ class Snapshots:
         clock = process.clock(pid) or 0.0
         cpu = clock - (self._of_processes.get(watch) or clock)
         rank = watch.sampled.entry.facts.get("rank") if watch.sampled else ranks.rank(programs.environment(pid))
-        threads = (self._thread(each, now, is_stopped=is_stopped) for each in watch.threads.values())
+        described = (self._thread(watch, each, now, is_stopped=is_stopped) for each in watch.threads.values())
+        threads = list(filter(None, described))
         # An await does not say what else its loop is listening to.
         has_a_loop = any(each.awaits for each in watch.threads.values())
         return {
@@ -53,15 +54,20 @@ class Snapshots:
             "python": watch.sampled is not None or watch.program().python,
             "cores": _cores(cpu * 1e9, now - self._began),
             "stopped": is_stopped,
-            "cause": _stored(waits.cause_of_program(pid)) if has_a_loop or not watch.sampled else None,
-            "threads": list(filter(None, threads)),
+            "cause": _stored(waits.cause_of_program(pid)) if has_a_loop or not threads else None,
+            "threads": threads,
         }
 
-    def _thread(self, watch: ThreadWatch, now: int, *, is_stopped: bool) -> dict[str, Any] | None:
-        """None for a thread of ours."""
-        remote = watch.remote
-        # One that was already stopped when we met it has only its latest sample.
-        stack = watch.place.stack or watch.thread.stack
+    def _thread(self, owner: ProcessWatch, watch: ThreadWatch, now: int, *, is_stopped: bool) -> dict[str, Any] | None:
+        """None for a thread that has no frames but ours."""
+        remote, awaits = watch.remote, list(watch.awaits)
+        _, stack, cause = watch.place
+        if cause is None:
+            stack = watch.thread.stack  # It was stopped before we met it.
+        # A loop's samples show the tasks that are at work. If those only sleep, what the rest wait for matters more.
+        if owner.sampled is not None and awaits and all(each.waits_on is None for _, each in awaits):
+            awaits = list(dict.fromkeys([*owner.sampled.awaits_on_other_tasks(remote), *awaits]))
+            stack, cause = awaits[0]
         if not origin.without_ours(stack):
             return None
         return {
@@ -72,8 +78,8 @@ class Snapshots:
             "cores": _cores(remote.cpu_time - self._of_threads.get(watch, 0), now - self._began),
             "cores_in_life": _cores(remote.cpu_time, now - watch.met_at),
             "woke": watch.ran_at > self._began,
-            "place": self._place(stack, Cause(State.OTHER, STOPPED) if is_stopped else watch.place.cause),
-            "awaits": [self._place(*each) for each in watch.awaits],
+            "place": self._place(stack, Cause(State.OTHER, STOPPED) if is_stopped else cause),
+            "awaits": [self._place(*each) for each in awaits],
         }
 
     def _place(self, stack: Stack, cause: Cause | None) -> tuple[int, object]:

@@ -7,13 +7,12 @@ thread stayed there, or if it was busy. Times are nanoseconds on the monotonic c
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict, deque
 from collections.abc import Container, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from instrument._kernel import system_calls
-from instrument._remote.states import LISTENING, Cause, State
+from instrument._remote.states import LISTENING, Action, Cause, State
+from instrument._sampler.movement.wakes import WakeWatch
 from instrument._stacks import origin, sources
 from instrument._stacks.log import Thread
 from instrument._stacks.origin import Stack
@@ -27,28 +26,15 @@ _MOST_AWAITS = 256
 # Shares of a step: for which a thread must wait at a place, and for which it must have a CPU to be busy. On a crowded
 # machine a thread that never waits may get very little.
 _STAYS, _BUSY, _BUSY_IF_IT_NEVER_WAITS = 0.1, 0.1, 0.02
-# A timer may work in bursts. What a thread mostly does is judged over about this long.
+# A timer may work in bursts, or be held up. So whether a thread is busy, and what it mostly waits for, are each judged
+# over about so long.
 _LATELY_NS, _BUSY_LATELY = 5e9, 0.05
-# By so much a wake-up may be seen late.
-_SEEN_LATE_NS = 200_000_000
+_HABIT_NS = 60e9
+# A poll may block for a moment anywhere in its loop. It has left the loop once it has not rested for this long.
+_LONGEST_ROUND_NS = 2_000_000_000
 
 _READY = State.CPU, State.GC, State.RUNNABLE, State.GIL
 _FOR_DATA = State.PIPE, State.SOCKET, State.DISK, State.CHILD, State.AWAIT
-_WITHOUT_A_TIMEOUT = {
-    "read",
-    "readv",
-    "write",
-    "writev",
-    "recvfrom",
-    "recvmsg",
-    "sendto",
-    "sendmsg",
-    "accept",
-    "accept4",
-}
-_TIMEOUT_IN_MILLISECONDS = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
-_TIMEOUT_BY_POINTER = {"futex": 3, "ppoll": 2, "select": 4, "pselect6": 4}
-"""These two give the place of the timeout among a call's arguments."""
 
 
 class Sample(NamedTuple):
@@ -57,17 +43,9 @@ class Sample(NamedTuple):
     cause: Cause | None
 
 
-class _Wait(NamedTuple):
-    """The system call in which a thread was blocked."""
-
-    name: str
-    ends_by_itself_after: float
-    """The earliest moment at which its timeout can run out."""
-
-
 class ThreadWatch:
-    def __init__(self, remote: frames.Thread, thread: Thread, now: int) -> None:
-        self.remote, self.thread = remote, thread
+    def __init__(self, remote: frames.Thread, thread: Thread, wakes: WakeWatch, now: int) -> None:
+        self.remote, self.thread, self.wakes = remote, thread, wakes
         self.place = Sample(now, (), None)
         """Where it mostly is, and since when. A poll is at its sleep."""
         self.awaits: Sequence[tuple[Stack, Cause]] = ()
@@ -77,29 +55,34 @@ class ThreadWatch:
         """In the latest step it reached other code, or was given what it was waiting for."""
         self.has_slept = False
         self._latest = self.place
-        self._stepped_at = self._looked_at = now
+        self._stepped_at = now
         self._cpu, self._turns = remote.cpu_time, remote.turns
-        self._wait: _Wait | None = None
         self._places: deque[Hashable] = deque(maxlen=_FEW_PLACES)
         self._known_awaits: set[Stack] = set()
         self._own_frame: origin.Frame | None = None
-        self._lately_cpu = self._lately_for_data = 0.0
-        """The shares of its recent time in which it had a CPU, and waited for data."""
+        self._seemed_elsewhere = False
+        self._at_rest_at = 0
+        """When it was last seen waiting for a timer, or in an idle event loop."""
+        self._lately_cpu = 0.0
+        """The share of its recent time in which it had a CPU."""
+        self._leaning = 0.0
+        """Above 0 if it has waited longer for data than for timers."""
 
     def step(self, now: int, samples: Sequence[Sample], awaits: Sequence[tuple[Stack, Cause]], looked_at: int) -> None:
         """`samples` are those since the last step, and `looked_at` is the time of the latest round."""
         length, cpu = max(1, now - self._stepped_at), self.remote.cpu_time - self._cpu
         has_run = cpu > 0 or self.remote.turns != self._turns
-        self.has_advanced = self._was_woken_early(looked_at, has_run=has_run)
+        self.has_advanced = self.wakes.was_woken_early(looked_at)
         if has_run:
             self.ran_at = now
         if awaits:
-            self._note_awaits(now, awaits, samples if cpu >= _BUSY * length else ())
+            self._note_awaits(now, awaits)
+            is_busy = cpu >= _BUSY * length
+            self.has_advanced |= is_busy and any(sample.cause and sample.cause.state in _READY for sample in samples)
         elif has_run or samples or self._latest.stack != self.place.stack:
-            self.awaits = ()
             self._note_places(now, samples, cpu / length)
-        weight = min(1.0, length / min(_LATELY_NS, now - self.met_at or 1))
-        self._lately_for_data += weight * ((self.state in _FOR_DATA) - self._lately_for_data)
+        leaning = (self.state in _FOR_DATA) - _is_a_timer(self.place.cause)
+        self._leaning += min(1.0, length / _HABIT_NS) * (leaning - self._leaning)
         self._lately_cpu += min(1.0, length / _LATELY_NS) * (cpu / length - self._lately_cpu)
         self._latest = samples[-1] if samples else self._latest
         self._stepped_at, self._cpu, self._turns = now, self.remote.cpu_time, self.remote.turns
@@ -108,6 +91,10 @@ class ThreadWatch:
     def state(self) -> State | None:
         return self.place.cause.state if self.place.cause else None
 
+    @property
+    def is_running(self) -> bool:
+        return self.state in _READY
+
     # Whether it has reached other code
 
     def _note_places(self, now: int, samples: Sequence[Sample], cpu_share: float) -> None:
@@ -115,18 +102,26 @@ class ThreadWatch:
         lasted: dict[tuple[Stack, Cause | None], int] = defaultdict(int)
         ends = [*(sample.time for sample in samples), now]
         for sample, end in zip([self._latest, *samples], ends, strict=True):
-            if sample.stack:
+            # One with no frames is starting, or its interpreter is shutting down.
+            if sample.cause is not None:
                 lasted[sample.stack, sample.cause] += max(0, end - max(sample.time, self._stepped_at))
         waits = [each for each in lasted if each[1] is not None and each[1].state not in _READY]
         is_busy = cpu_share >= (_BUSY if waits else _BUSY_IF_IT_NEVER_WAITS)
+        resting = [each for each in waits if _is_a_timer(each[1]) or _is_an_await(each[1])]
+        if resting:
+            self._at_rest_at = now
+        if now < self._at_rest_at + _LONGEST_ROUND_NS:
+            waits = resting
         visited = list(lasted) if is_busy else [each for each in waits if lasted[each] >= _STAYS * length]
+        visited = [each for each in visited if not _is_an_await(each[1])]
         for stack, _ in visited:
             self.has_advanced |= self._visit(stack, is_busy=is_busy)
-        if visited or (lasted and not self.place.stack):
+        if visited or (lasted and self.place.cause is None):
             stack, cause = max(visited or lasted, key=lasted.__getitem__)
             has_stayed = stack == self.place.stack or (self.place.stack and not self.has_advanced)
             arrival = next((sample.time for sample in samples if sample.stack == stack), self._latest.time)
             self.place = Sample(self.place.time if has_stayed else arrival, stack, cause)
+            self.awaits = ()
             self.has_slept |= self.state is State.SLEEP
 
     def _visit(self, stack: Stack, *, is_busy: bool) -> bool:
@@ -140,44 +135,29 @@ class ThreadWatch:
         return self._is_new(stack) or is_elsewhere
 
     def _is_new(self, place: Hashable) -> bool:
-        if place in self._places:
-            return False
+        is_new = place not in self._places
+        if not is_new:
+            self._places.remove(place)
         self._places.append(place)
-        return True
+        return is_new
 
-    def _note_awaits(self, now: int, awaits: Sequence[tuple[Stack, Cause]], busy_at: Sequence[Sample]) -> None:
+    def _note_awaits(self, now: int, awaits: Sequence[tuple[Stack, Cause]]) -> None:
         """A loop's awaits take turns in its samples, so its place is all of them together."""
+        self._at_rest_at = now
         stacks = {stack for stack, _ in awaits}
         # Of many tasks only a random few are read, so an await that was there before may be missing for a while.
         has_left = stacks.isdisjoint(stack for stack, _ in self.awaits)
         is_elsewhere = has_left or not stacks <= self._known_awaits
+        # A loop that wakes while its tasks are being read may seem to wait for others. So it must be seen twice.
+        is_in_doubt, self._seemed_elsewhere = is_elsewhere and not self._seemed_elsewhere, is_elsewhere
+        if is_in_doubt and self.awaits:
+            return
         if has_left or len(self._known_awaits) > _MOST_AWAITS:
             self._known_awaits.clear()
         self._known_awaits |= stacks
-        has_worked = any(sample.cause and sample.cause.state in _READY for sample in busy_at)
-        self.has_advanced |= is_elsewhere or has_worked
-        self.awaits = awaits
+        self.has_advanced |= is_elsewhere
+        self.awaits, self._seemed_elsewhere = awaits, False
         self.place = Sample(now if is_elsewhere else self.place.time, *awaits[0])
-
-    # Whether it was given what it waited for
-
-    def _was_woken_early(self, looked_at: int, *, has_run: bool) -> bool:
-        """A thread that is back in a wait which no timeout can have ended has been handed something.
-
-        Nothing else shows an item on a queue, or bytes on a socket, which the kernel leaves out of a thread's I/O.
-        """
-        earlier, began_after = self._wait, self._looked_at - _SEEN_LATE_NS
-        self._looked_at = looked_at
-        if not has_run:
-            return False
-        self._wait = _wait_in(self.remote.call, began_after)
-        if earlier is None or self._wait is None or earlier.name != self._wait.name:
-            return False
-        return looked_at < earlier.ends_by_itself_after
-
-    def forget_wait(self) -> None:
-        """Its process was stopped. That wakes every thread, and gives it nothing."""
-        self._wait = None
 
     # Whose thread it is
 
@@ -207,7 +187,7 @@ class ThreadWatch:
             return not whose.has_own_code and (is_launcher or is_engines_loop)
         if whose.has_task or self._lately_cpu >= _BUSY_LATELY:
             return False
-        if self._lately_for_data < 0.5 or cause is None or cause.waits_on is None:
+        if self._leaning <= 0 or cause is None or cause.state not in _FOR_DATA or cause.waits_on is None:
             return True
         # What a library's thread gets from another member, such as a heartbeat, counts at the sender if at all.
         return waits_on_the_run and not whose.has_own_code
@@ -228,6 +208,14 @@ def _whose(stack: Stack) -> _Whose:
     return _Whose(has_own_code, has_own_code and not origin.is_the_users_thread(frames))
 
 
+def _is_a_timer(cause: Cause | None) -> bool:
+    return cause is not None and (cause.state is State.SLEEP or cause.action is Action.TIME_OUT)
+
+
+def _is_an_await(cause: Cause | None) -> bool:
+    return cause is not None and cause.state is State.AWAIT
+
+
 def _function(frame: origin.Frame | None) -> tuple[str, str] | None:
     return None if frame is None else frame[:2]
 
@@ -237,15 +225,3 @@ def _lines_that_do_nothing(file: str) -> frozenset[int]:
     """A spin such as `while not done: pass` may be written on two lines, and is still in one place."""
     statements = (line.partition("#")[0].strip() for line in sources.lines_of(file))
     return frozenset(number for number, text in enumerate(statements, 1) if text in ("pass", "continue", "..."))
-
-
-def _wait_in(text: bytes, began_after: int) -> _Wait | None:
-    """None unless it is blocked in a call whose timeout is known."""
-    call = system_calls.parse(text)
-    if call is None:
-        return None
-    if call.name in _TIMEOUT_IN_MILLISECONDS:
-        milliseconds = call.integer(_TIMEOUT_IN_MILLISECONDS[call.name])
-        return _Wait(call.name, math.inf if milliseconds < 0 else began_after + milliseconds * 1e6)
-    has_no_timeout = call.name in _TIMEOUT_BY_POINTER and not call.arguments[_TIMEOUT_BY_POINTER[call.name]]
-    return _Wait(call.name, math.inf) if has_no_timeout or call.name in _WITHOUT_A_TIMEOUT else None

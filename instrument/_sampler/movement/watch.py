@@ -103,7 +103,7 @@ class MovementWatch:
         for target, watch in self._processes.items():
             if now < self._resumed_at + _WAKING_NS:
                 for each in watch.threads.values():
-                    each.forget_wait()
+                    each.wakes.forget()
             has_advanced = watch.step_threads(now, samples, members, has_children=target.pid in parents)
             has_moved |= has_advanced and watch.is_at_work(now)
         return has_moved
