@@ -11,6 +11,7 @@ import pytest
 import instrument
 from instrument import _cli, _settings
 from instrument._remote import access
+from tests.components.deadline import wait_until
 from tests.jobs import ROOT, MiB
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -163,6 +164,31 @@ def test_the_guide_to_deaths_finds_the_hang_and_the_leak(job):
     assert "Nothing moved" not in reader.next(status=124)
     assert re.search(r"memory had grown by about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
     assert reader.steps == []
+
+
+@pytest.mark.slow
+def test_the_guide_to_deaths_looks_at_a_job_by_its_pid(job):
+    if access.why_no_reader() or access.ptrace_scope() > 0:
+        pytest.skip("another process's stacks cannot be read here")
+    reader = Reader(job, "docs/guides/died.md")
+    (block,) = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/guides/died.md").read_text("utf-8"), re.MULTILINE | re.S)
+    hanging = job.spawn([sys.executable, "hang.py"])
+    top, attach = re.sub(r"\b\d{3,}\b", str(hanging.pid), block).replace("30s", "1s").splitlines()
+    try:
+        wait_until(lambda: "export (hang.py:6)" in reader.type(top, None), "the job to hang")
+        assert "Run " in reader.type(attach)
+    finally:
+        # Its child then finds the pipe closed, and ends too.
+        hanging.kill()
+        hanging.wait()
+
+
+def test_the_guides_show_no_program_or_command_that_is_not_run():
+    """`Reader` runs the scripts that have a name, and the commands of console blocks."""
+    for page in (ROOT / "docs/guides").glob("*.md"):
+        text = page.read_text("utf-8")
+        assert not re.search(r"^```python\n(?!# \w+\.py\n)", text, re.MULTILINE), page.name
+        assert "```sh" not in text or page.name == "died.md", page.name
 
 
 @pytest.mark.slow
