@@ -61,6 +61,8 @@ class ProcessRecord:
     helper: bool = False
     """It is multiprocessing's resource tracker or fork server, which run none of the job's code."""
     rank: int | None = None
+    under_torchrun: bool = False
+    """It started with the variables that torchrun gives a rank."""
     journal: str | None = None
     """Its latest, if it records."""
     cpu_user: float | None = None

@@ -443,7 +443,14 @@ def _launches(node: ProcessNode) -> bool:
     below = node.walk()[1:]
     if not node.is_python:
         return any(each.is_python or each.rank != node.rank for each in below)
-    return any(each.rank not in (None, node.rank) and not _is_pool_worker(each) for each in below)
+    return any(_has_a_rank_of_its_own(each, node) and not _is_pool_worker(each) for each in below)
+
+
+def _has_a_rank_of_its_own(node: ProcessNode, above: ProcessNode) -> bool:
+    """With one rank on each node, torchrun gives it the same number that `srun` gave torchrun."""
+    if node.rank not in (None, above.rank):
+        return True
+    return bool(node.record and above.record and node.record.under_torchrun and not above.record.under_torchrun)
 
 
 def is_under_a_recording(node: ProcessNode) -> bool:

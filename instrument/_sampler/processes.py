@@ -305,7 +305,8 @@ class Census:
         is_fork = state.forked and HAS_PROC  # Without /proc, any process may be one.
         # A worker's command line is multiprocessing's, and a fork's may have been written over with a title.
         works_for_parent = above is not None and (is_fork or program.spawned or program.helper)
-        rank = ranks.rank(programs.environment(state.pid))
+        variables = programs.environment(state.pid)
+        rank = ranks.rank(variables)
         entry.learn(
             program=above.record.program if above and works_for_parent else program.name or entry.record.program,
             python=program.python,
@@ -313,6 +314,7 @@ class Census:
             spawned=program.spawned and not is_fork,
             helper=program.helper and not is_fork,
             rank=entry.record.rank if rank is None else rank,
+            under_torchrun=entry.record.under_torchrun or "TORCHELASTIC_RUN_ID" in variables,
         )
         if program.python and not (is_fork or works_for_parent):
             self._new_pythons.append((state.pid, program.name))

@@ -105,6 +105,16 @@ def test_an_unedited_rank_that_is_killed_is_the_runs_death(job):
     assert opening(job).startswith("Killed in rank.py, on rank 1")
 
 
+def test_a_launcher_whose_only_rank_has_its_own_number_is_still_a_launcher(job):
+    is_known = """any("under_torchrun" in open(path).read() for path in glob.glob(".instrument/*/processes.*l"))"""
+    job.script(f"import glob, time\nwhile not {is_known}: time.sleep(0.01)", "rank.py", prelude=False)
+    given = {"RANK": "3", "TORCHELASTIC_RUN_ID": "none"}
+    launcher = f"import os, subprocess, sys; subprocess.run([sys.executable, 'rank.py'], env=os.environ | {given})"
+    job.command([*RUN, job.script(launcher, "launch.py", prelude=False)], {"SLURM_PROCID": 3})
+    job.wait_until_quiet()
+    assert sorted(role for role, _ in roles(job.runs()[0])) == ["launcher", "rank", "wrapper"]
+
+
 @pytest.mark.slow
 @needs_statuses
 @pytest.mark.parametrize(("work", "signals"), [("os.kill(os.getpid(), 9)", ["SIGKILL"]), ("os._exit(1)", [])])

@@ -22,7 +22,8 @@ def need_exit_statuses():
 LISTED = """
 import glob, os, time
 def wait_until_listed():
-    while not any(f'"pid":{os.getpid()},' in open(name).read() for name in glob.glob(".instrument/*/processes.*l")):
+    listed = lambda: [line for name in glob.glob(".instrument/*/processes.*l") for line in open(name)]
+    while not any(f'"pid":{os.getpid()},' in line and '"python":true' in line for line in listed()):
         time.sleep(0.05)
 """
 # Rank 1 dies with data unread, which resets the connection of every other rank.
@@ -174,5 +175,5 @@ def test_a_worker_that_segfaults_comes_before_the_loop_of_its_parent(job, parent
     job.cli("run", script, env={"INSTRUMENT_FAULTHANDLER": 1 if exact else None}, status=1, timeout=300)
     text = opening(job)
     assert text.startswith("Killed by SIGSEGV in a worker of train.py") and "also train.py failed at train.py:" in text
-    assert ("train.py crashed in decode (train.py:10)" in text) == exact
+    assert ("train.py crashed in decode (train.py:11)" in text) == exact
     assert "vanished" not in text
