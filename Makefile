@@ -41,7 +41,7 @@ bench: $(VENV)/.bench $(VENV)/.package
 	$(BIN)/python benchmarks/speed.py
 
 bench-all: bench
-	for name in scaling accuracy sampler stacks states glance remedies next_request gate views reading memory limits dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in scaling accuracy sampler stacks states glance remedies next_request gate hangs views reading memory limits dask_overhead parsl_overhead; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 dist: $(BIN)/uv
 	$(INSTALL) --group dist

@@ -45,11 +45,8 @@ def by_path(summary: Summary, curves: Curves) -> dict[Node, Speed]:
     return found
 
 
-def share_due_to_the_cpu(before: float | None, after: float | None) -> float:
-    """The share of the later run's computing that it would have been spared at the earlier run's speed.
-
-    A CPU that has become faster is not held against the code, which may be bound by memory and have gained nothing.
-    """
-    if not before or not after or not 0 < after < before:
+def seconds_lost(computing: float | None, speed: float | None, usual_speed: float | None) -> float:
+    """How much sooner these seconds of computing would have ended at the usual speed. Negative if later."""
+    if not computing or not speed or not usual_speed or speed < 0 or usual_speed < 0:
         return 0.0
-    return 1 - float((after / before) ** _SENSITIVITY)
+    return computing * (1 - float((speed / usual_speed) ** _SENSITIVITY))

@@ -39,6 +39,7 @@ class PathChange(NamedTuple):
     cpu_wait_error: Change
     cpu_speed: Change
     """Of the cores that it ran on. Neither side has one unless they can be compared."""
+    cpu_speed_unit: object
     computing_time: Change
     """The part of its time that depends on that speed."""
     peaks_exact: tuple[bool, bool]
@@ -113,6 +114,7 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
             Change(number_in(old.get(path), "cpu_wait"), number_in(new.get(path), "cpu_wait")),
             Change(number_in(old.get(path), "cpu_wait_error"), number_in(new.get(path), "cpu_wait_error")),
             _speeds(old.get(path), new.get(path)),
+            new.get(path, {}).get("cpu_speed_unit"),
             Change(number_in(old.get(path), "computing_time"), number_in(new.get(path), "computing_time")),
             (_is_exact(old.get(path)), _is_exact(new.get(path))),
             (hidden_memory(old.get(path)), hidden_memory(new.get(path))),

@@ -66,13 +66,14 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
     if leaves_out_waits:
         own_before, own_after = _without_waits(row, before, after)
-    for_a_slower_cpu = 0.0 if is_strict else _due_to_a_slower_cpu(row, metric)
+    if not is_strict:
+        own_after = _at_the_baselines_speed(row, metric, own_before, own_after)
 
-    if not limit.matters(metric, own_before, own_after - for_a_slower_cpu):
+    if not limit.matters(metric, own_before, own_after):
         if limit.matters(metric, before, after):
             return Outcome.SLOWER_MACHINE
         return Outcome.TOO_SMALL if limit.is_over(before, after) else None
-    usual = _values(row.path, metric, earlier, without_waits=leaves_out_waits)
+    usual = _values(row, metric, earlier, without_waits=leaves_out_waits)
     if own_after <= _usual_ceiling(usual) and not is_strict:
         return Outcome.WITHIN_HISTORY
     if metric in SIZES and not limit.matters(metric, before + row.hidden_memory[0], after):
@@ -80,9 +81,13 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     return Outcome.REGRESSION
 
 
-def _due_to_a_slower_cpu(row: PathChange, metric: Measure) -> float:
+def _at_the_baselines_speed(row: PathChange, metric: Measure, before: float, after: float) -> float:
+    """A baseline from a slow CPU must not hide slower code. But code that is bound by memory gains nothing from a
+    faster one, so that can at most double the growth that was measured.
+    """
     computing = {"time": row.computing_time.after, "cpu": row.changes["cpu"].after}.get(metric)
-    return (computing or 0.0) * cpu_speed.share_due_to_the_cpu(*row.cpu_speed[:2])
+    lost = cpu_speed.seconds_lost(computing, row.cpu_speed.after, row.cpu_speed.before)
+    return after - max(lost, min(0.0, before - after))
 
 
 def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:
@@ -97,13 +102,19 @@ def _without_waits(row: PathChange, before: float, after: float) -> tuple[float,
     return before - old_wait + 2 * old_error * longer_by, after - new_wait - new_error
 
 
-def _values(path: Path, metric: Measure, earlier: list[dict[Path, Any]], *, without_waits: bool) -> list[float]:
+def _values(row: PathChange, metric: Measure, earlier: list[dict[Path, Any]], *, without_waits: bool) -> list[float]:
+    """Those of the earlier runs. One whose CPU was slower than the baseline's must not widen the spread."""
     found = []
-    for rows in earlier:
-        value = diff.value_of(rows.get(path), metric)
-        if value is not None:
-            wait = diff.number_in(rows[path], "cpu_wait") if without_waits else None
-            found.append(value - (wait or 0.0))
+    for old in (rows.get(row.path) for rows in earlier):
+        value = diff.value_of(old, metric)
+        if value is None:
+            continue
+        computing = {"time": diff.number_in(old, "computing_time"), "cpu": value}.get(metric)
+        is_comparable = old is not None and old.get("cpu_speed_unit") == row.cpu_speed_unit
+        speed = diff.number_in(old, "cpu_speed") if is_comparable else None
+        lost = max(0.0, cpu_speed.seconds_lost(computing, speed, row.cpu_speed.before))
+        wait = diff.number_in(old, "cpu_wait") if without_waits else None
+        found.append(value - lost - (wait or 0.0))
     return found
 
 

@@ -10,17 +10,19 @@ def wait_for(condition, poll=wait_for):
     return poll(lambda: condition() or time.sleep(0.04))
 
 def samplers():
-    """This job's sampler and its forks, the oldest first."""
+    """This job's sampler and its forks, the oldest first, but not the brief one that notes the run's context."""
     found = []
     for process in psutil.process_iter():
         try:
-            if "instrument._sampler" in process.cmdline()[1:4]:
+            # While it forks that one, the sampler itself has its title.
+            if titles := {"instrument._sampler", "instrument._context"}.intersection(process.cmdline()[1:4]):
                 if process.environ().get("INSTRUMENT_TEST_JOB") == os.environ["INSTRUMENT_TEST_JOB"]:
-                    found.append((process.ppid(), process))
+                    found.append((process.ppid(), process, "instrument._context" in titles))
         except psutil.Error:
             pass
-    pids = {process.pid for _, process in found}
-    return [process for parent, process in sorted(found, key=lambda pair: pair[0] in pids)]
+    pids = {process.pid for _, process, _ in found}
+    found.sort(key=lambda each: each[0] in pids)
+    return [process for parent, process, is_for_context in found if not (is_for_context and parent in pids)]
 
 def samples(since=0):
     """The samples of this process after this time."""
