@@ -41,6 +41,9 @@ def render(report: Report) -> str:
 
 
 def tiles(report: Report) -> str:
+    # The heading already says how long a stretch of time is, and usage is known of whole runs only.
+    if report.summary.window.is_timed:
+        return ""
     return f'<div class="tiles">{"".join([*_times(report), *_memory(report), *_gpus(report.curves)])}</div>'
 
 
@@ -74,7 +77,7 @@ def _memory(report: Report) -> Iterator[str]:
         bar = meter(share, "alarm" if share >= _NEAR_THE_LIMIT else "")
         yield _tile("Charged memory", charged, f"{units.percent(share)} of the limit of {units.size(limit)}", bar)
     else:
-        yield _tile("Charged memory", charged, "what a limit counts, with instrument's own")
+        yield _tile("Charged memory", charged, "as a limit counts it, instrument included")
 
 
 def _gpus(curves: Curves) -> Iterator[str]:

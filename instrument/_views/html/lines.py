@@ -89,6 +89,8 @@ def _row(place: int, share: float, line: shares.Line | profile.Line, time: float
     words = causes.in_words(line.causes)
     if isinstance(line, shares.Line) and line.start_up_share > line.share / 2:
         words = ", ".join(filter(None, ("start-up", words)))
+    elif isinstance(line, shares.Line) and line.followed > time / 2:
+        words += "; its share goes to the work that it waits for"
     return Row(place, _rounded(share), _rounded(time), _rounded(line.cpu_time), line.memory_growth, seconds, words)
 
 

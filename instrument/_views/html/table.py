@@ -21,7 +21,7 @@ from instrument._views.html.text import Colors, text
 _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT, _LONGEST_NAME = 1000, 60, 12, 80
 _NAME_BUDGET = 200_000  # characters of markup
 # With fewer samples than in this many seconds, a cause is noise.
-_LEAST_TIME = 0.05
+_LEAST_TIME = 0.03
 
 _NO_CALLS = spread.Spread(0, 0, 0, 0, 0, None)
 
