@@ -76,7 +76,11 @@ class Summary:
         """The moment from which times are counted, in nanoseconds since the epoch. A window does not move it."""
         if self.window == WHOLE_RUN:
             return self.start_time or 0
-        # The window may have left the first span out, and the recording was made as that began.
+        # The task of `instrument run` is the first span, and a call keeps its own start when the window cuts it.
+        outermost = (span for node in self._walk.root.children.values() for span in node.slowest)
+        if starts := [span.start_time for span in outermost if facts_of(span.process).wrapper]:
+            return min(starts)
+        # Any other first span may lie outside the window, but the recording was made as it began.
         began = layout.read_count(os.path.join(self.folder, layout.MARKER), "started")
         return min(filter(None, (began, self.start_time)), default=0)
 

@@ -54,7 +54,7 @@ def of_a_run(stalls: Sequence[Stall], summary: Summary, verdict: Verdict) -> Ite
     recovered = sorted((stall for stall in stalls if stall.pause.ended), key=lambda stall: -stall.pause.duration)
     for stall in [*(stall for stall in stalls if not stall.pause.ended), *recovered[:1]]:
         share = min(1.0, stall.pause.duration / summary.duration) if summary.duration else 0.0
-        found = finding(stall, is_live=not verdict.has_ended, run_start=summary.start_time, share=share)
+        found = finding(stall, is_live=not verdict.has_ended, run_start=summary.run_start, share=share)
         if stall.pause.ended and len(recovered) > 1:
             total = units.duration(sum(each.pause.duration for each in recovered))
             more = f"It stalled {len(recovered):,} times, for {total} in all; report --json lists them."

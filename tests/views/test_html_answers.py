@@ -453,15 +453,16 @@ def test_nested_failures_count_once_and_are_told_apart_by_the_span_around_them(n
 
 def test_a_page_of_part_of_a_run_says_which_part(nightly, browser):
     download = next(span for span in nightly.load().spans if span.name == "download")
-    since, until = (
-        datetime.fromtimestamp(download.start_time / 1e9 + seconds, timezone.utc).isoformat() for seconds in (1, 2)
-    )
+    start = download.start_time // 10**9 + 1
+    since, until = (datetime.fromtimestamp(moment, timezone.utc).isoformat() for moment in (start, start + 1))
     nightly.cli("report", "--since", since, "--until", until, "--html", "part.html")
     page = browser.page
     page.goto((nightly.folder / "part.html").as_uri())
     page.wait_for_selector("#plot .main-svg", state="attached")
     del browser.requests[:]
     assert page.inner_text(".part") == page.inner_text("#lines-scope")
-    assert re.fullmatch(r"The part of the run from \d.* to \d.*", page.inner_text(".part"))
+    zero = nightly.load().task("nightly.py").start_time
+    times = (units.duration((moment * 10**9 - zero) / 1e9) for moment in (start, start + 1))
+    assert page.inner_text(".part") == "The part of the run from {} to {}".format(*times)
     assert not re.search(r"whole run|(from|at) [-−]\d", page.inner_text("main"), re.IGNORECASE)
     assert browser.errors == []

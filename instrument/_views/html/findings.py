@@ -10,7 +10,7 @@ from instrument._findings.labels import location
 from instrument._findings.report import Report
 from instrument._views.html.text import section, source, text
 
-_MOST_FINDINGS, _MOST_LINES, _LONGEST_LINE = 60, 60, 1000
+_MOST_FINDINGS, _MOST_LINES, _LONGEST_LINE = 60, 30, 1000
 _WARNINGS = Kind.ENDING, Kind.STALL, Kind.UNUSUAL, Kind.RISK, Kind.CAVEAT
 
 
@@ -58,7 +58,11 @@ def _with_its_command(remedy: str) -> str:
 
 
 def _spellings(spellings: Iterable[tuple[str, str]]) -> str:
-    terms = (f"<dt>{text(name)}</dt><dd><code>{text(flags, _LONGEST_LINE)}</code></dd>" for name, flags in spellings)
+    terms = []
+    for name, flags in spellings:
+        # On a narrow screen the line breaks between flags, and not at a dash inside one.
+        words = " ".join(f"<span>{text(word)}</span>" for word in flags.split(" "))
+        terms.append(f"<dt>{text(name)}</dt><dd><code>{words}</code></dd>")
     return f"<dl>{''.join(terms)}</dl>"
 
 
