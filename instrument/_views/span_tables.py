@@ -22,6 +22,7 @@ _MOST_CHILDREN, _MOST_ROWS, _MOST_TASKS = 20, 40, 15
 _DEEPEST_INDENT, _MOST_LEVELS = 8, 40
 _MOST_NAMES_IN_A_ROW = 4
 _BAR = 10
+_WIDE_ENOUGH_FOR_USAGE = 68
 _MANY_CALLS = 20
 _OVERLAPPED = "* ran beside other tasks: the peak is the whole process's"
 
@@ -51,11 +52,17 @@ def most_notable(nodes: Sequence[Node], most: int) -> list[Node]:
 
 def top(chosen: Sequence[Node], outermost_depth: int, screen: Screen, *, died: bool, partial: bool) -> None:
     """`chosen` are in the order of the tree. A row whose parent is not among them has its path from one that is."""
-    has_tasks = any(node.usage for node in chosen)
-    has_many_calls = any(node.count >= _MANY_CALLS for node in chosen)
-    extra = ["CPU", "peak memory"] if has_tasks else ["median", "p99"] if has_many_calls else []
+    is_wide = screen.width >= _WIDE_ENOUGH_FOR_USAGE
+    has_tasks = is_wide and any(node.usage for node in chosen)
+    has_many_calls = is_wide and any(node.count >= _MANY_CALLS for node in chosen)
+    extra: list[str] = []
+    if has_tasks:
+        extra = ["CPU", "peak memory"]
+    elif has_many_calls:
+        extra = ["median", "p99"]
     most_self_time = max((node.self_time for node in chosen if node.self_whole), default=0) or 1.0
-    room = screen.width - (58 if has_tasks else 52 if has_many_calls else 34)
+    width_of_figures = 54 if extra else 34
+    room = screen.width - width_of_figures
     rows: list[list[Cell]] = []
     for node in chosen:
         above = [each for each in _ancestors(node) if each in chosen]
@@ -65,8 +72,10 @@ def top(chosen: Sequence[Node], outermost_depth: int, screen: Screen, *, died: b
         mark = " *" if node.usage and node.usage.overlapped else ""
         name = _end_of_path(names, max(8, room - len(indent + mark + note)))
         label = Text.assemble(indent, (name + mark, "bold" if node.usage else ""), (note, "red"))
-        figures = _usage(node) if has_tasks else _spread(node) if has_many_calls else []
-        rows.append([label, *_times(node, "≥ " if partial else ""), *figures, _bar(node, most_self_time, _BAR // 2)])
+        row: list[Cell] = [label, *_times(node, "≥ " if partial else "")]
+        if extra:
+            row += _usage(node) if has_tasks else _spread(node)
+        rows.append([*row, _bar(node, most_self_time, _BAR // 2)])
     screen.table(["span", "count", "total", "self", *extra, ""], rows)
     if any(node.usage and node.usage.overlapped for node in chosen):
         screen.line(_OVERLAPPED, "dim")

@@ -31,6 +31,8 @@ _WAIT_WINDOW = 2.0
 _READY = {State.CPU, State.GC, State.RUNNABLE}
 # Python's own threads must account for this much of what threads add to the demand of their processes.
 _PYTHONS_PART = 0.7
+# Threads take turns at the GIL if they wait for it this long for each second in which they are ready to run.
+_MUCH_AT_THE_GIL = 0.5
 # As shares of the CPU that a job used.
 _MUCH_SPINNING, _CHARGED_TO_LINES = 0.2, 0.8
 # A job is oversubscribed while it has this many times as many busy threads as cores, and at least this many more.
@@ -108,9 +110,13 @@ def demand(allocation: Allocation, summary: Summary, curves: Curves) -> Curve:
     samples = functions.of(summary).samples
     of_python = sum(sample.wall for sample in samples if sample.state in _READY)
     of_threads, of_processes = _total(curves, lambda it: it.thread_demand), _total(curves, lambda it: it.process_demand)
-    if of_python - of_processes >= _PYTHONS_PART * (of_threads - of_processes):
+    at_the_gil = sum(sample.wall for sample in samples if sample.state is State.GIL)
+    # A thread that waits for the GIL wakes every few milliseconds to ask for it. On a crowded host it then queues for a
+    # CPU, and so looks as if it could use one.
+    take_turns = at_the_gil > _MUCH_AT_THE_GIL * of_python
+    if not take_turns and of_python - of_processes >= _PYTHONS_PART * (of_threads - of_processes):
         return allocation.thread_demand
-    if sum(sample.wall for sample in samples if sample.state is State.GIL) > _native_wait(summary, curves):
+    if at_the_gil > _native_wait(summary, curves):
         return allocation.process_demand
     cores, least = _cores_of(allocation, curves.step), allocation.process_demand
     return {at: max(least.get(at, 0), min(threads, cores)) for at, threads in allocation.thread_demand.items()}
