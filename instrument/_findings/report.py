@@ -229,6 +229,8 @@ def _left_out(report: Report) -> Iterator[Finding]:
     in_the_table = shares.unexplained(report.summary) if shares.rows(report.summary) else []
     for note in [*coverage.caveats(report.summary), *shares.caveats(report.summary)]:
         yield Finding(Kind.NOTE if note in in_the_table else Kind.CAVEAT, note)
+    if why_no_rows := shares.why_no_rows(report.summary):
+        yield Finding(Kind.CAVEAT, why_no_rows)
     for note in coverage.of_single_calls(report.summary):
         yield Finding(Kind.NOTE if report.by is None else Kind.CAVEAT, note)
 

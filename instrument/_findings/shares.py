@@ -212,6 +212,15 @@ def unexplained(summary: Summary) -> list[str]:
     return [f"{lead}: {'; '.join(f'{units.duration(part)} {reason}' for reason, part in notable.items())}."]
 
 
+def why_no_rows(summary: Summary) -> str:
+    """Why a whole run lists no line or program, where no caveat says so."""
+    if summary.window != WHOLE_RUN or not summary.count or summary.lost or rows(summary) or caveats(summary):
+        return ""
+    if functions.of(summary).samples or summary.duration < _LEAST_TIME:
+        return "No lines are listed, since the run was sampled too briefly to rank them."
+    return "No stacks were recorded: they were off, or the sampler did not start in time."
+
+
 def _brief_programs(summary: Summary) -> list[str]:
     programs = shares.of(summary).programs
     seconds = shares.unlisted_cpu_time(summary) if programs and summary.window == WHOLE_RUN else 0.0

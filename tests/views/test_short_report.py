@@ -136,6 +136,7 @@ def test_a_hot_span_shows_however_deep_it_lies(job):
     ends = [segments.end(level, 100 * SECOND + (30 - level) * 1000) for level in reversed(depth)]
     printed = job.cli("report", segments.write_run(job.folder, begins + ends)).stdout
     assert re.search(r"level 30 +1 +1m 40s +1m 40s", printed) and len(printed.splitlines()) < 25, printed
+    assert "No stacks were recorded" in printed
 
 
 @pytest.mark.soak
