@@ -50,15 +50,17 @@ ETL = f"""
         pool.map(crunch, range(2), chunksize=1)
     convert()
 """
-RANK = """
+A_RANK = """
     import threading
     from instrument import load
     from tests.gpu.nvml_standin import attach
 
     def idle(): threading.Event().wait()
-    def train():
-        until_seen("idle" if int(sys.argv[1]) else "train")
-        wait_for(lambda: len({each.time for each in readings("gpu", began)}) >= 4)
+    def train_RANK():
+        until_seen()
+        until_seen("idle")
+        wait_for(lambda: sum(each.values["index"] == RANK for each in readings("gpu", began)) >= 4)
+        wait_for(lambda: any(each.process_id == own for each in load().samples()))
         mark("ready")
         wait_for(lambda: len(load().marks) == 2)
         time.sleep(1)
@@ -66,10 +68,11 @@ RANK = """
     for _ in range(int(sys.argv[1])):
         threading.Thread(target=idle, daemon=True).start()
     machine = attach()
-    machine.use(0, 3 << 30, listed_as=4_000_000 + int(os.environ["RANK"]))
+    machine.use(RANK, 3 << 30, listed_as=4_000_000 + RANK)
     with monitored("epoch"):
         began = time.time_ns()
-        train()
+        (own,) = (process.id for process in load().processes if process.rank == RANK)
+        train_RANK()
 """
 STUCK = """
     import threading
@@ -329,6 +332,20 @@ def test_a_keyboard_goes_through_moments_and_threads_and_crops_a_range(etl, visi
     assert is_the_whole_run(page) and x_range(page) == whole
 
 
+def test_a_chosen_moment_outlasts_a_frame_that_is_collapsed_and_a_change_of_theme(etl, visit):
+    page = visit(etl)
+    page.mouse.click(*spot(page, etl.phases.within("fetch")))
+    for viewport in {"width": 40, "height": 700}, DESKTOP:
+        page.set_viewport_size(viewport)
+        page.evaluate("() => new Promise(requestAnimationFrame).then(() => emit('time', choice.time))")
+    page.emulate_media(color_scheme="dark")
+    try:
+        page.wait_for_function("() => byId('flame').data[0].root.color === css('edge')")
+        assert first_stack(page).startswith("fetch") and share_of(page, "fetch") > 0.9
+    finally:
+        page.emulate_media(color_scheme="light")
+
+
 def is_on_screen(page, selector):
     return page.locator(selector).first.evaluate(
         """(element) => {
@@ -373,18 +390,20 @@ def test_on_a_phone_the_answer_to_a_tap_is_on_the_screen_and_a_pinch_chooses_a_r
 def test_two_hosts_with_gpus_and_many_threads_keep_their_ranks_apart(job, visit, containers, nvml_libraries):
     """Each pid namespace has a sampler of its own, as each host has, and the two ranks have the same pid."""
     need_reader()
-    ranks = []
+    machine, ranks = nvml_standin.Machine(job.folder / "machine", nvml_libraries), []
+    machine.add_gpu(utilization=0.75)
+    machine.add_gpu(utilization=0.25)
     for rank, threads in (0, 0), (1, 60):
-        machine = nvml_standin.Machine(job.folder / f"machine{rank}", nvml_libraries)
-        machine.add_gpu(utilization=0.75)
-        script = job.script(UNEDITED + program(nvml_standin.PATIENT + textwrap.dedent(RANK)), f"rank{rank}.py")
+        code = textwrap.dedent(A_RANK).replace("RANK", str(rank))
+        script = job.script(UNEDITED + program(nvml_standin.PATIENT + code), f"rank{rank}.py")
         variables = {"INSTRUMENT_RUN_ID": "both", "RANK": rank, "WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": None}
         on_a_host = ["unshare", "-rpf", "--mount-proc", "sh", "-c", f"{sys.executable} {script} {threads}; sleep 0.5"]
         ranks.append(job.spawn(on_a_host, machine.environ() | variables))
     assert [(rank.communicate(timeout=120)[1], rank.returncode) for rank in ranks] == [("", 0)] * 2
     job.wait_until_quiet()
     panels = {panel["title"]: panel["curves"] for panel in data_of(write_report(job))["panels"]}
-    assert len(panels["Memory"]) == 2 and 75 in panels["GPU busy"][0]["values"]
+    assert len(panels["Memory"]) == 2
+    assert [max(filter(None, curve["values"])) for curve in panels["GPU busy"]] == [75, 25]
 
     page = visit(job)
     labels = band_labels(page)

@@ -1,6 +1,6 @@
 // Draws a band for each thread and program, in the colours of its states. chart.js says where the bands are.
 const drawBands = (() => {
-  const [NARROWEST, READABLE] = [2, 30];
+  const [NARROWEST, READABLE, LEAST_STATE] = [2, 30, 0.3];
 
   function hatching(pen) {
     const tile = Object.assign(document.createElement("canvas"), { width: 6, height: 6 });
@@ -12,7 +12,7 @@ const drawBands = (() => {
 
   // The slices in view, several to a column where one would be too narrow to see.
   function columnsOf(band, { x, from, to }) {
-    const each = Math.ceil(NARROWEST / (x(stacks.step) - x(0)));
+    const each = Math.max(1, Math.ceil(NARROWEST / (x(stacks.step) - x(0))));
     const first = Math.max(0, stacks.sliceAt(from));
     const last = Math.min(band.slices.length - 1, stacks.sliceAt(to));
     const [earliest, latest] = data.stacks.sampled;
@@ -57,7 +57,9 @@ const drawBands = (() => {
       const cells = columns.flatMap((column) => column.cells);
       const [[{ line }, seconds]] = stacks.ranked(cells, "line");
       const hasOneLine = line > 0 && seconds > stacks.sum(cells, "wall") / 2;
-      const texts = hasOneLine ? [`${state} · ${lineTable.label(line)}`, state] : [state];
+      const notable = stacks.ranked(cells, "state").filter(([, part]) => part >= LEAST_STATE * stacks.sum(cells, "wall"));
+      const names = notable.map(([cell]) => cell.state);
+      const texts = [hasOneLine && `${names.join(", ")} · ${lineTable.label(line)}`, names.join(", "), names[0]].filter(Boolean);
       const text = texts.find((each) => pen.measureText(each).width <= room);
       if (text) pen.fillText(text, columns[0].left + 4, middle);
     }

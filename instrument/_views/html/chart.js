@@ -262,6 +262,7 @@
 
   function draw() {
     const [ratio, scale] = [window.devicePixelRatio, scales()];
+    if (!(scale.width > 0)) return; // As in a notebook's output that is collapsed.
     [canvas.width, canvas.height] = [plot.clientWidth * ratio, (TOP + inner + BOTTOM) * ratio];
     const pen = canvas.getContext("2d");
     pen.scale(ratio, ratio);

@@ -115,8 +115,9 @@ def _cells(slices: Slices, band_of: list[int], entry_of: dict[int, tuple[int, Co
 
 
 def _lacks_its_start(summary: Summary) -> bool:
+    """Only for a run whose totals have stacks."""
     slices = summary.slices
-    return slices.is_cut and (not slices.cells or slices.start > (summary.start_time or 0))
+    return not slices.cells or (slices.is_cut and slices.start > (summary.start_time or 0))
 
 
 def notes(summary: Summary, data: dict[str, Any] | None, zero: int) -> list[str]:
@@ -126,9 +127,11 @@ def notes(summary: Summary, data: dict[str, Any] | None, zero: int) -> list[str]
     found = []
     if data["isCut"] and data["sampled"]:
         since = units.duration((summary.slices.start - zero) / 1e9)
-        found.append(f"The size cap has removed the states and stacks from before {since}. The run's totals remain.")
+        found.append(f"The size cap has removed the states and stacks from before {since}.")
     elif data["isCut"]:
-        found.append("The size cap has removed the states and stacks over time. The run's totals remain.")
+        found.append("The size cap has removed the states and stacks over time.")
+    if data["isCut"] and not summary.lost:
+        found.append("The lines and the flame graph of the whole run still include them.")
     if data["step"] >= 1:
         step = units.duration(data["step"])
         found.append(f"States are added up in slices of {step}. A page of --since and --until has shorter ones.")

@@ -81,6 +81,8 @@ def _shared_lanes(slices: Slices, stacks: dict[Lane, Stack]) -> dict[Lane, Lane]
     shared = {lane: Lane(lane.pid_space, lane.pid) for lane in threads}
     if len(set(shared.values())) >= _MOST_SHARED_BANDS:
         shared = dict.fromkeys(threads, OTHER_THREADS)
+    sharers = Counter(shared.values())
+    shared = {lane: band for lane, band in shared.items() if sharers[band] > 1}
     return shared | {lane: OTHER_PROGRAMS for lane in totals if lane not in own and lane.program is not None}
 
 
