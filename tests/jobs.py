@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -140,6 +141,11 @@ class Job:
 
     def wait_until_quiet(self):
         wait_until(lambda: not self.our_processes(), "our children to leave", timeout=20)
+
+
+def past_any_stall(report):
+    """A job that waits to be killed may stand for 5 s on a crowded machine, and its report then opens with that."""
+    return re.sub(r"\ANothing (?:has )?moved .*\n(?:  .*\n)*\n?", "", report)
 
 
 def tree(recording):

@@ -16,6 +16,7 @@ from instrument._findings import causes
 from instrument._findings.cells import shorten
 from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_of
+from instrument._journal.model import facts_of
 from instrument._recording.movement.pauses import SHORTEST_STALL, Pause
 from instrument._remote.states import Action, State
 from instrument._stacks import origin
@@ -24,6 +25,8 @@ from instrument._units import printable
 _MOST_SENTENCES, _MOST_BYSTANDERS, _MOST_PIDS, _LONGEST_NAME = 6, 2, 3, 60
 # A last pause that is longer than both of these, and yet no stall, may have been the start of one.
 _USUAL_PAUSE_SECONDS, _TIMES_AN_EARLIER_PAUSE = 3.0, 2
+# A job can ask its scheduler for a signal some minutes ahead of its limit.
+_WARNED_BEFORE_THE_LIMIT_SECONDS = 600
 _SCHEDULERS_SIGNALS = None, "SIGTERM", "SIGKILL", "SIGXCPU", "SIGUSR1", "SIGUSR2", "SIGALRM"
 # How a shell exits when its command gets SIGHUP or SIGINT.
 _INTERRUPTED_SHELL = 129, 130
@@ -78,8 +81,15 @@ def without_a_stall(summary: Summary, verdict: Verdict) -> Iterator[Finding]:
         yield Finding(Kind.STALL, title)
         return
     evidence = [f"it last moved {duration} before the end"] if pause.duration >= 1 else []
-    remedy = "If that was at its time limit, ask for more time."
-    yield Finding(Kind.STALL, "It was still moving when it was stopped", evidence, remedy=remedy)
+    yield Finding(Kind.STALL, "It was still moving when it was stopped", evidence, remedy=_more_time(summary))
+
+
+def _more_time(summary: Summary) -> str:
+    """Nothing where its scheduler's limit is known, and was still far off."""
+    limits = [due for process in summary.processes if (due := facts_of(process).time_limit_at)]
+    if limits and min(limits) > (summary.end_time or 0) / 1e9 + _WARNED_BEFORE_THE_LIMIT_SECONDS:
+        return ""
+    return "If that was at its time limit, ask for more time."
 
 
 def _may_have_run_out_of_time(summary: Summary, verdict: Verdict) -> bool:

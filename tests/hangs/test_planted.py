@@ -26,7 +26,7 @@ from instrument._recording.movement import timeline
 from instrument._recording.stacks.lookup import StackLookup
 from tests.components.deadline import wait_until
 from tests.components.slurm import cluster
-from tests.jobs import Job
+from tests.jobs import Job, past_any_stall
 from tests.missing import need_module
 
 pytestmark = [pytest.mark.component, pytest.mark.soak, pytest.mark.timeout(900)]
@@ -186,6 +186,10 @@ def test_the_report_opens_with_the_stall_and_asks_no_hung_job_for_more_time(repo
     for name in ("silent_peer", "two_locks", "five_ranks"):
         text = report(name)
         assert text.startswith("Nothing moved for the last ") and "more time" not in text, text
+
+
+def test_the_death_follows_the_stall(jobs):
+    assert past_any_stall(jobs["full_pipe"].cli("report").stdout).startswith(("Killed", "Probably killed"))
 
 
 def test_a_job_that_was_still_moving_is_told_to_ask_for_more_time(report):

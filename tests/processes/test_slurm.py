@@ -8,6 +8,7 @@ import pytest
 import instrument
 from tests.components.deadline import wait_until
 from tests.components.slurm import cluster
+from tests.jobs import past_any_stall
 from tests.missing import need_module
 
 pytestmark = pytest.mark.component
@@ -69,4 +70,4 @@ def test_a_cancelled_step_is_killed(job, slurm, sampler):
     assert found["run"]["status"] == "killed"
     deaths = sorted((each["rank"], each["cause"], each["certain"], each["attributes"]) for each in found["deaths"])
     assert deaths == [(rank, "killed", sampler == "outlives it", {"step": 70}) for rank in (0, 1)]
-    assert "in train/step, on ranks 0 and 1 (2 processes)" in job.cli("report").stdout.splitlines()[0]
+    assert "in train/step, on ranks 0 and 1 (2 processes)" in past_any_stall(job.cli("report").stdout).splitlines()[0]

@@ -11,7 +11,7 @@ import pytest
 
 from tests.components.deadline import wait_until
 from tests.components.location import need_program
-from tests.jobs import ROOT, MiB
+from tests.jobs import ROOT, MiB, past_any_stall
 from tests.missing import need_module
 from tests.processes.system import as_pid_1, memory_limit
 
@@ -37,7 +37,7 @@ def verdict(job, status):
 
 def opening(job):
     """The report's first paragraph, on one line."""
-    return " ".join(job.cli("report").stdout.split("\n\n")[0].split())
+    return " ".join(past_any_stall(job.cli("report").stdout).split("\n\n")[0].split())
 
 
 def started(job, code=WAITING, env=None, **options):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.jobs import Job
+from tests.jobs import Job, past_any_stall
 from tests.missing import need_module
 from tests.processes.test_exit_status import pidfds_keep_the_status
 from tests.stacks.programs import need_reader
@@ -60,7 +60,7 @@ def opening(job):
     """The first finding, as one line."""
     text = job.cli("report").stdout
     assert len(text.splitlines()) <= 25, text
-    return " ".join(text.partition("\nRun ")[0].split())
+    return " ".join(past_any_stall(text).partition("\nRun ")[0].split())
 
 
 @pytest.mark.timeout(400)

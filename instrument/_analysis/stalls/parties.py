@@ -89,6 +89,8 @@ class Party:
     is_main: bool = True
     since: int = 0
     cores: float = 0.0
+    woke: bool = False
+    """Its thread has run in the pause, as a timer does."""
     others: list[Process] = field(default_factory=list)
     """The other processes of the run that could end its wait."""
     wait: Wait = Wait.OUTSIDE
@@ -182,7 +184,7 @@ def of(snapshot: Snapshot) -> list[Party]:
 def _of_thread(thread: PausedThread, process: Process) -> Iterator[Party]:
     for stack, cause in thread.awaits or [(thread.stack, thread.cause or _UNKNOWN)]:
         if place := places.place(stack):
-            yield Party(process, place, cause, thread.main, thread.since, thread.cores)
+            yield Party(process, place, cause, thread.main, thread.since, thread.cores, thread.woke)
 
 
 def _find_ranks(processes: list[Process]) -> None:
@@ -238,7 +240,7 @@ def _await(party: Party) -> Wait:
     if name == "serve_forever" or (only_stays and (party.loop_listens_to or "").startswith(LISTENING)):
         return Wait.LISTENING
     if name == "sleep":
-        return Wait.SLEEP
+        return Wait.POLL if party.woke else Wait.SLEEP
     return Wait.HAND_OVER if not name or file.endswith(_BETWEEN_TASKS) else Wait.IN_LIBRARY
 
 
