@@ -1,6 +1,7 @@
 """python moving.py NAME: jobs that keep moving in one way each, and jobs that only seem to."""
 
 import asyncio
+import copy
 import os
 import queue
 import signal
@@ -130,6 +131,13 @@ def takes_steps():
         train()
 
 
+def works_between_sleeps():
+    ready()
+    while True:
+        time.sleep(0.03)
+        copy.deepcopy([{"a": (1, [2.0, {3}])} for _ in range(150)])
+
+
 def computes():
     ready()
     total = 0
@@ -161,8 +169,7 @@ def polls_amid_heartbeats():
     signal.signal(signal.SIGTERM, clean_up)
     in_the_background(every_so_often, beat)
     in_the_background(every_so_often, lambda: subprocess.run(["true"], check=True))
-    child = subprocess.Popen(["sleep", "600"])
-    ready()
+    child = subprocess.Popen([sys.executable, __file__, "polls_for_a_file"])
     child.wait(timeout=600)
 
 
@@ -175,6 +182,15 @@ def starves():
                 pass
         ready()
         queue.Queue().get()
+
+
+def polls_for_a_file():
+    def is_done():
+        return os.path.exists("done")
+
+    ready()
+    while not is_done():
+        time.sleep(0.01)
 
 
 def spins():

@@ -23,7 +23,14 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 PROGRAM = Path(__file__).with_name("moving.py")
 HEALTHY = (
     *("reads_a_pipe", "reads_a_unix_socket", "reads_in_a_thread", "sends_and_sleeps", "awaits_a_socket"),
-    *("takes_from_a_queue", "waits_for_a_program_that_copies", "has_spans", "takes_steps", "computes"),
+    *(
+        "takes_from_a_queue",
+        "waits_for_a_program_that_copies",
+        "has_spans",
+        "takes_steps",
+        "works_between_sleeps",
+        "computes",
+    ),
 )
 # A crowded machine makes earlier pauses, and a stall must last five times as long as those.
 PATIENCE = 300
@@ -146,7 +153,7 @@ def test_polls_heartbeats_and_the_handler_of_sigterm_do_not_hide_a_stall(ended):
     folder, movement = ended["polls_amid_heartbeats"]
     log = (folder.parent.parent / "log").read_text()
     assert "alive" in log and "saving" in log
-    thread = main_thread(movement.stall)
+    (thread,) = (each for each in movement.stall.snapshot.threads if "polls_amid_heartbeats" in functions(each.stack))
     assert "wait" in functions(thread.stack) and "clean_up" not in functions(thread.stack)
     assert thread.cause.state is State.SLEEP and thread.woke
 

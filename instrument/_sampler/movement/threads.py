@@ -1,7 +1,8 @@
 """Follows one Python thread from step to step: whether it has got anywhere, and whether that is the job's progress.
 
 A sample can catch a poll at any line of its loop, so a line that is merely seen proves nothing. A place counts if the
-thread stayed there, or if it was busy. Times are nanoseconds on the monotonic clock.
+thread stayed there, if it was busy, or if it is one of more places than a poll has. Times are nanoseconds on the
+monotonic clock.
 """
 
 from __future__ import annotations
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 # A loop that goes round no more than so many stacks stays where it is.
 _FEW_PLACES = 4
 _MOST_AWAITS = 256
+# A loop that mostly waits is caught elsewhere only now and then. It is more than a poll if, within this time, that was
+# at more than so many stacks. Fewer will do if it also uses more CPU than a poll, both in all and each time it wakes.
+_GLIMPSES_LAST_NS, _STACKS_OF_A_POLL = 30_000_000_000, 8
+_STACKS_OF_A_POLL_THAT_WORKS, _SHARE_OF_A_POLL, _TURN_OF_A_POLL_NS = 1, 0.005, 250_000
 # Shares of a step: for which a thread must wait at a place, and for which it must have a CPU to be busy. On a crowded
 # machine a thread that never waits may get very little.
 _STAYS, _BUSY, _BUSY_IF_IT_NEVER_WAITS = 0.1, 0.1, 0.02
@@ -58,6 +63,10 @@ class ThreadWatch:
         self._stepped_at = now
         self._cpu, self._turns = remote.cpu_time, remote.turns
         self._places: deque[Hashable] = deque(maxlen=_FEW_PLACES)
+        self._loop: Stack = ()
+        """Where it last waited for a timer."""
+        self._glimpses: dict[Stack, int] = {}
+        """When it was last seen in passing at each stack, the oldest first."""
         self._known_awaits: set[Stack] = set()
         self._own_frame: origin.Frame | None = None
         self._seemed_elsewhere = False
@@ -123,6 +132,30 @@ class ThreadWatch:
             self.place = Sample(self.place.time if has_stayed else arrival, stack, cause)
             self.awaits = ()
             self.has_slept |= self.state is State.SLEEP
+        if _is_a_timer(self.place.cause) and self.place.stack != self._loop:
+            # What was seen on the way here says nothing of this loop.
+            self._loop, self._glimpses = self.place.stack, {}
+        elif not is_busy:
+            self.has_advanced |= self._goes_round_much_code(now, samples, cpu_share)
+
+    def _goes_round_much_code(self, now: int, samples: Sequence[Sample], cpu_share: float) -> bool:
+        """As a training loop does that waits for its data nearly all the time."""
+        resting = self.place.stack
+        # All that happens below the user's line at which it rests is part of that one call.
+        own = origin.own_frame(resting)
+        if own is None or self.state is State.AWAIT:
+            return False
+        elsewhere = [each.stack for each in samples if each.stack and each.stack[: own + 1] != resting[: own + 1]]
+        for stack in elsewhere:
+            self._glimpses.pop(stack, None)
+            self._glimpses[stack] = now
+        latest = list(self._glimpses.items())[-_STACKS_OF_A_POLL - 1 :]
+        self._glimpses = {stack: seen for stack, seen in latest if seen > now - _GLIMPSES_LAST_NS}
+        if elsewhere and len(self._glimpses) > _STACKS_OF_A_POLL:
+            return True
+        cpu_in_a_turn = (self.remote.cpu_time - self._cpu) / max(1, self.remote.turns - self._turns)
+        works = cpu_share >= _SHARE_OF_A_POLL and cpu_in_a_turn >= _TURN_OF_A_POLL_NS
+        return works and len(self._glimpses) > _STACKS_OF_A_POLL_THAT_WORKS
 
     def _visit(self, stack: Stack, *, is_busy: bool) -> bool:
         """Whether this is other code. For a busy thread, every other line of the user's is."""
