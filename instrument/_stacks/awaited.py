@@ -34,6 +34,8 @@ class Await(NamedTuple):
     """A task's coroutines, below those of the tasks that wait for it."""
     on_a_descriptor: bool
     """It waits for the loop to hear from a peer, a pipe or a child, and not for a timer or a thread."""
+    is_handed_over: bool = False
+    """It waits at a queue, a lock or the like."""
 
 
 class _End(NamedTuple):
@@ -119,7 +121,7 @@ def _shares(ends: list[_End]) -> dict[Await, float]:
     for end in ends:
         # A future that a thread will finish has a callback for that thread, and so no `through`.
         on_a_descriptor = end.wait is Wait.OUTSIDE and bool(end.task.through)
-        shares[Await(end.stack, on_a_descriptor)] += end.weight / total
+        shares[Await(end.stack, on_a_descriptor, end.wait is Wait.HAND_OVER)] += end.weight / total
     return shares
 
 

@@ -156,6 +156,11 @@ class Turns:
         shares = self._idle.shares
         return [self._idle.at(each, self._call) for each in sorted(shares, key=lambda each: -shares[each])]
 
+    @property
+    def only_waits_for_a_hand_over(self) -> bool:
+        """No task was found that could end its waits, so any that do run are heartbeats or the like."""
+        return self._idle is not None and all(each.is_handed_over for each in self._idle.shares)
+
     def advance(self, until: int) -> None:
         while self._idle is not None and self._turn_ends < until:
             self._settle(self._turn_ends)

@@ -43,6 +43,10 @@ class SampledProcess:
             return []
         return [(self.threads[remote].named(stack), cause) for stack, cause in self._loops[remote].awaits()]
 
+    def only_waits_for_a_hand_over(self, remote: frames.Thread) -> bool:
+        """See `Turns`."""
+        return remote in self._loops and self._loops[remote].only_waits_for_a_hand_over
+
     def awaits_on_other_tasks(self, remote: frames.Thread) -> list[tuple[Stack, Cause]]:
         """Those of an idle loop that wait at a queue, a lock or the like, whether or not its samples show them."""
         return [(self.threads[remote].named(stack), cause) for stack, cause in self._awaits.handed_over(remote)]

@@ -180,6 +180,7 @@ def starves():
         for _ in range(20_000):
             with instrument.profile("step"):
                 pass
+        time.sleep(0.5)
         ready()
         queue.Queue().get()
 
@@ -205,14 +206,26 @@ def awaits_for_ever():
         while True:
             await asyncio.sleep(0.1)
 
+    async def beat():
+        while True:
+            await asyncio.sleep(GAP)
+            os.write(log, b"alive")
+
     async def consume():
         await asyncio.Queue().get()
 
-    async def main():
-        ready()
+    async def amid_a_heartbeat():
+        beating = asyncio.create_task(beat())
+        await consume()
+        beating.cancel()
+
+    async def beside_a_timer():
         await asyncio.gather(consume(), tick())
 
-    asyncio.run(main())
+    log = os.open(os.devnull, os.O_WRONLY)
+    in_the_background(asyncio.run, beside_a_timer())
+    ready()
+    asyncio.run(amid_a_heartbeat())
 
 
 def waits_and_exits():

@@ -163,7 +163,7 @@ def test_a_stall_outlives_sigkill_to_every_process_and_the_size_cap(ended):
     assert any(name.startswith("p-") and numbers[0] > 1 for name, numbers in layout.journals(str(folder)).items())
     thread = main_thread(movement.stall)
     assert "starves" in functions(thread.stack) and thread.cause.state is State.LOCK
-    assert thread.cores < 0.01 and thread.since < movement.stall.start_time + 1e9
+    assert thread.cores < 0.01 and thread.since < movement.stall.start_time + 3e9
 
 
 def test_cpu_alone_is_no_movement_and_is_stated(ended):
@@ -172,9 +172,10 @@ def test_cpu_alone_is_no_movement_and_is_stated(ended):
 
 
 def test_an_event_loop_that_only_ticks_stands_at_the_await_that_never_ends(ended):
-    thread = main_thread(ended["awaits_for_ever"][1].stall)
-    assert "consume" in functions(thread.stack) and thread.cause.state is State.AWAIT
-    assert any("tick" in functions(stack) for stack, _ in thread.awaits)
+    other, main = sorted(ended["awaits_for_ever"][1].stall.snapshot.threads, key=lambda thread: thread.main)
+    for thread in (main, other):
+        assert "consume" in functions(thread.stack) and thread.cause.state is State.AWAIT
+    assert any("tick" in functions(stack) for stack, _ in other.awaits)
 
 
 def test_without_stacks_it_is_not_known(job):

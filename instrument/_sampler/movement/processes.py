@@ -51,8 +51,8 @@ class ProcessWatch:
 
     def step_threads(
         self, now: int, samples: Mapping[Thread, Sequence[Sample]], members: Container[int], *, has_children: bool
-    ) -> bool:
-        """True if a thread that does the job's work has advanced or ended."""
+    ) -> int:
+        """When a thread that does the job's work has advanced or ended, or 0 if none has."""
         known, self.threads = self.threads, {}
         if self.sampled is not None:
             for remote, thread in self.sampled.threads.items():
@@ -64,10 +64,15 @@ class ProcessWatch:
                     watch.wakes.forget()
                     continue
                 own = [sample for sample in samples.get(thread, ()) if not _is_stopped(sample)]
-                watch.step(now, own, self.sampled.awaits_of(remote), self.sampled.remote.seen_at)
+                awaits = self.sampled.awaits_of(remote)
+                watch.step(now, own, awaits, self.sampled.remote.seen_at)
+                if awaits and awaits == watch.awaits:
+                    watch.runs_only_side_tasks = self.sampled.only_waits_for_a_hand_over(remote)
         has_lost_one = any(watch.thread not in self.threads for watch in self._at_work)
         self._sort_threads(now, members, has_children=has_children)
-        return has_lost_one or any(watch.has_advanced for watch in self._at_work)
+        if has_lost_one:
+            return now
+        return max((watch.advanced_at for watch in self._at_work if watch.has_advanced), default=0)
 
     def _sort_threads(self, now: int, members: Container[int], *, has_children: bool) -> None:
         self._at_work, self._at_chores = [], []
@@ -124,7 +129,7 @@ class ProcessWatch:
         has_reaped, has_mapped_more = self._has_reaped(), self._has_mapped_more()
         if self.sampled is None:
             return has_reaped or has_mapped_more or grown[None] > 0
-        if any(grown[watch.remote.native] > 0 for watch in self._at_work):
+        if any(grown[watch.remote.native] > 0 and not watch.runs_only_side_tasks for watch in self._at_work):
             return True
         if has_mapped_more and any(watch.is_running for watch in self._at_work):
             return True

@@ -58,7 +58,11 @@ class ThreadWatch:
         self.met_at = self.ran_at = now
         self.has_advanced = False
         """In the latest step it reached other code, or was given what it was waiting for."""
+        self.advanced_at = now
+        """When that was. That it has left a poll is known only later."""
         self.has_slept = False
+        self.runs_only_side_tasks = False
+        """It is an event loop whose main task is held up. What it writes comes from the others."""
         self._latest = self.place
         self._stepped_at = now
         self._cpu, self._turns = remote.cpu_time, remote.turns
@@ -81,7 +85,8 @@ class ThreadWatch:
         """`samples` are those since the last step, and `looked_at` is the time of the latest round."""
         length, cpu = max(1, now - self._stepped_at), self.remote.cpu_time - self._cpu
         has_run = cpu > 0 or self.remote.turns != self._turns
-        self.has_advanced = self.wakes.was_woken_early(looked_at)
+        was_woken = self.wakes.was_woken_early(looked_at)
+        self.has_advanced, self.advanced_at = False, now
         if has_run:
             self.ran_at = now
         if awaits:
@@ -90,6 +95,8 @@ class ThreadWatch:
             self.has_advanced |= is_busy and any(sample.cause and sample.cause.state in _READY for sample in samples)
         elif has_run or samples or self._latest.stack != self.place.stack:
             self._note_places(now, samples, cpu / length)
+        if was_woken:
+            self.has_advanced, self.advanced_at = True, now
         leaning = (self.state in _FOR_DATA) - _is_a_timer(self.place.cause)
         self._leaning += min(1.0, length / _HABIT_NS) * (leaning - self._leaning)
         self._lately_cpu += min(1.0, length / _LATELY_NS) * (cpu / length - self._lately_cpu)
@@ -121,6 +128,8 @@ class ThreadWatch:
             self._at_rest_at = now
         if now < self._at_rest_at + _LONGEST_ROUND_NS:
             waits = resting
+        elif not is_busy and (_is_a_timer(self.place.cause) or _is_an_await(self.place.cause)):
+            self.advanced_at = self._at_rest_at
         visited = list(lasted) if is_busy else [each for each in waits if lasted[each] >= _STAYS * length]
         visited = [each for each in visited if not _is_an_await(each[1])]
         for stack, _ in visited:
@@ -130,7 +139,7 @@ class ThreadWatch:
             has_stayed = stack == self.place.stack or (self.place.stack and not self.has_advanced)
             arrival = next((sample.time for sample in samples if sample.stack == stack), self._latest.time)
             self.place = Sample(self.place.time if has_stayed else arrival, stack, cause)
-            self.awaits = ()
+            self.awaits, self.runs_only_side_tasks = (), False
             self.has_slept |= self.state is State.SLEEP
         if _is_a_timer(self.place.cause) and self.place.stack != self._loop:
             # What was seen on the way here says nothing of this loop.

@@ -57,11 +57,13 @@ class MovementWatch:
         earlier, self._stepped_at = self._stepped_at, wall
         if not 0 <= wall - earlier <= _LONGEST_STEP_NS:
             self._note_gap(wall, now)
-        has_moved = self._follow(targets, sampled, now)
-        has_moved |= self._step_threads(now)
+        has_other_processes = self._follow(targets, sampled, now)
+        advanced_at = self._step_threads(now)
         spent = 0.0
-        if has_moved:
+        if has_other_processes or advanced_at == now:
             self._note_movement(wall, wall)
+        elif advanced_at and advanced_at + wall - now > self._pause.start:
+            self._note_movement(advanced_at + wall - now, wall)
         elif self._allowance.is_open(_SHARE_FOR_LOOKING):
             began = time.thread_time()
             self._look(wall, now)
@@ -93,20 +95,22 @@ class MovementWatch:
             self._processes[target] = watch
         return has_changed or any(watch.is_at_work(now) for watch in known.values())
 
-    def _step_threads(self, now: int) -> bool:
+    def _step_threads(self, now: int) -> int:
+        """When one has advanced, or 0."""
         samples: dict[Thread, list[Sample]] = defaultdict(list)
         for thread, moment, stack, cause, _ in self._stacks.samples:
             samples[thread].append(Sample(moment, stack, cause))
         members = {target.pid for target in self._processes}
         parents = {target.followed.state.parent for target in self._processes}
-        has_moved = False
+        latest = 0
         for target, watch in self._processes.items():
             if now < self._resumed_at + _WAKING_NS:
                 for each in watch.threads.values():
                     each.wakes.forget()
-            has_advanced = watch.step_threads(now, samples, members, has_children=target.pid in parents)
-            has_moved |= has_advanced and watch.is_at_work(now)
-        return has_moved
+            advanced_at = watch.step_threads(now, samples, members, has_children=target.pid in parents)
+            if watch.is_at_work(now):
+                latest = max(latest, advanced_at)
+        return latest
 
     # What takes a look
 
