@@ -14,6 +14,7 @@ from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_at, label_of
 from instrument._findings.lines import MOST_FUNCTIONS
 from instrument._recording.window import WHOLE_RUN
+from instrument._remote.states import State
 from instrument._units import percent, plural, printable
 
 _MOST_ROWS, _MOST_PHASES, _MOST_LARGE_PROGRAMS = 6, 4, 2
@@ -115,7 +116,7 @@ def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS) -> lis
     found = shares.of(summary)
     if not (full or _has_enough_samples(found)):
         return []
-    lines = [line for line in found.lines if line.time] if full else _worth_a_row(found.lines)
+    lines = [line for line in found.lines if line.time] if full else _worth_a_row(found)
     listed = list(map(_row_of_line, lines))
     listed += [_row_of(program) for program in found.programs if full or program.share >= _LEAST_SHARE]
     listed = sorted(listed, key=lambda row: -row.share)[: MOST_FUNCTIONS if full else most]
@@ -132,14 +133,13 @@ def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS) -> lis
     return listed
 
 
-def _worth_a_row(lines: list[Line]) -> list[Line]:
-    large = [line for line in lines if line.share >= _LEAST_SHARE] or [
-        line for line in lines[:_MOST_ROWS] if line.share
-    ]
-    if not any(line.own and not _is_start_up(line) for line in large):
-        return large
+def _worth_a_row(found: Shares) -> list[Line]:
+    large = [line for line in found.lines if line.share >= _LEAST_SHARE]
     # A few samples in the interpreter's start are nothing that the user can act on.
-    return [line for line in large if line.own or not _is_start_up(line) or line.share >= _LEAST_OF_A_LIBRARY]
+    useful = [line for line in large if line.own or not _is_start_up(line) or line.share >= _LEAST_OF_A_LIBRARY]
+    if useful or any(program.share >= _LEAST_SHARE for program in found.programs):
+        return useful
+    return large or [line for line in found.lines[:_MOST_ROWS] if line.share]
 
 
 def _row_of_line(line: Line) -> Row:
@@ -168,6 +168,10 @@ def phases(summary: Summary) -> str:
         return ""
     notable = [phase for phase in found.phases if phase.seconds >= _LEAST_SHARE * found.duration]
     if not notable or [phase.call for phase in notable] == [found.phases_of.call]:
+        return ""
+    # That a queue or a barrier waits on a condition inside is no news.
+    states = [cause.state for cause in found.phases_of.causes]
+    if len(notable) == 1 and states[:1] in ([State.LOCK], [State.AWAIT]):
         return ""
     parts = [f"{percent(each.seconds / found.duration)} {printable(each.call)}" for each in notable[:_MOST_PHASES]]
     return f"The run's time in {printable(found.phases_of.call or '')}: {'; '.join(parts)}"

@@ -133,7 +133,7 @@ def test_a_function_is_sized_only_from_calls_that_ran_alone(tmp_path):
         threads = int(os.environ["THREADS"])
         together = threading.Barrier(threads)
         def call():
-            with monitored("fit", attributes={"instrument.engine.name": "dask"}):
+            with monitored("fit", attributes={"instrument.engine.name": "ray"}):
                 held = hold(240 // threads)
                 together.wait()
                 time.sleep(2.1)
@@ -142,6 +142,7 @@ def test_a_function_is_sized_only_from_calls_that_ran_alone(tmp_path):
     """
     found = side_by_side(tmp_path, alone=(code, {"THREADS": 1}), overlapped=(code, {"THREADS": 2}))
     assert "each call of fit" in found["alone"]["task_request"].text
+    assert "\n  Ray: memory=" in Job(tmp_path / "alone").cli("report").stdout
     assert 300 * MiB < requested(found["alone"]["task_request"]) <= 384 * MiB
     assert set(found["overlapped"]) - {"starved"} == {"request"}
 
