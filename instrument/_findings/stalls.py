@@ -121,7 +121,10 @@ def sentences(stall: Stall) -> list[str]:
     lines = [speaker.sentence(group) for group in shown]
     if left_out := sum(len(group.parties) for group in involved[len(shown) :]):
         lines.append(f"{left_out:,} more wait elsewhere; report --json lists them.")
-    return [*lines, *_conclusion(stall), *speaker.whereabouts()]
+    # "Each" is about the circle, so it must not follow those that only wait for it.
+    causes_shown = sum(group.part is Part.CAUSE for group in shown)
+    at = causes_shown if stall.nature is Nature.DEADLOCK else len(lines)
+    return [*lines[:at], *_conclusion(stall), *lines[at:], *speaker.whereabouts()]
 
 
 def _for_how_long(pause: Pause, is_live: bool, run_start: int | None) -> str:
@@ -151,6 +154,8 @@ def _conclusion(stall: Stall) -> Iterator[str]:
     probably = "" if stall.is_certain else "probably "
     if stall.nature is Nature.DEADLOCK and all(party.wait is Wait.LOCK for party in stall.circle):
         yield "Each waits for a lock that another may hold: probably a deadlock."
+    elif stall.nature is Nature.DEADLOCK and all(party.waits_for_a_pool for party in stall.circle):
+        yield "Each waits for a task that may need one of them to run it: probably a deadlock."
     elif stall.nature is Nature.DEADLOCK:
         yield f"Each waits for the {'other' if len(stall.circle) == 2 else 'next'}: {probably}a deadlock."
     elif stall.nature is Nature.HUNG and stall.departure is not None:
@@ -161,6 +166,8 @@ def _conclusion(stall: Stall) -> Iterator[str]:
         yield "A long call and a loop that never ends look the same from outside."
     elif stall.nature is Nature.WAITING:
         yield "It is an idle server, waiting for work."
+    elif stall.groups[0].parties[0].wait is Wait.POLL and stall.groups[0].parties[0].cause.waits_on is None:
+        yield "A slow loop that sleeps and a poll that never ends look the same from outside."
 
 
 class _Speaker:
@@ -288,6 +295,8 @@ def _doing(parties: Sequence[Party]) -> str:
         return "waiting for a pool's results" if party.waits_for_a_pool else "waiting for others to finish"
     if party.wait is Wait.POLL and not name:
         return "polling"
+    if party.waits_at_a_barrier:
+        return "waiting at a barrier"
     if party.wait is Wait.SLEEP:
         return "sleeping"
     if party.wait is Wait.HAND_OVER and (party.is_in("queue") or any("/queues.py" in each[1] for each in party.calls)):

@@ -150,8 +150,8 @@ def test_two_threads_on_locks_are_named_with_each_line_before_the_thread_that_jo
     assert scene.lines() == [
         "Nothing moved for the last 6h 00m. A thread has been in deposit (train.py:3), waiting for a lock.",
         "A thread is in withdraw (train.py:9), waiting for a lock.",
-        "The main thread waits in main (train.py:8) → Thread.join.",
         "Each waits for a lock that another may hold: probably a deadlock.",
+        "The main thread waits in main (train.py:8) → Thread.join.",
     ]
 
 
@@ -194,6 +194,7 @@ def test_an_idle_pool_and_a_heartbeat_are_not_blamed_for_the_main_threads_wait(s
         (installed("numpy/linalg/_linalg.py", "svd") + own("fit"), CPU),
         (own("spin"), CPU),
         (own("rest"), SLEEP),
+        (own("page_through"), poll(1)),
         (own("query"), LOCK),
         (own("fetch"), reading("db:5432")),
         (own("save"), Cause(State.DISK, "/nfs/model.pt", (), Action.WRITE)),
@@ -205,6 +206,11 @@ def test_an_idle_pool_and_a_heartbeat_are_not_blamed_for_the_main_threads_wait(s
 def test_a_wait_that_may_yet_end_gets_the_facts_and_is_not_called_hung(scene, stack, cause):
     scene.process(1, stack, cause)
     assert not scene.explain().is_hang and not CALLED_HUNG.search(scene.text())
+
+
+def test_a_barrier_is_called_that(scene):
+    scene.process(1, standard("threading.py", "Condition.wait", "Barrier.wait") + own("step"), LOCK)
+    assert scene.lines()[0].endswith("step (train.py:8) → Barrier.wait, waiting at a barrier.")
 
 
 def test_a_wait_on_a_queue_that_no_thread_can_fill_is_called_hung(scene):

@@ -64,13 +64,22 @@ def _was_lost_by(waiter: Party, node: ProcessNode) -> bool:
     if node.role is not Role.WORKER:
         return False
     is_recent = node.end_time > waiter.since - _LONG_BEFORE_NS
-    # A pool that waits while none of its workers has a task has lost one, even if that worker exited with 0.
-    may_be_missed = (is_recent or _went_wrong(node)) if waiter.waits_for_a_pool else (is_recent and _went_wrong(node))
-    if not may_be_missed:
-        return False
     owner = next((above for above in node.ancestors() if above.role is not Role.HELPER), None)
-    facts = waiter.process.facts
-    return owner is not None and (owner.pid_space, owner.pid) == (facts.space, facts.pid)
+    if waiter.waits_at_a_barrier:
+        # A barrier misses any of its parties, whichever way that one left.
+        return is_recent and (_is(owner, waiter.process) or _is(owner, waiter.process.parent))
+    if not _is(owner, waiter.process):
+        return False
+    if waiter.waits_for_a_pool:
+        # A pool that waits while none of its workers has a task has lost one, even if that worker exited with 0.
+        return is_recent or _went_wrong(node)
+    return is_recent and _went_wrong(node)
+
+
+def _is(node: ProcessNode | None, process: Process | None) -> bool:
+    if node is None or process is None:
+        return False
+    return (node.pid_space, node.pid) == (process.facts.space, process.facts.pid)
 
 
 def _ranks_that_left(gone: Sequence[ProcessNode], suspect: Party, parties: Sequence[Party]) -> list[ProcessNode]:

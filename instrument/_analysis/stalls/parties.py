@@ -146,6 +146,11 @@ class Party:
     def waits_for_a_pool(self) -> bool:
         return any(frame[1].endswith(_POOLS) for frame in self.calls)
 
+    @property
+    def waits_at_a_barrier(self) -> bool:
+        qualified = self.place.qualified[: len(self.calls)] if self.place else ()
+        return self.wait is Wait.HAND_OVER and any(frame[0].startswith("Barrier.") for frame in qualified)
+
     def is_in(self, module: str) -> bool:
         """Whether its call goes through this module of the standard library."""
         return any(origin.library(frame[1]) == module for frame in self.calls)
