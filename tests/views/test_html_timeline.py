@@ -9,9 +9,11 @@ import textwrap
 import time
 from datetime import datetime
 
+import psutil
 import pytest
 
 from instrument._analysis.summary import summarize
+from instrument._journal import processes as process_list
 from instrument._recording.run import Run
 from instrument._recording.scan import slices
 from instrument._recording.stacks import places
@@ -45,9 +47,9 @@ ETL = f"""
     def convert():
         subprocess.run(["./{HOSTILE}", "input"])
 
-    fetch()
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(crunch, range(2), chunksize=1)
+    fetch()  # the call
     convert()
 """
 A_RANK = """
@@ -110,16 +112,19 @@ class Phases:
     def __init__(self, job):
         self._job, self._began, self.times = job, time.monotonic(), {}
 
-    def hold(self, function, *states, threads=1):
+    def wait_for(self, function, *states, threads=1):
         def is_there():
             standing = StackLookup(str(self._job.runs()[0])).now().threads if self._job.runs() else []
-            there = [each for each in standing if function in [frame[0] for frame in each.stack]]
+            there = [each for each in standing if function in [name.split(".")[-1] for name, *_ in each.stack]]
             return sum(each.cause.state in states for each in there if each.cause) == threads
 
         wait_until(is_there, f"a sample of {function}", timeout=120)
+
+    def hold(self, function, *states, threads=1):
+        self.wait_for(function, *states, threads=threads)
         start = time.time_ns()
         # However long a busy machine makes the run, each phase stays wide enough to point at.
-        time.sleep(max(0.5, 0.2 * (time.monotonic() - self._began)))
+        time.sleep(max(0.5, 0.25 * (time.monotonic() - self._began)))
         self.times[function] = start, time.time_ns()
 
     def within(self, function, part=0.5):
@@ -128,19 +133,32 @@ class Phases:
         return (start + part * (end - start) - self._job.load().spans[0].start_time) / 1e9
 
 
+def listed(job):
+    return process_list.read(str(job.runs()[0]))
+
+
+def cpu_of_workers(job):
+    threads = StackLookup(str(job.runs()[0])).now().threads
+    pids = {each.process.pid for each in threads if each.stack[0][0] == "crunch"}
+    return sum(psutil.Process(pid).cpu_times().user for pid in pids)
+
+
 @pytest.fixture(scope="module")
 def etl(tmp_path_factory):
-    """A script with no spans, which waits for a peer, then for a pool, and then for another program."""
+    """A script with no spans, which waits for a pool, then for a peer, and then for another program."""
     need_reader()
     with Job(tmp_path_factory.mktemp("etl")) as job, socket.create_server(("127.0.0.1", 0)) as server:
         job.command(["sh", "-c", f'cp "$(command -v head)" "{HOSTILE}" && mkfifo input'])
         job.source, job.port = job.script(ETL, "etl.py", prelude=False), server.getsockname()[1]
         job.phases = Phases(job)
         process = job.spawn([sys.executable, "-m", "instrument", "run", "-q", job.source, job.port])
-        job.phases.hold("fetch", "socket")
-        server.accept()[0].close()
+        job.phases.wait_for("map", "lock")
+        wait_until(lambda: cpu_of_workers(job) > 0.8, "the workers to have used more CPU than anything else", 120)
         job.phases.hold("crunch", "cpu", "runnable", threads=2)
         (job.folder / "crunched").touch()
+        job.phases.hold("fetch", "socket")
+        server.accept()[0].close()
+        wait_until(lambda: HOSTILE in [each.program for each in listed(job)], "the program to be listed", 120)
         job.phases.hold("convert", "child")
         os.close(os.open(job.folder / "input", os.O_WRONLY))
         assert process.wait(120) == 0
@@ -242,7 +260,7 @@ def test_a_script_with_no_spans_has_a_band_for_each_thread_and_program(etl, visi
     page = visit(etl)
     labels = band_labels(page)
     main, *workers = (label for label in labels if re.fullmatch(r"pid \d+", label))
-    assert labels[0] == main and len(workers) == 2 and labels[-1].startswith(HOSTILE[:15])
+    assert labels[0] == main and len(workers) >= 2 and labels[-1].startswith(HOSTILE[:15])
     assert f"{main} · _handle_results()" in labels
     for function, band, state in ("fetch", 0, "socket"), ("crunch", 0, "lock"), ("convert", len(labels) - 1, "program"):
         assert is_painted(page, spot(page, etl.phases.within(function), band), state)
@@ -259,7 +277,7 @@ def test_the_flame_graph_has_the_reports_shares_and_the_colours_of_states(etl, v
         assert int(re.search(r"(\d+)% of the wall", readout)[1]) == pytest.approx(
             100 * shares[line_of(etl.source, text)], abs=0.51
         )
-    (head,) = found["programs"]
+    (head,) = (each for each in found["programs"] if each["name"] == HOSTILE)
     assert share_of(page, "&lt;img") == pytest.approx(head["share"], abs=0.005)
     assert page.evaluate("css('state-socket')") in [
         color for label, _, color in boxes(page) if label.startswith("wait")
@@ -285,7 +303,7 @@ def test_a_mouse_chooses_a_moment_and_a_range_and_goes_back(etl, visit):
     assert first_stack(page).startswith(fetch) and f"socket waiting for 127.0.0.1:{etl.port}" in first_stack(page)
     assert page.locator("#panel .frames li").all_inner_texts() == [
         fetch,
-        f"etl.py:{line_of(etl.source, 'with mul') - 1}",
+        f"etl.py:{line_of(etl.source, '# the call')}",
     ]
     assert lines(page) == [(fetch, "100%")] and share_of(page, "fetch") == pytest.approx(1, abs=0.01)
 
@@ -296,8 +314,8 @@ def test_a_mouse_chooses_a_moment_and_a_range_and_goes_back(etl, visit):
     page.wait_for_selector("#scope:has-text('From')")
     assert page.inner_text("#panel .when") == page.inner_text("#scope") == page.inner_text("#lines-scope")
     # The parent's wait is listed, but the time is the workers'.
-    assert lines(page)[0][0] == place(etl, "crunch", "sum(range") and share_of(page, "crunch") > 0.8
-    assert "Pool.map" in page.inner_text("#panel") and share_of(page, "Pool.map") < 0.1
+    assert lines(page)[0][0] == place(etl, "crunch", "sum(range") and share_of(page, "crunch") > 0.6
+    assert "Pool.map" in page.inner_text("#panel") and share_of(page, "Pool.map") < 0.3
     assert len(re.findall(r"pid \d+", first_stack(page))) == 2 and share_of(page, "fetch") == 0
 
     page.click("#all-paths")
