@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from instrument._findings.cells import shorten
 from instrument._recording.stacks.profile import Cause
-from instrument._remote.states import State
+from instrument._remote.states import STOPPED, State
 from instrument._units import percent, printable
 
 # Of a line's time: a cause that has this much is named alone, and a lack of CPU is mentioned.
@@ -59,6 +59,8 @@ def _one(cause: Cause) -> str:
 
 
 def of_state(state: State, waits_on: str | None) -> str:
+    if waits_on == STOPPED and state is State.OTHER:
+        return "suspended"
     alone, before_a_name = _WORDS[state]
     if waits_on and before_a_name:
         return f"{before_a_name} {shorten(printable(waits_on), _LONGEST_NAME)}"

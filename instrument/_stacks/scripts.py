@@ -43,7 +43,8 @@ class Scripts:
 
     def named(self, stack: Stack, pid: int | None, *, is_main: bool, is_command: bool) -> Stack:
         """The stack as it is to be recorded. `is_command` says that the user asked us to run its process."""
-        if is_main and stack and stack[0][0] == "<module>":
+        # As Python starts, it runs frozen modules of its own with nothing above them, just as it later runs the script.
+        if is_main and stack and stack[0][0] == "<module>" and not stack[0][1].startswith("<frozen "):
             self._meet(stack[0][1], is_command)
         files = {frame[1] for frame in stack}
         if files <= self._ordinary:

@@ -11,6 +11,7 @@ import pytest
 
 from instrument._journal.retention import Retention
 from instrument._recording.fold import fold
+from instrument._stacks.scripts import Scripts
 from tests.jobs import Job, MiB
 from tests.missing import need_module
 from tests.stacks.programs import line_of, need_reader, report, unedited
@@ -399,3 +400,8 @@ def test_hosts_share_each_moment(job):
     found = between(job, *times_of(job)["work"])
     assert total_share(found) == pytest.approx(1) and total_share(report(job)) == pytest.approx(1)
     assert line_at(found, script, "# works")["share"] > 0.7 and line_at(found, script, "# waits")["time"] > 0.7
+
+
+def test_a_module_that_python_runs_as_it_starts_is_not_taken_for_the_users_script():
+    starting = (("<module>", "<frozen importlib._bootstrap>", 1, 1),)
+    assert Scripts().named(starting, None, is_main=True, is_command=True) == starting
