@@ -186,12 +186,12 @@ def _doubt_about(snapshot: Snapshot) -> str | None:
 
 def _say(*lines: str) -> None:
     """In one write, so that the job's own output does not cut into it. The job may be stalled on this very pipe."""
-
     text = "\n  ".join(lines)
+    after_a_progress_bar = "\n" if os.isatty(2) else ""
 
     def write() -> None:
         with contextlib.suppress(OSError):
-            os.write(2, f"instrument: {text}\n".encode(sys.stderr.encoding, "replace"))
+            os.write(2, f"{after_a_progress_bar}instrument: {text}\n".encode(sys.stderr.encoding, "replace"))
 
     if sys.stderr is not None:
         writer = threading.Thread(target=write, daemon=True)
