@@ -38,7 +38,7 @@
     bandsEnd = spansHeight + (bands.length ? 22 : 0);
     bands.forEach((band, at) => {
       band.isFirst = band.process !== bands[at - 1]?.process;
-      bandsEnd += phone.matches ? 16 : band.isFirst ? 4 : 1;
+      bandsEnd += phone.matches ? 20 : band.isFirst ? 4 : 1;
       band.top = TOP + bandsEnd;
       bandsEnd += bandHeight;
     });

@@ -110,6 +110,9 @@ def build(report: Report, colors: Colors, index: Index, room: int) -> tuple[dict
         notes.append("Some names, attributes or marks are left out.")
     if notes:
         notes.append("The command instrument timeline writes them all.")
+    if summary.detail_since is not None and summary.detail_since > (summary.start_time or 0):
+        since = units.duration((summary.detail_since - zero) / 1e9)
+        notes.append(f"The size cap has removed spans from before {since}.")
     notes += states.notes(summary, data["stacks"], zero)
     if max(len(curves.allocations), len(curves.devices)) > _MOST_CURVES:
         notes.append(f"Each plot shows at most {_MOST_CURVES} hosts or GPUs.")
@@ -120,7 +123,8 @@ def build(report: Report, colors: Colors, index: Index, room: int) -> tuple[dict
 
 def _extent(summary: Summary, marked: list[dict[str, Any]], zero: int) -> tuple[float, float]:
     """In seconds after `zero`. A program may go on, or hang, long after its last span."""
-    end = (max(summary.end_time or 0, summary.slices.end) - zero) / 1e9
+    sampled_until = summary.slices.end if summary.window.under is None else 0
+    end = (max(summary.end_time or 0, sampled_until) - zero) / 1e9
     return ((summary.start_time or 0) - zero) / 1e9, max([end, *(stall["to"] for stall in marked)])
 
 

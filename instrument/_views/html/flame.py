@@ -13,6 +13,7 @@ from instrument._analysis.summary import Node, Summary
 from instrument._findings.labels import label, label_at
 from instrument._recording.scan.slices import Doing
 from instrument._recording.stacks.places import OTHER_STACKS, Figures
+from instrument._recording.window import WHOLE_RUN
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 from instrument._views.html import counted
@@ -28,7 +29,8 @@ _MEASURES = {"time": "Time", "cpu": "CPU", "memory": "Memory growth"}
 
 def way_back(summary: Summary, name: str) -> str:
     """A button that ends every choice of a time or a path."""
-    return f'<button id="{name}" data-whole disabled>{whole(summary).removeprefix("The ").capitalize()}</button>'
+    words = "Whole run" if summary.window == WHOLE_RUN else "Show all"
+    return f'<button id="{name}" data-whole disabled>{words}</button>'
 
 
 def render(summary: Summary) -> str:
@@ -62,7 +64,7 @@ class Tree:
     def __init__(self, summary: Summary, scale: float) -> None:
         """`scale` is the part of its budgets that the page has room for."""
         self._summary, self._scale = summary, scale
-        self._boxes = [Box(None, whole(summary).removeprefix("The ").lower(), _SPAN)]
+        self._boxes = [Box(None, whole(summary), _SPAN)]
         """Each comes after its parent."""
         self._of_path = {summary.root: self._boxes[0]}
         for node in summary.root.walk():
