@@ -65,7 +65,8 @@ def render(history: History | None) -> str:
         for field, (_, show) in _FIGURES.items():
             value = getattr(run, field)
             bar = meter(value / most[field], "" if is_own else "c8") if value else ""
-            cells.append(sortable.cell(show(value) + bar, value))
+            shown = units.peak(value, _peak_is_exact(run)) if field == "peak_memory" else show(value)
+            cells.append(sortable.cell(shown + bar, value))
         if has_tags:
             cells.append(f"<td>{escape(tags[_tags(run)])}</td>")
         rows.append(f"<tr>{''.join(cells)}<td>{text(run.id)}</td></tr>")
@@ -77,6 +78,12 @@ def render(history: History | None) -> str:
         f"To see what changed: <code>{text(history.diff_command, 1000)}</code>" if history.usual else "",
         sortable.table("runs", headings, rows),
     )
+
+
+def _peak_is_exact(run: Digest) -> bool:
+    """A summary does not say, but only a task around the whole run can vouch for its peak."""
+    usages = (span.get("usage") or {} for span in run.spans if len(span["path"]) == 1)
+    return any(usage.get("peak_exact") and usage.get("peak_memory") == run.peak_memory for usage in usages)
 
 
 def _tags(run: Digest) -> str:

@@ -1,6 +1,6 @@
 // The table of lines and programs. It shows whichever rows it is given: the run's, a path's or a range's.
 const lineTable = (() => {
-  const [FIRST_ROWS, LEAST_STATE, LEAST_GROWTH] = [8, 0.1, 2 ** 20];
+  const [FIRST_ROWS, LEAST_SHARE, LEAST_STATE, LEAST_GROWTH] = [8, 0.005, 0.1, 2 ** 20];
   const [table, scope, empty, more] = ["line-table", "lines-scope", "no-lines", "more-lines"].map(byId);
   const WEIGHTS = { time: (row) => row.share, cpu: (row) => row.cpu ?? 0, memory: (row) => row.growth };
   const NOTHING = { time: "No line was sampled here.", cpu: "No line used CPU here.", memory: "Memory grew at no line here." };
@@ -32,7 +32,9 @@ const lineTable = (() => {
     if (!table) return;
     const weight = WEIGHTS[order];
     const least = { time: 0, cpu: Number.MIN_VALUE, memory: LEAST_GROWTH }[order];
-    const ordered = rows.filter((row) => weight(row) >= least).sort((a, b) => weight(b) - weight(a));
+    // Among the lines that have next to no share, a long wait says more than a few samples of start-up.
+    const rank = (row) => (order === "time" && row.share < LEAST_SHARE ? 0 : weight(row));
+    const ordered = rows.filter((row) => weight(row) >= least).sort((a, b) => rank(b) - rank(a) || b.time - a.time);
     const drawn = (isExpanded ? ordered : ordered.slice(0, FIRST_ROWS)).map((row) => {
       const growth = Math.abs(row.growth) >= LEAST_GROWTH ? size(row.growth) : "";
       const figures = [percent(row.share), duration(row.time), row.cpu === null ? "" : duration(row.cpu), growth];

@@ -105,7 +105,8 @@ def _foremost(lines: Sequence[_Line], most: int) -> list[_Line]:
 def _of_the_run(summary: Summary, index: Index) -> list[Row]:
     """With the report's shares."""
     found, rows = shares.of(summary), []
-    for line in _foremost(found.lines, _MOST_OF_THE_RUN):
+    longest = heapq.nlargest(_MOST_OF_A_PART, found.lines, key=lambda line: line.time)
+    for line in dict.fromkeys([*_foremost(found.lines, _MOST_OF_THE_RUN), *longest]):
         place = index.lines.number(line.file, line.line, line.function, line.call)
         states = {state.value: seconds for state, seconds in line.states.items()}
         rows.append(_row(place, line.share, line, line.time, states))

@@ -22,6 +22,7 @@ _MOST_ROWS, _MOST_PLAIN_ROWS, _DEEPEST_INDENT, _LONGEST_NAME = 1000, 60, 12, 80
 _NAME_BUDGET = 200_000  # characters of markup
 # With fewer samples than in this many seconds, a cause is noise.
 _LEAST_TIME = 0.03
+_WHY = "self is mostly"
 
 _NO_CALLS = spread.Spread(0, 0, 0, 0, 0, None)
 
@@ -92,15 +93,15 @@ def render(summary: Summary, links: _Links | None) -> str:
     columns = [name for name, (value, _) in _COLUMNS.items() if any(value(row) is not None for row in rows)]
     whys = {node: _why(summary, node) for node in shown}
     if any(whys.values()):
-        columns.insert(columns.index("self") + 1, "why")
+        columns.insert(columns.index("self") + 1, _WHY)
     headings = [
-        sortable.heading(name, of_text=name in ("span", "why")) if links else f"<th>{name}</th>"
+        sortable.heading(name, of_text=name in ("span", _WHY)) if links else f"<th>{name}</th>"
         for name in ("span", *columns)
     ]
     names = distinct.shorten((node.name for node in shown), _LONGEST_NAME)
     body = []
     for row in rows:
-        cells = (f'<td class="why">{whys[row.node]}</td>' if c == "why" else _cell(row, c, links) for c in columns)
+        cells = (f'<td class="why">{whys[row.node]}</td>' if c == _WHY else _cell(row, c, links) for c in columns)
         body.append(f"<tr>{_name(row.node, names, links)}{''.join(cells)}</tr>")
     notes = []
     if len(shown) < len(nodes):
@@ -116,12 +117,13 @@ def render(summary: Summary, links: _Links | None) -> str:
 
 
 def _why(summary: Summary, node: Node) -> str:
-    """What its self time went on."""
+    """What most of its self time went on."""
     inside = functions.of(summary).in_path(node)
     found = inside.causes if inside.time >= _LEAST_TIME and functions.of(summary).is_span(node) else []
     if not found:
         return ""
-    return f'<i class="swatch state-{causes.main(found)[0].state.value}"></i>{text(causes.in_words(found))}'
+    cause = causes.main(found)[0]
+    return f'<i class="swatch state-{cause.state.value}"></i>{text(causes.in_words([cause]))}'
 
 
 def _name(node: Node, names: Mapping[str, str], links: _Links | None) -> str:

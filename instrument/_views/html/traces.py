@@ -54,7 +54,9 @@ def _endings(report: Report, sources: SourceText, index: Index) -> Iterator[_Tra
     failed = [(f"Traceback of {each.type}", _traceback(each), each.spans, each.path) for each in fatal]
     died = []
     for death in ended.deaths[:_MOST_TRACES]:
-        if death.stacks:
+        # The stall's stacks are the last ones too, and they say which process is the cause.
+        repeats_the_stall = death.main and any(not stall.pause.ended and stall.groups for stall in report.stalls)
+        if death.stacks and not repeats_the_stall:
             title = f"Last stack of pid {death.stacks.positions[0].thread.process.pid}"
             died.append((title, _last_stacks(death, sources), death.spans, death.path))
     for title, trace, spans, path in failed + died if ended.status == "failed" else died + failed:
