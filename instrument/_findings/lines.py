@@ -72,7 +72,8 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
         inside = found.in_path(node)
         lines = [line for at, line in enumerate(hottest(inside, 2)) if not at or line.self_time > 0.15 * inside.time]
         if parts := [f"{line.self_time / inside.time:.0%} {_with_cause(line)}" for line in lines]:
-            sentences.append(f"In {shorten(printable(node.name), 30)}: {'; '.join(parts)}")
+            where = shorten(printable(node.name), 30) + (", outside its children" if node.children else "")
+            sentences.append(f"In {where}: {'; '.join(parts)}")
     return sentences
 
 
