@@ -180,6 +180,7 @@ def starves():
         for _ in range(20_000):
             with instrument.profile("step"):
                 pass
+        in_the_background(every_so_often, lambda: subprocess.run(["true"], check=True))
         time.sleep(0.5)
         ready()
         queue.Queue().get()
@@ -191,7 +192,7 @@ def polls_for_a_file():
 
     ready()
     while not is_done():
-        time.sleep(0.01)
+        time.sleep(0.1)
 
 
 def spins():

@@ -163,7 +163,7 @@ def test_a_stall_outlives_sigkill_to_every_process_and_the_size_cap(ended):
     assert any(name.startswith("p-") and numbers[0] > 1 for name, numbers in layout.journals(str(folder)).items())
     thread = main_thread(movement.stall)
     assert "starves" in functions(thread.stack) and thread.cause.state is State.LOCK
-    assert thread.cores < 0.01 and thread.since < movement.stall.start_time + 3e9
+    assert thread.cores < 0.1 and thread.since < movement.stall.start_time + 3e9
 
 
 def test_cpu_alone_is_no_movement_and_is_stated(ended):

@@ -18,6 +18,7 @@ from instrument._stacks.outside import SampledProcess
 # this from one look to the next are data.
 _NATIVE_CHATTER = 16 << 10
 _STUCK_AFTER_NS = _LONGEST_CHORE_NS = 2_000_000_000
+_SIGNAL_SEEN_WITHIN_NS = 400_000_000
 # Parts of the name of the kernel's function in which a frozen thread sleeps, under either version of cgroups.
 _FROZEN = b"freezer", b"refrigerator", b"get_signal"
 
@@ -39,6 +40,7 @@ class ProcessWatch:
         self._bytes: dict[int | None, int] = {}
         """By thread, and under None those of the rest of the process."""
         self._reaped_faults = target.followed.state.reaped_faults
+        self._reaped_when_woken, self._child_ended_at = self._reaped_faults, 0
         self._has_had_an_end = False
         self._mapped: int | None = None
         self._native_cpu = 0
@@ -62,6 +64,7 @@ class ProcessWatch:
                 self.threads[thread] = watch
                 if self.sampled.remote.is_stopped:
                     watch.wakes.forget()
+                    watch.has_advanced = watch.was_woken = False
                     continue
                 own = [sample for sample in samples.get(thread, ()) if not _is_stopped(sample)]
                 awaits = self.sampled.awaits_of(remote)
@@ -70,9 +73,22 @@ class ProcessWatch:
                     watch.runs_only_side_tasks = self.sampled.only_waits_for_a_hand_over(remote)
         has_lost_one = any(watch.thread not in self.threads for watch in self._at_work)
         self._sort_threads(now, members, has_children=has_children)
-        if has_lost_one:
+        was_woken = any(watch.was_woken for watch in self._at_work)
+        if has_lost_one or (was_woken and not self._may_have_had_sigchld(now)):
             return now
         return max((watch.advanced_at for watch in self._at_work if watch.has_advanced), default=0)
+
+    def _may_have_had_sigchld(self, now: int) -> bool:
+        """When a timer's child ends, the signal can wake any other thread, which then goes back to its wait."""
+        state = process.stat(self.target.pid) if self._has_run_a_timer(now) else None
+        if state is None:
+            return False
+        earlier, self._reaped_when_woken = self._reaped_when_woken, state.reaped_faults
+        timers = {watch.remote.native for watch in self._at_chores}
+        children = (process.stat(pid) for pid, thread in tree.children_by_thread(state) if thread in timers)
+        if earlier != state.reaped_faults or any(child is None or child.status == "zombie" for child in children):
+            self._child_ended_at = now
+        return now < self._child_ended_at + _SIGNAL_SEEN_WITHIN_NS
 
     def _sort_threads(self, now: int, members: Container[int], *, has_children: bool) -> None:
         self._at_work, self._at_chores = [], []

@@ -56,8 +56,8 @@ class ThreadWatch:
         self.awaits: Sequence[tuple[Stack, Cause]] = ()
         """All that it waits for, if it is an idle event loop."""
         self.met_at = self.ran_at = now
-        self.has_advanced = False
-        """In the latest step it reached other code, or was given what it was waiting for."""
+        self.has_advanced = self.was_woken = False
+        """In the latest step it reached other code, or its wait ended early."""
         self.advanced_at = now
         """When that was. That it has left a poll is known only later."""
         self.has_slept = False
@@ -73,7 +73,7 @@ class ThreadWatch:
         """When it was last seen in passing at each stack, the oldest first."""
         self._known_awaits: set[Stack] = set()
         self._own_frame: origin.Frame | None = None
-        self._seemed_elsewhere = False
+        self._seemed_elsewhere = self._works = False
         self._at_rest_at = 0
         """When it was last seen waiting for a timer, or in an idle event loop."""
         self._lately_cpu = 0.0
@@ -85,7 +85,7 @@ class ThreadWatch:
         """`samples` are those since the last step, and `looked_at` is the time of the latest round."""
         length, cpu = max(1, now - self._stepped_at), self.remote.cpu_time - self._cpu
         has_run = cpu > 0 or self.remote.turns != self._turns
-        was_woken = self.wakes.was_woken_early(looked_at)
+        self.was_woken = self.wakes.was_woken_early(looked_at)
         self.has_advanced, self.advanced_at = False, now
         if has_run:
             self.ran_at = now
@@ -95,8 +95,6 @@ class ThreadWatch:
             self.has_advanced |= is_busy and any(sample.cause and sample.cause.state in _READY for sample in samples)
         elif has_run or samples or self._latest.stack != self.place.stack:
             self._note_places(now, samples, cpu / length)
-        if was_woken:
-            self.has_advanced, self.advanced_at = True, now
         leaning = (self.state in _FOR_DATA) - _is_a_timer(self.place.cause)
         self._leaning += min(1.0, length / _HABIT_NS) * (leaning - self._leaning)
         self._lately_cpu += min(1.0, length / _LATELY_NS) * (cpu / length - self._lately_cpu)
@@ -163,8 +161,9 @@ class ThreadWatch:
         if elsewhere and len(self._glimpses) > _STACKS_OF_A_POLL:
             return True
         cpu_in_a_turn = (self.remote.cpu_time - self._cpu) / max(1, self.remote.turns - self._turns)
-        works = cpu_share >= _SHARE_OF_A_POLL and cpu_in_a_turn >= _TURN_OF_A_POLL_NS
-        return works and len(self._glimpses) > _STACKS_OF_A_POLL_THAT_WORKS
+        # Twice in a row, since a virtual machine's hiccup is charged to whoever was running.
+        worked, self._works = self._works, cpu_share >= _SHARE_OF_A_POLL and cpu_in_a_turn >= _TURN_OF_A_POLL_NS
+        return worked and self._works and len(self._glimpses) > _STACKS_OF_A_POLL_THAT_WORKS
 
     def _visit(self, stack: Stack, *, is_busy: bool) -> bool:
         """Whether this is other code. For a busy thread, every other line of the user's is."""
