@@ -151,6 +151,8 @@ def _at_the_same_line(groups: Sequence[Alike]) -> list[Alike]:
 def _conclusion(stall: Stall) -> Iterator[str]:
     if stall.pause.ended:
         return
+    if stall.ended_thread is not None:
+        yield f"Another thread had just ended, last seen in {label_of(stall.ended_thread)}."
     probably = "" if stall.is_certain else "probably "
     if stall.nature is Nature.DEADLOCK and all(party.wait is Wait.LOCK for party in stall.circle):
         yield "Each waits for a lock that another may hold: probably a deadlock."
@@ -166,8 +168,17 @@ def _conclusion(stall: Stall) -> Iterator[str]:
         yield "A long call and a loop that never ends look the same from outside."
     elif stall.nature is Nature.WAITING:
         yield "It is an idle server, waiting for work."
+    elif _ranks_are_in_different_calls(stall):
+        yield "The ranks are in different calls. If those are collectives, they do not match."
     elif stall.groups[0].parties[0].wait is Wait.POLL and stall.groups[0].parties[0].cause.waits_on is None:
         yield "A slow loop that sleeps and a poll that never ends look the same from outside."
+
+
+def _ranks_are_in_different_calls(stall: Stall) -> bool:
+    """And each waits inside a library, so that none has a reason of its own."""
+    mains = [party for group in stall.groups for party in group.parties if party.is_main and party.process.is_rank]
+    calls = {party.place.call for party in mains if party.place is not None}
+    return len(calls) > 1 and all(party.wait is Wait.IN_LIBRARY and not party.waits_for for party in mains)
 
 
 class _Speaker:

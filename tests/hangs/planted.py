@@ -106,12 +106,11 @@ def lock_held_over_a_call():
 def empty_queue():
     import queue
 
-    def culprit():
-        jobs = queue.Queue()
-        planted()
-        jobs.get()
+    def produce():
+        culprit("raises")
 
-    culprit()
+    start(produce).join()
+    queue.Queue().get()
 
 
 def awaited_queue():
@@ -202,6 +201,8 @@ def culprit(fault):
     while not os.path.exists("seen"):
         time.sleep(0.1)
     planted()
+    if fault == "raises":
+        raise ValueError("bad row")
     os.kill(os.getpid(), signal.SIGKILL if fault == "lost" else signal.SIGSTOP)
 
 

@@ -177,6 +177,27 @@ def test_a_task_that_waits_for_its_own_pool_comes_before_the_thread_that_waits_f
     assert scene.first() == (1, "outer") and scene.explain().is_hang
 
 
+def test_a_task_that_a_library_runs_comes_before_the_line_that_called_the_library(scene):
+    scene.process(1, QUEUE_GET + installed("dask/base.py", "compute") + own("main"), LOCK)
+    scene.thread(1, QUEUE_GET + own("idle_consumer"), LOCK)
+    scene.thread(1, EVENT_WAIT + own("load") + installed("dask/local.py", "execute_task"), LOCK)
+    assert scene.first() == (1, "load")
+
+
+def test_the_join_of_a_queue_comes_before_its_idle_consumers(scene):
+    scene.process(
+        1, standard("threading.py", "Condition.wait") + standard("queue.py", "Queue.join") + own("main"), LOCK
+    )
+    scene.thread(1, QUEUE_GET + own("consume"), LOCK)
+    assert scene.first() == (1, "main")
+
+
+def test_ranks_that_sleep_in_different_collectives_are_not_computing(scene):
+    receiving = installed("torch/distributed/distributed_c10d.py", "recv") + own("gather")
+    scene.ranks(2, BACKWARD, Cause(State.NATIVE), {1: (receiving, LOCK)})
+    assert "The ranks are in different calls." in scene.text() and "core" not in scene.text()
+
+
 def test_an_idle_pool_and_a_heartbeat_are_not_blamed_for_the_main_threads_wait(scene):
     scene.process(1, QUEUE_GET + own("collect"), LOCK)
     scene.thread(1, own("heartbeat"), poll(1))

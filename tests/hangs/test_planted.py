@@ -188,6 +188,11 @@ def test_the_report_opens_with_the_stall_and_asks_no_hung_job_for_more_time(repo
         assert text.startswith("Nothing moved for the last ") and "more time" not in text, text
 
 
+def test_a_queue_whose_producer_has_died_is_called_hung(report):
+    assert last_stall(report, "empty_queue")["kind"] == "hung"
+    assert "Another thread had just ended, last seen in" in report("empty_queue")
+
+
 def test_the_death_follows_the_stall(jobs):
     assert past_any_stall(jobs["full_pipe"].cli("report").stdout).startswith(("Killed", "Probably killed"))
 

@@ -15,6 +15,7 @@ from instrument._analysis.stalls.departures import Departure
 from instrument._analysis.stalls.parties import BUSY, Party, Wait
 from instrument._recording.movement.pauses import Pause
 from instrument._recording.processes import ProcessTree
+from instrument._recording.stacks.places import Place
 from instrument._remote.states import Action, State
 
 
@@ -62,6 +63,8 @@ class Stall(NamedTuple):
     """Each waits for the next."""
     departure: Departure | None = None
     """The first group's only party, if that is a process which has ended."""
+    ended_thread: Place | None = None
+    """Where the cause waits for a queue or an event, the last line of a thread that ended as that wait began."""
 
     @property
     def is_hang(self) -> bool:
@@ -83,7 +86,10 @@ def explain(pause: Pause, folder: str, tree: ProcessTree | None = None) -> Stall
     nature, is_certain = _nature(found, everyone)
     if pause.ended and nature in (Nature.DEADLOCK, Nature.HUNG):
         nature, is_certain = Nature.BLOCKED, False  # Something did end the wait.
-    return Stall(pause, _groups(found.causes, found.waiters, everyone), nature, is_certain, found.circle)
+    groups = _groups(found.causes, found.waiters, everyone)
+    needs_a_thread = found.causes[0].wait is Wait.HAND_OVER and not pause.ended
+    ended = departures.last_thread_to_end(pause, found.causes[0], folder) if needs_a_thread else None
+    return Stall(pause, groups, nature, is_certain, found.circle, ended_thread=ended)
 
 
 def _groups(causes: Sequence[Party], waiters: Sequence[Party], everyone: Sequence[Party]) -> list[Alike]:

@@ -25,7 +25,7 @@ _HELD_UP = {*_AT_WORK, Wait.LOCK}
 _HELD_UP_BY: dict[Wait, Sequence[set[Wait]]] = {
     Wait.LOCK: (_AT_WORK, {Wait.LOCK}, {Wait.SLEEP}),
     Wait.HAND_OVER: (_HELD_UP, {Wait.SLEEP}),
-    Wait.IN_LIBRARY: (_HELD_UP, {Wait.SLEEP}),
+    Wait.IN_LIBRARY: (_HELD_UP, {Wait.SLEEP}, {Wait.HAND_OVER}),
     Wait.POLL: (_HELD_UP,),
     Wait.JOIN: (_HELD_UP, {Wait.SLEEP}, {Wait.HAND_OVER, Wait.IN_LIBRARY, Wait.JOIN}, {Wait.POLL}),
 }
@@ -249,6 +249,12 @@ def _may_hold_up(thread: Party, waiter: Party) -> bool:
         return False  # Both are awaits of one loop, and were chosen as the ends of its chains.
     if thread.is_main and thread.wait is Wait.JOIN and waiter.waits_for_a_pool:
         return False  # A main thread does none of a pool's tasks.
+    if thread.wait is Wait.HAND_OVER and waiter.wait is Wait.IN_LIBRARY:
+        # Only a task that a library's pool runs. A thread of the user's own may be an idle consumer.
+        frames = thread.place.frames[::-1] if thread.place else ()
+        return thread.has_own_code and not origin.is_the_users_thread(frames)
+    if thread.wait is Wait.HAND_OVER and thread.is_in("queue") and waiter.is_in("queue"):
+        return False  # Its consumers have nothing left to take, so an item was not marked as done.
     if thread.has_own_code or thread.wait in (Wait.COMPUTING, Wait.LONG_CALL) or waiter.wait is Wait.JOIN:
         return True
     return waiter.wait is not Wait.IN_LIBRARY and thread.since > waiter.since - _JUST_BEFORE_NS

@@ -47,6 +47,17 @@ def find(pause: Pause, suspect: Party, parties: Sequence[Party], tree: ProcessTr
     return _departure(first, last_places.get((first.pid_space, first.pid)), None)
 
 
+def last_thread_to_end(pause: Pause, waiter: Party, folder: str) -> Place | None:
+    """Where the user's thread was last seen that ended as this wait began. It may have been the one to end the wait."""
+    facts = waiter.process.facts
+    alive = {thread.native for thread in pause.snapshot.threads if thread.process is facts}
+    start, end = pause.start_time - _LONG_BEFORE_NS, pause.start_time + _LATE_NS
+    stacks = StackLookup(folder).stacks_between(facts.space, facts.pid, start, end)
+    ended = [places.place(stack) for thread, stack in stacks if thread.native not in alive]
+    # Its very last stack may be the one that printed its exception.
+    return next((place for place in reversed(ended) if place is not None and place.own), None)
+
+
 def _may_wait_for_anyone(suspect: Party, parties: Sequence[Party]) -> bool:
     if suspect.cause.state is State.CHILD or (suspect.waits_on_an_address and not suspect.is_in_native_library):
         return False

@@ -188,8 +188,11 @@ def of(snapshot: Snapshot) -> list[Party]:
 
 def _of_thread(thread: PausedThread, process: Process) -> Iterator[Party]:
     for stack, cause in thread.awaits or [(thread.stack, thread.cause or _UNKNOWN)]:
+        # A library's threads that only wake for their timers are not computing for this one, which waits on a futex.
+        is_only_waiting = cause.state is State.NATIVE and max(thread.cores, process.facts.cores) < BUSY
+        wait = Cause(State.LOCK) if is_only_waiting else cause
         if place := places.place(stack):
-            yield Party(process, place, cause, thread.main, thread.since, thread.cores, thread.woke)
+            yield Party(process, place, wait, thread.main, thread.since, thread.cores, thread.woke)
 
 
 def _find_ranks(processes: list[Process]) -> None:

@@ -147,6 +147,15 @@ class StackLookup:
         parts = (part for each in self._found() for number in each.segments[-2:] for part in self._parts(each, number))
         return [thread for part in parts for thread in part.standing() if thread.gone]
 
+    def stacks_between(self, space: str, pid: int, start: int, end: int) -> Iterator[tuple[StackThread, places.Stack]]:
+        """Each stack that a thread of this process had in that time. A thread's come in the order it reached them."""
+        for journal in self._found():
+            numbers = self._overlapping(journal, start, end) if journal.facts.pid_space == space else []
+            for part in (part for number in numbers[:_MOST_READ] for part in self._parts(journal, number)):
+                for number, thread in enumerate(part.threads):
+                    if thread.process.pid == pid:
+                        yield from ((thread, each[0].stack) for each in part.between(number, start, end))
+
     def profile_of(self, span: Span) -> Profile:
         """What ran on a span's thread while it was open. For the task of `instrument run`, what the whole job did."""
         samples = _bounded(self._samples(span))
