@@ -21,7 +21,13 @@ from instrument._control.limits import Breach
 from instrument._guard import guarded, warn_once
 from instrument._journal import layout
 from instrument._kernel import process as kernel
-from instrument._recording.movement.pauses import SHORTEST_RECOVERED_STALL, SHORTEST_STALL, Pause, Snapshot
+from instrument._recording.movement.pauses import (
+    RUN_WORK_ELSEWHERE,
+    SHORTEST_RECOVERED_STALL,
+    SHORTEST_STALL,
+    Pause,
+    Snapshot,
+)
 
 _SHORTEST_NAP, _NAP_WITHOUT_EVIDENCE, _LONGEST_NAP = 0.25, 1.0, 30.0
 # A look reads a file for each host of the run. Looking takes at most this share of a core.
@@ -30,8 +36,6 @@ _SHARE_OF_A_CORE = 1 / 200
 _LOOKS_BEFORE_A_WARNING = 15
 # Seconds to wait for the thread once the command has ended.
 _PATIENCE = 1.0
-# These have a daemon start their command, so it is no descendant of ours. They sit still however hard it works.
-_RUN_WORK_ELSEWHERE = ("srun", "ssh", "docker", "podman", "kubectl")
 
 
 class StallWatch:
@@ -177,7 +181,7 @@ def _doubt_about(snapshot: Snapshot) -> str | None:
     # The first snapshot comes a second into a pause. And a run whose id is used again may still show an old pause.
     if not any((each.space, each.parent) == (here, os.getpid()) for each in processes):
         return "the command has not been seen in its pause"
-    client = next((each.program for each in processes if each.program in _RUN_WORK_ELSEWHERE), None)
+    client = next((each.program for each in processes if each.program in RUN_WORK_ELSEWHERE), None)
     sees_that_work = any(each.space != here or (each.python and each.rank is not None) for each in processes)
     if client is not None and not sees_that_work:
         return f"what {client} has started is not being recorded. Put instrument run after {client}, not before it"

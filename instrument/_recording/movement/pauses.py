@@ -13,6 +13,8 @@ SHORTEST_STALL = 5.0
 SHORTEST_RECOVERED_STALL = 60.0
 """Both are seconds."""
 TIMES_THE_LONGEST_EARLIER = 5
+RUN_WORK_ELSEWHERE = "srun", "ssh", "docker", "podman", "kubectl"
+"""These have a daemon start their command, so it is no descendant of ours. They sit still however hard it works."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from instrument._journal import processes as process_list
 from instrument._journal.movement import SHORTEST_PAUSE_NS, HostLog, HostPause, Interval
 from instrument._recording import clocks, status
 from instrument._recording.movement import snapshots, stopping
-from instrument._recording.movement.pauses import Movement, Pause, Snapshot
+from instrument._recording.movement.pauses import RUN_WORK_ELSEWHERE, Movement, Pause, Snapshot
 from instrument._recording.movement.stopping import Stopping
 from instrument._recording.processes import ProcessTree
 
@@ -30,9 +30,6 @@ _SIGNALLING_NS = _SECOND
 # If nobody saw a signal, one may still have come a scheduler's grace before the end. A stall survives such a burst of
 # movement if the burst is short, both by the clock and beside the stall.
 _LONGEST_GRACE_NS, _SHARE_OF_A_STALL = 120 * _SECOND, 0.25
-
-RUN_WORK_ELSEWHERE = "srun", "ssh", "docker", "podman", "kubectl"
-"""These have a daemon start their command, so it is no descendant of ours. They sit still however hard it works."""
 
 _NOT_RECORDED = "its stacks were not being read"
 _NO_LONGER = "its stacks are no longer being read"
