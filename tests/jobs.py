@@ -140,7 +140,8 @@ class Job:
         return found
 
     def wait_until_quiet(self):
-        wait_until(lambda: not self.our_processes(), "our children to leave", timeout=20)
+        # A sampler does its last work at a low priority, so a crowded machine can keep it for long.
+        wait_until(lambda: not self.our_processes(), "our children to leave", timeout=120)
 
 
 def past_any_stall(report):

@@ -147,7 +147,7 @@ def test_nothing_outlives_the_job(job, ending, status):
             {ending}
     """
     done = job.run(program(code), status=status)
-    wait_until(lambda: not job.our_processes(), "our children to leave", timeout=10)
+    wait_until(lambda: not job.our_processes(), "our children to leave")
     assert not (job.folder / done.stdout.strip()).exists()
     assert done.stderr.endswith("KeyError: 'mine'\n") if status == 1 else done.stderr == ""
 

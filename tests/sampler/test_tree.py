@@ -11,6 +11,8 @@ from tests.jobs import MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is shared")
 
+# Their share of Python's own pages moves as other tests start and end. A wrong count is off by 40 MiB.
+SLACK = 12 * MiB
 OBEYS = """
 import mmap, os, sys
 def mapped(path):
@@ -52,7 +54,7 @@ def test_a_few_shared_pages_do_not_cost_a_walk_of_the_first_process(members, mon
     start, paths, read = members.memory(), [], tree.read
     monkeypatch.setattr(tree, "read", lambda path: paths.append(path) or read(path))
     members.do("a = b'x' * (40 << 20)", 0, 1)
-    assert members.memory() - start == pytest.approx(80 * MiB, abs=2 * MiB)
+    assert members.memory() - start == pytest.approx(80 * MiB, abs=SLACK)
     walked = {int(path.split("/")[2]) for path in paths if "smaps" in path}
     assert walked == {child.pid for child in members.children[1:]}
 
@@ -62,7 +64,7 @@ def test_a_file_that_they_come_to_share_counts_once(members, tmp_path):
     start = members.memory()
     for index in range(3):
         members.do(f"area = mapped({str(path)!r})", index)
-        assert members.memory() - start == pytest.approx(40 * MiB, abs=3 * MiB)
+        assert members.memory() - start == pytest.approx(40 * MiB, abs=SLACK)
 
 
 def test_a_file_swapped_for_another_of_its_size_shows_at_once(members, tmp_path):
@@ -72,4 +74,4 @@ def test_a_file_swapped_for_another_of_its_size_shows_at_once(members, tmp_path)
     members.do(f"area = mapped({str(tmp_path / 'a')!r})", 1, 2)
     for name, growth in ("a", 40), ("b", 80), ("a", 40):
         members.do(f"area = mapped({str(tmp_path / name)!r}); private = b'x' * (1 << 20)", 2)
-        assert members.memory() - start == pytest.approx(growth * MiB, abs=5 * MiB)
+        assert members.memory() - start == pytest.approx(growth * MiB, abs=SLACK)

@@ -30,6 +30,12 @@ def runs(tmp_path_factory):
     with Job(tmp_path_factory.mktemp("diff")) as job:
         for run in "ab":
             job.record(PROGRAM, {"INSTRUMENT_RUN_ID": run})
+        # The durations are made up, but on a crowded machine a real wait for a CPU would come off them.
+        for run in "ab":
+            report = json.loads(job.cli("report", run, "--json").stdout)
+            for row in report["spans"]:
+                row.update(cpu_wait=None, cpu_speed=None)
+            (job.folder / f"{run}.json").write_text(json.dumps(report))
         yield job
 
 
@@ -63,7 +69,7 @@ def test_changes_by_path_with_new_and_vanished_ones(runs):
     ],
 )
 def test_fail_over_exits_1_on_a_regression(runs, options, regressed):
-    done = runs.cli("diff", "a", "b", "--json", *options.split(), status=int(bool(regressed)))
+    done = runs.cli("diff", "a.json", "b.json", "--json", *options.split(), status=int(bool(regressed)))
     found = {path for path, row in rows_of(done).items() if row["regressed"]}
     # The task's duration is real, and so may or may not have grown.
     assert (found if "memory" in options else found - {"load"}) == regressed

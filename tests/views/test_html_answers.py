@@ -189,9 +189,10 @@ def test_names_that_differ_at_their_end_can_be_told_apart_and_read_whole(crash, 
         each.get_attribute("class") for each in page.locator("#spans tr:has-text('shard') .swatch").all()
     )
     assert outer != inner
-    before = page.locator("#spans th:has-text('self')").bounding_box()["x"]
-    page.click("#spans th:has-text('self')")
-    assert page.locator("#spans th:has-text('self')").bounding_box()["x"] == pytest.approx(before, abs=30)
+    heading = page.locator("#spans th:has-text('self')").first
+    before = heading.bounding_box()["x"]
+    heading.click()
+    assert heading.bounding_box()["x"] == pytest.approx(before, abs=30)
     page.click("#paths button:text-is('As a tree')")
     page.locator("#spans tr:has-text('shard') td[data-v] button").last.click()
     assert page.inner_text("#panel .title") == LONG[1]
