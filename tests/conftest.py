@@ -46,7 +46,7 @@ def receiver():
         yield server
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _default_signals():
     """Under `nohup` or `&` these are ignored, and programs would inherit that. They do not inherit a handler."""
     ignored = [n for n in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN]

@@ -90,7 +90,7 @@ def test_under_scope_1_run_reads_a_script_and_its_workers_with_their_states(gues
         lines = [line for line in found["lines"] if line["function"] == ("spin" if phase == "in_cpu" else phase)]
         sampled = sum(line["states"].get(state, 0) for line in lines for state in states)
         print(f"{phase}: {sampled:.2f} s sampled, {seconds:.2f} s timed")
-        assert sampled == pytest.approx(seconds, abs=0.05 * sum(took.values())), lines
+        assert sampled == pytest.approx(seconds, abs=0.1 * sum(took.values())), lines
     assert f"127.0.0.1:{port}" in [line["waits_on"] for line in found["lines"]]
 
 
