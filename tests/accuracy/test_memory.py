@@ -178,7 +178,7 @@ def test_a_subprocess_that_lasts_is_added_to_the_process(job):
         """
         ballast = hold(150)
         code = "kept = b'x' * (60 << 20); print(open('/proc/self/status').read(), flush=True); input()"
-        instrument.load().samples()  # Importing the reader takes memory.
+        wait_for_sampler()  # Which imports the reader, and that takes memory.
         with task("sampled", interval="20ms"):
             child = subprocess.Popen([sys.executable, "-IS", "-c", code], stdin=-1, stdout=-1, text=True)
             truth["child"] = int(next(line for line in child.stdout if "RssAnon" in line).split()[1]) << 10
