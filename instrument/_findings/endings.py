@@ -21,6 +21,7 @@ from instrument._units import plural, printable
 
 _MOST, _MOST_HANDLED, _MOST_ATTRIBUTES, _MOST_NAMED, _MOST_LINES = 5, 3, 8, 6, 4
 _MOST_VICTIMS, _LONGEST_OF_A_VICTIM = 3, 90
+_LAST_MOVEMENT_NS = 2_000_000_000
 # Gloo begins each message with the path of its own source file.
 _NATIVE_SOURCE = re.compile(r"\[/\S+:\d+\] ")
 
@@ -55,13 +56,16 @@ def opening(verdict: Verdict) -> list[Finding]:
     return notices
 
 
-def after_a_stall_of_ranks(verdict: Verdict) -> Verdict:
-    """Without the last stacks of a job that was stopped. They are any one rank's, and the stall has named the cause."""
-    stopped = "killed", "limit_exceeded"
-    deaths = [
-        death._replace(stacks=None) if death.main and death.cause in stopped and death.signal not in CRASHES else death
-        for death in verdict.deaths
-    ]
+def after_a_stall(verdict: Verdict, began: int) -> Verdict:
+    """Without the last stacks of those that were stopped in it. They may be a timer's or a victim's, and mislead."""
+
+    def was_stopped(death: Death) -> bool:
+        # A worker that went as the stall began may be its cause.
+        was_in_it = death.main or death.time > began + _LAST_MOVEMENT_NS
+        is_from_outside = death.cause in ("killed", "limit_exceeded") and death.signal not in CRASHES
+        return was_in_it and is_from_outside and "max_memory" not in death.evidence
+
+    deaths = [death._replace(stacks=None) if was_stopped(death) else death for death in verdict.deaths]
     return verdict._replace(deaths=deaths)
 
 

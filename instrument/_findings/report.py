@@ -162,8 +162,8 @@ def _still_moving(report: Report) -> Iterator[Finding]:
 
 def _endings(report: Report) -> Iterator[Finding]:
     summary, ended = report.summary, report.verdict
-    if summary.movement.stall is not None and sum(node.is_rank for node in summary.tree.nodes) > 1:
-        ended = endings.after_a_stall_of_ranks(ended)
+    if summary.movement.stall is not None:
+        ended = endings.after_a_stall(ended, summary.movement.stall.start_time)
     yield from endings.opening(ended)
 
 

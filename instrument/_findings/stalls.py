@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from instrument import _units as units
 from instrument._analysis.deaths import Death
-from instrument._analysis.stalls import Alike, Nature, Part, Stall
+from instrument._analysis.stalls import Alike, Nature, Part, Stall, stuck
 from instrument._analysis.stalls.departures import Departure
 from instrument._analysis.stalls.parties import Party, Wait
 from instrument._analysis.summary import Summary
@@ -17,12 +17,13 @@ from instrument._findings.cells import shorten
 from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_of
 from instrument._journal.model import facts_of
-from instrument._recording.movement.pauses import SHORTEST_STALL, Pause
+from instrument._recording.movement.pauses import SHORTEST_STALL, LongWaits, Pause
 from instrument._remote.states import Action, State
 from instrument._stacks import origin
 from instrument._units import printable
 
 _MOST_SENTENCES, _MOST_BYSTANDERS, _MOST_PIDS, _LONGEST_NAME = 6, 2, 3, 60
+_MOST_STUCK = 3
 # A last pause that is longer than both of these, and yet no stall, may have been the start of one.
 _USUAL_PAUSE_SECONDS, _TIMES_AN_EARLIER_PAUSE = 3.0, 2
 # A job can ask its scheduler for a signal some minutes ahead of its limit.
@@ -74,6 +75,9 @@ def without_a_stall(summary: Summary, verdict: Verdict) -> Iterator[Finding]:
         if movement.not_known and verdict.status == "killed":
             yield Finding(Kind.NOTE, f"It is not known whether it had stalled, because {movement.not_known}.")
         return
+    if (found := of_long_waits(movement.long_waits, pause)) is not None:
+        yield found
+        return
     duration, earlier = units.duration(pause.duration), units.duration(pause.longest_earlier)
     if pause.duration > max(_USUAL_PAUSE_SECONDS, _TIMES_AN_EARLIER_PAUSE * pause.longest_earlier):
         reason = "that is too short to tell" if pause.duration < SHORTEST_STALL else f"it had once paused for {earlier}"
@@ -82,6 +86,28 @@ def without_a_stall(summary: Summary, verdict: Verdict) -> Iterator[Finding]:
         return
     evidence = [f"it last moved {duration} before the end"] if pause.duration >= 1 else []
     yield Finding(Kind.STALL, "It was still moving when it was stopped", evidence, remedy=_more_time(summary))
+
+
+def of_long_waits(waits: LongWaits, last_pause: Pause) -> Finding | None:
+    """For a run that moved to its end, if some of its work did not."""
+    found = stuck.among(waits)
+    if not found:
+        return None
+    durations = dict(found)
+    groups = _at_the_same_line([Alike(Part.CAUSE, list(durations))])
+    stall = Stall(last_pause, groups, Nature.BLOCKED)
+    speaker = _Speaker(stall)
+    shown = groups[:_MOST_STUCK]
+    first, *others = (speaker.long_wait(group, min(durations[party] for party in group.parties)) for group in shown)
+    if left_out := sum(len(group.parties) for group in groups[len(shown) :]):
+        others.append(f"{left_out:,} more had long been waiting elsewhere.")
+    return Finding(
+        Kind.STALL,
+        f"Part of it was still moving when it was stopped, but {first}",
+        [line[0].upper() + line[1:] for line in others],
+        remedy="Check that wait first. More time will help only if it would have ended.",
+        lines=_lines_of_the_cause(stall),
+    )
 
 
 def _more_time(summary: Summary) -> str:
@@ -212,6 +238,12 @@ class _Speaker:
             return f"{subject} {verb} {doing}."
         return f"{subject} {verb} in {label_of(party.place)}, {doing}."
 
+    def long_wait(self, group: Alike, duration: float) -> str:
+        place = group.parties[0].place
+        where = f" in {label_of(place)}" if place else ""
+        subject, _ = self._subject(group.parties)
+        return f"{subject} had been{where} for the last {units.duration(duration)}, {_doing(group.parties)}."
+
     def whereabouts(self) -> Iterator[str]:
         """Where to find a rank that is the cause."""
         process = self._first.process
@@ -308,6 +340,8 @@ def _doing(parties: Sequence[Party]) -> str:
         return "polling"
     if party.waits_at_a_barrier:
         return "waiting at a barrier"
+    if party.waits_for_an_event:
+        return "waiting for an event"
     if party.wait is Wait.SLEEP:
         return "sleeping"
     if party.wait is Wait.HAND_OVER and (party.is_in("queue") or any("/queues.py" in each[1] for each in party.calls)):

@@ -81,6 +81,17 @@ def read_snapshot(folder: str, log_id: str, pause: HostPause) -> dict[str, Any]:
     return {}
 
 
+def long_waits_path(folder: str, log_id: str) -> str:
+    """Of the snapshot that belongs to no pause."""
+    return os.path.join(folder, f"snapshot.{log_id}.0.json")
+
+
+def read_long_waits(folder: str, log_id: str) -> dict[str, Any]:
+    with tolerated():
+        return layout.parse_json(layout.read_file(long_waits_path(folder, log_id), _MOST_SNAPSHOT_BYTES))
+    return {}
+
+
 def read(folder: str) -> list[HostLog]:
     matches = filter(None, map(FILE.fullmatch, sorted(layout.names_in(folder))))
     return list(filter(None, (_read_log(os.path.join(folder, match[0]), match[1], match[2]) for match in matches)))
@@ -169,6 +180,11 @@ class MovementLog:
             data = json.dumps(snapshot, separators=(",", ":")).encode()
             layout.write_file(snapshot_path(self._folder, self._id, pause), data)
             self._with_snapshot.add(pause.start)
+
+    def write_long_waits(self, snapshot: dict[str, Any]) -> None:
+        with tolerated():
+            data = json.dumps(snapshot, separators=(",", ":")).encode()
+            layout.write_file(long_waits_path(self._folder, self._id), data)
 
     def write(self, current: HostPause, unread: str | None, *, finished: bool) -> None:
         present = _line(current, began=self._began, unread=unread, finished=finished)

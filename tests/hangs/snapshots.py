@@ -59,10 +59,10 @@ class Scene:
     def program(self, pid, name, cause, parent=None):
         self._processes[pid] = PausedProcess("node1", "node1", pid, parent, None, name, False, 0.0, cause=cause)
 
-    def thread(self, pid, stack, cause, *, since=0, role=OTHER):
+    def thread(self, pid, stack, cause, *, since=0, role=OTHER, woke=False):
         frames, moment, ident = (*stack, (role, "", 0, 0)), START + int(since * 1e9), len(self._threads)
         process, cores = self._processes[pid], float(cause == CPU)
-        self._threads.append(PausedThread(process, ident, ident, role == MAIN, frames, cause, moment, cores))
+        self._threads.append(PausedThread(process, ident, ident, role == MAIN, frames, cause, moment, cores, woke))
 
     def ranks(self, count, stack, cause, odd=None):
         """Under a launcher. `odd` has the stack and cause of those that differ. Rank N has the pid 100 + N."""
@@ -70,9 +70,11 @@ class Scene:
         for rank in range(count):
             self.process(100 + rank, *(odd or {}).get(rank, (stack, cause)), parent=1, rank=rank)
 
+    def snapshot(self):
+        return Snapshot(tuple(self._processes.values()), tuple(self._threads))
+
     def explain(self, *, ended=False):
-        snapshot = Snapshot(tuple(self._processes.values()), tuple(self._threads))
-        pause = Pause(START, START + 21_600 * 10**9, 21_600.0, ended, read_snapshot=lambda: snapshot)
+        pause = Pause(START, START + 21_600 * 10**9, 21_600.0, ended, read_snapshot=self.snapshot)
         return stalls.explain(pause, self._folder)
 
     def first(self):

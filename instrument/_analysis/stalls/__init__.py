@@ -1,7 +1,7 @@
 """Who is the cause of a stall, and on what. `_recording/movement/` says when there was one.
 
 `parties.py` says what each thread was waiting for, `chains.py` follows the waits, and `suspects.py` puts their ends in
-order. `departures.py` adds a process that is no longer there.
+order. `departures.py` adds a process that is no longer there. `stuck.py` is for a run that did not stall.
 """
 
 from __future__ import annotations

@@ -91,6 +91,7 @@ class Party:
     cores: float = 0.0
     woke: bool = False
     """Its thread has run in the pause, as a timer does."""
+    thread: PausedThread | None = None
     others: list[Process] = field(default_factory=list)
     """The other processes of the run that could end its wait."""
     wait: Wait = Wait.OUTSIDE
@@ -151,6 +152,11 @@ class Party:
         qualified = self.place.qualified[: len(self.calls)] if self.place else ()
         return self.wait is Wait.HAND_OVER and any(frame[0].startswith("Barrier.") for frame in qualified)
 
+    @property
+    def waits_for_an_event(self) -> bool:
+        qualified = self.place.qualified[: len(self.calls)] if self.place else ()
+        return self.wait is Wait.HAND_OVER and any(frame[0] == "Event.wait" for frame in qualified[-1:])
+
     def is_in(self, module: str) -> bool:
         """Whether its call goes through this module of the standard library."""
         return any(origin.library(frame[1]) == module for frame in self.calls)
@@ -192,7 +198,7 @@ def _of_thread(thread: PausedThread, process: Process) -> Iterator[Party]:
         is_only_waiting = cause.state is State.NATIVE and max(thread.cores, process.facts.cores) < BUSY
         wait = Cause(State.LOCK) if is_only_waiting else cause
         if place := places.place(stack):
-            yield Party(process, place, wait, thread.main, thread.since, thread.cores, thread.woke)
+            yield Party(process, place, wait, thread.main, thread.since, thread.cores, thread.woke, thread)
 
 
 def _find_ranks(processes: list[Process]) -> None:

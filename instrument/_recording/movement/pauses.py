@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from instrument._recording.stacks.places import Stack
@@ -92,6 +92,17 @@ class Pause:
 
 
 @dataclass(frozen=True)
+class LongWaits:
+    """The threads that did not run at all at the end of a run that moved, for a time that is long as a stall is."""
+
+    snapshot: Snapshot = Snapshot()
+    durations: Mapping[PausedThread, float] = field(default_factory=dict)
+    """Seconds, for those threads of the snapshot."""
+    has_all_hosts: bool = True
+    """A host on which no thread has waited for long has no snapshot."""
+
+
+@dataclass(frozen=True)
 class Movement:
     """What is known of a run's movement, on all of its hosts together."""
 
@@ -106,6 +117,8 @@ class Movement:
     """The last moment of which there is evidence, in nanoseconds since the epoch."""
     not_known: str | None = None
     """Why nobody can say whether the run is moving, or was at its end. It completes "not known, because ..."."""
+    long_waits: LongWaits = field(default_factory=LongWaits)
+    """Of a run that was stopped from outside, and not in a stall."""
 
     @property
     def stall(self) -> Pause | None:

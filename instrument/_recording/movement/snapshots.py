@@ -4,12 +4,44 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from instrument._recording.movement.pauses import PausedProcess, PausedThread, Snapshot
 from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Stack
 from instrument._recording.stacks.reader import HARDLY_RUNS, parse_cause, parse_text
 from instrument._remote.states import Cause
+
+
+class StoredWait(NamedTuple):
+    """A time in which a thread did not run. Its ends are nanoseconds since the epoch, by the run's clock."""
+
+    thread: PausedThread
+    start: int
+    end: int | None
+    longest_earlier: float
+    """Seconds."""
+
+
+def parse_waits(stored: dict[str, Any], snapshot: Snapshot, clock_ahead: int) -> list[StoredWait]:
+    """`snapshot` was parsed from the same values. There are none if those are missing or damaged."""
+    threads = {(thread.process.pid, thread.native): thread for thread in snapshot.threads}
+    try:
+        return [
+            StoredWait(
+                threads[each["pid"], each["native"]],
+                _nanoseconds(each["start"]) - clock_ahead,
+                _nanoseconds(each["end"]) - clock_ahead if "end" in each else None,
+                _nanoseconds(each["longest_earlier"]) / 1e9,
+            )
+            for each in stored["waits"]
+            if (each["pid"], each["native"]) in threads
+        ]
+    except (TypeError, LookupError):
+        return []
+
+
+def _nanoseconds(value: int) -> int:
+    return operator.index(value) % (1 << 62)
 
 
 def parse(stored: dict[str, Any], space: str, clock_ahead: int) -> Snapshot:
@@ -56,7 +88,7 @@ def _thread(stored: dict[str, Any], process: PausedProcess, stacks: Sequence[Sta
         main=bool(stored["main"]),
         stack=(*stacks[number], outermost),
         cause=_cause(cause),
-        since=operator.index(stored["since"]) % (1 << 62) - clock_ahead,
+        since=_nanoseconds(stored["since"]) - clock_ahead,
         cores=_cores(stored["cores"]),
         woke=bool(stored["woke"]),
         awaits=tuple(((*stacks[number], outermost), parse_cause(cause)) for number, cause in stored["awaits"]),

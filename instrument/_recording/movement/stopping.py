@@ -33,6 +33,9 @@ def find(tree: ProcessTree, outcome: status.Outcome) -> Stopping | None:
     stalled = [node.evidence.stalled_at - node.evidence.clock_ahead for node in tree.nodes if node.evidence.stalled_at]
     if stalled:
         return Stopping(min(stalled), is_exact=True, for_a_stall=True)
+    # As with the OOM killer, it was getting somewhere.
+    if any(node.ending.cause == "limit_exceeded" and "max_memory" in node.ending.reason for node in outcome.mains):
+        return None
     end = max((node.end_time for node in outcome.mains), default=0)
     signals = [moment for node in tree.nodes for moment in _signals_seen(node) if moment > end - LONGEST_DYING_NS]
     # A sampler outlives the job for a moment, and a scheduler may then clear it away with a signal.

@@ -16,7 +16,7 @@ from instrument._journal import processes as process_list
 from instrument._journal.movement import SHORTEST_PAUSE_NS, HostLog, HostPause, Interval
 from instrument._recording import clocks, status
 from instrument._recording.movement import snapshots, stopping
-from instrument._recording.movement.pauses import RUN_WORK_ELSEWHERE, Movement, Pause, Snapshot
+from instrument._recording.movement.pauses import RUN_WORK_ELSEWHERE, LongWaits, Movement, Pause, PausedThread, Snapshot
 from instrument._recording.movement.stopping import Stopping
 from instrument._recording.processes import ProcessTree
 
@@ -84,7 +84,10 @@ def of_run(folder: str, tree: ProcessTree, shifts: Mapping[str, int]) -> Movemen
         return Movement(_stalls(pauses), None, watched_until)
     if watched_until < stop.time - _UNWATCHED_END_NS:
         return Movement(_stalls(pauses), None, watched_until, f"{_NOT_RECORDED} at its end")
-    return _with_last_pause(hosts, pauses, _interrupted(pauses, stop), watched_until, is_forced=stop.for_a_stall)
+    found = _with_last_pause(hosts, pauses, _interrupted(pauses, stop), watched_until, is_forced=stop.for_a_stall)
+    if found.last_pause is None or found.stall is not None:
+        return found
+    return dataclasses.replace(found, long_waits=_long_waits(folder, hosts, stop, found.last_pause.longest_earlier))
 
 
 def _hosts(folder: str, shifts: Mapping[str | None, int]) -> list[_Host]:
@@ -166,6 +169,23 @@ def _lasted_until(pause: Pause, stop: Stopping) -> bool:
     return is_brief and not stop.is_exact
 
 
+def _long_waits(folder: str, hosts: Sequence[_Host], stop: Stopping, longest_pause: float) -> LongWaits:
+    """Each is judged as a pause is, against both the run's earlier pauses and its own thread's earlier waits."""
+    parts = []
+    durations: dict[PausedThread, float] = {}
+    for host in hosts:
+        stored = movement.read_long_waits(folder, host.log.id)
+        parts.append(snapshots.parse(stored, host.log.space, host.clock_ahead))
+        for wait in snapshots.parse_waits(stored, parts[-1], host.clock_ahead):
+            if wait.end is None or wait.end >= stop.time - _SIGNALLING_NS:
+                end = min(stop.time, wait.end or host.watched_until)
+                earlier = max(longest_pause, wait.longest_earlier)
+                pause = Pause(wait.start, end, (end - wait.start) / 1e9, False, earlier)
+                if pause.is_stall:
+                    durations[wait.thread] = pause.duration
+    return LongWaits(_joined(parts), durations, all(part.processes for part in parts))
+
+
 def _pauses(folder: str, hosts: Sequence[_Host], until: int) -> list[Pause]:
     """In order, all marked as ended. The last is the time from the last movement to `until`, however short."""
     moving = _union(interval for host in hosts for interval in host.moving())
@@ -205,5 +225,9 @@ def _snapshot(folder: str, hosts: Sequence[_Host], moment: int) -> Snapshot:
         if (pause := host.pause_at(moment)) is not None:
             stored = movement.read_snapshot(folder, host.log.id, pause)
             parts.append(snapshots.parse(stored, host.log.space, host.clock_ahead))
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[Snapshot]) -> Snapshot:
     processes = tuple(process for part in parts for process in part.processes)
     return Snapshot(processes, tuple(thread for part in parts for thread in part.threads))

@@ -64,6 +64,9 @@ class Snapshots:
         _, stack, cause = watch.place
         if cause is None:
             stack = watch.thread.stack  # It was stopped before we met it.
+        elif cause == Cause(State.SLEEP) and watch.has_come_back and not watch.thread.is_main:
+            # A timer that was seen at its chore, such as running a program, is not in one long sleep either.
+            cause = Cause(State.SLEEP, waits_for=(owner.target.pid,))
         # A loop's samples show the tasks that are at work. If those only sleep, what the rest wait for matters more.
         if owner.sampled is not None and awaits and all(each.waits_on is None for _, each in awaits):
             awaits = list(dict.fromkeys([*owner.sampled.awaits_on_other_tasks(remote), *awaits]))

@@ -56,6 +56,10 @@ class ThreadWatch:
         self.awaits: Sequence[tuple[Stack, Cause]] = ()
         """All that it waits for, if it is an idle event loop."""
         self.met_at = self.ran_at = now
+        self.longest_wait = 0
+        """The longest time for which it did not run, of those that have ended."""
+        self.has_come_back = False
+        """It has woken at its place and is there again, whatever it did between, as a timer is."""
         self.has_advanced = self.was_woken = False
         """In the latest step it reached other code, or its wait ended early."""
         self.advanced_at = now
@@ -87,7 +91,9 @@ class ThreadWatch:
         has_run = cpu > 0 or self.remote.turns != self._turns
         self.was_woken = self.wakes.was_woken_early(looked_at)
         self.has_advanced, self.advanced_at = False, now
+        has_woken, earlier_place = has_run and self.ran_at < self._stepped_at, self.place.stack
         if has_run:
+            self.longest_wait = max(self.longest_wait, self._stepped_at - self.ran_at)
             self.ran_at = now
         if awaits:
             self._note_awaits(now, awaits)
@@ -95,6 +101,7 @@ class ThreadWatch:
             self.has_advanced |= is_busy and any(sample.cause and sample.cause.state in _READY for sample in samples)
         elif has_run or samples or self._latest.stack != self.place.stack:
             self._note_places(now, samples, cpu / length)
+        self.has_come_back = self.place.stack == earlier_place and (has_woken or self.has_come_back)
         leaning = (self.state in _FOR_DATA) - _is_a_timer(self.place.cause)
         self._leaning += min(1.0, length / _HABIT_NS) * (leaning - self._leaning)
         self._lately_cpu += min(1.0, length / _LATELY_NS) * (cpu / length - self._lately_cpu)
@@ -205,6 +212,12 @@ class ThreadWatch:
     @property
     def has_own_code(self) -> bool:
         return _whose(self.place.stack).has_own_code
+
+    @property
+    def does_the_users_work(self) -> bool:
+        """It is in the user's code, as a main thread or with a pool's task."""
+        whose = _whose(self.place.stack)
+        return whose.has_own_code if self.thread.is_main else whose.has_task
 
     @property
     def is_joining(self) -> bool:

@@ -14,6 +14,7 @@ from instrument._control.rendezvous import Member
 from instrument._journal.movement import SHORTEST_PAUSE_NS, HostPause, MovementLog
 from instrument._kernel import process, sockets
 from instrument._kernel.allowance import Allowance
+from instrument._sampler.movement.long_waits import LongWaitWatch
 from instrument._sampler.movement.processes import ProcessWatch
 from instrument._sampler.movement.snapshot import Snapshots
 from instrument._sampler.movement.threads import Sample
@@ -40,6 +41,7 @@ class MovementWatch:
         began = time.time_ns()
         self._stacks = stacks
         self._log = MovementLog(member.folder, process.pid_space(), began)
+        self._long_waits = LongWaitWatch(stacks, self._log)
         self._write_every = _WRITE_EVERY_NS if member.local == member.folder else _WRITE_EVERY_NS_IF_SPOOLED
         self._processes: dict[Target, ProcessWatch] = {}
         self._pause = HostPause(began, began)
@@ -72,7 +74,7 @@ class MovementWatch:
         if abs(wall - self._written_at) >= self._write_every:
             self._written_at = wall
             self._log.write(self._pause, self._unread, finished=False)
-        return spent
+        return spent + self._long_waits.step(self._processes.values(), now, wall)
 
     def finish(self) -> None:
         self._log.write(self._pause, self._unread, finished=True)
