@@ -169,6 +169,8 @@ def _attribute_lines(spans: Sequence[Span]) -> Iterator[str]:
 def _deaths(equal: list[Death], verdict: Verdict) -> Finding:
     death, survived = equal[0], _was_survived(equal[0], verdict)
     title = f"{_cause(death)} {_where(death)}"
+    if len(equal) == 1 and not survived and death.cause == "killed" and _is_a_worker_without_spans(death):
+        title = f"a worker of {_path([death.program or ''])} was {_cause(death)}"
     title += _who([each.process.worker for each in equal], [each.rank for each in equal])
     if survived:
         lost = f"{len(equal):,} processes were" if len(equal) > 1 else "One process was"
@@ -204,8 +206,12 @@ def _where(death: Death) -> str:
         return f"in {_path(death.path)}"
     if death.recorded or not death.program:
         return "outside any span"
-    is_a_worker = death.node.role is Role.WORKER
-    return f"in a worker of {_path([death.program])}" if is_a_worker else f"in {_path([death.program])}"
+    program = _path([death.program])
+    return f"in a worker of {program}" if _is_a_worker_without_spans(death) else f"in {program}"
+
+
+def _is_a_worker_without_spans(death: Death) -> bool:
+    return death.node.role is Role.WORKER and bool(death.program) and not death.path and not death.recorded
 
 
 def _memory(death: Death) -> str:

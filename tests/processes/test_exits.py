@@ -109,7 +109,8 @@ def test_an_unedited_pool_that_lost_a_worker_says_so(job, pool, work, lost):
     text = opening(job)
     # Where the kernel tells the worker's exit status, its death opens the report.
     assert (
-        text.startswith("Killed in a worker of job.py") or "a worker of its pool was probably killed" in text
+        text.startswith(("A worker of job.py was killed", "Killed in a worker of job.py"))
+        or "a worker of its pool was probably killed" in text
     ) == lost
 
 

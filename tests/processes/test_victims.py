@@ -174,6 +174,7 @@ def test_a_worker_that_segfaults_comes_before_the_loop_of_its_parent(job, parent
     script = job.script(WORKER + parent, "train.py", prelude=False)
     job.cli("run", script, env={"INSTRUMENT_FAULTHANDLER": 1 if exact else None}, status=1, timeout=300)
     text = opening(job)
-    assert text.startswith("Killed by SIGSEGV in a worker of train.py") and "also train.py failed at train.py:" in text
-    assert ("train.py crashed in decode (train.py:11)" in text) == exact
+    assert text.startswith("A worker of train.py was killed by SIGSEGV")
+    assert "also train.py failed at train.py:" in text
+    assert ("SIGSEGV crashed in decode (train.py:11)" in text) == exact
     assert "vanished" not in text
