@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 UNKNOWN = "-"
 
@@ -71,6 +71,11 @@ def ranges(numbers: Iterable[int], most: int = 6) -> str:
     words = [f"{part[0]} to {part[-1]}" if len(part) > 1 else str(part[0]) for part in parts[:most]]
     if len(parts) > most:
         words.append(f"{sum(map(len, parts[most:])):,} more")
+    return listed(words)
+
+
+def listed(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

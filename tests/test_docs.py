@@ -162,7 +162,7 @@ def test_the_guide_to_deaths_finds_the_hang_and_the_leak(job):
     assert "export (hang.py:6)" in reader.next()
     # On a crowded machine it may be stopped before it was first looked at, so only the opening is compared.
     assert "Nothing moved" not in reader.next(status=124)
-    assert re.search(r"memory had grown by about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
+    assert re.search(r"memory still held: about [\d.]+ MiB at leak.py:[89]", reader.next(status=124))
     assert reader.steps == []
 
 

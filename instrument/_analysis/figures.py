@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from instrument._analysis import catalog
 from instrument._analysis.curves import Curves
+from instrument._analysis.deaths import Death
 from instrument._analysis.summary import Node, Summary
 from instrument._journal.model import facts_of
 from instrument._recording.status import Status
@@ -13,6 +14,8 @@ from instrument._recording.window import WHOLE_RUN
 
 # In seconds, and as a share of the run. Every program takes a moment to get to its first span.
 _LEAST_TIME_OUTSIDE_SPANS, _LEAST_SHARE_OUTSIDE_SPANS = 0.5, 0.1
+# A sample of a peak differs from the kernel's own figure by a few pages.
+_SAME_PEAK = 0.01
 
 
 class Figures(NamedTuple):
@@ -54,6 +57,14 @@ def of(summary: Summary, curves: Curves, status: Status) -> Figures:
         peak_exact=bool(fullest and fullest.peak_exact),
         charged_memory=max(charges, default=None),
     )
+
+
+def with_the_runs_peak(death: Death, figures: Figures) -> Death:
+    """For a run's only process. Its peak was sampled, but whoever reaped it may have learned the same one exactly."""
+    peak = figures.peak_memory
+    if figures.peak_exact and peak and death.memory and abs(death.memory - peak) <= _SAME_PEAK * peak:
+        return death._replace(memory=peak, exact=True)
+    return death
 
 
 def extent(summary: Summary, status: Status) -> tuple[float | None, float | None]:

@@ -145,10 +145,18 @@ def _charges(samples: Sequence[Weighted], *, is_divided: bool) -> Iterator[Charg
             yield Charge(sample.place, sample, sample.wall, sample.wall, sample.place.is_start_up)
         return
     for sample in samples:
-        # A wait in the user's own code is worth seeing even where it held nothing up.
-        time = sample.wall if sample.place.own and sample.place.role != BACKGROUND else sample.busy
+        time = sample.wall if _is_worth_seeing(sample) else sample.busy
         if time or sample.clock or sample.cpu or sample.memory:
             yield Charge(sample.place, sample, time, sample.clock, sample.place.is_start_up)
+
+
+def _is_worth_seeing(sample: Weighted) -> bool:
+    """A wait in the user's own code is, even where it held nothing up. That of a chore, such as a heartbeat, is not."""
+    place = sample.place
+    if not place.own or place.role != BACKGROUND:
+        return place.own
+    # A pool's thread lives in the background too, but its task may be what the run is stuck on.
+    return sample.state in (State.LOCK, State.PIPE) and not origin.is_the_users_thread(place.frames[::-1])
 
 
 def _in_phases(charges: list[Charge]) -> list[Charge]:

@@ -9,6 +9,7 @@ from instrument._analysis.threads import LastStacks
 from instrument._findings import causes
 from instrument._findings.cells import shorten
 from instrument._findings.labels import label, label_of
+from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Line, Profile
 from instrument._stacks import origin
 from instrument._units import printable
@@ -34,10 +35,10 @@ def growth(summary: Summary, already_said: LastStacks | None = None) -> str:
     found = functions.of(summary)
     lines = sorted(found.run.lines, key=lambda line: -line.memory_growth)[:_MOST_GROWTH]
     least = max([LEAST_GROWTH, *(line.memory_growth // 10 for line in lines)])
-    parts = [f"{units.size(line.memory_growth)} at {label_of(line)}" for line in lines if line.memory_growth >= least]
-    grown = f"about {'; '.join(parts)}"
-    if not parts or grown == _held(already_said):
+    notable = [line for line in lines if line.memory_growth >= least]
+    if set(map(label_of, notable)) <= {label_of(where) for where, _ in _holders(already_said)}:
         return ""
+    grown = "about " + "; ".join(f"{units.size(line.memory_growth)} at {label_of(line)}" for line in notable)
     if _may_be_another_line(lines[0], summary):
         return f"Memory grew by {grown}{_OR_NEAR}"
     return f"Memory grew by {grown}"
@@ -93,7 +94,7 @@ def last_stacks(last: LastStacks | None, rate: float | None = None) -> list[str]
         lines.append(f"… and {units.plural(len(last.positions) - _MOST_THREADS, 'more busy thread')}")
     if held := _held(last):
         gradual = last.positions[0].thread.process.looping and 0 < (rate or 0) < _GRADUAL
-        lines.append(f"memory had grown by {held}" + _OR_NEAR * gradual)
+        lines.append(f"memory still held: {held}" + _OR_NEAR * gradual)
     return lines
 
 
@@ -104,8 +105,13 @@ def vanished(last: LastStacks, exit_code: int | None) -> str:
     return text + f", holding {held}" * bool(held)
 
 
-def _held(last: LastStacks | None) -> str:
+def _holders(last: LastStacks | None) -> list[tuple[Place, int]]:
+    """What a line still held at the end can be less than its growth, which is the most that it ever held."""
     held = last.held if last else ()
     least = max([LEAST_GROWTH, *(size // 10 for _, size in held)])
-    parts = [f"{units.size(size)} at {label_of(where)}" for where, size in held if size >= least]
-    return f"about {'; '.join(parts[:_MOST_GROWTH])}" if parts else ""
+    return [(where, size) for where, size in held if size >= least][:_MOST_GROWTH]
+
+
+def _held(last: LastStacks | None) -> str:
+    parts = [f"{units.size(size)} at {label_of(where)}" for where, size in _holders(last)]
+    return f"about {'; '.join(parts)}" if parts else ""

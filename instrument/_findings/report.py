@@ -19,6 +19,7 @@ from instrument._analysis.gate_figures import GateFigures
 from instrument._analysis.groups import Balance
 from instrument._analysis.history import digest
 from instrument._analysis.history.compare import History, history_of
+from instrument._analysis.shares import Line
 from instrument._analysis.stalls import Stall, explain
 from instrument._analysis.stragglers import stacks
 from instrument._analysis.stragglers.straggler import By, Straggler
@@ -80,6 +81,11 @@ class Report:
         summary, window = self.summary, self.summary.window
         pauses = (each for each in summary.movement.stalls if each.end_time > window.since)
         return [explain(pause, summary.folder, summary.tree) for pause in pauses if pause.start_time < window.until]
+
+    @cached_property
+    def stalled_lines(self) -> list[Line]:
+        """The lines that a stall names as its cause. They may have no share, which can go to those that wait."""
+        return shares.lines_at(self.summary, (line for finding in self.of_kind(Kind.STALL) for line in finding.lines))
 
     @cached_property
     def curves(self) -> Curves:
@@ -164,11 +170,13 @@ def _endings(report: Report) -> Iterator[Finding]:
     summary, ended = report.summary, report.verdict
     if summary.movement.stall is not None:
         ended = endings.after_a_stall(ended, summary.movement.stall.start_time)
+    if len(ended.deaths) == 1 and report.process_count == 1:
+        ended = ended._replace(deaths=[figures.with_the_runs_peak(ended.deaths[0], report.figures)])
     yield from endings.opening(ended)
 
 
 def _answer(report: Report) -> Iterator[Finding]:
-    """Where most of the time went. A death or a failure takes its place."""
+    """Where most of the time went. A death or a failure takes its place, as does a rank for which that line waits."""
     ended = report.verdict
     # Linters and test runners exit with a status of their own when they have done all their work.
     fatal = [failure for failure in ended.failures if failure.fatal]
@@ -176,6 +184,8 @@ def _answer(report: Report) -> Iterator[Finding]:
     if any(_endings(report)) and not (ended.status == "failed" and only_exited):
         return
     if not report.summary.uncounted and (most_time := shares.most_time(report.summary)):
+        if any(stragglers.explains(found, most_time) for found in report.stragglers):
+            return
         phases = shares.phases(report.summary)
         yield most_time._replace(evidence=[phases]) if phases else most_time
 

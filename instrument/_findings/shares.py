@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from instrument import _units as units
@@ -111,8 +112,14 @@ def _longest_waiter(found: Shares) -> Line | None:
     return max(waiters, key=lambda line: line.followed, default=None)
 
 
-def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS) -> list[Row]:
-    """The lines and programs that a report lists, the largest share first."""
+def lines_at(summary: Summary, places: Iterable[SourceLine]) -> list[Line]:
+    """Those of the run's lines that are at these places, and have any time."""
+    wanted = {(place.file, place.line) for place in places}
+    return [line for line in shares.of(summary).lines if line.time and (line.file, line.line) in wanted]
+
+
+def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS, stalled: Sequence[Line] = ()) -> list[Row]:
+    """The lines and programs that a report lists, the largest share first. The `stalled` ones are never left out."""
     found = shares.of(summary)
     if not (full or _has_enough_samples(found)):
         return []
@@ -120,6 +127,7 @@ def rows(summary: Summary, *, full: bool = False, most: int = _MOST_ROWS) -> lis
     listed = list(map(_row_of_line, lines))
     listed += [_row_of(program) for program in found.programs if full or program.share >= _LEAST_SHARE]
     listed = sorted(listed, key=lambda row: -row.share)[: MOST_FUNCTIONS if full else most]
+    listed += [row for row in map(_row_of_line, stalled) if row not in listed]
     # A program that takes little time may still be what takes the memory.
     large = [program for program in found.programs if (program.peak_memory or 0) >= _LARGE_PROGRAM]
     large.sort(key=lambda program: -(program.peak_memory or 0))
@@ -183,7 +191,8 @@ def long_wait(summary: Summary) -> str:
     waiter = _longest_waiter(found)
     if waiter is None or waiter.followed < max(_LEAST_TIME, _NOTABLE * found.duration):
         return ""
-    return f"{_label(waiter)} waited {units.duration(waiter.followed)} for other threads or processes"
+    part = f"{percent(waiter.followed / waiter.time)} of its {units.duration(waiter.time)}"
+    return f"{_label(waiter)} spent {part} waiting for others in the run"
 
 
 def _reasons(summary: Summary) -> dict[str, float]:

@@ -11,6 +11,7 @@ from instrument._findings import causes
 from instrument._findings.cells import shorten
 from instrument._findings.finding import Finding, Kind
 from instrument._findings.labels import label_of
+from instrument._stacks import origin
 from instrument._units import percent, printable
 
 _LONGEST_NAME = 50
@@ -29,10 +30,19 @@ def finding(found: Straggler, compared_for: float | None) -> Finding:
     title = f"{_holds_up(found)}: {percent(found.share)} of {of_the_run} in {_where(found.line)}, {_meanwhile(found)}"
     in_a_span = f" (in the span {_place(found)})" if found.path else ""
     seconds, typical = units.duration(found.seconds), units.duration(found.typical)
-    evidence = [f"That is {seconds}{in_a_span}, against a median of {typical} for the others."]
+    evidence = [f"The share is its excess: {seconds}{in_a_span}, against a median of {typical} for the others."]
     if found.helpers_at is not None:
         evidence.append(f"It waits for its own workers or threads, which are in {_where(found.helpers_at)}.")
     return Finding(Kind.CAUSE, title, evidence, remedy=_remedy(found), share=found.share)
+
+
+def explains(found: Straggler, most_time: Finding) -> bool:
+    """Whether the run's slowest line is where the others wait for it, for at least half of that line's share."""
+    if found.waiting_at is None:
+        return False
+    _, file, number, _ = found.waiting_at.place.frame
+    is_that_line = any((line.file, line.line) == (origin.as_shown(file), number) for line in most_time.lines)
+    return is_that_line and found.share >= most_time.share / 2
 
 
 def conclusion(balance: Balance) -> str:

@@ -83,7 +83,8 @@ class _ShortReport:
         report = self._report
         _opening(report, screen, room.only_titles)
         _totals(report, screen)
-        _lines(shares.rows(report.summary, most=room.lines), report.of_kind(Kind.LINES)[: room.remarks], screen)
+        rows = shares.rows(report.summary, most=room.lines, stalled=report.stalled_lines)
+        _lines(rows, report.of_kind(Kind.LINES)[: room.remarks], screen)
         chosen = [node for node in self._in_order if node in self._notable[: room.spans]]
         if chosen:
             screen.line()
@@ -109,7 +110,7 @@ class _ShortReport:
         if any(finding.spellings for finding in report.opening):
             parts.append("each scheduler's flags")
         parts.append("the tasks' I/O")
-        texts = (f"instrument report --full adds {', '.join(parts[:count])}" for count in range(len(parts), 0, -1))
+        texts = (f"instrument report --full adds {units.listed(parts[:count])}" for count in range(len(parts), 0, -1))
         return next((text for text in texts if len(text) <= width), "See also: instrument report --full")
 
 

@@ -313,4 +313,4 @@ def test_the_line_that_waits_for_a_librarys_workers_is_shown(job):
     )
     job.cli("run", "-q", script)
     printed = " ".join(job.cli("report", "--full").stdout.split())
-    assert re.search(rf"job.py:{line_of(script, '# waits')} → (Future|concurrent).result waited", printed)
+    assert re.search(rf"job.py:{line_of(script, '# waits')} → (Future|concurrent).result spent \d+% of its ", printed)

@@ -188,7 +188,7 @@ def explain_cores(allocation: Allocation, summary: Summary, curves: Curves) -> s
         return f", and CPU at {most:.1f} cores, but much of that was a library's native threads spinning between calls"
     if _mean_wanted(allocation, summary, curves):
         wanted = max(mean for mean, _ in _windows(demand(allocation, summary, curves), curves.step, _WAIT_WINDOW))
-        return f", and it could have used up to {max(wanted, most):.1f} cores"
+        return f", and its demand for CPU at {max(wanted, most):.1f} cores"
     return f", and CPU at {most:.1f} cores"
 
 
@@ -271,11 +271,11 @@ def _starved(summary: Summary, curves: Curves) -> Iterator[Advice]:
         remedy = "Give it cores of its own before you trust these times."
         # This slows every line alike and says nothing of the job, so it does not compete with the job's own causes.
         share = None
-    could_use = "" if wanted is None else f", and could have used {max(wanted, got):.1f}"
+    against_demand = "" if wanted is None else f", against an average demand of {max(wanted, got):.1f}"
     yield Advice(
         "starved",
         f"The job waited for a CPU{on_host(worst, curves)}: {cause}.",
-        f"It got {got:.1f} cores on average{could_use}.",
+        f"It got {got:.1f} cores on average{against_demand}.",
         remedy=remedy,
         background=f"Its threads were ready to run and waited for {units.duration(waited)} in all.",
         share=share,

@@ -42,7 +42,7 @@ def render(report: Report, *, in_notebook: bool = False) -> str:
     data: dict[str, Any] = {}
     if summary.count:
         tables = calls.render(summary, report.verdict, index) + table.section(summary, colors, index)
-        data["lines"] = lines.build(summary, index)
+        data["lines"] = lines.build(summary, index, report.stalled_lines)
         data["whole"] = whole(summary)
         room = _MOST_BYTES - lines.PLACES_BUDGET - len("".join([*parts, tables, scripts, encode(data)]).encode())
         drawn, timeline = chart.build(report, colors, index, room)

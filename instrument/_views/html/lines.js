@@ -35,7 +35,8 @@ const lineTable = (() => {
     // Among the lines that have next to no share, a long wait says more than a few samples of start-up.
     const rank = (row) => (order === "time" && row.share < LEAST_SHARE ? 0 : weight(row));
     const ordered = rows.filter((row) => weight(row) >= least).sort((a, b) => rank(b) - rank(a) || b.time - a.time);
-    const drawn = (isExpanded ? ordered : ordered.slice(0, FIRST_ROWS)).map((row) => {
+    const first = ordered.filter((row, at) => at < FIRST_ROWS || data.lines.stalled.includes(row.place));
+    const drawn = (isExpanded ? ordered : first).map((row) => {
       const growth = Math.abs(row.growth) >= LEAST_GROWTH ? size(row.growth) : "";
       const figures = [percent(row.share), duration(row.time), row.cpu === null ? "" : duration(row.cpu), growth];
       const states = statesOf(row, weight(row) / (weight(ordered[0]) || 1));
@@ -45,8 +46,8 @@ const lineTable = (() => {
     for (const heading of table.querySelectorAll("[data-order]")) heading.ariaSort = heading.dataset.order === order ? "descending" : null;
     empty.hidden = ordered.length > 0;
     empty.textContent = whyEmpty || NOTHING[order];
-    more.hidden = ordered.length <= FIRST_ROWS;
-    more.textContent = isExpanded ? "Show fewer" : `Show ${ordered.length - FIRST_ROWS} more`;
+    more.hidden = ordered.length === first.length;
+    more.textContent = isExpanded ? "Show fewer" : `Show ${ordered.length - first.length} more`;
   }
 
   // `given` is undefined for a part of the run whose rows did not fit in the page.

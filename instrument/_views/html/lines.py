@@ -62,10 +62,11 @@ def render(summary: Summary, way_back: str) -> str:
     )
 
 
-def build(summary: Summary, index: Index) -> dict[str, Any]:
-    """The rows of the run, and of the paths that `index` has by now."""
-    of_the_run = _of_the_run(summary, index)
-    return {"run": of_the_run, "ofPath": _of_paths(summary, index, of_the_run)}
+def build(summary: Summary, index: Index, stalled: Sequence[shares.Line]) -> dict[str, Any]:
+    """The rows of the run, and of the paths that `index` has by now. The `stalled` lines are never folded away."""
+    of_the_run = _of_the_run(summary, index, stalled)
+    stalled_places = [index.lines.number(line.file, line.line, line.function, line.call) for line in stalled]
+    return {"run": of_the_run, "ofPath": _of_paths(summary, index, of_the_run), "stalled": stalled_places}
 
 
 def places(index: Index, sources: SourceText) -> list[tuple[str, str]]:
@@ -102,11 +103,11 @@ def _foremost(lines: Sequence[_Line], most: int) -> list[_Line]:
     return [line for line in lines if id(line) in kept]
 
 
-def _of_the_run(summary: Summary, index: Index) -> list[Row]:
+def _of_the_run(summary: Summary, index: Index, stalled: Sequence[shares.Line]) -> list[Row]:
     """With the report's shares."""
     found, rows = shares.of(summary), []
     longest = heapq.nlargest(_MOST_OF_A_PART, found.lines, key=lambda line: line.time)
-    for line in dict.fromkeys([*_foremost(found.lines, _MOST_OF_THE_RUN), *longest]):
+    for line in dict.fromkeys([*_foremost(found.lines, _MOST_OF_THE_RUN), *longest, *stalled]):
         place = index.lines.number(line.file, line.line, line.function, line.call)
         states = {state.value: seconds for state, seconds in line.states.items()}
         rows.append(_row(place, line.share, line, line.time, states))
