@@ -166,13 +166,18 @@ def _still_moving(report: Report) -> Iterator[Finding]:
     yield from stalls.without_a_stall(report.summary, report.verdict)
 
 
-def _endings(report: Report) -> Iterator[Finding]:
+def _as_told(report: Report) -> Verdict:
+    """The run's deaths with only what their accounts say, so that other findings know what is left to them."""
     summary, ended = report.summary, report.verdict
     if summary.movement.stall is not None:
         ended = endings.after_a_stall(ended, summary.movement.stall.start_time)
     if len(ended.deaths) == 1 and report.process_count == 1:
         ended = ended._replace(deaths=[figures.with_the_runs_peak(ended.deaths[0], report.figures)])
-    yield from endings.opening(ended)
+    return ended
+
+
+def _endings(report: Report) -> Iterator[Finding]:
+    yield from endings.opening(_as_told(report))
 
 
 def _answer(report: Report) -> Iterator[Finding]:
@@ -212,7 +217,7 @@ def _unusual(report: Report) -> Iterator[Finding]:
 
 def _lines(report: Report) -> Iterator[Finding]:
     """The most useful first, since a short report has room for only some."""
-    deaths = report.verdict.deaths
+    deaths = _as_told(report).deaths
     growth = lines.growth(report.summary, already_said=deaths[0].stacks if deaths else None)
     if advice.tells_of_growth(report.advice) and not report.full:
         growth = ""
@@ -230,7 +235,7 @@ def _handled(report: Report) -> Iterator[Finding]:
 
 def _advice(report: Report) -> Iterator[Finding]:
     # The account of a death names the lines that held its memory.
-    is_told = any(death.stacks and death.stacks.held for death in report.verdict.deaths)
+    is_told = any(death.stacks and death.stacks.held for death in _as_told(report).deaths)
     yield from advice.findings(report.advice, "" if is_told else lines.most_growth(report.summary))
 
 
