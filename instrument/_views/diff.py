@@ -14,7 +14,8 @@ from instrument._analysis.context import Difference
 from instrument._analysis.diff import SIZES, Change, Measure, PathChange
 from instrument._analysis.line_changes import LineChange
 from instrument._analysis.tolerance import Judged, Limit, Outcome
-from instrument._findings.labels import label_at, location
+from instrument._findings.labels import location
+from instrument._findings.unusual import label_of_change
 from instrument._remote.states import State
 from instrument._units import plural, printable
 from instrument._views.screen import Cell, Screen
@@ -95,12 +96,9 @@ def _show_lines(lines: list[LineChange], least: float, screen: Screen) -> None:
     for each in lines[:_MOST_LINES]:
         if each.after - each.before >= least:
             figures = map(units.duration, (each.before, each.after))
-            cells.append([_label(each), *figures, _seconds_more(each.after - each.before), _state_that_grew(each)])
+            change = _seconds_more(each.after - each.before)
+            cells.append([label_of_change(each), *figures, change, _state_that_grew(each)])
     _table(["lines that grew", "before", "after", "change", "in"], cells, screen)
-
-
-def _label(line: LineChange) -> str:
-    return label_at(line.function or "<module>", line.file, line.line, line.call)
 
 
 def _state_that_grew(line: LineChange) -> str:
