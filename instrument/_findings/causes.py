@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from instrument._findings.cells import shorten
+from instrument._findings.cells import LONGEST_NAME, shorten
 from instrument._recording.stacks.profile import Cause
 from instrument._remote.states import STOPPED, State
 from instrument._units import percent, printable
 
 # Of a line's time: a cause that has this much is named alone, and a lack of CPU is mentioned.
 _MAIN_CAUSE, _MUCH_WITHOUT_A_CPU = 0.65, 0.3
-_LONGEST_NAME = 50
 _COMPUTING = State.CPU, State.GC, State.NATIVE, State.GIL
 
 # For each state: the words without anything that it waits on, and those before its name.
@@ -63,5 +62,5 @@ def of_state(state: State, waits_on: str | None) -> str:
         return "suspended"
     alone, before_a_name = _WORDS[state]
     if waits_on and before_a_name:
-        return f"{before_a_name} {shorten(printable(waits_on), _LONGEST_NAME)}"
+        return f"{before_a_name} {shorten(printable(waits_on), LONGEST_NAME)}"
     return alone

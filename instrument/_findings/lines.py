@@ -17,7 +17,7 @@ from instrument._units import printable
 _MOST_LINES, _MOST_SPANS, _MOST_GROWTH, _MOST_THREADS, _MOST_CALLERS = 6, 3, 3, 4, 2
 MOST_FUNCTIONS = 500
 # With fewer samples than in this many seconds, shares are noise.
-_LEAST_TIME = 0.25
+LEAST_TIME = 0.25
 _LEAST_SHARE, _LARGE_SPAN, LEAST_GROWTH = 0.02, 0.1, 16 << 20
 # Bytes a second. Slower growth comes in steps that mostly fall between two samples.
 _GRADUAL, _OR_NEAR = 300 << 20, " (slow growth may belong to another line of the loop)"
@@ -27,7 +27,7 @@ def hottest(found: Profile, most: int = _MOST_LINES) -> list[Line]:
     """The lines that are worth showing, the user's own first."""
     least = _LEAST_SHARE * found.time
     lines = [line for line in found.lines if line.self_time > least] or list(found.lines[:most])
-    return sorted(lines[:most], key=lambda line: not line.own) if found.time >= _LEAST_TIME else []
+    return sorted(lines[:most], key=lambda line: not line.own) if found.time >= LEAST_TIME else []
 
 
 def growth(summary: Summary, already_said: LastStacks | None = None) -> str:

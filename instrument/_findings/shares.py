@@ -10,24 +10,21 @@ from instrument._analysis import functions, shares
 from instrument._analysis.shares import Line, Program, Shares
 from instrument._analysis.summary import Summary
 from instrument._findings import causes
-from instrument._findings.cells import shorten
+from instrument._findings.cells import LONGEST_NAME, shorten
 from instrument._findings.finding import Finding, Kind, SourceLine
 from instrument._findings.labels import label_at, label_of
-from instrument._findings.lines import MOST_FUNCTIONS
+from instrument._findings.lines import LEAST_TIME, MOST_FUNCTIONS
 from instrument._recording.window import WHOLE_RUN
 from instrument._remote.states import State
 from instrument._units import percent, plural, printable
 
 _MOST_ROWS, _MOST_PHASES, _MOST_LARGE_PROGRAMS = 6, 4, 2
-# With fewer samples than in this many seconds, shares are noise.
-_LEAST_TIME = 0.25
 # Shares of the run that are worth a row, a row in a library, and a mention in the first line.
 _LEAST_SHARE, _LEAST_OF_A_LIBRARY, _NOTABLE = 0.02, 0.1, 0.25
 # Seconds. Every Python takes a little to start and to exit.
 _LEAST_START_UP, _LEAST_UNEXPLAINED = 0.5, 1.0
 _LEAST_UNLISTED_CPU = 0.5
 _NOTABLE_MEMORY, _LARGE_PROGRAM = 10 << 20, 100 << 20
-_LONGEST_NAME = 50
 
 
 class Row(NamedTuple):
@@ -49,7 +46,7 @@ def _label(line: Line) -> str:
 
 
 def _name(program: Program) -> str:
-    return shorten(printable(program.name), _LONGEST_NAME)
+    return shorten(printable(program.name), LONGEST_NAME)
 
 
 def _is_start_up(line: Line) -> bool:
@@ -57,7 +54,7 @@ def _is_start_up(line: Line) -> bool:
 
 
 def _has_enough_samples(found: Shares) -> bool:
-    return (1 - found.unexplained_share) * found.duration >= _LEAST_TIME
+    return (1 - found.unexplained_share) * found.duration >= LEAST_TIME
 
 
 def most_time(summary: Summary) -> Finding | None:
@@ -189,7 +186,7 @@ def long_wait(summary: Summary) -> str:
     """The line that set other threads to work and waited for them, in a sentence, or ""."""
     found = shares.of(summary)
     waiter = _longest_waiter(found)
-    if waiter is None or waiter.followed < max(_LEAST_TIME, _NOTABLE * found.duration):
+    if waiter is None or waiter.followed < max(LEAST_TIME, _NOTABLE * found.duration):
         return ""
     part = f"{percent(waiter.followed / waiter.time)} of its {units.duration(waiter.time)}"
     return f"{_label(waiter)} spent {part} waiting for others in the run"
@@ -229,7 +226,7 @@ def why_no_rows(summary: Summary) -> str:
     """Why a whole run lists no line or program, where no caveat says so."""
     if summary.window != WHOLE_RUN or not summary.count or summary.lost or rows(summary) or caveats(summary):
         return ""
-    if functions.of(summary).samples or summary.duration < _LEAST_TIME:
+    if functions.of(summary).samples or summary.duration < LEAST_TIME:
         return "No lines are listed, since the run was sampled too briefly to rank them."
     return "No stacks were recorded: they were off, or the sampler did not start in time."
 

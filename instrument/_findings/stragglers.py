@@ -8,13 +8,11 @@ from instrument import _units as units
 from instrument._analysis.groups import Balance
 from instrument._analysis.stragglers.straggler import Straggler, Where
 from instrument._findings import causes
-from instrument._findings.cells import shorten
+from instrument._findings.cells import LONGEST_NAME, shorten
 from instrument._findings.finding import Finding, Kind
 from instrument._findings.labels import label_of
 from instrument._stacks import origin
 from instrument._units import percent, printable
-
-_LONGEST_NAME = 50
 
 
 def finding(found: Straggler, compared_for: float | None) -> Finding:
@@ -89,7 +87,7 @@ def _who(found: Straggler) -> str:
         return f"one worker (pid {found.pid})" if found.by == "worker" else "one thread of a pool"
     if found.by == "rank" and found.ranks:
         return units.ranks(found.ranks)
-    name = f"{found.by} {shorten(printable(found.names[0]), _LONGEST_NAME)}"
+    name = f"{found.by} {shorten(printable(found.names[0]), LONGEST_NAME)}"
     return f"{name} ({units.ranks(found.ranks)})" if found.ranks else name
 
 
@@ -113,7 +111,7 @@ def _meanwhile(found: Straggler) -> str:
 
 def _place(found: Straggler) -> str:
     if found.path or found.line is None:
-        return units.path(shorten(name, _LONGEST_NAME) for name in found.path[-2:])
+        return units.path(shorten(name, LONGEST_NAME) for name in found.path[-2:])
     return label_of(found.line.place)
 
 

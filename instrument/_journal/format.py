@@ -29,6 +29,9 @@ NOTE_HEAD = struct.Struct("<BBIqQI")
 SMALLEST = HEAD.size + CHECKSUM.size
 # The CRC-32 of any bytes followed by their own CRC-32.
 WHOLE = 0x2144DF1C
+# The system's id of a thread has so many bits. Above them, readers count the earlier threads that had the same id.
+THREAD_BITS = 48
+THREAD_MASK = (1 << THREAD_BITS) - 1
 
 BEGIN, END = 0xE1, 0xE2
 ATTRIBUTES, EVENT, LINK, STATUS, RENAME, LINEAGE = range(0xE3, 0xE9)  # notes

@@ -78,7 +78,7 @@ class Reader:
         ident, name = record.subject, record.payload[: format.MAX_NAME].decode(errors="replace")
         names, key = self.process.threads, self.thread_keys.get(ident, ident)
         if names.get(key, name) != name:
-            key = self.thread_keys[ident] = (ident + (len(names) << 48)) % 2**64
+            key = self.thread_keys[ident] = (ident + (len(names) << format.THREAD_BITS)) % 2**64
         if len(names) < _MOST_THREADS:
             names[key] = name
 

@@ -18,6 +18,7 @@ from instrument._kernel.refusals import tolerated
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal
 from instrument._recording.stacks import places
+from instrument._recording.stacks.lookup import SEGMENT_OVERLAP_NS
 from instrument._recording.stacks.places import MAIN, Place, Stack
 from instrument._recording.stacks.reader import StackSample, StackSegment, stack_journals
 from instrument._recording.stacks.wait_graph import ProcessKey
@@ -26,8 +27,6 @@ from instrument._remote.states import State
 
 # Of all hosts together, before each one's latest segment. A sample takes a few bytes.
 _MOST_BYTES = 1 << 20
-# A segment begins with samples from a little before it was made.
-_OVERLAP_NS = 1_500_000_000
 
 
 @dataclass(eq=False, frozen=True)
@@ -118,7 +117,7 @@ def _latest_segments(journal: Journal, window: Window, room: int) -> list[int]:
     numbers: list[int] = []
     for number in reversed(journal.segments):
         began = _began(journal, number)
-        if began - _OVERLAP_NS > window.until:
+        if began - SEGMENT_OVERLAP_NS > window.until:
             continue
         if numbers:  # The latest may have only just been made, and has its full size from the start.
             with tolerated():

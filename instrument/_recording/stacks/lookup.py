@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from instrument._journal import layout
+from instrument._journal import format, layout
 from instrument._journal.model import Process, Span, facts_of
 from instrument._journal.segments import Segment
 from instrument._recording.journal import Journal, journals
@@ -27,7 +27,7 @@ _LISTING = 1 / 10
 # Of a journal on another host, whose process cannot be asked.
 _STALE_NS = 60_000_000_000
 # A segment begins with samples from a little before it was made.
-_OVERLAP_NS = 1_500_000_000
+SEGMENT_OVERLAP_NS = 1_500_000_000
 # While nothing changes, the journal is written only once a second, and a task may be sent before that.
 _UNWRITTEN_NS = 1_250_000_000
 # Longer than the wait between SIGTERM and SIGKILL of `instrument run`.
@@ -88,7 +88,7 @@ class StackLookup:
         return [
             number
             for number, until in zip(numbers, ends, strict=False)
-            if until > start and self._start(journal, number) - _OVERLAP_NS < end
+            if until > start and self._start(journal, number) - SEGMENT_OVERLAP_NS < end
         ]
 
     def began(self) -> int | None:
@@ -129,14 +129,14 @@ class StackLookup:
         for key, own in threads.items():
             always_counts = any(each.process.rank is not None or each.process.crashed for each in own.values())
             if always_counts or ends[key] > near_the_end:
-                found.threads.extend(each for each in own.values() if each.seen > ends[key] - _OVERLAP_NS)
+                found.threads.extend(each for each in own.values() if each.seen > ends[key] - SEGMENT_OVERLAP_NS)
         return found
 
     def at_the_end(self, process: Process, moment: int) -> list[StackThread]:
         """The threads of a process that was last seen alive at about `moment`. For `instrument run`, its command's."""
         candidates: dict[object, list[StackThread]] = {}
         for journal in self._found(process):
-            for number in self._overlapping(journal, moment - _OVERLAP_NS, moment + _OVERLAP_NS):
+            for number in self._overlapping(journal, moment - SEGMENT_OVERLAP_NS, moment + SEGMENT_OVERLAP_NS):
                 for part in self._parts(journal, number):
                     candidates |= _threads_by_process(part, process)
         likeliest = max(filter(None, candidates.values()), key=lambda own: _rank(own, process, moment), default=[])
@@ -187,7 +187,7 @@ class StackLookup:
 
 def ident_of(span: Span) -> int:
     """The reader puts a count above the 48 bits of an id that was reused."""
-    return span.thread & (1 << 48) - 1
+    return span.thread & format.THREAD_MASK
 
 
 def _threads_by_process(part: Part, process: Process) -> dict[object, list[StackThread]]:
@@ -273,11 +273,13 @@ def _is(sampled: StackProcess, process: Process) -> bool:
 def _may_be_the_end(threads: list[StackThread], process: Process, moment: int) -> bool:
     """Not an earlier step of a shell script. A victim takes about a second to give back each gigabyte."""
     sampled, age = threads[0].process, moment - max(thread.seen for thread in threads)
-    return process.pid in (sampled.pid, sampled.parent) or age < _OVERLAP_NS + sum(size for _, size in sampled.held)
+    return process.pid in (sampled.pid, sampled.parent) or age < SEGMENT_OVERLAP_NS + sum(
+        size for _, size in sampled.held
+    )
 
 
 def _rank(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:
     """Among the processes of a job: one that was there at the end, and then the command itself or the largest."""
-    sampled, at_the_end = threads[0].process, max(thread.seen for thread in threads) > moment - _OVERLAP_NS
+    sampled, at_the_end = threads[0].process, max(thread.seen for thread in threads) > moment - SEGMENT_OVERLAP_NS
     own = process.pid in (sampled.pid, sampled.parent)
     return at_the_end, own, sampled.crashed, sum(size for _, size in sampled.held)

@@ -7,8 +7,6 @@ from collections.abc import Container
 from instrument._journal import format, layout
 from instrument._kernel.refusals import exists, tolerated
 
-# A journal keeps so many bits of a thread's id. Above them, the reader of stacks counts the threads that reused it.
-_IDENT = (1 << 48) - 1
 _MOST_CHORES = 10_000
 
 
@@ -59,7 +57,7 @@ class SpanWatch:
             kind, _, _, time, span = format.HEAD.unpack_from(data, at)
             if kind == format.BEGIN and size >= format.BEGIN_HEAD.size:
                 thread = format.BEGIN_HEAD.unpack_from(data, at)[-2]
-                if thread & _IDENT not in timers:
+                if thread & format.THREAD_MASK not in timers:
                     latest = max(latest, time)
                 elif len(self._chores) < _MOST_CHORES:
                     self._chores.add(span)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from instrument._analysis.groups import host_names
 from instrument._analysis.summary import Summary
+from instrument._journal.format import THREAD_MASK
 from instrument._journal.model import facts_of
 from instrument._recording.processes import ProcessNode
 from instrument._recording.scan.slices import OTHER_PROGRAMS, OTHER_THREADS, Lane, Slices
@@ -17,8 +18,6 @@ from instrument._views.html.text import clip
 
 _MOST_BANDS, _MOST_SHARED_BANDS = 48, 8
 _LONGEST_NAME = 60
-# The journal's reader puts a count above these bits of a thread's id that was reused.
-_IDENT = (1 << 48) - 1
 
 
 class Band(NamedTuple):
@@ -131,7 +130,7 @@ def _process_name(node: ProcessNode | None) -> str | None:
 def _recorded_name(node: ProcessNode | None, ident: int) -> str | None:
     """Only a thread that recorded spans has its name in the recording."""
     named = node.journal.process.threads if node is not None and node.journal is not None else {}
-    names = {name for thread, name in named.items() if thread & _IDENT == ident & _IDENT}
+    names = {name for thread, name in named.items() if thread & THREAD_MASK == ident & THREAD_MASK}
     return names.pop() if len(names) == 1 else None
 
 
