@@ -318,3 +318,32 @@ def test_dropping_privileges_loses_no_span_and_is_not_taken_for_a_deleted_record
     assert (len(recording.spans), recording.dropped, recording.task("server").ended) == (2002, 0, True)
     assert len(receiver.spans) == 2002
     assert not os.path.exists(f"/tmp/instrument-{recording.processes[0].id}")
+
+
+def test_a_child_that_is_forked_amid_one_of_our_imports_does_not_wait_for_it(job):
+    code = """
+        import threading
+
+        is_amid, has_forked = threading.Event(), threading.Event()
+
+        def pause(frame, event, argument):
+            is_ours = frame.f_globals.get("__name__", "").startswith("instrument._recording.")
+            if is_ours and frame.f_code.co_name == "<module>" and not is_amid.is_set():
+                is_amid.set()
+                has_forked.wait()
+
+        def load():
+            sys.settrace(pause)
+            instrument.load()
+
+        with profile("main"):
+            (thread := threading.Thread(target=load)).start()
+            assert is_amid.wait(60)
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(0 if instrument.load().spans else 1)
+            has_forked.set()
+            thread.join()
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    job.run(code, {"INSTRUMENT_SAMPLER": "off"})

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from instrument import _real, _settings
 from instrument._capture.core import hot, primitives
-from instrument._capture.session import ending, root_process, stacks
+from instrument._capture.session import ending, root_process, stacks, unfinished_imports
 from instrument._capture.session.state import session
 from instrument._guard import Restarts, guarded, need_frames, signals_deferred
 from instrument._real import os, time
@@ -159,6 +159,7 @@ def _after_fork_in_parent() -> None:
 def after_fork() -> None:
     """The child gets a journal of its own, in the same run. The spans that it inherited stay its parent's."""
     session.lock, session.starting = _real.thread.RLock(), False
+    unfinished_imports.forget()
     _disown()
     stacks.after_fork()
 

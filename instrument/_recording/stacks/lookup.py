@@ -28,6 +28,8 @@ _LISTING = 1 / 10
 _STALE_NS = 60_000_000_000
 # A segment begins with samples from a little before it was made.
 SEGMENT_OVERLAP_NS = 1_500_000_000
+# A killed process frees its memory before its parent sees it end, at about 1 GB/s.
+_FREEING_NS_PER_BYTE = 1
 # While nothing changes, the journal is written only once a second, and a task may be sent before that.
 _UNWRITTEN_NS = 1_250_000_000
 # Longer than the wait between SIGTERM and SIGKILL of `instrument run`.
@@ -271,11 +273,10 @@ def _is(sampled: StackProcess, process: Process) -> bool:
 
 
 def _may_be_the_end(threads: list[StackThread], process: Process, moment: int) -> bool:
-    """Not an earlier step of a shell script. A victim takes about a second to give back each gigabyte."""
+    """Not an earlier step of a shell script."""
     sampled, age = threads[0].process, moment - max(thread.seen for thread in threads)
-    return process.pid in (sampled.pid, sampled.parent) or age < SEGMENT_OVERLAP_NS + sum(
-        size for _, size in sampled.held
-    )
+    freeing = _FREEING_NS_PER_BYTE * sum(size for _, size in sampled.held)
+    return process.pid in (sampled.pid, sampled.parent) or age < SEGMENT_OVERLAP_NS + freeing
 
 
 def _rank(threads: list[StackThread], process: Process, moment: int) -> tuple[bool, bool, bool, int]:
