@@ -20,15 +20,20 @@ MiB = 1 << 20
 STAGES = 10
 # From the end of the second stage, when buffers and caches have filled, to the end of the last.
 ALLOWED_GROWTH = 4 * MiB
+# The sampler's fork that folds the run grows and shrinks with each fold, so it has a ceiling instead.
+MOST_FOR_FOLDING = 150 * MiB
 
 
 def resident(folder):
-    found = {"program": psutil.Process().memory_info().rss}
-    for process in psutil.process_iter(["cmdline", "environ", "memory_info"]):
-        if (process.info["environ"] or {}).get("INSTRUMENT_DIR") == folder:
-            for name, module in (("sampler", "instrument._sampler"), ("exporter", "instrument._export")):
-                if module in process.info["cmdline"]:
-                    found[name] = process.info["memory_info"].rss
+    listed = (each.info for each in psutil.process_iter(["pid", "ppid", "cmdline", "environ", "memory_info"]))
+    ours = [each for each in listed if (each["environ"] or {}).get("INSTRUMENT_DIR") == folder]
+    samplers = {each["pid"] for each in ours if "instrument._sampler" in (each["cmdline"] or ())}
+    found = {"program": psutil.Process().memory_info().rss, "folding": 0}
+    for each in ours:
+        if each["pid"] in samplers:
+            found["folding" if each["ppid"] in samplers else "sampler"] = each["memory_info"].rss
+        elif "instrument._export" in (each["cmdline"] or ()):
+            found["exporter"] = each["memory_info"].rss
     return found
 
 
@@ -63,9 +68,9 @@ def main():
         stages = list(measure(spans, folder))
         print(f"Resident MiB over {spans:,} spans, after each tenth")
         flat = True
-        for name in ("program", "sampler", "exporter"):
+        for name in ("program", "sampler", "folding", "exporter"):
             sizes = [stage[name] for stage in stages]
-            flat &= sizes[-1] - sizes[1] <= ALLOWED_GROWTH
+            flat &= max(sizes) <= MOST_FOR_FOLDING if name == "folding" else sizes[-1] - sizes[1] <= ALLOWED_GROWTH
             print(f"{name:<9}" + "".join(f"{size / MiB:7.1f}" for size in sizes))
         print("flat" if flat else "NOT flat", flush=True)
         os._exit(not flat)
