@@ -49,6 +49,11 @@ class _Line:
     stack: Stack = ()
 
 
+def _is_at_work(thread: Thread) -> bool:
+    """It is on a CPU, or native threads are for it."""
+    return bool(thread.share) or (thread.cause is not None and thread.cause.state is State.NATIVE)
+
+
 class Growth:
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -58,7 +63,7 @@ class Growth:
         self._blocks: list[tuple[_Line, int]] = []
         """The growths that have not been freed, oldest first."""
         self._running: list[tuple[Thread, int, Stack]] = []
-        """Who was on a CPU at the latest sample, when, and where."""
+        """Who was at work at the latest sample, when, and where."""
         self._still_at: dict[Thread, _Line] = {}
         """The threads that have not left the line at which memory last grew."""
         self._quiet_samples = 0
@@ -89,7 +94,7 @@ class Growth:
     def note(self, now: int, level: int | None, ran: Sequence[Thread]) -> None:
         """Call this after each sample, with the process's memory or None if that is as it was, and who has run."""
         running_before = self._running
-        self._running = [(thread, now, thread.stack) for thread in ran if thread.share and thread.stack]
+        self._running = [(thread, now, thread.stack) for thread in ran if thread.stack and _is_at_work(thread)]
         change = level - self._level if level and self._level else 0
         if change > 0:
             suspects = [self._sighting(*each) for each in running_before + self._running]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from instrument._remote.process import RemoteProcess
-from instrument._remote.rows import Memory, Row
-from instrument._remote.states import Cause
+from instrument._remote.rows import Memory, Row, Seen
+from instrument._remote.states import Cause, State
 from instrument._stacks.awaits import SHARE_FOR_TASKS, Awaits, Idle, Turns
 from instrument._stacks.footprint import Footprint
 from instrument._stacks.growth import Growth
@@ -30,7 +30,9 @@ class SampledProcess:
         self._loops: dict[frames.Thread, Turns] = {}
         """For the threads that have been seen in an idle event loop."""
         self.threads: dict[frames.Thread, Thread] = {}
-        self._recorded_until = self._dropped = 0
+        self._waiting_for_natives: set[Thread] = set()
+        """The threads in the state `native`."""
+        self._recorded_until = self._dropped = self._other_cpu = 0
 
     @property
     def share_for_tasks(self) -> float:
@@ -58,21 +60,27 @@ class SampledProcess:
         readings, (continuing, *beginning) = self.remote.take(until)
         for row in continuing:
             self._see(row)
-        for (time, _, memory, seen), rows in zip(readings, beginning, strict=True):
+        for (time, other_cpu, memory, seen), rows in zip(readings, beginning, strict=True):
             self._advance_loops(time)
             for row in rows:
                 self._see(row)
-            ran = []
-            for remote, _, effort in seen:
-                if remote in self.threads:
-                    ran.append(self.threads[remote])
-                    ran[-1].effort = effort
+            ran = self._who_ran(seen, other_cpu)
             if ran or memory:
                 self._growth.note(time, self._level(memory, ran) if memory else None, ran)
         self._advance_loops(until)
         # Each telling restates all of the process's facts, so the count is told only as it doubles or gains 100.
         if self.remote.dropped > min(2 * self._dropped, self._dropped + 100):
             self._tell_dropped()
+
+    def _who_ran(self, seen: list[Seen], other_cpu: int) -> list[Thread]:
+        """Since the round before, each with its effort. Native threads' work counts for those that wait for them."""
+        efforts = {self.threads[remote]: effort for remote, _, effort in seen if remote in self.threads}
+        native_effort, self._other_cpu = max(0, other_cpu - self._other_cpu), other_cpu
+        for thread in self._waiting_for_natives:
+            efforts[thread] = efforts.get(thread, 0) + native_effort
+        for thread, effort in efforts.items():
+            thread.effort = effort
+        return list(efforts)
 
     def _advance_loops(self, until: int) -> None:
         for turns in self._loops.values():
@@ -88,6 +96,8 @@ class SampledProcess:
         remote = row.thread
         if remote in self._loops:
             self._loops[remote].end(row.start)
+        if remote in self.threads:
+            self._waiting_for_natives.discard(self.threads[remote])
         if row.cause is None:
             self._loops.pop(remote, None)
             if remote in self.threads:
@@ -97,6 +107,8 @@ class SampledProcess:
         if thread is None:
             is_main = remote.native == self.remote.pid
             thread = self.threads[remote] = Thread(self.entry, remote.ident, remote.native, main=is_main)
+        if row.cause.state is State.NATIVE:
+            self._waiting_for_natives.add(thread)
         if isinstance(row.detail, Idle):
             if remote not in self._loops:
                 self._loops[remote] = Turns(thread)

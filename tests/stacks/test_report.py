@@ -65,6 +65,26 @@ def test_an_unedited_scripts_report_has_its_slow_line_its_library_call_and_its_m
     assert found["stack_notes"] == []
 
 
+def test_memory_that_native_threads_fill_is_charged_to_the_line_that_waits_for_them(job):
+    script = unedited(
+        job,
+        """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        text, thread = ctypes.create_string_buffer(b"x" * (128 << 20)), ctypes.c_ulong()
+        def copy():
+            libc.pthread_create(ctypes.byref(thread), None, libc.strdup, text)
+            libc.pthread_join(thread, None)
+        until_seen()
+        for _ in range(4):
+            copy()
+        time.sleep(0.5)
+        """,
+    )
+    job.cli("run", "-q", script)
+    assert by_name(report(job)["functions"])["copy"]["memory_growth"] == pytest.approx(512 * MiB, rel=0.3)
+
+
 def test_samples_go_to_the_span_of_their_thread_and_never_show_our_frames(job):
     code = """
         import asyncio, threading
