@@ -75,11 +75,38 @@ def most_time(summary: Summary) -> Finding | None:
     # What is not explained might be all one line.
     if top is None or largest < max(unknown, _LEAST_SHARE) or not _has_enough_samples(found):
         return None
-    title = f"Most time: {_described(top, found)}" + (f"; start-up took {start_up}" if start_up else "")
+    afterwards = f"; start-up took {start_up}" if start_up else ""
+    if spread := _spread_over_a_library(found, top):
+        return spread._replace(title=spread.title + afterwards)
+    title = f"Most time: {_described(top, found)}{afterwards}"
     if isinstance(top, Program):
         return Finding(Kind.ANSWER, title, share=top.share)
     line = SourceLine(top.file, top.line, top.function)
     return Finding(Kind.ANSWER, title, share=top.share, lines=[line], is_in_a_library=not top.own)
+
+
+def _spread_over_a_library(found: Shares, top: Line | Program) -> Finding | None:
+    """The user's line that took longer than `top`, once the library's threads or workers that it waited for count.
+
+    Those have none of the user's code on their stacks, so their work is in rows of its own, and may be in many.
+    """
+    waiter = _longest_waiter(found)
+    library = [line for line in found.lines if not (line.own or _is_start_up(line))]
+    if waiter is None or waiter is top or not library or top in library:
+        return None
+    # Only that part counts which no other line's wait can account for.
+    other_waits = sum(line.followed for line in found.lines if line.own and line is not waiter) / found.duration
+    delegated = min(waiter.followed / found.duration, sum(line.share for line in library) - other_waits)
+    share = waiter.share + delegated
+    if share <= top.share:
+        return None
+    parts = [
+        f"Most time: {percent(share)} at {_label(waiter)}",
+        causes.in_words(library[0].causes),
+        f"with {percent(delegated)} of the run in library code that it waited for",
+    ]
+    line = SourceLine(waiter.file, waiter.line, waiter.function)
+    return Finding(Kind.ANSWER, ", ".join(filter(None, parts)), share=share, lines=[line])
 
 
 def _start_up(found: Shares) -> str:

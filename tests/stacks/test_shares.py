@@ -1,6 +1,7 @@
 """The shares of the wall clock, and the first line. Each program times itself, so the tests hold on a busy machine."""
 
 import json
+import re
 import shutil
 import socket
 import sys
@@ -322,6 +323,31 @@ def test_an_installed_program_under_a_launcher_is_told_by_its_phases(job):
         < 1
     )
     assert "→ app.read, sleeping" in first_line(printed)
+
+
+READER = """
+    import time
+    from concurrent.futures import ThreadPoolExecutor
+
+    def parse(end):
+        while time.monotonic() < end: pass
+    def convert(end):
+        while time.monotonic() < end: pass
+    def join(end):
+        while time.monotonic() < end: pass
+    def read():
+        with ThreadPoolExecutor(1) as pool:
+            for stage in parse, convert, join:
+                pool.submit(stage, time.monotonic() + 1).result()
+"""
+
+
+@pytest.mark.parametrize(("sleeps", "slowest"), [(1.7, "# reads"), (5, "# sleeps")])
+def test_a_call_whose_work_is_spread_over_a_librarys_threads_counts_whole(job, sleeps, slowest):
+    script = unedited(job, f"import reader\nuntil_seen()\nreader.read()  # reads\ntime.sleep({sleeps})  # sleeps")
+    printed = first_line(job.cli("run", script, env=install(job, "reader.py", READER)).stderr)
+    assert re.search(rf"Most time: \d+% at job.py:{line_of(script, slowest)}\b", printed), printed
+    assert ("in library code that it waited for" in printed) == (slowest == "# reads")
 
 
 def test_start_up_is_told_apart_and_an_exit_status_keeps_the_first_line(job):
