@@ -242,7 +242,8 @@ def _cgroup_ran_full(evidence: Evidence) -> Ending | None:
         expected = last.used + _rate_of_growth(evidence, over=_LEVEL_AFTER) * (due + inference.LATE)
     else:
         # What a spool had yet to copy is lost too.
-        expected = last.used + _rate_of_growth(evidence, over=_UNSEEN) * max(_UNSEEN, due - 1)
+        unseen = max(_UNSEEN, due - 1, _last_gap(evidence))
+        expected = last.used + _rate_of_growth(evidence, over=_UNSEEN) * unseen
     is_about_to_fill = last.used > last.limit / 2 and expected >= last.limit
     if last.used < last.limit * _FULL and not is_about_to_fill:
         return None
@@ -265,6 +266,12 @@ def _rate_of_growth(evidence: Evidence, over: float) -> float:
     lately = [use for use in earlier if last.time - use.time < over * _SECOND] or earlier[-1:]
     rates = [((last.used or 0) - use.used) / max(0.02, (last.time - use.time) / _SECOND) for use in lately if use.used]
     return max(rates, default=0.0)
+
+
+def _last_gap(evidence: Evidence) -> float:
+    """Seconds between the last two records. A sampler that is starved of CPU may have been as late again."""
+    uses = evidence.vitals.cgroup[-2:]
+    return (uses[-1].time - uses[0].time) / _SECOND
 
 
 def _use_in_words(use: CgroupUse) -> str:

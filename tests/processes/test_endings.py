@@ -293,8 +293,10 @@ def test_a_job_that_catches_the_error_of_its_top_level_span_has_finished_for_the
         ([0.8, 0.83, 0.86, 0.89, 0.92], "oom_killed"),
         ([0.99] * 5, "oom_killed"),
         ([0.2, 0.2, 0.2, 0.2, 0.92], "oom_killed"),
+        ([0.1, 0.2, 0.4, 0.62, 0.84], "oom_killed"),
+        ([0.6, 0.66, 0.72, 0.78, 0.84], "killed"),
     ],
-    ids=["level", "creeping", "rising", "full", "rising fast"],
+    ids=["level", "creeping", "rising", "full", "rising fast", "one more step would fill it", "it would not"],
 )
 def test_a_job_that_slurm_ends_with_its_sampler_is_out_of_memory_only_if_its_cgroup_was_filling(job, shares, cause):
     """Slurm's cgroup tracker kills the sampler without warning. Its last records are written here, a second apart."""
