@@ -46,6 +46,7 @@ def test_the_cause_of_a_stall_has_a_row_without_a_share(stuck_rank, capsys):
     assert re.search(r"^read_shard \(train.py:10\) +0% +[78]\.\d\d s .* lock", text, re.MULTILINE), text
 
 
+@pytest.mark.slow
 def test_the_page_keeps_the_cause_of_a_stall_in_view(job, stuck_rank):
     need_module("plotly")
     assert not main(["report", stuck_rank, "--html", str(job.folder / "report.html")])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from instrument._kernel import process, programs, sockets, tree
 from instrument._kernel.files import read
@@ -12,7 +13,9 @@ from instrument._sampler.movement.threads import Sample, ThreadWatch
 from instrument._sampler.movement.wakes import WakeWatch
 from instrument._sampler.stack_targets import Target
 from instrument._stacks.log import Thread
-from instrument._stacks.outside import SampledProcess
+
+if TYPE_CHECKING:
+    from instrument._stacks.outside import SampledProcess
 
 # Native threads cannot be told apart, and some are timers that wake each other through a descriptor. More bytes than
 # this from one look to the next are data.
