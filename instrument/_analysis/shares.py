@@ -52,6 +52,8 @@ class Line:
     start_up_share: float
     followed: float
     """The part of `time` in which it waited for other threads' work."""
+    delegated_share: float
+    """Of the wall clock, what went meanwhile to threads with none of the user's code. It is in their lines' shares."""
 
 
 class Program(NamedTuple):
@@ -193,6 +195,7 @@ def _line(charges: Sequence[Charge], whole: float) -> Line:
         causes=profile.causes((charge.sample, charge.clock) for charge in charges) or waits,
         start_up_share=sum(charge.clock for charge in charges if charge.is_start_up) / whole,
         followed=sum(min(charge.time, charge.sample.followed) for charge in charges),
+        delegated_share=sum(charge.sample.delegated for charge in charges) / whole,
     )
 
 

@@ -90,23 +90,31 @@ def _spread_over_a_library(found: Shares, top: Line | Program) -> Finding | None
 
     Those have none of the user's code on their stacks, so their work is in rows of its own, and may be in many.
     """
-    waiter = _longest_waiter(found)
-    library = [line for line in found.lines if not (line.own or _is_start_up(line))]
-    if waiter is None or waiter is top or not library or top in library:
+    steady = [line for line in found.lines if not _is_start_up(line)]
+    library = [line for line in steady if not line.own]
+    waiters = [line for line in steady if line.delegated_share >= _LEAST_SHARE]
+    if not library or not waiters:
         return None
-    # Only that part counts which no other line's wait can account for.
-    other_waits = sum(line.followed for line in found.lines if line.own and line is not waiter) / found.duration
-    delegated = min(waiter.followed / found.duration, sum(line.share for line in library) - other_waits)
+    waiter = max(waiters, key=lambda line: line.share + line.delegated_share)
+    delegated = min(waiter.delegated_share, sum(line.share for line in library))  # Workers' imports are start-up.
     share = waiter.share + delegated
-    if share <= top.share:
+    if share <= top.share or waiter is top or (isinstance(top, Line) and _works_for(top, found) is waiter):
         return None
     parts = [
         f"Most time: {percent(share)} at {_label(waiter)}",
-        causes.in_words(library[0].causes),
+        causes.in_words(library[0].causes) if _works_for(library[0], found) is waiter else "",
         f"with {percent(delegated)} of the run in library code that it waited for",
     ]
     line = SourceLine(waiter.file, waiter.line, waiter.function)
     return Finding(Kind.ANSWER, ", ".join(filter(None, parts)), share=share, lines=[line])
+
+
+def _works_for(line: Line, found: Shares) -> Line | None:
+    """For a library's line, the user's line that must have waited for most of it. None where several might have."""
+    waiter = max(found.lines, key=lambda each: each.delegated_share)
+    of_the_others = sum(each.delegated_share for each in found.lines) - waiter.delegated_share
+    is_most = min(waiter.delegated_share, line.share - of_the_others) >= line.share / 2
+    return waiter if is_most and not line.own else None
 
 
 def _start_up(found: Shares) -> str:
@@ -124,8 +132,7 @@ def _described(top: Line | Program, found: Shares) -> str:
         awaited = f", waited for at {label_of(top.awaited_at)}" if top.awaited_at else ""
         return f"{percent(top.share)} in the program {_name(top)}{awaited}"
     parts = [f"{percent(top.share)} at {_label(top)}", causes.in_words(top.causes)]
-    waiter = _longest_waiter(found)
-    if not top.own and waiter is not None and waiter.followed >= top.share * found.duration / 2:
+    if waiter := _works_for(top, found):
         parts.append(f"for {_label(waiter)}")
     return ", ".join(filter(None, parts))
 

@@ -350,6 +350,27 @@ def test_a_call_whose_work_is_spread_over_a_librarys_threads_counts_whole(job, s
     assert ("in library code that it waited for" in printed) == (slowest == "# reads")
 
 
+def test_a_librarys_line_is_said_to_work_for_the_line_that_waited_for_it_and_not_for_a_longer_wait(job):
+    script = unedited(
+        job,
+        """
+        import subprocess
+        from concurrent.futures import ThreadPoolExecutor
+        def steps():
+            time.sleep(1)
+            time.sleep(1)
+            time.sleep(1)
+        until_seen()
+        ThreadPoolExecutor(1).submit(steps).result()
+        subprocess.run([sys.executable, "-m", "tool"])  # runs the tool
+        """,
+    )
+    environment = install(job, "tool.py", "import time\nend = time.time() + 2.5\nwhile time.time() < end: pass")
+    printed = first_line(job.cli("run", script, env=environment).stderr)
+    waiter = f"for job.py:{line_of(script, '# runs the tool')} → subprocess.run"
+    assert re.search(rf"% at \S*tool.py:3, [^;]*, {waiter}", printed), printed
+
+
 def test_start_up_is_told_apart_and_an_exit_status_keeps_the_first_line(job):
     environment = install(job, "heavy.py", "import time\ntime.sleep(2)")
     script = unedited(job, "import heavy  # imports\ntime.sleep(0.7)  # works\nsys.exit(3)")

@@ -150,6 +150,7 @@ class StackFeed:
             divided.clock * of_division,
             divided.counted * of_division,
             divided.followed * of_division,
+            divided.delegated * of_division,
         )
         node = self._node(sample, start)
         known = len(node.stacks)

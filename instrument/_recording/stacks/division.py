@@ -50,6 +50,7 @@ class Stretch:
     clock: float = 0.0
     counted: int = 0
     followed: int = 0
+    delegated: float = 0.0
     """Nanoseconds: see `Divided`."""
     member: _Member | None = None
 
@@ -68,6 +69,8 @@ class Divided(NamedTuple):
     """The part of its own time in which it held the run up: by itself, or by waiting for another program."""
     followed: float
     """The part in which its wait led to other threads, which are counted in its place."""
+    delegated: float
+    """Of the wall clock, what went to threads with none of the user's code while this line of the user's waited."""
     process: ProcessKey
 
 
@@ -88,6 +91,8 @@ class _Member:
     share: float = 0.0
     is_counted: bool = False
     is_followed: bool = False
+    works_for: _Member | None = None
+    """While it has a share, the main thread that waits for it in the user's code."""
     started_by: StackSample | None = None
     is_starter_settled: bool = False
     """These two are of another program."""
@@ -108,6 +113,9 @@ class _Member:
             self.credited.counted += length
         elif self.is_followed:
             self.credited.followed += length
+        waiting = self.works_for.credited if self.works_for is not None else None
+        if waiting is not None and not _is_in_own_code(self.credited):
+            waiting.delegated += length * self.share
 
 
 class Division:
@@ -286,7 +294,7 @@ class Division:
             return
         for member in self._involved:
             member.credit(max(self._due, member.credited_until))
-            member.share, member.is_counted, member.is_followed = 0.0, False, False
+            member.share, member.is_counted, member.is_followed, member.works_for = 0.0, False, False, None
         for member in self._changed:
             self._apply_change(member)
         self._changed.clear()
@@ -308,6 +316,18 @@ class Division:
             member.share = found.weights.get(member.party, 0.0) / total
             member.is_counted = member.party in found.weights or only_programs
             member.is_followed = not member.is_counted
+        for member in self._involved:
+            if member.share and member.thread is not None:
+                member.works_for = self._own_waiter(member.process)
+
+    def _own_waiter(self, process: Process | None) -> _Member | None:
+        """The nearest main thread, of this process or one above it, whose wait in the user's code was followed."""
+        while process is not None:
+            main = None if process.main is None else self._by_party[process.main]
+            if main is not None and main.is_followed and main.credited and _is_in_own_code(main.credited):
+                return main
+            process = process.parent
+        return None
 
     def _note_starters(self, awaited: dict[Party, Party], found: wait_graph.Found) -> None:
         """Starting a program takes too little time to be sampled, so the first line to wait for it stands in."""
@@ -356,10 +376,10 @@ class Division:
         for sample in stretch.samples:
             length = sample.end - sample.time
             seconds_per_ns = sample.wall / length if length > 0 else 1e-9
-            clock = stretch.clock * seconds_per_ns
+            clock, delegated = stretch.clock * seconds_per_ns, stretch.delegated * seconds_per_ns
             counted, followed = stretch.counted * seconds_per_ns, stretch.followed * seconds_per_ns
             times = stretch.start, stretch.end, stretch.rounds
-            results.append(Divided(sample, *times, clock, counted, followed, stretch.process))
+            results.append(Divided(sample, *times, clock, counted, followed, delegated, stretch.process))
         return results
 
     def _of_a_life(self, stretch: Stretch, record: ProcessRecord) -> list[Divided]:
@@ -376,12 +396,16 @@ class Division:
             stack = (*sample.stack, *by.stack)
             sample = sample._replace(stack=stack, process_id=by.process_id, thread=by.thread, wrapper_id=by.wrapper_id)
         clock, counted = stretch.clock / 1e9, stretch.counted / 1e9
-        return [Divided(sample, stretch.start, stretch.end, (), clock, counted, 0.0, stretch.process)]
+        return [Divided(sample, stretch.start, stretch.end, (), clock, counted, 0.0, 0.0, stretch.process)]
 
 
 def _is_in_use(stretch: Stretch) -> bool:
     member = stretch.member
     return member is not None and (member.latest is stretch or member.credited is stretch)
+
+
+def _is_in_own_code(stretch: Stretch) -> bool:
+    return wait_graph.has_own_code(stretch.samples[0].stack)
 
 
 def _is_waking_up(sample: StackSample, last_wait: StackSample) -> bool:

@@ -79,6 +79,7 @@ class Figures(NamedTuple):
     clock: float = 0.0
     counted: float = 0.0
     followed: float = 0.0
+    delegated: float = 0.0
     """See `division.Divided`."""
 
 

@@ -119,6 +119,7 @@ class Weighted(NamedTuple):
     clock: float = 0.0
     counted: float = 0.0
     followed: float = 0.0
+    delegated: float = 0.0
     """See `division.Divided`."""
 
     @classmethod
