@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Node, Summary
 
-# Code slows down less than the sampler's own work does. Measured on a virtual machine, as an exponent: 0.85 for a loop
-# in Python, and 0.6 for zlib.
+# Code slows down less than the sampler's own work does. Measured on a virtual machine, as an exponent: 0.8 for a loop
+# in Python or for `json`, about 0.5 for NumPy over large arrays, and from 0 to 0.6 for zlib, hashes and BLAS.
 _SENSITIVITY = 0.75
 
 

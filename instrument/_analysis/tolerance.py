@@ -82,12 +82,15 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
 
 
 def _at_the_baselines_speed(row: PathChange, metric: Measure, before: float, after: float) -> float:
-    """A baseline from a slow CPU must not hide slower code. But code that is bound by memory gains nothing from a
-    faster one, so that can at most double the growth that was measured.
+    """A baseline from a slow CPU must not hide slower code. But some native code gains nothing from a faster one, so
+    that can at most double the growth that was measured.
     """
+    return after - max(_lost_to_the_cpu(row, metric), min(0.0, before - after))
+
+
+def _lost_to_the_cpu(row: PathChange, metric: Measure) -> float:
     computing = {"time": row.computing_time.after, "cpu": row.changes["cpu"].after}.get(metric)
-    lost = cpu_speed.seconds_lost(computing, row.cpu_speed.after, row.cpu_speed.before)
-    return after - max(lost, min(0.0, before - after))
+    return cpu_speed.seconds_lost(computing, row.cpu_speed.after, row.cpu_speed.before)
 
 
 def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:
@@ -138,5 +141,19 @@ def may_hide_a_spike(row: PathChange, limit: Limit) -> bool:
         if before is None or after is None or limit.matters(metric, before, after):
             continue
         if limit.matters(metric, before, after + row.hidden_memory[1]):
+            return True
+    return False
+
+
+def may_hide_slower_code(row: PathChange, limit: Limit) -> bool:
+    """Whether a path passed on a faster CPU, and is a regression if its code gained from that as Python's does."""
+    for metric in set(limit.metrics).difference(SIZES):
+        before, after, _ = row.changes[metric]
+        if before is None or after is None:
+            continue
+        if metric == "time" and row.cpu_wait.after is not None:
+            before, after = _without_waits(row, before, after)
+        has_passed = not limit.matters(metric, before, _at_the_baselines_speed(row, metric, before, after))
+        if has_passed and limit.matters(metric, before, after - _lost_to_the_cpu(row, metric)):
             return True
     return False

@@ -177,6 +177,13 @@ def _show_verdict(found: Comparison, limit: Limit, screen: Screen) -> None:
         screen.line(f"Not checked: {plural(alone, 'path')} that only one of the runs has", "yellow")
     if sampled := sum(tolerance.may_hide_a_spike(row, limit) for row in found.rows):
         screen.paragraph(f"Not checked: brief spikes of memory in {plural(sampled, 'path')} marked ≥", "yellow")
+    if masked := [row for row in found.rows if tolerance.may_hide_slower_code(row, limit)]:
+        deepest = units.path(max((row.path for row in masked), key=len))
+        screen.paragraph(
+            f"Not checked: this run had a faster CPU, which may hide slower code in {plural(len(masked), 'path')}, "
+            f"such as {deepest}",
+            "yellow",
+        )
 
 
 def _list(judged: list[Judged], most: int, style: str, screen: Screen) -> None:

@@ -146,7 +146,10 @@ def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
     assert diff(usual, on_a_cpu(10, 1.5, 1.5, unit="another Python's"), *gate)[0] == 1
     # A faster CPU hides no slower code, but is not held against code that gained nothing from it.
     assert diff(usual, on_a_cpu(24, 1.15, 1.15), *gate)[0] == 1
-    assert diff(usual, on_a_cpu(32, 1.05, 1.05), *gate)[0] == 0
+    status, printed = diff(usual, on_a_cpu(32, 1.05, 1.05), *gate)
+    assert status == 0 and "Not checked: this run had a faster CPU" in printed
+    status, printed = diff(usual, on_a_cpu(32, 0.6, 0.6), *gate)
+    assert status == 0 and "Not checked" not in printed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which core a thread is on")
