@@ -98,6 +98,13 @@ class Tracker:
     def look_again(self, thread: Thread, /) -> None:
         """Have the next round read this thread as if it had run."""
 
+def shorten_time_slice() -> None:
+    """Have the calling thread run as soon as it wakes, on a core that it shares with the job. It gets no more CPU.
+
+    Otherwise it waits for the end of a brief burst of work, and so sees mostly the sleep that follows. Linux honours
+    this from 6.12, and it needs no privilege.
+    """
+
 def take_rounds(
     trackers: tuple[Tracker, ...],
     rounds: list[int],

@@ -2,10 +2,15 @@
 #include "sampling.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define CHECK_PIDS_EVERY (40 * MILLISECOND)
+/* The shortest that the kernel allows. */
+#define TIME_SLICE (100 * MICROSECOND)
 
 /* One thread of a process samples, so it needs only one schedule. */
 static long long next_round_at;
@@ -131,10 +136,35 @@ take_rounds(PyObject *Py_UNUSED(module), PyObject *arguments)
     Py_RETURN_FALSE;
 }
 
+/* The first version of the kernel's `struct sched_attr`, which few C libraries declare. */
+typedef struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+} Scheduling;
+
+static PyObject *
+shorten_time_slice(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    Scheduling scheduling = {0};
+    if (syscall(SYS_sched_getattr, 0L, &scheduling, sizeof scheduling, 0L) == 0 && scheduling.policy == SCHED_OTHER) {
+        scheduling.size = sizeof scheduling;
+        scheduling.runtime = TIME_SLICE;
+        syscall(SYS_sched_setattr, 0L, &scheduling, 0L);
+    }
+    Py_RETURN_NONE;
+}
+
 int
 add_sampling(PyObject *module)
 {
-    static PyMethodDef functions[] = {{"take_rounds", take_rounds, METH_VARARGS}, {NULL}};
+    static PyMethodDef functions[] = {
+        {"take_rounds", take_rounds, METH_VARARGS},
+        {"shorten_time_slice", shorten_time_slice, METH_NOARGS},
+        {NULL},
+    };
     int failed = PyModule_AddType(module, &ThreadType) < 0 || PyModule_AddType(module, &TrackerType) < 0
                  || PyModule_AddFunctions(module, functions) < 0;
     return failed ? -1 : 0;

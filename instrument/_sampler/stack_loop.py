@@ -57,7 +57,10 @@ def new_log(member: Member) -> StackLog:
 
 
 def serve(control: Control, member: Member, wanted: Wanted) -> None:
+    from instrument._remote import frames
+
     gc.freeze()  # A collection would copy every page that this fork shares with the sampler.
+    frames.shorten_time_slice()
     reader = _Reader(control, member)
     flush_at = time.monotonic()
     while not reader.sample_until(flush_at):

@@ -7,6 +7,7 @@ import collections
 import inspect
 import json
 import os
+import re
 import signal
 import sys
 import sysconfig
@@ -212,6 +213,32 @@ def test_native_threads_cpu_goes_to_the_line_that_alone_can_have_set_them_to_wor
         assert shares["lock"] < POINTS
     assert timed.shares("delegates")["native"] == 0
     assert timed.cpu("one_suspect", "other_suspect") < timed.said["two_at_once"]["process"] / 2
+
+
+BURSTS = """
+    def bursts():
+        end = time.monotonic() + 6
+        while time.monotonic() < end:
+            spin(0.001)
+            time.sleep(0.001)
+
+    timed(bursts)
+"""
+
+
+def test_bursts_shorter_than_a_time_slice_are_seen_by_a_reader_on_the_same_core(job):
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 12):
+        pytest.skip("a thread can choose its time slice only from Linux 6.12")
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        timed = Timed(job, BURSTS)
+    finally:
+        os.sched_setaffinity(0, cores)
+    said = timed.said["bursts"]
+    asleep = 1 - (said["cpu"] + said["runnable"]) / said["wall"]
+    # A reader that waits for each burst to end is about 25 points too high.
+    assert timed.shares("bursts")["sleep"] == pytest.approx(asleep, abs=0.15)
 
 
 ONE_OF_EACH = """
