@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from harness import clean_environment, print_table
@@ -72,8 +73,8 @@ def run(folder, *arguments, python=sys.executable):
         return used.ru_utime + used.ru_stime, used.ru_maxrss * 1024, output.read()
 
 
-def best(folder, *arguments, tries=3, python=sys.executable):
-    return min(run(folder, *arguments, python=python) for _ in range(tries))
+def best(folder, *arguments, tries=3):
+    return min(run(folder, *arguments) for _ in range(tries))
 
 
 def worst_percentile(folder):
@@ -94,15 +95,23 @@ def against_duckdb(folder, count, earlier):
         "`report --html`": [*REPORT, "--html", "report.html"],
         "`spans -o FILE.parquet`": ["-m", "instrument", "spans", "-o", "spans.parquet"],
     }
-    ours = {name: best(folder, *command, tries=5) for name, command in commands.items()}
-    duckdb, _, groups = best(folder, "-c", DUCKDB, tries=5)
+    # They take turns, since a virtual machine's speed changes from one second to the next.
+    tries = defaultdict(list)
+    for _ in range(7):
+        for name, command in commands.items():
+            tries["ours", name].append(run(folder, *command))
+            if earlier:
+                tries["earlier", name].append(run(folder, *command, python=earlier))
+        tries["duckdb"].append(run(folder, "-c", DUCKDB))
+    ours = {name: min(tries["ours", name]) for name in commands}
+    duckdb, _, groups = min(tries["duckdb"])
     counts = {"/".join(row["path"]): row["count"] for row in json.loads(ours["`report --json`"][2])["spans"]}
     assert counts == {path: calls for path, calls, *_ in json.loads(groups)}
     rows = []
     for name, (seconds, peak, _) in ours.items():
         rows.append([name, f"{seconds:.2f} s", f"{peak / MiB:.0f} MiB", f"{seconds / duckdb:.1f}"])
         if earlier:
-            before = best(folder, *commands[name], python=earlier)[0]
+            before = min(tries["earlier", name])[0]
             rows[-1] += [f"{before:.2f} s", f"{seconds / before:.2f}"]
     headings = [f"{count:,} spans", "CPU", "peak memory", f"against DuckDB's {duckdb:.2f} s"]
     print_table(headings + (["the other release", "against that"] if earlier else []), rows)
