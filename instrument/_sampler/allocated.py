@@ -31,6 +31,11 @@ class AllocatedMemory:
     def __init__(self) -> None:
         self._measured: dict[int, _Measured] = {}
 
+    @classmethod
+    def cpu_spent(cls) -> float:
+        """The seconds that measuring has taken so far. They have an allowance of their own."""
+        return cls._allowance.spent
+
     def read(self, members: Sequence[Stat]) -> int:
         self._measured = {member.pid: self._measure(member) for member in members}
         return sum(max(0, member.virtual - self._measured[member.pid].untouched) for member in members)

@@ -35,9 +35,9 @@ class Budget:
         self._light_cost += cost * light
         self._shortest = min(interval, self._shortest or interval)
 
-    def exempt(self, cpu_before: float) -> None:
-        """The CPU used since then has a budget of its own, and must not hold the samples back."""
-        self._cpu += time.process_time() - cpu_before
+    def exempt(self, seconds: float) -> None:
+        """So much CPU has a budget of its own, and must not hold the samples back."""
+        self._cpu += seconds
 
     def settle(self) -> None:
         if self._shortest is None:

@@ -15,6 +15,7 @@ from instrument._guard import guarded, relay_warnings
 from instrument._journal.spool import Spool
 from instrument._kernel import process, tree
 from instrument._sampler import child, election
+from instrument._sampler.allocated import AllocatedMemory
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.context import ContextChild
 from instrument._sampler.exporter import Exporters
@@ -178,7 +179,7 @@ class Sampler:
         exits = self._census.descriptors if self._census else []
         cpu = time.process_time()
         readable = self._waiter.wait([self._pipe, *exits], seconds, watches)
-        self._budget.exempt(cpu)
+        self._budget.exempt(time.process_time() - cpu)
         if self._pipe in readable:
             self._exporters.receive(os.read(self._pipe, 1 << 16))
             self.admit()
@@ -261,9 +262,11 @@ class Sampler:
         # Whatever the budget, a process gets its first sample: it may be gone before the budget allows one.
         at_once = at_a_top or not watched.pace.has_begun
         if interval > 0 and watched.pace.take(interval, self._budget, anyway=at_once):
-            cpu = time.process_time()
+            cpu, on_arenas = time.process_time(), AllocatedMemory.cpu_spent()
             watched.sample(shared, log, interval, watched.pace.slowed)
-            self._budget.charge(interval, cpu, watched.pace.light)
+            on_arenas = AllocatedMemory.cpu_spent() - on_arenas
+            self._budget.charge(interval, cpu + on_arenas, watched.pace.light)
+            self._budget.exempt(on_arenas)
         return watched.pace, interval
 
     def _drop_those_that_ended(self) -> None:
