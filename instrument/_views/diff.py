@@ -178,7 +178,7 @@ def _show_verdict(found: Comparison, limit: Limit, screen: Screen) -> None:
     if sampled := sum(tolerance.may_hide_a_spike(row, limit) for row in found.rows):
         screen.paragraph(f"Not checked: brief spikes of memory in {plural(sampled, 'path')} marked ≥", "yellow")
     if masked := [row for row in found.rows if tolerance.may_hide_slower_code(row, limit)]:
-        deepest = units.path(max((row.path for row in masked), key=len))
+        deepest = units.path(max(masked, key=lambda row: len(row.path)).path)
         screen.paragraph(
             f"Not checked: this run had a faster CPU, which may hide slower code in {plural(len(masked), 'path')}, "
             f"such as {deepest}",
