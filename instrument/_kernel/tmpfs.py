@@ -147,6 +147,9 @@ class SharedMemoryMeter:
     def _measure(self, trees: Mapping[int, Collection[int]], mapped: int, on_host: int) -> SharedMemory:
         pids = {pid for members in trees.values() for pid in members}
         mappings = [_shared_mappings(members) for members in trees.values()] if mapped >= _NOTICED else []
+        if mappings:
+            # `mapped` was read a moment earlier. A file that has been unmapped since would count twice.
+            mapped = min(mapped, sum(mapping.length for of_tree in mappings for mapping in of_tree.values()))
         self._update_ours(self._held_files(pids, mappings))
 
         in_files = sum(file.size for file in self._ours.values())
