@@ -191,7 +191,8 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
         assert (x_range(page), pixels(page)) == (whole, before)
 
         # The line below the outermost span ends with the killed task.
-        page.mouse.click(box["x"] + box["width"] - 40, top + 17)
+        box = page.locator("#plot").bounding_box()  # Pressing the button may have scrolled the page.
+        page.mouse.click(box["x"] + box["width"] - 40, box["y"] + 37)
         page.wait_for_selector("#reset:enabled")
         start, end = x_range(page)
         assert end - start == pytest.approx(1.1 * mixed.load().task("fit").duration)

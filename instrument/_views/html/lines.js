@@ -34,7 +34,8 @@ const lineTable = (() => {
     const least = { time: 0, cpu: Number.MIN_VALUE, memory: LEAST_GROWTH }[order];
     // Among the lines that have next to no share, a long wait says more than a few samples of start-up.
     const rank = (row) => (order === "time" && row.share < LEAST_SHARE ? 0 : weight(row));
-    const ordered = rows.filter((row) => weight(row) >= least).sort((a, b) => rank(b) - rank(a) || b.time - a.time);
+    const hasAFigure = (row) => row.share || row.time || row.cpu || Math.abs(row.growth) >= LEAST_GROWTH;
+    const ordered = rows.filter((row) => hasAFigure(row) && weight(row) >= least).sort((a, b) => rank(b) - rank(a) || b.time - a.time);
     const first = ordered.filter((row, at) => at < FIRST_ROWS || data.lines.stalled.includes(row.place));
     const drawn = (isExpanded ? ordered : first).map((row) => {
       const growth = Math.abs(row.growth) >= LEAST_GROWTH ? size(row.growth) : "";
