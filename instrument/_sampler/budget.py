@@ -28,9 +28,13 @@ class Budget:
         """No sample should be taken before this time."""
         return min(self._resume_at, self._light_at) if light else self._resume_at
 
-    def charge(self, interval: float, cpu_before: float, light: bool = False) -> None:
-        """Note a sample just taken. It counts from the next `settle`, so that all series of one tick fare alike."""
-        cost = time.process_time() - cpu_before
+    def charge(self, interval: float, cpu_before: float, light: bool = False, *, exempt: float = 0.0) -> None:
+        """Note a sample just taken. It counts from the next `settle`, so that all series of one tick fare alike.
+
+        `exempt` is the seconds of it that have a budget of their own.
+        """
+        self.exempt(exempt)
+        cost = time.process_time() - cpu_before - exempt
         self._cost += cost
         self._light_cost += cost * light
         self._shortest = min(interval, self._shortest or interval)

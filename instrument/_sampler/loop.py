@@ -265,8 +265,7 @@ class Sampler:
             cpu, on_arenas = time.process_time(), AllocatedMemory.cpu_spent()
             watched.sample(shared, log, interval, watched.pace.slowed)
             on_arenas = AllocatedMemory.cpu_spent() - on_arenas
-            self._budget.charge(interval, cpu + on_arenas, watched.pace.light)
-            self._budget.exempt(on_arenas)
+            self._budget.charge(interval, cpu, watched.pace.light, exempt=on_arenas)
         return watched.pace, interval
 
     def _drop_those_that_ended(self) -> None:
