@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import sysconfig
 
 import pytest
@@ -19,3 +20,7 @@ def need_module(name):
         pytest.skip("grpcio has no wheel for free-threaded Python")
     if importlib.util.find_spec(name) is None:
         missing(f"the Python package {name} is not installed")
+
+
+def linux_is_at_least(major, minor):
+    return tuple(int(part) for part in platform.release().split(".")[:2]) >= (major, minor)

@@ -1,17 +1,17 @@
 """The kernel tells how a process ended to one that is not waiting for it."""
 
 import os
-import platform
 import subprocess
 
 import pytest
 
 from instrument._kernel import process
 from instrument._kernel.exit_status import ExitWatch
+from tests.missing import linux_is_at_least
 
 
 def pidfds_keep_the_status():
-    return tuple(int(part) for part in platform.release().split(".")[:2]) >= (6, 15)
+    return linux_is_at_least(6, 15)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $$", -9)])

@@ -7,7 +7,6 @@ import collections
 import inspect
 import json
 import os
-import re
 import signal
 import sys
 import sysconfig
@@ -19,6 +18,7 @@ from instrument._journal import layout
 from instrument._recording.stacks import reader
 from tests.components import pythons
 from tests.components.deadline import wait_until
+from tests.missing import linux_is_at_least
 from tests.stacks.looking import look
 from tests.stacks.programs import need_reader, unedited
 
@@ -227,7 +227,7 @@ BURSTS = """
 
 
 def test_bursts_shorter_than_a_time_slice_are_seen_by_a_reader_on_the_same_core(job):
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 12):
+    if not linux_is_at_least(6, 12):
         pytest.skip("a thread can choose its time slice only from Linux 6.12")
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
