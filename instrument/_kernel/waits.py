@@ -40,56 +40,74 @@ class _Thread(NamedTuple):
     """The kernel counts a wait only as it ends, so until then it passes for sleep. This much is yet to be made good."""
 
 
+class _Interval(NamedTuple):
+    """The seconds since the reading before. They differ when the sampler is held up in the midst of a sample."""
+
+    between_readings: float
+    between_samples: float
+
+
 class CpuWaits:
     def __init__(self) -> None:
         self._processes: dict[tuple[int, int], tuple[float, dict[str, _Thread]]] = {}
         """For each process, its CPU time and its threads."""
         self._totals = Totals()
-        self._read_at: float | None = None
+        self._latest: tuple[float, int] | None = None
+        """When the latest reading was made, and the time of its sample."""
         self._due = 0.0
 
-    def read(self, members: Sequence[Stat]) -> dict[str, Any]:
+    def read(self, members: Sequence[Stat], sample_time: int) -> dict[str, Any]:
         """The fields of `Totals`, or none if it is too soon to read them again or the kernel does not tell."""
         now = time.monotonic()
         if not HAS_PROC or now < self._due:
             return {}
         cpu = time.thread_time()
-        elapsed = 0.0 if self._read_at is None else now - self._read_at
-        known, self._processes, self._read_at = self._processes, {}, now
+        read_before, sampled_before = self._latest or (now, sample_time)
+        interval = _Interval(now - read_before, max(0, sample_time - sampled_before) / 1e9)
+        known, self._processes, self._latest = self._processes, {}, (now, sample_time)
         for state in members:
             key, used = (state.pid, state.start), state.user + state.system
             used_before, threads = known.get(key, (None, {}))
             if used != used_before:
-                threads = self._count(threads, _threads(state, now), elapsed)
+                threads = self._count(threads, _threads(state, now), interval)
             self._processes[key] = used, threads
         self._due = now + max(_SHORTEST_REST, _REST * (time.thread_time() - cpu))
         return self._totals._asdict() if any(threads for _, threads in self._processes.values()) else {}
 
-    def _count(self, before: dict[str, _Thread], threads: dict[str, _Thread], elapsed: float) -> dict[str, _Thread]:
+    def _count(
+        self, before: dict[str, _Thread], threads: dict[str, _Thread], interval: _Interval
+    ) -> dict[str, _Thread]:
         """Add what one process's threads did since `before` to the totals, and return them for the next time."""
-        all_ran = all_waited = demand = 0.0
+        all_ran = all_waited = cores_wanted = 0.0
         for name, thread in threads.items():
             earlier = before.get(name)
             if earlier is None:
                 # It is not known when it began, and so not how long it has slept.
                 earlier = _Thread(0.0, 0.0, thread.read_at)
-                demand += min(elapsed, thread.ran + thread.waited)
+                demand = thread.ran + thread.waited
             elif thread.ran > earlier.ran:
-                its_demand, threads[name] = _demand(earlier, thread)
-                demand += its_demand
+                demand, threads[name] = _demand(earlier, thread)
             else:
                 # It may be asleep or in the queue. That shows when it next runs.
                 threads[name] = earlier
                 continue
+            cores_wanted += _share_of_a_core(demand, interval)
             all_ran += thread.ran - earlier.ran
             all_waited += max(0.0, thread.waited - earlier.waited)
+        cores_granted = all_ran / interval.between_readings if interval.between_readings else 0.0
+        # A reader divides these totals by the time between their samples, and must get the cores back.
         self._totals = Totals(
             self._totals.cpu_wait + all_waited,
-            self._totals.thread_demand + demand,
-            self._totals.process_demand + min(demand, max(elapsed, all_ran)),
+            self._totals.thread_demand + interval.between_samples * cores_wanted,
+            self._totals.process_demand + interval.between_samples * min(cores_wanted, max(1.0, cores_granted)),
             self._totals.cpu_granted + all_ran,
         )
         return threads
+
+
+def _share_of_a_core(demand: float, interval: _Interval) -> float:
+    """A thread that sat in the queue through some readings brings their demand with it, yet can use only one core."""
+    return min(1.0, demand / interval.between_readings) if interval.between_readings else 0.0
 
 
 def _demand(earlier: _Thread, later: _Thread) -> tuple[float, _Thread]:

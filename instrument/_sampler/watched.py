@@ -156,7 +156,7 @@ class Watched:
             slowed=slowed,
             highest_memory=memory + above_resident,
             reserved_memory=self._allocated.read(members),
-            **self._waits.read(members),
+            **self._waits.read(members, now),
             **self._speed.sample_fields,
             **self.job.sample_fields,
         )

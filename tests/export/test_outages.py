@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from instrument._control import rendezvous
+from tests.components.deadline import wait_until
 from tests.export.conftest import once_each, warnings
 from tests.jobs import MiB
 from tests.receiver import ClosedPort, Reply
@@ -140,10 +141,13 @@ def test_tokens_reach_the_backend_and_no_file_command_line_or_message(job, recei
     program = job.start('with monitored("task"): pass\nprint(instrument.flush(60), flush=True); input()', variables)
     assert program.stdout.readline() == "False\n"
     assert {request.headers["x-api-key"] for request in receiver.requests} == {token}
-    children = job.our_processes()
-    control = Path(job.our_processes("_sampler")[0].cmdline()[4])
+    sampler = wait_until(lambda: job.our_processes("_sampler"), "the sampler")[0]
+    control = Path(sampler.cmdline()[4])
     assert control.parent == Path(next(rendezvous.private_folders(memory_first=True)))
-    seen = [" ".join(child.cmdline()).encode() for child in children]
+    seen = []
+    for child in job.our_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # The one that notes the run's context is brief.
+            seen.append(" ".join(child.cmdline()).encode())
     for path in (*job.dir.rglob("*"), *control.iterdir()):
         with contextlib.suppress(FileNotFoundError):
             seen.append(path.read_bytes() if path.is_file() else b"")

@@ -9,6 +9,7 @@ import instrument
 from tests.components.deadline import wait_until
 from tests.jobs import named, tree
 from tests.missing import need_module
+from tests.sampler.programs import program
 
 METHODS = ["fork", "spawn", "forkserver"]
 
@@ -405,20 +406,16 @@ def test_a_worker_with_a_folder_of_its_own_records_the_callers_run_there(job):
 
 @pytest.mark.slow
 def test_a_subprocess_does_not_join_a_run_that_its_parent_has_left(job):
-    recording = job.record("""
-        from instrument._capture.session.current import current_recorder
+    code = """
         from instrument.testing import capture
-        import psutil
         with capture():
             with monitored("captured"):
                 wait_for(lambda: instrument.load().samples())
-            control = current_recorder().control.path
-            words = {control, "instrument._sampler"}
-            (sampler,) = (p for p in psutil.process_iter(["cmdline"]) if words <= set(p.info["cmdline"] or ()))
+            sampler = samplers()[0]
             sampler.suspend()
         try:
             subprocess.run([sys.executable, "-c", "import instrument; instrument.mark('later')"], check=True)
         finally:
             sampler.resume()
-    """)
-    assert [each.name for each in recording.marks] == ["later"]
+    """
+    assert [each.name for each in job.record(program(code)).marks] == ["later"]

@@ -137,10 +137,10 @@ KILLED = """
         threading.Event().wait()
     def stuck():
         time.sleep(600)  # here
-    until_seen()
+    threading.Thread(target=other).start()
+    until_seen("other")
     leak()
     time.sleep(0.2)
-    threading.Thread(target=other).start()
     if not os.fork():
         until_seen("stuck")
         os.kill(os.getppid(), signal.SIGKILL)
@@ -241,8 +241,9 @@ def test_a_reader_that_crashes_is_replaced_and_usage_samples_go_on(job):
     count = len(job.load().samples())
     wait_until(lambda: len(job.load().samples()) > count + 2, "usage samples while the reader is stuck")
     reader.kill()
-    wait_until(lambda: [each for each in job.our_processes("_stacks") if each != reader], "another reader")
-    assert job.our_processes("_sampler") == [sampler]
+    # While it forks a reader, the sampler itself has a reader's title.
+    wait_until(lambda: set(job.our_processes("_stacks")) - {sampler, reader}, "another reader")
+    wait_until(lambda: job.our_processes("_sampler") == [sampler], "the same sampler, and no other")
     assert (program.communicate("\n")[1], program.returncode) == ("", 0)
 
 

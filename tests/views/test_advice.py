@@ -1,5 +1,6 @@
 """Each rule on a real program that earns it, and on one that does not."""
 
+import itertools
 import json
 import os
 import re
@@ -241,6 +242,10 @@ def test_cpu_throttling(job, cgroup, work, expected):  # noqa: F811
     assert "idle_cores" not in found
     # One thread has no use for a second core, whatever held it back.
     assert Report(*read(job)).history.own.needed_cores == 1
+    # The quota holds the sampler up too, at any point of a sample.
+    counted = [sample for sample in job.load().samples() if sample.thread_demand is not None]
+    for before, after in itertools.pairwise(counted):
+        assert after.thread_demand - before.thread_demand <= after.threads * (after.time - before.time) / 1e9 + 0.01
 
 
 @pytest.mark.component
