@@ -41,6 +41,9 @@ class Limit(NamedTuple):
     def is_over(self, before: float, after: float) -> bool:
         return after > before and after - before > self.ratio * before
 
+    def is_strict(self, metric: Measure) -> bool:
+        return self.least[metric] == 0
+
     def matters(self, metric: Measure, before: float, after: float) -> bool:
         return self.is_over(before, after) and after - before >= self.least[metric]
 
@@ -60,10 +63,8 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     before, after, _ = row.changes[metric]
     if before is None or after is None:
         return None
-    is_strict = limit.least[metric] == 0
+    is_strict, leaves_out_waits = limit.is_strict(metric), _leaves_out_waits(row, metric, limit)
     own_before, own_after = before, after
-    # A baseline from a crowded machine must not hide slower code either, so the waits come off both sides.
-    leaves_out_waits = metric == "time" and row.cpu_wait.after is not None and not is_strict
     if leaves_out_waits:
         own_before, own_after = _without_waits(row, before, after)
     if not is_strict:
@@ -79,6 +80,11 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     if metric in SIZES and not limit.matters(metric, before + row.hidden_memory[0], after):
         return Outcome.NOT_KNOWN
     return Outcome.REGRESSION
+
+
+def _leaves_out_waits(row: PathChange, metric: Measure, limit: Limit) -> bool:
+    """A baseline from a crowded machine must not hide slower code either, so the waits come off both sides."""
+    return metric == "time" and row.cpu_wait.after is not None and not limit.is_strict(metric)
 
 
 def _at_the_baselines_speed(row: PathChange, metric: Measure, before: float, after: float) -> float:
@@ -149,9 +155,10 @@ def may_hide_slower_code(row: PathChange, limit: Limit) -> bool:
     """Whether a path passed on a faster CPU, and is a regression if its code gained from that as Python's does."""
     for metric in set(limit.metrics).difference(SIZES):
         before, after, _ = row.changes[metric]
-        if before is None or after is None:
+        # A strict gate judges the figures as they were measured.
+        if before is None or after is None or limit.is_strict(metric):
             continue
-        if metric == "time" and row.cpu_wait.after is not None:
+        if _leaves_out_waits(row, metric, limit):
             before, after = _without_waits(row, before, after)
         has_passed = not limit.matters(metric, before, _at_the_baselines_speed(row, metric, before, after))
         if has_passed and limit.matters(metric, before, after - _lost_to_the_cpu(row, metric)):

@@ -150,6 +150,8 @@ def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
     assert status == 0 and "Not checked: this run had a faster CPU" in printed
     status, printed = diff(usual, on_a_cpu(32, 0.6, 0.6), *gate)
     assert status == 0 and "Not checked" not in printed
+    status, printed = diff(usual, on_a_cpu(32, 1.05, 1.05), *gate, "--min-change", "0")
+    assert status == 0 and "Not checked" not in printed
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which core a thread is on")
