@@ -15,6 +15,7 @@ from instrument._journal import format, heartbeat, layout
 from instrument._journal.heartbeat import Beat, CgroupUse
 from instrument._kernel import cgroup
 from instrument._kernel.refusals import tolerated
+from instrument._sampler.filling import FillForecast
 from instrument._sampler.log import Log
 from instrument._sampler.watched import Watched
 
@@ -37,6 +38,7 @@ class _Group:
         self.limiting = cgroup.limiting_folder(folder, limit)
         self.recent: deque[CgroupUse] = deque(maxlen=_KEPT)
         self.rose_at = 0.0
+        self.forecast = FillForecast(limit)
 
 
 class Heartbeat:
@@ -70,6 +72,9 @@ class Heartbeat:
             self._look_at = now + min(self.nap, 0.1) * 0.8
         for record in filter(None, records):
             log.write(record)
+
+    def expects_an_oom_kill(self) -> bool:
+        return any(group.forecast.is_about_to_fill(time.monotonic()) for group in self._groups.values())
 
     def _has_news(self, watched: Watched) -> bool:
         """It is new to us, or has grown by a tenth since its last beat."""
@@ -107,6 +112,7 @@ class Heartbeat:
         for group in self._groups.values():
             if (used := uses[group.limiting]) is None:
                 continue
+            group.forecast.note(time.monotonic(), used)
             last = (group.recent[-1].used or 0) if group.recent else 0
             has_risen = used - last > group.limit * _STEP
             if has_risen:

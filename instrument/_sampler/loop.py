@@ -257,6 +257,9 @@ class Sampler:
         shared = [request for request in requests if not (request.per_task and self._singles.serve(watched, request))]
         idle = 0 if requests else watched.board.number(board.IDLE_INTERVAL)
         interval = min((request.interval for request in shared), default=idle)
+        # A sample during an OOM kill can cost the job a second process: see `filling`.
+        if watched.pace.has_begun and self._heartbeat.expects_an_oom_kill():
+            return watched.pace, 0
         at_a_top = watched.spikes.wants_sample and time.monotonic() >= self._budget.resume_at(watched.pace.light)
         watched.spikes.wants_sample = False
         # Whatever the budget, a process gets its first sample: it may be gone before the budget allows one.

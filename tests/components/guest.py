@@ -1,7 +1,8 @@
 """Debian's own kernel under QEMU, for what the host may lack: cgroup v2, an OOM kill of a whole container, and Yama.
 
 The guest sees the host's files read-only, at the same paths, so it runs the same interpreter and package. It boots
-once and then takes commands over a serial line. It is emulated and some ten times slower: assert on no timing.
+once and then takes commands over a serial line. It is emulated and some ten times slower. While it computes, its clock
+counts 4 ns for each instruction, so what happens inside does not depend on how crowded the host is.
 """
 
 import compileall
@@ -154,7 +155,8 @@ def boot():
         subprocess.run(disk, stdout=subprocess.DEVNULL, check=True)
         ours, theirs = map(cleanup.enter_context, socket.socketpair())
         options = f"""
-            -accel tcg -m 2048 -nodefaults -display none -nic none -no-reboot -kernel {kernel} -initrd initramfs
+            -accel tcg -icount shift=2 -m 2048 -nodefaults -display none -nic none -no-reboot
+            -kernel {kernel} -initrd initramfs
             -serial file:console -chardev socket,id=line,fd={theirs.fileno()} -serial chardev:line
             -drive file=disk,format=raw,if=virtio,cache=unsafe
             -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap

@@ -57,7 +57,8 @@ def test_a_service_keeps_its_newest_spans_and_shows_how_many_went(job):
     recording = job.load()
     kept = [span.attributes["n"] for span in recording.spans if span.name == "request"]
     assert kept == list(range(recording.dropped, 60_000)) and recording.task("service").ended
-    run, text = json.loads(job.cli("report", "--json").stdout)["run"], " ".join(job.cli("report").stdout.split())
+    run = json.loads(job.cli("report", "--json").stdout)["run"]
+    text = " ".join(job.cli("report", "--full").stdout.split())
     assert run["dropped"] == recording.dropped > 0
     # Whether the program outruns the folding depends on the machine.
     if run["uncounted"]:

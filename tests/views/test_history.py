@@ -47,7 +47,8 @@ def nights(tmp_path_factory):
             job.cli("run", "-q", "--name", "nightly", "--tag", f"size={size}", script, size, seconds)
         job.cli("run", "-q", script, 900, 0.3)
         job.run("with profile('fit'): os.kill(os.getpid(), 9)", {"INSTRUMENT_NAME": "nightly"}, status=-9)
-        job.cli("run", "-q", "--name=nightly", "--tag=a=1,2", script, 125, 6, env={"INSTRUMENT_TAGS": "site=b"})
+        slow = 5 + 2 * max(run["duration"] for run in runs(job, "--name", "nightly"))
+        job.cli("run", "-q", "--name=nightly", "--tag=a=1,2", script, 125, slow, env={"INSTRUMENT_TAGS": "site=b"})
         job.wait_until_quiet()
         yield job
 
