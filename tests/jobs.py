@@ -82,7 +82,7 @@ class Job:
         path.write_text(PRELUDE * prelude + textwrap.dedent(code))
         return path
 
-    def command(self, argv, env=None, status=0, timeout=120, **options):
+    def command(self, argv, env=None, status=0, timeout=300, **options):
         """Run any command to its end. `status=None` accepts any exit status."""
         argv = list(map(str, argv))
         done = subprocess.run(

@@ -8,7 +8,7 @@ import pytest
 from tests.components.backend import backend as start_backend
 from tests.jobs import ROOT, MiB
 
-pytestmark = [pytest.mark.component, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.component
 
 
 @pytest.fixture(scope="module")

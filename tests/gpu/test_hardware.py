@@ -60,7 +60,6 @@ def test_a_check_that_hangs_is_stopped(tmp_path):
 
 
 @pytest.mark.component
-@pytest.mark.timeout(320)
 def test_every_check_runs_though_the_first_fails(machine, rehearse):
     machine.add_gpu(**H100)
     status, saw = rehearse("--scale", "0.1", smi="sed s/H100/H200/")

@@ -52,8 +52,9 @@ def steps(first, count):
             with monitored("log"):
                 pace()
 
-with monitored("prepare", interval="10ms"):
+with monitored("prepare", interval="50ms"):
     held = hold(150)
+    pace()
     burn(0.3)
     del held
 """
@@ -101,8 +102,9 @@ def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, kill
         true = true_rows[path]
         exact = ("count", "errors", "killed", "open")
         assert [row[key] for key in exact] == [true[key] for key in exact], path
+        # A worker that is held up just as a span begins can move that delay into the parent's self time.
         for key in ("total_time", "self_time"):
-            assert row[key] == pytest.approx(true[key], rel=0.01), (path, key)
+            assert row[key] == pytest.approx(true[key], abs=0.01 * true["total_time"]), (path, key)
         for ours, theirs in ((row["usage"], true["usage"]), (row["spread"]["time"], true["spread"]["time"])):
             assert numbers(ours) == pytest.approx(numbers(theirs), rel=0.01), path
     assert rows["train"]["killed"] == killed and rows["prepare"]["usage"]["peak_memory"] > 150 * MiB

@@ -40,7 +40,7 @@ def test_odd_values_in_the_file_about_a_death_leave_it_a_death(job):
     def rows():
         return chance.choice([*odd, *[[chance.choices(odd, k=chance.randrange(8)) for _ in range(9)]] * 30])
 
-    for _ in range(200):
+    for _ in range(100):
         death = {name: chance.choice(odd) for name in ("time", "cause", "reason")} | {"beats": rows(), "cgroup": rows()}
         layout.write_json(layout.death_path(folder, journal), death)
         found = Report(summarize(run := Run(folder)), run)

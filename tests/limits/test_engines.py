@@ -82,7 +82,6 @@ with enable(parsl.load(Config(executors=[pool])), max_memory="400MiB"):
 """
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("module", "code"), [("distributed", DASK), ("ray", RAY), ("parsl", PARSL)], ids=["dask", "ray", "parsl"]
 )

@@ -77,7 +77,6 @@ def finish(*agents):
 
 
 @pytest.mark.component
-@pytest.mark.timeout(400)
 def test_the_report_of_a_real_torchrun_names_the_straggler(job):
     with loopback_only() as network:
         options = ["--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={network.free_port()}"]
@@ -87,7 +86,6 @@ def test_the_report_of_a_real_torchrun_names_the_straggler(job):
 
 
 @pytest.mark.component
-@pytest.mark.timeout(400)
 def test_real_torchrun_on_two_nodes_twice_in_one_slurm_step_is_two_runs(job):
     script = job.script(RANK, prelude=False)
     with loopback_only() as network:

@@ -41,7 +41,6 @@ def test_the_tasks_of_srun_are_the_ranks_of_one_run(job, slurm):
     assert (found["run"]["status"], found["deaths"]) == ("finished", [])
 
 
-@pytest.mark.timeout(400)
 def test_the_ranks_of_torchrun_under_srun_are_one_run(job, slurm):
     need_module("torch")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

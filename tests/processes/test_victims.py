@@ -63,7 +63,6 @@ def opening(job):
     return " ".join(past_any_stall(text).partition("\nRun ")[0].split())
 
 
-@pytest.mark.timeout(400)
 def test_a_rank_that_raises_comes_before_its_many_victims_which_take_one_line(job):
     need_exit_statuses()
     run_ranks(job, 20, "raises")
@@ -162,7 +161,7 @@ for batch in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_
     [
         (PLAIN, False),
         (PLAIN, True),
-        pytest.param(LOADER, True, marks=[pytest.mark.component, pytest.mark.timeout(400)]),
+        pytest.param(LOADER, True, marks=pytest.mark.component),
     ],
     ids=["sampled", "exact", "DataLoader"],
 )

@@ -214,9 +214,10 @@ def test_folding_in_the_middle_of_waits_changes_no_share(steps, job):
 
 def test_the_terminal_and_the_page_give_the_same_shares(steps):
     steps.cli("report", "--html", "page.html")
-    page, top = data_of(steps.folder / "page.html")["lines"], max(steps.found["lines"], key=lambda line: line["share"])
+    page = data_of(steps.folder / "page.html")["lines"]
+    top = max((line for line in steps.found["lines"] if line["file"] == "job.py"), key=lambda line: line["share"])
     place, share = f"job.py:{top['line']}", f"{top['share']:.0%}"
-    printed = steps.cli("report").stdout
+    printed = steps.cli("report", "--full").stdout
     assert any(place in row and f" {share} " in row for row in printed.splitlines())
     drawn = {page["places"][number][0]: drawn_share for number, drawn_share, *_ in page["run"]}
     assert any(place in label and drawn[label] == pytest.approx(top["share"], rel=1e-4) for label in drawn)
@@ -415,8 +416,10 @@ CLUSTER = """
 def test_a_function_that_is_sent_to_workers_has_the_share_and_its_own_file(job, module, code):
     need_module(module)
     job.cli("run", "-q", script := timed_script(job, code), timeout=300)
-    found = between(job, *times_of(job)["work"])
-    assert seconds_of(found, line_at(found, script, "# works")) == pytest.approx(1.5, abs=0.6)
+    start, end = times_of(job)["work"]
+    found = between(job, start, end)
+    # The two calls overlap wholly only if both workers are ready at once.
+    assert 0.9 < seconds_of(found, line_at(found, script, "# works")) < min(3.1, end - start + 0.1)
     assert line_at(found, script, "# waits")["share"] < 0.3
 
 

@@ -23,12 +23,14 @@ import subprocess, sys, time
 from instrument import monitored, profile
 {new}
 password = "hunter2-{child}"
-with monitored("etl"):
+@monitored("etl")
+def etl():
     with profile("settings"):
         time.sleep({tiny})
     time.sleep(0.8)
     time.sleep({slow})  # slow
     subprocess.run(["sleep", "{child}"])  # child
+etl()
 """
 
 
@@ -93,8 +95,8 @@ def test_the_lines_that_grew_are_named_after_an_edit_has_moved_them(nights, base
 @needs_stacks
 def test_the_terminal_blames_only_what_changed(nights, diff):
     status, printed = diff(*nights.saved.values(), "--fail-over", "20%")
-    assert status == 1 and f"night.py:{nights.line_of['slow']} " in printed
-    assert f"night.py:{nights.line_of['slow'] - 1} " not in printed
+    assert status == 1 and f"night.py:{nights.line_of['slow']})" in printed
+    assert f"night.py:{nights.line_of['slow'] - 1})" not in printed
 
 
 def test_no_source_is_stored(nights):
@@ -260,11 +262,12 @@ def test_the_spread_of_the_history_is_ignored_but_not_one_outlier(nights, tmp_pa
     """The earlier runs are summaries, as the size cap leaves them. Their times are in units of the real run's."""
     shutil.copytree(nights.dir / "after", tmp_path / "after")
     summary = json.loads((nights.dir / "before/summary.json").read_text())
-    (root, *_) = nights.saved["after"]["spans"]
-    unit = (root["total_time"] - (root["cpu_wait"] or 0)) / latest
+    # It only sleeps, so a crowded machine leaves little doubt about its time.
+    (etl,) = (row for row in nights.saved["after"]["spans"] if row["path"][-1] == "etl")
+    unit = (etl["total_time"] - (etl["cpu_wait"] or 0)) / latest
     with open(tmp_path / ".summaries.jsonl", "w") as file:
         for at, seconds in enumerate(history):
-            spans = [{"path": root["path"], "count": 1, "total_time": seconds * unit}]
+            spans = [{"path": etl["path"], "count": 1, "total_time": seconds * unit}]
             print(json.dumps(summary | {"id": str(at), "spans": spans}), file=file)
     assert main(["diff", "--last", "5", str(tmp_path / "after"), "--fail-over", "20%", "--metric", "time"]) == status
     assert ("within the spread of the earlier runs" in capsys.readouterr().out) == (status == 0)

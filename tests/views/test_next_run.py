@@ -75,6 +75,8 @@ def test_a_job_that_takes_more_each_night_gets_a_request_for_the_next(job):
     for size in 100, 195, 290, 385:
         job.cli("run", "-q", script, size)
     job.wait_until_quiet()
-    found = {advice["kind"]: advice for advice in json.loads(job.cli("report", "--json").stdout)["advice"]}
+    given = json.loads(job.cli("report", "--json").stdout)["advice"]
+    # Filling more memory also takes longer, which may be a trend of its own.
+    found = {advice["kind"]: advice for advice in given if advice.get("measure") != "time"}
     assert found["trend"]["per_run"] == pytest.approx(95 * MiB, rel=0.2)
     assert found["request"]["memory"] >= 1.25 * (found["request"]["peak"] + 0.8 * 95 * MiB)
