@@ -398,7 +398,7 @@ SEARCH = """
         GridSearchCV(Model(), {"seconds": [seconds]}, cv=2, n_jobs=2, refit=False).fit([[0], [1]])  # waits
     search(0.1)
     with timed("work"):
-        search(1.5)
+        search(3)
 """
 CLUSTER = """
     from distributed import Client
@@ -407,7 +407,7 @@ CLUSTER = """
         with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
             client.submit(work, 0.1).result()
             with timed("work"):
-                client.gather(client.map(work, [1.5, 1.51]))  # waits
+                client.gather(client.map(work, [3, 3.01]))  # waits
 """
 
 
@@ -419,7 +419,7 @@ def test_a_function_that_is_sent_to_workers_has_the_share_and_its_own_file(job, 
     start, end = times_of(job)["work"]
     found = between(job, start, end)
     # The two calls overlap wholly only if both workers are ready at once.
-    assert 0.9 < seconds_of(found, line_at(found, script, "# works")) < min(3.1, end - start + 0.1)
+    assert 1.8 < seconds_of(found, line_at(found, script, "# works")) < min(6.1, end - start + 0.1)
     assert line_at(found, script, "# waits")["share"] < 0.3
 
 

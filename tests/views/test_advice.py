@@ -33,6 +33,11 @@ def advice_on(job):
     return {advice.kind: advice for advice in Report(*read(job)).advice}
 
 
+def about_the_job(advice):
+    """Without the advice that a crowded machine earns any job."""
+    return [each for kind, each in advice.items() if kind != "starved"]
+
+
 def side_by_side(folder, **programs):
     """The advice on each `(code, env)`. They mostly sleep, so they can do it together."""
 
@@ -58,7 +63,7 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
             held = hold(300)
             time.sleep(3)
     """)
-    (advice,) = advice_on(job).values()
+    (advice,) = about_the_job(advice_on(job))
     peak, memory = job.load().task("fit").usage.peak_memory, requested(advice)
     assert 1.25 * peak <= memory < 1.25 * peak + 70 * MiB
     assert dict(advice.spellings) == {
@@ -66,7 +71,7 @@ def test_a_request_covers_the_peak_in_each_schedulers_words_and_every_report_has
         "Kubernetes": f"memory: {memory // MiB}Mi, cpu: 1, activeDeadlineSeconds: 60",
         "Ray": f"memory={memory}, num_cpus=1",
     }
-    (told,) = json.loads(job.cli("report", "--json").stdout)["advice"]
+    (told,) = about_the_job({each["kind"]: each for each in json.loads(job.cli("report", "--json").stdout)["advice"]})
     assert told.items() >= {"kind": "request", "text": advice.text, "evidence": advice.all_evidence}.items()
     assert (told["memory"], told["cores"], told["peak"]) == (memory, 1, sum(told["parts"].values()))
     assert told["time"] == 60
@@ -156,7 +161,7 @@ def test_after_an_oom_kill_the_peak_is_only_a_lower_bound(job, cgroup):  # noqa:
             hold(400)
     """
     job.run(code, prefix=inside(inner), status=-signal.SIGKILL)
-    (advice,) = advice_on(job).values()
+    (advice,) = about_the_job(advice_on(job))
     assert (advice.kind, requested(advice)) == ("request", 256 * MiB)
     assert advice.figures["time"] is None and "--time" not in advice.text
     assert "limit of 128 MiB" in advice.evidence and "lower bound" in advice.evidence
