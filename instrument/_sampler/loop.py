@@ -15,7 +15,6 @@ from instrument._guard import guarded, relay_warnings
 from instrument._journal.spool import Spool
 from instrument._kernel import process, tree
 from instrument._sampler import child, election
-from instrument._sampler.allocated import AllocatedMemory
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.context import ContextChild
 from instrument._sampler.exporter import Exporters
@@ -265,10 +264,7 @@ class Sampler:
         # Whatever the budget, a process gets its first sample: it may be gone before the budget allows one.
         at_once = at_a_top or not watched.pace.has_begun
         if interval > 0 and watched.pace.take(interval, self._budget, anyway=at_once):
-            cpu, on_arenas = time.process_time(), AllocatedMemory.cpu_spent()
-            watched.sample(shared, log, interval, watched.pace.slowed)
-            on_arenas = AllocatedMemory.cpu_spent() - on_arenas
-            self._budget.charge(interval, cpu, watched.pace.light, exempt=on_arenas)
+            watched.sample(shared, log, interval, watched.pace, self._budget)
         return watched.pace, interval
 
     def _drop_those_that_ended(self) -> None:

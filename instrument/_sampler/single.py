@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection
 
 from instrument._control.board import Request
-from instrument._sampler.allocated import AllocatedMemory
 from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.child import Child, Fork, Wanted
 from instrument._sampler.log import Log
@@ -47,8 +46,6 @@ def _serve(watched: Watched, request: Request, wanted: Wanted) -> None:
     # A replacement for a sampler that was killed forks its own child for the task.
     while watched.board.is_open(request) and wanted():
         if pace.take(request.interval, budget):
-            cpu, on_arenas = time.process_time(), AllocatedMemory.cpu_spent()
-            watched.sample([request], log, request.interval, pace.slowed)
-            budget.charge(request.interval, cpu, exempt=AllocatedMemory.cpu_spent() - on_arenas)
+            watched.sample([request], log, request.interval, pace, budget)
             budget.settle()
         time.sleep(min(_LONGEST_NAP, max(0.0, pace.due(request.interval, budget) - time.monotonic())))

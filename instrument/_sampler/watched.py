@@ -18,7 +18,7 @@ from instrument._kernel.tree import Tree
 from instrument._kernel.waits import CpuWaits
 from instrument._sampler import charges
 from instrument._sampler.allocated import AllocatedMemory
-from instrument._sampler.budget import Pace
+from instrument._sampler.budget import Budget, Pace
 from instrument._sampler.log import Log
 from instrument._sampler.speed import SpeedProbe
 from instrument._sampler.spikes import SpikeWatch
@@ -87,7 +87,13 @@ class Watched:
             return False
         return any(map(self.board.number, (board.IDLE_INTERVAL, board.HOST_INTERVAL, board.SLOTS)))
 
-    def sample(self, requests: list[Request], log: Log, interval: float, slowed: bool) -> None:
+    def sample(self, requests: list[Request], log: Log, interval: float, pace: Pace, budget: Budget) -> None:
+        """Take a sample, and charge it to `budget`."""
+        cpu, on_arenas = time.process_time(), AllocatedMemory.cpu_spent()
+        self._take_sample(requests, log, interval, pace.slowed)
+        budget.charge(interval, cpu, pace.light, exempt=AllocatedMemory.cpu_spent() - on_arenas)
+
+    def _take_sample(self, requests: list[Request], log: Log, interval: float, slowed: bool) -> None:
         """Record the process and its descendants, and tell the tasks in `requests`, which were read before."""
         now, pid = time.monotonic_ns(), self.member.pid
         if (root := self.state()) is None:
