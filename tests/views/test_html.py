@@ -134,6 +134,13 @@ def x_range(page):
     return page.evaluate("document.getElementById('plot').layout.xaxis.range")
 
 
+def spot(page, seconds, down):
+    """Where that moment is in the timeline, `down` pixels below the top of its lines."""
+    page.locator("#chart").scroll_into_view_if_needed()
+    area, (start, end) = page.locator("#plot .nsewdrag").first.bounding_box(), x_range(page)
+    return area["x"] + area["width"] * (seconds - start) / (end - start), area["y"] + down
+
+
 def pixels(page):
     return page.evaluate("document.getElementById('bars').toDataURL()")
 
@@ -190,12 +197,13 @@ def test_a_browser_shows_sorts_and_zooms_the_report_offline(mixed):
         page.wait_for_selector("#reset:disabled")
         assert (x_range(page), pixels(page)) == (whole, before)
 
-        # The line below the outermost span ends with the killed task.
-        box = page.locator("#plot").bounding_box()  # Pressing the button may have scrolled the page.
-        page.mouse.click(box["x"] + box["width"] - 40, box["y"] + 37)
+        # The killed task is on the line below the outermost span. The axis can go on past its end.
+        recording = mixed.load()
+        fit, outermost = recording.task("fit"), min(recording.spans, key=lambda span: span.start_time)
+        page.mouse.click(*spot(page, (fit.start_time - outermost.start_time) / 1e9 + fit.duration / 2, 29))
         page.wait_for_selector("#reset:enabled")
         start, end = x_range(page)
-        assert end - start == pytest.approx(1.1 * mixed.load().task("fit").duration)
+        assert end - start == pytest.approx(1.1 * fit.duration)
 
         assert page.evaluate("window.ran") is None and page.locator("main img").count() == 0
         assert (visit.errors, visit.requests) == ([], [])

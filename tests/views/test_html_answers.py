@@ -14,7 +14,7 @@ from tests.components.browser import open_page
 from tests.jobs import Job
 from tests.journal.test_fold import CAP, PACED
 from tests.stacks.programs import UNEDITED, need_reader
-from tests.views.test_html import NAMES, UNSAMPLED, column, data_of, write_report, x_range
+from tests.views.test_html import NAMES, UNSAMPLED, column, data_of, spot, write_report, x_range
 
 pytestmark = pytest.mark.component
 
@@ -126,13 +126,6 @@ def box(page, label):
     (found := page.locator("#flame .slice", has_text=label).first).scroll_into_view_if_needed()
     place = found.bounding_box()
     return place["x"] + place["width"] / 2, place["y"] + place["height"] / 2
-
-
-def spot(page, seconds, down):
-    """Where that moment is in the timeline, `down` pixels below the top of its lines."""
-    page.locator("#chart").scroll_into_view_if_needed()
-    area, (start, end) = page.locator("#plot .nsewdrag").first.bounding_box(), x_range(page)
-    return area["x"] + area["width"] * (seconds - start) / (end - start), area["y"] + down
 
 
 def steps(job):
