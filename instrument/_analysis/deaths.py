@@ -20,6 +20,8 @@ from instrument._recording.status import Outcome
 # Memory is still rising if it grew by this share over the last stretch, and also in the second half of that.
 _RISE, _STRETCH_NS = 0.02, 10_000_000_000
 _LAST_MOMENTS_NS = 1_500_000_000
+# The time of three heartbeats.
+_STALE_NS = 3_000_000_000
 EXITED = "exited"
 """The cause of a worker that was not killed, but left with an error status in the middle of its work."""
 
@@ -141,12 +143,12 @@ def _death(summary: Summary, node: ProcessNode, process: Process, spans: list[Sp
         memory=task_peak or max(sampled_peak, node.peak_memory or 0) or None,
         exact=bool(task_peak and usage and usage.peak_exact),
         limit=process.memory_limit,
-        growth=_growth(cgroup_series or own_series),
+        growth=_growth(cgroup_series or own_series, ending.time + node.evidence.clock_ahead),
         charged=int(charged) or None,
     )
 
 
-def _growth(series: Sequence[tuple[int, float | None]]) -> float | None:
+def _growth(series: Sequence[tuple[int, float | None]], last_alive: int) -> float | None:
     points = [(time, value) for time, value in series if value]
     # The kill itself frees memory.
     while len(points) > 1 and points[-1][1] < points[-2][1] * 0.9 and points[-1][0] - points[-2][0] < 1e9:
@@ -157,7 +159,8 @@ def _growth(series: Sequence[tuple[int, float | None]]) -> float | None:
     (began, first), (ended, last) = points[0], points[-1]
     middle = [value for time, value in points if time <= (began + ended) / 2][-1]
     if last - first < first * _RISE or last - middle < first * _RISE / 2:
-        return 0.0
+        # A sampler that got no CPU towards the end has not seen what memory did then.
+        return 0.0 if last_alive - ended < _STALE_NS else None
     # It may have been level until a moment before the end.
     began, first = [point for point in points if point[1] <= first * (1 + _RISE / 2)][-1]
     return (last - first) / max(1, ended - began) * 1e9

@@ -87,6 +87,22 @@ def test_a_death_says_whether_memory_was_still_rising(job, rising):
     assert ("still rising by" if rising else "not rising") in opening(job)
 
 
+def test_memory_is_not_called_level_from_samples_that_stopped_before_the_death(job):
+    program = started(job, env={"HOLD": 40})
+    time.sleep(4)  # A heartbeat is recorded each second, and it takes three to show that memory is level.
+    starved = job.our_processes()
+    try:
+        for sampler in starved:
+            sampler.suspend()
+        program.communicate("more = hold(40); time.sleep(3); profile('grown').__enter__(); os.kill(os.getpid(), 9)\n")
+    finally:
+        for sampler in starved:
+            sampler.resume()
+    job.wait_until_quiet()
+    (death,) = verdict(job, "killed")["deaths"]
+    assert death["memory_rate"] is None and "not rising" not in opening(job)
+
+
 @pytest.mark.parametrize(
     ("command", "status", "words"),
     [
