@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import defaultdict
@@ -218,9 +219,14 @@ def _samples_in(part: Part, span: Span, scale: float, unwritten: int) -> Iterato
         for (stack, state, waits_on, holds_gil), wall, cpu, memory in part.between(
             number, span.start_time, span.end_time, unwritten=unwritten
         ):
-            place = None if overlaps and _in_event_loop(stack) else places.place(stack)
-            if place is not None:
+            if (place := _place_in_a_span(stack, overlaps)) is not None:
                 yield Weighted(place, wall * scale, cpu * scale, memory, is_own, state, waits_on, holds_gil)
+
+
+# Nested spans all meet the same stacks, which are as deep as the nesting.
+@functools.lru_cache(maxsize=64)
+def _place_in_a_span(stack: places.Stack, overlaps: bool) -> places.Place | None:
+    return None if overlaps and _in_event_loop(stack) else places.place(stack)
 
 
 def _bounded(samples: Iterator[Weighted]) -> list[Weighted]:
