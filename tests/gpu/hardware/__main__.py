@@ -76,12 +76,15 @@ def main():
 
 
 def _environment(folder, wheels):
-    """The wheels are unpacked and not installed, since the machine may have no pip."""
+    """The wheels are unpacked and not installed, since the machine may have no pip.
+
+    They come before the checkout, so that our own wheel is measured, with its compiled hot path, if it is among them.
+    """
     for wheel in wheels.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder / "site-packages")
     env = {name: value for name, value in os.environ.items() if not name.startswith(("INSTRUMENT_", "OTEL_"))}
-    paths = [ROOT, folder / "site-packages", *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+    paths = [folder / "site-packages", ROOT, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     return env | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
 
 
