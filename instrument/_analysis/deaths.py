@@ -143,7 +143,7 @@ def _death(summary: Summary, node: ProcessNode, process: Process, spans: list[Sp
         memory=task_peak or max(sampled_peak, node.peak_memory or 0) or None,
         exact=bool(task_peak and usage and usage.peak_exact),
         limit=process.memory_limit,
-        growth=_growth(cgroup_series or own_series, ending.time + node.evidence.clock_ahead),
+        growth=_growth(cgroup_series or own_series, node.evidence.host_time),
         charged=int(charged) or None,
     )
 

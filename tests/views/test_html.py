@@ -134,11 +134,17 @@ def x_range(page):
     return page.evaluate("document.getElementById('plot').layout.xaxis.range")
 
 
+def on_the_axis(page, seconds):
+    """Where that moment is on the screen now, at the top of the timeline's lines."""
+    area, (start, end) = page.locator("#plot .nsewdrag").first.bounding_box(), x_range(page)
+    return area["x"] + area["width"] * (seconds - start) / (end - start), area["y"]
+
+
 def spot(page, seconds, down):
     """Where that moment is in the timeline, `down` pixels below the top of its lines."""
     page.locator("#chart").scroll_into_view_if_needed()
-    area, (start, end) = page.locator("#plot .nsewdrag").first.bounding_box(), x_range(page)
-    return area["x"] + area["width"] * (seconds - start) / (end - start), area["y"] + down
+    x, top = on_the_axis(page, seconds)
+    return x, top + down
 
 
 def pixels(page):

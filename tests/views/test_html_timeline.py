@@ -27,7 +27,7 @@ from tests.jobs import Job
 from tests.journal.test_format_1_stored import restore
 from tests.sampler.programs import program
 from tests.stacks.programs import UNEDITED, line_of, need_reader, report
-from tests.views.test_html import UNSAMPLED, data_of, write_report, x_range
+from tests.views.test_html import UNSAMPLED, data_of, on_the_axis, write_report, x_range
 
 __all__ = ["containers", "nvml_libraries"]
 pytestmark = pytest.mark.component
@@ -207,10 +207,8 @@ def spot(page, seconds, band=0):
     """Where that moment of a band is on the screen, after scrolling it to the upper part."""
     top = page.evaluate(f"stacks.bands[{band}].top") + 6
     page.evaluate(f"scrollBy(0, document.getElementById('plot').getBoundingClientRect().top + {top} - 200)")
-    area, (start, end) = page.locator("#plot .nsewdrag").first.bounding_box(), x_range(page)
-    return area["x"] + area["width"] * (seconds - start) / (end - start), page.locator("#plot").bounding_box()[
-        "y"
-    ] + top
+    x, _ = on_the_axis(page, seconds)
+    return x, page.locator("#plot").bounding_box()["y"] + top
 
 
 def is_painted(page, point, state):
