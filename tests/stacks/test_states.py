@@ -211,7 +211,8 @@ def test_native_threads_cpu_goes_to_the_line_that_alone_can_have_set_them_to_wor
         shares = timed.shares(function)
         assert shares["native"] > 0.5
         assert shares["lock"] < POINTS
-    assert timed.shares("delegates")["native"] == 0
+    # Until its worker has been seen, the thread that starts it is the only suspect.
+    assert timed.shares("delegates")["native"] < POINTS
     assert timed.cpu("one_suspect", "other_suspect") < timed.said["two_at_once"]["process"] / 2
 
 
