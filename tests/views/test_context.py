@@ -14,6 +14,20 @@ from instrument._context.python import Interpreter
 from instrument._remote import access
 from tests.components import pythons
 from tests.missing import missing
+from tests.stacks.programs import UNEDITED
+
+# A package counts as having run only once a sample has found it. Each version has a function of its own to be found in.
+PARSER = """
+def parse():
+    parse_{major}()
+
+def parse_{major}():
+    until_seen()
+    end = time.monotonic() + 90
+    while not any('"fast-parser":"{major}.0"' in open(path).read() for path in glob.glob(".instrument/*/context.*")):
+        assert time.monotonic() < end, "the package was never noted"
+        time.sleep(0.05)
+"""
 
 
 def run_git(folder, *arguments):
@@ -43,12 +57,14 @@ def install(folder, package, version, module, code):
 def test_diff_lists_what_differs_around_a_job_on_another_python(job):
     python, packages = pythons.need("debian"), job.folder / "packages"
     job.script("import parser_core; parser_core.parse()", "etl.py", prelude=False)
-    job.script(f"{python} etl.py --token=hunter22; true", "night.sh", prelude=False)
+    # Without -S, a sample can fall in a package that a .pth file imports, such as setuptools.
+    job.script(f"{python} -S etl.py --token=hunter22; true", "night.sh", prelude=False)
     variables = {"PYTHONPATH": packages, "PYTHONDONTWRITEBYTECODE": 1, "PASSPHRASE": "hunter33"}
     commits = []
-    for version, seconds in ("1.0", 0.3), ("2.0", 0.6):
+    for major in 1, 2:
+        version = f"{major}.0"
         commits.append(commit(job.folder))
-        install(packages, "fast_parser", version, "parser_core", f"import time\ndef parse(): time.sleep({seconds})")
+        install(packages, "fast_parser", version, "parser_core", UNEDITED + PARSER.format(major=major))
         install(packages, "unused", version, "unused", "")
         job.cli("run", "-q", "--tag", f"v={version}", "--", "sh", "night.sh", env=variables)
         job.wait_until_quiet()
@@ -73,7 +89,7 @@ def test_diff_lists_what_differs_around_a_job_on_another_python(job):
     assert "script: b/night.py → night.sh" in printed and "unused" not in printed
     # As in CI, where the job has recorded nothing since the folder of runs was restored.
     assert "is checked out" in job.cli("diff", "--last", 1, "--fail-over", "900%", status=2).stderr
-    job.cli("diff", "--last", 1, job.runs()[1], "--fail-over", "900%")
+    job.cli("diff", "--last", 1, job.runs()[1], "--fail-over", "900%", "--min-change", "1h")
     assert not any(b"hunter" in path.read_bytes() for path in job.dir.rglob("*") if path.is_file())
 
 

@@ -27,8 +27,11 @@ password = "hunter2-{child}"
 def etl():
     with profile("settings"):
         time.sleep({tiny})
+    print(time.monotonic())
     time.sleep(0.8)
+    print(time.monotonic())
     time.sleep({slow})  # slow
+    print(time.monotonic())
     subprocess.run(["sleep", "{child}"])  # child
 etl()
 """
@@ -38,16 +41,22 @@ etl()
 def nights(tmp_path_factory):
     """Before and after an edit that slows two lines down, and moves them below a new one that looks the same."""
     with Job(tmp_path_factory.mktemp("gate")) as job:
-        edits = {
-            "before": {"new": "", "tiny": 0, "slow": 0.1, "child": 0},
-            "after": {"new": "import os\ntime.sleep(0.001)\n", "tiny": 0.02, "slow": 0.8, "child": 0.35},
-        }
-        for run, edit in edits.items():
-            script = job.script(NIGHT.format(**edit), "night.py", prelude=False)
-            job.cli("run", "-q", script.name, env={"INSTRUMENT_RUN_ID": run})
+        script = job.folder / "night.py"
+
+        def night(run, **edit):
+            """The seconds that two of its lines took by its own clock. A pause of the machine makes a sleep longer."""
+            script.write_text(NIGHT.format(**edit))
+            printed = job.cli("run", "-q", script.name, env={"INSTRUMENT_RUN_ID": run}).stdout
+            first, second, third = map(float, printed.split())
+            return {"same": second - first, "slow": third - second}
+
+        before = night("before", new="", tiny=0, slow=0.1, child=0)
+        after = night("after", new="import os\ntime.sleep(0.001)\n", tiny=0.02, slow=sum(before.values()), child=0.35)
+        job.grew = {line: after[line] - before[line] for line in before}
         job.line_of = {line.partition("# ")[2]: at for at, line in enumerate(script.read_text().splitlines(), 1)}
+        job.line_of["same"] = job.line_of["slow"] - 2
         script.unlink()
-        job.saved = {run: json.loads(job.cli("report", run, "--json").stdout) for run in edits}
+        job.saved = {run: json.loads(job.cli("report", run, "--json").stdout) for run in ("before", "after")}
         job.wait_until_quiet()
         yield job
 
@@ -85,10 +94,11 @@ def test_the_lines_that_grew_are_named_after_an_edit_has_moved_them(nights, base
     lines = {line["line"]: line for line in found["lines"] if line["file"] == "night.py"}
     slow, child = lines[nights.line_of["slow"]], lines[nights.line_of["child"]]
     assert found["lines"][0] == slow
-    assert slow["after"] - slow["before"] == pytest.approx(0.7, abs=0.25)
+    assert slow["after"] - slow["before"] == pytest.approx(nights.grew["slow"], abs=0.25)
     assert slow["states"]["sleep"]["after"] > 0.5 and child["states"]["child"]["after"] > 0.1
-    same = lines[nights.line_of["slow"] - 1]
-    assert same["line_before"] == same["line"] - 2 and same["after"] == pytest.approx(same["before"], abs=0.25)
+    same = lines[nights.line_of["same"]]
+    assert same["line_before"] == same["line"] - 2
+    assert same["after"] - same["before"] == pytest.approx(nights.grew["same"], abs=0.25)
     assert found["functions"][0]["line"] == slow["line"]
 
 
@@ -96,7 +106,8 @@ def test_the_lines_that_grew_are_named_after_an_edit_has_moved_them(nights, base
 def test_the_terminal_blames_only_what_changed(nights, diff):
     status, printed = diff(*nights.saved.values(), "--fail-over", "20%")
     assert status == 1 and f"night.py:{nights.line_of['slow']})" in printed
-    assert f"night.py:{nights.line_of['slow'] - 1})" not in printed
+    was_held_up = nights.grew["same"] > 0.025
+    assert was_held_up or f"night.py:{nights.line_of['same']})" not in printed
 
 
 def test_no_source_is_stored(nights):

@@ -28,7 +28,9 @@ CRASH = f"""
         burn(seconds)
 
     def cache():
-        return hold(120)
+        # All on one line, which then gets the growth even if no sample falls within the allocation.
+        time.sleep(0.2); kept = b"x" * (120 * MiB); time.sleep(0.2)
+        return kept
 
     def fetch():
         with profile("fetch"):
@@ -38,7 +40,6 @@ CRASH = f"""
         until_seen("<module>")
         with monitored("load"):
             kept = cache()
-            time.sleep(0.3)
         (thread := threading.Thread(target=fetch, name="downloader")).start()
         thread.join()
         for n in range(6):
@@ -167,7 +168,7 @@ def test_a_mouse_goes_from_a_count_or_a_list_to_the_call_and_from_a_path_to_its_
     assert boxes(page)[0].startswith("tokenize (job2.py:")
     page.click("#all-paths")
     page.click("#functions button:text-is('Memory growth')")
-    assert page.inner_text("#line-table tbody tr >> nth=0").startswith("hold (job2.py:")
+    assert page.inner_text("#line-table tbody tr >> nth=0").startswith("cache (job2.py:")
     page.mouse.move(*box(page, "cache"))
     assert "MiB" in page.inner_text("#box") and page.inner_text("#box").startswith("cache")
 

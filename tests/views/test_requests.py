@@ -190,12 +190,12 @@ def allocated(mebibytes, flags=0):
 MAP_NORESERVE = 0x4000
 with monitored("job"):
     kept, array, arena, row = [], allocated(150), allocated(1024, MAP_NORESERVE), b"x" * 6 * MiB
-    began = time.monotonic()
     for step in range(24):
         with %s:
             %s
         sampled(1)
-    time.sleep(%s * (time.monotonic() - began)), sampled(1)
+    # The shape of the curve is judged by its samples, so the level part is measured in those.
+    sampled(1 + %s * len(instrument.load().samples()))
 """
     leak, fill = "kept.append(allocated(6)), kept[-1].write(row)", "array.write(row)"
     plain, task = "contextlib.nullcontext()", "monitored('step')"

@@ -49,7 +49,8 @@ def test_top_says_what_a_job_is_stuck_in(job):
         assert "Nothing is running" in read()
         assert top.wait() == 0
 
-    listing = job.cli("runs").stdout.splitlines()
+    # If the job stood for 5 s shortly before it was killed, an indented note below its row says so.
+    listing = [line for line in job.cli("runs").stdout.splitlines() if not line.startswith("  nothing moved")]
     assert [line.split()[1:3] for line in listing[1:]] == [["job.py", "killed"], ["job2.py", "finished"]]
     assert {line.split()[0] for line in listing[1:]} == {run.name for run in job.runs()}
 
