@@ -81,13 +81,17 @@ SILENT_PEER = shlex.join(
 
 
 def processes_of(job):
-    """Those that it started, with ours among them."""
+    """Those that it started, with ours among them.
+
+    The oldest come first, even where pids have wrapped around. A parent that waits for its child would finish by
+    itself if the child were signalled before it.
+    """
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.environ().get("INSTRUMENT_TEST_JOB") == str(job.folder):
-                found.append(process)
-    return found
+                found.append((process.create_time(), process.pid, process))
+    return [process for _, _, process in sorted(found)]
 
 
 def signal_all(job, *numbers):

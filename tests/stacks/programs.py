@@ -49,8 +49,11 @@ def spin(seconds):
 
 def seen(name):
     for path in glob.glob(".instrument/*/s-*.seg"):
-        with open(path, "rb") as file:
-            data, at, stream = file.read(), 68, None
+        try:
+            with open(path, "rb") as file:
+                data, at, stream = file.read(), 68, None
+        except FileNotFoundError:  # The size cap has just removed it.
+            continue
         while size := int.from_bytes(data[at + 2 : at + 6], "little"):
             if data[at] == 0xF5 and zlib.crc32(data[at : at + size]) == 0x2144DF1C:
                 stream = zlib.decompressobj(-15) if data[at + 1] else stream

@@ -62,7 +62,9 @@ def test_an_unedited_scripts_report_has_its_slow_line_its_library_call_and_its_m
     assert "encode" in by_name(found["spans"][0]["functions"])
     assert f"encode (job.py:{line_of(script, '# slow')}) → json.dumps" in printed
     assert f"at load (job.py:{line_of(script, '# large')})" in " ".join(printed.split())
-    assert found["stack_notes"] == []
+    # On a crowded machine, a second may pass before the first sample.
+    slow_start = re.compile("while Python was starting|before the sampler had started")
+    assert [note for note in found["stack_notes"] if not slow_start.search(note)] == []
 
 
 def test_memory_that_native_threads_fill_is_charged_to_the_line_that_waits_for_them(job):
@@ -118,8 +120,9 @@ def test_samples_go_to_the_span_of_their_thread_and_never_show_our_frames(job):
     job.command([sys.executable, unedited(job, "        from instrument import monitored, profile" + code)])
     found = report(job)
     spans = {"/".join(row["path"]): by_name(row["functions"]) for row in found["spans"]}
-    assert "right" not in spans["a"] and spans["a"]["left"]["self_time"] == pytest.approx(0.6, abs=0.2)
-    assert "left" not in spans["b"] and spans["b"]["right"]["self_time"] == pytest.approx(0.6, abs=0.2)
+    took = {"/".join(row["path"]): row["self_time"] for row in found["spans"]}
+    assert "right" not in spans["a"] and 0.4 < spans["a"]["left"]["self_time"] < took["a"] + 0.2
+    assert "left" not in spans["b"] and 0.4 < spans["b"]["right"]["self_time"] < took["b"] + 0.2
     assert spans["both"]["blocks"]["self_time"] > 0.25
     assert "many" in by_name(found["functions"])
     assert {each["name"] for each in report(job, "--under", "b")["functions"] if each["self_time"] > 0.2} == {"right"}
@@ -214,12 +217,18 @@ def test_diff_names_the_function_that_explains_a_regression(job):
     code = """
         def steady(): time.sleep(0.3)
         def changed(): time.sleep(float(sys.argv[1]))
-        steady(); changed()
+        until_seen()
+        steady()
+        began = time.monotonic()
+        changed()
+        print(time.monotonic() - began)
     """
-    for name, seconds in (("a", 0.2), ("b", 1.2)):
-        job.cli("run", "-q", unedited(job, code), seconds, env={"INSTRUMENT_RUN_ID": name})
+    before, after = (
+        float(job.cli("run", "-q", unedited(job, code), seconds, env={"INSTRUMENT_RUN_ID": name}).stdout)
+        for name, seconds in (("a", 0.2), ("b", 1.2))
+    )
     grown = json.loads(job.cli("diff", "a", "b", "--json").stdout)["functions"][0]
-    assert (grown["name"], grown["after"] - grown["before"]) == ("changed", pytest.approx(1, abs=0.4))
+    assert (grown["name"], grown["after"] - grown["before"]) == ("changed", pytest.approx(after - before, abs=0.4))
     assert "changed (job.py:" in job.cli("diff", "a", "b").stdout
 
 
@@ -284,7 +293,7 @@ def test_functions_outlive_the_size_cap(job):
     variables = {"INSTRUMENT_MAX_SIZE": "1M", "INSTRUMENT_STACK_INTERVAL": "1ms"}
     job.command([sys.executable, unedited(job, code)], variables)
     first = next(row for row in report(job)["spans"] if row["path"] == ["first"])
-    assert by_name(first["functions"])["early"]["self_time"] == pytest.approx(0.5, abs=0.2)
+    assert 0.3 < by_name(first["functions"])["early"]["self_time"] < first["self_time"] + 0.2
 
 
 @pytest.mark.parametrize(("in_library", "named"), [(0.55, ""), (0.9, "json.dumps")])

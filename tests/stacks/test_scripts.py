@@ -6,12 +6,14 @@ import pytest
 
 from tests.stacks.programs import UNEDITED, need_reader, report
 
+# There may be only a dozen samples, so nearly all of the work must be inside `json`.
 WORK = """
 import json
 def parse():
+    numbers = list(range(5000))
     while not seen("parse"):
-        for _ in range(200):
-            json.loads(json.dumps(list(range(5000))))
+        for _ in range(400):
+            json.dumps(numbers)
 """
 ENTRY_POINT = """\
 #!/usr/bin/python3

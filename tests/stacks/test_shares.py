@@ -15,7 +15,7 @@ from instrument._recording.fold import fold
 from instrument._stacks.scripts import Scripts
 from tests.jobs import Job, MiB
 from tests.missing import need_module
-from tests.stacks.programs import line_of, need_reader, report, unedited
+from tests.stacks.programs import UNEDITED, line_of, need_reader, report, unedited
 from tests.views.test_html import data_of
 
 pytestmark = pytest.mark.slow
@@ -170,16 +170,21 @@ def test_a_wait_for_others_and_an_idle_thread_get_nothing(steps, line):
 
 
 def test_a_wait_for_others_keeps_its_time_and_its_cause(steps):
-    assert line_at(steps.found, steps.script_path, "# in worker")["time"] == pytest.approx(2, abs=0.6)
+    start, end = times_of(steps)["pool"]
+    assert 1.4 < line_at(steps.found, steps.script_path, "# in worker")["time"] < 2 * (end - start) + 0.6
     waiter = line_at(steps.found, steps.script_path, "# waits for the pool")
     assert waiter["states"]["lock"] > 0.6 and waiter["call"] in ("Pool.map", "multiprocessing.map")
 
 
-@pytest.mark.parametrize(("name", "line"), [("sleep", "# runs sleep"), ("nap", "# polls nap")])
-def test_another_program_has_a_row_with_the_line_that_started_it(steps, name, line):
+@pytest.mark.parametrize(
+    ("step", "name", "line"), [("program", "sleep", "# runs sleep"), ("library's poll", "nap", "# polls nap")]
+)
+def test_another_program_has_a_row_with_the_line_that_started_it(steps, step, name, line):
+    start, end = times_of(steps)[step]
     row = program(steps.found, name)
     assert (row["count"], row["file"], row["line"]) == (1, "job.py", line_of(steps.script_path, line))
-    assert seconds_of(steps.found, row) == pytest.approx(1, abs=0.35) and row["time"] == pytest.approx(1, abs=0.35)
+    for seconds in (seconds_of(steps.found, row), row["time"]):
+        assert 0.65 < seconds < end - start + 0.35
 
 
 def test_the_users_own_poll_goes_to_the_program_that_works(steps):
@@ -242,7 +247,14 @@ def test_the_first_line_names_the_peer(job):
 
 def test_a_shell_pipeline_has_rows_for_its_time_and_its_memory(job):
     steps = """
-        head -c 120M /dev/zero | { dd bs=120M count=1 iflag=fullblock status=none; } | { sleep 0.5; cat; } >/dev/null
+        until_dd_is_seen_full() {
+            for _ in {1..240}; do
+                grep -qsE '"program":"dd".*"peak_memory":1[2-9][0-9]{7}' .instrument/*/processes.*.jsonl && break
+                sleep 0.25
+            done
+        }
+        head -c 120M /dev/zero | { dd bs=120M count=1 iflag=fullblock status=none; } |
+            { until_dd_is_seen_full; cat; } >/dev/null
         sleep $((SECONDS + 3))
     """
     (job.folder / "steps.sh").write_text(steps)
@@ -283,22 +295,28 @@ def test_one_long_call_is_broken_down_into_its_phases(job):
     found = report(job)
     owner = "Trainer" if sys.version_info >= (3, 11) else "learning"
     assert (found["lines"][0]["line"], found["lines"][0]["call"]) == (line_of(script, "# trains"), f"{owner}.train")
-    assert [phase["call"] for phase in found["phases"][:2]] == [f"{owner}.fit", f"{owner}.load"]
+    # A delay of a tenth of a second is enough to put `save` before `load`.
+    first, *others = (phase["call"] for phase in found["phases"][:3])
+    assert first == f"{owner}.fit" and f"{owner}.load" in others
+    shares = [phase["share"] for phase in found["phases"]]
+    assert shares == sorted(shares, reverse=True)
     assert f"{found['phases'][0]['share']:.0%} {owner}.fit" in printed
 
 
 LAUNCHER = """
-    import os, subprocess, sys, time
+    import subprocess
+    until_seen()
     ranks = [subprocess.Popen([sys.executable, "-m", "app"], env=os.environ | {"RANK": str(n)}) for n in range(2)]
     while any(rank.poll() is None for rank in ranks):
         time.sleep(0.05)
 """
+# `read` must take longer than `write`, but under two thirds of the whole, from which a call is itself broken down.
 APP = """
     import time
-    def leaf_1(): time.sleep(0.4)
-    def leaf_2(): time.sleep(0.4)
-    def leaf_3(): time.sleep(0.4)
-    def leaf_4(): time.sleep(0.8)
+    def leaf_1(): time.sleep(0.7)
+    def leaf_2(): time.sleep(0.7)
+    def leaf_3(): time.sleep(0.7)
+    def leaf_4(): time.sleep(1.5)
     def read(): leaf_1(), leaf_2(), leaf_3()
     def write(): leaf_4()
     def build(depth=3):
@@ -311,7 +329,7 @@ APP = """
 
 
 def test_an_installed_program_under_a_launcher_is_told_by_its_phases(job):
-    install(job, "launcher.py", LAUNCHER)
+    install(job, "launcher.py", UNEDITED + textwrap.dedent(LAUNCHER))
     printed = job.cli("run", "--", sys.executable, "-m", "launcher", env=install(job, "app.py", APP)).stderr
     found = report(job)
     assert [line["call"] for line in found["lines"] if line["function"] == "build"] == ["app.read", "app.write"]
@@ -373,7 +391,9 @@ def test_a_librarys_line_is_said_to_work_for_the_line_that_waited_for_it_and_not
 
 
 def test_start_up_is_told_apart_and_an_exit_status_keeps_the_first_line(job):
-    environment = install(job, "heavy.py", "import time\ntime.sleep(2)")
+    # However late the first sample comes, most of the import follows it.
+    heavy = "start = time.monotonic()\nuntil_seen()\ntime.sleep(2 + time.monotonic() - start)"
+    environment = install(job, "heavy.py", UNEDITED + heavy)
     script = unedited(job, "import heavy  # imports\ntime.sleep(0.7)  # works\nsys.exit(3)")
     printed = first_line(job.cli("run", script, env=environment, status=3).stderr)
     assert (
@@ -431,12 +451,14 @@ def test_hosts_share_each_moment(job):
         import threading
         from instrument import profile
         def working(): time.sleep(1.5)  # works
+        def on_the_slow_host(): until_seen()
         def waiting():
             while not os.path.exists("done"):
                 threading.Event().wait(0.2)  # waits
         with profile("rank"):
             until_seen()
             if sys.argv[1] == "slow":
+                on_the_slow_host()
                 until_seen("waiting")
                 with timed("work"):
                     working()

@@ -52,13 +52,14 @@ PURE_PYTHON = """
         spin(1)
 
     def collects():
+        gc.disable()  # Or making the lists would set off collections that are not timed.
         index, spent, end = [[number] for number in range(300_000)], 0, time.monotonic() + 1.2
-        gc.disable()
         while time.monotonic() < end:
             began = time.thread_time()
-            gc.collect()
+            for _ in range(5):  # Each change between the two kinds of work adds to the error of sampling.
+                gc.collect()
             spent += time.thread_time() - began
-            sum(range(500_000))
+            sum(range(2_500_000))
         return {"gc": spent}
 
     def contends():
