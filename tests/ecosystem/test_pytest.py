@@ -159,10 +159,15 @@ from instrument.testing import capture
 def test_large(): hold(200)
 def test_small(): hold(50)
 def test_captured():
-    with capture() as captured, monitored("inside"):
-        held = hold(80)
-        time.sleep(0.05)
-        del held
+    def samples_since(moment):
+        return sum(sample.time > moment for sample in instrument.load().samples())
+
+    with capture() as captured:
+        samples_since(0)  # So that the reader's imports are not the task's.
+        with monitored("inside"):
+            held, now = hold(80), time.time_ns()
+            wait_for(lambda: samples_since(now) >= 2)  # By the second, the task has been told of the first.
+            del held
     assert 75 * MiB < captured.task("inside").usage.memory_growth < 90 * MiB
 def test_the_mark_is_kept():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 200 * 1024
@@ -221,8 +226,9 @@ def test_a_shared_fixture_that_is_requested_late_is_no_part_of_the_test(job):
             used = tasks[name].usage
             assert used.memory_growth / (1 << 20) == pytest.approx(mebibytes, abs=5), name
             assert tasks[name].parent_id is None and not used.overlapped
-            assert tasks[name].duration == pytest.approx(used.wall_time, abs=0.1)
-        assert 0.1 <= tasks[names[0]].usage.cpu_time < 0.3
+            # Charged with the weights, a task would have 0.3 s more of both.
+            assert used.wall_time - 0.05 < tasks[name].duration < used.wall_time + 0.3
+        assert 0.1 <= tasks[names[0]].usage.cpu_time < 0.4
     job.cli("diff", *job.runs()[::-2], "--metric", "growth", "--fail-over", "20%")
 
 

@@ -96,7 +96,8 @@ def test_a_celery_worker_runs_tasks_and_loses_one(job, receiver):
     need_module("celery")
     page = (ROOT / "docs/opentelemetry.md").read_text("utf-8")
     job.script(CELERY + re.search(r"```python\n(@app.task\n.*?)```", page, re.DOTALL)[1], "tasks.py")
-    job.run("import tasks\nfor size in (80, 0, -10, 80): tasks.resize.delay(size)")
+    # This broker shuffles the messages of one millisecond. In the same worker, the first peak would hide the second.
+    job.run("import tasks\nfor size in (80, 0, -10, 80): tasks.resize.delay(size); time.sleep(0.002)")
     options = ["--concurrency=1", "--without-mingle", "--without-gossip", "--without-heartbeat"]
     env = receiver.environ() | {"OTEL_METRIC_EXPORT_INTERVAL": 200, "C_FORCE_ROOT": 1}
     worker = job.spawn([sys.executable, "-m", "celery", "-A", "tasks", "worker", *options], env)

@@ -1,7 +1,6 @@
 """What a run leaves unsent reaches the destination that it was meant for, and no other."""
 
 import contextlib
-import os
 import signal
 import sys
 
@@ -129,16 +128,20 @@ def test_a_paused_container_is_taken_for_dead_and_what_it_does_afterwards_is_sen
     )
     assert program.stdout.readline() == "True\n"
     container = psutil.Process(program.pid).children(recursive=True)
-    try:
+
+    def signal_all(number):
         for process in container:
-            os.kill(process.pid, signal.SIGSTOP)
+            with contextlib.suppress(psutil.NoSuchProcess):  # The one that notes the run's context is brief.
+                process.send_signal(number)
+
+    try:
+        signal_all(signal.SIGSTOP)
         wait_until(lambda: job.load().task("job").killed, "the job to be taken for dead", timeout=60)
         for _ in range(2):
             job.command([sys.executable, "-m", "instrument", "export"], variables)
         assert receiver.names == ["before", "job"] and once_each(receiver.spans)
     finally:
-        for process in container:
-            os.kill(process.pid, signal.SIGCONT)
+        signal_all(signal.SIGCONT)
     assert program.communicate("\n")[1] == ""
     job.cli("export", env=variables)
     ends = [(span.name, span.attributes.get("error.type")) for span in receiver.spans]

@@ -6,6 +6,7 @@ import os
 import pty
 import sys
 
+import psutil
 import pytest
 
 from instrument._cli import main
@@ -77,16 +78,15 @@ def test_it_works_from_the_files_alone_when_the_sampler_died_with_the_program(jo
             mark("on the way")
             with profile("ended"):
                 held = hold(100)
+            print(flush=True)
             input()
         """
     )
-
-    def sampled():
-        return job.runs() and any((sample.memory or 0) > 100 * MiB for sample in job.load().samples())
-
-    wait_until(sampled, "a sample")
+    program.stdout.readline()
+    wait_until(lambda: any((sample.memory or 0) > 100 * MiB for sample in job.load().samples()), "a sample")
     for process in (*job.our_processes(), program):
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # The one that notes the run's context is brief.
+            process.kill()
     program.wait()
     job.cli("export", env=receiver.environ())
     ended, task = receiver.spans

@@ -105,6 +105,7 @@ def test_names_are_bounded_and_no_task_is_missed_among_many_plain_spans(job, rec
                 for _ in range(30_000 * (index % 300 == 7)):
                     with profile("step"):
                         pass
+        assert instrument.flush(60)  # Reading all of this can take longer than an exit waits.
         """,
         {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": f"{receiver.endpoint}/v1/metrics"},
     )

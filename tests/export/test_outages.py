@@ -65,7 +65,8 @@ def test_exit_is_prompt_with_one_warning_and_export_sends_the_rest(job, receiver
 
 
 def test_exit_waits_for_a_backend_that_is_slow_or_asks_for_a_short_pause(job, receiver):
-    receiver.replies += [Reply(429, {"Retry-After": "1"})]
+    # The pause and a slow answer in a row would use up nearly all the time for which export may get nowhere.
+    receiver.replies += [Reply(429, {"Retry-After": "1"}), Reply()]
     receiver.reply = Reply(delay=0.7)
     job.record(STARTED, receiver.environ() | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "10", "INSTRUMENT_EXIT_TIMEOUT": "60"})
     assert len(receiver.spans) == 51

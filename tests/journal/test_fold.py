@@ -20,6 +20,7 @@ from instrument._remote.access import why_no_reader
 from tests.jobs import MiB
 from tests.journal import segments
 from tests.journal.test_retention import size_of
+from tests.stacks.programs import UNEDITED
 
 CAP = 512 << 10
 PACED = f"""
@@ -58,6 +59,11 @@ with monitored("prepare", interval="50ms"):
     burn(0.3)
     del held
 """
+# `prepare` can be over before the reader of stacks has started.
+WAIT_FOR_STACKS = """
+with monitored("start"):
+    until_seen("<module>")
+"""
 ALONE = """
 with monitored("train", interval="10ms"):
     steps(0, 16_000)
@@ -87,7 +93,8 @@ def report(job, run):
 @pytest.mark.parametrize("work", [ALONE, POOL], ids=["alone", "pool"])
 def test_a_job_of_20_times_the_cap_reports_as_it_would_with_none(job, work, killed):
     ending = "with profile('last'): pace(); os.kill(os.getpid(), signal.SIGKILL)" if killed else "pace()"
-    job.run(PACED + work.replace("END", ending), {"INSTRUMENT_MAX_SIZE": CAP}, -signal.SIGKILL * killed)
+    start = "" if why_no_reader() else UNEDITED + WAIT_FOR_STACKS
+    job.run(start + PACED + work.replace("END", ending), {"INSTRUMENT_MAX_SIZE": CAP}, -signal.SIGKILL * killed)
     job.wait_until_quiet()
     (capped,), whole = job.runs(), job.folder / "whole"
     for path in capped.iterdir():
