@@ -162,12 +162,14 @@ def test_two_tasks_with_a_subprocess_each(job):
     used, truth = measure(
         job,
         """
-        wait_for_sampler()  # No edge sees the short one's subprocess, so a sample must.
-        gate, first_over = threading.Barrier(2), threading.Event()
+        wait_for_sampler()
+        gate, sampled, first_over = threading.Barrier(2), threading.Event(), threading.Event()
         @task("short")
         def short():
             gate.wait()
-            truth["short"] = run_burner(0.2)
+            child = subprocess.Popen(burner(0.2, "input()"), stdin=-1, stdout=-1)
+            sampled.wait(60)
+            truth["short"] = float(child.communicate(b"\\n")[0])
         @task("long")
         def long():
             pause = "while time.process_time() < 0.3: pass\\ninput()"
@@ -175,7 +177,13 @@ def test_two_tasks_with_a_subprocess_each(job):
             gate.wait()
             first_over.wait()
             truth["long"] = float(child.communicate(b"\\n")[0])
-        together(lambda: (short(), first_over.set()), long)
+        with ThreadPoolExecutor(2) as pool:
+            both = pool.submit(lambda: (short(), first_over.set())), pool.submit(long)
+            # No edge sees the short one's subprocess, so a sample must.
+            wait_for(lambda: sum(sample.children == 2 for sample in instrument.load().samples()) > 1)
+            sampled.set()
+            for future in both:
+                future.result()
         """,
     )
     assert used["short"].cpu_time == pytest.approx(truth.short, abs=0.015)

@@ -53,6 +53,7 @@ def test_a_task_in_a_crowd_of_threads_gets_its_own_cpu_io_subprocess_and_peak(jo
                 barrier.wait(), barrier.wait()
         def busy():
             barrier.wait()
+            wait_for(lambda: barrier.n_waiting == 60)  # One that has just run may have started the subprocess.
             # What it cost to start the threads is shared out by a guess, at the next edge that reads everything.
             with task("settle"):
                 time.sleep(0.05)

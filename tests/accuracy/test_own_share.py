@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 from textwrap import dedent
 
 import pytest
@@ -144,17 +145,18 @@ def test_a_killed_tasks_last_usage_leaves_our_share_out_too(job):
                 with monitored("inner"):
                     pass
             move(5000, 6000)
-            print(time.time_ns(), flush=True)
+            print(flush=True)
             time.sleep(600)
         """
 
     process = job.start(TOOLS + dedent(code))
-    since = int(process.stdout.readline())
+    process.stdout.readline()
+    since = time.time_ns()
     wait_until(lambda: any(sample.time > since + 10**7 for sample in job.load().samples()), "a sample")
     process.kill()
     process.wait()
     usage = named(job.load(), "doomed").usage
-    assert (*moved(usage), usage.disk_write_bytes) == (5000, 6020, pytest.approx(0, abs=2 * MiB))
+    assert (*moved(usage), usage.disk_write_bytes) == (5000, 6001, pytest.approx(0, abs=2 * MiB))
 
 
 @pytest.mark.slow

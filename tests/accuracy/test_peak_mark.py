@@ -11,9 +11,21 @@ from tests.jobs import MiB, named
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the peak mark is Linux's")
 
 BRIEF = """
+from instrument._capture.session.current import current_recorder
+from instrument._control import launch
+from instrument._kernel import process
+
+def pause(seconds):
+    '''And then for as long as the sampler is kept from its CPU, as it can be on a crowded machine.'''
+    sampler = launch.sampler_pid(current_recorder().control)
+    time.sleep(seconds)
+    while sampler and process.stat(sampler).status != "sleeping":
+        time.sleep(0.001)
+
 def plateau(size):
     held = hold(size)
-    time.sleep(0.03)
+    for _ in range(3):
+        pause(0.01)
 
 def ramp(size):
     '''It rises for 30 ms, and is gone as soon as it has reached its top.'''
@@ -21,7 +33,7 @@ def ramp(size):
         for step in range(30):
             part = slice(len(area) * step // 30, len(area) * (step + 1) // 30, mmap.PAGESIZE)
             area[part] = b"x" * len(area[part])
-            time.sleep(0.001)
+            pause(0.001)
 """
 
 

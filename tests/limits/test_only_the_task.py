@@ -298,17 +298,21 @@ def test_a_leak_on_one_thread_spares_the_task_on_another(job):
 @pytest.mark.soak
 def test_a_thread_that_cannot_be_woken_does_not_cost_the_process_its_life(job):
     code = """
+        import select
         lock = threading.Lock()
         lock.acquire()
-        threading.Timer(8, lock.release).start()
+        threading.Thread(target=lambda: (select.select([sys.stdin], [], [], 60), lock.release())).start()
         def waits():
             with lock:
                 print("went on")
         on_a_thread(stopped, monitored("waits", max_time=0.1)(waits))
         assert not lock.locked()
     """
-    done = job.run(program(code))
-    assert done.stdout == "" and "'waits' has passed its limit in a call that cannot be interrupted" in done.stderr
+    process = job.start(program(code))
+    # The warning comes after the time at which a task that has not stopped is killed.
+    assert "'waits' has passed its limit in a call that cannot be interrupted" in process.stderr.readline()
+    output, errors = process.communicate("", timeout=60)
+    assert (process.returncode, output) == (0, ""), errors
 
 
 @pytest.mark.soak

@@ -21,6 +21,10 @@ with monitored("work", max_memory=%s):
     with open("/dev/shm/filled", "rb") as theirs:
         time.sleep(0.5)
 """
+# It goes on from there, with the file still open.
+UNTIL_SAMPLED = """\
+        wait_for(lambda: any((each.unattributed_memory or 0) > 142 * MiB for each in instrument.load().samples()))
+"""
 
 
 def beside_another_job(*command):
@@ -34,7 +38,7 @@ def run_with_limit(script):
 
 @pytest.mark.slow
 def test_another_jobs_file_neither_stops_a_command_nor_raises_its_request(job):
-    job.command(beside_another_job(*run_with_limit(job.script(BUSY % None))))
+    job.command(beside_another_job(*run_with_limit(job.script(BUSY % None + UNTIL_SAMPLED))))
     job.wait_until_quiet()
     samples = [sample for sample in job.load().samples() if sample.charged_memory]
     assert max(sample.shared_memory for sample in samples) < 8 * MiB

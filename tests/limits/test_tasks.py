@@ -188,7 +188,8 @@ def test_a_suspended_generator_does_not_pass_its_exception_to_its_consumer(job, 
         def main():
             for generator in decorated(), block():
                 next(generator)
-                spin(0.3)
+                for _ in range(30):  # In parts, or a pause of the machine could leave no time to notice the limit.
+                    spin(0.01)
                 stopped(next, generator)
             stopped(asyncio.run, consume())
             stopped(wrapping()(spin))
@@ -217,7 +218,8 @@ def test_nested_limits(job, where):
 def test_an_exception_that_arrives_as_the_block_ends_still_closes_the_task(job):
     code = """
         class Slow:
-            __neg__ = staticmethod(__import__("functools").partial(time.sleep, 0.4))  # No call follows it.
+            # No call follows it. It sleeps in parts, so that one pause of the machine cannot use it all up.
+            __neg__ = staticmethod(__import__("functools").partial(list, map(time.sleep, [0.05] * 10)))
         def task():
             with monitored("late", max_time=0.1):
                 -Slow()

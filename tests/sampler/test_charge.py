@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from tests.accuracy.test_partial_kernel import masking
+from tests.jobs import MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give only resident memory")
 
@@ -77,9 +78,9 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
         """,
     )
     start = seen.pop("start")
-    assert 5 < start["own_memory"] < start["charged_memory"] < 60 and start["page_tables"] > 0
     charged = {name: at["charged_memory"] - at["own_memory"] for name, at in seen.items()}
     before = start["charged_memory"] - start["own_memory"]
+    assert 5 < start["own_memory"] < 60 and 0 < before < 35 and start["page_tables"] > 0
     expected = [40, 70, 70, 90, 110, 80, 80]
     assert [size - before for size in charged.values()] == [pytest.approx(size, abs=12) for size in expected]
     assert seen["mapped file"]["mapped_files"] - start["mapped_files"] == about(80)
@@ -89,7 +90,7 @@ def test_each_kind_of_memory_is_charged_once_and_a_mapped_file_is_not(job):
 @pytest.mark.slow
 def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
     """They make a search dear, so the sampler rests for seconds after each."""
-    seen = looks(
+    looks(
         job,
         """
         for number in range(40_000):
@@ -98,7 +99,8 @@ def test_a_short_peak_in_tmpfs_is_seen_among_many_files(job):
         write("/dev/shm/second", 200, lambda: (time.sleep(0.5), look("peak")))
         """,
     )
-    assert 185 < seen["peak"]["shared_memory"] < 216
+    # Any one sample may be low: what others free on the host is taken off the job's until the next search.
+    assert 185 < max(sample.shared_memory or 0 for sample in job.load().samples()) / MiB < 216
 
 
 @pytest.mark.slow
@@ -137,7 +139,9 @@ POOL = """
 @pytest.mark.slow
 def test_a_forked_pool_is_charged_for_what_it_shares_once(job):
     seen = looks(job, POOL)
-    assert 60 < seen["pool"]["charged_memory"] - seen["alone"]["charged_memory"] < 85
+    # Our own part moves as the sampler's brief children come and go.
+    alone, pool = (seen[name]["charged_memory"] - seen[name]["own_memory"] for name in ("alone", "pool"))
+    assert 60 < pool - alone < 85
     assert not seen["pool"]["rough"]
 
 
@@ -148,12 +152,12 @@ if not os.fork():
     with monitored("worker", interval="20ms"):
         open("forked", "w").close()
         wait_for(lambda: os.path.exists("grown"))
-        look("worker", lambda sample: sample.charged_memory > 160 * MiB)
-    print(seen["worker"]["charged_memory"], flush=True)
+        look("worker", lambda sample: sample.charged_memory - sample.own_memory > 160 * MiB)
+    print(seen["worker"]["charged_memory"] - seen["worker"]["own_memory"], flush=True)
     sys.exit()
 wait_for(lambda: os.path.exists("forked"))
 more = hold(80)
 open("grown", "w").close()
 os.wait()
 """
-    assert 160 < float(job.run(code).stdout) < 230
+    assert 160 < float(job.run(code).stdout) < 205

@@ -169,11 +169,13 @@ def test_of_samplers_started_at_once_only_one_stays(job):
         with monitored("task"):
             wait_for_samples(1)
             (first,) = samplers()
-            command, environ = first.cmdline(), first.environ()
+            # It has another title while it forks the child that notes the run's context.
+            command = wait_for(lambda: "instrument._sampler" in (found := first.cmdline()) and found)
+            environ = first.environ()
             first.kill()
             rivals = [subprocess.Popen(command, env=environ) for _ in range(4)]
             wait_for(lambda: [rival.poll() for rival in rivals].count(0) == 3)
             wait_for_samples()
-            assert len(samplers()) == 1
+            wait_for(lambda: len(samplers()) == 1)  # That child, as an orphan, passes for one until it is done.
     """
     job.record(program(code))

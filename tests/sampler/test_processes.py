@@ -104,12 +104,14 @@ def test_an_orphan_keeps_its_first_parent_and_its_later_children_are_listed(job)
 
 def test_workers_have_their_parents_name_and_a_parent_that_records_nothing_is_listed(job):
     code = """
-        import multiprocessing
+        import multiprocessing, psutil
         from instrument import monitored
 
         @monitored
         def work():
             until_listed(condition=lambda record: "journal" in record)
+            for sibling in psutil.Process().parent().children():  # The resource tracker is found by a later look.
+                until_listed(sibling.pid)
 
         if __name__ == "__main__":
             worker = multiprocessing.get_context("spawn").Process(target=work)
