@@ -101,6 +101,8 @@ def spill(dask_worker):
 if __name__ == "__main__":
     from tests.receiver import Receiver
     dask.config.set({{"distributed.worker.daemon": False}})
+    # It drops spare copies on a timer, which could fall between a task's count of results and ours.
+    dask.config.set({{"distributed.scheduler.active-memory-manager.start": False}})
     seen = {{}}
     options = dict(host="127.0.0.1", dashboard_address=None, silence_logs=logging.INFO)
     with Receiver() as receiver:
@@ -391,7 +393,7 @@ def test_preloads_asynchronous_clients_and_turning_it_off(job):
 
         async def main():
             local = dict(host="127.0.0.1", dashboard_address=None, preload=["instrument.integrations.dask"])
-            async with Scheduler(**local) as scheduler, Worker(scheduler.address, **local):
+            async with Scheduler(**local) as scheduler, Worker(scheduler.address, **local) as worker:
                 async with Client(scheduler.address, asynchronous=True) as client:
                     first = client.submit(abs, -1, key="first")
                     assert await client.submit(abs, first, key="preloaded") == 1
@@ -399,7 +401,8 @@ def test_preloads_asynchronous_clients_and_turning_it_off(job):
                     async with Worker(scheduler.address, name="late", host="127.0.0.1"):
                         with profile("job"):
                             await client.submit(abs, -2, key="joined", workers=["late"])
-                            await client.submit(abs, -2, key="enabled")
+                            # Not on the late one. A result that is still wanted as that leaves is computed again.
+                            await client.submit(abs, -2, key="enabled", workers=[worker.address])
                     assert await gather(client) is True
                     instrument.configure(enabled=False)
                     await enable(client)

@@ -118,7 +118,10 @@ with enable(parsl.load(config)) as dfk, monitored("workflow"):
     written = shell(outputs=[File(os.path.abspath("answer"))], stdout="shell.out")
     told["read"] = read(inputs=written.outputs).result()
     told["joined"] = fan_out(3).result()
-    told["cached"] = [cached(n).result() for n in (3, 4, 4)]
+    told["cached"] = [cached(n).result() for n in (3, 4)]
+    # Older releases hand a result over before they remember it.
+    wait_for(lambda: len(dfk.memoizer.memo_lookup_table) == 2)
+    told["cached"].append(cached(4).result())
     told["bad shell"] = bad_shell().exception().exitcode
     broken = fails()
     told["failure"], told["dependent"] = failure(broken), failure(big(broken))[0]

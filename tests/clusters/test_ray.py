@@ -215,8 +215,10 @@ def local(tmp_path):
 @pytest.fixture(scope="module")
 def workload(tmp_path_factory):
     need_module("ray")
+    # A call that is retried before Ray has heard of its actor's death goes to the dead one, and uses up its one retry.
+    delays = {"RAY_task_retry_delay_ms": 2000, "RAY_task_actor_unavailable_retry_delay_base_ms": 2000}
     with local_job(tmp_path_factory.mktemp("ray")) as local:
-        told = local.run(SETUP + WORKLOAD)
+        told = local.run(SETUP + WORKLOAD, delays)
     assert "instrument:" not in told["output"]
     return told, local.job.load()
 

@@ -152,7 +152,7 @@ def test_each_dask_client_has_its_own_tasks_and_backend_and_leaves_nothing_behin
 
 
 RAY_DRIVER = """
-import json, psutil, ray
+import contextlib, json, psutil, ray
 from instrument.integrations.ray import remote
 
 @remote(num_cpus=0, max_concurrency=2)
@@ -166,8 +166,9 @@ def is_in_the_control_store(text):
         for area in store.memory_maps(grouped=False):
             if area.perms.startswith("rw") and area.rss:
                 memory.seek(int(area.addr.partition("-")[0], 16))
-                if text in memory.read(area.size):
-                    return True
+                with contextlib.suppress(OSError):  # It may have been unmapped since it was listed.
+                    if text in memory.read(area.size):
+                        return True
     return False
 
 name = sys.argv[1]

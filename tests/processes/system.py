@@ -1,4 +1,4 @@
-"""Namespaces, memory limits and terminals of a test's own."""
+"""Namespaces, memory limits, terminals and samplers of a test's own."""
 
 import contextlib
 import fcntl
@@ -8,6 +8,8 @@ import select
 import subprocess
 import termios
 from pathlib import Path
+
+import psutil
 
 from instrument._kernel import cgroup
 from tests.components.deadline import wait_until
@@ -54,6 +56,13 @@ def memory_limit(size):
         if group.exists():
             wait_until(lambda: not (group / "cgroup.procs").read_text(), "the cgroup to empty")
             group.rmdir()
+
+
+def kill_the_sampler(job):
+    """With its children. One of those is brief, and may end by itself after it has been listed."""
+    for process in job.our_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class Terminal:

@@ -102,6 +102,7 @@ def test_a_target_that_ends_meanwhile_ends_as_the_kernel_tells(job, last_line, s
 
 def test_a_shells_orphan_is_followed_until_it_ends_and_its_cpu_counts(job):
     code = """
+    import select
     parent = os.getppid()
     say(); step()
     began = time.process_time()
@@ -109,7 +110,8 @@ def test_a_shells_orphan_is_followed_until_it_ends_and_its_cpu_counts(job):
     while os.getppid() == parent: time.sleep(0.01)
     def orphaned(): until_seen(); burn(0.3)
     orphaned()
-    say(time.process_time() - began); step()
+    say(time.process_time() - began)
+    while not select.select([sys.stdin], [], [], 0.05)[0]: pass  # Only a process that has run is read again.
     """
     shell = ["sh", "-c", 'trap "exit 0" USR1; exec 3<&0; "$@" <&3 & wait', "sh"]
     target, _ = start(job, code, shell)
@@ -119,6 +121,10 @@ def test_a_shells_orphan_is_followed_until_it_ends_and_its_cpu_counts(job):
     assert attacher.poll() is None
     # The kernel keeps nothing of a process that another has reaped, so its last reading must stand.
     wait_until(lambda: max((each.cpu_user + each.cpu_system for each in job.load().samples()), default=0) > 0.3, "CPU")
+    # The task's figure is from `attach` itself, which reads files only as it looks at the job.
+    counters = psutil.Process(attacher.pid).io_counters
+    reads = counters().read_count
+    wait_until(lambda: counters().read_count > reads, "attach to look again")
     step(target)
     ending(attacher)
     found = report(job)

@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from instrument._kernel import cgroup
+from instrument._recording.inference import Heartbeats
 from tests.components.deadline import wait_until
 from tests.jobs import MiB, named, tree
-from tests.processes.system import Terminal, as_pid_1, memory_limit
+from tests.processes.system import Terminal, as_pid_1, kill_the_sampler, memory_limit
 
 RUN = [sys.executable, "-m", "instrument", "run"]
 DYING = """
@@ -36,6 +37,12 @@ KILLED = {"job (killed)": {"load": {}, "fit (killed)": {}}}
 def until_sampled(job, program):
     assert program.stdout.readline() == "ready\n"
     wait_until(lambda: named(job.load(), "fit").usage.peak_memory > 60 * MiB, "a sample of the task")
+
+
+def memory_at_last_heartbeat(job):
+    (run,), (process,) = job.runs(), job.load().processes
+    beats = Heartbeats(str(run)).of(process).beats
+    return (beats[-1].memory or 0) if beats else 0
 
 
 def received(receiver, *names):
@@ -77,8 +84,7 @@ def test_instrument_run_ends_as_its_command_did_and_reports_the_death(job, death
 def test_the_files_alone_tell_of_a_death_when_the_sampler_died_too(job, receiver):
     program = job.start(DYING)
     until_sampled(job, program)
-    for sampler in job.our_processes():
-        sampler.kill()
+    kill_the_sampler(job)
     job.wait_until_quiet()
     program.kill()
     program.wait()
@@ -98,8 +104,10 @@ def test_the_oom_killer_is_named_with_the_memory_and_the_limit(job, receiver, ho
         command = RUN if how == "instrument run" else [sys.executable]
         program = job.spawn([*limited, *command, job.script(DYING)], receiver.environ() if how == "plain" else None)
         until_sampled(job, program)
-        for sampler in job.our_processes() if how == "sampler killed" else ():
-            sampler.kill()
+        if how == "sampler killed":
+            # Only a process that held a quarter of the limit is taken for the victim. A heartbeat follows its sample.
+            wait_until(lambda: memory_at_last_heartbeat(job) > 64 * MiB, "a heartbeat of the grown process")
+            kill_the_sampler(job)
         program.communicate("hold(1024)\n")
         assert program.returncode == -9
         job.wait_until_quiet()

@@ -1,8 +1,10 @@
 """The program cannot tell that it is being recorded, whatever it does with its children and descriptors."""
 
+import contextlib
 import os
 import sys
 
+import psutil
 import pytest
 
 import instrument
@@ -34,7 +36,11 @@ def test_the_sampler_is_no_child_and_holds_none_of_the_programs_descriptors(job)
         os._exit(0)
         """)
     assert (program.stdout.read(), program.stderr.read()) == ("", "")
-    assert (samplers := job.our_processes()) and all(sampler.cwd() == "/" for sampler in samplers)
+    folders = set()
+    for process in job.our_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # The child that notes the run's context ends about now.
+            folders.add(process.cwd())
+    assert folders - {""} == {"/"}  # A process that is exiting has none.
     program.stdin.close()
     assert program.wait() == 0
 

@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from tests.components.deadline import wait_until
 from tests.jobs import named, tree
 from tests.processes.system import Terminal, as_pid_1
 
@@ -32,6 +33,7 @@ def test_arguments_input_output_and_status_pass_through(job, program, name):
     assert name in done.stderr
     task = job.load().task(name)
     assert (task.status, task.killed, task.attributes["process.exit.code"]) == ("error", False, 7)
+    job.wait_until_quiet()  # The sampler's last files are written under one name and renamed.
     assert not any(b"secret" in path.read_bytes() for path in job.runs()[0].iterdir())
 
 
@@ -164,5 +166,5 @@ def test_as_pid_1_it_forwards_signals_reaps_orphans_and_drains(job, receiver):
 def test_a_background_process_that_outlives_the_command_does_not_hold_it_up(job):
     done = job.cli("run", "-q", "--", "sh", "-c", "sleep 100 >/dev/null 2>&1 & echo $!", timeout=60)
     background = psutil.Process(int(done.stdout))
-    assert background.name() == "sleep"
+    wait_until(lambda: background.name() == "sleep", "the shell's fork to become its command")
     background.kill()

@@ -10,6 +10,7 @@ from tests.components.deadline import wait_until
 from tests.components.slurm import cluster
 from tests.jobs import past_any_stall
 from tests.missing import need_module
+from tests.processes.system import kill_the_sampler
 
 pytestmark = pytest.mark.component
 RANK = """
@@ -58,9 +59,8 @@ def test_a_cancelled_step_is_killed(job, slurm, sampler):
     (number,) = {step.stdout.readline().strip() for _ in range(2)}
     wait_until(lambda: len({sample.process_id for sample in job.load().samples()}) == 2, "samples of both ranks")
     assert report(job)["run"]["status"] == "running"
-    # As a cluster that tracks steps by cgroup would.
-    for ours in job.our_processes() if sampler == "is killed with it" else ():
-        ours.kill()
+    if sampler == "is killed with it":
+        kill_the_sampler(job)  # As a cluster that tracks steps by cgroup would.
     job.command([*slurm.prefix(job), "scancel", number])
     step.communicate(timeout=60)
     job.wait_until_quiet()

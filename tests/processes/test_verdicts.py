@@ -13,7 +13,7 @@ from tests.components.deadline import wait_until
 from tests.components.location import need_program
 from tests.jobs import ROOT, MiB, past_any_stall
 from tests.missing import need_module
-from tests.processes.system import as_pid_1, memory_limit
+from tests.processes.system import as_pid_1, kill_the_sampler, memory_limit
 
 pytestmark = pytest.mark.slow
 
@@ -48,8 +48,7 @@ def started(job, code=WAITING, env=None, **options):
 
 
 def kill_with_its_sampler(job, program):
-    for sampler in job.our_processes():
-        sampler.kill()
+    kill_the_sampler(job)
     job.wait_until_quiet()
     program.kill()
     program.wait()
@@ -71,18 +70,12 @@ def test_a_death_names_the_rank_and_the_attributes_of_the_open_spans(job):
 
 @pytest.mark.parametrize("rising", [True, False])
 def test_a_death_says_whether_memory_was_still_rising(job, rising):
-    job.run(
-        f"""
-        with monitored("fill"):
-            held = [hold(40)]
-            wait_for(lambda: list(instrument.load().samples()))
-            for _ in range(30):
-                held.append(hold({2 * rising}))
-                time.sleep(0.11)
-            os.kill(os.getpid(), 9)
-        """,
-        status=-9,
+    # The wait for a sample is outside the program, whose memory would rise as it imported our reader.
+    program = started(job, env={"HOLD": 40})
+    program.communicate(
+        f"more = [(hold({2 * rising}), time.sleep(0.11)) for _ in range(30)]; os.kill(os.getpid(), 9)\n"
     )
+    assert program.returncode == -9
     job.wait_until_quiet()
     assert ("still rising by" if rising else "not rising") in opening(job)
 
