@@ -130,8 +130,10 @@ class Growth:
         self._quiet_samples += 1
         if self._quiet_samples == _COUNT_EVERY:
             self._quiet_samples = 0
-            for each in self._running:
-                self._sighting(*each).line.seen += 2 * _COUNT_EVERY
+            for thread, time, stack in self._running:
+                # One that only queued for a CPU has shown nothing about its line.
+                if thread.effort:
+                    self._sighting(thread, time, stack).line.seen += 2 * _COUNT_EVERY
 
     def _charge_what_was_held_back(self, now: int) -> None:
         for size, waiting in self._held_back:
