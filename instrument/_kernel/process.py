@@ -175,6 +175,12 @@ def schedstat(folder: str) -> tuple[int, int] | None:
     return (int(words[0]), int(words[1])) if len(words) > 1 else None
 
 
+def turns_on_a_cpu(folder: str) -> int:
+    """How often a thread has been given one, or 0 if that is not known. `folder` is the thread's in /proc."""
+    words = (read(f"{folder}/schedstat") or b"").split()
+    return int(words[2]) if len(words) > 2 else 0
+
+
 def is_alive(pid: int, start: int) -> bool:
     state = stat(pid)
     return state is not None and state.start == start and state.status != "zombie"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from instrument._kernel.files import read
+from instrument._kernel.process import turns_on_a_cpu
 from instrument._remote import frames, waits
 from instrument._remote.ledger import Ledger
 from instrument._remote.rows import ENDED, Reading, Row, Stack
@@ -128,9 +129,11 @@ class RemoteProcess(frames.Tracker):
     def _sleeps_again(self, thread: frames.Thread, stack: Stack) -> bool:
         """Whether it has woken since we last saw it, only to sleep at the same place."""
         was_asleep_here = thread.look is not None and thread.look[0] == stack and thread.look[1] in (_SLEEP, self._poll)
-        has_woken = self._turns_at_sleep.get(thread) != thread.turns
-        self._turns_at_sleep[thread] = thread.turns
-        return was_asleep_here and has_woken
+        if was_asleep_here:
+            return thread.turns > self._turns_at_sleep.get(thread, 0)
+        # `thread.turns` was read before its call, and may lack the turn in which it fell asleep.
+        self._turns_at_sleep[thread] = turns_on_a_cpu(f"/proc/{self.pid}/task/{thread.native}")
+        return False
 
     def _status(self, thread: frames.Thread) -> bytes:
         stat = read(f"/proc/{self.pid}/task/{thread.native}/stat") or b""
