@@ -23,6 +23,8 @@ _SHUTDOWN = 3 * _SECOND // 2
 _LONGEST_WINDING_UP = 40 * _SECOND
 # Where the kernel did not give the sampler the moment of each death, those this close cannot be put in order.
 _UNORDERED = 3 * _SECOND // 10
+# The kernel rounds the start of a process down to a whole number of these.
+_TICK = _SECOND // 100
 
 
 class Outcome(NamedTuple):
@@ -86,13 +88,23 @@ def _culprits_under(main: ProcessNode, steps: list[ProcessNode]) -> list[Process
     went_wrong = list(filter(_went_wrong, steps))
     if main.ending.cause == "limit_exceeded" or not went_wrong:
         return [main]
-    last = max(went_wrong, key=lambda step: step.end_time)
+    last = max(went_wrong, key=_done_at)
     if main.ending.exit_code is None and not _shared_an_interrupt(last, main):
         return [main]
     if not _was_passed_on(last, main):
         return [main]
     # Ranks run together. Of a script's steps, those that had ended before this one began were tolerated.
-    return [step for step in went_wrong if step is last or step.end_time >= (last.start_time or last.end_time)]
+    return [step for step in went_wrong if not _began_after(last, step)]
+
+
+def _done_at(step: ProcessNode) -> int:
+    """By its own word where there is one. The sampler may notice its end only when the next step has begun."""
+    return step.ending.time if step.evidence.exit_record else step.end_time
+
+
+def _began_after(later: ProcessNode, step: ProcessNode) -> bool:
+    began_by = later.start_time + _TICK if later.start_time else later.end_time
+    return later is not step and began_by > _done_at(step)
 
 
 def _failed_ranks_under(main: ProcessNode, steps: list[ProcessNode]) -> list[ProcessNode]:
@@ -122,7 +134,7 @@ def _was_passed_on(step: ProcessNode, command: ProcessNode) -> bool:
     if command.ending.time - step.end_time > _LONGEST_WINDING_UP:
         return False
     for later in command.walk():
-        began_afterwards = (later.start_time or 0) > step.end_time
+        began_afterwards = later.start_time is not None and _began_after(later, step) and step not in later.ancestors()
         if began_afterwards and (later.role in (Role.MAIN, Role.RANK) or _went_wrong(later)):
             return False
     # A shell passes on the step's own code. A launcher gives 1, and `make` 2.

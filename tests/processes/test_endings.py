@@ -190,7 +190,7 @@ def test_the_exception_of_a_shell_scripts_step_is_that_of_the_run(job, shell):
 def test_a_step_that_the_script_went_on_from_is_not_blamed(job):
     for name in ("first", "second"):
         job.script(STEP.format(code=f"raise KeyError({name!r})"), f"{name}.py", prelude=False)
-    job.command([*RUN, "--", "sh", "-c", '"$0" first.py; sleep 0.1; "$0" second.py', sys.executable], status=1)
+    job.command([*RUN, "--", "sh", "-c", '"$0" first.py; "$0" second.py', sys.executable], status=1)
     found = [(each["message"], each["fatal"]) for each in verdict(job, "failed")["failures"]]
     assert found == [("'second'", True), ("'first'", False)]
 
