@@ -95,7 +95,9 @@ def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]
     ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
     for death in died:
         if death.main and death.stacks and _may_wait_for_a_pool(death.stacks):
-            ends.append(death.time - _WITH_ITS_PARENT_NS)
+            # The reader may have had no CPU in the last moments, and then no process has a later sample.
+            last_seen = max(each.thread.seen for each in death.stacks.positions)
+            ends.append(min(death.time, last_seen) - _WITH_ITS_PARENT_NS)
     stacks = threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None
     if stacks is None:
         return None

@@ -2,10 +2,13 @@
 
 import platform
 import sys
+import time
 
+import psutil
 import pytest
 
 from instrument._kernel import own
+from tests.components.deadline import wait_until
 from tests.components.location import need_program
 from tests.missing import need_module
 from tests.processes.test_verdicts import RUN, WORKERS, opening, verdict
@@ -112,6 +115,23 @@ def test_an_unedited_pool_that_lost_a_worker_says_so(job, pool, work, lost):
         text.startswith(("A worker of job.py was killed", "Killed in a worker of job.py"))
         or "a worker of its pool was probably killed" in text
     ) == lost
+
+
+def test_a_worker_is_not_called_lost_because_its_stacks_stopped_before_the_job_did(job):
+    need_reader()
+    code = POOL.format(work="time.sleep(600)", pool=OLDER).replace("time.sleep(2.5)", "print(os.getpid()), input()")
+    program = job.spawn([*RUN, unedited(job, code)])
+    command = int(program.stdout.readline())
+    (reader,) = job.our_processes("_stacks")
+    reader.suspend()
+    time.sleep(2)
+    program.stdin.write("\n")
+    program.stdin.flush()
+    wait_until(lambda: not psutil.pid_exists(command), "the job's end")
+    reader.resume()
+    program.communicate()
+    job.wait_until_quiet()
+    assert opening(job).startswith("Killed in job.py") and "worker" not in opening(job)
 
 
 @pytest.mark.component
