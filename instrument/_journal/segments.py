@@ -22,6 +22,7 @@ from instrument._real import os
 _RECORD_START = re.compile(b"[\xe1-\xff](?=....\x00)", re.DOTALL)
 # The search for a whole record after damage checks each byte at most this often, on average.
 _CHECKS_PER_BYTE = 32
+_SHORTEST_HOLE = 16
 _MOST_PROBLEMS = 20
 _TRIES_WHILE_WRITTEN = 5
 
@@ -368,4 +369,7 @@ def _is_torn(rest: bytes) -> bool:
     if not any(rest[: HEAD.size]):
         return True
     size: int = HEAD.unpack_from(rest.ljust(HEAD.size, b"\0"))[2]
-    return len(rest.rstrip(b"\0")) < max(size, SMALLEST) <= format.MAX_RECORD
+    size, written = max(size, SMALLEST), rest.rstrip(b"\0")
+    # `memcpy` may store both ends of a record before its middle.
+    has_a_hole = len(written) == size and bytes(_SHORTEST_HOLE) in written
+    return (len(written) < size or has_a_hole) and size <= format.MAX_RECORD

@@ -96,8 +96,9 @@ def test_any_changed_byte_costs_one_span_at_most_and_is_named(tmp_path):
 def test_a_record_that_a_kill_cut_short_is_no_damage(tmp_path):
     folder, last = segments.write_run(tmp_path, PARTS, dead=True), begin(7, "torn")
     for size in range(len(last)):
-        # A copy may store its first bytes last.
-        for torn in (last[:size].ljust(len(last), b"\0"), bytes(32) + last[32 : 32 + size]):
+        # A copy may store its first bytes last, or its middle.
+        with_a_hole = last[: 16 + size] + bytes(len(last[16 + size : 32 + size])) + last[32 + size :]
+        for torn in (last[:size].ljust(len(last), b"\0"), bytes(32) + last[32 : 32 + size], with_a_hole):
             if torn != last:
                 found, problems = read(folder, segments.segment([*PARTS, torn], padding=200))
                 assert (len(found), problems) == (4, []), size
