@@ -131,6 +131,23 @@ def test_a_tasks_pools_end_with_it(job, where, method):
 
 
 @pytest.mark.slow
+def test_a_limit_that_passes_while_an_executor_starts_its_fork_server_leaves_both_alone(job):
+    job.script("import time; open('loads', 'a').write('.'); time.sleep(0.5)", "slow_to_load.py", prelude=False)
+    code = """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(["slow_to_load"])
+            with ProcessPoolExecutor(1, context) as shared:
+                stopped(monitored(max_time=0.2)(lambda: shared.submit(time.sleep, 1).result()))
+                assert shared.submit(abs, -1).result() == 1
+    """
+    job.record(program(code))
+    assert (job.folder / "loads").read_text() == "."
+
+
+@pytest.mark.slow
 def test_an_executor_from_before_the_task_keeps_the_workers_that_it_started_for_it(job):
     code = """
         from concurrent.futures import ProcessPoolExecutor

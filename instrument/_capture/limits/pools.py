@@ -10,6 +10,7 @@ Neither module lists its pools in public, so this reads their private records.
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
 from instrument import _real
@@ -47,6 +48,11 @@ def terminate_in_background(pool: Any) -> Any:
 
     _real.thread.start_new_thread(terminate, ())
     return finished
+
+
+def may_start_workers(frame: FrameType) -> bool:
+    """Until this call has returned, its executor does not list what it has started."""
+    return frame.f_code.co_name == "submit" and frame.f_globals.get("__name__") == "concurrent.futures.process"
 
 
 def workers_of_open_executors() -> set[int]:

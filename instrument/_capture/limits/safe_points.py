@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from instrument._capture.limits import pools
 from instrument._guard import WRAPPER_FILE, is_our_frame
 
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
@@ -40,7 +41,7 @@ class Hazard(enum.IntEnum):
     IMPORT = 2
     """A module would be left half imported, and many cannot be imported a second time."""
     CERTAIN = 3
-    """A lock of `threading` or our own records would be left broken."""
+    """A lock of `threading`, an executor or our own records would be left broken."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def _must_finish(frame: FrameType) -> bool:
     if module == "threading":
         # The caller of the first would release another thread's lock, and that of the second would lose a thread.
         return frame.f_code.co_name in ("_acquire_restore", "start")
+    if pools.may_start_workers(frame):
+        return True
     # Only `task` calls the program's code, for `on_finish`.
     return module.startswith(f"{__package__}.") and module != f"{__package__}.task"
 

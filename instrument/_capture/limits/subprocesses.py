@@ -42,7 +42,7 @@ class Subprocesses:
         self._is_closed = False
         self._ending = _real.thread.RLock()
         self._terminations: list[Any] = []
-        self._thread = _real.thread.get_native_id()
+        self._thread, self._ident = _real.thread.get_native_id(), _real.thread.get_ident()
         self._before = set(_children(self._thread)) if anchor is None else set()
         self._claimed: set[int] = set()
         self._starting: dict[int, set[int]] = {}
@@ -82,7 +82,15 @@ class Subprocesses:
         False if some serve an executor that is still open, and which the task's clean-up may yet shut down.
         """
         with self._ending:
-            return self._is_closed or not self._end(self._started(), frees_memory).in_executors
+            if self._is_closed:
+                return True
+            started = self._started()
+            if started and not frees_memory and self._is_submitting():
+                return False
+            return not self._end(started, frees_memory).in_executors
+
+    def _is_submitting(self) -> bool:
+        return any(map(pools.may_start_workers, frames.stacks_of([self._ident])[self._ident]))
 
     def end_all(self, *, frees_memory: bool) -> None:
         """End them as the task ends."""
