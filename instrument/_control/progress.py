@@ -31,6 +31,8 @@ class ExportProgress(NamedTuple):
     """Why the latest attempt failed."""
     metered: float = 0.0
     """As `caught_up`, for metrics: they have been sent, or `metrics_problem` says why not."""
+    metrics_waiting: float = 0.0
+    """As `waiting`, for metrics."""
     metrics_problem: str = ""
     metrics_optional: bool = True
     """As `metrics_are_optional` says in the exporter, whose variables may not be those of the process that waits."""

@@ -44,7 +44,9 @@ class Follower:
         self._arrivals = Arrivals(folder)
         console, optional = "console" in exporters("TRACES") + exporters("METRICS"), progress.metrics_are_optional()
         earlier = progress.read(control, route)
-        self._progress = earlier._replace(metered=0.0, waiting=0.0, console=console, metrics_optional=optional)
+        self._progress = earlier._replace(
+            metered=0.0, waiting=0.0, metrics_waiting=0.0, console=console, metrics_optional=optional
+        )
         self._reporting = threading.Lock()
         self._backoff = Backoff()
         self._delay = max(variables.duration("OTEL_BSP_SCHEDULE_DELAY", 1.0), _NAP)

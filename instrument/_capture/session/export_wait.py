@@ -135,20 +135,25 @@ def _end_of_wait_for_metrics(seen: ExportProgress, asked: float, spans_done_at: 
         return asked
     last_progress = max(asked, seen.advanced)
     least = max(spans_done_at, last_progress) + _ONE_REQUEST
-    return max(asked + _STALL if seen.metrics_optional else last_progress + stall, least)
+    if seen.metrics_optional:
+        return max(asked + _STALL, least)
+    for_this_batch = seen.metrics_waiting + _ONE_REQUEST if seen.metrics_waiting else last_progress + _OWN_WORK
+    return max(last_progress + stall, least, for_this_batch)
 
 
 def _problem(seen: ExportProgress, asked: float, folder: str, metrics_are_optional: bool) -> str:
-    silent, remedy = "the backend has not answered in time", f"Send the rest with: instrument export {folder}"
+    silent, behind = "the backend has not answered in time", "the exporter has not caught up"
+    remedy = f"Send the rest with: instrument export {folder}"
     if seen.caught_up < asked:
-        reason = seen.reason or seen.rejection or (silent if seen.waiting else "the exporter has not caught up")
+        reason = seen.reason or seen.rejection or (silent if seen.waiting else behind)
         return f"not everything was exported: {reason}. {remedy}"
     if seen.rejected:
         count = "1 span was" if seen.rejected == 1 else f"{seen.rejected:,} spans were"
         problem = f"{count} not exported: {seen.rejection}."
         return f"{problem} {remedy}" if seen.resendable else problem
     if not metrics_are_optional and (seen.metrics_problem or seen.metered < asked):
-        return f"not all metrics were exported: {seen.metrics_problem or silent}. {remedy}"
+        reason = seen.metrics_problem or (silent if seen.metrics_waiting else behind)
+        return f"not all metrics were exported: {reason}. {remedy}"
     return ""
 
 

@@ -14,7 +14,7 @@ from instrument._control import progress
 from instrument._control.rendezvous import Control
 from instrument._export.metrics import data, shipper
 from instrument._export.metrics.data import MetricDestination
-from instrument._export.otlp.outcome import Backoff
+from instrument._export.otlp.outcome import Backoff, Outcome
 from instrument._export.sources import Share
 from instrument._kernel import process as kernel
 
@@ -34,18 +34,30 @@ class MetricsFollower:
         self._control = control
         self._folder = folder
         self._share = Share(control, route)
-        self._meter = shipper.Meter(folder, kernel.pid_space(), destinations, share=self._share)
+        self._meter = shipper.Meter(folder, kernel.pid_space(), list(map(self._timed, destinations)), share=self._share)
         self._report = report
         self._optional = progress.metrics_are_optional()
         self._backoff = Backoff()
         self._wake = threading.Event()
         self._asked = 0.0
         self._problem = ""
+        self._is_waiting = False
         threading.Thread(target=self._run, name="metrics", daemon=True).start()
 
     def ask(self) -> None:
         self._asked = time.monotonic()
         self._wake.set()
+
+    def _timed(self, destination: MetricDestination) -> MetricDestination:
+        """Lets a program that is exiting tell a backend that hangs from an exporter that is short of CPU."""
+
+        def send(groups: Sequence[data.ResourceData]) -> Outcome:
+            if not self._is_waiting:
+                self._is_waiting = True
+                self._report(metrics_waiting=time.monotonic())
+            return destination(groups)
+
+        return send
 
     def _run(self) -> None:
         subject = kernel.pid_space() + ("" if self._share.has_host else self._share.route)
@@ -80,8 +92,8 @@ class MetricsFollower:
                 return
             if outcome.kind != "retry":
                 self._backoff = Backoff()
-                self._problem = outcome.reason
-                self._report(advanced=time.monotonic())
+                self._problem, self._is_waiting = outcome.reason, False
+                self._report(advanced=time.monotonic(), metrics_waiting=0.0)
                 continue
             self._backoff.failed(outcome)
             self._report(metrics_problem=outcome.reason)
