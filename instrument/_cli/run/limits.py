@@ -46,6 +46,8 @@ class CommandLimits:
         self._limits, self._stalls, self._stopping = limits, stalls, stopping
         self._began, self._kill_at = time.monotonic(), math.inf
         self._gauge = runaway.Gauge(time.time(), None)
+        # The shared memory that the first reading finds in the cgroup is not the command's.
+        self._read_memory()
 
     def check(self) -> float:
         """Stop the command if it is time to. Returns the seconds until the next check."""
@@ -54,9 +56,7 @@ class CommandLimits:
         if now >= self._kill_at:
             self._send(signal.SIGKILL)
         elif self.breach is None:
-            memory = 0
-            if limits.max_memory < math.inf and now >= self._gauge.due and (root := process.stat(os.getpid())):
-                memory = self._gauge.read(root, limits.max_memory, descendants_only=True)
+            memory = self._read_memory() if now >= self._gauge.due else 0
             self.breach = limits.breach(memory, now - self._began) or self._stalls.breach
             if self.breach is None:
                 due = min(self._began + limits.max_time, self._gauge.due or math.inf, now + 3600)
@@ -72,6 +72,11 @@ class CommandLimits:
         while self.breach is not None and _descendants() and time.monotonic() < give_up_at:
             time.sleep(self.check())
         self.last_signal = last
+
+    def _read_memory(self) -> int:
+        limit = self._limits.max_memory
+        root = process.stat(os.getpid()) if limit < math.inf else None
+        return self._gauge.read(root, limit, descendants_only=True) if root else 0
 
     def _send(self, number: signal.Signals) -> None:
         self.last_signal = number.name
