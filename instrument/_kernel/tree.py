@@ -18,7 +18,8 @@ WITNESS = "instrument-signal-witness"
 _HAS_CHILD_LISTS = HAS_PROC and os.path.exists("/proc/thread-self/children")
 # A proportional reading stays good until a process has changed by about this much.
 _STALE_BYTES = 256 << 10
-_EXEC_TIME = 0.1
+# Counted, and not timed, since the whole machine may stand still meanwhile.
+_LOOKS_DURING_EXEC = 1000
 
 
 class Branch(NamedTuple):
@@ -99,9 +100,9 @@ def is_ours(pid: int) -> bool:
 
 def command_line(pid: int) -> bytes:
     """It is empty for a moment during `exec`, and for good once the process has given its memory back."""
-    deadline = time.monotonic() + _EXEC_TIME
-    while (text := read(f"/proc/{pid}/cmdline")) == b"" and time.monotonic() < deadline:
-        if (state := process.stat(pid)) is None or not state.virtual:
+    for _ in range(_LOOKS_DURING_EXEC):
+        text = read(f"/proc/{pid}/cmdline")
+        if text != b"" or (state := process.stat(pid)) is None or not state.virtual:
             break
         time.sleep(0.0001)
     return text or b""

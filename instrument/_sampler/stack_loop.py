@@ -266,6 +266,8 @@ class _Reader:
             return str(refusal)
         except runtime.Unreadable as reason:
             return str(reason)
+        if (state := process.stat(target.pid)) is None or state.image != unread.image:
+            return None  # It has called `exec` since, and its new environment may turn stacks off.
         if len(self._sampled) >= _MOST_PROCESSES:
             return _TOO_MANY
         entry = unread.entry or Process(self._log, known, is_command=self._targets.runs_the_users_script(target))
