@@ -6,7 +6,7 @@ It needs a C compiler and one Python of each minor version. By default it takes 
 `.ci/components.sh` installs. A version's free-threaded layout comes from the same headers.
 
 To read something new, add a row to `FIELDS` and run this. For the C code to see it, also name it in `layout.h`. For a
-new version of CPython, raise `NEWEST`, and run this and `tests/stacks/test_pythons.py`.
+new version of CPython, raise `NEWEST`, and run this and `tests/stacks/test_layouts.py`.
 """
 
 import json
