@@ -91,6 +91,11 @@ class Summary:
         return sampling.rounds / sampling.sampled_ns * 1e9 if sampling.sampled_ns else None
 
     @property
+    def was_live(self) -> bool:
+        """Some process may have gone on recording since the run was read."""
+        return any(process.state in ("running", "unknown") for process in self.processes)
+
+    @property
     def clock_shifts(self) -> Shifts:
         """For reading any of the run's journals by the same clock."""
         return self._walk.shifts
@@ -112,7 +117,12 @@ class Summary:
     @functools.cached_property
     def slices(self) -> Slices:
         """When each of the stacks that are left was seen. Unless `summarize` was asked, the run is read again."""
-        return self._slices_of(self._run.walk(Options(self.window, RowOptions(slices=True), detail_only=True)))
+        window = self.window
+        if self.was_live:
+            # The totals know nothing of what has been sampled since.
+            known_until = max((host.written_until for host in self._walk.feed.hosts), default=0)
+            window = window._replace(until=min(window.until, known_until or window.until))
+        return self._slices_of(self._run.walk(Options(window, RowOptions(slices=True), detail_only=True)))
 
     def _slices_of(self, done: Walk) -> Slices:
         """With this summary's nodes, and only under the window's path."""

@@ -52,7 +52,7 @@ class Recording:
         self.marks = sorted(summary.table.marks, key=lambda mark: mark.time)
         self.processes, self.dropped, self.problems = summary.processes, summary.dropped, summary.problems
         # The samples of a run that has ended can wait until they are asked for.
-        if any(process.state in ("running", "unknown") for process in self.processes):
+        if summary.was_live:
             run.samples()
 
     @property

@@ -2,12 +2,14 @@
 
 import functools
 import json
+import sys
 
 import pytest
 
 from instrument import Usage
 from tests.jobs import Job
 from tests.missing import need_module
+from tests.stacks.programs import need_reader, unedited
 
 # The first task, the first failure and the first engine task all come after Polars has chosen its types.
 PROGRAM = """
@@ -96,6 +98,24 @@ def test_a_recording_stays_as_it_was_loaded_while_the_program_goes_on(job):
         assert recording.samples()[-1].time <= loaded
     """
     job.run(code)
+
+
+@pytest.mark.slow
+def test_the_page_of_a_loaded_recording_has_no_later_stacks(job):
+    need_module("plotly")
+    need_reader()
+    code = """
+        import instrument
+        def sampled_early(): until_seen()
+        def sampled_later(): until_seen()
+        with instrument.monitored("job"):
+            sampled_early()
+            recording = instrument.load()
+            sampled_later()
+        page = recording._repr_html_()
+        assert ("sampled_early" in page, "sampled_later" in page) == (True, False)
+    """
+    job.command([sys.executable, unedited(job, code)])
 
 
 def test_rows_agree_with_the_report(recorded):
