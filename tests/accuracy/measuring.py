@@ -66,7 +66,9 @@ def measure(job, code, env=None, before="", **options):
 def in_plain_python(job):
     """Variables for a program that runs a copy without the compiled modules, so that a test can step into them."""
     plain = job.folder / "plain"
-    shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=shutil.ignore_patterns("*.so"))
+    # Another test's Python may be writing bytecode, to a file that it is about to rename.
+    left_out = shutil.ignore_patterns("*.so", "*.pyc.*")
+    shutil.copytree(Path(instrument.__file__).parent, plain / "instrument", ignore=left_out)
     return {"PYTHONPATH": plain}
 
 

@@ -65,7 +65,8 @@ def test_it_says_why_the_sampler_does_not_start(job):
     # A copy of the package, with a sampler that cannot be imported.
     code = """
         import shutil
-        shutil.copytree(os.path.dirname(instrument.__file__), "copy/instrument")
+        being_written = shutil.ignore_patterns("*.pyc.*")
+        shutil.copytree(os.path.dirname(instrument.__file__), "copy/instrument", ignore=being_written)
         open("copy/instrument/_sampler/loop.py", "w").write("import a_missing_module")
         path = "copy/instrument/_cli/_trial.py"
         text = open(path).read().replace("_PATIENCE = 15", "_PATIENCE = 3")
