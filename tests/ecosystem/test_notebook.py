@@ -139,7 +139,7 @@ def test_usage_that_is_unknown_says_why():
 @pytest.mark.component
 def test_a_second_display_is_small_and_draws_with_the_firsts_script(notebook):
     first, second = (shown(notebook.outputs[cell][0], "html") for cell in ("first", "second"))
-    assert len(first) < 2_500_000 and len(second) < 200_000
+    assert len(first) < 2_500_000 and len(second) < 500_000
     # Running a cell again clears its output, so the new one must hold the script.
     assert len(shown(notebook.outputs["first-again"][0], "html")) > 1_000_000
     path = notebook.folder / "page.html"

@@ -50,7 +50,9 @@ with monitored("stage"):
 def test_our_own_processes_are_in_the_request(job):
     job.cli("run", job.script("held = hold(110)\ntime.sleep(2.5)"))
     figures = advice_on(job)["request"].figures
-    assert 110 * MiB < figures["parts"]["anonymous"] < 140 * MiB and 15 * MiB < figures["parts"]["own"] < 70 * MiB
+    assert 110 * MiB < figures["parts"]["anonymous"] < 140 * MiB
+    # The peak may or may not meet a short-lived helper. It has none of the job's own memory.
+    assert 15 * MiB < figures["parts"]["own"] < 110 * MiB
 
 
 SCAN = f"""{SAMPLED}
