@@ -142,7 +142,8 @@ with monitored("train"):
         level=(code % ("kept = kept or [hold(120)]", 0), {}, -signal.SIGKILL),
     )
     assert next(iter(found["leak"])) == "still_growing" and "still_growing" not in found["level"]
-    assert 2 * MiB < found["leak"]["still_growing"].figures["rate"] < 70 * MiB
+    # At 6 MiB a sample that is up to 60 MiB a second. Reading the samples takes memory too.
+    assert 2 * MiB < found["leak"]["still_growing"].figures["rate"] < 120 * MiB
     assert "when the job was killed" in found["leak"]["still_growing"].text
     assert not any("request" in advice for advice in found.values())
 
