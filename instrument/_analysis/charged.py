@@ -62,7 +62,10 @@ class _SampledProcess:
         self._was_scanning = False
 
     def add(self, sample: Sample) -> None:
-        known_peak = max(sample.highest_memory or 0, sample.peak_memory or 0)
+        # A spike is measured from the higher of the two samples that it lies between.
+        fall = max(0, (self._last.memory or 0) - (sample.memory or 0))
+        highest = sample.highest_memory + fall if sample.highest_memory else 0
+        known_peak = max(highest, sample.peak_memory or 0)
         if known_peak > self._known_peak:
             self._known_peak = known_peak
             self._note_files_at_peak(sample)

@@ -51,6 +51,8 @@ class TreeReading(NamedTuple):
     pids: frozenset[int]
     above_resident: int
     """How far it went above its resident memory since the reading before, mapped files included."""
+    unmapped: int
+    """Shared memory that it has unmapped since then. Any spike includes it, since it may have been freed."""
 
 
 class _Memory(NamedTuple):
@@ -128,7 +130,7 @@ class TreeMeter:
         # only one, so the faults bound how far the charge can have risen.
         peak = min(max(last.total, now.total) + above, last.total + faulted)
         charge = now._replace(spike=int(max(0, peak - now.total)) if above else 0)
-        return TreeReading(charge, frozenset(state.pid for state in members), above)
+        return TreeReading(charge, frozenset(state.pid for state in members), above, max(0, last.shared - now.shared))
 
     def _most_faulted_in(self, members: Sequence[Stat], *, needed: bool) -> float:
         """The most bytes of charged memory that they can have taken since the last reading."""
@@ -193,9 +195,15 @@ class JobMeter:
     def __init__(self, began: float, memory_cgroup: str | None) -> None:
         """`began` is when the job's first process started, in seconds since the epoch."""
         self._shared = SharedMemoryMeter(began, memory_cgroup)
+        self._not_mapped = 0
+        """The job's shared memory that no process had mapped at the last reading."""
 
     def read(self, trees: Mapping[int, TreeReading], own: int = 0) -> Charge:
         """`trees` has the latest reading of each, by the pid at its top."""
         mapped = _add([tree.charge for tree in trees.values()])
         shared = self._shared.read({top: tree.pids for top, tree in trees.items()}, mapped.shared)
-        return mapped._replace(shared=shared.certain, own=own, unattributed=shared.unattributed)
+        # A segment that was unmapped but still exists is in the total, so it must not be in the spike as well.
+        before, self._not_mapped = self._not_mapped, max(0, shared.certain - mapped.shared)
+        in_spikes = sum(min(tree.unmapped, tree.charge.spike) for tree in trees.values())
+        spike = mapped.spike - min(in_spikes, max(0, self._not_mapped - before))
+        return mapped._replace(shared=shared.certain, own=own, spike=spike, unattributed=shared.unattributed)

@@ -14,6 +14,7 @@ from instrument._journal.model import Sample
 from tests.accuracy.test_partial_kernel import masking
 from tests.clusters.test_dask import run as run_dask
 from tests.jobs import Job, MiB
+from tests.sampler.programs import program
 from tests.views.test_advice import SLURM, advice_on, requested, side_by_side
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other systems give only resident memory")
@@ -44,6 +45,36 @@ with monitored("stage"):
     advice = advice_on(job)["request"]
     assert advice.figures["parts"]["shared"] == pytest.approx(160 * MiB, abs=4 * MiB)
     assert 200 * MiB < requested(advice) <= 384 * MiB and "shared memory and tmpfs files" in advice.background
+
+
+@pytest.mark.slow
+def test_a_segment_that_is_closed_just_after_a_spike_counts_once(job):
+    code = f"""{SAMPLED}
+from multiprocessing.shared_memory import SharedMemory
+with monitored("stage"):
+    sampled()
+    segment = SharedMemory(create=True, size=160 * MiB)
+    segment.buf[::4096] = bytes(160 * MiB // 4096)
+    time.sleep(1), sampled()
+    # Stopped, so that all of this falls between two samples.
+    (sampler,) = wait_for(samplers)
+    sampler.suspend()
+    hold(40)
+    segment.close()
+    sampler.resume()
+    time.sleep(1), sampled()
+"""
+    job.run(program(code), prefix=masking("mount -t tmpfs shm /dev/shm"))
+    parts = advice_on(job)["request"].figures["parts"]
+    # A sampler that was stopped in the middle of a sample may miss the spike.
+    assert 150 * MiB < parts["shared"] + parts["spike"] < 220 * MiB, parts
+
+
+def test_a_peak_that_the_sampler_saw_as_memory_fell_is_not_added_again():
+    charged, segment = Charged(), {"charged_memory": 170 * MiB, "shared_memory": 160 * MiB}
+    charged.add(Sample("p", 1, memory=170 * MiB, highest_memory=170 * MiB, **segment))
+    charged.add(Sample("p", 2, memory=10 * MiB, highest_memory=50 * MiB, charged_spike=40 * MiB, **segment))
+    assert charged.peak({"p": 210 * MiB}).total == 210 * MiB
 
 
 @pytest.mark.slow
