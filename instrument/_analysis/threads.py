@@ -96,18 +96,18 @@ def why_unread(processes: Iterable[StackProcess], remedy: str = "") -> list[str]
     return notes
 
 
-def vanished_worker(lookup: StackLookup, before: int) -> LastStacks | None:
-    """The first worker of a pool that was last seen in the midst of the user's code. `age` is the time since then."""
+def vanished_worker(gone: Iterable[StackThread], end: int) -> LastStacks | None:
+    """Of those, the first worker of a pool that was last seen in the midst of the user's code."""
     listed = [
         each
-        for each in positions(thread for thread in lookup.gone() if thread.seen < before and not thread.process.journal)
+        for each in positions(thread for thread in gone if not thread.process.journal)
         if each.place.own and any((frame[0], origin.library(frame[1])) in _POOL_LOOPS for frame in each.place.frames)
     ]
     if not listed:
         return None
     first = min(listed, key=lambda each: each.thread.seen)
     held = [(found, size) for stack, size in first.thread.process.held if (found := places.place(stack))]
-    return LastStacks([first], (before - first.thread.seen) / 1e9, False, held)
+    return LastStacks([first], (end - first.thread.seen) / 1e9, False, held)
 
 
 def at_the_end(lookup: StackLookup, process: Process, moment: int) -> LastStacks | None:

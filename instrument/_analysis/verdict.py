@@ -92,13 +92,7 @@ def _may_lack_its_last_seconds(node: ProcessNode) -> bool:
 def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]) -> Vanished | None:
     if any(not death.main and death.stacks for death in died):
         return None  # It is known which worker was lost.
-    ends = [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]
-    for death in died:
-        if death.main and death.stacks and _may_wait_for_a_pool(death.stacks):
-            # The reader may have had no CPU in the last moments, and then no process has a later sample.
-            last_seen = max(each.thread.seen for each in death.stacks.positions)
-            ends.append(min(death.time, last_seen) - _WITH_ITS_PARENT_NS)
-    stacks = threads.vanished_worker(StackLookup(summary.folder), min(ends)) if ends else None
+    stacks = _lost_worker(StackLookup(summary.folder), died, failed)
     if stacks is None:
         return None
     sampled = stacks.positions[0].thread.process
@@ -107,6 +101,19 @@ def _vanished(summary: Summary, died: Sequence[Death], failed: Sequence[Failure]
     # A pool replaces a worker that has done its share of tasks, and that one exits with 0.
     was_replaced = exit_code == 0 and not any(each.fatal for each in failed)
     return None if was_replaced else Vanished(stacks, exit_code)
+
+
+def _lost_worker(lookup: StackLookup, died: Sequence[Death], failed: Sequence[Failure]) -> threads.LastStacks | None:
+    """A broken pool proves that a worker was lost. A pool that was killed as it waited may only have been slow."""
+    if broke := [each.time for each in failed if each.fatal and each.type.endswith(_BROKEN_POOL)]:
+        end = min(broke)
+        return threads.vanished_worker((each for each in lookup.gone() if each.seen < end), end)
+    if killed := [each.time for each in died if each.main and each.stacks and _may_wait_for_a_pool(each.stacks)]:
+        end = min(killed)
+        # An old last sample does not show that it went first: the reader may have had no CPU since.
+        went_first = (each for each in lookup.gone() if each.gone_by < end - _WITH_ITS_PARENT_NS)
+        return threads.vanished_worker(went_first, end)
+    return None
 
 
 def _may_wait_for_a_pool(stacks: threads.LastStacks) -> bool:

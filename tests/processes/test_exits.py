@@ -1,5 +1,6 @@
 """The exception or exit status that ended a program, where no span has it."""
 
+import multiprocessing.pool
 import platform
 import sys
 import time
@@ -7,7 +8,10 @@ import time
 import psutil
 import pytest
 
+from instrument._capture.session import facts
 from instrument._kernel import own
+from instrument._remote.states import Cause, State
+from instrument._stacks.log import Process, StackLog, Thread
 from tests.components.deadline import wait_until
 from tests.components.location import need_program
 from tests.missing import need_module
@@ -132,6 +136,33 @@ def test_a_worker_is_not_called_lost_because_its_stacks_stopped_before_the_job_d
     program.communicate()
     job.wait_until_quiet()
     assert opening(job).startswith("Killed in job.py") and "worker" not in opening(job)
+
+
+@pytest.mark.parametrize("noticed", ["before the end", "after the end"])
+def test_a_worker_is_lost_only_if_it_was_found_gone_before_the_end(job, noticed):
+    """A reader that loses its CPU in the midst of a round has a later sample of the parent than of the worker."""
+    script = unedited(job, "print(flush=True), input(), os.kill(os.getpid(), 9)")
+    program = job.spawn([*RUN, script], {"INSTRUMENT_STACKS": "off"})
+    program.stdout.readline()
+    (run,), (wrapper,), began = job.runs(), job.load().processes, time.monotonic_ns()
+    log = StackLog(str(run), 1 << 30, facts.identity(), "/work")
+
+    def thread_of(pid, parent, stack, state):
+        thread = Thread(Process(log, dict(pid=pid, parent=parent, wrapper=wrapper.id)), 1, pid, main=True)
+        thread.see(began - 4 * 10**9, stack, 0, Cause(state))
+        return thread
+
+    in_a_pool = ("worker", multiprocessing.pool.__file__, 125, 97), ("work", "/work/job.py", 3, 2)
+    thread_of(5_000_000, wrapper.pid, (("<module>", "/work/job.py", 9, 1),), State.LOCK)
+    worker = thread_of(5_000_001, 5_000_000, in_a_pool, State.SLEEP)
+    log.flush(began - 3 * 10**9)
+    program.communicate("\n")
+    job.wait_until_quiet()
+    worker.lose(began - 3 * 10**9)
+    log.flush(began - 2 * 10**9 if noticed == "before the end" else time.monotonic_ns())
+    log.flush(time.monotonic_ns(), anyway=True)
+    assert "it was waiting in job.py:9" in opening(job)
+    assert ("pid 5000001 vanished in work (job.py:3)" in opening(job)) == (noticed == "before the end")
 
 
 @pytest.mark.component

@@ -108,7 +108,7 @@ class StackLookup:
             if journal.judge() != "dead" and (latest := next(filter(None, parts), None)):
                 found.processes.extend(latest[-1].processes.values())
                 lately = time.time_ns() - _STALE_NS if journal.liveness.state != "running" else 0
-                found.threads.extend(each for each in latest[-1].standing() if not each.gone and each.seen > lately)
+                found.threads.extend(each for each in latest[-1].standing() if not each.gone_by and each.seen > lately)
         return found
 
     def last(self) -> Standing:
@@ -148,7 +148,7 @@ class StackLookup:
     def gone(self) -> list[StackThread]:
         """The last stacks of the processes that ended lately, as far as they had one."""
         parts = (part for each in self._found() for number in each.segments[-2:] for part in self._parts(each, number))
-        return [thread for part in parts for thread in part.standing() if thread.gone]
+        return [thread for part in parts for thread in part.standing() if thread.gone_by]
 
     def stacks_between(self, space: str, pid: int, start: int, end: int) -> Iterator[tuple[StackThread, places.Stack]]:
         """Each stack that a thread of this process had in that time. A thread's come in the order it reached them."""

@@ -112,8 +112,8 @@ class StackThread:
     role: Frame = MAIN, "", 0, 0
     until: int = 0
     """When its latest stack ended, if one has."""
-    gone: bool = False
-    """Its process ended with it here."""
+    gone_by: int = 0
+    """If its process ended with it here, when that was noticed. It ended at some time between `seen` and this."""
     name: str = ""
     """Only `top --pid` reads it. A recording holds none."""
     wall: int = 0
@@ -281,8 +281,8 @@ class Part:
             self._causes.append(cause)
             self._cause_bytes += cause.size
 
-    def _add_samples(self, at: int, numbers: Sequence[int]) -> None:
-        rows = self._rows
+    def _add_samples(self, now: int, numbers: Sequence[int]) -> None:
+        rows, at = self._rows, now
         for number, step, node, share, cpu, native_wait, holds_gil, cause in _grouped(numbers, 8):
             at += step * format.STACK_TICK
             thread = self.threads[number]
@@ -296,7 +296,7 @@ class Part:
                 thread.rows.append(self._open_rows[number])
             elif share == format.LAST_STACK and last_row is not None:
                 self._set_last_seen(thread, last_row)
-                thread.gone = True
+                thread.gone_by = now
 
     def _add_rounds(self, at: int, steps: Sequence[int]) -> None:
         for step in steps:
@@ -351,7 +351,7 @@ class Part:
             self._set_last_seen(self.threads[number], row)
         for number, thread in enumerate(self.threads):
             thread.role = self._role(number)
-        return [thread for number, thread in enumerate(self.threads) if thread.gone or number in self._open_rows]
+        return [thread for number, thread in enumerate(self.threads) if thread.gone_by or number in self._open_rows]
 
     def last_seen(self) -> list[StackThread]:
         """Every thread that has had a stack, at its latest. Unlike `standing`, also those that ended by themselves."""
