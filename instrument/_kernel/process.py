@@ -181,6 +181,12 @@ def turns_on_a_cpu(folder: str) -> int:
     return int(words[2]) if len(words) > 2 else 0
 
 
+def sleeps_if_awake(pid: int, thread: str) -> int | None:
+    """How often a thread has gone to sleep. None unless it is now on a CPU, or in the queue for one."""
+    status = read(f"/proc/{pid}/task/{thread}/status") or b""
+    return field(status, b"voluntary_ctxt_switches:") if b"\nState:\tR" in status else None
+
+
 def is_alive(pid: int, start: int) -> bool:
     state = stat(pid)
     return state is not None and state.start == start and state.status != "zombie"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from instrument._kernel.files import HAS_PROC
-from instrument._kernel.process import Stat, schedstat
+from instrument._kernel.process import Stat, schedstat, sleeps_if_awake
 from instrument._kernel.refusals import tolerated
 from instrument._real import os, time
 
@@ -19,6 +19,8 @@ from instrument._real import os, time
 _REST, _SHORTEST_REST = 400, 0.4
 # What looks like sleep is taken for a wait that has not ended yet, if it is at most this part of the waits that have.
 _UNCOUNTED_WAIT = 0.2
+# A thread that wants this share of a core is busy. For as long as it then never sleeps, it wants a whole one.
+_BUSY = 0.9
 
 
 class Totals(NamedTuple):
@@ -38,6 +40,8 @@ class _Thread(NamedTuple):
     read_at: float
     overcounted_sleep: float = 0.0
     """The kernel counts a wait only as it ends, so until then it passes for sleep. This much is yet to be made good."""
+    sleeps: int | None = None
+    """How often it had gone to sleep, if it was busy and awake. That tells a long wait from sleep before it ends."""
 
 
 class _Interval(NamedTuple):
@@ -68,14 +72,14 @@ class CpuWaits:
         for state in members:
             key, used = (state.pid, state.start), state.user + state.system
             used_before, threads = known.get(key, (None, {}))
-            if used != used_before:
-                threads = self._count(threads, _threads(state, now), interval)
+            if used != used_before or any(thread.sleeps is not None for thread in threads.values()):
+                threads = self._count(state.pid, threads, _threads(state, now), interval)
             self._processes[key] = used, threads
         self._due = now + max(_SHORTEST_REST, _REST * (time.thread_time() - cpu))
         return self._totals._asdict() if any(threads for _, threads in self._processes.values()) else {}
 
     def _count(
-        self, before: dict[str, _Thread], threads: dict[str, _Thread], interval: _Interval
+        self, pid: int, before: dict[str, _Thread], threads: dict[str, _Thread], interval: _Interval
     ) -> dict[str, _Thread]:
         """Add what one process's threads did since `before` to the totals, and return them for the next time."""
         all_ran = all_waited = cores_wanted = 0.0
@@ -85,13 +89,18 @@ class CpuWaits:
                 # It is not known when it began, and so not how long it has slept.
                 earlier = _Thread(0.0, 0.0, thread.read_at)
                 demand = thread.ran + thread.waited
+            elif earlier.sleeps is not None and earlier.sleeps == sleeps_if_awake(pid, name):
+                demand, threads[name] = thread.read_at - earlier.read_at, thread._replace(sleeps=earlier.sleeps)
             elif thread.ran > earlier.ran:
                 demand, threads[name] = _demand(earlier, thread)
             else:
                 # It may be asleep or in the queue. That shows when it next runs.
-                threads[name] = earlier
+                threads[name] = earlier._replace(sleeps=None)
                 continue
-            cores_wanted += _share_of_a_core(demand, interval)
+            share = _share_of_a_core(demand, interval)
+            if share >= _BUSY and threads[name].sleeps is None:
+                threads[name] = threads[name]._replace(sleeps=sleeps_if_awake(pid, name))
+            cores_wanted += share
             all_ran += thread.ran - earlier.ran
             all_waited += max(0.0, thread.waited - earlier.waited)
         cores_granted = all_ran / interval.between_readings if interval.between_readings else 0.0

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 
@@ -13,6 +14,7 @@ from instrument._analysis.charged import Charged
 from instrument._journal.model import Sample
 from tests.accuracy.test_partial_kernel import masking
 from tests.clusters.test_dask import run as run_dask
+from tests.components.deadline import wait_until
 from tests.jobs import Job, MiB
 from tests.sampler.programs import program
 from tests.views.test_advice import SLURM, advice_on, requested, side_by_side
@@ -300,6 +302,31 @@ def test_a_job_that_waited_for_a_cpu_is_told_so_and_asks_for_what_it_wanted(job,
     assert found["busy"]["starved"].figures["wanted_cores"] == pytest.approx(3, abs=0.5)
     assert found["busy"]["request"].figures["cores"] == 3
     assert "starved" not in found["asleep"]
+
+
+@pytest.mark.slow
+def test_a_thread_that_stays_in_the_queue_between_readings_still_wants_its_core(job):
+    busy = job.start("with monitored('work'):\n    print(flush=True)\n    while True: pass")
+    busy.stdout.readline()
+
+    def next_readings(count):
+        moment = time.time_ns()
+
+        def since():
+            return [each for each in job.load().samples() if each.thread_demand is not None and each.time > moment]
+
+        wait_until(lambda: len(since()) >= count, f"{count} readings of its demand")
+        return since()
+
+    next_readings(4)
+    crowd = [job.spawn([sys.executable, "-c", "while True: pass"]) for _ in range(4)]
+    for process in (busy, *crowd):
+        os.sched_setaffinity(process.pid, [max(os.sched_getaffinity(0))])
+    os.setpriority(os.PRIO_PROCESS, busy.pid, 19)  # It now has a turn about once a second.
+    first, *_, last = next_readings(10)
+    for process in (*crowd, busy):
+        process.kill()
+    assert (last.thread_demand - first.thread_demand) / (last.time - first.time) * 1e9 == pytest.approx(1, abs=0.25)
 
 
 @pytest.mark.slow
