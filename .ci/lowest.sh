@@ -16,7 +16,7 @@ export INSTRUMENT_PURE_PYTHON=1
 "$uv" pip install --quiet --python .venv --constraints lowest.txt --editable . --group test \
     "dask[array,dataframe]" duckdb jsonschema playwright polars ipython==7.34.0
 
-# This Parsl's workers connect before they listen for the event of it. On a busy machine one can miss it, and never start.
+# This Parsl's workers connect before they listen for that event. On a busy machine one can miss it, and never start.
 probe=$(echo .venv/lib/python*/site-packages/parsl/executors/high_throughput/probe.py)
 sed -i 's/socket.connect(url)/socket.get_monitor_socket(events=zmq.EVENT_CONNECTED); &/' "$probe"
 
