@@ -9,10 +9,6 @@ from typing import Any, NamedTuple
 from instrument._analysis.curves import Curves
 from instrument._analysis.summary import Node, Summary
 
-# Code slows down less than the sampler's own work does. Measured on a virtual machine, as an exponent: 0.8 for a loop
-# in Python or for `json`, about 0.5 for NumPy over large arrays, and from 0 to 0.6 for zlib, hashes and BLAS.
-_SENSITIVITY = 0.75
-
 
 class Speed(NamedTuple):
     rounds: float
@@ -45,8 +41,11 @@ def by_path(summary: Summary, curves: Curves) -> dict[Node, Speed]:
     return found
 
 
-def seconds_lost(computing: float | None, speed: float | None, usual_speed: float | None) -> float:
-    """How much sooner these seconds of computing would have ended at the usual speed. Negative if later."""
+def seconds_lost(computing: float | None, speed: float | None, usual_speed: float | None, exponent: float) -> float:
+    """How much sooner these seconds of computing would have ended at the usual speed. Negative if later.
+
+    `exponent` is one end of their `Sensitivity`.
+    """
     if not computing or not speed or not usual_speed or speed < 0 or usual_speed < 0:
         return 0.0
-    return computing * (1 - float((speed / usual_speed) ** _SENSITIVITY))
+    return computing * (1 - float((speed / usual_speed) ** exponent))

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, NamedTuple
 
+from instrument._analysis import sensitivity
+from instrument._analysis.sensitivity import SampledCpu, Sensitivity
+
 Measure = Literal["time", "cpu", "memory", "growth"]
 METRICS: tuple[Measure, ...] = ("time", "cpu", "memory", "growth")
 USUAL_METRICS = METRICS[:3]
@@ -42,6 +45,8 @@ class PathChange(NamedTuple):
     cpu_speed_unit: object
     computing_time: Change
     """The part of its time that depends on that speed."""
+    sensitivity: Sensitivity
+    """How much it does so, in the second run."""
     peaks_exact: tuple[bool, bool]
     """Otherwise that run's peak and growth are lower bounds."""
     hidden_memory: tuple[float, float]
@@ -75,6 +80,11 @@ def _speeds(before: Any, after: Any) -> Change:
     if not before or not after or before.get("cpu_speed_unit") != after.get("cpu_speed_unit"):
         return Change(None, None)
     return Change(number_in(before, "cpu_speed"), number_in(after, "cpu_speed"))
+
+
+def sensitivity_of(row: Any) -> Sensitivity:
+    sampled = SampledCpu(number_in(row, "cpu_with_gil") or 0.0, number_in(row, "cpu_without_gil") or 0.0)
+    return sensitivity.of(sampled, max(number_in(row, "computing_time") or 0.0, value_of(row, "cpu") or 0.0))
 
 
 def _is_exact(row: Any) -> bool:
@@ -116,6 +126,7 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[P
             _speeds(old.get(path), new.get(path)),
             new.get(path, {}).get("cpu_speed_unit"),
             Change(number_in(old.get(path), "computing_time"), number_in(new.get(path), "computing_time")),
+            sensitivity_of(new.get(path)),
             (_is_exact(old.get(path)), _is_exact(new.get(path))),
             (hidden_memory(old.get(path)), hidden_memory(new.get(path))),
         )

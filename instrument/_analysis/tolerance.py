@@ -88,15 +88,20 @@ def _leaves_out_waits(row: PathChange, metric: Measure, limit: Limit) -> bool:
 
 
 def _at_the_baselines_speed(row: PathChange, metric: Measure, before: float, after: float) -> float:
-    """A baseline from a slow CPU must not hide slower code. But some native code gains nothing from a faster one, so
-    that can at most double the growth that was measured.
+    """A slower CPU excuses the most that such code loses to one.
+
+    A faster one must not hide slower code, so it counts for the least that such code gains. Where the path grew all the
+    same, it may count for more: up to doubling that growth.
     """
-    return after - max(_lost_to_the_cpu(row, metric), min(0.0, before - after))
+    least, most = (_lost_to_the_cpu(row, metric, exponent) for exponent in row.sensitivity)
+    if most >= 0:
+        return after - most
+    return after + max(-least, min(-most, after - before))
 
 
-def _lost_to_the_cpu(row: PathChange, metric: Measure) -> float:
+def _lost_to_the_cpu(row: PathChange, metric: Measure, exponent: float) -> float:
     computing = {"time": row.computing_time.after, "cpu": row.changes["cpu"].after}.get(metric)
-    return cpu_speed.seconds_lost(computing, row.cpu_speed.after, row.cpu_speed.before)
+    return cpu_speed.seconds_lost(computing, row.cpu_speed.after, row.cpu_speed.before, exponent)
 
 
 def _without_waits(row: PathChange, before: float, after: float) -> tuple[float, float]:
@@ -121,7 +126,7 @@ def _values(row: PathChange, metric: Measure, earlier: list[dict[Path, Any]], *,
         computing = {"time": diff.number_in(old, "computing_time"), "cpu": value}.get(metric)
         is_comparable = old is not None and old.get("cpu_speed_unit") == row.cpu_speed_unit
         speed = diff.number_in(old, "cpu_speed") if is_comparable else None
-        lost = max(0.0, cpu_speed.seconds_lost(computing, speed, row.cpu_speed.before))
+        lost = max(0.0, cpu_speed.seconds_lost(computing, speed, row.cpu_speed.before, diff.sensitivity_of(old).most))
         wait = diff.number_in(old, "cpu_wait") if without_waits else None
         found.append(value - lost - (wait or 0.0))
     return found
@@ -152,7 +157,7 @@ def may_hide_a_spike(row: PathChange, limit: Limit) -> bool:
 
 
 def may_hide_slower_code(row: PathChange, limit: Limit) -> bool:
-    """Whether a path passed on a faster CPU, and is a regression if its code gained from that as Python's does."""
+    """Whether a path passed on a faster CPU, and is a regression if it gained the most that such code does."""
     for metric in set(limit.metrics).difference(SIZES):
         before, after, _ = row.changes[metric]
         # A strict gate judges the figures as they were measured.
@@ -161,6 +166,6 @@ def may_hide_slower_code(row: PathChange, limit: Limit) -> bool:
         if _leaves_out_waits(row, metric, limit):
             before, after = _without_waits(row, before, after)
         has_passed = not limit.matters(metric, before, _at_the_baselines_speed(row, metric, before, after))
-        if has_passed and limit.matters(metric, before, after - _lost_to_the_cpu(row, metric)):
+        if has_passed and limit.matters(metric, before, after - _lost_to_the_cpu(row, metric, row.sensitivity.most)):
             return True
     return False

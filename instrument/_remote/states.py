@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
 
@@ -57,6 +57,18 @@ class Action(str, Enum):
     CONNECT = "connect"
     TIME_OUT = "time out"
     """It waits for a lock, but only for so long."""
+
+
+class Gil(IntEnum):
+    """Whether a thread had the GIL. The values are stored in recordings."""
+
+    NOT_KNOWN = 0
+    """Also for a thread that only waits, and in a Python that has no GIL."""
+    CONTENDED = 1
+    """It had the GIL while another thread waited for it."""
+    HELD = 2
+    RELEASED = 3
+    """It computed without the GIL, or native threads did so for it."""
 
 
 class Cause(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 from instrument._journal import format, layout
 from instrument._journal.writer import Writer
 from instrument._real import os, time
-from instrument._remote.states import Cause
+from instrument._remote.states import Cause, Gil
 from instrument._stacks import origin
 from instrument._stacks.origin import Stack
 from instrument._stacks.scripts import Scripts
@@ -81,16 +81,15 @@ class Thread:
         *,
         cpu: int | None = None,
         native_wait: int = 0,
-        holds_gil: bool = False,
+        gil: Gil = Gil.NOT_KNOWN,
     ) -> None:
         """In the states `cpu` and `gc`, readers count the time that `share` leaves over as `runnable`.
 
         `cpu` is the percentage of a CPU to charge to this stack, if that is not `share`: native threads may add to it.
         `native_wait` is the percentage of the time that those waited for a CPU. Both may be far above 100.
-        `holds_gil` says that this thread has the GIL while another waits for it.
         """
         log = self.process.log
-        figures = share, share if cpu is None else cpu, native_wait, int(holds_gil)
+        figures = share, share if cpu is None else cpu, native_wait, int(gil)
         if stack != self._stack_as_read:
             self._stack_as_read = stack
             self.stack = self.named(stack)
@@ -114,7 +113,7 @@ class Thread:
 
 
 _Figures = tuple[int, int, int, int]
-"""The `share`, `cpu`, `native_wait` and `holds_gil` of `Thread.see`."""
+"""The `share`, `cpu`, `native_wait` and `gil` of `Thread.see`."""
 _Sample = tuple[Thread, int, Stack, Cause | None, _Figures]
 """The thread, the time, and then its stack, cause and figures from that time on."""
 _Growth = tuple[Thread, int, Stack, int]

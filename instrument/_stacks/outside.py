@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from instrument._remote.process import RemoteProcess
-from instrument._remote.rows import Memory, Row, Seen
-from instrument._remote.states import Cause, State
+from instrument._remote.rows import READY, Memory, Row, Seen
+from instrument._remote.states import Cause, Gil, State
 from instrument._stacks.awaits import SHARE_FOR_TASKS, Awaits, Idle, Turns
 from instrument._stacks.footprint import Footprint
 from instrument._stacks.growth import Growth
@@ -114,15 +114,17 @@ class SampledProcess:
                 self._loops[remote] = Turns(thread)
             self._loops[remote].begin(row.start, row.detail, row.cause)
             return
-        thread.see(
-            row.start,
-            row.stack,
-            row.share,
-            row.cause,
-            cpu=row.cpu,
-            native_wait=row.native_wait,
-            holds_gil=row.holds_gil,
-        )
+        gil = self._use_of_the_gil(row, row.cause.state)
+        thread.see(row.start, row.stack, row.share, row.cause, cpu=row.cpu, native_wait=row.native_wait, gil=gil)
+
+    def _use_of_the_gil(self, row: Row, state: State) -> Gil:
+        if row.holds_gil:
+            return Gil.CONTENDED
+        if state is State.NATIVE:
+            return Gil.RELEASED
+        if state not in READY or self.remote.interpreter.layout["free_threaded"]:
+            return Gil.NOT_KNOWN
+        return Gil.RELEASED if row.in_native_code else Gil.HELD
 
     def _tell_dropped(self) -> None:
         self._dropped = self.remote.dropped

@@ -13,7 +13,7 @@ import pytest
 from instrument._journal import format, layout
 from instrument._recording.stacks import reader as stack_reader
 from instrument._recording.stacks.lookup import StackLookup
-from instrument._remote.states import Cause, State
+from instrument._remote.states import Cause, Gil, State
 from instrument._stacks.log import Process, StackLog, Thread
 from tests.components.location import need
 from tests.stacks.programs import by_name, line_of, need_reader, report, unedited
@@ -57,8 +57,9 @@ def test_states_come_back_across_segments_and_a_short_share_of_a_cpu_is_runnable
         state = chance.choice(list(State))
         cause = Cause(state) if state in ("cpu", "gc") else Cause(state, f"größe{chance.random()}", (step, 7))
         share = chance.choice((0, 25, 100)) if state in ("cpu", "gc") else 0
+        gil = {"gc": Gil.CONTENDED, "cpu": Gil.RELEASED}.get(state.value, Gil.NOT_KNOWN)
         chance.choice(threads).see(
-            now, (("f", "a.py", 2, 1),), share, cause, cpu=32 * share, native_wait=share, holds_gil=state == "gc"
+            now, (("f", "a.py", 2, 1),), share, cause, cpu=32 * share, native_wait=share, gil=gil
         )
         now += (length := chance.randrange(1, 900) * TICK)
         for each in filter(lambda each: each.stack, threads):
@@ -76,6 +77,7 @@ def test_states_come_back_across_segments_and_a_short_share_of_a_cpu_is_runnable
     assert sum(sample.cpu for sample in samples) == pytest.approx(cpu / 1e9)
     assert sum(sample.native_wait for sample in samples) == pytest.approx(cpu / 32e9)
     assert {sample.state for sample in samples if sample.holds_gil} == {State.GC, State.RUNNABLE}
+    assert {sample.state for sample in samples if sample.cpu_without_gil} == {State.CPU}
     assert {each.ident: each.cause for each in StackLookup(run).now().threads} == {
         each.ids[0]: each.cause for each in threads
     }

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import sys
+import sysconfig
 
 import pytest
 
@@ -165,6 +166,49 @@ def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
     assert status == 0 and "Not checked" not in printed
     status, printed = diff(usual, on_a_cpu(32, 1.05, 1.05), *gate, "--min-change", "0")
     assert status == 0 and "Not checked" not in printed
+
+
+@pytest.mark.parametrize(
+    ("kind", "speed", "seconds", "status"),
+    [
+        ("cpu_with_gil", 1.7, 0.95, 1),  # Half as much work again, which a faster CPU hid.
+        ("cpu_with_gil", 1.7, 0.63, 0),  # A loop in Python, unchanged.
+        ("cpu_with_gil", 1.7, 0.83, 0),  # A search through bytes, unchanged, which gains far less.
+        ("cpu_without_gil", 1.7, 0.95, 0),  # A hash, unchanged.
+        ("cpu_with_gil", 0.6, 1.7, 0),  # A loop in Python, unchanged.
+        ("cpu_without_gil", 0.6, 1.7, 1),  # Half as much compressing again, for which a slower CPU is no excuse.
+        ("cpu_without_gil", 0.6, 1.3, 0),
+    ],
+)
+def test_a_cpus_speed_counts_for_more_in_code_that_holds_the_gil(diff, kind, speed, seconds, status):
+    def on_a_cpu(speed, seconds):
+        return step(seconds, cpu_wait=0, computing_time=seconds, cpu_speed=speed, cpu_speed_unit="a", **{kind: seconds})
+
+    assert diff(on_a_cpu(1, 1), on_a_cpu(speed, seconds), "--fail-over", "20%")[0] == status
+
+
+@needs_stacks
+def test_each_path_has_its_cpu_with_and_without_the_gil(job):
+    code = """
+        import hashlib
+
+        with profile("both"):
+            with profile("python"):
+                began = time.thread_time()
+                while time.thread_time() < began + 1:
+                    sum(number * number for number in range(100_000))
+            with profile("hash"):
+                data, began = bytes(8 << 20), time.thread_time()
+                while time.thread_time() < began + 1:
+                    hashlib.sha256(data)
+    """
+    job.cli("run", "-q", job.script(code))
+    rows = {row["path"][-1]: (row["cpu_with_gil"], row["cpu_without_gil"]) for row in job.report().values()}
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert rows["both"] == (None, None)
+    else:
+        assert rows["python"] == pytest.approx((1, 0), abs=0.35) and rows["hash"] == pytest.approx((0, 1), abs=0.35)
+        assert rows["both"] == pytest.approx((1, 1), abs=0.35)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which core a thread is on")

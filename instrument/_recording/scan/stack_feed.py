@@ -151,6 +151,8 @@ class StackFeed:
             divided.counted * of_division,
             divided.followed * of_division,
             divided.delegated * of_division,
+            sample.cpu_with_gil * of_sample,
+            sample.cpu_without_gil * of_sample,
         )
         node = self._node(sample, start)
         known = len(node.stacks)

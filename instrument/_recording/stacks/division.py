@@ -18,7 +18,7 @@ from instrument._recording.stacks import places, wait_graph
 from instrument._recording.stacks.places import Stack
 from instrument._recording.stacks.reader import StackSample
 from instrument._recording.stacks.wait_graph import IDLE, Claim, Party, Process, ProcessKey, Search, Situation
-from instrument._remote.states import WORKING, State
+from instrument._remote.states import WORKING, Gil, State
 from instrument._stacks import origin
 
 # The processes of one round are read within about this time of each other.
@@ -29,7 +29,7 @@ _FREE_STEPS, _REST_NS_PER_STEP = 300_000, 2_000_000
 _STEPS_OF_ANY_SEARCH = 30
 # On a crowded machine, a thread that wakes for a chore may take this long to get back to sleep.
 _CHORE_NS = 250_000_000
-_NO_THREAD = StackSample(0, "", 0, (), 0.0, 0.0, 0, "", 0, None, State.OTHER, None, (), False, 0.0)
+_NO_THREAD = StackSample(0, "", 0, (), 0.0, 0.0, 0, "", 0, None, State.OTHER, None, (), Gil.NOT_KNOWN, 0.0)
 
 
 @dataclass(eq=False, slots=True)

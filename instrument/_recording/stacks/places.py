@@ -81,6 +81,9 @@ class Figures(NamedTuple):
     followed: float = 0.0
     delegated: float = 0.0
     """See `division.Divided`."""
+    cpu_with_gil: float = 0.0
+    cpu_without_gil: float = 0.0
+    """Of the rest of `cpu`, it is not known which it was."""
 
 
 class Place(NamedTuple):

@@ -121,6 +121,9 @@ class Weighted(NamedTuple):
     followed: float = 0.0
     delegated: float = 0.0
     """See `division.Divided`."""
+    cpu_with_gil: float = 0.0
+    cpu_without_gil: float = 0.0
+    """Of the rest of `cpu`, it is not known which it was."""
 
     @classmethod
     def of(cls, place: Place, activity: Activity, figures: Figures, *, in_span: bool) -> Weighted:

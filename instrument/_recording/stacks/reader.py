@@ -19,7 +19,7 @@ from instrument._recording import first_release
 from instrument._recording.clocks import Shifts
 from instrument._recording.journal import Journal, journals
 from instrument._recording.stacks.places import BACKGROUND, MAIN, OTHER, Activity, Stack
-from instrument._remote.states import RUNNING, Cause, State
+from instrument._remote.states import RUNNING, Cause, Gil, State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame
 
@@ -34,6 +34,7 @@ _EXIT_NS = 1_000_000
 _PIECE_NS, _MOST_PIECES = 1_000_000_000, 256
 # A thread in one of these states wants a whole CPU. For the part of the time that it has none, it is `runnable`.
 _WANTS_A_CPU = State.CPU, State.GC
+_GILS = tuple(Gil)
 
 
 class StackSample(NamedTuple):
@@ -58,12 +59,25 @@ class StackSample(NamedTuple):
     waits_on: str | None
     waits_for: tuple[int, ...]
     """See `Cause`."""
-    holds_gil: bool
-    """It had the GIL while another thread waited for it."""
+    gil: Gil
     native_wait: float
     """The seconds that its native threads waited for a CPU."""
     native: int = 0
     """The kernel's id of its thread. A new thread often gets the `thread` of one that has ended, but not this."""
+
+    @property
+    def holds_gil(self) -> bool:
+        """It had the GIL while another thread waited for it."""
+        return self.gil is Gil.CONTENDED
+
+    @property
+    def cpu_with_gil(self) -> float:
+        """Only the thread's own: native threads may still be spinning after a call."""
+        return min(self.cpu, self.wall) if self.gil in (Gil.HELD, Gil.CONTENDED) else 0.0
+
+    @property
+    def cpu_without_gil(self) -> float:
+        return self.cpu if self.gil is Gil.RELEASED else 0.0
 
 
 @dataclass(eq=False)
@@ -124,7 +138,7 @@ class StackThread:
 
 
 _Details = tuple[int, int, int, int]
-"""A sample's last four numbers: its CPU, its native threads' wait, whether it holds the GIL, and its cause."""
+"""A sample's last four numbers: its CPU, its native threads' wait, its use of the GIL, and its cause."""
 
 
 class _Rows:
@@ -137,18 +151,18 @@ class _Rows:
         """The percentage of a CPU that the thread had, or minus the KiB by which memory grew."""
         self.cpus, self.native_waits = array("I"), array("I")
         """Percentages: see `Thread.see`."""
-        self.holds_gil, self.causes = array("B"), array("I")
+        self.gils, self.causes = array("B"), array("I")
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def add(self, start: int, thread: int, node: int, value: int, details: _Details) -> int:
         """Returns the new row's number. It lasts no time until its end is set."""
-        cpu, native_wait, holds_gil, cause = details
+        cpu, native_wait, gil, cause = details
         self.starts.append(start)
         self.cpus.append(cpu)
         self.native_waits.append(native_wait)
-        self.holds_gil.append(bool(holds_gil))
+        self.gils.append(gil)
         self.causes.append(cause)
         self.ends.append(start)
         self.threads.append(thread)
@@ -171,7 +185,7 @@ class _Rows:
         start, length = self.starts[row], self.wall(row)
         pieces = min(_MOST_PIECES, math.ceil(length / _PIECE_NS))
         self.ends[row] = start + length // pieces
-        details = self.cpus[row], self.native_waits[row], self.holds_gil[row], self.causes[row]
+        details = self.cpus[row], self.native_waits[row], self.gils[row], self.causes[row]
         contents = self.threads[row], self.nodes[row], self.values[row], details
         for piece in range(1, pieces):
             added = self.add(start + length * piece // pieces, *contents)
@@ -283,7 +297,7 @@ class Part:
 
     def _add_samples(self, now: int, numbers: Sequence[int]) -> None:
         rows, at = self._rows, now
-        for number, step, node, share, cpu, native_wait, holds_gil, cause in _grouped(numbers, 8):
+        for number, step, node, share, cpu, native_wait, gil, cause in _grouped(numbers, 8):
             at += step * format.STACK_TICK
             thread = self.threads[number]
             last_row = self._open_rows.pop(number, None)
@@ -292,7 +306,7 @@ class Part:
                 thread.wall += rows.wall(last_row)
                 thread.cpu += rows.cpu(last_row)
             if 0 <= share <= 100 and node:
-                self._open_rows[number] = self._add_row(at, number, node, share, (cpu, native_wait, holds_gil, cause))
+                self._open_rows[number] = self._add_row(at, number, node, share, (cpu, native_wait, gil, cause))
                 thread.rows.append(self._open_rows[number])
             elif share == format.LAST_STACK and last_row is not None:
                 self._set_last_seen(thread, last_row)
@@ -316,6 +330,8 @@ class Part:
             raise ValueError("no such time or size")
         if not (min(details) >= 0 and max(details) < 1 << 32 and details[-1] < len(self._causes)):
             raise ValueError("no such share or cause")
+        if details[2] >= len(_GILS):
+            raise ValueError("no such use of the GIL")
         if type(at + thread + node + value + sum(details)) is not int:
             raise TypeError("not a whole number")
         return self._rows.add(at, thread, node, value, details)
@@ -409,7 +425,7 @@ class Part:
             if seconds <= 0:
                 continue
             for portion in self._portions(row):
-                total = totals[rows.nodes[row], portion.state, portion.waits_on, bool(rows.holds_gil[row])]
+                total = totals[rows.nodes[row], portion.state, portion.waits_on, rows.gils[row] == Gil.CONTENDED]
                 total[0] += seconds * portion.wall
                 total[1] += seconds * portion.cpu
         for row in thread.growth[rows.begun_by(thread.growth, start) : rows.begun_by(thread.growth, end)]:
@@ -441,7 +457,7 @@ class Part:
                     state=portion.state,
                     waits_on=portion.waits_on,
                     waits_for=portion.waits_for,
-                    holds_gil=bool(rows.holds_gil[row]),
+                    gil=_GILS[rows.gils[row]],
                     native_wait=length / 1e9 * portion.native_wait,
                     native=thread.native,
                 )
