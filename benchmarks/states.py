@@ -19,12 +19,11 @@ from instrument._recording.stacks import reader
 
 # A program has a function `measured`, whose samples are compared. It adds the seconds of each state to `said`.
 PROGRAM = """
-import collections, gc, json, sys, threading, time
+import collections, gc, json, os, sys, threading, time
 SECONDS, said = float(sys.argv[1]), collections.Counter()
 
-def queued():
-    with open("/proc/thread-self/schedstat") as file:
-        return int(file.read().split()[1]) / 1e9
+def queued(main_threads=os.open("/proc/thread-self/schedstat", os.O_RDONLY)):
+    return int(os.pread(main_threads, 100, 0).split()[1]) / 1e9
 
 def repeat(step):
     end = time.monotonic() + SECONDS
@@ -54,7 +53,7 @@ def measured(): by_counters(lambda: (sum(range(150_000)), time.sleep(0.003)), "s
 """
 COLLECTOR = """
 index = [[number] for number in range(100_000)]
-def note(phase, info): said["gc"] += time.thread_time() * (1 if phase == "stop" else -1)
+def note(phase, info): said["gc"] += {clock} * (1 if phase == "stop" else -1)
 def main(): gc.callbacks.append(note); measured(); gc.callbacks.clear()
 def step(): return [[number] for number in range(150_000)], sum(range(300_000))
 def measured(): by_counters(step, "other")
@@ -82,7 +81,9 @@ def measured(): by_counters(lambda: matrix @ matrix, "native")
 """
 PROGRAMS = {
     "bursts of work and sleep": BURSTS,
-    "the garbage collector": COLLECTOR,
+    "the garbage collector": COLLECTOR.format(clock="(time.monotonic() - queued())"),
+    # The kernel checks a thread's time slice when it reads its CPU clock, so that is where it tends to lose its CPU.
+    "the same, reading a CPU clock": COLLECTOR.format(clock="time.thread_time()"),
     "four threads and the GIL": GIL,
     "a sort in Polars": POLARS,
     "a product in BLAS": BLAS,

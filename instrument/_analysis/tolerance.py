@@ -68,7 +68,7 @@ def _outcome(row: PathChange, metric: Measure, limit: Limit, earlier: list[dict[
     if leaves_out_waits:
         own_before, own_after = _without_waits(row, before, after)
     if not is_strict:
-        own_after = _at_the_baselines_speed(row, metric, own_before, own_after)
+        own_after = _at_the_baselines_speed(row, metric, own_after)
 
     if not limit.matters(metric, own_before, own_after):
         if limit.matters(metric, before, after):
@@ -87,16 +87,9 @@ def _leaves_out_waits(row: PathChange, metric: Measure, limit: Limit) -> bool:
     return metric == "time" and row.cpu_wait.after is not None and not limit.is_strict(metric)
 
 
-def _at_the_baselines_speed(row: PathChange, metric: Measure, before: float, after: float) -> float:
-    """A slower CPU excuses the most that such code loses to one.
-
-    A faster one must not hide slower code, so it counts for the least that such code gains. Where the path grew all the
-    same, it may count for more: up to doubling that growth.
-    """
-    least, most = (_lost_to_the_cpu(row, metric, exponent) for exponent in row.sensitivity)
-    if most >= 0:
-        return after - most
-    return after + max(-least, min(-most, after - before))
+def _at_the_baselines_speed(row: PathChange, metric: Measure, after: float) -> float:
+    """A slower CPU excuses the most that such code loses to one. A faster one counts for the least that it gains."""
+    return after - max(_lost_to_the_cpu(row, metric, exponent) for exponent in row.sensitivity)
 
 
 def _lost_to_the_cpu(row: PathChange, metric: Measure, exponent: float) -> float:
@@ -165,7 +158,7 @@ def may_hide_slower_code(row: PathChange, limit: Limit) -> bool:
             continue
         if _leaves_out_waits(row, metric, limit):
             before, after = _without_waits(row, before, after)
-        has_passed = not limit.matters(metric, before, _at_the_baselines_speed(row, metric, before, after))
+        has_passed = not limit.matters(metric, before, _at_the_baselines_speed(row, metric, after))
         if has_passed and limit.matters(metric, before, after - _lost_to_the_cpu(row, metric, row.sensitivity.most)):
             return True
     return False

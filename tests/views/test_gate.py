@@ -158,8 +158,8 @@ def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
     assert diff(usual, on_a_cpu(10, 2.2, 2.2), *gate)[0] == 1
     assert diff(usual, on_a_cpu(10, 1.5, 0.1), *gate)[0] == 1
     assert diff(usual, on_a_cpu(10, 1.5, 1.5, unit="another Python's"), *gate)[0] == 1
-    # A faster CPU hides no slower code, but is not held against code that gained nothing from it.
-    assert diff(usual, on_a_cpu(24, 1.15, 1.15), *gate)[0] == 1
+    # It is not known whether this code held the GIL, so it may have gained much from a faster CPU, or nothing.
+    assert diff(usual, on_a_cpu(24, 1.25, 1.25), *gate)[0] == 1
     status, printed = diff(usual, on_a_cpu(32, 1.05, 1.05), *gate)
     assert status == 0 and "Not checked: this run had a faster CPU" in printed
     status, printed = diff(usual, on_a_cpu(32, 0.6, 0.6), *gate)
@@ -172,6 +172,8 @@ def test_a_slower_cpu_excuses_only_the_time_spent_computing(diff):
     ("kind", "speed", "seconds", "status"),
     [
         ("cpu_with_gil", 1.7, 0.95, 1),  # Half as much work again, which a faster CPU hid.
+        ("cpu_with_gil", 1.5, 1.15, 1),
+        ("cpu_with_gil", 1.1, 1.12, 0),  # Within the noise of both figures.
         ("cpu_with_gil", 1.7, 0.63, 0),  # A loop in Python, unchanged.
         ("cpu_with_gil", 1.7, 0.83, 0),  # A search through bytes, unchanged, which gains far less.
         ("cpu_without_gil", 1.7, 0.95, 0),  # A hash, unchanged.
