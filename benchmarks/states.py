@@ -21,9 +21,11 @@ from instrument._recording.stacks import reader
 PROGRAM = """
 import collections, gc, json, os, sys, threading, time
 SECONDS, said = float(sys.argv[1]), collections.Counter()
+# The main thread's. It stays open, since the collector's program reads it in every collection.
+SCHEDSTAT = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-def queued(main_threads=os.open("/proc/thread-self/schedstat", os.O_RDONLY)):
-    return int(os.pread(main_threads, 100, 0).split()[1]) / 1e9
+def queued():
+    return int(os.pread(SCHEDSTAT, 100, 0).split()[1]) / 1e9
 
 def repeat(step):
     end = time.monotonic() + SECONDS

@@ -49,12 +49,13 @@ def by_path(summary: Summary) -> dict[Node, SampledCpu]:
 
 def of(sampled: SampledCpu, cpu: float) -> Sensitivity:
     """`cpu` is all that the path used. Samples miss some, such as another program's."""
-    seconds = {_WITH_GIL: max(0.0, sampled.with_gil), _WITHOUT_GIL: max(0.0, sampled.without_gil)}
-    seconds[_NOT_KNOWN] = max(0.0, cpu - sum(seconds.values()))
-    total = sum(seconds.values())
+    with_gil, without_gil = max(0.0, sampled.with_gil), max(0.0, sampled.without_gil)
+    not_known = max(0.0, cpu - (with_gil + without_gil))
+    total = with_gil + without_gil + not_known
     if not total:
         return _NOT_KNOWN
+    parts = (_WITH_GIL, with_gil), (_WITHOUT_GIL, without_gil), (_NOT_KNOWN, not_known)
     return Sensitivity(
-        sum(kind.least * part for kind, part in seconds.items()) / total,
-        sum(kind.most * part for kind, part in seconds.items()) / total,
+        sum(kind.least * seconds for kind, seconds in parts) / total,
+        sum(kind.most * seconds for kind, seconds in parts) / total,
     )
