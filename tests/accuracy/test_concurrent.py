@@ -58,6 +58,28 @@ def test_tasks_in_threads_each_get_their_own(job):
     assert (used["plain pool"].cpu_time, moved(used["plain pool"])) == (seconds(0.3), (5, 6))
 
 
+@pytest.mark.parametrize("build", ["as installed", "plain"])
+def test_what_we_read_on_one_thread_is_not_charged_to_a_task_on_another(job, build):
+    used, _ = measure(
+        job,
+        """
+        def flush_until_over():
+            while not over.is_set():
+                instrument.flush()
+        def idle():
+            for number in range(500):
+                with task(str(number)):
+                    time.sleep(0.0001)
+            over.set()
+        over = threading.Event()
+        wait_for_sampler()
+        together(flush_until_over, idle)
+        """,
+        in_plain_python(job) if build == "plain" else None,
+    )
+    assert len(used) == 500 and set(map(moved, used.values())) == {(0, 0)}
+
+
 def test_an_idle_task_is_not_charged_for_what_task_threads_and_the_main_thread_do_between_tasks(job):
     used, _ = measure(
         job,

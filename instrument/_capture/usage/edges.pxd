@@ -14,7 +14,7 @@ cdef extern from "primitives.h":
     uint64_t thread_id "in_thread_id"()
 
 cdef int PLAIN
-cdef long long _SLACK, _MANY_TASKS, _WORTH_WATCHING
+cdef long long _SLACK, _MANY_TASKS, _MOST_READINGS, _WORTH_WATCHING
 cdef double nan
 cdef object _modules
 
@@ -34,6 +34,7 @@ cdef class EdgeReader:
     cdef TaskThread _main
     cdef list _abandoned
     cdef dict _open
+    cdef set _asides
     cdef TaskTotals _innermost
 
     @cython.locals(thread=uint64_t)
@@ -57,6 +58,7 @@ cdef class EdgeReader:
     cdef _withdraw(self, TaskTotals totals)
     @cython.locals(thread=TaskThread, edge=Edge, first=Edge, rise=double)
     cpdef Edge close(self, TaskTotals totals)
+    @cython.locals(found=in_io)
     cdef in_io _process_io(self, TaskThread thread) except *
     cdef _disown_reads(self, TaskThread thread)
     @cython.locals(mine=in_rusage)

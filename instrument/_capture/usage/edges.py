@@ -11,14 +11,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterator
 from math import inf, nan
 from typing import Any
 
 from instrument import _real
 from instrument._capture.core.primitives import *  # noqa: F403
+from instrument._capture.usage.asides import Aside, UnlockedAside, catch_up
 from instrument._capture.usage.overlap import Overlap
-from instrument._capture.usage.threads import Aside, TaskThread, ThreadExitHook, current_greenlet, no_io
+from instrument._capture.usage.threads import TaskThread, ThreadExitHook, current_greenlet, no_io
 from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
 from instrument._control.board import SPIKE_WATCH, Board
 from instrument._journal.format import OVERLAPPED
@@ -37,6 +39,8 @@ _SLACK = 512 << 10
 # A mark that is nearer than this to the resident size hides nothing that is worth watching for.
 _WORTH_WATCHING = 4 << 20
 _PATIENCE = 5.0
+# Counters that another thread changes under us are read again, up to this many times.
+_MOST_READINGS = 5
 # The kernel adds up a process's counters thread by thread. So with more open tasks than this, an overlapped task reads
 # only its own thread's. The process's may be this old, and its children may have used this much CPU, for each task.
 _MANY_TASKS, _STALE_NS, _STALE_CPU = 16, 100_000, 50e-6
@@ -71,6 +75,8 @@ class EdgeReader:
         self._innermost: TaskTotals | None = None
         self._overlap: Overlap | None = None
         self._ours = no_io()
+        self._asides: set[weakref.ref[Aside]] = set()
+        """Those that are under way."""
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
         self._has_proc = self._counts_spawns = False
@@ -131,8 +137,8 @@ class EdgeReader:
         return thread
 
     def aside(self) -> Aside:
-        """`with edges.aside():` keeps our own I/O out of the open tasks."""
-        return Aside(self._thread() if self._open else None)
+        """`with edges.aside():` keeps our own I/O out of the tasks, also out of one that opens meanwhile."""
+        return Aside(None) if self._own is None else UnlockedAside(self._thread(), self.turn, self._asides)
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
@@ -360,8 +366,11 @@ class EdgeReader:
         return edge
 
     def _process_io(self, thread: TaskThread) -> IoReading:
-        found = self._own.io(self._ours)
-        self._disown_reads(thread)
+        for _ in range(_MOST_READINGS):
+            found = self._own.io(self._ours)
+            self._disown_reads(thread)
+            if not (self._asides and catch_up(self._asides, thread)):
+                break
         return found
 
     def _disown_reads(self, thread: TaskThread) -> None:
@@ -390,7 +399,7 @@ class EdgeReader:
         reaped, tree = reaped_usage(), None
         if any_child:
             # A child that another thread reaps meanwhile moves from one sum to the other: then go again.
-            for _ in range(5):
+            for _ in range(_MOST_READINGS):
                 tree = self._descendants(edge, thread)
                 io, faults, reaped = self._process_io(thread), reaped.faults, reaped_usage()
                 if reaped.faults == faults:

@@ -14,7 +14,7 @@ from instrument._real import os, time
 
 if TYPE_CHECKING:
     from instrument._capture.core.hot import LiveSpan
-    from instrument._capture.usage.threads import Aside
+    from instrument._capture.usage.asides import Aside
     from instrument._control.board import Board, Seen
     from instrument._settings import Settings
 

@@ -1,4 +1,4 @@
-"""A thread that runs tasks, and the I/O that we ourselves do on it."""
+"""A thread that runs tasks, and its counters."""
 
 from __future__ import annotations
 
@@ -107,20 +107,3 @@ class ThreadExitHook:
         native_id, clock = self._tools
         if native_id() == self._thread.native_id:
             self._thread.last_clock = clock()
-
-
-class Aside:
-    """Whatever I/O this thread does inside the block is ours."""
-
-    def __init__(self, thread: TaskThread | None) -> None:
-        self._thread = thread
-        self._before: Io | None = None
-
-    def __enter__(self) -> None:
-        if self._thread is not None:
-            self._before = self._thread.read_io()
-
-    def __exit__(self, *error: object) -> None:
-        if self._thread is not None and self._before is not None and (after := self._thread.read_io()):
-            for index in range(4):
-                self._thread.disown(index, after[index] - self._before[index])

@@ -17,7 +17,7 @@ from instrument._capture.session.current import current_recorder
 from instrument._capture.session.recorder import Recorder
 from instrument._capture.session.state import session
 from instrument._capture.task import Task
-from instrument._capture.usage.threads import Aside
+from instrument._capture.usage.asides import Aside
 from instrument._capture.usage.totals import Edge, TaskTotals, amend
 from instrument._cli.run.stacks import StackThread
 from instrument._control import board, rendezvous
