@@ -80,7 +80,7 @@ class Allocation:
         return sum(self.cores.values()) / len(self.cores) if self.cores else None
 
 
-@dataclass
+@dataclass(eq=False)
 class GpuCurves:
     name: str
     held: bool = False
@@ -88,6 +88,8 @@ class GpuCurves:
     memory_total: float | None = None
     memory: Curve = field(default_factory=dict)
     utilization: Curve = field(default_factory=dict)
+    own_utilization: Curve = field(default_factory=dict)
+    """The same, but 0 while another job may have been on it."""
 
     @property
     def mean_utilization(self) -> float | None:
@@ -188,6 +190,7 @@ def trace(summary: Summary, run: Run) -> Curves:
     previous: dict[str, Sample] = {}
     throttled: dict[str, tuple[float, float]] = {}
     devices: dict[str, tuple[GpuCurves, _Gauge]] = {}
+    own_work: dict[GpuCurves, _Gauge] = defaultdict(lambda: _Gauge(bins))
     monitored = False
     for item in run.samples():
         if isinstance(item, Sample):
@@ -209,9 +212,11 @@ def trace(summary: Summary, run: Run) -> Curves:
             device, gauge = devices.get(key) or devices.setdefault(key, (_device(item, len(hosts) > 1), _Gauge(bins)))
             device.held = device.held or bool(item.values.get("process_memory"))
             at = (item.time - zero) / 1e9 / step
-            gauge.add(at, _number(item, "memory_used"), _number(item, "utilization"))
+            gauge.add(at, number_in(item, "memory_used"), number_in(item, "utilization"))
+            own_work[device].add(at, None, number_in(item, "utilization") if _is_the_runs_alone(item) else 0.0)
     for device, gauge in devices.values():
         device.memory, device.utilization, device.held = gauge.levels, gauge.rates, device.held or not monitored
+        device.own_utilization = own_work[device].rates
     ends = {name: (end - zero) / 1e9 / step for name, end in summary.ends.items()}
     for allocation in allocations:
         _fill_curves(allocation, summary.tree, gauges, ends)
@@ -226,15 +231,31 @@ def trace(summary: Summary, run: Run) -> Curves:
     return Curves(step, allocations, gpus, cpu_times, zero / 1e9)
 
 
-def _number(reading: Reading, key: str) -> float | None:
+def number_in(reading: Reading, key: str) -> float | None:
     value = reading.values.get(key)
     return value if isinstance(value, int | float) and 0 <= value < 1e30 else None
 
 
-def _device(reading: Reading, with_host: bool) -> GpuCurves:
-    numbers = (_number(reading, key) for key in ("index", "mig_index"))
+def pids_on(reading: Reading) -> list[int]:
+    """The run's processes that held a context on the GPU."""
+    pids = reading.values.get("pids")
+    return [pid for pid in pids if isinstance(pid, int)] if isinstance(pids, list) else []
+
+
+def gpu_name(reading: Reading, *, with_host: bool) -> str:
+    numbers = (number_in(reading, key) for key in ("index", "mig_index"))
     name = "GPU " + ":".join(f"{number:.0f}" for number in numbers if number is not None)
-    return GpuCurves(name + f" on {reading.host}" * with_host, memory_total=_number(reading, "memory_total"))
+    return name + f" on {reading.host}" * with_host
+
+
+def _device(reading: Reading, with_host: bool) -> GpuCurves:
+    return GpuCurves(gpu_name(reading, with_host=with_host), memory_total=number_in(reading, "memory_total"))
+
+
+def _is_the_runs_alone(reading: Reading) -> bool:
+    """Whether the GPU's list of processes shows that its work was the run's."""
+    listed = number_in(reading, "process_count")
+    return listed is not None and 0 < listed <= len(pids_on(reading))
 
 
 def _shared_limit(process: Process) -> int | None:

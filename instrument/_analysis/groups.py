@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from instrument._analysis import totals
-from instrument._analysis.stragglers import spans, stacks, straggler, tracks
+from instrument._analysis.stragglers import spans, stacks, straggler
 from instrument._analysis.stragglers.straggler import By, Comparison, Straggler, Where
 from instrument._analysis.summary import Summary
 from instrument._journal.model import Process, facts_of
 from instrument._journal.usage import Usage
 from instrument._recording.processes import ProcessNode, Role
+from instrument._recording.stacks import tracks
 from instrument._recording.table import Table
 
 MOST_SPANS_TO_COMPARE = 150_000

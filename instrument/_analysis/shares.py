@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from instrument._analysis import functions, phases
+from instrument._analysis import functions, gpu_waits, phases
+from instrument._analysis.gpu_waits import GpuLoad
 from instrument._analysis.phases import Phase
 from instrument._analysis.summary import Summary
 from instrument._recording.processes import ProcessNode
@@ -54,6 +55,8 @@ class Line:
     """The part of `time` in which it waited for other threads' work."""
     delegated_share: float
     """Of the wall clock, what went meanwhile to threads with none of the user's code. It is in their lines' shares."""
+    gpu: GpuLoad | None = None
+    """If it may have been waiting for a GPU."""
 
 
 class Program(NamedTuple):
@@ -118,6 +121,8 @@ def _compute(summary: Summary) -> Shares:
         if charge.place.frame != places.OTHER_STACKS:
             by_line[charge.place.frame[1:3]].append(charge)
     lines = sorted((_line(each, whole) for each in by_line.values()), key=lambda line: (-line.share, -line.time))
+    for line in lines:
+        line.gpu = gpu_waits.at(summary, line.file, line.line)
     programs = _programs(summary, {frame[0]: seconds / whole for frame, seconds in clocks.items()})
     unexplained = max(0.0, 1 - (explained - lumped) / whole)
     starting_share = min(unexplained, starting / whole)

@@ -17,7 +17,7 @@ from instrument._kernel.calls import *  # noqa: F403
 from instrument._real import os, time
 
 # ruff: noqa: F405
-REVISION = 2
+REVISION = 3
 """Of this layout. The job's Python may have another release of instrument than the sampler's. The first states none."""
 
 # Single bytes
@@ -42,8 +42,9 @@ _OWN_IO = 64  # four integers: the bytes of this process's I/O that are ours, in
 _SWITCHES = 96  # two integers: its voluntary and involuntary context switches at the latest edge of a task
 _MARK_AT_OPEN = 112  # an integer: its peak mark as the latest task began, with our journal
 _HIDDEN_PEAKS = 120  # an integer: how many of its open tasks began well below that mark
+GPU_EDGE_MEMORY = 128  # the most GPU memory that its tasks' edges have read. The sampler takes it, and leaves 0
 # A hash table of words, each a thread's id below the CPU that was seen in the subprocesses that it started.
-_SPAWNED, _SPAWNERS, _PROBES = 128, 112, 8
+_SPAWNED, _SPAWNERS, _PROBES = 136, 111, 8
 _THREAD_IDS, _SPAWNED_UNIT = 1 << 22, 1e-4
 _NUMBER = struct.Struct("<d")
 

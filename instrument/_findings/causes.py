@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from instrument._analysis.gpu_waits import MAY_BE_A_WAIT, GpuLoad
 from instrument._findings.cells import LONGEST_NAME, shorten
 from instrument._recording.stacks.profile import Cause
 from instrument._remote.states import STOPPED, State
@@ -37,10 +38,16 @@ def main(causes: Sequence[Cause]) -> Sequence[Cause]:
     return others if others and (others[0].state in _COMPUTING or others[0] is causes[0]) else causes
 
 
-def in_words(causes: Sequence[Cause]) -> str:
-    """Such as "waiting for 127.0.0.1:5432", or "" in a recording without states."""
+def in_words(causes: Sequence[Cause], gpu: GpuLoad | None = None) -> str:
+    """Such as "waiting for 127.0.0.1:5432", or "" in a recording without states.
+
+    `gpu` is for a line that may have been waiting for one.
+    """
     if not causes:
         return ""
+    if gpu is not None and main(causes)[0].state in MAY_BE_A_WAIT:
+        name = printable(gpu.names[0]) if len(gpu.names) == 1 else f"{len(gpu.names)} GPUs"
+        return f"waiting for {name} ({percent(gpu.utilization)} busy) or {_beside_a_gpu(main(causes)[0])}"
     without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
     first, *others = main(causes)
     words = _one(first)
@@ -51,6 +58,11 @@ def in_words(causes: Sequence[Cause]) -> str:
     if without_cpu >= _MUCH_WITHOUT_A_CPU:
         words += f" ({percent(without_cpu)} of it waiting for a CPU)"
     return words
+
+
+def _beside_a_gpu(cause: Cause) -> str:
+    """What else the thread may have been doing."""
+    return "for something else" if cause.state in (State.LOCK, State.OTHER) else "computing"
 
 
 def _one(cause: Cause) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument import _units as units
-from instrument._analysis import functions
+from instrument._analysis import functions, gpu_waits
 from instrument._analysis.summary import Summary
 from instrument._analysis.threads import LastStacks
 from instrument._findings import causes
@@ -58,8 +58,8 @@ def _may_be_another_line(line: Line, summary: Summary) -> bool:
     return is_gradual and any(each.looping for each in functions.of(summary).processes)
 
 
-def _with_cause(line: Line) -> str:
-    words = causes.in_words(line.causes)
+def _with_cause(line: Line, summary: Summary) -> str:
+    words = causes.in_words(line.causes, gpu_waits.at(summary, line.file, line.line))
     return f"{label_of(line)}, {words}" if words else label_of(line)
 
 
@@ -72,7 +72,7 @@ def inside_spans(summary: Summary, *, full: bool) -> list[str]:
     for node in sorted(large, key=lambda node: -node.self_time)[: None if full else _MOST_SPANS]:
         inside = found.in_path(node)
         lines = [line for at, line in enumerate(hottest(inside, 2)) if not at or line.self_time > 0.15 * inside.time]
-        if parts := [f"{line.self_time / inside.time:.0%} {_with_cause(line)}" for line in lines]:
+        if parts := [f"{line.self_time / inside.time:.0%} {_with_cause(line, summary)}" for line in lines]:
             where = shorten(printable(node.name), 30) + (", outside its children" if node.children else "")
             sentences.append(f"In {where}: {'; '.join(parts)}")
     return sentences

@@ -102,7 +102,7 @@ def _spread_over_a_library(found: Shares, top: Line | Program) -> Finding | None
         return None
     parts = [
         f"Most time: {percent(share)} at {_label(waiter)}",
-        causes.in_words(library[0].causes) if _works_for(library[0], found) is waiter else "",
+        causes.in_words(library[0].causes, library[0].gpu) if _works_for(library[0], found) is waiter else "",
         f"with {percent(delegated)} of the run in library code that it waited for",
     ]
     line = SourceLine(waiter.file, waiter.line, waiter.function)
@@ -131,7 +131,7 @@ def _described(top: Line | Program, found: Shares) -> str:
     if isinstance(top, Program):
         awaited = f", waited for at {label_of(top.awaited_at)}" if top.awaited_at else ""
         return f"{percent(top.share)} in the program {_name(top)}{awaited}"
-    parts = [f"{percent(top.share)} at {_label(top)}", causes.in_words(top.causes)]
+    parts = [f"{percent(top.share)} at {_label(top)}", causes.in_words(top.causes, top.gpu)]
     if waiter := _works_for(top, found):
         parts.append(f"for {_label(waiter)}")
     return ", ".join(filter(None, parts))
@@ -188,7 +188,8 @@ def _row_of_line(line: Line) -> Row:
     if not line.causes:
         return row
     cause = causes.main(line.causes)[0]
-    return row._replace(why=cause.state.value, detail=causes.in_words([cause]) if cause.waits_on else "")
+    detail = causes.in_words([cause], line.gpu) if cause.waits_on or line.gpu else ""
+    return row._replace(why=cause.state.value, detail=detail)
 
 
 def _row_of(program: Program) -> Row:

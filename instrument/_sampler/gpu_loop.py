@@ -21,6 +21,7 @@ from instrument._sampler.child import Wanted
 from instrument._sampler.log import Log
 from instrument._sampler.watched import state_of
 from instrument.gpu._attribution import MERGED, UNUSED, Attribution, Share
+from instrument.gpu._devices import Reading
 from instrument.gpu._meter import GpuMeter
 from instrument.gpu._probe import Probe, Snapshot
 
@@ -89,10 +90,11 @@ class _Gpus:
         if (snapshot := self._probe.read(counter=due)) is None:
             return
         now, shares = time.monotonic_ns(), {}
+        at_edges = {user.member.pid: user.take_edge_memory() for user in asking}
         for user, requests in asking.items():
             with guarded("reading a process's GPU use"):
                 shares[user] = user.share(snapshot)
-                user.measure(requests, now, snapshot, shares[user])
+                user.measure(requests, now, snapshot, shares[user], at_edges)
         self._budget.charge(interval, cpu)
         self._budget.settle()
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
@@ -111,6 +113,8 @@ class _Gpus:
             if not (everything or device.uuid in used):
                 continue
             held = {user.member.journal: share.memory.get(device.uuid) for user, share in shares.items()}
+            users = (user for user, share in shares.items() if device.uuid in _devices_of(share))
+            pids = {pid for user in users for pid in user.holders_of(reading, snapshot)}
             values = {
                 "uuid": device.uuid,
                 "index": device.index,
@@ -124,6 +128,8 @@ class _Gpus:
                 "energy": reading.energy,
                 "temperature": reading.temperature,
                 "process_memory": _known(held) or None,
+                "pids": sorted(pids) or None,
+                "process_count": None if reading.processes is None else len(reading.processes),
             }
             self._log = self._log or Log(next(iter(shares)).member)
             self._log.write(format.facts(format.GPU, now, 0, _known(values)))
@@ -174,6 +180,18 @@ class _User:
             self.pids = {root.pid, *(state.pid for state in self._tree.descendants(root).alive)}
         return self._attribution.share(snapshot, self.pids)
 
+    def holders_of(self, reading: Reading, snapshot: Snapshot) -> set[int]:
+        """Its processes on this device. Where NVML's pids may not be ours, they are all those that hold a context."""
+        if snapshot.pids_are_ours and reading.processes is not None:
+            return self.pids.intersection(process.pid for process in reading.processes)
+        return {pid for pid in self.pids if snapshot.client(pid).has_context}
+
+    def take_edge_memory(self) -> int:
+        """The most that its own tasks' edges have read since the last tick."""
+        if memory := int(self.board.number(board.GPU_EDGE_MEMORY)):
+            self.board.set_number(board.GPU_EDGE_MEMORY, 0)
+        return memory
+
     def note_sharing(self, is_sharing: bool, now: float) -> None:
         until = self.board.number(board.GPU_SHARED_UNTIL)
         if is_sharing:
@@ -182,7 +200,13 @@ class _User:
             until = self._shared_at
         self.board.set_number(board.GPU_SHARED_UNTIL, until)
 
-    def measure(self, requests: list[Request], now: int, snapshot: Snapshot, share: Share) -> None:
+    def measure(
+        self, requests: list[Request], now: int, snapshot: Snapshot, share: Share, at_edges: dict[int, int]
+    ) -> None:
+        """`at_edges` is by pid. Only the tasks that were open at the last tick are sure to have been at those edges."""
+        highest = max((memory for pid, memory in at_edges.items() if pid in self.pids), default=0)
+        for task in self._tasks.values():
+            task.meter.raise_peak(highest)
         self._tasks = {request: self._tasks.get(request) or _Task(self.board, request, now) for request in requests}
         for task in self._tasks.values():
             task.meter.add(now, snapshot, share)

@@ -23,7 +23,6 @@ from instrument._views.screen import Cell, Screen
 
 # `instrument run` prints an empty line first, which makes 25.
 _HEIGHT = 24
-_MOST_GPU_TASKS = 3
 _ENDINGS = (Kind.ENDING, Kind.STALL)
 _DRAWN_APART = (Kind.LINES, Kind.HANDLED, Kind.CAVEAT)
 _TITLE_STYLES = {Kind.UNUSUAL: "yellow", Kind.CAVEAT: "yellow", Kind.NOTE: ""}
@@ -37,17 +36,18 @@ class _Room(NamedTuple):
     remarks: int
     only_titles: tuple[Kind, ...] = ()
     """The kinds of findings that get no more than their title."""
+    gpu_tasks: int = 1
 
 
 # The first that fits is used, or else the last.
 _ROOMS = (
-    _Room(6, 12, 4),
-    _Room(5, 10, 3),
-    _Room(5, 8, 2),
-    _Room(4, 7, 2),
-    _Room(4, 6, 1),
-    _Room(4, 5, 1),
-    _Room(3, 5, 1),
+    _Room(6, 12, 4, gpu_tasks=3),
+    _Room(5, 10, 3, gpu_tasks=3),
+    _Room(5, 8, 2, gpu_tasks=3),
+    _Room(4, 7, 2, gpu_tasks=3),
+    _Room(4, 6, 1, gpu_tasks=3),
+    _Room(4, 5, 1, gpu_tasks=2),
+    _Room(3, 5, 1, gpu_tasks=2),
     _Room(3, 4, 1),
     _Room(3, 4, 1, only_titles=(Kind.ADVICE,)),
     _Room(3, 4, 0, only_titles=(Kind.ADVICE,)),
@@ -76,7 +76,7 @@ class _ShortReport:
         self._notable = span_tables.most_notable(spans, _ROOMS[0].spans)
         notable = set(self._notable)
         self._in_order = [node for node in spans if node in notable]
-        self._on_gpus = gpu.longest(report.summary.root.walk(), _MOST_GPU_TASKS)
+        self._on_gpus = gpu.longest(report.summary.root.walk(), _ROOMS[0].gpu_tasks)
 
     def show(self, room: _Room, screen: Screen, *, with_balance: bool = False) -> None:
         """What `--by` asked for does not count towards the height."""
@@ -90,7 +90,7 @@ class _ShortReport:
             screen.line()
             died, is_partial = bool(report.verdict.deaths), bool(report.summary.uncounted)
             span_tables.top(chosen, self._outermost_depth, screen, died=died, partial=is_partial)
-        gpu.render({node: printable(node.name) for node in self._on_gpus}, screen)
+        gpu.render({node: printable(node.name) for node in self._on_gpus[: room.gpu_tasks]}, screen)
         _handled(report, screen)
         if with_balance:
             _balance(report, screen)

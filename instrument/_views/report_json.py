@@ -254,7 +254,8 @@ def _stalled_threads(group: Alike) -> dict[str, Any]:
 def _line(line: shares.Line) -> dict[str, Any]:
     names = ("file", "line", "function", "call", "share", "time", "cpu_time", "memory_growth")
     states = {state.value: seconds for state, seconds in line.states.items()}
-    return {name: getattr(line, name) for name in names} | {"states": states, "waits_on": line.waits_on}
+    more = {"states": states, "waits_on": line.waits_on, "gpu_utilization": line.gpu and line.gpu.utilization}
+    return {name: getattr(line, name) for name in names} | more
 
 
 def _program(program: shares.Program) -> dict[str, Any]:

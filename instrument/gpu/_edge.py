@@ -40,6 +40,8 @@ class GpuEdge:
 
 _latest: dict[tuple[str, ...], GpuEdge] = {}
 _known_clients = _clients.Clients()
+_peaks: list[tuple[int, int]] = []
+"""The time and memory of each edge that no later one has matched, and so the highest first."""
 
 
 def read_edge(aside: Aside = contextlib.nullcontext, *, last: bool = False) -> GpuEdge | None:
@@ -81,12 +83,24 @@ def _gpus() -> tuple[Device, ...]:
     return _devices.devices()
 
 
-def finish(start: GpuEdge | None, sampled: GpuUsage | None = None, aside: Aside = contextlib.nullcontext) -> GpuUsage:
-    """Read the task's last edge, and join both edges with what the sampler's `GpuMeter` gave, if anything."""
+def highest_since(time_ns: int) -> int:
+    """The most memory that any task's edge has read since then, or 0."""
+    return next((memory for read_at, memory in _peaks if read_at >= time_ns), 0)
+
+
+def finish(
+    start: GpuEdge | None, sampled: GpuUsage | None = None, aside: Aside = contextlib.nullcontext, between: int = 0
+) -> GpuUsage:
+    """Read the task's last edge, and join both edges with what the sampler's `GpuMeter` gave, if anything.
+
+    `between` is the most memory that other tasks' edges have read meanwhile.
+    """
     sampled = sampled or GpuUsage()
     end = read_edge(aside, last=True)
     if end is None:
         return sampled
+    if end.memory:
+        _peaks[:] = [*(peak for peak in _peaks if peak[1] > end.memory), (end.time_ns, end.memory)]
     held = {device.uuid for device in end.sensors}
     energy, counted = sampled.gpu_energy, sampled.counted
     # The edges know nothing of a device that only a subprocess used.
@@ -94,7 +108,7 @@ def finish(start: GpuEdge | None, sampled: GpuUsage | None = None, aside: Aside 
         parts = _energy_between(start, end)
         if joules := _meter.total([part.joules() for part in parts]):
             energy, counted = joules, min(part.counted() for part in parts)
-    peak = max(end.memory or 0, sampled.peak_gpu_memory or 0) or None
+    peak = max(end.memory or 0, between, sampled.peak_gpu_memory or 0) or None
     reason: str | None
     if sampled.reason == _attribution.MERGED:
         peak, reason = None, sampled.reason  # What it holds now need not be its peak.

@@ -107,6 +107,11 @@ class GpuMeter:
         elif share.possible:
             self._eliminate(snapshot, share)
 
+    def raise_peak(self, memory: int) -> None:
+        """Take in what one of its processes held between two snapshots."""
+        if self._peak is not None:
+            self._peak = max(self._peak, memory)
+
     def _eliminate(self, snapshot: Snapshot, share: Share) -> None:
         """The memory is unknown, yet if the context can only be on one device, the task used that one."""
         if self._visible is None:

@@ -89,6 +89,8 @@ def test_from_a_task_to_the_backend_and_the_report(job, machine, record, receive
         "power": 300,
         "temperature": 35,
         "process_memory": {task.process.id: 5 * GiB},
+        "pids": [task.process.pid],
+        "process_count": 1,
     }
 
     (sent,) = (span.attributes for span in receiver.spans if span.name == "train")
@@ -336,6 +338,38 @@ def test_instrument_run_gives_an_unedited_command_its_figures(job, machine):
     job.cli("run", script, env=machine.environ())
     (usage,) = (row["usage"] for row in json.loads(job.cli("report", "--json").stdout)["spans"])
     assert (usage["peak_gpu_memory"], usage["gpu_utilization"]) == (2 * GiB, pytest.approx(0.5))
+
+
+def test_a_peak_that_only_an_inner_tasks_edge_saw_counts_for_the_tasks_around_it(machine, record):
+    machine.add_gpu()
+    code = """
+        machine.use(0, GiB)
+        with monitored("outer"):
+            for name, size in ("large", 5), ("small", 3):
+                with monitored(name):
+                    machine.use(0, size * GiB)
+            machine.use(0, GiB)
+        with monitored("later"):
+            pass
+    """
+    peaks = {task.name: task.usage.peak_gpu_memory for task in record(code, {"INSTRUMENT_SAMPLER": "off"}).tasks}
+    assert peaks == {"outer": 5 * GiB, "large": 5 * GiB, "small": 3 * GiB, "later": GiB}
+
+
+@pytest.mark.slow
+def test_and_for_the_task_of_a_process_above(job, machine):
+    machine.add_gpu()
+    code = """
+        machine.use(0, GiB)
+        with monitored("steady"):
+            wait_for_gpu()
+            with monitored("spike"):
+                machine.use(0, 5 * GiB)
+            machine.use(0, GiB)
+            wait_for_gpu()
+    """
+    job.cli("run", job.script(program(HELPERS + textwrap.dedent(code))), env=machine.environ())
+    assert [row["usage"]["peak_gpu_memory"] for row in job.report().values()] == [5 * GiB] * 3
 
 
 TORCH = """

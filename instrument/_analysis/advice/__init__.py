@@ -34,6 +34,7 @@ def advise(summary: Summary, curves: Curves, ending: Verdict, past: Sequence[Pas
         *interpreter.gil_bound(summary),
         *interpreter.gc_heavy(summary),
         *cores.oversubscribed(summary, curves),
+        *gpu.gpu_bound(summary, curves),
         # A known cause of growth goes before the bare fact.
         *forks.copied_pages(summary),
         *growth.advise(summary, curves, ending),

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from instrument._analysis.stragglers import straggler
 from instrument._analysis.stragglers.rank import FINISHED, Call, Rank, Side, call_of
-from instrument._analysis.stragglers.tracks import Observation, Seconds
 from instrument._recording.processes import ProcessTree
 from instrument._recording.stacks import profile
+from instrument._recording.stacks.tracks import Observation, Seconds
 from instrument._remote.states import WORKING, State
 
 # Ranks are sampled at slightly different moments, and a loop of two lines seems to leave each of them all the time.

@@ -14,10 +14,10 @@ from functools import cached_property
 
 from instrument._analysis.stragglers import straggler
 from instrument._analysis.stragglers.straggler import SLOWER, Comparison, Straggler
-from instrument._analysis.stragglers.tracks import Observation, Seconds, Track
 from instrument._recording.processes import ProcessNode, ProcessTree, Role
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.places import Place
+from instrument._recording.stacks.tracks import Observation, Seconds, Track
 from instrument._remote.states import FOR_OTHERS, WORKING, State
 from instrument._stacks import origin
 from instrument._stacks.origin import Frame

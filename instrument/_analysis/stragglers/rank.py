@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from instrument._analysis.stragglers import straggler
 from instrument._analysis.stragglers.straggler import Where
-from instrument._analysis.stragglers.tracks import Observation, Seconds, Track
 from instrument._recording.processes import ProcessNode, ProcessTree
+from instrument._recording.stacks.tracks import Observation, Seconds, Track
 from instrument._recording.stacks.wait_graph import ProcessKey
 from instrument._remote.states import FOR_OTHERS, State
 from instrument._stacks.origin import Frame

@@ -7,14 +7,14 @@ from collections import defaultdict
 from functools import cached_property
 
 from instrument._analysis import functions
-from instrument._analysis.stragglers import pools, rank, ranks, tracks
+from instrument._analysis.stragglers import pools, rank, ranks
 from instrument._analysis.stragglers.pools import Worker
 from instrument._analysis.stragglers.rank import Rank
 from instrument._analysis.stragglers.straggler import Comparison
-from instrument._analysis.stragglers.tracks import Tracks
 from instrument._analysis.summary import Node, Summary
 from instrument._recording.processes import Role
-from instrument._recording.stacks import places, profile
+from instrument._recording.stacks import places, profile, tracks
+from instrument._recording.stacks.tracks import Tracks
 from instrument._stacks.origin import Frame
 
 

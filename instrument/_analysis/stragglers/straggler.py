@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from instrument._analysis.stragglers.tracks import Observation, Seconds
 from instrument._recording.stacks import profile
 from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.profile import Cause, Weighted
+from instrument._recording.stacks.tracks import Observation, Seconds
 from instrument._remote.states import State
 
 By = Literal["rank", "host", "worker", "thread"]

@@ -74,7 +74,7 @@ class TaskGpu:
 
     def finish(self, span: LiveSpan, seen: Seen | None, shared: Board | None) -> dict[str, float | None]:
         """The GPU's fields of `Usage`. Called after the task's counters are read."""
-        from instrument._control.board import GPU_SHARED_UNTIL
+        from instrument._control.board import GPU_EDGE_MEMORY, GPU_SHARED_UNTIL
         from instrument.gpu import _attribution, _edge, _meter, _torch
 
         sampled, now = None, time.monotonic_ns()
@@ -82,7 +82,9 @@ class TaskGpu:
             memory, utilization, energy, *_, reason, devices, counted = seen.gpu.at(now / 1e9)
             size = None if memory is None else int(memory)
             sampled = _meter.GpuUsage(size, utilization, energy, devices, reason, counted or 0.0)
-        usage = _edge.finish(self._edge, sampled, self._aside)
+        usage = _edge.finish(self._edge, sampled, self._aside, _edge.highest_since(self._began))
+        if shared and (at_this_edge := _edge.highest_since(now)) > shared.number(GPU_EDGE_MEMORY):
+            shared.set_number(GPU_EDGE_MEMORY, at_this_edge)  # For the tasks of the processes above this one.
         shared_until = shared.number(GPU_SHARED_UNTIL) if shared else 0.0
         # Only the sampler knows which processes are the run's. Until it has looked, any other may be.
         if shared_until >= self._began / 1e9 or (not shared_until and usage.had_company):

@@ -59,6 +59,7 @@ class Details:
     """Number 0 is for a call whose details did not fit. Ask for the most wanted first."""
 
     def __init__(self, summary: Summary, index: Index, budget: int) -> None:
+        self._summary = summary
         self._index = index
         self.texts, self.records = Pool(budget // 2, "(not in this page)"), Pool(budget // 2, None)
         self._lookup, self._shifts = StackLookup(summary.folder), summary.shifts
@@ -92,4 +93,6 @@ class Details:
         found = self._lookup.profile_of(span)
         self._looked_up_for += time.process_time() - began
         # The panel's short list shows no states, and a record must be hashable.
-        return tuple((*row[:5], (), row.words) for row in lines.rows_of(found, self._index)[:_MOST_LINES])
+        return tuple(
+            (*row[:5], (), row.words) for row in lines.rows_of(found, self._summary, self._index)[:_MOST_LINES]
+        )

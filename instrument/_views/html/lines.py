@@ -6,7 +6,8 @@ import heapq
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from instrument._analysis import functions, shares
+from instrument._analysis import functions, gpu_waits, shares
+from instrument._analysis.gpu_waits import GpuLoad
 from instrument._analysis.source_text import SourceText
 from instrument._analysis.summary import Node, Summary
 from instrument._findings import causes
@@ -85,9 +86,16 @@ def _rounded(value: float) -> float:
     return float(f"{value:.6g}")
 
 
-def _row(place: int, share: float, line: shares.Line | profile.Line, time: float, states: Mapping[str, float]) -> Row:
+def _row(
+    place: int,
+    share: float,
+    line: shares.Line | profile.Line,
+    time: float,
+    states: Mapping[str, float],
+    gpu: GpuLoad | None,
+) -> Row:
     seconds = {state: float(f"{seconds:.3g}") for state, seconds in states.items()}
-    words = causes.in_words(line.causes)
+    words = causes.in_words(line.causes, gpu)
     if isinstance(line, shares.Line) and line.start_up_share > line.share / 2:
         words = ", ".join(filter(None, ("start-up", words)))
     elif isinstance(line, shares.Line) and line.followed > time / 2:
@@ -110,7 +118,7 @@ def _of_the_run(summary: Summary, index: Index, stalled: Sequence[shares.Line]) 
     for line in dict.fromkeys([*_foremost(found.lines, _MOST_OF_THE_RUN), *longest, *stalled]):
         place = index.lines.number(line.file, line.line, line.function, line.call)
         states = {state.value: seconds for state, seconds in line.states.items()}
-        rows.append(_row(place, line.share, line, line.time, states))
+        rows.append(_row(place, line.share, line, line.time, states, line.gpu))
     for row in wording.rows(summary, full=True):
         if isinstance(row.of, shares.Program) or (row.of is None and row.share >= _LEAST_UNEXPLAINED):
             rows.append(_of_another(row, index))
@@ -126,13 +134,14 @@ def _of_another(row: wording.Row, index: Index) -> Row:
     return Row(index.lines.program(row.label), row.share, row.time, row.cpu_time, 0, {state: row.time}, words)
 
 
-def rows_of(found: Profile, index: Index, most: int = _MOST_OF_A_PART) -> list[Row]:
+def rows_of(found: Profile, summary: Summary, index: Index, most: int = _MOST_OF_A_PART) -> list[Row]:
     """For a part of the run, such as a path or one call. Shares are of the time that was sampled in it."""
     whole, rows = found.time or 1.0, []
     for line in _foremost(found.lines, most):
         place = index.lines.number(origin.as_shown(line.file), line.line, line.name, line.call or None)
         states = {cause.state.value: cause.share * line.self_time for cause in line.causes}
-        rows.append(_row(place, line.self_time / whole, line, line.self_time, states))
+        gpu = gpu_waits.at(summary, line.file, line.line)
+        rows.append(_row(place, line.self_time / whole, line, line.self_time, states, gpu))
     return rows
 
 
@@ -152,6 +161,6 @@ def _of_paths(summary: Summary, index: Index, of_the_run: list[Row]) -> dict[int
         if stacks_left < 0 or bytes_left < 0:
             break
         inside = profile.profile([*found.by_path.get(node, ()), *below]) if below else found.in_path(node)
-        rows[index.numbers[node]] = rows_of(inside, index)
+        rows[index.numbers[node]] = rows_of(inside, summary, index)
         bytes_left -= len(encode(rows[index.numbers[node]])) + 10
     return rows

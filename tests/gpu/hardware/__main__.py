@@ -22,7 +22,7 @@ from tests.gpu.hardware import smi
 ROOT = Path(__file__).resolve().parents[3]
 CHECKS = (
     *("facts", "alone", "two_processes", "forked_loader", "energy_counter", "short_tasks", "call_times"),
-    *("edge_cost", "gpu_sync", "out_of_memory", "example", "nsight"),
+    *("edge_cost", "gpu_sync", "out_of_memory", "first_screen", "example", "nsight"),
 )
 ALL_SECONDS, LONGEST_CHECK, SHORTEST_CHECK = 280, 90, 12
 

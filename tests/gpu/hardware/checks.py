@@ -250,6 +250,20 @@ def out_of_memory(found):
     found.equal("the report gives the error", "out of memory" in " ".join(report.split()), True)
 
 
+def first_screen(found):
+    """What the report says of a job that only waits for the GPU, and of one that runs Python for half of its time."""
+    command = [sys.executable, "-m", "instrument"]
+    for name, on_cpu in ("waiting", 0), ("half and half", 0.02):
+        job = [*JOB, "take_turns", str(6 * found.scale), "0.02", str(on_cpu)]
+        done = subprocess.run([*command, "run", "--", *job], capture_output=True, text=True, check=True)
+        report = json.loads(subprocess.check_output([*command, "report", "--json"]))
+        found.saw(**{name: done.stderr})
+        marked = sum(line["time"] for line in report["lines"] if line["gpu_utilization"])
+        found.close(f"{name}: the time of the lines that may wait for it", marked, float(done.stdout), share=0.1)
+        is_bound = any(advice["kind"] == "gpu_bound" for advice in report["advice"])
+        found.equal(f"{name}: whether the GPU sets the pace", is_bound, not on_cpu)
+
+
 def example(found):
     """The example's training loop, on random images. The modes take turns, so that drift hits all alike."""
     try:

@@ -40,6 +40,17 @@ def overflow():
         torch.empty(1 << 42, dtype=torch.uint8, device="cuda") if torch else context.allocate(1 << 42)
 
 
+def take_turns(seconds, on_gpu, on_cpu):
+    """Has no spans. Prints for how long it waited for the GPU."""
+    context, waited, deadline = cuda.Context(), 0, time.monotonic() + float(seconds)
+    while (began := time.monotonic()) < deadline:
+        context.spin(float(on_gpu))
+        waited += (ended := time.monotonic()) - began
+        while time.monotonic() < ended + float(on_cpu):
+            sum(range(10_000))
+    print(waited)
+
+
 def spin(seconds):
     context = cuda.Context()
     with instrument.profile("spin"):
