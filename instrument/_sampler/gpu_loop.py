@@ -27,9 +27,14 @@ from instrument.gpu._probe import Probe, Snapshot
 
 _LONGEST_NAP = 0.05
 _SHORTEST_INTERVAL = 0.01
-# The sensors move less often than this, so closer records would only repeat each other. Nor is the energy counter
-# read more often: it is reported to lose energy when it is polled fast.
+# The sensors move less often than this, so closer records would only repeat each other.
 _RECORD_EVERY = 0.09
+# The energy counter takes milliseconds of CPU to read, and all the rest microseconds. It is a running total, so it can
+# be read less often. It gets this share of a core, and does not hold the other readings back.
+_COUNTER_SHARE = 0.02
+# Any call may spin in the driver for a while. No more seconds than this count against the budget, which makes a pause
+# of a second. Utilization looks back no further, so a longer pause would leave it unknown.
+_DEAREST_READING = 0.025
 # An answer that is this late means that the readings have stopped.
 _LATE = 3.0
 # A tick that takes this long is stuck in the driver. The alarm ends this process, and the sampler forks another.
@@ -57,7 +62,9 @@ class _Gpus:
         self._users: dict[str, _User] = {}
         self._budget, self._pace = Budget(), Pace()
         self._log: Log | None = None
-        self._recorded_at = 0.0
+        self._recorded_at = self._counter_due = 0.0
+        self._counters: dict[str, float | None] = {}
+        """By UUID, each energy counter as it was last read."""
 
     def tick(self) -> float:
         """Read the devices if that is due, and return how long to sleep."""
@@ -87,7 +94,8 @@ class _Gpus:
     def _sample(self, asking: dict[_User, list[Request]], interval: float) -> None:
         cpu, began = time.process_time(), time.monotonic_ns()
         due = began / 1e9 >= self._recorded_at + _RECORD_EVERY
-        if (snapshot := self._probe.read(counter=due)) is None:
+        snapshot, exempt = self._read_devices(may_read_counter=due)
+        if snapshot is None:
             return
         now, shares = time.monotonic_ns(), {}
         at_edges = {user.member.pid: user.take_edge_memory() for user in asking}
@@ -95,7 +103,7 @@ class _Gpus:
             with guarded("reading a process's GPU use"):
                 shares[user] = user.share(snapshot)
                 user.measure(requests, now, snapshot, shares[user], at_edges)
-        self._budget.charge(interval, cpu)
+        self._budget.charge(interval, cpu, exempt=exempt)
         self._budget.settle()
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
         for user in shares:
@@ -104,6 +112,18 @@ class _Gpus:
         if shares and due:
             self._recorded_at = began / 1e9
             self._record(now, snapshot, shares)
+
+    def _read_devices(self, *, may_read_counter: bool) -> tuple[Snapshot | None, float]:
+        """Also gives the seconds of CPU that are not to count against the budget."""
+        cpu, began = time.process_time(), time.monotonic()
+        with_counter = may_read_counter and began >= self._counter_due
+        snapshot = self._probe.read(counter=with_counter)
+        spent = time.process_time() - cpu
+        if not with_counter:
+            return snapshot, max(0.0, spent - _DEAREST_READING)
+        self._counter_due = began + spent / _COUNTER_SHARE
+        self._counters = {device.uuid: reading.energy for device, reading in snapshot.readings} if snapshot else {}
+        return snapshot, spent
 
     def _record(self, now: int, snapshot: Snapshot, shares: dict[_User, Share]) -> None:
         everything = any(user.board.number(board.HOST_INTERVAL) for user in shares)
@@ -125,7 +145,7 @@ class _Gpus:
                 "memory_used": reading.memory_used,
                 "memory_total": device.memory_total,
                 "power": reading.power,
-                "energy": reading.energy,
+                "energy": reading.energy or self._counters.get(device.uuid),
                 "temperature": reading.temperature,
                 "process_memory": _known(held) or None,
                 "pids": sorted(pids) or None,

@@ -5,6 +5,7 @@
  * "<node>.<key>=<value>". Node 0 is the system, GPU i is 100 * (i + 1), and its MIG instance j is that plus
  * j + 1. A node's number is also its handle. "!<code>" as a value is that error; a missing key is
  * NVML_ERROR_NOT_SUPPORTED. "0.slow_<key>" is the seconds that each reading of that key takes, "0.slow" of any.
+ * With "0.spins" it takes them on a CPU.
  */
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
@@ -45,18 +46,22 @@ static double setting(unsigned node, const char *key) {
     return find(node, key, value) == NVML_SUCCESS ? atof(value) : 0;
 }
 
-static void dawdle(const char *key) {
-    char name[48];
-    snprintf(name, sizeof name, "slow_%s", key);
-    double seconds = setting(0, name) + setting(0, "slow");
-    struct timespec left = {seconds, (seconds - (long)seconds) * 1e9};
-    while (seconds && nanosleep(&left, &left)) {}
-}
-
 static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void dawdle(const char *key) {
+    char name[48];
+    snprintf(name, sizeof name, "slow_%s", key);
+    double seconds = setting(0, name) + setting(0, "slow");
+    if (seconds && setting(0, "spins")) {
+        for (double end = now() + seconds; now() < end;) {}
+        return;
+    }
+    struct timespec left = {seconds, (seconds - (long)seconds) * 1e9};
+    while (seconds && nanosleep(&left, &left)) {}
 }
 
 /* "history" is "<s>:<mW>:<mJ> ...": each change of power, with what had been drawn by then. */

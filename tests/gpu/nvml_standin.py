@@ -109,6 +109,8 @@ class Machine:
     def driver(self, **values):
         """`slow=S` makes every call take that many seconds, and `slow_init` or `slow_processes` those calls only.
 
+        With `spins=1` they take that time on a CPU, as the real energy counter does.
+
         `sandbox=PID` lists all who `use` a device under that one pid, with the sum of their memory, as under gVisor.
         """
         with self._editing() as nodes:

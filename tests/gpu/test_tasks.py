@@ -340,6 +340,18 @@ def test_instrument_run_gives_an_unedited_command_its_figures(job, machine):
     assert (usage["peak_gpu_memory"], usage["gpu_utilization"]) == (2 * GiB, pytest.approx(0.5))
 
 
+@pytest.mark.slow
+def test_a_dear_energy_counter_does_not_hold_back_the_other_readings(job, machine):
+    machine.add_gpu(power=200, utilization=0.5)
+    machine.driver(slow_energy=0.1, spins=1)
+    job.cli("run", job.script(program(HELPERS + "machine.use(0, GiB); wait_for_gpu(12)")), env=machine.environ())
+    recording = job.load()
+    readings = [each.values for each in recording.readings if each.kind == "gpu"]
+    assert len({values["energy"] for values in readings}) <= len(readings) / 2
+    (task,) = recording.tasks
+    assert figures(task) == (GiB, pytest.approx(0.5), sampled_energy(200, task))
+
+
 def test_a_peak_that_only_an_inner_tasks_edge_saw_counts_for_the_tasks_around_it(machine, record):
     machine.add_gpu()
     code = """

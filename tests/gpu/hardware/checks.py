@@ -260,6 +260,9 @@ def first_screen(found):
         found.saw(**{name: done.stderr})
         marked = sum(line["time"] for line in report["lines"] if line["gpu_utilization"])
         found.close(f"{name}: the time of the lines that may wait for it", marked, float(done.stdout), share=0.1)
+        (run,) = report["spans"]
+        busy = 6 * found.scale * 0.02 / (0.02 + on_cpu) / run["total_time"]
+        found.close(f"{name}: utilization", run["usage"]["gpu_utilization"], busy, margin=0.1)
         is_bound = any(advice["kind"] == "gpu_bound" for advice in report["advice"])
         found.equal(f"{name}: whether the GPU sets the pace", is_bound, not on_cpu)
 
@@ -280,13 +283,16 @@ def example(found):
     batches = [(torch.rand(50, 1, 8, 8), torch.randint(10, (50,)))] * max(5, int(200 * found.scale))
     modes = {"off": (False, False), "on": (True, False), "gpu_sync": (True, True)}
     times = {mode: [] for mode in modes}
-    for _, (mode, (enabled, sync)) in itertools.product(range(8), modes.items()):
+    for _, (mode, (enabled, sync)) in itertools.product(range(max(3, int(30 * found.scale))), modes.items()):
         instrument.configure(enabled=enabled, gpu_sync=sync)
         began = time.perf_counter()
         program["train"](model, optimizer, batches, device)
         times[mode].append((time.perf_counter() - began) / len(batches))
     step = {mode: statistics.median(seconds[1:]) for mode, seconds in times.items()}
-    slowdown = {mode: step[mode] / step["off"] - 1 for mode in ("on", "gpu_sync")}
+    slowdown = {
+        mode: statistics.median(ours / off for ours, off in zip(times[mode][1:], times["off"][1:], strict=True)) - 1
+        for mode in ("on", "gpu_sync")
+    }
     found.saw(torch=torch.__version__, device=device, seconds_a_step=step, slowdown=slowdown)
     if device == "cpu":
         raise Unavailable("this PyTorch cannot use the GPU, so the figures are the CPU's")

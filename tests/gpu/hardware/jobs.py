@@ -41,8 +41,10 @@ def overflow():
 
 
 def take_turns(seconds, on_gpu, on_cpu):
-    """Has no spans. Prints for how long it waited for the GPU."""
-    context, waited, deadline = cuda.Context(), 0, time.monotonic() + float(seconds)
+    """Has no spans. Prints how long it spent in calls of the driver, which are all on one line."""
+    began = time.monotonic()
+    context = cuda.Context()
+    waited, deadline = time.monotonic() - began, time.monotonic() + float(seconds)
     while (began := time.monotonic()) < deadline:
         context.spin(float(on_gpu))
         waited += (ended := time.monotonic()) - began
