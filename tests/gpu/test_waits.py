@@ -10,12 +10,19 @@ import textwrap
 import pytest
 
 from tests.gpu.nvml_standin import GiB
+from tests.stacks.programs import need_reader
 
 pytestmark = pytest.mark.slow
 START = """
 import hashlib, multiprocessing
 from tests.gpu.nvml_standin import GiB, attach
 machine, data = attach(), bytes(8 << 20)
+
+def begin(*utilizations):
+    # Once the sampler reads the GPUs, they become this busy.
+    wait_for(lambda: instrument.load().readings or time.sleep(0.1))
+    for index, utilization in enumerate(utilizations):
+        machine.set(index, utilization=utilization)
 
 def spin(seconds):
     deadline = time.monotonic() + seconds
@@ -34,6 +41,7 @@ def in_python(seconds):
 @pytest.fixture
 def report(job, machine):
     """Gives the screen, the GPU's utilization for each function that may have waited for it, and advice by kind."""
+    need_reader()
 
     def run(code, prefix=()):
         script = job.script(START + textwrap.dedent(code))
@@ -51,6 +59,7 @@ def test_a_busy_gpu_sets_the_pace_and_only_the_line_that_ran_meanwhile_may_wait_
     screen, marked, advice = report(
         """
         machine.use(0, GiB)
+        begin(0)
         prepare(1.5)
         machine.set(0, utilization=1)
         spin(4)
@@ -63,19 +72,20 @@ def test_a_busy_gpu_sets_the_pace_and_only_the_line_that_ran_meanwhile_may_wait_
 
 
 def test_a_gpu_that_is_partly_busy_does_not_set_the_pace_and_python_code_does_not_wait_for_it(machine, report):
-    machine.add_gpu(utilization=0.6)
-    _, marked, advice = report("machine.use(0, GiB); in_python(2); spin(2)")
+    machine.add_gpu()
+    _, marked, advice = report("machine.use(0, GiB); begin(0.6); in_python(2); spin(2)")
     assert marked == {"spin": pytest.approx(0.6, abs=0.1)} and "gpu_bound" not in advice
 
 
 @pytest.mark.parametrize("in_a_container", [False, True])
 def test_a_worker_without_a_context_does_not_wait_for_it(machine, report, request, in_a_container):
-    machine.add_gpu(utilization=0.6)
+    machine.add_gpu()
     if in_a_container:
         request.getfixturevalue("containers")
     _, marked, _ = report(
         f"""
         machine.use(0, GiB, listed_as={77777 if in_a_container else None})
+        begin(0.6)
         worker = multiprocessing.get_context("fork").Process(target=prepare, args=(3,))
         worker.start()
         spin(3)
@@ -87,13 +97,14 @@ def test_a_worker_without_a_context_does_not_wait_for_it(machine, report, reques
 
 
 def test_a_gpu_that_another_job_may_keep_busy_is_not_said_to_set_the_pace(machine, report):
-    machine.add_gpu(utilization=1, processes={1: GiB}, memory_used=GiB)
-    _, marked, advice = report("machine.use(0, GiB); spin(3)")
+    machine.add_gpu(processes={1: GiB}, memory_used=GiB)
+    _, marked, advice = report("machine.use(0, GiB); begin(1); spin(3)")
     assert list(marked) == ["spin"] and "gpu_bound" not in advice
 
 
 def test_nor_is_one_while_the_jobs_other_gpu_has_time_to_spare(machine, report):
-    machine.add_gpu(utilization=1)
-    machine.add_gpu(utilization=0.5)
-    _, marked, advice = report("machine.start_cuda(0, 1); machine.use(0, GiB); machine.use(1, GiB); spin(3)")
+    machine.add_gpu()
+    machine.add_gpu()
+    on_both = "machine.start_cuda(0, 1); machine.use(0, GiB); machine.use(1, GiB)"
+    _, marked, advice = report(f"{on_both}; begin(1, 0.5); spin(3)")
     assert list(marked) == ["spin"] and "gpu_bound" not in advice
