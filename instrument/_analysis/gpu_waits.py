@@ -15,19 +15,23 @@ from typing import NamedTuple
 
 from instrument._analysis import curves, functions
 from instrument._analysis.summary import Summary
-from instrument._journal.model import Reading, facts_of
-from instrument._recording import samples
+from instrument._journal import format, layout
+from instrument._journal.model import Reading
+from instrument._recording.journal import journals
 from instrument._recording.stacks import tracks
 from instrument._recording.stacks.places import Place
+from instrument._recording.stacks.tracks import Observation
+from instrument._recording.stacks.wait_graph import ProcessKey
 from instrument._remote.states import State
 from instrument._stacks import origin
 
-# CUDA spins or sleeps on a futex or its device file, and a framework may leave the wait to its own threads.
 MAY_BE_A_WAIT = frozenset({State.CPU, State.RUNNABLE, State.NATIVE, State.LOCK, State.OTHER})
-# Utilization is a mean over up to a second, so it says little about a line that took less.
-_LEAST_TIME = 1.0
+"""CUDA spins, or sleeps on a futex or its device file. A framework may also leave the wait to its own threads."""
 IDLE = 0.25
 """A GPU that is less busy than this is mostly idle."""
+# Utilization is a mean over up to a second, so it says little about a line that took less.
+_LEAST_TIME = 1.0
+_NEARLY_ALL = 0.9
 
 SourceLine = tuple[str, int]
 """A file as it is shown, and a line."""
@@ -37,23 +41,25 @@ class GpuLoad(NamedTuple):
     """Of the GPUs that a line's processes held while it ran."""
 
     names: tuple[str, ...]
-    utilization: float
+    utilization: float | None
+    """None for a part of the line's time, since they may have been busier or idler in that."""
 
 
-class _Device:
-    """One GPU's utilization over time."""
+class _Holding:
+    """How busy one GPU was while one process held it."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
         self._times = array("q")
         self._busy = array("d")
-        """At each of those times, the nanoseconds for which it had been busy since the first."""
+        """At each of those times, the nanoseconds for which it had been busy so far."""
 
-    def add(self, time: int, utilization: float) -> None:
-        """A reading stands for the time since the one before."""
-        if not self._times or time > self._times[-1]:
-            self._busy.append(self._busy[-1] + utilization * (time - self._times[-1]) if self._times else 0.0)
-            self._times.append(time)
+    def add(self, start: int, end: int, utilization: float) -> None:
+        if not self._times or start > self._times[-1]:
+            self._busy.append(self._busy[-1] if self._times else 0.0)
+            self._times.append(start)
+        if end > self._times[-1]:
+            self._busy.append(self._busy[-1] + utilization * (end - self._times[-1]))
+            self._times.append(end)
 
     def busy_between(self, start: int, end: int) -> float:
         return self._busy_until(end) - self._busy_until(start)
@@ -71,70 +77,92 @@ class _Overlap:
     """Of one line, in nanoseconds."""
 
     time: int = 0
-    busy: float = 0.0
-    """The part of that in which it may have been waiting, and its GPU was busy."""
-    devices: set[str] = field(default_factory=set)
+    busy: dict[ProcessKey, dict[str, float]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
+    """By process and the name of a GPU: for how long that was busy while the process may have been waiting."""
+
+    def load(self) -> GpuLoad | None:
+        """Each process counts with the busiest of its GPUs."""
+        busiest = [max(by_name.items(), key=lambda item: item[1]) for by_name in self.busy.values()]
+        utilization = sum(busy for _, busy in busiest) / self.time
+        if self.time < _LEAST_TIME * 1e9 or utilization < IDLE:
+            return None
+        return GpuLoad(tuple(sorted({name for name, _ in busiest})), utilization)
 
 
-def _compute(summary: Summary) -> dict[SourceLine, GpuLoad]:
-    # This spares a run without a GPU two more passes over its journals.
-    if not any(node.usage and node.usage.gpu_utilization for node in summary.root.walk()):
+class _Line(NamedTuple):
+    load: GpuLoad
+    time: float
+    """Its seconds in all of the summary."""
+
+
+def _compute(summary: Summary) -> dict[SourceLine, _Line]:
+    holdings = _holdings(summary)
+    if not holdings:
         return {}
-    devices, hosts = _devices_by_process(summary), {facts_of(each).pid_space: each.host for each in summary.processes}
     overlaps: dict[SourceLine, _Overlap] = defaultdict(_Overlap)
     for track in tracks.read(summary.folder, summary.clock_shifts, summary.window).threads:
-        space, pid = track.process
-        held = devices.get((hosts.get(space), pid), ())
         for start, end, observation in track:
             overlap = overlaps[_line_of(observation.place)]
             overlap.time += end - start
-            if held and observation.state in MAY_BE_A_WAIT:
-                busy, name = max((device.busy_between(start, end), device.name) for device in held)
-                overlap.busy += busy
-                overlap.devices.update([name] if busy else [])
-    in_python = _lines_that_held_the_gil(summary)
-    return {
-        line: GpuLoad(tuple(sorted(overlap.devices)), overlap.busy / overlap.time)
-        for line, overlap in overlaps.items()
-        if overlap.time >= _LEAST_TIME * 1e9 and overlap.busy >= IDLE * overlap.time and line not in in_python
-    }
+            if track.process in holdings and _may_be_a_wait(observation):
+                for name, holding in holdings[track.process].items():
+                    overlap.busy[track.process][name] += holding.busy_between(start, end)
+    seconds, in_python = _seconds_by_line(summary)
+    loads = {line: overlap.load() for line, overlap in overlaps.items() if line not in in_python}
+    # Tracks know nothing of spans. So under one path, the summary has only a part of a line's time.
+    return {line: _Line(load, max(seconds[line], overlaps[line].time / 1e9)) for line, load in loads.items() if load}
 
 
 def _line_of(place: Place) -> SourceLine:
     return origin.as_shown(place.frame[1]), place.frame[2]
 
 
-def _devices_by_process(summary: Summary) -> dict[tuple[str | None, int | None], set[_Device]]:
-    """By host and pid, the GPUs on which the process held a context."""
+def _may_be_a_wait(observation: Observation) -> bool:
+    waits_for_a_python_thread = origin.library(observation.place.frames[0][1]) == "threading"
+    return observation.state in MAY_BE_A_WAIT and not waits_for_a_python_thread
+
+
+def _holdings(summary: Summary) -> dict[ProcessKey, dict[str, _Holding]]:
+    """By process, and by the name of each GPU on which it held a context."""
     has_several_hosts = len({process.host for process in summary.processes}) > 1
-    devices: dict[str, _Device] = {}
-    held: dict[tuple[str | None, int | None], set[_Device]] = defaultdict(set)
-    for item in samples.read(summary.folder, summary.clock_shifts):
-        if not isinstance(item, Reading) or (utilization := curves.number_in(item, "utilization")) is None:
-            continue
-        name = curves.gpu_name(item, with_host=has_several_hosts)
-        device = devices.get(name) or devices.setdefault(name, _Device(name))
-        device.add(item.time, min(1.0, utilization))
-        for pid in curves.pids_on(item):
-            held[item.host, pid].add(device)
-    return held
+    found: dict[ProcessKey, dict[str, _Holding]] = defaultdict(lambda: defaultdict(_Holding))
+    for journal in journals(summary.folder, layout.SAMPLER, shifts=summary.clock_shifts):
+        read_at: dict[str, int] = {}
+        for item in journal.read() if journal.process.name == format.GPU_JOURNAL else ():
+            if not isinstance(item, Reading) or (utilization := curves.number_in(item, "utilization")) is None:
+                continue
+            name = curves.gpu_name(item, with_host=has_several_hosts)
+            # A reading stands for the time since the one before.
+            since, read_at[name] = read_at.get(name, item.time), item.time
+            for pid in curves.pids_on(item):
+                found[journal.facts.pid_space, pid][name].add(since, item.time, min(1.0, utilization))
+    return found
 
 
-def _lines_that_held_the_gil(summary: Summary) -> set[SourceLine]:
-    """For most of their time. Frameworks release it before they wait."""
-    held: dict[SourceLine, float] = defaultdict(float)
-    time: dict[SourceLine, float] = defaultdict(float)
+def _seconds_by_line(summary: Summary) -> tuple[dict[SourceLine, float], set[SourceLine]]:
+    """And the lines that held the GIL for most of the time that they had a CPU. Frameworks release it to wait."""
+    seconds: dict[SourceLine, float] = defaultdict(float)
+    queued: dict[SourceLine, float] = defaultdict(float)
+    with_gil: dict[SourceLine, float] = defaultdict(float)
     for sample in functions.of(summary).samples:
-        held[_line_of(sample.place)] += sample.cpu_with_gil
-        time[_line_of(sample.place)] += 0.0 if sample.state is State.RUNNABLE else sample.wall
-    return {line for line in held if held[line] > time[line] / 2}
+        line = _line_of(sample.place)
+        seconds[line] += sample.wall
+        queued[line] += sample.wall if sample.state is State.RUNNABLE else 0.0
+        with_gil[line] += sample.cpu_with_gil
+    return seconds, {line for line in seconds if with_gil[line] > (seconds[line] - queued[line]) / 2}
 
 
-_known: weakref.WeakKeyDictionary[Summary, dict[SourceLine, GpuLoad]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Summary, dict[SourceLine, _Line]] = weakref.WeakKeyDictionary()
 
 
-def at(summary: Summary, file: str, line: int) -> GpuLoad | None:
-    """None unless the line may have been waiting for a GPU. Of a long run, only the end is looked at."""
+def at(summary: Summary, file: str, line: int, seconds: float) -> GpuLoad | None:
+    """None unless the line may have been waiting for a GPU. Of a long run, only the end is looked at.
+
+    `seconds` is how much of the line's time the caller speaks of, such as that in one span.
+    """
     if summary not in _known:
         _known[summary] = _compute(summary)
-    return _known[summary].get((origin.as_shown(file), line))
+    found = _known[summary].get((origin.as_shown(file), line))
+    if found is None:
+        return None
+    return found.load if seconds >= _NEARLY_ALL * found.time else found.load._replace(utilization=None)

@@ -122,7 +122,7 @@ def _compute(summary: Summary) -> Shares:
             by_line[charge.place.frame[1:3]].append(charge)
     lines = sorted((_line(each, whole) for each in by_line.values()), key=lambda line: (-line.share, -line.time))
     for line in lines:
-        line.gpu = gpu_waits.at(summary, line.file, line.line)
+        line.gpu = gpu_waits.at(summary, line.file, line.line, line.time)
     programs = _programs(summary, {frame[0]: seconds / whole for frame, seconds in clocks.items()})
     unexplained = max(0.0, 1 - (explained - lumped) / whole)
     starting_share = min(unexplained, starting / whole)

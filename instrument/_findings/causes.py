@@ -46,8 +46,7 @@ def in_words(causes: Sequence[Cause], gpu: GpuLoad | None = None) -> str:
     if not causes:
         return ""
     if gpu is not None and main(causes)[0].state in MAY_BE_A_WAIT:
-        name = printable(gpu.names[0]) if len(gpu.names) == 1 else f"{len(gpu.names)} GPUs"
-        return f"waiting for {name} ({percent(gpu.utilization)} busy) or {_beside_a_gpu(main(causes)[0])}"
+        return _perhaps_for_a_gpu(gpu, main(causes)[0].state)
     without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
     first, *others = main(causes)
     words = _one(first)
@@ -60,9 +59,11 @@ def in_words(causes: Sequence[Cause], gpu: GpuLoad | None = None) -> str:
     return words
 
 
-def _beside_a_gpu(cause: Cause) -> str:
-    """What else the thread may have been doing."""
-    return "for something else" if cause.state in (State.LOCK, State.OTHER) else "computing"
+def _perhaps_for_a_gpu(gpu: GpuLoad, state: State) -> str:
+    name = printable(gpu.names[0]) if len(gpu.names) == 1 else f"{len(gpu.names)} GPUs"
+    load = "" if gpu.utilization is None else f" ({percent(gpu.utilization)} busy)"
+    otherwise = {State.LOCK: "for a lock", State.OTHER: "for something else"}.get(state, "computing")
+    return f"waiting for {name}{load} or {otherwise}"
 
 
 def _one(cause: Cause) -> str:

@@ -59,7 +59,7 @@ def _may_be_another_line(line: Line, summary: Summary) -> bool:
 
 
 def _with_cause(line: Line, summary: Summary) -> str:
-    words = causes.in_words(line.causes, gpu_waits.at(summary, line.file, line.line))
+    words = causes.in_words(line.causes, gpu_waits.at(summary, line.file, line.line, line.self_time))
     return f"{label_of(line)}, {words}" if words else label_of(line)
 
 

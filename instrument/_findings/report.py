@@ -202,7 +202,8 @@ def _slow_tasks(report: Report) -> Iterator[Finding]:
 
 def _stragglers(report: Report) -> Iterator[Finding]:
     for found in report.stragglers:
-        yield stragglers.finding(found, stacks.of(report.summary).partial_period if found.line else None)
+        compared_for = stacks.of(report.summary).partial_period if found.line else None
+        yield stragglers.finding(found, report.summary, compared_for)
 
 
 def _attached(report: Report) -> Iterator[Finding]:

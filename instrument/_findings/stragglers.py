@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from instrument import _units as units
+from instrument._analysis import gpu_waits
 from instrument._analysis.groups import Balance
 from instrument._analysis.stragglers.straggler import Straggler, Where
+from instrument._analysis.summary import Summary
 from instrument._findings import causes
 from instrument._findings.cells import LONGEST_NAME, shorten
 from instrument._findings.finding import Finding, Kind
@@ -15,22 +17,23 @@ from instrument._stacks import origin
 from instrument._units import percent, printable
 
 
-def finding(found: Straggler, compared_for: float | None) -> Finding:
+def finding(found: Straggler, summary: Summary, compared_for: float | None) -> Finding:
     """`compared_for` is the seconds at the end of the run in which stacks were compared, if not in all of it."""
     of_the_run = "the run" if compared_for is None else f"the last {units.duration(compared_for)}"
     if found.line is None:
         return Finding(Kind.CAUSE, f"{_holds_up(found)}: it {_spent(found)}", remedy=_remedy(found), share=found.share)
+    where = _where(found.line, summary)
     if found.pid is not None:
-        title = f"{_capital(_who(found))} ran alone for {percent(found.share)} of {of_the_run}, in {_where(found.line)}"
+        title = f"{_capital(_who(found))} ran alone for {percent(found.share)} of {of_the_run}, in {where}"
         idle = "the other one" if found.others == 1 else f"the other {found.others:,}"
         remedy = "Split its task into smaller ones, or start the longest task first."
         return Finding(Kind.CAUSE, f"{title}, while {idle} had nothing to do", remedy=remedy, share=found.share)
-    title = f"{_holds_up(found)}: {percent(found.share)} of {of_the_run} in {_where(found.line)}, {_meanwhile(found)}"
+    title = f"{_holds_up(found)}: {percent(found.share)} of {of_the_run} in {where}, {_meanwhile(found)}"
     in_a_span = f" (in the span {_place(found)})" if found.path else ""
     seconds, typical = units.duration(found.seconds), units.duration(found.typical)
     evidence = [f"The share is its excess: {seconds}{in_a_span}, against a median of {typical} for the others."]
     if found.helpers_at is not None:
-        evidence.append(f"It waits for its own workers or threads, which are in {_where(found.helpers_at)}.")
+        evidence.append(f"It waits for its own workers or threads, which are in {_where(found.helpers_at, summary)}.")
     return Finding(Kind.CAUSE, title, evidence, remedy=_remedy(found), share=found.share)
 
 
@@ -57,7 +60,7 @@ def conclusion(balance: Balance) -> str:
     return f"No {balance.by} stands out{lately}."
 
 
-def main_lines(balance: Balance) -> list[str]:
+def main_lines(balance: Balance, summary: Summary) -> list[str]:
     """A sentence for each line at which some groups spent most time, that of the fewest first."""
     alike: dict[object, list[tuple[str, Where]]] = defaultdict(list)
     for group in balance.groups:
@@ -70,12 +73,14 @@ def main_lines(balance: Balance) -> list[str]:
             who = units.ranks(map(int, names))
         else:
             who = printable(names[0]) if len(names) == 1 else units.plural(len(names), balance.by)
-        sentences.append(f"Most time of {who}: {_where(members[0][1])}")
+        sentences.append(f"Most time of {who}: {_where(members[0][1], summary)}")
     return sentences
 
 
-def _where(line: Where) -> str:
-    return ", ".join(filter(None, [label_of(line.place), causes.in_words(line.causes)]))
+def _where(line: Where, summary: Summary) -> str:
+    _, file, number, _ = line.place.frame
+    gpu = gpu_waits.at(summary, file, number, seconds=0)  # The figure of all ranks need not be this one's.
+    return ", ".join(filter(None, [label_of(line.place), causes.in_words(line.causes, gpu)]))
 
 
 def _capital(text: str) -> str:

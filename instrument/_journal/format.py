@@ -47,6 +47,7 @@ LINK_TRACE_FLAGS, LINK_REMOTE = 0x03, 0x80  # flags of a LINK: those of its targ
 AFRESH = 1  # flag of STACKS: its stream and its numbering begin here
 
 STACK_JOURNAL = "stacks"  # the name in the facts of a journal of stacks
+GPU_JOURNAL = "gpus"  # and in those of a journal of GPU readings
 STACK_TICK = 10_000  # nanoseconds in one step of a stack's time
 LAST_STACK = -1  # in place of a share of a CPU: the thread's process ended with it here
 

@@ -60,6 +60,8 @@ class _Gpus:
         self._control = control
         self._probe = probe
         self._users: dict[str, _User] = {}
+        self._at_edges: dict[int, int] = {}
+        """By pid, the most memory that a process's own tasks have read since the last sample."""
         self._budget, self._pace = Budget(), Pace()
         self._log: Log | None = None
         self._recorded_at = self._counter_due = 0.0
@@ -70,9 +72,12 @@ class _Gpus:
         """Read the devices if that is due, and return how long to sleep."""
         if time.monotonic() < self._budget.resume_at():
             return _SHORTEST_INTERVAL
+        earlier = list(self._users.values())
         self._admit()
         # Read before the devices, so that no task is given a reading from before it began.
         asking = {user: user.board.requests() for user in self._users.values() if user.board.flag(board.GPU)}
+        # After the requests, so that no task is given an edge from before it began. A process may have just left.
+        self._take_edge_readings({*earlier, *self._users.values()})
         intervals = [request.interval for requests in asking.values() for request in requests]
         intervals += [user.board.number(at) for user in asking for at in (board.IDLE_INTERVAL, board.HOST_INTERVAL)]
         if not any(intervals):
@@ -81,6 +86,12 @@ class _Gpus:
         if self._pace.take(interval, self._budget):
             self._sample(asking, interval)
         return min(_LONGEST_NAP, max(0.0, self._pace.due(interval, self._budget) - time.monotonic()))
+
+    def _take_edge_readings(self, users: set[_User]) -> None:
+        for user in users:
+            if memory := int(user.board.number(board.GPU_EDGE_MEMORY)):
+                user.board.set_number(board.GPU_EDGE_MEMORY, 0)
+                self._at_edges[user.member.pid] = max(memory, self._at_edges.get(user.member.pid, 0))
 
     def _admit(self) -> None:
         known, self._users = self._users, {}
@@ -98,11 +109,12 @@ class _Gpus:
         if snapshot is None:
             return
         now, shares = time.monotonic_ns(), {}
-        at_edges = {user.member.pid: user.take_edge_memory() for user in asking}
+        at_edges, self._at_edges = self._at_edges, {}
         for user, requests in asking.items():
             with guarded("reading a process's GPU use"):
+                user.raise_peaks(at_edges)
                 shares[user] = user.share(snapshot)
-                user.measure(requests, now, snapshot, shares[user], at_edges)
+                user.measure(requests, now, snapshot, shares[user])
         self._budget.charge(interval, cpu, exempt=exempt)
         self._budget.settle()
         good_until = max(self._pace.due(interval, self._budget), now / 1e9) + _LATE + (now - began) / 1e9
@@ -151,7 +163,7 @@ class _Gpus:
                 "pids": sorted(pids) or None,
                 "process_count": None if reading.processes is None else len(reading.processes),
             }
-            self._log = self._log or Log(next(iter(shares)).member)
+            self._log = self._log or Log(next(iter(shares)).member, format.GPU_JOURNAL)
             self._log.write(format.facts(format.GPU, now, 0, _known(values)))
         if self._log is not None:
             self._log.check()
@@ -206,12 +218,6 @@ class _User:
             return self.pids.intersection(process.pid for process in reading.processes)
         return {pid for pid in self.pids if snapshot.client(pid).has_context}
 
-    def take_edge_memory(self) -> int:
-        """The most that its own tasks' edges have read since the last tick."""
-        if memory := int(self.board.number(board.GPU_EDGE_MEMORY)):
-            self.board.set_number(board.GPU_EDGE_MEMORY, 0)
-        return memory
-
     def note_sharing(self, is_sharing: bool, now: float) -> None:
         until = self.board.number(board.GPU_SHARED_UNTIL)
         if is_sharing:
@@ -220,13 +226,13 @@ class _User:
             until = self._shared_at
         self.board.set_number(board.GPU_SHARED_UNTIL, until)
 
-    def measure(
-        self, requests: list[Request], now: int, snapshot: Snapshot, share: Share, at_edges: dict[int, int]
-    ) -> None:
-        """`at_edges` is by pid. Only the tasks that were open at the last tick are sure to have been at those edges."""
+    def raise_peaks(self, at_edges: dict[int, int]) -> None:
+        """Before a sample. The tasks and the processes of the last one are those that were there at these edges."""
         highest = max((memory for pid, memory in at_edges.items() if pid in self.pids), default=0)
         for task in self._tasks.values():
             task.meter.raise_peak(highest)
+
+    def measure(self, requests: list[Request], now: int, snapshot: Snapshot, share: Share) -> None:
         self._tasks = {request: self._tasks.get(request) or _Task(self.board, request, now) for request in requests}
         for task in self._tasks.values():
             task.meter.add(now, snapshot, share)

@@ -14,9 +14,9 @@ from instrument._journal.writer import Writer
 class Log:
     ended = 0
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, name: str | None = None) -> None:
         self._member = member
-        self._facts = facts.identity()
+        self._facts = facts.identity() | ({"name": name} if name else {})
         self._writer = Writer(member.local, layout.new_journal(layout.SAMPLER), self, member.settings["max_size"])
 
     @property

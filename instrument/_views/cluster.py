@@ -18,7 +18,7 @@ from instrument._views.screen import Cell, Screen
 _MOST_ROWS, _MOST_NAMED = 12, 3
 
 
-def show_balance(balance: Balance, screen: Screen, *, tasks: bool, full: bool) -> None:
+def show_balance(balance: Balance, summary: Summary, screen: Screen, *, tasks: bool, full: bool) -> None:
     groups = balance.groups if full else _worth_a_row(balance)
     screen.line()
     if not groups and balance.straggler is None:
@@ -27,6 +27,8 @@ def show_balance(balance: Balance, screen: Screen, *, tasks: bool, full: bool) -
         return
     if groups:
         _groups(balance, groups, screen, tasks=tasks)
+        for line in stragglers.main_lines(balance, summary)[:_MOST_NAMED]:
+            screen.paragraph(line, indent="  ")
     if len(groups) < len(balance.groups):
         screen.line(f"… the most and least busy of {len(balance.groups):,}; --full shows them all", "dim")
     if balance.straggler is not None:
@@ -60,8 +62,6 @@ def _groups(balance: Balance, groups: Sequence[Group], screen: Screen, *, tasks:
             row.insert(1, f"{group.count:,}")
         rows.append(row)
     screen.table(headings, rows)
-    for line in stragglers.main_lines(balance)[:_MOST_NAMED]:
-        screen.paragraph(line, indent="  ")
 
 
 def show(cluster: Cluster, summary: Summary, screen: Screen, *, workers: bool, full: bool) -> None:
@@ -85,7 +85,7 @@ def show(cluster: Cluster, summary: Summary, screen: Screen, *, workers: bool, f
     if any(function.peak_memory is None for function in functions):
         screen.line("A peak is shown only for tasks that had their process to themselves.", "dim")
     if workers:
-        show_balance(cluster.workers, screen, tasks=True, full=full)
+        show_balance(cluster.workers, summary, screen, tasks=True, full=full)
 
     def listed(title: str, entries: Sequence[tuple[int, str]]) -> None:
         for at, (row, figure) in enumerate(entries[: None if full else _MOST_NAMED]):

@@ -240,7 +240,8 @@ def _handled(report: Report, screen: Screen) -> None:
 
 def _balance(report: Report, screen: Screen) -> None:
     if report.balance is not None:
-        cluster.show_balance(report.balance, screen, tasks=report.cluster is not None, full=report.full)
+        has_tasks = report.cluster is not None
+        cluster.show_balance(report.balance, report.summary, screen, tasks=has_tasks, full=report.full)
 
 
 def _caveats(report: Report, screen: Screen) -> None:

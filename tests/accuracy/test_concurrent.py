@@ -1,8 +1,10 @@
+import socket
 import sys
+import textwrap
 
 import pytest
 
-from tests.accuracy.measuring import in_plain_python, measure, mebibytes, moved, seconds
+from tests.accuracy.measuring import TOOLS, in_plain_python, measure, mebibytes, moved, seconds
 from tests.jobs import MiB
 from tests.missing import need_module
 
@@ -78,6 +80,87 @@ def test_what_we_read_on_one_thread_is_not_charged_to_a_task_on_another(job, bui
         in_plain_python(job) if build == "plain" else None,
     )
     assert len(used) == 500 and set(map(moved, used.values())) == {(0, 0)}
+
+
+@pytest.mark.slow
+def test_a_signal_handler_may_interrupt_an_edge_and_flush_while_another_thread_flushes(job):
+    _, truth = measure(
+        job,
+        """
+        def flush_until_over():
+            while not over.is_set():
+                instrument.flush()
+        def handler(*_):
+            instrument.flush()
+            truth["handled"] += 1
+            signal.setitimer(signal.ITIMER_REAL, 0.002) if truth["handled"] < 100 else over.set()
+        over, truth["handled"] = threading.Event(), 0
+        wait_for_sampler()
+        threading.Thread(target=flush_until_over).start()
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        while not over.is_set():
+            with monitored("task"):
+                pass
+        """,
+        in_plain_python(job),
+    )
+    assert truth.handled == 100
+
+
+@pytest.mark.slow
+def test_a_task_in_a_signal_handler_keeps_its_io_though_the_handler_interrupted_ours(job):
+    with socket.create_server(("127.0.0.1", 0)) as never_answers:
+        done = job.run(
+            TOOLS
+            + textwrap.dedent("""
+            def tasks_until_over():
+                while not over.is_set():
+                    with monitored("other"):
+                        time.sleep(0.002)
+            def handler(*_):
+                with task("checkpoint"):
+                    for _ in range(10):
+                        move(1000, 2000)
+                        time.sleep(0.02)
+                over.set()
+            over = threading.Event()
+            wait_for_sampler()
+            threading.Thread(target=tasks_until_over).start()
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            while not over.is_set():
+                instrument.flush(timeout=1)
+            print(used["checkpoint"]["read_bytes"], used["checkpoint"]["write_bytes"], flush=True)
+            os._exit(0)
+            """),
+            {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{never_answers.getsockname()[1]}"},
+        )
+    assert done.stdout.split() == ["10000", "20000"]
+
+
+def test_a_timeout_that_a_signal_handler_raises_in_our_io_reaches_the_program(job):
+    _, truth = measure(
+        job,
+        """
+        def handler(*_):
+            truth["raised"] += 1
+            raise TimeoutError("the program's")
+        truth.update(raised=0, caught=0)
+        wait_for_sampler()
+        instrument.flush()
+        signal.signal(signal.SIGALRM, handler)
+        for number in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                while truth["raised"] == number:
+                    instrument.flush()
+            except TimeoutError:
+                truth["caught"] += 1
+        """,
+    )
+    # One that is raised in a finalizer is lost to any program.
+    assert truth.caught >= 98
 
 
 def test_an_idle_task_is_not_charged_for_what_task_threads_and_the_main_thread_do_between_tasks(job):

@@ -4,6 +4,7 @@ CUDA spins without the GIL while it waits. To the kernel, so does hashing.
 """
 
 import json
+import re
 import sys
 import textwrap
 
@@ -108,3 +109,61 @@ def test_nor_is_one_while_the_jobs_other_gpu_has_time_to_spare(machine, report):
     on_both = "machine.start_cuda(0, 1); machine.use(0, GiB); machine.use(1, GiB)"
     _, marked, advice = report(f"{on_both}; begin(1, 0.5); spin(3)")
     assert list(marked) == ["spin"] and "gpu_bound" not in advice
+
+
+def test_nor_is_one_that_a_process_on_the_side_keeps_busy(machine, report):
+    machine.add_gpu()
+    _, marked, advice = report(
+        """
+        def on_the_side():
+            machine.use(0, GiB)
+            time.sleep(300)
+        multiprocessing.get_context("fork").Process(target=on_the_side, daemon=True).start()
+        begin(1)
+        spin(4)
+        """
+    )
+    assert not marked and "gpu_bound" not in advice
+
+
+def test_a_line_does_not_wait_for_a_gpu_that_its_process_takes_only_later_nor_for_one_in_a_python_lock(machine, report):
+    machine.add_gpu()
+    machine.add_gpu()
+    _, marked, _ = report(
+        """
+        import threading
+        def other():
+            machine.use(0, GiB)
+            time.sleep(300)
+        multiprocessing.get_context("fork").Process(target=other, daemon=True).start()
+        machine.start_cuda(0, 1)
+        machine.use(1, GiB)
+        begin(1, 0)
+        prepare(2)
+        machine.use(0, GiB)
+        threading.Event().wait(1.5)
+        spin(2)
+        """
+    )
+    assert list(marked) == ["spin"]
+
+
+def test_a_program_with_only_spans_is_told_too_but_no_span_gets_the_figure_of_another(job, machine):
+    need_reader()
+    machine.add_gpu()
+    code = """
+        machine.use(0, GiB)
+        with instrument.ResourceMonitor():
+            begin(0.4)
+            with profile("light"):
+                spin(2)
+            begin(1)
+            with profile("heavy"):
+                spin(2)
+    """
+    job.run(START + textwrap.dedent(code), machine.environ())
+    (line,) = (line for line in json.loads(job.cli("report", "--json").stdout)["lines"] if line["gpu_utilization"])
+    assert line["gpu_utilization"] == pytest.approx(0.7, abs=0.15)
+    screen = " ".join(job.cli("report", "--full").stdout.split())
+    assert re.search(r"In light: \d+% spin \(\S+\), waiting for GPU 0 or computing", screen), screen
+    assert "waiting for GPU 0 or computing" in " ".join(job.cli("report", "--under", "heavy").stdout.split())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import _units as units
+from instrument._analysis import shares
 from instrument._analysis.advice.wording import LONG_ENOUGH_TO_IDLE, SHORT, Advice, share_of_the_run
 from instrument._analysis.curves import Curves
 from instrument._analysis.gpu_waits import IDLE
@@ -24,6 +25,9 @@ def gpu_bound(summary: Summary, curves: Curves) -> Iterator[Advice]:
     seconds = len(bins) * curves.step
     share = share_of_the_run(seconds, summary)
     if seconds < SHORT or share < _LEAST_SHARE:
+        return
+    # A process on the side may keep a GPU busy while the run waits for something else.
+    if sum(line.share for line in shares.of(summary).lines if line.gpu) < share / 2:
         return
     subject = f"{held[0].name} sets" if len(held) == 1 else f"The {len(held)} GPUs set"
     yield Advice(

@@ -6,13 +6,18 @@ in the process's counters that is not marked yet. That edge then marks it, and r
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from instrument._capture.usage.threads import TaskThread
+from instrument._guard import pass_on_if_the_programs
 from instrument._kernel.process import Io
+
+_PATIENCE = 0.25
+
+UnderWay = set["weakref.ref[Aside]"]
+"""The blocks that an edge may have to catch up with. An interrupt can keep one from its end, so these are weak."""
 
 
 class Aside:
@@ -36,40 +41,75 @@ class Aside:
             return False
         return self._disown_up_to(self._thread.peek_io(reader))
 
+    def give_way_on(self, thread: TaskThread) -> None:
+        if self._thread is thread:
+            self._before = None
+
     def _disown_up_to(self, now: Io | None) -> bool:
-        if self._thread is None or self._before is None or now is None:
+        thread, start = self._thread, self._before
+        if thread is None or start is None or now is None:
             return False
         # Less than before if an enclosing block has been caught up with.
-        counts = [max(0, after - before) for after, before in zip(now, self._before, strict=True)]
+        counts = [max(0, after - before) for after, before in zip(now, start, strict=True)]
         for index, count in enumerate(counts):
-            self._thread.disown(index, count)
+            thread.disown(index, count)
         return any(counts)
 
 
 class UnlockedAside(Aside):
-    """The same for a block that other threads' edges need not wait for. It holds their lock only at its two ends.
+    """The same for a block that other threads' edges need not wait for. It takes their lock only at its two ends."""
 
-    In between it is in `under_way`. That reference is weak, since an interrupt can keep a block from its end.
-    """
-
-    def __init__(self, thread: TaskThread, turn: Callable[[], Any], under_way: set[weakref.ref[Aside]]) -> None:
+    def __init__(self, thread: TaskThread, edges_lock: Any, under_way: UnderWay) -> None:
         super().__init__(thread)
-        self._turn = turn
+        self._lock = edges_lock
         self._under_way = under_way
 
     def __enter__(self) -> None:
-        self._before = None
-        with contextlib.suppress(TimeoutError), self._turn():
-            super().__enter__()
-            self._under_way.add(weakref.ref(self, self._under_way.discard))
+        try:
+            self._between_edges(self._begin)
+        except BaseException:
+            self._under_way.discard(weakref.ref(self))
+            raise
 
     def __exit__(self, *error: object) -> None:
-        with contextlib.suppress(TimeoutError), self._turn():
+        try:
+            self._between_edges(self._end)
+        finally:
             self._under_way.discard(weakref.ref(self))
-            super().__exit__()
+
+    def _begin(self) -> None:
+        super().__enter__()
+        self._under_way.add(weakref.ref(self, self._under_way.discard))
+
+    def _end(self) -> None:
+        self._under_way.discard(weakref.ref(self))
+        super().__exit__()
+
+    def _between_edges(self, step: Callable[[], None]) -> None:
+        """Or else during one. The lock's holder may be in a signal handler that waits for this very thread."""
+        if self._lock._is_owned():
+            step()
+            return
+        try:
+            self._lock.acquire(timeout=_PATIENCE)
+            step()
+        finally:
+            try:  # Asking first whether we have it would give an interrupt the chance to leave it held.
+                self._lock.release()
+            except RuntimeError as error:
+                pass_on_if_the_programs(error)
 
 
-def catch_up(under_way: set[weakref.ref[Aside]], reader: TaskThread) -> bool:
+def catch_up(under_way: UnderWay, reader: TaskThread) -> bool:
     """Whether any of these blocks had done I/O that was not yet marked as ours."""
-    asides = [aside for reference in under_way.copy() if (aside := reference()) is not None]
-    return sum(aside.catch_up(reader) for aside in asides) > 0
+    return sum(aside.catch_up(reader) for aside in _alive(under_way)) > 0
+
+
+def give_way(under_way: UnderWay, thread: TaskThread) -> None:
+    """The program opens a task on this thread, as a signal handler may. So what it does from here on is not ours."""
+    for aside in _alive(under_way):
+        aside.give_way_on(thread)
+
+
+def _alive(under_way: UnderWay) -> list[Aside]:
+    return [aside for reference in under_way.copy() if (aside := reference()) is not None]

@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Iterator
 from math import inf, nan
 from typing import Any
 
 from instrument import _real
 from instrument._capture.core.primitives import *  # noqa: F403
-from instrument._capture.usage.asides import Aside, UnlockedAside, catch_up
+from instrument._capture.usage.asides import Aside, UnderWay, UnlockedAside, catch_up, give_way
 from instrument._capture.usage.overlap import Overlap
 from instrument._capture.usage.threads import TaskThread, ThreadExitHook, current_greenlet, no_io
 from instrument._capture.usage.totals import GENERATOR, PLAIN, Edge, TaskTotals
@@ -75,8 +74,7 @@ class EdgeReader:
         self._innermost: TaskTotals | None = None
         self._overlap: Overlap | None = None
         self._ours = no_io()
-        self._asides: set[weakref.ref[Aside]] = set()
-        """Those that are under way."""
+        self._asides: UnderWay = set()
         self._our_user = self._our_system = 0.0
         self._our_faults = 0
         self._has_proc = self._counts_spawns = False
@@ -138,7 +136,7 @@ class EdgeReader:
 
     def aside(self) -> Aside:
         """`with edges.aside():` keeps our own I/O out of the tasks, also out of one that opens meanwhile."""
-        return Aside(None) if self._own is None else UnlockedAside(self._thread(), self.turn, self._asides)
+        return Aside(None) if self._own is None else UnlockedAside(self._thread(), self._lock, self._asides)
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
@@ -170,6 +168,8 @@ class EdgeReader:
             if self._abandoned:
                 self._drop_abandoned()
             thread = totals.thread = self._thread()
+            if self._asides:
+                give_way(self._asides, thread)
             parent = totals.parent
             while parent is not None and parent not in self._open:
                 parent = totals.parent = parent.parent

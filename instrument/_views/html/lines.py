@@ -140,7 +140,7 @@ def rows_of(found: Profile, summary: Summary, index: Index, most: int = _MOST_OF
     for line in _foremost(found.lines, most):
         place = index.lines.number(origin.as_shown(line.file), line.line, line.name, line.call or None)
         states = {cause.state.value: cause.share * line.self_time for cause in line.causes}
-        gpu = gpu_waits.at(summary, line.file, line.line)
+        gpu = gpu_waits.at(summary, line.file, line.line, line.self_time)
         rows.append(_row(place, line.self_time / whole, line, line.self_time, states, gpu))
     return rows
 
