@@ -214,7 +214,7 @@ class Task:
         if self._kind == GENERATOR:
             totals.note_sharing(format.SUSPENDS)
         if not shared or self._interval is not None or process_peak > recorder.peak_due:
-            recorder.task_began(mode, interval)
+            recorder.task_began(span.id, mode, interval)
         if totals.wakes_sampler:
             recorder.want_sampler()
         if per_task:
@@ -243,8 +243,8 @@ class Task:
         except Exception as failure:
             failed("measuring a task", failure)
         finally:
-            if not measured and totals is not None and (totals.is_open or totals.slot) and span._is_ours():
-                _abandon(span, totals)
+            if not measured and totals is not None and span._is_ours():
+                _abandon(span, totals, self._mode)
             span.__exit__(kind, error, traceback)
         if measured and self._on_finish is not None:
             self._finish(self._on_finish, span)
@@ -273,7 +273,7 @@ class Task:
         if span.details is not None and span.details.delegate is not None:
             span.details.delegate.set_attributes(usage.as_attributes(self.usage))
         if self._mode != "shared":
-            recorder.task_ended(self._mode)
+            recorder.task_ended(span.id, self._mode)
             if self._mode == "per-task":
                 _wait_for_fork(recorder, slot, span, False)
 
@@ -330,9 +330,12 @@ def _parse_link(link: str) -> SpanContext:
     return SpanContext(int(ids[:32], 16), int(ids[32:], 16), True, TraceFlags(int(flags, 16)))
 
 
-def _abandon(span: LiveSpan, totals: Any) -> None:
+def _abandon(span: LiveSpan, totals: Any, mode: SamplerMode) -> None:
     with guarded("measuring a task"):
-        span.recorder.edges.abandon(totals)
+        if totals.is_open or totals.slot:
+            span.recorder.edges.abandon(totals)
+        if mode == "off":
+            span.recorder.task_ended(span.id, mode)
 
 
 def _with_gpu(record: bytes, on_gpu: gpu.TaskGpu, span: LiveSpan, totals: TaskTotals) -> bytes:

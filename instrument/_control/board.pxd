@@ -16,7 +16,7 @@ cdef class Board:
 
     cpdef bint flag(self, at) except -1
     cpdef post_mark(self, uint64_t mark)
-    cpdef count_hidden_peak(self, int change)
+    cpdef post_hidden_peaks(self, Py_ssize_t count)
     cpdef set_flag(self, at, value=*)
     cpdef post_switches(self, uint64_t voluntary, uint64_t involuntary)
     @cython.locals(slot=Py_ssize_t)

@@ -207,8 +207,8 @@ class Board:
     def post_mark(self, mark: int) -> None:
         set_word(self._words, _MARK_AT_OPEN >> 3, mark)
 
-    def count_hidden_peak(self, change: int) -> None:
-        add_to_word(self._words, _HIDDEN_PEAKS >> 3, change)
+    def post_hidden_peaks(self, count: int) -> None:
+        set_word(self._words, _HIDDEN_PEAKS >> 3, count)
 
     def post(self, task: int, interval: float, per_task: bool, gpu: bytes) -> int:
         slot = self._free.pop() if self._free else self._new_slot()

@@ -200,6 +200,7 @@ def test_a_signal_handler_that_raises_in_mid_edge_is_heard_and_later_tasks_are_r
                 truth["raised"] += 1
                 raise {error}
         truth.update(raised=0, heard=0)
+        spike(32)  # Tasks below an earlier peak have more to do at their edges.
         with monitored("warm-up"):
             signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)

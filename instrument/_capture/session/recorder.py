@@ -52,7 +52,8 @@ class Recorder(BaseRecorder):
         self._met = _real.thread._local()
         self._tracers: dict[str, tuple[object, trace.Tracer]] = {}
         self.peak_due = _PEAK_STEP
-        self._unsampled_tasks = 0
+        self._unsampled_tasks: set[int] = set()
+        """Their spans' ids."""
 
         if "dir" in _settings.configured and os.path.isdir(os.path.dirname(self.wanted_folder)):
             # Such as a `TemporaryDirectory`, which must not come back once the program has removed it.
@@ -275,18 +276,18 @@ class Recorder(BaseRecorder):
             with guarded("waiting for the GPU"), self.edges.aside():
                 gpu.synchronize()
 
-    def task_began(self, mode: SamplerMode, interval: float) -> None:
+    def task_began(self, span_id: int, mode: SamplerMode, interval: float) -> None:
         if self.edges.process_peak > self.peak_due:
             self.record_peak()
         if mode == "off":
-            self._unsampled_tasks += 1
+            self._unsampled_tasks.add(span_id)
             self._publish()
         elif mode == "per-task" or interval < self.settings.interval:
             self.want_sampler()  # Otherwise its next regular sample is soon enough.
 
-    def task_ended(self, mode: SamplerMode) -> None:
+    def task_ended(self, span_id: int, mode: SamplerMode) -> None:
         if mode == "off":
-            self._unsampled_tasks -= 1
+            self._unsampled_tasks.discard(span_id)
             self._publish()
         elif mode == "per-task":
             self.want_sampler()

@@ -34,7 +34,7 @@ cdef class EdgeReader:
     cdef TaskThread _main
     cdef list _abandoned
     cdef dict _open
-    cdef set _asides
+    cdef set _asides, _hidden
     cdef TaskTotals _innermost
 
     @cython.locals(thread=uint64_t)

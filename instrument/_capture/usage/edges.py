@@ -71,6 +71,8 @@ class EdgeReader:
         self._tree = DescendantReader()
         self._local = _real.thread._local()
         self._open: dict[TaskTotals, None] = {}
+        self._hidden: set[TaskTotals] = set()
+        """Those that began well below the mark, and so are watched for spikes."""
         self._innermost: TaskTotals | None = None
         self._overlap: Overlap | None = None
         self._ours = no_io()
@@ -209,8 +211,8 @@ class EdgeReader:
         totals.slot = board.post(totals.span_id, interval, per_task, gpu)
         if totals.exact or first.mark - first.resident < _WORTH_WATCHING:
             return
-        totals.peak_is_hidden = True
-        board.count_hidden_peak(1)
+        self._hidden.add(totals)
+        board.post_hidden_peaks(len(self._hidden))
         if not board.flag(SPIKE_WATCH):
             board.set_flag(SPIKE_WATCH, True)
             totals.wakes_sampler = True
@@ -294,10 +296,12 @@ class EdgeReader:
 
     def _withdraw(self, totals: TaskTotals) -> None:
         if (slot := totals.slot) and self.board is not None:
+            if self._hidden:
+                # In this order, so that it does no harm to be interrupted and come here again.
+                self.board.post_hidden_peaks(len(self._hidden) - (totals in self._hidden))
+                self._hidden.discard(totals)
             totals.slot = 0
             totals.seen = self.board.withdraw(slot, totals.span_id)
-            if totals.peak_is_hidden:
-                self.board.count_hidden_peak(-1)
 
     def _end_overlap_if_over(self) -> None:
         if self._overlap is None or self._overlap.end_if_over():

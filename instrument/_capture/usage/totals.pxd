@@ -36,7 +36,7 @@ cdef class TaskTotals:
     cdef public LiveSpan span
     cdef public uint64_t span_id, greenlet
     cdef public Py_ssize_t slot
-    cdef public bint is_open, exact, peak_is_hidden, wakes_sampler, running
+    cdef public bint is_open, exact, wakes_sampler, running
     cdef public bint overlapped, stepped, counts_by_thread, cpu_is_ambiguous, interrupts_another
     cdef public double user, system, other_cpu, peak, thread_user, thread_system
     cdef public double doubtful_cpu, doubtful_io, sampled_subprocess_cpu, cpu_at_last_split

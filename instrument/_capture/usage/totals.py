@@ -154,8 +154,6 @@ class TaskTotals:
         self.peak = 0.0
         self.exact = False
         """The kernel's mark covers the task, so `peak` is that of its process."""
-        self.peak_is_hidden = False
-        """It began well below the mark, and so is watched for spikes."""
         self.wakes_sampler = False
         """The sampler was not watching yet as it began."""
 
