@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence
 
 from instrument._analysis import threads
-from instrument._analysis.summary import Node, Summary
+from instrument._analysis.summary import Node, Summary, once_per_summary
 from instrument._recording.stacks.lookup import StackLookup
 from instrument._recording.stacks.places import Activity, Figures, Place, Stack, place, stands_for_a_process
 from instrument._recording.stacks.profile import Profile, Weighted, profile
@@ -80,10 +79,4 @@ def caveats_of(processes: Sequence[StackProcess]) -> list[str]:
     return notes
 
 
-_known: weakref.WeakKeyDictionary[Summary, Functions] = weakref.WeakKeyDictionary()
-
-
-def of(summary: Summary) -> Functions:
-    if summary not in _known:
-        _known[summary] = Functions(summary)
-    return _known[summary]
+of = once_per_summary(Functions)

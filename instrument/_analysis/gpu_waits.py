@@ -7,18 +7,16 @@ computes. What is known is whether the thread had the GIL, whether its process h
 from __future__ import annotations
 
 import bisect
-import weakref
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from instrument._analysis import curves, functions
-from instrument._analysis.summary import Summary
+from instrument._analysis.summary import Summary, once_per_summary
 from instrument._journal import format, layout
 from instrument._journal.model import Reading
 from instrument._recording.journal import journals
-from instrument._recording.stacks import tracks
 from instrument._recording.stacks.places import Place
 from instrument._recording.stacks.tracks import Observation
 from instrument._recording.stacks.wait_graph import ProcessKey
@@ -95,12 +93,13 @@ class _Line(NamedTuple):
     """Its seconds in all of the summary."""
 
 
-def _compute(summary: Summary) -> dict[SourceLine, _Line]:
+@once_per_summary
+def _lines(summary: Summary) -> dict[SourceLine, _Line]:
     holdings = _holdings(summary)
     if not holdings:
         return {}
     overlaps: dict[SourceLine, _Overlap] = defaultdict(_Overlap)
-    for track in tracks.read(summary.folder, summary.clock_shifts, summary.window).threads:
+    for track in summary.tracks.threads:
         for start, end, observation in track:
             overlap = overlaps[_line_of(observation.place)]
             overlap.time += end - start
@@ -152,17 +151,12 @@ def _seconds_by_line(summary: Summary) -> tuple[dict[SourceLine, float], set[Sou
     return seconds, {line for line in seconds if with_gil[line] > (seconds[line] - queued[line]) / 2}
 
 
-_known: weakref.WeakKeyDictionary[Summary, dict[SourceLine, _Line]] = weakref.WeakKeyDictionary()
-
-
 def at(summary: Summary, file: str, line: int, seconds: float) -> GpuLoad | None:
     """None unless the line may have been waiting for a GPU. Of a long run, only the end is looked at.
 
     `seconds` is how much of the line's time the caller speaks of, such as that in one span.
     """
-    if summary not in _known:
-        _known[summary] = _compute(summary)
-    found = _known[summary].get((origin.as_shown(file), line))
+    found = _lines(summary).get((origin.as_shown(file), line))
     if found is None:
         return None
     return found.load if seconds >= _NEARLY_ALL * found.time else found.load._replace(utilization=None)

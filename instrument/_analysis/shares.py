@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from instrument._analysis import functions, gpu_waits, phases
 from instrument._analysis.gpu_waits import GpuLoad
 from instrument._analysis.phases import Phase
-from instrument._analysis.summary import Summary
+from instrument._analysis.summary import Summary, once_per_summary
 from instrument._recording.processes import ProcessNode
 from instrument._recording.stacks import places, profile
 from instrument._recording.stacks.places import BACKGROUND, Place
@@ -105,7 +104,8 @@ class Charge(NamedTuple):
     is_start_up: bool
 
 
-def _compute(summary: Summary) -> Shares:
+@once_per_summary
+def of(summary: Summary) -> Shares:
     found = functions.of(summary)
     charges = charges_of(summary, found.samples)
     clocks: dict[origin.Frame, float] = defaultdict(float)
@@ -288,12 +288,3 @@ def _part_in(window: Window, node: ProcessNode) -> float:
     if end <= start:
         return float(window.holds(start, start))
     return max(0, min(end, window.until) - max(start, window.since)) / (end - start)
-
-
-_known: weakref.WeakKeyDictionary[Summary, Shares] = weakref.WeakKeyDictionary()
-
-
-def of(summary: Summary) -> Shares:
-    if summary not in _known:
-        _known[summary] = _compute(summary)
-    return _known[summary]

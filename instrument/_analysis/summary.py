@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import TypeVar
 
 from instrument._journal import layout
 from instrument._journal.model import Process, Span, facts_of
@@ -21,10 +23,14 @@ from instrument._recording.scan import loss, walk
 from instrument._recording.scan.slices import Doing, Slicer, Slices
 from instrument._recording.scan.totals import OTHER, Node
 from instrument._recording.scan.walk import Lessons, Options, Walk
+from instrument._recording.stacks import tracks
+from instrument._recording.stacks.tracks import Tracks
 from instrument._recording.table import RowOptions, Table
 from instrument._recording.window import WHOLE_RUN, Window
 
-__all__ = ["Node", "Summary", "summarize"]
+__all__ = ["Node", "Summary", "once_per_summary", "summarize"]
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -105,6 +111,11 @@ class Summary:
         return ProcessTree(self.folder, self.journals, self.all_unended, self.retired_processes)
 
     @functools.cached_property
+    def tracks(self) -> Tracks:
+        """This takes a second pass over the stacks."""
+        return tracks.read(self.folder, self.clock_shifts, self.window)
+
+    @functools.cached_property
     def movement(self) -> Movement:
         """When the whole run moved and stalled, whatever the window."""
         return timeline.of_run(self.folder, self.tree, self.shifts)
@@ -181,6 +192,18 @@ class Summary:
         inside = set(self.root.walk())
         wanted = {node for node in set(table.nodes) if self._walk.counterpart(node) in inside}
         return table.select(list(compress(range(len(table)), map(wanted.__contains__, table.nodes))))
+
+
+def once_per_summary(compute: Callable[[Summary], T]) -> Callable[[Summary], T]:
+    """Keeps each result while its summary lives. A result with a strong reference to it would be kept for ever."""
+    known: weakref.WeakKeyDictionary[Summary, T] = weakref.WeakKeyDictionary()
+
+    def of(summary: Summary) -> T:
+        if summary not in known:
+            known[summary] = compute(summary)
+        return known[summary]
+
+    return of
 
 
 def summarize(

@@ -45,10 +45,10 @@ def in_words(causes: Sequence[Cause], gpu: GpuLoad | None = None) -> str:
     """
     if not causes:
         return ""
-    if gpu is not None and main(causes)[0].state in MAY_BE_A_WAIT:
-        return _perhaps_for_a_gpu(gpu, main(causes)[0].state)
-    without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
     first, *others = main(causes)
+    if gpu is not None and first.state in MAY_BE_A_WAIT:
+        return _perhaps_for_a_gpu(gpu, first.state)
+    without_cpu = sum(cause.share for cause in causes if cause.state is State.RUNNABLE)
     words = _one(first)
     if first.state is State.RUNNABLE:
         return f"{words} after {_one(others[0])}" if others else words

@@ -31,6 +31,8 @@ H100 = {
     "energy_step": 0.1,
 }
 """For `add_gpu`: `nvmlDeviceGetPowerUsage` is the mean of a second, and the energy counter moves in steps."""
+CONTAINER = ["unshare", "-rpf", "--mount-proc", "--kill-child"]
+"""Goes before a command, to give it pids of its own."""
 PATIENT = "from instrument.gpu import _bounded; _bounded.PATIENCE = _bounded.SAVED = _bounded.SHARE = 30\n"
 """For a program whose edges must be read, however loaded the machine is."""
 
@@ -94,7 +96,7 @@ class Machine:
             "from tests.gpu.nvml_standin import *; machine = attach()\n"
         )
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_", "INSTRUMENT_GPU"))}
-        wrapper = ["unshare", "-rpf", "--mount-proc", "--kill-child"] if container else []
+        wrapper = CONTAINER if container else []
         done = subprocess.run(
             [*wrapper, sys.executable, "-c", prelude + textwrap.dedent(code)],
             env={**inherited, **self.environ(old_driver), **variables},

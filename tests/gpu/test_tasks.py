@@ -11,7 +11,7 @@ import pytest
 from instrument._analysis.summary import summarize
 from instrument._recording.run import Run
 from instrument._views.html import table
-from tests.gpu.nvml_standin import H100, LOST, NOT_READY, PATIENT, GiB
+from tests.gpu.nvml_standin import CONTAINER, H100, LOST, NOT_READY, PATIENT, GiB
 from tests.jobs import named
 from tests.sampler.programs import program
 
@@ -35,7 +35,6 @@ def on_gpu(call):
 
 '''
 )
-CONTAINER = ["unshare", "-rpf", "--mount-proc", "--kill-child"]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from tests.gpu.nvml_standin import GiB
+from tests.gpu.nvml_standin import CONTAINER, GiB
 from tests.stacks.programs import need_reader
 
 pytestmark = pytest.mark.slow
@@ -24,6 +24,12 @@ def begin(*utilizations):
     wait_for(lambda: instrument.load().readings or time.sleep(0.1))
     for index, utilization in enumerate(utilizations):
         machine.set(index, utilization=utilization)
+
+def hold_in_another_process(device):
+    def hold():
+        machine.use(device, GiB)
+        time.sleep(300)
+    multiprocessing.get_context("fork").Process(target=hold, daemon=True).start()
 
 def spin(seconds):
     deadline = time.monotonic() + seconds
@@ -92,7 +98,7 @@ def test_a_worker_without_a_context_does_not_wait_for_it(machine, report, reques
         spin(3)
         worker.join()
         """,
-        ["unshare", "-rpf", "--mount-proc", "--kill-child"] if in_a_container else (),
+        CONTAINER if in_a_container else (),
     )
     assert list(marked) == ["spin"]
 
@@ -115,10 +121,7 @@ def test_nor_is_one_that_a_process_on_the_side_keeps_busy(machine, report):
     machine.add_gpu()
     _, marked, advice = report(
         """
-        def on_the_side():
-            machine.use(0, GiB)
-            time.sleep(300)
-        multiprocessing.get_context("fork").Process(target=on_the_side, daemon=True).start()
+        hold_in_another_process(0)
         begin(1)
         spin(4)
         """
@@ -132,10 +135,7 @@ def test_a_line_does_not_wait_for_a_gpu_that_its_process_takes_only_later_nor_fo
     _, marked, _ = report(
         """
         import threading
-        def other():
-            machine.use(0, GiB)
-            time.sleep(300)
-        multiprocessing.get_context("fork").Process(target=other, daemon=True).start()
+        hold_in_another_process(0)
         machine.start_cuda(0, 1)
         machine.use(1, GiB)
         begin(1, 0)

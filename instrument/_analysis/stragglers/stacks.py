@@ -11,33 +11,28 @@ from instrument._analysis.stragglers import pools, rank, ranks
 from instrument._analysis.stragglers.pools import Worker
 from instrument._analysis.stragglers.rank import Rank
 from instrument._analysis.stragglers.straggler import Comparison
-from instrument._analysis.summary import Node, Summary
+from instrument._analysis.summary import Node, Summary, once_per_summary
 from instrument._recording.processes import Role
 from instrument._recording.stacks import places, profile, tracks
-from instrument._recording.stacks.tracks import Tracks
 from instrument._stacks.origin import Frame
 
 
 class ByStacks:
     def __init__(self, summary: Summary) -> None:
-        # A strong reference would keep its entry in `_known` for ever.
+        # A strong reference would make `of` keep this for ever.
         self._summary: Summary = weakref.proxy(summary)
         self._functions = functions.of(summary)
 
-    @cached_property
-    def tracks(self) -> Tracks:
-        summary = self._summary
-        return tracks.read(summary.folder, summary.clock_shifts, summary.window)
-
     @property
     def partial_period(self) -> float | None:
-        """The seconds at the end of the run that `tracks` has, if that is not all of it."""
-        return None if self.obstacle or self.tracks.cut_at is None else tracks.length(self.tracks.threads)
+        """The seconds at the end of the run that its tracks have, if that is not all of it."""
+        is_partial = not self.obstacle and self._summary.tracks.cut_at is not None
+        return tracks.length(self._summary.tracks.threads) if is_partial else None
 
     @cached_property
     def period(self) -> float:
         """The seconds that are compared."""
-        return self.partial_period or max(tracks.length(self.tracks.threads), self._summary.duration)
+        return self.partial_period or max(tracks.length(self._summary.tracks.threads), self._summary.duration)
 
     @cached_property
     def obstacle(self) -> str:
@@ -50,7 +45,7 @@ class ByStacks:
 
     @cached_property
     def ranks(self) -> list[Rank]:
-        return rank.gather(self._summary.tree, [] if self.obstacle else self.tracks.threads)
+        return rank.gather(self._summary.tree, [] if self.obstacle else self._summary.tracks.threads)
 
     @cached_property
     def among_ranks(self) -> Comparison:
@@ -63,7 +58,7 @@ class ByStacks:
 
     @cached_property
     def pools(self) -> list[list[Worker]]:
-        return [] if self.obstacle else pools.gather(self._summary.tree, self.tracks.threads)
+        return [] if self.obstacle else pools.gather(self._summary.tree, self._summary.tracks.threads)
 
     @cached_property
     def among_workers(self) -> Comparison:
@@ -105,10 +100,4 @@ class ByStacks:
         return Comparison(found.straggler._replace(path=node.path))
 
 
-_known: weakref.WeakKeyDictionary[Summary, ByStacks] = weakref.WeakKeyDictionary()
-
-
-def of(summary: Summary) -> ByStacks:
-    if summary not in _known:
-        _known[summary] = ByStacks(summary)
-    return _known[summary]
+of = once_per_summary(ByStacks)
